@@ -1,0 +1,74 @@
+"""What monitors report of cards. An unknown reading is `None`, never 0."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One process on one card. Monitors fill the first three fields, and the agent the rest."""
+
+    pid: int
+    memory_bytes: int | None = None
+    graphics: bool = False
+    """It only draws, as a display server does."""
+    user: str | None = None
+    """`None` where the pid means nothing on this node, as inside a container."""
+    command: str | None = None
+    ticket: int | None = None
+    """The attempt that the process belongs to, if the pool started it."""
+    rank: int | None = None
+
+
+class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A physical GPU at one moment."""
+
+    uuid: str
+    model: str
+    memory_bytes: int
+    """What can be leased: the total less the driver's reserve."""
+    total_bytes: int
+    index: int = 0
+    """Its place among all the node's cards in PCI order, offered or not. The probe sets it."""
+    cuda_index: int | None = None
+    """Its number under CUDA_DEVICE_ORDER=PCI_BUS_ID, where that is certain. The probe sets it."""
+    pci_address: str | None = None
+    """In the form of sysfs: `0000:00:1e.0`."""
+    used_bytes: int | None = None
+    """In use by anyone, not counting the driver's reserve."""
+    utilization: int | None = None
+    """Percent."""
+    temperature_celsius: int | None = None
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    problem: str | None = None
+    """Why the card is unhealthy, in plain words."""
+    mig_mode: bool = False
+    simulated: bool = False
+    nvlink_peers: tuple[str, ...] = ()
+    """The UUIDs of the cards that NVLink joins it to, directly or through a switch."""
+    processes: tuple[GpuProcess, ...] = ()
+
+    @property
+    def healthy(self) -> bool:
+        return self.problem is None
+
+
+class Finding(Struct, frozen=True, omit_defaults=True):
+    """One line of `hirsel doctor`: what was found, and what to do about it."""
+
+    level: Literal["ok", "note", "warning", "error"]
+    subject: str
+    text: str
+    advice: str | None = None
+
+
+class Survey(Struct, frozen=True):
+    """The cards that a node offers, and what its monitors have to say."""
+
+    cards: tuple[Card, ...] = ()
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,21 @@
+"""A node's choice of monitors and cards."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class DeviceSettings(Struct, frozen=True, kw_only=True):
+    """The part of a node's config that the probe carries out."""
+
+    monitors: tuple[str, ...] | None = None
+    """Entry point names. `None` tries every monitor of real hardware."""
+    options: dict[str, dict[str, Any]] = {}
+    """Each monitor's own table of the config, by the monitor's name."""
+    offer: tuple[str, ...] | None = None
+    """The cards to offer, each by index, UUID, UUID prefix or PCI address. `None` offers all."""
+    keep_back: tuple[str, ...] = ()
+    deadline: float = 10.0
+    """Seconds that one call to a monitor may take."""

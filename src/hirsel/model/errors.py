@@ -1,0 +1,68 @@
+"""The errors that users see. Each says what happened and, where it can, what to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class HirselError(Exception):
+    """Hirsel itself could not do what was asked."""
+
+    code = "failed"
+    http_status = 500
+    exit_status = 125
+
+
+class BadRequest(HirselError, ValueError):
+    """A wrong call, or a request that can never be met."""
+
+    code = "bad-request"
+    http_status = 400
+    exit_status = 2
+
+
+class NotFound(BadRequest):
+    """The job, node or card that was named does not exist."""
+
+    code = "not-found"
+    http_status = 404
+
+
+class Conflict(BadRequest):
+    """The call is well formed, but makes no sense in the present state."""
+
+    code = "conflict"
+    http_status = 409
+
+
+class Unavailable(HirselError):
+    """The pool, or the node that is needed, does not answer."""
+
+    code = "unavailable"
+    http_status = 503
+
+
+class StoreFailed(HirselError):
+    """The pool could not write to its disk, so the call changed nothing."""
+
+    code = "store-failed"
+    http_status = 507
+
+
+def error_for(code: str, message: str) -> HirselError:
+    """Rebuild an error that crossed a socket."""
+    kinds = (BadRequest, NotFound, Conflict, Unavailable, StoreFailed)
+    return next((kind for kind in kinds if kind.code == code), HirselError)(message)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A clause to append to a message: the near match of `word`, or else the choices."""
+    import difflib
+
+    choices = list(known)
+    by_lower = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word[:100].lower(), by_lower, n=1):
+        return f"; did you mean {by_lower[near[0]]}?"
+    if not choices:
+        return ""
+    return "; choose from " + ", ".join(choices[:24]) + (", ..." if len(choices) > 24 else "")

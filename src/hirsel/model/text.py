@@ -1,0 +1,32 @@
+"""Users' text made fit to print: it stays text, whatever control characters or stray bytes it holds."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """Spell out every character that a terminal would act on, such as ESC or a newline."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _spelled(char) for char in text)
+
+
+def _spelled(char: str) -> str:
+    if 0xDC80 <= ord(char) <= 0xDCFF:  # a byte that was not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()
+
+
+def quoted(value: object) -> str:
+    """A user's value for an error message, cut to a readable length."""
+    text = str(value)
+    return "'" + printable(text[:80]) + ("...'" if len(text) > 80 else "'")
+
+
+def readable(data: bytes) -> str:
+    """Decode bytes for display, spelling out those that are not UTF-8."""
+    return data.decode("utf-8", "backslashreplace")
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 card`, `2 cards`."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
