@@ -1,0 +1,30 @@
+"""The `nvml` monitor: NVIDIA's cards, through NVIDIA's own binding."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from hirsel.devices.monitor import Monitor, Scan
+from hirsel.devices.nvml.xids import XidClasses
+from hirsel.model.cards import Card
+
+if TYPE_CHECKING:
+    from hirsel.devices.nvml.driver import Driver
+
+
+class NvmlMonitor(Monitor):
+    options_type = XidClasses
+
+    @cached_property
+    def _driver(self) -> Driver:
+        # The binding takes 50 ms to import, and checking a config does not need it.
+        from hirsel.devices.nvml.driver import Driver
+
+        return Driver(self.options)
+
+    def scan(self) -> Scan:
+        return self._driver.scan()
+
+    def read(self, key: str) -> Card:
+        return self._driver.read(int(key))

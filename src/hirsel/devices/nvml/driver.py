@@ -1,0 +1,94 @@
+"""One process's session with the NVIDIA driver: opens it, lists its cards and remembers them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pynvml
+from msgspec.structs import replace
+
+from hirsel.devices.monitor import Fault, Scan
+from hirsel.devices.nvml.calls import card_trouble, driver_trouble, optional
+from hirsel.devices.nvml.events import XidWatch
+from hirsel.devices.nvml.readings import Identity, read_card, read_identity
+from hirsel.devices.nvml.xids import XidClasses, fault_of
+from hirsel.model.cards import Card, Finding
+from hirsel.model.text import counted
+
+_NO_LIBRARY = Finding(
+    "note",
+    "nvml",
+    "no NVIDIA driver was found (libnvidia-ml.so.1 is missing), so no NVIDIA card is offered",
+    "If this machine has NVIDIA cards, install their driver. Start a container with `--gpus all`.",
+)
+
+
+class Driver:
+    def __init__(self, classes: XidClasses) -> None:
+        self._classes = classes
+        self._xids: XidWatch | None = None
+        self._version: str | None = None
+        self._cuda_version: str | None = None
+        self._identities: dict[str, Identity] = {}
+        self._notes: dict[tuple[str, str], Finding] = {}
+
+    def scan(self) -> Scan:
+        try:
+            if self._xids is None:
+                self._open()
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+                return Scan(findings=(_NO_LIBRARY,))
+            self._close()
+            raise driver_trouble(error.value) from None
+        faults = tuple(self._faults())
+        versions = f"driver {self._version or 'unknown'}, CUDA {self._cuda_version or 'unknown'}"
+        found = Finding("ok" if count else "note", "nvml", f"{versions}, {counted(count, 'card')}")
+        return Scan(tuple(map(str, range(count))), (found, *self._notes.values()), faults)
+
+    def read(self, index: int) -> Card:
+        assert self._xids is not None
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = pynvml.nvmlDeviceGetUUID(handle)
+            if uuid not in self._identities:
+                self._identities[uuid] = read_identity(handle, uuid)
+                if not self._xids.watch(handle, uuid):
+                    self._note(uuid, "events", "reports no XIDs, so only its readings show its health")
+            identity = self._identities[uuid]
+            card, memory = read_card(handle, identity)
+        except pynvml.NVMLError as error:
+            raise card_trouble(error.value) from None
+        if memory.integrated:
+            self._note(uuid, "memory", "has no memory of its own, so the system's is offered")
+        peers = tuple(other.uuid for other in self._identities.values() if identity.is_linked_to(other))
+        return replace(
+            card, driver_version=self._version, cuda_version=self._cuda_version, nvlink_peers=peers
+        )
+
+    def _open(self) -> None:
+        pynvml.nvmlInit()
+        self._version = optional("nvmlSystemGetDriverVersion")
+        cuda = optional("nvmlSystemGetCudaDriverVersion_v2") or optional("nvmlSystemGetCudaDriverVersion")
+        self._cuda_version = f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
+        self._xids = XidWatch()
+
+    def _close(self) -> None:
+        """Let go of the driver, which cannot be reloaded while it is open."""
+        if self._xids is not None:
+            self._xids = None
+            self._identities.clear()
+            optional("nvmlShutdown")
+
+    def _faults(self) -> Iterator[Fault]:
+        assert self._xids is not None
+        for uuid, xid in self._xids.drain():
+            blamed = self._classes.blame(xid)
+            if blamed == "card":
+                yield fault_of(uuid, xid)
+            elif blamed == "application":
+                self._note(uuid, "xid", f"reported XID {xid}, which is a program's fault and not the card's")
+
+    def _note(self, uuid: str, topic: str, text: str) -> None:
+        self._notes[uuid, topic] = Finding("note", "nvml", f"{uuid} {text}")

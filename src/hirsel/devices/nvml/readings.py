@@ -1,0 +1,141 @@
+"""Reads one card through its NVML handle, with a fallback wherever drivers and cards differ."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import pynvml
+from msgspec import Struct
+
+from hirsel.devices.nvml.calls import optional
+from hirsel.devices.pci import pci_address
+from hirsel.model.cards import Card, GpuProcess
+
+
+class Identity(Struct, frozen=True):
+    """What does not change while the driver is open, and so is read once."""
+
+    uuid: str
+    model: str
+    pci_address: str | None
+    linked_addresses: frozenset[str]
+    on_switch: bool
+
+    def is_linked_to(self, other: Identity) -> bool:
+        if other.uuid == self.uuid:
+            return False
+        return other.pci_address in self.linked_addresses or (self.on_switch and other.on_switch)
+
+
+class Memory(Struct, frozen=True):
+    total_bytes: int
+    reserved_bytes: int = 0
+    used_bytes: int | None = None
+    integrated: bool = False
+
+
+def read_identity(handle: Any, uuid: str) -> Identity:
+    linked: set[str] = set()
+    on_switch = False
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not optional("nvmlDeviceGetNvLinkState", handle, link):
+            continue
+        far_end = optional("nvmlDeviceGetNvLinkRemoteDeviceType", handle, link)
+        if far_end == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            on_switch = True
+        elif address := _address(optional("nvmlDeviceGetNvLinkRemotePciInfo", handle, link)):
+            linked.add(address)
+    return Identity(
+        uuid=uuid,
+        model=_model(handle),
+        pci_address=_address(optional("nvmlDeviceGetPciInfo", handle)),
+        linked_addresses=frozenset(linked),
+        on_switch=on_switch,
+    )
+
+
+def read_card(handle: Any, identity: Identity) -> tuple[Card, Memory]:
+    modes = optional("nvmlDeviceGetMigMode", handle)
+    mig_mode = bool(modes and modes[0])
+    devices = _mig_devices(handle) if mig_mode else [handle]
+    processes = tuple(process for device in devices for process in _processes(device))
+    memory = _memory(handle, mig_mode, processes)
+    rates = None if mig_mode else optional("nvmlDeviceGetUtilizationRates", handle)
+    card = Card(
+        uuid=identity.uuid,
+        model=identity.model,
+        pci_address=identity.pci_address,
+        memory_bytes=memory.total_bytes - memory.reserved_bytes,
+        total_bytes=memory.total_bytes,
+        used_bytes=memory.used_bytes,
+        utilization=None if rates is None else rates.gpu,
+        temperature_celsius=_temperature(handle),
+        power_watts=_watts(optional("nvmlDeviceGetPowerUsage", handle)),
+        power_limit_watts=_watts(optional("nvmlDeviceGetEnforcedPowerLimit", handle)),
+        mig_mode=mig_mode,
+        processes=processes,
+    )
+    return card, memory
+
+
+def _model(handle: Any) -> str:
+    try:
+        return optional("nvmlDeviceGetName", handle) or "NVIDIA GPU"
+    except UnicodeDecodeError:
+        return "NVIDIA GPU"
+
+
+def _address(pci_info: Any) -> str | None:
+    return None if pci_info is None else pci_address(pci_info.busId)
+
+
+def _memory(handle: Any, mig_mode: bool, processes: tuple[GpuProcess, ...]) -> Memory:
+    if (info := optional("nvmlDeviceGetMemoryInfo", handle, pynvml.nvmlMemory_v2)) is not None:
+        # NVIDIA's headers differ on whether `used` includes the reserve, but agree on `free`.
+        return Memory(info.total, info.reserved, max(info.total - info.reserved - info.free, 0))
+    try:
+        info = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if mig_mode and error.value in (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_NOT_SUPPORTED):
+            return Memory(0)  # the totals of a card in MIG mode need privilege
+        if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        sizes = [process.memory_bytes for process in processes]
+        used = None if None in sizes else sum(size or 0 for size in sizes)
+        return Memory(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0, used, integrated=True)
+    return Memory(info.total, 0, info.used)
+
+
+def _temperature(handle: Any) -> int | None:
+    for function in ("nvmlDeviceGetTemperature", "nvmlDeviceGetTemperatureV"):
+        if (celsius := optional(function, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(celsius)
+    return None
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _mig_devices(handle: Any) -> list[Any]:
+    slots = range(optional("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
+    found = (optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots)
+    return [device for device in found if device is not None]
+
+
+def _processes(handle: Any) -> list[GpuProcess]:
+    # A process that both draws and computes is in both lists, with the same memory.
+    by_pid = {
+        entry.pid: GpuProcess(pid=entry.pid, memory_bytes=entry.usedGpuMemory, graphics=kind == "Graphics")
+        for kind in ("Graphics", "Compute")
+        for entry in _running(handle, kind)
+    }
+    return [by_pid[pid] for pid in sorted(by_pid)]
+
+
+def _running(handle: Any, kind: str) -> list[Any]:
+    for version in ("v3", "v2"):
+        if (entries := optional(f"nvmlDeviceGet{kind}RunningProcesses_{version}", handle)) is not None:
+            return list(entries)
+    return []
