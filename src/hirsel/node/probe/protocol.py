@@ -1,0 +1,75 @@
+"""What the probe and its child say to each other, as one line of JSON each.
+
+The probe sends a `Round`. The child announces each call before it makes it, so that a hang or a crash
+has a culprit, and ends with `Done`.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from hirsel.devices import Scan
+from hirsel.model.cards import Card
+from hirsel.model.devices import DeviceSettings
+
+
+class Target(Struct, frozen=True, array_like=True):
+    """One card as its monitor names it or, with no key, the monitor itself."""
+
+    monitor: str
+    key: str | None = None
+
+
+class Round(Struct, frozen=True):
+    settings: DeviceSettings
+    seed: str
+    skip: frozenset[Target] = frozenset()
+    only: Target | None = None
+
+
+class Calling(Struct, frozen=True, tag=True):
+    target: Target
+    step: Literal["import", "open", "read"]
+    """`open` is a monitor's first scan in this process. Later scans are `read`."""
+
+
+class Scanned(Struct, frozen=True, tag=True):
+    target: Target
+    scan: Scan
+
+
+class Answered(Struct, frozen=True, tag=True):
+    target: Target
+    card: Card
+
+
+class Failed(Struct, frozen=True, tag=True):
+    target: Target
+    text: str
+    advice: str | None = None
+    forbidden: bool = False
+
+
+class Done(Struct, frozen=True, tag=True):
+    pass
+
+
+Result = Scanned | Answered | Failed
+Reply = Calling | Result | Done
+
+_REPLIES: msgspec.json.Decoder[Reply] = msgspec.json.Decoder(Reply)
+
+
+def encode(message: Round | Reply) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def decode_round(line: bytes) -> Round:
+    return msgspec.json.decode(line, type=Round)
+
+
+def decode_reply(line: bytes) -> Reply:
+    return _REPLIES.decode(line)

@@ -1,0 +1,113 @@
+"""Which of a node's cards it offers: those that CUDA_VISIBLE_DEVICES shows and the config chooses. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from hirsel.devices import pci_address
+from hirsel.model.cards import Card, Finding
+from hirsel.model.devices import DeviceSettings
+from hirsel.model.text import quoted
+from hirsel.node.probe.health import Report
+from hirsel.node.probe.numbering import counted_by_cuda, is_nvidia
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Selection:
+    """The reports that are `offered`, the reason for each card that is `left_out`, and any `warnings`."""
+
+    def __init__(
+        self, reports: Sequence[Report], settings: DeviceSettings, environment: Mapping[str, str]
+    ) -> None:
+        self._all = reports
+        self.offered = list(reports)
+        self.left_out: dict[str, str] = {}
+        self.warnings: list[Finding] = []
+        for report in reports:
+            if report.forbidden:
+                self._leave_out({report.card.uuid}, report.card.problem or "it is forbidden")
+        if VISIBLE in environment:
+            self._keep_visible(environment[VISIBLE], environment.get("CUDA_DEVICE_ORDER"))
+        if settings.offer is not None:
+            chosen = self._matching(settings.offer, "cards")
+            self._leave_out({each.card.uuid for each in reports} - chosen, "[node] cards does not name it")
+        self._leave_out(self._matching(settings.keep_back, "keep_back"), "[node] keep_back names it")
+
+    def _leave_out(self, uuids: set[str], reason: str) -> None:
+        self.left_out |= {each.card.uuid: reason for each in self.offered if each.card.uuid in uuids}
+        self.offered = [each for each in self.offered if each.card.uuid not in uuids]
+
+    def _warn(self, subject: str, text: str, advice: str) -> None:
+        self.warnings.append(Finding("warning", subject, text, advice))
+
+    def _keep_visible(self, value: str, order: str | None) -> None:
+        nvidia = [report for report in self.offered if is_nvidia(report)]
+        if not nvidia:
+            return
+        counted = counted_by_cuda(nvidia)
+        entries = [entry.strip() for entry in value.split(",")] if value.strip() else []
+        shown = [report.card.uuid for report in self._shown(entries, nvidia, counted)]
+        hidden = {report.card.uuid for report in nvidia}.difference(shown)
+        self._leave_out(hidden, f"the pool was started with {VISIBLE}={quoted(value)}")
+        places = {uuid: place for place, uuid in enumerate(shown)}
+        self.offered.sort(key=lambda report: places.get(report.card.uuid, len(places)))
+        models = {each.card.model for each in counted if each.identified and not each.card.simulated}
+        if shown and hidden and len(models) > 1 and order != "PCI_BUS_ID" and any(map(_is_index, entries)):
+            self._warn(
+                VISIBLE,
+                "its indices were read in PCI order, but CUDA puts the fastest of unlike cards first",
+                "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the cards by UUID.",
+            )
+
+    def _shown(self, entries: list[str], nvidia: list[Report], counted: list[Report]) -> Iterator[Report]:
+        taken: set[str] = set()
+        for entry in entries:
+            if entry.startswith("MIG-"):
+                text = f"{quoted(entry)} is a MIG instance, and those are not offered yet"
+                self._warn(VISIBLE, text, "Name whole cards.")
+                continue
+            if _is_index(entry):
+                found = counted[int(entry) : int(entry) + 1]
+            elif entry.startswith("GPU-"):
+                found = [each for each in nvidia if each.card.uuid.lower().startswith(entry.lower())]
+                if not found and not all(each.identified for each in nvidia):
+                    continue  # it may be the card that has never answered, which must not hide the rest
+            else:
+                found = []
+            if len(found) != 1 or found[0].card.uuid in taken:
+                if entry not in ("", "-1", "NoDevFiles"):  # the usual ways to end the list on purpose
+                    why = "names no card" if not found else "is ambiguous" if found[1:] else "is a repeat"
+                    text = f"{quoted(entry)} {why}, which ends the list"
+                    self._warn(VISIBLE, text, "Correct or unset the variable, and restart the pool.")
+                return
+            taken.add(found[0].card.uuid)
+            yield found[0]
+
+    def _matching(self, selectors: Sequence[str], key: str) -> set[str]:
+        uuids: set[str] = set()
+        for selector in selectors:
+            found = {report.card.uuid for report in self._all if selects(selector, report.card)}
+            if len(found) != 1:
+                text = f"{quoted(selector)} matches {f'{len(found)} cards' if found else 'no card'}"
+                self._warn(f"[node] {key}", text, "Name one card by its index, UUID or PCI address.")
+            # In doubt, a card is not offered.
+            if len(found) == 1 or key == "keep_back":
+                uuids |= found
+        return uuids
+
+
+def selects(selector: str, card: Card) -> bool:
+    """Whether an index, a PCI address, a UUID or the start of one names this card."""
+    text = selector.strip().lower()
+    if _is_index(text):
+        return int(text) == card.index
+    if address := pci_address(text):
+        return address == card.pci_address
+    uuid = card.uuid.lower()
+    return bool(text) and (uuid.startswith(text) or uuid.removeprefix("gpu-").startswith(text))
+
+
+def _is_index(text: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,4}", text) is not None

@@ -1,0 +1,59 @@
+"""Turns what is known of the node's cards into the survey that it reports. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from hirsel.devices import Fault
+from hirsel.model.cards import Finding, Survey
+from hirsel.model.devices import DeviceSettings
+from hirsel.model.units import format_size
+from hirsel.node.probe.health import Health, Report
+from hirsel.node.probe.numbering import arranged, with_cuda_indices
+from hirsel.node.probe.selection import Selection
+
+
+def survey_of(
+    health: Health, faults: Mapping[str, Fault], settings: DeviceSettings, environment: Mapping[str, str]
+) -> Survey:
+    reports = [_with_fault(report, faults.get(report.card.uuid)) for report in health.reports()]
+    reports = with_cuda_indices(arranged(reports))
+    selection = Selection(reports, settings, environment)
+    of_cards = [_finding(report, selection.left_out.get(report.card.uuid)) for report in reports]
+    return Survey(
+        cards=tuple(report.card for report in selection.offered),
+        findings=(*health.findings(), *of_cards, *selection.warnings),
+    )
+
+
+def _with_fault(report: Report, fault: Fault | None) -> Report:
+    if fault is None:
+        return report
+    problem = "; ".join(filter(None, (fault.text, report.card.problem)))
+    advice = f"{fault.advice or ''} It gets no new job until you run `hirsel clear {fault.uuid}`.".strip()
+    return replace(report, card=replace(report.card, problem=problem), advice=advice, monitor_down=False)
+
+
+def _finding(report: Report, left_out: str | None) -> Finding:
+    card = report.card
+    subject = f"card {card.index}"
+    facts = [
+        card.model + (" (simulated)" if card.simulated else ""),
+        format_size(card.memory_bytes),
+        card.uuid,
+    ]
+    what = ", ".join(facts) if report.identified else f"a card that {report.monitor} cannot identify"
+    if left_out:
+        advice = report.advice if report.forbidden else None
+        return Finding("note", subject, f"{what}, is not offered: {left_out}", advice)
+    if card.problem:
+        advice = report.advice or ""
+        if "hirsel clear" not in advice:
+            advice += f" It is tried again by itself, or at once with `hirsel clear {card.uuid}`."
+        return Finding("error", subject, f"{what}, is unhealthy: {card.problem}", advice.strip())
+    if card.mig_mode:
+        advice = "MIG instances are not offered yet. To use the whole card, turn MIG off with nvidia-smi."
+        return Finding("warning", subject, f"{what}, is in MIG mode", advice)
+    return Finding("ok", subject, what)
