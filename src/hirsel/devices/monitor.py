@@ -77,3 +77,7 @@ class Monitor(ABC):
 
         Set `problem` for a condition that passes by itself. An NVLink need be reported from only one end.
         """
+
+    def notes(self, card: Card) -> tuple[str, ...]:
+        """What `hirsel doctor` should add about a card that has just been read."""
+        return ()

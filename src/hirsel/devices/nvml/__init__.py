@@ -28,3 +28,6 @@ class NvmlMonitor(Monitor):
 
     def read(self, key: str) -> Card:
         return self._driver.read(int(key))
+
+    def notes(self, card: Card) -> tuple[str, ...]:
+        return self._driver.notes(card.uuid)

@@ -30,7 +30,8 @@ class Driver:
         self._version: str | None = None
         self._cuda_version: str | None = None
         self._identities: dict[str, Identity] = {}
-        self._notes: dict[tuple[str, str], Finding] = {}
+        self._notes: dict[str, dict[str, str]] = {}
+        """By UUID, then by topic."""
 
     def scan(self) -> Scan:
         try:
@@ -45,7 +46,7 @@ class Driver:
         faults = tuple(self._faults())
         versions = f"driver {self._version or 'unknown'}, CUDA {self._cuda_version or 'unknown'}"
         found = Finding("ok" if count else "note", "nvml", f"{versions}, {counted(count, 'card')}")
-        return Scan(tuple(map(str, range(count))), (found, *self._notes.values()), faults)
+        return Scan(tuple(map(str, range(count))), (found,), faults)
 
     def read(self, index: int) -> Card:
         assert self._xids is not None
@@ -66,6 +67,9 @@ class Driver:
         return replace(
             card, driver_version=self._version, cuda_version=self._cuda_version, nvlink_peers=peers
         )
+
+    def notes(self, uuid: str) -> tuple[str, ...]:
+        return tuple(self._notes.get(uuid, {}).values())
 
     def _open(self) -> None:
         pynvml.nvmlInit()
@@ -91,4 +95,4 @@ class Driver:
                 self._note(uuid, "xid", f"reported XID {xid}, which is a program's fault and not the card's")
 
     def _note(self, uuid: str, topic: str, text: str) -> None:
-        self._notes[uuid, topic] = Finding("note", "nvml", f"{uuid} {text}")
+        self._notes.setdefault(uuid, {})[topic] = text

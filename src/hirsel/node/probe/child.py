@@ -74,7 +74,8 @@ class Reader:
     def _read(self, monitor: Monitor, target: Target, key: str) -> None:
         self._announce(Calling(target, "read"))
         try:
-            self._say(Answered(target, monitor.read(key)))
+            card = monitor.read(key)
+            self._say(Answered(target, card, monitor.notes(card)))
         except Exception as error:
             self._say(_failure(target, error))
 

@@ -30,6 +30,7 @@ class Report(Struct, frozen=True, kw_only=True):
     monitor: str
     card: Card
     advice: str | None = None
+    notes: tuple[str, ...] = ()
     identified: bool = True
     """If not, the card has never answered, and its UUID is made up."""
     forbidden: bool = False
@@ -48,7 +49,7 @@ class _Seen:
     """What one monitor has shown."""
 
     scan: Scan = field(default_factory=Scan)
-    latest: dict[str, Card | Failed] = field(default_factory=dict)
+    latest: dict[str, Answered | Failed] = field(default_factory=dict)
     """This round's result for each key."""
     uuids: dict[str, str] = field(default_factory=dict)
     """The card that last answered to each key. Keys can shift when a card disappears."""
@@ -80,7 +81,8 @@ class Health:
             seen.uuids = {key: uuid for key, uuid in seen.uuids.items() if uuid != card.uuid}
             seen.uuids[target.key] = card.uuid
             card = replace(card, pci_address=pci_address(card.pci_address or ""))
-            seen.latest[target.key] = seen.cards[card.uuid] = card
+            seen.cards[card.uuid] = card
+            seen.latest[target.key] = replace(result, card=card)
         elif result.forbidden and target.key is not None:
             self._seen[target.monitor].latest[target.key] = result
         else:
@@ -159,7 +161,7 @@ class Health:
             elif latest is None or outage:
                 yield _silent(target, known, outage or Failed(target, "the card has not been read yet"))
             else:
-                yield Report(monitor=name, card=latest)
+                yield Report(monitor=name, card=latest.card, notes=latest.notes)
         for card in unlisted.values():
             target = Target(name, card.uuid)
             yield _silent(target, card, Failed(target, _VANISHED, _VANISHED_ADVICE))

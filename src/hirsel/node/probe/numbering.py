@@ -74,4 +74,5 @@ def _merged(group: list[Report]) -> Report:
     heard = [report for report in group if not report.monitor_down] or group
     worst = next((report for report in heard if not report.card.healthy), heard[0])
     fields["problem"] = worst.card.problem
-    return replace(lead, card=replace(lead.card, **fields), advice=worst.advice)
+    notes = tuple(note for report in group for note in report.notes)
+    return replace(lead, card=replace(lead.card, **fields), advice=worst.advice, notes=notes)

@@ -44,6 +44,7 @@ class Scanned(Struct, frozen=True, tag=True):
 class Answered(Struct, frozen=True, tag=True):
     target: Target
     card: Card
+    notes: tuple[str, ...] = ()
 
 
 class Failed(Struct, frozen=True, tag=True):

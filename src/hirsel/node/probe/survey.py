@@ -21,7 +21,10 @@ def survey_of(
     reports = [_with_fault(report, faults.get(report.card.uuid)) for report in health.reports()]
     reports = with_cuda_indices(arranged(reports))
     selection = Selection(reports, settings, environment)
-    of_cards = [_finding(report, selection.left_out.get(report.card.uuid)) for report in reports]
+    of_cards = []
+    for report in reports:
+        finding = _finding(report, selection.left_out.get(report.card.uuid))
+        of_cards += [finding, *(Finding("note", finding.subject, note) for note in report.notes)]
     return Survey(
         cards=tuple(report.card for report in selection.offered),
         findings=(*health.findings(), *of_cards, *selection.warnings),
