@@ -1,0 +1,89 @@
+"""Sets of array indices, kept as runs so that a million tasks cost what one does."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterable, Iterator
+
+from hirsel.model.errors import BadRequest
+from hirsel.model.limits import MAX_ARRAY_LENGTH
+from hirsel.model.text import quoted
+
+Runs = list[tuple[int, int, int]]
+"""`(start, stop, step)` as for `range`: none empty, in order, and none within another's span."""
+
+
+def parse_array(value: object) -> tuple[Runs, int | None]:
+    """The indices in `0-99`, `1,4,7-9` or `0-99:2`, and the limit after a `%`."""
+    named = f"--array {quoted(value)}"
+    listed, percent, at_once = str(value).replace(" ", "").partition("%")
+    if percent and not re.fullmatch(r"0*[1-9][0-9]{0,8}", at_once):
+        raise BadRequest(f"{named} needs a number above 0 after the %, as in 0-99%4")
+    runs: Runs = []
+    for part in listed.split(","):
+        match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::0*([1-9][0-9]{0,14}))?)?", part)
+        if not match:
+            raise BadRequest(f"{named} is not a list of indices; write it like 0-99, 1,4,7-9 or 0-99:2%4")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise BadRequest(f"{named} runs backwards; did you mean {last}-{first}?")
+        runs.append((first, last + 1, int(match[3] or 1)))
+    if count(runs) > MAX_ARRAY_LENGTH:
+        raise BadRequest(f"{named} has {count(runs):,} tasks; the limit is {MAX_ARRAY_LENGTH:,}")
+    runs.sort()
+    if any(runs[at][0] < runs[at - 1][1] for at in range(1, len(runs))):
+        runs = runs_of(sorted(set(each(runs))))
+    return runs, int(at_once) if percent else None
+
+
+def runs_of(ordered: Iterable[int]) -> Runs:
+    runs: Runs = []
+    for index in ordered:
+        if runs and runs[-1][1] == index:
+            runs[-1] = (runs[-1][0], index + 1, 1)
+        else:
+            runs.append((index, index + 1, 1))
+    return runs
+
+
+def count(runs: Runs) -> int:
+    return sum(len(range(*run)) for run in runs)
+
+
+def each(runs: Runs, after: int = -1) -> Iterator[int]:
+    """The indices above `after`, in order."""
+    for start, stop, step in runs:
+        yield from range(start, stop, step)[max(0, (after - start) // step + 1) :]
+
+
+def contains(runs: Runs, index: int) -> bool:
+    at = _run_at(runs, index)
+    return at >= 0 and index in range(*runs[at])
+
+
+def remove(runs: Runs, index: int) -> None:
+    """Take out an index that is there."""
+    at = _run_at(runs, index)
+    start, stop, step = runs[at]
+    runs[at : at + 1] = [run for run in ((start, index, step), (index + step, stop, step)) if run[0] < run[1]]
+
+
+def merge(runs: Runs, others: Runs) -> None:
+    """Put back indices that were once split from the same set."""
+    runs.extend(others)
+    runs.sort()
+
+
+def format_runs(runs: Runs) -> str:
+    """The inverse of `parse_array`."""
+    parts = []
+    for run in runs:
+        span = range(*run)
+        step = f":{span.step}" if span.step > 1 else ""
+        parts.append(f"{span[0]}-{span[-1]}{step}" if len(span) > 1 else str(span[0]))
+    return ",".join(parts)
+
+
+def _run_at(runs: Runs, index: int) -> int:
+    return bisect.bisect_right(runs, index, key=lambda run: run[0]) - 1

@@ -1,0 +1,17 @@
+"""Limits on what the pool accepts. Each is far above real use, and is refused by name."""
+
+MAX_ARRAY_LENGTH = 10_000_000
+MAX_REQUEST_BYTES = 256 * 2**20
+MAX_COMMAND_BYTES = 2 * 2**20
+"""Arguments and environment together: what Linux allows by default."""
+MAX_LINE_BYTES = 2**17 - 1
+"""One line of --each-line: what Linux allows in one argument."""
+MAX_CONFIG_BYTES = 2**20
+MAX_NAME_LENGTH = 256
+MAX_LIST_LENGTH = 10_000
+"""Dependencies, models or nodes named by one job."""
+MAX_RANKS = 10_000
+MAX_RETRIES = 1_000
+MAX_REQUEUES = 100
+"""Faults of the pool that one task survives; past that, the task is likely their cause."""
+MAX_PRIORITY = 1_000_000_000

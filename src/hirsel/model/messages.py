@@ -1,0 +1,222 @@
+"""What the controller and an agent say to each other.
+
+Every order is safe to repeat, and every report is safe to hear twice. Nothing is resent on a link:
+when one breaks, the next begins with a `Hello` that says all that the node runs and holds.
+
+A keeper outlives upgrades and speaks some of these too, so they may only gain fields with defaults.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from hirsel.model.cards import Survey
+from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place
+from hirsel.model.spec import Command
+
+PROTOCOL = 1
+"""Raised only for a change that an older peer would misread."""
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class TaskOrder(Struct, omit_defaults=True):
+    ticket: int
+    index: int
+    attempt: int
+    line: bytes | None = None
+
+
+class Start(Message, kw_only=True):
+    """Run these tasks, one after another, on the places of one grant."""
+
+    job: int
+    name: str
+    grant: int
+    tasks: list[TaskOrder]
+    places: dict[int, Place]
+    """This node's ranks."""
+    world_size: int = 1
+    """With more than one rank the node only checks that it could start, and then waits for `Go`."""
+    node_rank: int = 0
+    node_count: int = 1
+    array: bool = False
+    ahead: bool = False
+    time_limit: float | None = None
+    grace: float = 60.0
+    requeue: bool = True
+    stdin: bool = False
+    command: Command | None = None
+    """Added from the store on the way out, as are the tasks' lines."""
+
+
+class Go(Message):
+    """Every rank of the gang can start."""
+
+    ticket: int
+    master_address: str
+    master_port: int
+    own_address: str
+    interface: str | None = None
+    """The interface that has `own_address`, added by the agent."""
+
+
+class Stop(Message):
+    ticket: int
+    halt: Halt
+
+
+class Recall(Message):
+    """Give back the tasks of this job that were sent ahead and have not started."""
+
+    job: int
+
+
+class Retime(Message):
+    ticket: int
+    time_limit: float | None
+    grace: float
+
+
+class Stored(Message):
+    """These exits, by ticket and rank, are on the controller's disk and may be forgotten."""
+
+    exits: list[tuple[int, int]]
+
+
+class Pulse(Message):
+    """The answer to a `Beat`: ranks may run until `freeze_after` past the node's own `clock`.
+
+    Counting from the node's own stamp means that a pulse held up on its way gives no extra time.
+    """
+
+    clock: float
+    freeze_after: float
+
+
+class Forget(Message):
+    """Delete the pool's own logs of these jobs."""
+
+    jobs: list[int]
+
+
+class ClearFault(Message):
+    card_uuid: str
+
+
+class Retire(Message):
+    """The node is no longer wanted, or cannot be used; the agent says why and stops."""
+
+    reason: str
+
+
+class LogRead(Struct, omit_defaults=True):
+    rank: int
+    stream: int
+    """0 for standard output, 1 for standard error."""
+    offset: int
+    end: int | None = None
+    path: bytes | None = None
+    tail: int | None = None
+    """Begin this many lines before the end, if that is after `offset`."""
+
+
+class ReadLogs(Message):
+    call: int
+    job: int
+    index: int | None
+    attempt: int
+    reads: list[LogRead]
+    budget: int
+
+
+class Feed(Message):
+    """Standard input for rank 0, from `offset` on."""
+
+    call: int
+    ticket: int
+    offset: int
+    data: bytes
+    last: bool
+
+
+class Ready(Message):
+    """This node's ranks of a gang can start, and `port` is free here."""
+
+    ticket: int
+    port: int
+
+
+class Started(Message):
+    ticket: int
+    rank: int
+    pid: int
+    at: float
+    logs: tuple[LogFile | None, LogFile | None] = (None, None)
+
+
+class Ended(Message):
+    """The rank and every descendant of it are gone."""
+
+    ticket: int
+    rank: int
+    exit: Exit
+
+
+class Returned(Message):
+    """The task never started here, and never will."""
+
+    ticket: int
+    disk_problem: str | None = None
+
+
+Report = Ready | Started | Ended | Returned
+
+
+class Reading(Message):
+    survey: Survey
+    disk_problem: str | None = None
+
+
+class Hello(Message, kw_only=True):
+    info: NodeInfo
+    reading: Reading
+    keeper: str
+    tickets: list[int]
+    """Every attempt that the keeper runs, or holds ready to run."""
+    reports: list[Report]
+    """All that the keeper knows of them, and every exit not yet known to be stored."""
+
+
+class Beat(Message):
+    clock: float
+
+
+class LogChunk(Struct, omit_defaults=True):
+    offset: int
+    data: bytes = b""
+    problem: str | None = None
+
+
+class LogsRead(Message):
+    call: int
+    chunks: list[LogChunk]
+
+
+class Fed(Message):
+    call: int
+    offset: int | None
+    """How much input the rank has been given, or `None` if it takes no more."""
+
+
+Order = Start | Go | Stop | Recall | Retime | Stored | Pulse | Forget | ClearFault | Retire | ReadLogs | Feed
+News = Hello | Report | Reading | Beat | LogsRead | Fed
+
+
+class Bulletin(Struct):
+    """One batch from an agent, stamped with the node's own time of day."""
+
+    sent_at: float
+    news: list[News]

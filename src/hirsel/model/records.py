@@ -1,0 +1,195 @@
+"""What the pool remembers of nodes, jobs, tasks and attempts.
+
+These are stored by field name. A field may be added with a default; none may be renamed, and no
+default may change, without a migration in the store.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hirsel.model.cards import Card
+from hirsel.model.indices import Runs
+from hirsel.model.spec import JobSpec
+from hirsel.model.units import MIB
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+StopCause = Literal["cancel", "time", "overrun", "peer", "fault"]
+"""Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own."""
+
+
+class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What an agent says of its node on joining."""
+
+    id: str
+    """Lasts as long as the node's folder does, whatever the node is called."""
+    name: str
+    millicpus: int
+    memory_bytes: int
+    labels: dict[str, str] = {}
+    agent_pid: int | None = None
+    version: str | None = None
+    address: str | None = None
+    """Where other nodes reach it."""
+    controller_address: str | None = None
+    """Where it reaches the controller. `None` on the controller's own node."""
+    stops_overruns: bool = True
+    overrun_after: float = 5.0
+    foreign_tolerance: int = 256 * MIB
+
+    @property
+    def local(self) -> bool:
+        return self.controller_address is None
+
+
+class Node(Struct, kw_only=True, omit_defaults=True):
+    info: NodeInfo
+    cards: tuple[Card, ...] = ()
+    draining: bool = False
+    dead: bool = False
+    """Its attempts were written off, and it has not been heard from since."""
+    removed: bool = False
+    freeze_after: float = 0.0
+    """The longest that its keeper may have been told to run on without the controller."""
+
+
+class Lease(Struct, frozen=True):
+    """One slice given to one rank."""
+
+    uuid: str
+    card_uuid: str
+    kind: Literal["whole", "share"]
+    memory_bytes: int
+
+
+class Place(Struct, frozen=True, omit_defaults=True):
+    """All that one rank holds."""
+
+    node: str
+    millicpus: int
+    memory_bytes: int = 0
+    leases: tuple[Lease, ...] = ()
+
+
+class Halt(Struct, frozen=True):
+    """The pool's decision to stop an attempt."""
+
+    cause: StopCause
+    reason: str
+    grace: float = 0.0
+
+
+class LogFile(Struct, frozen=True):
+    """A file of the user's choosing, and where in it one rank's output begins."""
+
+    path: bytes
+    start: int
+
+
+class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a rank ended."""
+
+    at: float
+    code: int | None = None
+    """As a shell gives it, with 128 + N for signal N. `None` if it never ran, or nobody saw it end."""
+    signal: int | None = None
+    problem: str | None = None
+    """Why it could not be started."""
+    halt: Halt | None = None
+    """Set if the pool had begun to stop it while it still ran."""
+    last_lines: bytes = b""
+    log_sizes: tuple[int, int] | None = None
+    """Where its standard output and standard error end."""
+    cpu_seconds: float | None = None
+    peak_ram_bytes: int | None = None
+
+
+class Rank(Struct, kw_only=True, omit_defaults=True):
+    place: Place
+    keeper: str
+    """The keeper that it was ordered from. If that one never heard of it, it never ran."""
+    port: int | None = None
+    """Set once its node has found that it can start."""
+    pid: int | None = None
+    logs: tuple[LogFile | None, LogFile | None] = (None, None)
+    peak_gpu_bytes: int | None = None
+    exit: Exit | None = None
+
+
+class Attempt(Struct, kw_only=True, omit_defaults=True):
+    number: int
+    ticket: int
+    """Names this attempt in every order and report. No two ever share one."""
+    grant: int
+    """The ticket of the first attempt to hold these places."""
+    ranks: list[Rank]
+    ahead: bool = False
+    """Sent to follow another task on the same places, and given back if its turn is slow to come."""
+    released: bool = False
+    """Its ranks may start. A gang's are released only once all of them can."""
+    halt: Halt | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    reason: str | None = None
+    exit_code: int | None = None
+    failed_rank: int | None = None
+    utilization_sum: float = 0.0
+    utilization_samples: int = 0
+    warnings: dict[str, str] = {}
+
+
+class Task(Struct, kw_only=True, omit_defaults=True):
+    """One index of an array. A plain job is the single task 0."""
+
+    job: int
+    index: int
+    state: State = "queued"
+    attempts: list[Attempt] = []
+    failures: int = 0
+    requeues: int = 0
+    cancelling: bool = False
+    reason: str | None = None
+    ended_at: float | None = None
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].ended_at is None
+
+
+class Job(Struct, kw_only=True, omit_defaults=True):
+    id: int
+    user: str
+    spec: JobSpec
+    submitted_at: float
+    size: int = 1
+    fresh: Runs = []
+    """Tasks that have never been given out, and so have no record of their own."""
+    skipped: Runs = []
+    """Fresh tasks that were cancelled."""
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    awaiting: set[int] = set()
+    held: bool = False
+    nodes: set[str] = set()
+    """The nodes that may hold its logs."""
+    cancel_reason: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+
+    @property
+    def unfinished(self) -> int:
+        return self.size - self.succeeded - self.failed - self.cancelled
+
+    @property
+    def outcome(self) -> State | None:
+        if self.unfinished:
+            return None
+        return "failed" if self.failed else "cancelled" if self.cancelled else "succeeded"

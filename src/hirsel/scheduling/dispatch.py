@@ -1,0 +1,141 @@
+"""One pass over the queue: start what fits, and keep room for the first that does not."""
+
+from __future__ import annotations
+
+from hirsel.model import indices
+from hirsel.model.records import Attempt, Place, Rank, Task
+from hirsel.model.spec import Needs
+from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.orders import order_start
+from hirsel.scheduling.placement import only_gpu, place
+from hirsel.scheduling.queue import turn_of
+from hirsel.scheduling.reservation import Reservation
+from hirsel.scheduling.state import Grant, OpenJob, PoolState
+
+AHEAD_SECONDS = 0.06
+"""How much work is queued at a keeper, so that short tasks need not wait for the controller."""
+MOST_AHEAD = 64
+
+
+def dispatch(state: PoolState) -> None:
+    earlier, state.reservations = state.reservations, []
+    if state.closing:
+        return
+    stuck: set[Needs] = set()
+    cards_wanted = cpus_wanted = False
+    for job_id in state.queue.in_turn(stuck):
+        entry = state.jobs[job_id]
+        needs = entry.job.spec.needs
+        nodes = state.candidates(needs)
+        blocked = _start_what_fits(state, entry, nodes)
+        # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
+        if not cpus_wanted and not (cards_wanted and needs.gpu):
+            _send_ahead(state, entry)
+        if not blocked:
+            continue
+        stuck.add(needs)
+        if reservation := _reservation_for(state, entry, nodes, earlier):
+            cpus_wanted |= reservation.keeps_cpus
+            cards_wanted |= needs.gpu is not None
+            # One for jobs that need cards and one for those that do not: more would idle the pool.
+            if all(_needs_cards(other.needs) != _needs_cards(needs) for other in state.reservations):
+                state.reservations.append(reservation)
+
+
+def _needs_cards(needs: Needs) -> bool:
+    return needs.gpu is not None and not needs.gpu_optional
+
+
+def _start_what_fits(state: PoolState, entry: OpenJob, nodes: list[NodeLedger]) -> bool:
+    """Start tasks until none is left or allowed, or return True because the next has no room."""
+    job = entry.job
+    while entry.has_tasks_to_give and not entry.throttled:
+        places = place(job.spec.needs, state.rooms_for(nodes, turn_of(job)))
+        if places is None:
+            return True
+        grant = Grant(state.last_ticket + 1, places, job.spec.needs)
+        state.open_grant(entry, grant)
+        job.nodes.update(place.node for place in places)
+        order_start(state, job, [_give(state, entry, grant, ahead=False)])
+        state.save_job(entry)
+    return False
+
+
+def _send_ahead(state: PoolState, entry: OpenJob) -> None:
+    spec = entry.job.spec
+    # After a crash nobody knows whether a task sent ahead had begun, which --no-requeue cannot bear.
+    if entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
+        return
+    if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
+        return
+    waiting = entry.job.unfinished - len(entry.live)
+    depth = min(MOST_AHEAD, int(AHEAD_SECONDS / max(entry.pace, 1e-4)), waiting // max(1, len(entry.grants)))
+    for grant in entry.grants.values():
+        if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
+            continue
+        tasks: list[Task] = []
+        while len(grant.tickets) <= depth and entry.has_tasks_to_give:
+            tasks.append(_give(state, entry, grant, ahead=True))
+        if tasks:
+            order_start(state, entry.job, tasks)
+            state.save_job(entry)
+
+
+def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
+    if grant.needs != needs or len(grant.places) > 1 or needs.each_node:
+        return False
+    node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
+    if node.obstacle or (needs.gpu and not leases):
+        return False
+    if not leases:
+        return True
+    sound = {
+        account.card.uuid
+        for account in node.accounts()
+        if account.card.healthy and not account.disturbed and not account.excess_bytes
+    }
+    return all(lease.card_uuid in sound for lease in leases)
+
+
+def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:
+    job = entry.job
+    if entry.again:
+        _, task = entry.again.popitem(0)
+    else:
+        task = Task(job=job.id, index=job.fresh[0][0])
+        indices.remove(job.fresh, task.index)
+    state.last_ticket += 1
+    attempt = Attempt(
+        number=len(task.attempts) + 1,
+        ticket=state.last_ticket,
+        grant=grant.id,
+        ranks=[Rank(place=place, keeper=state.nodes[place.node].keeper or "") for place in grant.places],
+        ahead=ahead,
+        released=len(grant.places) == 1,
+    )
+    task.attempts.append(attempt)
+    state.track(entry, task)
+    state.save_task(task)
+    return task
+
+
+def _reservation_for(
+    state: PoolState, entry: OpenJob, nodes: list[NodeLedger], earlier: list[Reservation]
+) -> Reservation | None:
+    """`None` if the job waits for something other than the pool's own jobs."""
+    job, needs, turn = entry.job, entry.job.spec.needs, turn_of(entry.job)
+    drained = [node.room_drained() for node in nodes]
+    # Room that moved from pass to pass would never empty.
+    reservation = next((r for r in earlier if (r.job, r.turn, r.needs) == (job.id, turn, needs)), None)
+    moved = reservation is not None and needs.each_node and len(reservation.places) != len(nodes)
+    if reservation is None or moved or not reservation.still_fits(drained):
+        if (places := place(needs, drained)) is None:
+            return None
+        by_node: dict[str, list[Place]] = {}
+        for one in places:
+            by_node.setdefault(one.node, []).append(one)
+        reservation = Reservation(job.id, turn, needs, by_node)
+    reservation.keeps_cpus = (
+        not _needs_cards(needs) or place(only_gpu(needs), state.rooms_for(nodes, turn)) is not None
+    )
+    return reservation

@@ -1,0 +1,112 @@
+"""Everything that can happen to a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hirsel.model.messages import Hello, Reading, Report
+from hirsel.model.records import Job, State, Task
+from hirsel.model.spec import JobSpec
+
+
+@dataclass(slots=True)
+class Submitted:
+    id: int
+    user: str
+    spec: JobSpec
+    outcomes: Mapping[int, State] = field(default_factory=dict)
+    """How its dependencies ended, for those that have."""
+
+
+@dataclass(slots=True)
+class Cancelled:
+    job: int
+    index: int | None = None
+    reason: str = "cancelled"
+    grace: float | None = None
+
+
+@dataclass(slots=True)
+class Held:
+    job: int
+    held: bool
+
+
+@dataclass(slots=True)
+class Updated:
+    job: Job
+    spec: JobSpec
+
+
+@dataclass(slots=True)
+class Retried:
+    job: Job
+    tasks: Sequence[Task]
+    """Finished tasks to run again."""
+    skipped: Sequence[int] | None = ()
+    """Tasks to run that were cancelled before they had a record; `None` for all of them."""
+    outcomes: Mapping[int, State] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Joined:
+    hello: Hello
+    freeze_after: float = 300.0
+
+
+@dataclass(slots=True)
+class Reported:
+    node: str
+    reports: Sequence[Report | Reading]
+
+
+@dataclass(slots=True)
+class Left:
+    """The link to a node broke."""
+
+    node: str
+
+
+@dataclass(slots=True)
+class Drained:
+    node: str
+    draining: bool
+
+
+@dataclass(slots=True)
+class DeclaredDead:
+    node: str
+
+
+@dataclass(slots=True)
+class Removed:
+    node: str
+
+
+@dataclass(slots=True)
+class Ticked:
+    elapsed: float | None
+    """Seconds that the controller has been listening since the last tick; `None` after a pause."""
+
+
+@dataclass(slots=True)
+class Closing:
+    """The pool is going down: start nothing more."""
+
+
+Event = (
+    Submitted
+    | Cancelled
+    | Held
+    | Updated
+    | Retried
+    | Joined
+    | Reported
+    | Left
+    | Drained
+    | DeclaredDead
+    | Removed
+    | Ticked
+    | Closing
+)

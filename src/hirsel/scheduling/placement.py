@@ -1,0 +1,85 @@
+"""Chooses the nodes for a job's ranks: all of them or none, on as few nodes as possible."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from hirsel.model.records import Place
+from hirsel.model.spec import Needs
+from hirsel.scheduling.rooms import Room
+
+
+def place(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
+    """A place for each rank, in rank order, or `None` if the job does not fit."""
+    if needs.each_node:
+        each = [_on_any_device(needs, [room]) for room in rooms]
+        return [places[0] for places in each if places] if each and all(each) else None
+    return _on_any_device(needs, rooms)
+
+
+@lru_cache(maxsize=4096)
+def without_gpu(needs: Needs) -> Needs:
+    return replace(needs, gpu=None, gpu_optional=False)
+
+
+@lru_cache(maxsize=4096)
+def only_gpu(needs: Needs) -> Needs:
+    return replace(needs, millicpus=0, memory_bytes=0)
+
+
+def _on_any_device(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
+    # Ranks that talk to each other must agree on their backend, so they fall back together.
+    places = _spread(needs, rooms)
+    if places is None and needs.gpu and needs.gpu_optional:
+        return _spread(without_gpu(needs), rooms)
+    return places
+
+
+def _spread(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
+    rooms = [room for room in rooms if room.capacity(needs)]
+    if len(rooms) > 1:
+        rooms.sort(key=lambda room: _tightness(needs, room))
+    counts = _counts(needs, rooms)
+    if counts is None:
+        return None
+    places = []
+    for ranks in counts:
+        room = next((room for room in rooms if room.capacity(needs) >= ranks), None)
+        if room is None:
+            return None
+        rooms = [other for other in rooms if other is not room]
+        places += room.places(needs, ranks)
+    return places
+
+
+def _counts(needs: Needs, rooms: list[Room]) -> list[int] | None:
+    """How many ranks go on each node, largest first."""
+    if needs.nodes:
+        return _even(needs.ranks, needs.nodes)
+    counts: list[int] = []
+    left = needs.ranks
+    for capacity in sorted((room.capacity(needs) for room in rooms), reverse=True):
+        counts.append(min(capacity, left))
+        left -= counts[-1]
+        if not left:
+            # Some frameworks insist on the same number of ranks on every node.
+            even = _even(needs.ranks, len(counts))
+            return even if capacity >= even[0] else counts
+    return None
+
+
+def _even(ranks: int, nodes: int) -> list[int]:
+    each, extra = divmod(ranks, nodes)
+    return [each + 1] * extra + [each] * (nodes - extra)
+
+
+def _tightness(needs: Needs, room: Room) -> tuple[float, ...]:
+    """Fill what is already in use, so that whole cards and whole nodes stay free for large jobs."""
+    whole_cards = sum(card.whole for card in room.cards)
+    if needs.gpu is None:
+        return room.load, bool(room.cards), whole_cards, room.millicpus
+    best = room.usable(needs, needs.gpu)[0]
+    return room.load, best.whole, best.free_bytes, whole_cards, room.millicpus

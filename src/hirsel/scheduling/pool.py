@@ -1,0 +1,118 @@
+"""The pool's state machine. Its state changes only through `Pool.handle`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hirsel.model.messages import Order
+from hirsel.model.records import Job, Node, Task
+from hirsel.model.spec import Needs
+from hirsel.scheduling import events, membership, requests
+from hirsel.scheduling.dispatch import dispatch
+from hirsel.scheduling.orders import nodes_of
+from hirsel.scheduling.queue import turn_of
+from hirsel.scheduling.reasons import why_no_room
+from hirsel.scheduling.state import Changes, Grant, OpenJob, PoolState
+
+
+def _on_closing(state: PoolState, event: events.Closing) -> None:
+    state.closing = state.stirred = True
+
+
+_HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
+    events.Submitted: requests.on_submitted,
+    events.Cancelled: requests.on_cancelled,
+    events.Held: requests.on_held,
+    events.Updated: requests.on_updated,
+    events.Retried: requests.on_retried,
+    events.Joined: membership.on_joined,
+    events.Reported: membership.on_reported,
+    events.Left: membership.on_left,
+    events.Drained: membership.on_drained,
+    events.DeclaredDead: membership.on_declared_dead,
+    events.Removed: membership.on_removed,
+    events.Ticked: membership.on_ticked,
+    events.Closing: _on_closing,
+}
+
+
+class Pool:
+    def __init__(
+        self,
+        nodes: Iterable[Node] = (),
+        jobs: Iterable[Job] = (),
+        tasks: Iterable[Task] = (),
+        last_ticket: int = 0,
+    ) -> None:
+        """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost."""
+        state = self.state = PoolState(last_ticket)
+        self._reasons: dict[tuple[Needs, int], str] = {}
+        for node in nodes:
+            state.add_node(node)
+        for job in jobs:
+            state.jobs[job.id] = OpenJob(job)
+            for other in job.awaiting:
+                state.dependents.setdefault(other, set()).add(job.id)
+        for task in tasks:
+            entry = state.jobs[task.job]
+            if not task.under_way:
+                entry.queue_again(task)
+                continue
+            if task.attempt.grant not in entry.grants:
+                places = [rank.place for rank in task.attempt.ranks]
+                state.open_grant(entry, Grant(task.attempt.grant, places, None))
+            state.track(entry, task)
+        for entry in state.jobs.values():
+            state.line_up(entry)
+
+    def handle(self, event: events.Event, now: float) -> list[tuple[str, Order]]:
+        """Apply an event, and return orders by node. Store `take_changes()` before sending them."""
+        state = self.state
+        state.now = now
+        _HANDLERS[type(event)](state, event)
+        if state.stirred:
+            dispatch(state)
+            state.stirred = False
+            self._reasons.clear()
+        orders, state.orders = state.orders, []
+        return orders
+
+    def take_changes(self) -> Changes:
+        changes, self.state.changes = self.state.changes, Changes()
+        return changes
+
+    def why_waiting(self, job_id: int) -> str:
+        """Why the next task of an unfinished job has not been given a place."""
+        state = self.state
+        entry = state.jobs[job_id]
+        job = entry.job
+        if job.held:
+            return f"it is held; `hirsel resume {job.id}` lets it start"
+        if job.awaiting:
+            first = min(job.awaiting)
+            more = f", and for {len(job.awaiting) - 1} more" if len(job.awaiting) > 1 else ""
+            return f"waits for job {first} to {'succeed' if first in job.spec.after else 'end'}{more}"
+        if state.closing:
+            return "the pool is going down"
+        if entry.throttled:
+            return f"at most {job.spec.max_parallel} of its tasks may run at once"
+        turn = turn_of(job)
+        key = job.spec.needs, sum(reservation.turn < turn for reservation in state.reservations)
+        if key not in self._reasons:
+            self._reasons[key] = why_no_room(state, job.spec.needs, turn)
+        return self._reasons[key]
+
+    def how_it_goes(self, task: Task) -> str | None:
+        """What there is to say of a task with an attempt under way."""
+        attempt = task.attempt
+        nodes = [self.state.nodes[node] for node in nodes_of(attempt)]
+        notes = [f"it is being stopped: {attempt.halt.reason}"] if attempt.halt else []
+        for node in nodes:
+            if node.keeper is None:
+                notes.append(f"node {node.name} is lost")
+                if node.record.dead and not self.state.jobs[task.job].job.spec.requeue:
+                    notes.append(f"if it is gone for good, use `hirsel node dead {node.name}`")
+        if not notes and task.state == "queued":
+            notes.append(f"it is starting on {nodes[0].name}")
+        return "; ".join(notes) or None

@@ -1,0 +1,196 @@
+"""Says in plain words why a job waits, or why it could never start."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.spec import GpuRequest, Needs
+from hirsel.model.text import counted, quoted
+from hirsel.model.units import format_cpus, format_size
+from hirsel.scheduling.ledger import NodeLedger, Turn
+from hirsel.scheduling.placement import only_gpu, place, without_gpu
+from hirsel.scheduling.rooms import Room, is_allowed, is_model, model_words
+from hirsel.scheduling.state import PoolState
+
+
+def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
+    """Raise unless the job would fit in this pool with every node up and every card free."""
+    members = state.members()
+    nodes = [node for node in members if is_allowed(node.record.info, needs.on)]
+    _check_on(needs.on, members, nodes)
+    rooms = [node.room_ever() for node in nodes]
+    if place(needs, rooms) is not None:
+        return
+    if needs.gpu_optional:
+        needs = without_gpu(needs)
+    short = [room.info.name for room in rooms if not room.capacity(needs)]
+    if needs.each_node and len(short) < len(rooms):
+        raise BadRequest(
+            f"--each-node cannot be met: {short[0]} can never hold {_one_rank(needs)}\n"
+            "Choose nodes with --on, or let ranks do without a GPU with --device-policy cuda-preferred."
+        )
+    if needs.gpu:
+        _check_gpu(needs, needs.gpu, nodes, rooms)
+    largest = max(rooms, key=lambda room: room.millicpus)
+    if needs.millicpus > largest.millicpus:
+        raise BadRequest(
+            f"no node can ever hold {format_cpus(needs.millicpus)}; "
+            f"the largest has {format_cpus(largest.millicpus)} ({largest.info.name})"
+        )
+    largest = max(rooms, key=lambda room: room.memory_bytes)
+    if needs.memory_bytes > largest.memory_bytes:
+        raise BadRequest(
+            f"no node can ever hold {format_size(needs.memory_bytes)} of RAM; "
+            f"the largest has {format_size(largest.memory_bytes)} ({largest.info.name})"
+        )
+    if needs.nodes and needs.nodes > len(rooms):
+        raise BadRequest(f"--nodes {needs.nodes} can never be met; there are {counted(len(rooms), 'node')}")
+    if not any(room.capacity(needs) for room in rooms):
+        raise BadRequest(f"no one node can ever hold {_one_rank(needs)}")
+    sharing = needs.gpu and not needs.gpu.whole and not needs.share_cards
+    raise BadRequest(
+        f"the pool can never hold {_gang(needs)}; it has room for {_most_ranks(needs, rooms)} at most"
+        + ("\nEach rank gets a card of its own, unless you pass --share-cards." if sharing else "")
+    )
+
+
+def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[NodeLedger]) -> None:
+    if on:
+        infos = [node.record.info for node in members]
+        known = [i.name for i in infos] + [f"{key}={value}" for i in infos for key, value in i.labels.items()]
+        for term in on:
+            if term not in known:
+                raise BadRequest(
+                    f"--on {quoted(term)} matches no node{did_you_mean(term, sorted(set(known)))}"
+                )
+    if not allowed:
+        raise BadRequest(f"no node matches all of --on {','.join(on)}" if on else "the pool has no nodes")
+
+
+def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: list[Room]) -> None:
+    cards = [(card.card, room) for room in rooms for card in room.cards]
+    if not cards:
+        where = f"no node that matches --on {','.join(needs.on)} has a" if needs.on else "this pool has no"
+        mig = any(node.record.cards for node in nodes)
+        raise BadRequest(
+            f"the job needs a GPU, but {where} GPU{' outside MIG mode' if mig else ''}\n"
+            "`hirsel doctor` says why. To fall back to the CPU, pass --device-policy cuda-preferred."
+        )
+    models = sorted({card.model for card, _ in cards})
+    cards = [(card, room) for card, room in cards if is_model(card.model, needs.models)]
+    if not cards:
+        near = did_you_mean(needs.models[0], {word for model in models for word in model_words(model)})
+        raise BadRequest(
+            f"no card matches --gpu-model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
+            f"There are: {', '.join(models)}."
+        )
+    card, room = max(cards, key=lambda pair: pair[0].memory_bytes)
+    if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
+        several = -(-gpu.memory_bytes // card.memory_bytes)
+        advice = "For a whole card, ask for --gpu 1."
+        if gpu.memory_bytes > card.total_bytes * 1.1 and several <= len(room.matching(needs)):
+            advice = f"For several cards, ask for --gpu {several}."
+        raise BadRequest(
+            f"no card can ever hold --gpu {format_size(gpu.memory_bytes).replace(' ', '').replace('i', '')}; "
+            f"the largest is {format_size(card.memory_bytes)} ({card.model} on {room.info.name})\n{advice}"
+        )
+    room = max(rooms, key=lambda room: len(room.matching(needs)))
+    if gpu.cards > len(room.matching(needs)):
+        raise BadRequest(
+            f"no node can ever hold --gpu {gpu.cards}; the largest has "
+            f"{counted(len(room.matching(needs)), 'card')} ({room.info.name})\n"
+            f"A bare number counts cards. For a share of one, add a unit, as in --gpu {gpu.cards}GB."
+        )
+
+
+def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
+    nodes = state.candidates(needs)
+    allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
+    away = [
+        f"node {node.name} {node.obstacle}"
+        for node in allowed
+        if node.obstacle and (needs.gpu_optional or node.room_ever().capacity(needs))
+    ]
+    if not nodes:
+        return _listed(away) or "no node of the pool can hold it"
+    rooms = [node.room_now() for node in nodes]
+    if place(needs, rooms) is not None:
+        ahead = sorted((r.turn, r.job) for r in state.reservations if r.turn < turn)
+        if not ahead:
+            return "it is about to start"
+        return f"the free room is kept for job {' and job '.join(str(job) for _, job in ahead)}, ahead of it"
+    if needs.gpu_optional:
+        needs = without_gpu(needs)
+    if needs.each_node:
+        short = [room for room in rooms if not room.capacity(needs)]
+        shortage = f"on {short[0].info.name}, {_shortage(needs, short[:1])}"
+    elif needs.ranks > 1:
+        shortage = f"needs {_gang(needs)}; there is room for {_most_ranks(needs, rooms)}"
+    else:
+        shortage = _shortage(needs, rooms)
+    return "; ".join(filter(None, [shortage, _listed(_card_troubles(needs, nodes)), _listed(away)]))
+
+
+def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
+    if gpu := needs.gpu:
+        with_cards = [room for room in rooms if room.capacity(only_gpu(needs))]
+        if not with_cards and gpu.whole:
+            most = max(sum(card.whole for card in room.matching(needs)) for room in rooms)
+            return f"needs {gpu.describe()}; " + (
+                f"the most free on one node is {most}" if most else "none is free"
+            )
+        if not with_cards:
+            most = max((card.free_bytes for room in rooms for card in room.matching(needs)), default=0)
+            return f"needs {gpu.describe()}; the most free is {format_size(max(most, 0))}"
+        rooms = with_cards
+    with_cpus = [room for room in rooms if room.millicpus >= needs.millicpus]
+    if not with_cpus:
+        most = max(0, *(room.millicpus for room in rooms))
+        return f"needs {format_cpus(needs.millicpus)}; the most free is {format_cpus(most)}"
+    most = max(0, *(room.memory_bytes for room in with_cpus))
+    return f"needs {format_size(needs.memory_bytes)} of RAM; the most free is {format_size(most)}"
+
+
+def _card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
+    troubles = []
+    for node in nodes if needs.gpu else ():
+        for account in node.accounts():
+            card = account.card
+            where = f"card {card.index} on {node.name}"
+            if not is_model(card.model, needs.models):
+                continue
+            if card.problem:
+                troubles.append(f"{where} is unhealthy")
+            elif account.disturbed:
+                users = sorted({p.user for p in card.processes if p.user and p.ticket is None})
+                by = f" by {', '.join(users)}" if users else ""
+                troubles.append(
+                    f"{format_size(account.foreign_bytes)} of {where} is used outside the pool{by}"
+                )
+    return troubles
+
+
+def _listed(items: list[str]) -> str:
+    return "; ".join(items[:3]) + (f", and {len(items) - 3} more" if len(items) > 3 else "")
+
+
+def _one_rank(needs: Needs) -> str:
+    parts = [needs.gpu.describe()] if needs.gpu else []
+    parts.append(format_cpus(needs.millicpus))
+    if needs.memory_bytes:
+        parts.append(f"{format_size(needs.memory_bytes)} of RAM")
+    return " and ".join(parts)
+
+
+def _gang(needs: Needs) -> str:
+    over = f" over {counted(needs.nodes, 'node')}" if needs.nodes else ""
+    return f"{needs.ranks:,} ranks{over}, each with {_one_rank(needs)}"
+
+
+def _most_ranks(needs: Needs, rooms: Sequence[Room]) -> int:
+    capacities = sorted((room.capacity(needs) for room in rooms), reverse=True)
+    if not needs.nodes:
+        return sum(capacities)
+    each, extra = divmod(needs.ranks, needs.nodes)
+    return sum(min(capacity, each + (at < extra)) for at, capacity in enumerate(capacities[: needs.nodes]))

@@ -1,0 +1,101 @@
+"""What keepers say of ranks. A report about an attempt that is no longer current changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hirsel.model.messages import Ended, Reading, Ready, Report, Returned, Started, Stored
+from hirsel.model.records import Exit, Halt, Task
+from hirsel.scheduling.endings import end_attempt, take_back
+from hirsel.scheduling.ledger import NodeLedger, identity
+from hirsel.scheduling.orders import nodes_of, order_go, order_stop
+from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.verdict import is_clean
+from hirsel.scheduling.watchdog import watch
+
+BLAMELESS_AFTER = 10.0
+"""A gang that fails when one of its nodes has been lost this long is taken to have failed of that."""
+
+
+def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
+    exits = []
+    for report in reports:
+        if isinstance(report, Reading):
+            on_reading(state, node, report)
+            continue
+        if isinstance(report, Ended):
+            exits.append((report.ticket, report.rank))
+        elif isinstance(report, Returned) and report.disk_problem:
+            node.disk_problem = report.disk_problem
+        task = state.tickets.get(report.ticket)
+        if task is None:
+            continue
+        if isinstance(report, Started):
+            _on_started(state, task, report)
+        elif isinstance(report, Ended):
+            end_rank(state, task, report.rank, report.exit)
+        elif isinstance(report, Ready):
+            _on_ready(state, node, task, report.port)
+        else:
+            take_back(state, task)
+    if exits:
+        state.order(node.id, Stored(exits))
+
+
+def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
+    cards = reading.survey.cards
+    if list(map(identity, cards)) != list(map(identity, node.record.cards)):
+        state.save_node(node)
+    if node.read(cards) or node.disk_problem != reading.disk_problem:
+        state.stirred = True
+    node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
+    watch(state, node)
+
+
+def _on_ready(state: PoolState, node: NodeLedger, task: Task, port: int) -> None:
+    attempt = task.attempt
+    if attempt.released or attempt.halt:
+        return
+    for rank in attempt.ranks:
+        if rank.place.node == node.id:
+            rank.port = port
+    if all(rank.port is not None for rank in attempt.ranks):
+        attempt.released = True
+        state.save_task(task)
+        order_go(state, attempt)
+
+
+def _on_started(state: PoolState, task: Task, report: Started) -> None:
+    attempt, entry = task.attempt, state.jobs[task.job]
+    rank = attempt.ranks[report.rank]
+    if rank.pid is not None:
+        return
+    rank.pid, rank.logs = report.pid, report.logs
+    at = max(report.at, entry.job.submitted_at)
+    attempt.started_at = min(at, attempt.started_at or at)
+    if all(rank.pid is not None for rank in attempt.ranks):
+        task.state = "running"
+    state.save_task(task)
+    if entry.job.started_at is None:
+        entry.job.started_at = at
+        state.save_job(entry)
+
+
+def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
+    attempt = task.attempt
+    if attempt.ranks[number].exit is not None:
+        return
+    attempt.ranks[number].exit = exit
+    state.save_task(task)
+    if all(rank.exit for rank in attempt.ranks):
+        end_attempt(state, task)
+    elif not is_clean(exit):
+        grace = state.jobs[task.job].job.spec.grace
+        halt = Halt("peer", f"rank {number} failed", grace)
+        if exit.halt:
+            halt = Halt(exit.halt.cause, exit.halt.reason, grace)
+        else:
+            for node in (state.nodes[node] for node in nodes_of(attempt)):
+                if node.lost_for >= BLAMELESS_AFTER:
+                    halt = Halt("fault", f"node {node.name} was lost", grace)
+        order_stop(state, task, halt)

@@ -1,0 +1,125 @@
+"""What users do to jobs. A request that is refused changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hirsel.model import indices
+from hirsel.model.errors import Conflict
+from hirsel.model.messages import Recall, Retime
+from hirsel.model.records import Halt, Job, State
+from hirsel.scheduling import events
+from hirsel.scheduling.endings import cancel_waiting, count_finished, dependency_reason, finish_task, settle
+from hirsel.scheduling.orders import nodes_of, order_stop
+from hirsel.scheduling.reasons import refuse_the_impossible
+from hirsel.scheduling.state import OpenJob, PoolState
+
+
+def on_submitted(state: PoolState, event: events.Submitted) -> None:
+    refuse_the_impossible(state, event.spec.needs)
+    fresh = list(event.spec.array or [(0, 1, 1)])
+    job = Job(
+        id=event.id,
+        user=event.user,
+        spec=event.spec,
+        submitted_at=state.now,
+        size=indices.count(fresh),
+        fresh=fresh,
+    )
+    entry = state.jobs[job.id] = OpenJob(job)
+    if reason := _failed_dependency(job, event.outcomes):
+        cancel_waiting(state, entry, reason)
+    _await_dependencies(state, job)
+    settle(state, entry, state.now)
+
+
+def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
+    if (entry := state.jobs.get(event.job)) is None:
+        return
+    job, index = entry.job, event.index
+    halt = Halt("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
+    if index is None:
+        cancel_waiting(state, entry, event.reason)
+        _recall(state, entry)
+    elif entry.again and index in entry.again:
+        finish_task(state, entry, entry.again.pop(index), "cancelled", event.reason, state.now)
+    elif indices.contains(job.fresh, index):
+        indices.remove(job.fresh, index)
+        indices.merge(job.skipped, [(index, index + 1, 1)])
+        job.cancelled += 1
+        job.cancel_reason = event.reason
+    for task in entry.live.values():
+        if index in (None, task.index):
+            task.cancelling, task.reason = True, event.reason
+            state.save_task(task)
+            order_stop(state, task, halt)
+    settle(state, entry, state.now)
+
+
+def on_held(state: PoolState, event: events.Held) -> None:
+    if (entry := state.jobs.get(event.job)) is None:
+        raise Conflict(f"job {event.job} has ended; to run it again, use `hirsel retry {event.job}`")
+    entry.job.held = event.held
+    if event.held:
+        _recall(state, entry)
+    state.save_job(entry)
+
+
+def on_updated(state: PoolState, event: events.Updated) -> None:
+    entry = state.jobs.get(event.job.id) or OpenJob(event.job)
+    old, new = entry.job.spec, event.spec
+    if new.needs != old.needs:
+        refuse_the_impossible(state, new.needs)
+    entry.job.spec = new
+    _recall(state, entry)
+    if (new.time_limit, new.grace) != (old.time_limit, old.grace):
+        for task in entry.live.values():
+            for node in nodes_of(task.attempt):
+                state.order(node, Retime(task.attempt.ticket, new.time_limit, new.grace))
+    state.save_job(entry)
+
+
+def on_retried(state: PoolState, event: events.Retried) -> None:
+    entry = state.jobs.get(event.job.id) or OpenJob(event.job)
+    job = entry.job
+    if reason := _failed_dependency(job, event.outcomes):
+        raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
+    refuse_the_impossible(state, job.spec.needs)
+    for task in event.tasks:
+        count_finished(job, task.state, -1)
+        task.state, task.reason, task.ended_at = "queued", None, None
+        task.failures = task.requeues = 0
+        entry.queue_again(task)
+        state.save_task(task)
+    if event.skipped is None:
+        revived, job.skipped = job.skipped, []
+    else:
+        revived = [(index, index + 1, 1) for index in event.skipped]
+        for index in event.skipped:
+            indices.remove(job.skipped, index)
+    job.cancelled -= indices.count(revived)
+    indices.merge(job.fresh, revived)
+    if job.id not in state.jobs:
+        state.jobs[job.id] = entry
+        job.ended_at = None
+        _await_dependencies(state, job)
+    settle(state, entry, state.now)
+
+
+def _failed_dependency(job: Job, outcomes: Mapping[int, State]) -> str | None:
+    for other in job.spec.after:
+        if outcomes.get(other, "succeeded") != "succeeded":
+            return dependency_reason(other, outcomes[other])
+    return None
+
+
+def _await_dependencies(state: PoolState, job: Job) -> None:
+    job.awaiting = {other for other in job.spec.after + job.spec.after_any if other in state.jobs}
+    for other in job.awaiting:
+        state.dependents.setdefault(other, set()).add(job.id)
+
+
+def _recall(state: PoolState, entry: OpenJob) -> None:
+    ahead = (task.attempt for task in entry.live.values() if task.attempt.ahead and task.state == "queued")
+    for node in dict.fromkeys(attempt.ranks[0].place.node for attempt in ahead):
+        state.order(node, Recall(entry.job.id))

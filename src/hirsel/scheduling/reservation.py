@@ -1,0 +1,67 @@
+"""Keeps room for a job that waits, so that smaller jobs behind it cannot starve it.
+
+Jobs behind it may together hold only what it will not need. So it starts, at the latest, when the
+ranks that were there before it have ended.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from hirsel.model.records import Place
+from hirsel.model.spec import Needs
+from hirsel.scheduling.ledger import NodeLedger, Turn
+from hirsel.scheduling.rooms import Room
+
+
+@dataclass(slots=True)
+class Reservation:
+    job: int
+    turn: Turn
+    needs: Needs
+    places: dict[str, list[Place]]
+    """By node."""
+    keeps_cpus: bool = False
+    """CPUs and RAM are kept only once the cards are there; until then they would idle for nothing."""
+
+    def still_fits(self, drained: Iterable[Room]) -> bool:
+        rooms = {room.info.id: room for room in drained}
+        return all(node in rooms and _holds(rooms[node], places) for node, places in self.places.items())
+
+    def limit(self, node: NodeLedger, room: Room) -> Room:
+        """What is left of `room` for a job behind this one."""
+        if (wanted := self.places.get(node.id)) is None:
+            return room
+        claims = wanted + [holding.place for holding in node.holdings.values() if holding.turn > self.turn]
+        kept, claimed = _bytes_by_card(wanted), _bytes_by_card(claims)
+        spare = {c.card.uuid: c.free_bytes - claimed[c.card.uuid] for c in node.room_drained().cards}
+        cards = [
+            replace(card, whole=False, free_bytes=min(card.free_bytes, spare[card.card.uuid]))
+            if card.card.uuid in kept
+            else card
+            for card in room.cards
+        ]
+        millicpus, memory_bytes = room.millicpus, room.memory_bytes
+        if self.keeps_cpus:
+            millicpus = min(millicpus, room.info.millicpus - sum(p.millicpus for p in claims))
+            memory_bytes = min(memory_bytes, room.info.memory_bytes - sum(p.memory_bytes for p in claims))
+        return Room(room.info, millicpus, memory_bytes, cards)
+
+
+def _bytes_by_card(places: list[Place]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for place in places:
+        for lease in place.leases:
+            total[lease.card_uuid] += lease.memory_bytes
+    return total
+
+
+def _holds(room: Room, places: list[Place]) -> bool:
+    most = {c.card.uuid: c.card.memory_bytes if c.whole else c.free_bytes for c in room.cards}
+    return (
+        sum(place.millicpus for place in places) <= room.millicpus
+        and sum(place.memory_bytes for place in places) <= room.memory_bytes
+        and all(size <= most.get(uuid, 0) for uuid, size in _bytes_by_card(places).items())
+    )

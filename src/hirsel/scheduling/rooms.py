@@ -1,0 +1,132 @@
+"""What a node has to give, and the places that some ranks would take in it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from hirsel.model.cards import Card
+from hirsel.model.records import Lease, NodeInfo, Place
+from hirsel.model.spec import GpuRequest, Needs
+
+
+@dataclass(slots=True)
+class CardRoom:
+    card: Card
+    free_bytes: int
+    whole: bool
+    """It could be given out whole."""
+    slack_bytes: int = 0
+    """Foreign use too small to matter, which fractions overlook so that two halves make a card."""
+    load: float = 0.0
+    """In a room that imagines the leases gone, the part of the card that they hold now."""
+
+    def shares(self, gpu: GpuRequest) -> int:
+        """How many ranks it could serve."""
+        if gpu.whole:
+            return int(self.whole)
+        slack = self.slack_bytes if gpu.millionths else 0
+        return max(0, self.free_bytes + slack) // max(1, gpu.bytes_on(self.card.memory_bytes))
+
+
+@dataclass(slots=True)
+class Room:
+    """A room never changes, so it remembers its answers."""
+
+    info: NodeInfo
+    millicpus: int
+    memory_bytes: int
+    cards: list[CardRoom]
+    load: float = 0.0
+    _capacities: dict[Needs, int] = field(default_factory=dict, init=False)
+
+    def capacity(self, needs: Needs) -> int:
+        """How many of the job's ranks fit, taking its GPU as required."""
+        if (ranks := self._capacities.get(needs)) is None:
+            ranks = needs.ranks
+            if needs.millicpus:
+                ranks = min(ranks, self.millicpus // needs.millicpus)
+            if needs.memory_bytes:
+                ranks = min(ranks, self.memory_bytes // needs.memory_bytes)
+            if needs.gpu and ranks > 0:
+                cards = self.usable(needs, needs.gpu)
+                slices = sum(card.shares(needs.gpu) for card in cards) if needs.share_cards else len(cards)
+                ranks = min(ranks, slices // needs.gpu.cards)
+            if len(self._capacities) > 1000:
+                self._capacities.clear()
+            ranks = self._capacities[needs] = max(ranks, 0)
+        return ranks
+
+    def matching(self, needs: Needs) -> list[CardRoom]:
+        return [room for room in self.cards if is_model(room.card.model, needs.models)]
+
+    def usable(self, needs: Needs, gpu: GpuRequest) -> list[CardRoom]:
+        """The cards that could serve a rank, best first: a card already cut, and then the tightest."""
+        cards = [card for card in self.matching(needs) if card.shares(gpu)]
+        return sorted(cards, key=lambda card: (card.load, card.whole, card.free_bytes))
+
+    def places(self, needs: Needs, ranks: int) -> list[Place]:
+        """Places for that many ranks, which must be within `capacity`."""
+        gpu = needs.gpu
+        if gpu is None:
+            return [Place(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
+        usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
+        chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
+        leases = [
+            Lease(card.uuid, card.uuid, "whole" if gpu.whole else "share", gpu.bytes_on(card.memory_bytes))
+            for card in sorted((room.card for room in chosen), key=lambda card: card.index)
+        ]
+        return [
+            Place(self.info.id, needs.millicpus, needs.memory_bytes, tuple(leases[at : at + gpu.cards]))
+            for at in range(0, wanted, gpu.cards)
+        ]
+
+
+def _best_linked(cards: list[CardRoom], wanted: int) -> list[CardRoom]:
+    """The set with the most NVLinks within it, grown greedily from each card in turn."""
+    if wanted in (1, len(cards)) or not any(room.card.nvlink_peers for room in cards):
+        return cards[:wanted]
+    best, most = cards[:wanted], 0
+    for seed in cards:
+        group, members, links = [seed], {seed.card.uuid}, 0
+        while len(group) < wanted:
+            others = (room for room in cards if room.card.uuid not in members)
+            closest = max(others, key=lambda room: len(members.intersection(room.card.nvlink_peers)))
+            links += len(members.intersection(closest.card.nvlink_peers))
+            group.append(closest)
+            members.add(closest.card.uuid)
+        if links > most:
+            best, most = group, links
+    return best
+
+
+def _doubled_up(cards: list[CardRoom], gpu: GpuRequest, wanted: int) -> list[CardRoom]:
+    """More ranks than cards: deal the ranks out as evenly as the cards' room allows."""
+    turns = [(turn, at) for at, card in enumerate(cards) for turn in range(min(card.shares(gpu), wanted))]
+    return [cards[at] for _, at in sorted(turns)[:wanted]]
+
+
+@lru_cache(maxsize=4096)
+def is_model(model: str, wanted: tuple[str, ...]) -> bool:
+    """Whole words match, so `a10` is not an A100, and `a100-80gb` is an `NVIDIA A100-SXM4-80GB`."""
+    have = model_words(model)
+    joined = {have[at - 1] + have[at] for at in range(1, len(have))}  # `rtx3090`
+    return not wanted or any(words and set(words) <= joined.union(have) for words in map(model_words, wanted))
+
+
+def model_words(model: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", model.lower())
+
+
+def is_allowed(info: NodeInfo, on: tuple[str, ...]) -> bool:
+    """`--on`: any of the names given, and for each label given, any of its values."""
+    if not on:
+        return True
+    wanted: dict[str | None, list[str]] = {}
+    for term in on:
+        label, equals, value = term.partition("=")
+        wanted.setdefault(label if equals else None, []).append(value if equals else term)
+    return all(
+        (info.name if label is None else info.labels.get(label)) in values for label, values in wanted.items()
+    )

@@ -1,0 +1,167 @@
+"""The pool's working memory: nodes, unfinished jobs, and what has changed since it was last stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sortedcontainers import SortedDict
+
+from hirsel.model.messages import Order
+from hirsel.model.records import Job, Node, Place, Task
+from hirsel.model.spec import Needs
+from hirsel.scheduling.ledger import Holding, NodeLedger, Turn
+from hirsel.scheduling.queue import Queue, turn_of
+from hirsel.scheduling.reservation import Reservation
+from hirsel.scheduling.rooms import Room, is_allowed
+
+
+@dataclass(slots=True)
+class Grant:
+    """The places of one attempt. Short tasks of an array follow one another on the same grant."""
+
+    id: int
+    places: Sequence[Place]
+    needs: Needs | None
+    """What it was placed for; `None` if it takes no more tasks."""
+    tickets: set[int] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class OpenJob:
+    job: Job
+    live: dict[int, Task] = field(default_factory=dict)
+    """Tasks with an attempt under way, by index."""
+    again: SortedDict[int, Task] | None = None
+    """Queued tasks that have a record, by index."""
+    grants: dict[int, Grant] = field(default_factory=dict)
+    pace: float | None = None
+    """How long its last task took."""
+
+    @property
+    def has_tasks_to_give(self) -> bool:
+        return bool(self.job.fresh or self.again)
+
+    @property
+    def throttled(self) -> bool:
+        limit = self.job.spec.max_parallel
+        return limit is not None and len(self.grants) >= limit
+
+    def queue_again(self, task: Task) -> None:
+        if self.again is None:
+            self.again = SortedDict()
+        self.again[task.index] = task
+
+
+@dataclass(slots=True)
+class Changes:
+    jobs: dict[int, Job] = field(default_factory=dict)
+    tasks: dict[tuple[int, int], Task] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.tasks or self.nodes)
+
+
+class PoolState:
+    def __init__(self, last_ticket: int) -> None:
+        self.now = 0.0
+        self.nodes: dict[str, NodeLedger] = {}
+        self.jobs: dict[int, OpenJob] = {}
+        self.tickets: dict[int, Task] = {}
+        self.dependents: dict[int, set[int]] = {}
+        self.queue = Queue()
+        self.reservations: list[Reservation] = []
+        self.over_since: dict[tuple[int, int, str], float] = {}
+        """When a rank was first seen over its share, by ticket, rank and card."""
+        self.last_ticket = last_ticket
+        self.closing = False
+        self.stirred = False
+        """Something has happened that may let a job start."""
+        self.changes = Changes()
+        self.orders: list[tuple[str, Order]] = []
+
+    def add_node(self, record: Node) -> NodeLedger:
+        node = self.nodes[record.info.id] = NodeLedger(record, self._grant_of)
+        return node
+
+    def members(self) -> list[NodeLedger]:
+        return [node for node in self.nodes.values() if not node.record.removed]
+
+    def candidates(self, needs: Needs) -> list[NodeLedger]:
+        """The nodes that a job may use now."""
+        nodes = [node for node in self.members() if is_allowed(node.record.info, needs.on)]
+        if needs.each_node:
+            # A node that is only briefly away must not be left out without a word.
+            nodes = [node for node in nodes if not node.record.draining and not node.record.dead]
+            return [] if any(node.obstacle for node in nodes) else nodes
+        return [node for node in nodes if not node.obstacle]
+
+    def rooms_for(self, nodes: Iterable[NodeLedger], turn: Turn) -> list[Room]:
+        """What is free on these nodes, less what is kept for jobs ahead."""
+        ahead = [reservation for reservation in self.reservations if reservation.turn < turn]
+        rooms = []
+        for node in nodes:
+            room = node.room_now()
+            for reservation in ahead:
+                room = reservation.limit(node, room)
+            rooms.append(room)
+        return rooms
+
+    def tasks_on(self, node: NodeLedger) -> list[Task]:
+        grants = {grant: holding.job for (grant, _), holding in node.holdings.items()}
+        tickets = [ticket for grant, job in grants.items() for ticket in self.jobs[job].grants[grant].tickets]
+        return [self.tickets[ticket] for ticket in sorted(tickets)]
+
+    def order(self, node: str, order: Order) -> None:
+        """Send an order now. One for a lost node is made anew from the records when it returns."""
+        if self.nodes[node].keeper is not None:
+            self.orders.append((node, order))
+
+    def save_task(self, task: Task) -> None:
+        self.changes.tasks[task.job, task.index] = task
+
+    def save_node(self, node: NodeLedger) -> None:
+        self.changes.nodes[node.id] = node.record
+
+    def save_job(self, entry: OpenJob) -> None:
+        self.changes.jobs[entry.job.id] = entry.job
+        self.line_up(entry)
+
+    def line_up(self, entry: OpenJob) -> None:
+        job = entry.job
+        if entry.has_tasks_to_give and not job.held and not job.awaiting:
+            self.queue.put(job)
+        else:
+            self.queue.discard(job.id)
+        self.stirred = True
+
+    def open_grant(self, entry: OpenJob, grant: Grant) -> None:
+        entry.grants[grant.id] = grant
+        for rank, place in enumerate(grant.places):
+            self.nodes[place.node].hold(grant.id, rank, Holding(entry.job.id, turn_of(entry.job), place))
+
+    def track(self, entry: OpenJob, task: Task) -> None:
+        attempt = task.attempt
+        entry.live[task.index] = self.tickets[attempt.ticket] = task
+        entry.grants[attempt.grant].tickets.add(attempt.ticket)
+
+    def untrack(self, entry: OpenJob, task: Task) -> None:
+        """Forget an attempt whose ranks are all gone, and free its places unless others follow it."""
+        attempt = task.attempt
+        del entry.live[task.index], self.tickets[attempt.ticket]
+        grant = entry.grants[attempt.grant]
+        grant.tickets.remove(attempt.ticket)
+        if not grant.tickets:
+            del entry.grants[grant.id]
+            for rank, place in enumerate(grant.places):
+                self.nodes[place.node].release(grant.id, rank)
+        for key in [key for key in self.over_since if key[0] == attempt.ticket]:
+            del self.over_since[key]
+        if attempt.warnings:  # it was charged for memory that it did not hold
+            for place in grant.places:
+                self.nodes[place.node].forget_sums()
+
+    def _grant_of(self, ticket: int) -> int | None:
+        task = self.tickets.get(ticket)
+        return task.attempt.grant if task else None

@@ -1,0 +1,55 @@
+"""Judges an attempt whose ranks have all ended. One that the pool stopped never counts as succeeded."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from hirsel.model.records import Attempt, Exit
+
+
+class Verdict(NamedTuple):
+    kind: Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
+    """`failed` is the job's own failure; `stopped` is one that a retry would only repeat."""
+    reason: str | None = None
+    exit_code: int | None = None
+    rank: int | None = None
+
+
+def is_clean(exit: Exit) -> bool:
+    return exit.code == 0 and exit.halt is None
+
+
+def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
+    exits = [
+        (rank.exit, at) for at, rank in enumerate(attempt.ranks) if rank.exit and not is_clean(rank.exit)
+    ]
+    if not exits:
+        return Verdict("succeeded", exit_code=0)
+    exits.sort(key=lambda pair: pair[0].at)
+    # The peers of a lost rank fail too, and are often heard of first.
+    for exit, at in exits:
+        if exit.halt and exit.halt.cause == "fault":
+            return Verdict("fault", exit.halt.reason, exit.code, at)
+    if attempt.halt and attempt.halt.cause == "fault":
+        return Verdict("fault", attempt.halt.reason)
+    own = [(exit, at) for exit, at in exits if not exit.halt or exit.halt.cause != "peer"]
+    exit, at = (own or exits)[0]
+    if exit.halt and exit.halt.cause != "peer":
+        code = next((other.code for other, _ in exits if other.code), exit.code)
+        return Verdict("cancelled" if exit.halt.cause == "cancel" else "stopped", exit.halt.reason, code)
+    node = name_of(attempt.ranks[at].place.node)
+    who = f"rank {at} " if len(attempt.ranks) > 1 else ""
+    if exit.problem:
+        return Verdict("stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at)
+    where = f"rank {at} on {node} failed first: it " if who else ""
+    return Verdict("failed", where + _ending(exit), exit.code, at)
+
+
+def _ending(exit: Exit) -> str:
+    if exit.signal is None:
+        return f"exited with status {exit.code}"
+    names = {member.value: member.name for member in signal.Signals}
+    hint = ", as happens when a machine runs out of RAM" if exit.signal == signal.SIGKILL else ""
+    return f"was killed by {names.get(exit.signal, f'signal {exit.signal}')}{hint}"

@@ -1,0 +1,17 @@
+"""What a test needs of its machine: missing, it is a skip elsewhere and a failure in CI."""
+
+import os
+
+import pytest
+
+
+def need(condition, reason):
+    if condition:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(f"CI must provide this: {reason}")
+    pytest.skip(reason)
+
+
+def need_root(purpose):
+    need(os.geteuid() == 0, f"needs root {purpose}")
