@@ -1,0 +1,82 @@
+"""Reads text files as people really save them: with a BOM, with CRLF, or as UTF-16."""
+
+from __future__ import annotations
+
+import codecs
+import sys
+from typing import Any
+
+from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.limits import MAX_CONFIG_BYTES, MAX_REQUEST_BYTES
+from hirsel.model.text import quoted
+from hirsel.model.units import format_size
+
+_TABLES = ("node", "monitors", "pool", "job")
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: str, limit: int) -> str:
+    """A file's text with plain newlines. Bytes that are not UTF-8 are kept, as surrogates."""
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise BadRequest(f"cannot read {quoted(path)}: {error.strerror}") from None
+    if len(data) > limit:
+        raise BadRequest(f"{path} is larger than the limit of {format_size(limit)}")
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    try:
+        text = data.decode(encoding, "surrogateescape")
+    except UnicodeDecodeError:
+        raise BadRequest(f"{path} begins like {encoding.upper()} but is not; save it as UTF-8") from None
+    if "\0" in text:
+        raise BadRequest(f"{path} holds NUL bytes, so it is not plain text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: str) -> list[str]:
+    """The lines of a file for `--each-line`, leaving out blank ones."""
+    lines = [line for line in read_text(path, MAX_REQUEST_BYTES).split("\n") if line.strip()]
+    if not lines:
+        raise BadRequest(f"--each-line {quoted(path)} has no lines")
+    return lines
+
+
+def read_config(path: str) -> dict[str, dict[str, Any]]:
+    """The config's tables, with keys in lower case and `_` for `-`."""
+    import tomllib
+
+    text = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = '; text needs straight double quotes, as in "10GB"' if _lacks_quotes(str(error)) else ""
+        raise BadRequest(f"{path} is not valid TOML: {error}{hint}") from None
+    except (RecursionError, ValueError):
+        raise BadRequest(f"{path} is nested too deeply, or holds too long a number") from None
+    tables = plain_keys(document, path)
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise BadRequest(f"{path}: {quoted(name)} must be under a heading: [node], [pool] or [job]")
+        if name not in _TABLES:
+            raise BadRequest(f"{path}: unknown table {quoted(name)}{did_you_mean(name, _TABLES)}")
+    return {name: plain_keys(table, path) for name, table in tables.items()}
+
+
+def _lacks_quotes(message: str) -> bool:
+    return message.startswith(("Invalid value", "Expected newline"))
+
+
+def plain_keys(table: dict[str, Any], path: str) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name in plain:
+            raise BadRequest(f"{path}: {quoted(name)} is set twice, in two spellings")
+        plain[name] = value
+    return plain

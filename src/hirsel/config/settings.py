@@ -1,0 +1,171 @@
+"""The settings of a node and of a pool, from the config file and the flags of `up` and `join`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hirsel.config.defaults import check_defaults
+from hirsel.config.files import plain_keys, read_config
+from hirsel.home.layout import default_config_path
+from hirsel.model.devices import DeviceSettings
+from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.text import quoted
+from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
+
+_WORD = r"[A-Za-z0-9][-A-Za-z0-9_./]{0,127}"
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    name: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    cpus: int | None = None
+    mem: int | None = None
+    address: str | None = None
+    monitors: tuple[str, ...] | None = None
+    cards: tuple[str, ...] | None = None
+    keep_back: tuple[str, ...] = ()
+    simulate: str | None = None
+    probe_deadline: float = 10.0
+    probe_every: float = 2.0
+    overrun: str = "stop"
+    overrun_after: float = 5.0
+    foreign_tolerance: int = 256 * MIB
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    listen: str | None = None
+    requeue_after: float = 300.0
+    keep_for: float = 30 * 86400.0
+    keep_jobs: int = 200_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    node: NodeSettings
+    pool: PoolSettings
+    devices: DeviceSettings
+
+
+def parse_name(value: object, what: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(_WORD, value) or "/" in value:
+        raise BadRequest(
+            f"{what} {quoted(value)} must be up to 128 letters, digits, dots, dashes or underscores"
+        )
+    return value
+
+
+def _labels(value: object, what: str) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise BadRequest(f'{what} must be a table, as in labels = {{ room = "b12" }}')
+    labels = {key: str(item).lower() if isinstance(item, bool) else str(item) for key, item in value.items()}
+    for word in (*labels, *labels.values()):
+        if not re.fullmatch(_WORD, word):
+            raise BadRequest(f"{what}: {quoted(word)} must be up to 128 letters, digits and any of - _ . /")
+    return labels
+
+
+def _words(value: object, what: str) -> tuple[str, ...]:
+    items = value if isinstance(value, list) else str(value).split(",")
+    if isinstance(value, bool | dict) or not all(type(item) in (str, int) for item in items):
+        raise BadRequest(f'{what} must be a list, as in [0, 1] or ["nvml"]')
+    return tuple(str(item).strip() for item in items)
+
+
+def _overrun(value: object, what: str) -> str:
+    if (choice := str(value).lower()) not in ("stop", "warn"):
+        raise BadRequest(f"{what} {quoted(value)} is unknown{did_you_mean(choice, ('stop', 'warn'))}")
+    return choice
+
+
+def _address(value: object, what: str) -> str:
+    import ipaddress
+
+    try:
+        return str(ipaddress.ip_address(str(value)))
+    except ValueError:
+        raise BadRequest(f"{what} {quoted(value)} must be one of this node's IP addresses") from None
+
+
+def _size(value: object, what: str) -> int:
+    return parse_size(str(value), what)
+
+
+def _seconds(least: float) -> Callable[[object, str], float]:
+    def parse(value: object, what: str) -> float:
+        if (seconds := parse_duration(str(value), what)) < least:
+            raise BadRequest(f"{what} {quoted(value)} is too short; the least is {least:g}s")
+        return seconds
+
+    return parse
+
+
+_NODE: dict[str, Callable[[object, str], Any]] = {
+    "name": parse_name,
+    "labels": _labels,
+    "cpus": parse_cpus,
+    "mem": _size,
+    "address": _address,
+    "monitors": _words,
+    "cards": _words,
+    "keep_back": _words,
+    "simulate": lambda value, what: ",".join(_words(value, what)),
+    "probe_deadline": _seconds(0.1),
+    "probe_every": _seconds(0.05),
+    "overrun": _overrun,
+    "overrun_after": _seconds(0),
+    "foreign_tolerance": _size,
+}
+_POOL: dict[str, Callable[[object, str], Any]] = {
+    "listen": lambda value, what: str(value),
+    "requeue_after": _seconds(1),
+    "keep_for": _seconds(0),
+    "keep_jobs": lambda value, what: parse_integer(value, what, 0, 10**9),
+}
+
+
+def load_settings(flags: dict[str, Any]) -> Settings:
+    """Flags outrank the file that `flags["config"]` names, or else the user's own config."""
+    path = flags.get("config") or default_config_path(os.environ)
+    tables = read_config(path) if flags.get("config") or os.path.exists(path) else {}
+    if tables.get("job"):
+        check_defaults(tables["job"], path)
+    node = NodeSettings(**_parse(tables.get("node", {}), _NODE, f"{path}: [node] "))
+    pool = PoolSettings(**_parse(tables.get("pool", {}), _POOL, f"{path}: [pool] "))
+    node = replace(node, **_parse({key: flags[key] for key in flags if key in _NODE}, _NODE, "--"))
+    pool = replace(pool, **_parse({key: flags[key] for key in flags if key in _POOL}, _POOL, "--"))
+    options = {}
+    for monitor, table in tables.get("monitors", {}).items():
+        if not isinstance(table, dict):
+            raise BadRequest(f"{path}: {quoted(monitor)} must be under a heading such as [monitors.nvml]")
+        options[monitor] = plain_keys(table, path)
+    monitors = node.monitors
+    if node.simulate:
+        monitors = ("simulated",)
+        options["simulated"] = options.get("simulated", {}) | {"cards": node.simulate}
+    devices = DeviceSettings(
+        monitors=monitors,
+        options=options,
+        offer=node.cards,
+        keep_back=node.keep_back,
+        deadline=node.probe_deadline,
+    )
+    return Settings(node, pool, devices)
+
+
+def _parse(
+    table: dict[str, Any], parsers: dict[str, Callable[[object, str], Any]], at: str
+) -> dict[str, Any]:
+    for key in table:
+        if key not in parsers:
+            hint = "; did you mean mem?" if key in ("memory", "ram") else did_you_mean(key, parsers)
+            raise BadRequest(f"{at}has an unknown key {quoted(key)}{hint}")
+    return {
+        key: parsers[key](value, at + (key.replace("_", "-") if at == "--" else key))
+        for key, value in table.items()
+    }

@@ -1,0 +1,90 @@
+"""A Dask scheduler and worker that open no port of their own, and that cost next to nothing when idle."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask
+from distributed import Scheduler, Security, Worker, WorkerPlugin
+from distributed.comm.inproc import global_manager
+
+HEARTBEAT = 10.0
+
+# The pool runs no Dask tasks, so what serves them is off. Dask's time-to-live is off as well: it
+# evicts healthy workers when the scheduler wakes from a pause, so the controller judges silence itself.
+_CONFIG = {
+    "distributed.admin.tick.interval": "5s",
+    "distributed.admin.tick.cycle": "60s",
+    "distributed.admin.tick.limit": "1h",
+    "distributed.admin.system-monitor.interval": "60s",
+    "distributed.admin.system-monitor.log-length": 10,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.admin.system-monitor.disk": False,
+    "distributed.comm.compression": False,
+    "distributed.comm.require-encryption": False,
+    "distributed.comm.timeouts.connect": "5s",
+    "distributed.diagnostics.nvml": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.scheduler.http.routes": [],
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.scheduler.no-workers-timeout": None,
+    "distributed.scheduler.preload": [],
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.worker-ttl": None,
+    "distributed.worker.http.routes": [],
+    "distributed.worker.lifetime.duration": None,
+    "distributed.worker.preload": [],
+    "distributed.worker.profile.enabled": False,
+}
+_NEEDLESS_CHORES = ("idle-timeout", "no-workers-timeout", "find-missing", "shift_counters")
+
+
+def configure(node_id: str, scratch: str) -> None:
+    """Outrank whatever the user's own Dask config says."""
+    dask.config.set(_CONFIG | {"temporary-directory": scratch})
+    # In-process addresses name the worker to the scheduler. Left alone, Dask builds them from the
+    # route to a public address, which a closed network lacks and several nodes may share.
+    global_manager._ip = node_id
+
+
+class PoolScheduler(Scheduler):
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Dask's HTTP port asks for no credentials, even under TLS."""
+
+    def start_periodic_callbacks(self) -> None:
+        for chore in _NEEDLESS_CHORES:
+            self.periodic_callbacks.pop(chore, None)
+        super().start_periodic_callbacks()
+
+    def heartbeat_worker(self, **kwargs: Any) -> dict[str, Any]:
+        return super().heartbeat_worker(**kwargs) | {"heartbeat-interval": HEARTBEAT}
+
+
+class PoolWorker(Worker):
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        """Dask's HTTP port asks for no credentials, even under TLS."""
+
+    def start_periodic_callbacks(self) -> None:
+        for chore in _NEEDLESS_CHORES:
+            self.periodic_callbacks.pop(chore, None)
+        super().start_periodic_callbacks()
+
+
+def make_scheduler() -> PoolScheduler:
+    return PoolScheduler(protocol="inproc", dashboard=False, security=Security(require_encryption=False))
+
+
+def make_worker(scheduler: str, plugin: WorkerPlugin, security: Security | None = None) -> PoolWorker:
+    """The worker listens only within its process: every connection of a node goes outwards."""
+    return PoolWorker(
+        scheduler,
+        protocol="inproc",
+        nthreads=1,
+        memory_limit=0,
+        dashboard=False,
+        plugins=(plugin,),
+        security=security or Security(require_encryption=False),
+        death_timeout=8,
+        metrics={},
+        startup_information={},
+    )

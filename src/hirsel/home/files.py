@@ -1,0 +1,76 @@
+"""Small files in a home: written whole or not at all, and readable by their owner alone."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+from typing import Any
+
+from hirsel.model.errors import HirselError
+
+
+def read_json(path: str) -> dict[str, Any] | None:
+    try:
+        with open(path, "rb") as file:
+            value = json.load(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise HirselError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise HirselError(f"{path} is damaged; restore it from a backup, or delete it")
+    return value
+
+
+def write_json(path: str, value: dict[str, Any]) -> None:
+    write_file(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
+def write_file(path: str, data: bytes) -> None:
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        remove_file(partial)
+        raise HirselError(f"cannot write {path}: {error.strerror}") from None
+
+
+def remove_file(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def try_lock(path: str) -> int | None:
+    """Hold a lock until this process ends or closes the descriptor; `None` if another holds it.
+
+    It is a POSIX record lock, the kind that NFS carries between hosts.
+    """
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def lock_holder(path: str) -> int | None:
+    """The process on this host that holds the lock. Never call it in the holder: closing unlocks."""
+    import struct
+
+    layout = "hhqqi"
+    try:
+        with open(path, "rb") as file:
+            answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(layout + "4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    kind, _, _, _, pid = struct.unpack_from(layout, answer)
+    return None if kind == fcntl.F_UNLCK else int(pid)

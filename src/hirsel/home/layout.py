@@ -1,0 +1,54 @@
+"""Where everything lives in a home.
+
+What belongs to one machine is under `hosts/<host name>/`, so that machines which share a home over
+NFS never collide. Every command imports this, so it keeps to `os.path`, which costs nothing to load.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+API_SOCKET = "api.sock"
+KEEPER_SOCKET = "keeper.sock"
+
+
+class Home:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        self.hostname = os.uname().nodename
+        self.store = os.path.join(self.path, "pool.db")
+        self.controller_lock = os.path.join(self.path, "controller.lock")
+        self.controller_record = os.path.join(self.path, "controller.json")
+        self.authority = os.path.join(self.path, "authority")
+        self.checkpoints = os.path.join(self.path, "checkpoints")
+
+        self.host = os.path.join(self.path, "hosts", self.hostname.replace("/", "_"))
+        self.node_id = os.path.join(self.host, "node-id")
+        self.daemon_lock = os.path.join(self.host, "daemon.lock")
+        self.daemon_options = os.path.join(self.host, "options.json")
+        self.daemon_log = os.path.join(self.host, "hirsel.log")
+        self.membership = os.path.join(self.host, "membership.json")
+        self.node_key = os.path.join(self.host, "node.pem")
+        self.keeper_lock = os.path.join(self.host, "keeper.lock")
+        self.keeper_journal = os.path.join(self.host, "keeper.journal")
+        self.card_faults = os.path.join(self.host, "card-faults.json")
+        self.logs = os.path.join(self.host, "logs")
+        self.sockets = os.path.join(self.host, "run")
+        """A folder, or a link to one on the node's own disk."""
+
+    def socket(self, name: str) -> str:
+        linked = os.path.islink(self.sockets)
+        return os.path.join(os.readlink(self.sockets) if linked else self.sockets, name)
+
+
+def default_home(environ: Mapping[str, str]) -> Home:
+    if explicit := environ.get("HIRSEL_HOME"):
+        return Home(explicit)
+    state = environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return Home(os.path.join(state, "hirsel", os.uname().nodename))
+
+
+def default_config_path(environ: Mapping[str, str]) -> str:
+    folder = environ.get("XDG_CONFIG_HOME") or "~/.config"
+    return os.path.expanduser(os.path.join(folder, "hirsel", "config.toml"))

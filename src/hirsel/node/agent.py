@@ -1,0 +1,195 @@
+"""The agent carries out the controller's orders on one node, and reports what happens there.
+
+It keeps nothing that matters. If its link to either the controller or the keeper breaks, it drops
+both and begins again from the keeper's own account.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import socket
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+import msgspec
+import psutil
+from msgspec.structs import replace
+
+from hirsel.engine.link import Link
+from hirsel.home.disks import shortage
+from hirsel.home.layout import Home
+from hirsel.model import messages as m
+from hirsel.model.cards import Survey
+from hirsel.model.errors import Conflict
+from hirsel.model.records import NodeInfo
+from hirsel.node import logs
+from hirsel.node.environment import rank_setups
+from hirsel.node.keeper import protocol
+from hirsel.node.keeper_link import KeeperLink
+from hirsel.node.owners import Owners
+from hirsel.node.probe import Probe
+
+logger = logging.getLogger(__name__)
+_decode = msgspec.msgpack.Decoder(list[m.Order]).decode
+
+SILENCE = 20.0
+"""Seconds without a word from a remote controller before the agent gives the link up."""
+
+
+class Agent:
+    def __init__(self, home: Home, info: NodeInfo, probe: Probe, keeper: KeeperLink, every: float) -> None:
+        self.info = info
+        self.joined = asyncio.Event()
+        """Set once the controller has first accepted the node."""
+        self._home, self._probe, self._keeper, self._every = home, probe, keeper, every
+        self._owners = Owners()
+        self._survey: Survey | None = None
+        self._link: Link | None = None
+        self._calls = itertools.count(1)
+        self._asked: dict[int, asyncio.Future[dict[int, tuple[int, int]]]] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+        self._stale = asyncio.Event()
+        self._beat_every = 2.0
+        self._unanswered = 0
+
+    async def serve(self, link: Link) -> None:
+        """Work until either connection breaks. Raises `Conflict` if the controller turns the node away."""
+        tasks: list[asyncio.Task[None]] = []
+        try:
+            survey = await self._probe.read()
+            greeting = await self._keeper.open()
+            # What the keeper says from here on must follow the hello, so it is held until then.
+            held: list[m.News] = []
+            tasks.append(asyncio.create_task(self._relay_reports(held)))
+            reading = asyncio.create_task(self._reading(survey))
+            await asyncio.wait([tasks[0], reading], return_when=asyncio.FIRST_COMPLETED)
+            if not reading.done():
+                reading.cancel()
+                return
+            hello = m.Hello(
+                info=self.info,
+                reading=reading.result(),
+                keeper=greeting.epoch,
+                tickets=greeting.tickets,
+                reports=greeting.reports,
+            )
+            self._link, self._unanswered = link, 0
+            self._report([hello, *held, m.Beat(protocol.clock())])
+            tasks += [asyncio.create_task(job) for job in (self._obey(link), self._watch_cards())]
+            if not self.info.local:
+                tasks.append(asyncio.create_task(self._beat()))
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        except (OSError, EOFError) as error:
+            logger.info("a connection broke: %r", error)
+        finally:
+            self._link = None
+            self._keeper.close()
+            link.close()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _report(self, news: list[m.News]) -> None:
+        if self._link is not None and news:
+            self._link.send(msgspec.msgpack.encode(m.Bulletin(time.time(), news)))
+
+    async def _relay_reports(self, held: list[m.News]) -> None:
+        while True:
+            batch = await self._keeper.receive()
+            news: list[m.News] = held if self._link is None else []
+            for message in batch:
+                if isinstance(message, protocol.Identified):
+                    if (asked := self._asked.get(message.call)) and not asked.done():
+                        asked.set_result(message.ranks)
+                elif not isinstance(message, protocol.Greeting):
+                    news.append(message)
+            self._report(news)
+
+    async def _obey(self, link: Link) -> None:
+        while True:
+            orders = _decode(await link.receive())
+            self._unanswered = 0
+            self._keeper.send([passed for order in orders if (passed := self._carry_out(order))])
+            self.joined.set()
+
+    def _carry_out(self, order: m.Order) -> protocol.ToKeeper | None:
+        """Do the agent's part of an order, and return the keeper's."""
+        match order:
+            case m.Start():
+                assert self._survey is not None and order.command is not None
+                cards = {card.uuid: card for card in self._survey.cards}
+                setups = rank_setups(order, self.info.name, cards)
+                return protocol.Launch(replace(order, command=replace(order.command, env={})), setups)
+            case m.Go():
+                return replace(order, interface=_interface_with(order.own_address))
+            case m.Pulse():
+                self._beat_every = min(2.0, order.freeze_after / 5)
+                return None if self.info.local else order
+            case m.ReadLogs():
+                self._spin_off(self._read_logs(order))
+            case m.Forget():
+                self._spin_off(asyncio.to_thread(logs.forget_logs, self._home.logs, order.jobs))
+            case m.ClearFault():
+                self._probe.clear(order.card_uuid)
+                self._stale.set()
+            case m.Retire():
+                raise Conflict(order.reason)
+            case _:
+                return order
+        return None
+
+    def _spin_off(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
+    async def _read_logs(self, order: m.ReadLogs) -> None:
+        link = self._link
+        chunks = await asyncio.to_thread(logs.read_logs, self._home.logs, order)
+        if link is self._link:
+            self._report([m.LogsRead(order.call, chunks)])
+
+    async def _beat(self) -> None:
+        # Counting beats and not seconds, a pause of this process is not taken for the controller's.
+        while self._unanswered * self._beat_every < SILENCE:
+            await asyncio.sleep(self._beat_every if self.joined.is_set() else 0.2)
+            self._unanswered += 1
+            self._report([m.Beat(protocol.clock())])
+        logger.warning("no word from the controller for %d s", SILENCE)
+
+    async def _watch_cards(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            timer = loop.call_later(self._every, self._stale.set)
+            await self._stale.wait()
+            timer.cancel()
+            self._stale.clear()
+            self._report([await self._reading(await self._probe.read())])
+
+    async def _reading(self, survey: Survey) -> m.Reading:
+        if pids := [process.pid for card in survey.cards for process in card.processes]:
+            call = next(self._calls)
+            self._asked[call] = asyncio.get_running_loop().create_future()
+            self._keeper.send([protocol.Identify(call, pids)])
+            try:
+                survey = self._owners.fill_in(survey, await self._asked[call])
+            finally:
+                del self._asked[call]
+        self._survey = survey
+        return m.Reading(survey, shortage(self._home.logs))
+
+
+def _interface_with(address: str) -> str | None:
+    for interface, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if (
+                entry.family in (socket.AF_INET, socket.AF_INET6)
+                and entry.address.partition("%")[0] == address
+            ):
+                return interface
+    return None

@@ -1,0 +1,111 @@
+"""What is added to, and taken from, the submitter's environment for one rank. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from hirsel.model.cards import Card
+from hirsel.model.messages import Start
+from hirsel.model.records import Lease
+from hirsel.model.units import MIB
+from hirsel.node.keeper.protocol import RankSetup
+
+CONTEXT_BYTES = 512 * MIB
+"""A CUDA context takes 300 to 430 MiB that no framework counts towards its cap."""
+
+_STEP_VARIABLES = re.compile(
+    rb"SLURM_(STEP\w*|PROCID|LOCALID|NODEID|GTIDS|NTASKS\w*|NPROCS|TASKS?_\w+|SRUN_\w+|LAUNCH_NODE_IPADDR"
+    rb"|(CPU|MEM)_BIND\w*|DISTRIBUTION|PTY_\w+|PMIX?_\w+|MPI_TYPE|TOPOLOGY_\w+|UMASK)"
+    rb"|PMI_\w+|PMIX_(?!MCA_|PREFIX)\w+|OMPI_COMM_WORLD_\w+"
+)
+_RANK_VARIABLES = re.compile(
+    rb"RANK|WORLD_SIZE|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
+    rb"|TORCHELASTIC_\w+|HIRSEL_ARRAY_INDEX"
+)
+_LISTED = b"HIRSEL_ADDED"
+"""Names the defaults that were added, so that a job submitted from this one gets defaults of its own."""
+
+
+def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int, RankSetup]:
+    assert start.command is not None
+    inherited = start.command.env
+    stale = set(inherited.get(_LISTED, b"").split(b","))
+    nested = b"HIRSEL_JOB_ID" in inherited
+    base = {
+        name: value
+        for name, value in inherited.items()
+        if not (
+            name in stale or _STEP_VARIABLES.fullmatch(name) or (nested and _RANK_VARIABLES.fullmatch(name))
+        )
+    }
+    places = start.places
+    firsts = [place.leases[0].uuid for place in places.values() if place.leases]
+    visible = list(
+        dict.fromkeys(firsts + [lease.uuid for place in places.values() for lease in place.leases])
+    )
+    setups = {}
+    for local_rank, (rank, place) in enumerate(places.items()):
+        added = {"HIRSEL_JOB_ID": str(start.job), "HIRSEL_NODE": node}
+        added |= _device_variables(place.leases, visible if place.leases else [], cards)
+        if start.world_size > 1:
+            added |= _torchrun_variables(start, rank, local_rank)
+        defaults = {"OMP_NUM_THREADS": str(max(1, place.millicpus // 1000)), "PYTHONUNBUFFERED": "1"}
+        fraction = None
+        share = place.leases[0] if place.leases else None
+        if share and share.kind == "share" and (card := cards.get(share.card_uuid)):
+            cap = max(share.memory_bytes - CONTEXT_BYTES, share.memory_bytes // 2)
+            fraction = max(int(cap / card.total_bytes * 10_000), 1) / 10_000
+            defaults |= {"CUPY_GPU_MEMORY_LIMIT": str(cap), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+            if b"XLA_CLIENT_MEM_FRACTION" not in base:  # JAX raises if it finds both
+                defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(fraction)
+        defaults = {name: value for name, value in defaults.items() if name.encode() not in base}
+        added |= defaults | {_LISTED.decode(): ",".join(defaults)}
+        setups[rank] = RankSetup(
+            base | {name.encode(): value.encode() for name, value in added.items()}, fraction
+        )
+    return setups
+
+
+def add_default(env: dict[bytes, bytes], name: bytes, value: bytes) -> None:
+    """Set a variable unless the submitter did."""
+    if name not in env:
+        env[name] = value
+        env[_LISTED] = (env.get(_LISTED, b"") + b"," + name).lstrip(b",")
+
+
+def _device_variables(
+    own: tuple[Lease, ...], visible: list[str], cards: Mapping[str, Card]
+) -> dict[str, str]:
+    numbers = [card.cuda_index if (card := cards.get(uuid)) else None for uuid in visible]
+    real = bool(own) and not (own[0].card_uuid in cards and cards[own[0].card_uuid].simulated)
+    variables = {
+        "HIRSEL_DEVICE": f"cuda:{visible.index(own[0].uuid)}" if real else "cpu",
+        "HIRSEL_GPU_UUIDS": ",".join(lease.uuid for lease in own),
+        "HIRSEL_GPU_MEMORY": ",".join(str(lease.memory_bytes) for lease in own),
+        "CUDA_VISIBLE_DEVICES": ",".join(visible),
+        "NVIDIA_VISIBLE_DEVICES": ",".join(visible),
+    }
+    if visible and None not in numbers:  # some programs call int() on each entry
+        variables |= {"CUDA_VISIBLE_DEVICES": ",".join(map(str, numbers)), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    return variables
+
+
+def _torchrun_variables(start: Start, rank: int, local_rank: int) -> dict[str, str]:
+    values = {
+        "RANK": rank,
+        "WORLD_SIZE": start.world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": len(start.places),
+        "GROUP_RANK": start.node_rank,
+        "NODE_RANK": start.node_rank,
+        "GROUP_WORLD_SIZE": start.node_count,
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": start.world_size,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": f"hirsel-{start.job}-{start.tasks[0].index}",
+        "TORCHELASTIC_RESTART_COUNT": start.tasks[0].attempt - 1,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,  # rank 0 hosts the rendezvous itself
+    }
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,252 @@
+"""Takes the agent's orders, and decides when each task that it holds may start."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hirsel.model import messages as m
+from hirsel.model.records import Exit, Halt, LogFile
+from hirsel.node.environment import add_default
+from hirsel.node.keeper import protocol
+from hirsel.node.keeper.families import identify
+from hirsel.node.keeper.journal import Began, Journal
+from hirsel.node.keeper.protocol import Launch, clock
+from hirsel.node.keeper.rank import Log, Rank
+from hirsel.node.keeper.spawn import CannotStart, NoRoomForLogs, Spawner, arguments, find_program, free_port
+from hirsel.node.keeper.supervisor import Supervisor
+
+AHEAD_EXPIRY = 0.25
+"""A task sent ahead is given back if it has not started by then, so it delays nothing for longer."""
+REPORT_DELAY = 0.02
+"""While short tasks are lined up, their reports are gathered for this long."""
+
+
+@dataclass(slots=True)
+class Waiting:
+    launch: Launch
+    task: m.TaskOrder
+    expires_at: float = math.inf
+    released: bool = True
+
+
+class Keeper:
+    def __init__(self, journal: Journal, spawner: Spawner) -> None:
+        self.epoch = os.urandom(4).hex()
+        self.supervisor = Supervisor()
+        self.outbox: list[protocol.FromKeeper] = []
+        self.report_by = math.inf
+        self.leaving = False
+        self._journal, self._spawner = journal, spawner
+        self._lines: dict[int, deque[Waiting]] = {}
+        """Tasks that have not started, by grant."""
+        self._ports: dict[int, int] = {}
+        """The rendezvous port of each grant."""
+        self._freeze_at = math.inf
+
+    @property
+    def idle(self) -> bool:
+        return not self.supervisor.running and not self._lines
+
+    def greeting(self) -> protocol.Greeting:
+        """All that there is to know, which makes every report not yet sent needless."""
+        self.outbox, self.report_by = [], math.inf
+        waiting = [one for line in self._lines.values() for one in line]
+        reports: list[m.Report] = [began.started for began in self._journal.began.values()]
+        reports += self._journal.ended.values()
+        reports += [
+            m.Ready(w.task.ticket, self._ports[w.launch.start.grant]) for w in waiting if not w.released
+        ]
+        tickets = {one.task.ticket for one in waiting} | {rank.key[0] for rank in self.supervisor.running}
+        return protocol.Greeting(protocol.VERSION, self.epoch, sorted(tickets), reports)
+
+    def next_deadline(self) -> float:
+        expiries = [line[0].expires_at for line in self._lines.values()]
+        freeze_at = self._freeze_at if self._freeze_at > clock() else math.inf
+        return min(self.supervisor.next_deadline(), freeze_at, *expiries)
+
+    def obey(self, order: protocol.ToKeeper) -> None:
+        match order:
+            case Launch():
+                self._accept(order)
+            case m.Stored():
+                self._journal.forget(order.exits)
+            case m.Go():
+                self._release(order)
+            case m.Stop():
+                for waiting in self._withdraw(lambda one: one.task.ticket == order.ticket):
+                    self._never_started(waiting, order.halt)
+                self.supervisor.stop(self.supervisor.of_ticket(order.ticket), order.halt)
+            case m.Recall():
+                for waiting in self._withdraw(
+                    lambda w: w.launch.start.job == order.job and w.launch.start.ahead
+                ):
+                    self._tell(m.Returned(waiting.task.ticket))
+            case m.Retime():
+                self._retime(order)
+            case m.Pulse():
+                self._freeze_at = order.clock + order.freeze_after
+            case m.Feed():
+                self._feed(order)
+            case protocol.Identify():
+                self._tell(protocol.Identified(order.call, identify(order.pids, self.supervisor.running)))
+            case protocol.Quit():
+                self.leaving = self.leaving or self.idle
+
+    def shut_down(self) -> None:
+        """The machine is going down, so what is stopped now is requeued."""
+        self.leaving = True
+        for rank in self.supervisor.running:
+            self.supervisor.stop([rank], Halt("fault", "its node was shut down", rank.grace))
+
+    def step(self) -> None:
+        fenced = clock() >= self._freeze_at
+        if fenced:
+            self.supervisor.freeze()
+        ended = self.supervisor.step()
+        if not fenced:
+            self.supervisor.thaw()
+        for rank in ended:
+            self._ended(rank)
+        for rank in self.supervisor.running:
+            if rank.stdin and (answer := rank.stdin.flow()):
+                self._tell(answer)
+        busy = {rank.start.grant for rank in self.supervisor.running}
+        for grant, line in list(self._lines.items()):
+            while line and (line[0].expires_at <= clock() or self.leaving):
+                self._never_started(line.popleft(), Halt("fault", "its node was shut down"))
+            while line and line[0].released and grant not in busy and not fenced:
+                if self._start(line.popleft()):
+                    busy.add(grant)
+            if not line:
+                del self._lines[grant]
+        for grant in [grant for grant in self._ports if grant not in busy and grant not in self._lines]:
+            del self._ports[grant]
+
+    def _tell(self, message: protocol.FromKeeper, grant: int | None = None) -> None:
+        """Report at once, unless enough tasks are lined up on the grant that nobody is kept waiting."""
+        lined_up = grant is not None and len(self._lines.get(grant, ())) > 3
+        self.outbox.append(message)
+        self.report_by = min(self.report_by, clock() + REPORT_DELAY if lined_up else 0.0)
+
+    def _accept(self, launch: Launch) -> None:
+        start = launch.start
+        assert start.command is not None
+        known = {one.task.ticket for one in self._lines.get(start.grant, ())}
+        expires_at = clock() + AHEAD_EXPIRY if start.ahead else math.inf
+        for task in start.tasks:
+            key = task.ticket, next(iter(start.places))
+            if task.ticket in known or key in self._journal.began or key in self._journal.ended:
+                continue
+            waiting = Waiting(launch, task, expires_at, released=start.world_size == 1)
+            try:
+                if start.grant not in self._ports:
+                    self._ports[start.grant] = free_port(self._ports.values())
+                if not waiting.released:
+                    find_program(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
+            except CannotStart as error:
+                self._end_unstarted(waiting, list(start.places), _failure(error))
+                continue
+            self._lines.setdefault(start.grant, deque()).append(waiting)
+            if not waiting.released:
+                self._tell(m.Ready(task.ticket, self._ports[start.grant]))
+        for setup in launch.setups.values():
+            setup.env[b"MASTER_PORT"] = b"%d" % self._ports.get(start.grant, 0)
+
+    def _release(self, go: m.Go) -> None:
+        for line in self._lines.values():
+            if line and line[0].task.ticket == go.ticket:
+                line[0].released = True
+                for setup in line[0].launch.setups.values():
+                    setup.env[b"MASTER_ADDR"] = go.master_address.encode()
+                    setup.env[b"MASTER_PORT"] = b"%d" % go.master_port
+                    if go.interface:  # left to itself, gloo goes by the host name, often 127.0.1.1
+                        add_default(setup.env, b"GLOO_SOCKET_IFNAME", go.interface.encode())
+                    if go.interface and line[0].launch.start.node_count > 1:
+                        add_default(setup.env, b"NCCL_SOCKET_IFNAME", b"=" + go.interface.encode())
+
+    def _withdraw(self, chosen: Callable[[Waiting], bool]) -> list[Waiting]:
+        taken = []
+        for grant, line in list(self._lines.items()):
+            taken += filter(chosen, line)
+            self._lines[grant] = deque(one for one in line if not chosen(one))
+            if not self._lines[grant]:
+                del self._lines[grant]
+        return taken
+
+    def _retime(self, order: m.Retime) -> None:
+        waiting = [
+            w.launch.start for line in self._lines.values() for w in line if w.task.ticket == order.ticket
+        ]
+        for start in waiting:
+            start.time_limit, start.grace = order.time_limit, order.grace
+        for rank in self.supervisor.of_ticket(order.ticket):
+            rank.time_limit, rank.grace = order.time_limit, order.grace
+
+    def _feed(self, feed: m.Feed) -> None:
+        stdin = next((rank.stdin for rank in self.supervisor.of_ticket(feed.ticket) if rank.stdin), None)
+        if stdin is None:
+            self._tell(m.Fed(feed.call, None))
+        else:
+            stdin.pending = feed
+            if answer := stdin.flow():
+                self._tell(answer)
+
+    def _start(self, waiting: Waiting) -> bool:
+        """Start the task's ranks on this node, and say whether any runs."""
+        start, ticket = waiting.launch.start, waiting.task.ticket
+        numbers = list(start.places)
+        for at, number in enumerate(numbers):
+            try:
+                rank = self._spawner.spawn(waiting.launch, waiting.task, number)
+            except CannotStart as error:
+                self._end_unstarted(waiting, numbers[at:], _failure(error))
+                return at > 0
+            except NoRoomForLogs as error:
+                if start.world_size == 1:
+                    self._tell(m.Returned(ticket, disk_problem=str(error)))
+                else:
+                    halt = Halt("fault", f"a node had no room for logs ({error})")
+                    self._end_unstarted(waiting, numbers[at:], Exit(at=time.time(), halt=halt))
+                return at > 0
+            self.supervisor.running.append(rank)
+            started = m.Started(
+                ticket, number, rank.pid, time.time(), (_chosen(rank.logs[0]), _chosen(rank.logs[1]))
+            )
+            self._journal.add(Began(started, rank.birth, rank.cgroup.path if rank.cgroup else None))
+            self._tell(started, start.grant)
+        return True
+
+    def _never_started(self, waiting: Waiting, halt: Halt) -> None:
+        if waiting.launch.start.world_size == 1:
+            self._tell(m.Returned(waiting.task.ticket))
+        else:
+            self._end_unstarted(waiting, list(waiting.launch.start.places), Exit(at=time.time(), halt=halt))
+
+    def _end_unstarted(self, waiting: Waiting, numbers: list[int], exit: Exit) -> None:
+        for number in numbers:
+            ended = m.Ended(waiting.task.ticket, number, exit)
+            self._journal.add(ended)
+            self._tell(ended)
+
+    def _ended(self, rank: Rank) -> None:
+        if rank.stdin:
+            rank.stdin.close()
+            if answer := rank.stdin.flow():
+                self._tell(answer)
+        ended = m.Ended(*rank.key, rank.exit())
+        # A short task costs less to run again after a power cut than to wait for the disk each time.
+        self._journal.add(ended, durable=clock() - rank.began > 10)
+        self._tell(ended, rank.start.grant)
+
+
+def _failure(error: CannotStart) -> Exit:
+    return Exit(at=time.time(), code=error.code, problem=str(error))
+
+
+def _chosen(log: Log | None) -> LogFile | None:
+    return LogFile(log.path, log.start) if log and isinstance(log.path, bytes) else None

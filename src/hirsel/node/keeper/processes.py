@@ -1,0 +1,112 @@
+"""Finds every descendant of a rank, even one that called `setsid` and lost its parent.
+
+The keeper is a subreaper, so every orphan becomes its child. A mark says which rank an orphan came
+from. It is in the environment, and also in the soft RLIMIT_LOCKS, which Linux has not enforced since
+2.4 and which survives `env -i` and programs that overwrite their environment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+MARK_VARIABLE = b"HIRSEL_MARK"
+_RLIMIT_LOCKS = 10
+_PR_SET_CHILD_SUBREAPER = 36
+_MOST_RECENT = 200
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    birth: int
+    """Clock ticks after boot. With the pid, it tells a process from a later one with the same number."""
+    dead: bool
+
+
+def become_subreaper() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _read(path: str, size: int) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        return os.read(descriptor, size)
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def process(pid: int) -> Process | None:
+    fields = _read(f"/proc/{pid}/stat", 1024).rpartition(b") ")[2].split(b" ", 21)
+    if len(fields) < 20:
+        return None
+    dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    return Process(pid, int(fields[1]), int(fields[3]), int(fields[19]), dead)
+
+
+def all_processes() -> dict[int, Process]:
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return {pid: found for pid in pids if (found := process(pid))}
+
+
+def newest_pid() -> int:
+    return int(_read("/proc/loadavg", 128).rpartition(b" ")[2] or 0)
+
+
+def pids_since(pid: int) -> range | None:
+    """The pids given out after `pid`, if they are few. Only sound for a process a moment old."""
+    newest = newest_pid()
+    return range(pid + 1, newest + 1) if 0 <= newest - pid <= _MOST_RECENT else None
+
+
+@contextlib.contextmanager
+def marked(mark: int) -> Iterator[None]:
+    """What is started within inherits the mark."""
+    before = resource.getrlimit(_RLIMIT_LOCKS)
+    if before[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(_RLIMIT_LOCKS, before)
+
+
+def marks_of(pid: int) -> Iterator[int]:
+    try:
+        soft, _ = resource.prlimit(pid, _RLIMIT_LOCKS)
+    except OSError:
+        pass
+    else:
+        yield soft
+    for entry in _read(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0"):
+        name, _, value = entry.partition(b"=")
+        if name == MARK_VARIABLE and value.isdigit() and len(value) < 20:
+            yield int(value)
+
+
+def with_descendants(roots: Iterable[int], table: dict[int, Process]) -> set[int]:
+    family, unvisited = set(roots), list(roots)
+    children: dict[int, list[int]] = {}
+    for found in table.values() if family else ():
+        children.setdefault(found.parent, []).append(found.pid)
+    while unvisited:
+        new = [pid for pid in children.get(unvisited.pop(), ()) if pid not in family]
+        family.update(new)
+        unvisited += new
+    return family
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)

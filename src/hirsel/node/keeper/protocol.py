@@ -1,0 +1,75 @@
+"""What an agent and its keeper say to each other: batches of MessagePack, each after its length.
+
+A keeper from an older release may still be running after an upgrade, so messages only ever gain
+fields with defaults. Any other change raises `VERSION`.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from hirsel.model import messages as m
+
+VERSION = 1
+HEADER = 4
+
+
+class RankSetup(Struct):
+    env: dict[bytes, bytes]
+    cap_fraction: float | None = None
+    """The part of its card that a framework may take, for a rank on a share."""
+
+
+class Launch(m.Message):
+    start: m.Start
+    setups: dict[int, RankSetup]
+
+
+class Identify(m.Message):
+    call: int
+    pids: list[int]
+
+
+class Quit(m.Message):
+    pass
+
+
+class Greeting(m.Message):
+    version: int
+    epoch: str
+    tickets: list[int]
+    reports: list[m.Report]
+
+
+class Identified(m.Message):
+    call: int
+    ranks: dict[int, tuple[int, int]]
+    """The ticket and rank of each pid that belongs to one."""
+
+
+ToKeeper = Launch | m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | Identify | Quit
+FromKeeper = Greeting | m.Report | m.Fed | Identified
+
+
+def clock() -> float:
+    """The node's own clock for deadlines. It never jumps, and it runs on while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def frame(messages: Sequence[object]) -> bytes:
+    body = msgspec.msgpack.encode(messages)
+    return len(body).to_bytes(HEADER, "big") + body
+
+
+def take_frames(buffer: bytearray) -> list[bytes]:
+    """Remove and return the whole frames at the front of `buffer`."""
+    frames, at = [], 0
+    while len(buffer) >= (end := at + HEADER + int.from_bytes(buffer[at : at + HEADER], "big")):
+        frames.append(bytes(buffer[at + HEADER : end]))
+        at = end
+    del buffer[:at]
+    return frames

@@ -1,0 +1,81 @@
+"""One running rank, as the keeper knows it."""
+
+from __future__ import annotations
+
+import math
+import os
+import resource
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hirsel.model.messages import Start
+from hirsel.model.records import Exit, Halt
+from hirsel.node.keeper.cgroups import Cgroup
+from hirsel.node.keeper.stdin import Stdin
+from hirsel.node.logs import last_lines
+
+
+class Log(NamedTuple):
+    path: str | bytes
+    start: int
+
+
+class Status(NamedTuple):
+    at: float
+    wait_status: int
+    usage: resource.struct_rusage
+
+
+@dataclass(slots=True, eq=False)
+class Rank:
+    key: tuple[int, int]
+    """Its ticket, and its number."""
+    start: Start
+    pid: int
+    birth: int
+    mark: int
+    began: float
+    logs: tuple[Log, Log | None]
+    time_limit: float | None
+    grace: float
+    stdin: Stdin | None = None
+    cgroup: Cgroup | None = None
+    status: Status | None = None
+    """Set once its first process has been reaped. Others may live on."""
+    halt: Halt | None = None
+    kill_at: float = math.inf
+    """Finite once it has had SIGTERM."""
+    frozen_at: float | None = None
+    frozen_for: float = 0.0
+
+    @property
+    def times_out_at(self) -> float:
+        if self.time_limit is None or self.kill_at < math.inf or self.frozen_at is not None:
+            return math.inf
+        return self.began + self.frozen_for + self.time_limit
+
+    def exit(self) -> Exit:
+        assert self.status is not None
+        code, usage = os.waitstatus_to_exitcode(self.status.wait_status), self.status.usage
+        sizes = _size(self.logs[0]), _size(self.logs[1])
+        stream = 1 if self.logs[1] and sizes[1] > self.logs[1].start else 0
+        log = self.logs[stream]
+        # Linux counts the keeper's own pages towards a child's peak, so a smaller one is unknown.
+        measured = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.1
+        return Exit(
+            at=self.status.at,
+            code=code if code >= 0 else 128 - code,
+            signal=-code if code < 0 else None,
+            halt=self.halt,
+            last_lines=last_lines(log.path, log.start, sizes[stream]) if code and log else b"",
+            log_sizes=sizes,
+            cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
+            peak_ram_bytes=usage.ru_maxrss * 1024 if measured else None,
+        )
+
+
+def _size(log: Log | None) -> int:
+    try:
+        return os.stat(log.path).st_size if log else 0
+    except OSError:
+        return 0

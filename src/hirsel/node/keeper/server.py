@@ -1,0 +1,153 @@
+"""The keeper's loop: one thread that waits for the agent, for children and for deadlines."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import os
+import select
+import signal
+import socket
+
+import msgspec
+
+from hirsel.home.files import remove_file, try_lock
+from hirsel.home.layout import KEEPER_SOCKET, Home
+from hirsel.home.prepare import node_id
+from hirsel.node.keeper import processes, protocol
+from hirsel.node.keeper.journal import Journal
+from hirsel.node.keeper.keeper import Keeper
+from hirsel.node.keeper.protocol import clock
+from hirsel.node.keeper.spawn import Spawner
+
+LINGER = 20.0
+"""Seconds that a keeper with no ranks waits for an agent. Its journal keeps the exits for the next."""
+_LONGEST_SLEEP = 5.0
+"""`poll` does not count the time that the machine sleeps."""
+
+_decode = msgspec.msgpack.Decoder(list[protocol.ToKeeper]).decode
+
+
+def serve(home: Home) -> None:
+    os.umask(0o077)
+    lock = try_lock(home.keeper_lock)
+    if lock is None:
+        return
+    processes.become_subreaper()
+    # Every keeper of this node marks alike, so each can find what the one before it left.
+    digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home))).digest()
+    mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
+    journal = Journal(home.keeper_journal)
+    journal.take_over(mark_base)
+    Server(home, Keeper(journal, Spawner(home, mark_base))).run()
+    journal.rewrite()
+
+
+class Server:
+    def __init__(self, home: Home, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._path = home.socket(KEEPER_SOCKET)
+        self._listener = self._listen()
+        self._agent: socket.socket | None = None
+        self._inbox, self._unsent = bytearray(), bytearray()
+        self._wanted_at = clock()
+        self._terminated = False
+        self._wakeup, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        for number in (signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._terminated = True
+
+    def _listen(self) -> socket.socket:
+        remove_file(self._path)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(self._path)
+        listener.listen()
+        return listener
+
+    def run(self) -> None:
+        keeper = self._keeper
+        while True:
+            ready = self._wait()
+            if self._terminated:
+                self._terminated = False
+                keeper.shut_down()
+            if self._wakeup in ready:
+                os.read(self._wakeup, 4096)
+            if self._listener.fileno() in ready:
+                self._accept()
+            elif self._agent and self._agent.fileno() in ready:
+                self._receive(self._agent)
+            keeper.step()
+            self._send()
+            if self._agent or keeper.supervisor.running:
+                self._wanted_at = clock()
+            if (keeper.leaving and keeper.idle) or clock() > self._wanted_at + LINGER:
+                break
+            if not ready and not self._agent and not os.path.exists(self._path):
+                with contextlib.suppress(OSError):  # a cleaner of /tmp took it; the agent remakes its folder
+                    self._listener = self._listen()
+        remove_file(self._path)
+
+    def _wait(self) -> set[int]:
+        keeper, poll = self._keeper, select.poll()
+        poll.register(self._wakeup, select.POLLIN)
+        poll.register(self._listener, select.POLLIN)
+        if self._agent:
+            poll.register(self._agent, select.POLLIN | (select.POLLOUT if self._unsent else 0))
+        for rank in keeper.supervisor.running:
+            if rank.stdin and rank.stdin.pending and rank.stdin.descriptor is not None:
+                poll.register(rank.stdin.descriptor, select.POLLOUT)
+        timeout = min(min(keeper.next_deadline(), keeper.report_by) - clock(), _LONGEST_SLEEP)
+        return {descriptor for descriptor, _ in poll.poll(math.ceil(max(timeout, 0) * 1000))}
+
+    def _accept(self) -> None:
+        """The newest agent is the only one. What an earlier one had yet to say is dropped unread."""
+        self._hang_up()
+        self._agent, _ = self._listener.accept()
+        self._agent.setblocking(False)
+        self._unsent += protocol.frame([self._keeper.greeting()])
+
+    def _receive(self, agent: socket.socket) -> None:
+        try:
+            data = agent.recv(2**18)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._inbox += data
+        try:
+            orders = [order for frame in protocol.take_frames(self._inbox) for order in _decode(frame)]
+        except msgspec.DecodeError:  # an agent of another release is no reason to lose the ranks
+            orders, data = [], b""
+        for order in orders:
+            self._keeper.obey(order)
+        if not data:
+            self._hang_up()
+
+    def _send(self) -> None:
+        keeper = self._keeper
+        if keeper.outbox and (keeper.report_by <= clock() or not self._agent):
+            if self._agent:
+                self._unsent += protocol.frame(keeper.outbox)
+            keeper.outbox, keeper.report_by = [], math.inf
+        if self._agent and self._unsent:
+            try:
+                del self._unsent[: self._agent.send(self._unsent)]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._agent:
+            self._agent.close()
+        self._agent = None
+        self._inbox.clear()
+        self._unsent.clear()

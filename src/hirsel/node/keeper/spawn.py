@@ -1,0 +1,228 @@
+"""Starts one rank with `posix_spawn`: its arguments byte for byte, and no shell in between."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import random
+import re
+import signal
+import socket
+import stat
+from collections.abc import Container
+
+from hirsel.home.layout import Home
+from hirsel.model.messages import Start, TaskOrder
+from hirsel.model.spec import Command
+from hirsel.model.text import printable, readable
+from hirsel.node.keeper import processes
+from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
+from hirsel.node.keeper.protocol import Launch, clock
+from hirsel.node.keeper.rank import Log, Rank
+from hirsel.node.keeper.stdin import Stdin
+from hirsel.node.keeper.torch_cap import cap_torch
+from hirsel.node.logs import chosen_log, own_log
+
+_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
+_PORTS = range(20_000, 29_400)
+"""Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
+_FIELD = re.compile(rb"\{(index|line)\}")
+
+
+class CannotStart(Exception):
+    def __init__(self, code: int, problem: str) -> None:
+        super().__init__(problem)
+        self.code = code
+
+
+class NoRoomForLogs(Exception):
+    """The node's fault, and not the job's."""
+
+
+def _shown(path: bytes) -> str:
+    return printable(readable(path))
+
+
+def free_port(taken: Container[int]) -> int:
+    for _ in range(1000):
+        port = random.choice(_PORTS)
+        with socket.socket() as trial, contextlib.suppress(OSError):
+            if port not in taken:
+                trial.bind(("", port))
+                return port
+    raise CannotStart(125, f"no TCP port from {_PORTS[0]} to {_PORTS[-1]} is free")
+
+
+def arguments(start: Start, task: TaskOrder) -> list[bytes]:
+    assert start.command is not None
+    if not start.array:
+        return list(start.command.argv)
+    fields = {b"index": b"%d" % task.index, b"line": b"{line}" if task.line is None else task.line}
+    return [_FIELD.sub(lambda match: fields[match[1]], word) for word in start.command.argv]
+
+
+def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
+    """Enter the job's folder, and look there and on the submitter's PATH as a shell would."""
+    try:
+        os.chdir(command.cwd)
+    except OSError as error:
+        raise CannotStart(126, f"cannot enter the folder {_shown(command.cwd)}: {error.strerror}") from None
+    folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
+    refused = None
+    for folder in folders:
+        path = name if b"/" in name else (folder or b".") + b"/" + name
+        if os.access(path, os.F_OK):
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+            if refused is None and (b"/" in name or os.path.isfile(path)):
+                refused = path
+    if refused is not None:
+        raise CannotStart(126, f"{_shown(refused)} is not an executable file")
+    if b"/" in name:
+        raise CannotStart(127, f"there is no program {_shown(name)}")
+    hint = ""
+    if b" " in name:
+        hint = "; for a line of shell, use sh -c '...'"
+    elif os.path.isfile(name):
+        hint = f"; for the file in the job's folder, write ./{_shown(name)}"
+    raise CannotStart(127, f"the program {_shown(name)} is not on the job's PATH{hint}")
+
+
+class Spawner:
+    def __init__(self, home: Home, mark_base: int) -> None:
+        self._home = home
+        self._mark = mark_base
+        self._cgroups = delegated_cgroup()
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._checkpoints = os.fsencode(home.checkpoints)
+
+    def spawn(self, launch: Launch, task: TaskOrder, number: int) -> Rank:
+        start, setup = launch.start, launch.setups[number]
+        command, env = start.command, setup.env
+        assert command is not None
+        argv = arguments(start, task)
+        program = find_program(argv[0], command, env)
+        if setup.cap_fraction is not None:
+            cap_torch(env, program, command.cwd, setup.cap_fraction)
+            setup.cap_fraction = None  # the tasks that follow share this environment
+        self._mark += 1
+        self._add_task_variables(env, start, command, task)
+        cgroup = Cgroup(f"{self._cgroups}/hirsel-{self._mark:x}") if self._cgroups else None
+        opened: list[int] = []
+        stdin, source = None, self._null
+        umask = os.umask(command.umask)
+        try:
+            logs = self._open_logs(start, command, task, number, env, opened)
+            actions = [(os.POSIX_SPAWN_DUP2, opened[0], 1), (os.POSIX_SPAWN_DUP2, opened[-1], 2)]
+            if start.stdin and number == 0:
+                source, sink = os.pipe()
+                opened.append(source)
+                stdin = Stdin(sink)
+            actions.append((os.POSIX_SPAWN_DUP2, source, 0))
+            with processes.marked(self._mark), cgroup.entered() if cgroup else contextlib.nullcontext():
+                pid = _posix_spawn(program, argv, env, actions)
+        except BaseException:
+            if stdin:
+                stdin.close()
+            if cgroup:
+                cgroup.remove()
+            raise
+        finally:
+            os.umask(umask)
+            for descriptor in opened:
+                os.close(descriptor)
+        born = processes.process(pid)
+        return Rank(
+            key=(task.ticket, number),
+            start=start,
+            pid=pid,
+            birth=born.birth if born else 0,
+            mark=self._mark,
+            began=clock(),
+            logs=logs,
+            time_limit=start.time_limit,
+            grace=start.grace,
+            stdin=stdin,
+            cgroup=cgroup,
+        )
+
+    def _add_task_variables(
+        self, env: dict[bytes, bytes], start: Start, command: Command, task: TaskOrder
+    ) -> None:
+        folder = command.checkpoint_dir or b"%s/%d" % (self._checkpoints, start.job)
+        if start.array:
+            env[b"HIRSEL_ARRAY_INDEX"] = b"%d" % task.index
+            folder = b"%s/%d" % (folder, task.index)
+        env[b"HIRSEL_CHECKPOINT_DIR"] = folder
+        env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
+        env[processes.MARK_VARIABLE] = b"%d" % self._mark
+
+    def _open_logs(
+        self,
+        start: Start,
+        command: Command,
+        task: TaskOrder,
+        number: int,
+        env: dict[bytes, bytes],
+        opened: list[int],
+    ) -> tuple[Log, Log | None]:
+        merged = command.output is not None and command.error in (None, command.output)
+        logs = []
+        for stream, pattern in enumerate([command.output] if merged else [command.output, command.error]):
+            if pattern is None:
+                index = task.index if start.array else None
+                own = own_log(self._home.logs, start.job, index, task.attempt, number, stream)
+                try:
+                    opened.append(_create(own, os.O_TRUNC, 0o600))
+                except OSError as error:
+                    raise NoRoomForLogs(f"{self._home.logs}: {error.strerror}") from None
+                logs.append(Log(own, 0))
+                continue
+            values = {b"job": start.job, b"id": start.job, b"index": task.index}
+            values |= {b"rank": number, b"attempt": task.attempt}
+            fields = {name: b"%d" % value for name, value in values.items()}
+            fields[b"name"] = re.sub(rb"[/\0]|^\.", b"_", start.name.encode())
+            fields[b"node"] = env[b"HIRSEL_NODE"]
+            path = os.path.join(command.cwd, chosen_log(pattern, fields, start.world_size > 1))
+            try:
+                opened.append(_create(path, os.O_NONBLOCK, 0o666))  # a FIFO with no reader must not hang us
+            except OSError as error:
+                raise CannotStart(126, f"cannot write {_shown(path)}: {error.strerror}") from None
+            os.set_blocking(opened[-1], True)
+            found = os.fstat(opened[-1])
+            logs.append(Log(path, found.st_size if stat.S_ISREG(found.st_mode) else 0))
+        return logs[0], None if merged else logs[1]
+
+
+def _create(path: str | bytes, flags: int, mode: int) -> int:
+    flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
+    try:
+        return os.open(path, flags, mode)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, flags, mode)
+
+
+def _posix_spawn(
+    program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list[tuple[int, int, int]]
+) -> int:
+    try:
+        return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and b"\0" not in _first_line(program):
+            return _posix_spawn(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, actions)
+        if error.errno == errno.ENOENT:
+            line = _first_line(program)
+            crlf = "; it was saved with Windows line endings" if line.endswith(b"\r") else ""
+            needed = _shown(line[2:].strip(b" ")) if line.startswith(b"#!") else "its loader"
+            raise CannotStart(127, f"{_shown(program)} needs {needed}, which is missing{crlf}") from None
+        raise CannotStart(126, f"cannot run {_shown(program)}: {error.strerror}") from None
+
+
+def _first_line(program: bytes) -> bytes:
+    try:
+        with open(program, "rb") as file:
+            return file.readline(256).rstrip(b"\n")
+    except OSError:
+        return b"\0"

@@ -1,0 +1,62 @@
+"""Caps PyTorch's memory, but only where it is certain that the job's PyTorch knows how.
+
+Releases before 2.10 raise on the option. So it is set only when the program is a Python whose
+every PyTorch in reach is new enough; a shell script, which could activate any, gets no cap.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+
+from hirsel.node.environment import add_default
+
+_VARIABLE = b"PYTORCH_CUDA_ALLOC_CONF"
+_OPTION = b"per_process_memory_fraction"
+
+
+def cap_torch(env: dict[bytes, bytes], program: bytes, cwd: bytes, fraction: float) -> None:
+    # This variable hides the newer PYTORCH_ALLOC_CONF, so whatever that says is carried over.
+    theirs = env.get(_VARIABLE) or env.get(b"PYTORCH_ALLOC_CONF", b"")
+    if _OPTION in theirs or not _knows_the_option(env, program, cwd):
+        return
+    env.pop(_VARIABLE, None)
+    add_default(env, _VARIABLE, b",".join(filter(None, [theirs, b"%s:%g" % (_OPTION, fraction)])))
+
+
+def _knows_the_option(env: dict[bytes, bytes], program: bytes, cwd: bytes) -> bool:
+    python = _interpreter(os.path.join(cwd, program))
+    if python is None or b"PYTHONHOME" in env:
+        return False
+    prefixes = {os.path.dirname(os.path.dirname(path)) for path in (python, os.path.realpath(python))}
+    prefixes |= {b"/usr/local"} if b"/usr" in prefixes else set()
+    prefixes.add(env.get(b"PYTHONUSERBASE") or env.get(b"HOME", b"") + b"/.local")
+    folders = [cwd, *(os.path.join(cwd, path) for path in env.get(b"PYTHONPATH", b"").split(b":"))]
+    for prefix in prefixes:
+        folders += glob.glob(glob.escape(prefix) + b"/lib*/python3*/*-packages")
+    versions = [_version(folder + b"/torch") for folder in folders if os.path.isdir(folder + b"/torch")]
+    return bool(versions) and min(versions) >= (2, 10)
+
+
+def _interpreter(program: bytes) -> bytes | None:
+    """The program itself if it is Python, or the Python that an installed command names in its first line."""
+    head = _head(program)
+    if head.startswith(b"#!"):
+        program = next(iter(head[2:].split()), b"")
+        head = _head(program)
+    is_python = head.startswith(b"\x7fELF") and os.path.basename(program).startswith(b"python")
+    return program if is_python else None
+
+
+def _version(package: bytes) -> tuple[int, int]:
+    match = re.search(rb"__version__ = ['\"]([0-9]+)\.([0-9]+)", _head(package + b"/version.py"))
+    return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+def _head(path: bytes) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(1024)
+    except OSError:
+        return b""

@@ -1,0 +1,89 @@
+"""The agent's connection to the keeper, which it starts if none runs."""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from hirsel.home.files import lock_holder
+from hirsel.home.layout import KEEPER_SOCKET, Home
+from hirsel.model.errors import HirselError
+from hirsel.node.keeper import protocol
+
+_PATIENCE = 30.0
+_decode = msgspec.msgpack.Decoder(list[protocol.FromKeeper]).decode
+
+
+def start_keeper(home: Home) -> subprocess.Popen[bytes] | None:
+    if lock_holder(home.keeper_lock) is not None:
+        return None
+    with open(home.daemon_log, "ab") as log:
+        command = [sys.executable, "-P", "-m", "hirsel.node.keeper", home.path]
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+
+
+class KeeperLink:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._child: subprocess.Popen[bytes] | None = None
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    def warm_up(self) -> None:
+        """Start a keeper unless one runs or is starting."""
+        if self._child is None or self._child.poll() is not None:
+            self._child = start_keeper(self._home)
+
+    async def open(self) -> protocol.Greeting:
+        deadline, pause = time.monotonic() + _PATIENCE, 0.005
+        while True:
+            try:
+                self._streams = await asyncio.open_unix_connection(self._home.socket(KEEPER_SOCKET))
+                (greeting,) = await self.receive()
+                break
+            except (OSError, EOFError):
+                self.close()
+                if time.monotonic() > deadline:
+                    raise HirselError(f"the keeper does not start; see {self._home.daemon_log}") from None
+                self.warm_up()
+                await asyncio.sleep(pause := min(pause * 1.3, 0.5))
+        assert isinstance(greeting, protocol.Greeting)
+        if greeting.version != protocol.VERSION:
+            raise HirselError(
+                f"a keeper that speaks version {greeting.version} still runs jobs here, and this release "
+                f"speaks version {protocol.VERSION}; it exits when those jobs have ended"
+            )
+        return greeting
+
+    async def receive(self) -> list[protocol.FromKeeper]:
+        assert self._streams is not None
+        reader = self._streams[0]
+        size = int.from_bytes(await reader.readexactly(protocol.HEADER), "big")
+        return _decode(await reader.readexactly(size))
+
+    def send(self, messages: Sequence[protocol.ToKeeper]) -> None:
+        if messages and self._streams is not None:
+            self._streams[1].write(protocol.frame(messages))
+
+    def close(self) -> None:
+        if self._streams is not None:
+            self._streams[1].close()
+            self._streams = None
+
+    async def dismiss(self) -> None:
+        """Have an idle keeper exit, and wait until it has."""
+        self.close()
+        if lock_holder(self._home.keeper_lock) is not None and not (await self.open()).tickets:
+            self.send([protocol.Quit()])
+            deadline = time.monotonic() + 5
+            while lock_holder(self._home.keeper_lock) is not None and time.monotonic() < deadline:
+                await asyncio.sleep(0.005)
+            if self._child is not None and time.monotonic() < deadline:
+                await asyncio.to_thread(self._child.wait)
+        self.close()
