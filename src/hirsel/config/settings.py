@@ -11,6 +11,7 @@ from typing import Any
 from hirsel.config.defaults import check_defaults
 from hirsel.config.files import plain_keys, read_config
 from hirsel.home.layout import default_config_path
+from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.text import quoted
@@ -122,7 +123,7 @@ _NODE: dict[str, Callable[[object, str], Any]] = {
     "foreign_tolerance": _size,
 }
 _POOL: dict[str, Callable[[object, str], Any]] = {
-    "listen": lambda value, what: str(value),
+    "listen": lambda value, what: format_address(*parse_address(value, what)),
     "requeue_after": _seconds(1),
     "keep_for": _seconds(0),
     "keep_jobs": lambda value, what: parse_integer(value, what, 0, 10**9),

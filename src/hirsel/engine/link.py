@@ -13,7 +13,7 @@ from distributed import Worker
 from distributed.comm import Comm, connect
 
 import hirsel
-from hirsel.model.messages import PROTOCOL
+from hirsel.model.versions import PROTOCOL
 
 OPERATION = "hirsel-link"
 

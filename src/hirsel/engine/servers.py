@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import ssl
 from typing import Any
 
 import dask
-from distributed import Scheduler, Security, Worker, WorkerPlugin
+from distributed import Scheduler, SchedulerPlugin, Security, Worker, WorkerPlugin
 from distributed.comm.inproc import global_manager
 
 HEARTBEAT = 10.0
@@ -69,9 +72,31 @@ class PoolWorker(Worker):
             self.periodic_callbacks.pop(chore, None)
         super().start_periodic_callbacks()
 
+    async def discard(self) -> None:
+        """Close without a goodbye, which a controller beyond a broken network would never answer."""
+        if self.batched_stream.comm is not None:
+            self.batched_stream.abort()
+        for comms in (*self.rpc.available.values(), *self.rpc.occupied.values()):
+            for comm in list(comms):
+                comm.abort()
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self.close(timeout=1, executor_wait=False), 3)
 
-def make_scheduler() -> PoolScheduler:
-    return PoolScheduler(protocol="inproc", dashboard=False, security=Security(require_encryption=False))
+
+class MemberSecurity(Security):
+    """Connects with the node's certificate. The worker's own listener is within its process."""
+
+    def __init__(self, context: ssl.SSLContext) -> None:
+        super().__init__(require_encryption=False)
+        self._context = context
+
+    def get_connection_args(self, role: str) -> dict[str, Any]:
+        return {"ssl_context": self._context, "require_encryption": True}
+
+
+def make_scheduler(plugin: SchedulerPlugin) -> PoolScheduler:
+    security = Security(require_encryption=False)
+    return PoolScheduler(protocol="inproc", dashboard=False, security=security, plugins=(plugin,))
 
 
 def make_worker(scheduler: str, plugin: WorkerPlugin, security: Security | None = None) -> PoolWorker:

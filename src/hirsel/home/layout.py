@@ -10,6 +10,7 @@ import os
 from collections.abc import Mapping
 
 API_SOCKET = "api.sock"
+NODE_SOCKET = "node.sock"
 KEEPER_SOCKET = "keeper.sock"
 
 
@@ -21,6 +22,9 @@ class Home:
         self.controller_lock = os.path.join(self.path, "controller.lock")
         self.controller_record = os.path.join(self.path, "controller.json")
         self.authority = os.path.join(self.path, "authority")
+        self.authority_certificate = os.path.join(self.authority, "authority.crt")
+        self.owner_key = os.path.join(self.authority, "owner.pem")
+        """Lets another machine that shares this home reach the controller."""
         self.checkpoints = os.path.join(self.path, "checkpoints")
 
         self.host = os.path.join(self.path, "hosts", self.hostname.replace("/", "_"))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal
 
 from msgspec import Struct
+
+from hirsel.model.pci import pci_address
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -72,3 +75,18 @@ class Survey(Struct, frozen=True):
 
     cards: tuple[Card, ...] = ()
     findings: tuple[Finding, ...] = ()
+
+
+def selects(selector: str, card: Card) -> bool:
+    """Whether an index, a PCI address, a UUID or the start of one names this card."""
+    text = selector.strip().lower()
+    if is_index(text):
+        return int(text) == card.index
+    if address := pci_address(text):
+        return address == card.pci_address
+    uuid = card.uuid.lower()
+    return bool(text) and (uuid.startswith(text) or uuid.removeprefix("gpu-").startswith(text))
+
+
+def is_index(text: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,4}", text) is not None

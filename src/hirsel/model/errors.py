@@ -42,6 +42,13 @@ class Unavailable(HirselError):
     http_status = 503
 
 
+class Removed(HirselError):
+    """This node's certificate no longer works."""
+
+    code = "removed"
+    http_status = 403
+
+
 class StoreFailed(HirselError):
     """The pool could not write to its disk, so the call changed nothing."""
 
@@ -51,7 +58,7 @@ class StoreFailed(HirselError):
 
 def error_for(code: str, message: str) -> HirselError:
     """Rebuild an error that crossed a socket."""
-    kinds = (BadRequest, NotFound, Conflict, Unavailable, StoreFailed)
+    kinds = (BadRequest, NotFound, Conflict, Unavailable, Removed, StoreFailed)
     return next((kind for kind in kinds if kind.code == code), HirselError)(message)
 
 

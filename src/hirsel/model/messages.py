@@ -14,9 +14,6 @@ from hirsel.model.cards import Survey
 from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place
 from hirsel.model.spec import Command
 
-PROTOCOL = 1
-"""Raised only for a change that an older peer would misread."""
-
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
@@ -178,6 +175,8 @@ Report = Ready | Started | Ended | Returned
 class Reading(Message):
     survey: Survey
     disk_problem: str | None = None
+    leaving: bool = False
+    """The node is being stopped on purpose."""
 
 
 class Hello(Message, kw_only=True):

@@ -56,13 +56,14 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """The longest that its keeper may have been told to run on without the controller."""
 
 
-class Lease(Struct, frozen=True):
+class Lease(Struct, frozen=True, omit_defaults=True):
     """One slice given to one rank."""
 
     uuid: str
     card_uuid: str
     kind: Literal["whole", "share"]
     memory_bytes: int
+    simulated: bool = False
 
 
 class Place(Struct, frozen=True, omit_defaults=True):

@@ -7,6 +7,7 @@ both and begins again from the keeper's own account.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import socket
@@ -49,11 +50,12 @@ class Agent:
         self._survey: Survey | None = None
         self._link: Link | None = None
         self._calls = itertools.count(1)
-        self._asked: dict[int, asyncio.Future[dict[int, tuple[int, int]]]] = {}
+        self._asked: dict[int, asyncio.Future[protocol.Identified]] = {}
         self._chores: set[asyncio.Task[None]] = set()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
         self._unanswered = 0
+        self._leaving = False
 
     async def serve(self, link: Link) -> None:
         """Work until either connection breaks. Raises `Conflict` if the controller turns the node away."""
@@ -105,7 +107,7 @@ class Agent:
             for message in batch:
                 if isinstance(message, protocol.Identified):
                     if (asked := self._asked.get(message.call)) and not asked.done():
-                        asked.set_result(message.ranks)
+                        asked.set_result(message)
                 elif not isinstance(message, protocol.Greeting):
                     news.append(message)
             self._report(news)
@@ -173,15 +175,31 @@ class Agent:
 
     async def _reading(self, survey: Survey) -> m.Reading:
         if pids := [process.pid for card in survey.cards for process in card.processes]:
-            call = next(self._calls)
-            self._asked[call] = asyncio.get_running_loop().create_future()
-            self._keeper.send([protocol.Identify(call, pids)])
-            try:
-                survey = self._owners.fill_in(survey, await self._asked[call])
-            finally:
-                del self._asked[call]
+            survey = self._owners.fill_in(survey, (await self._identify(pids)).ranks)
         self._survey = survey
-        return m.Reading(survey, shortage(self._home.logs))
+        return m.Reading(survey, shortage(self._home.logs), self._leaving)
+
+    async def _identify(self, pids: list[int]) -> protocol.Identified:
+        call = next(self._calls)
+        self._asked[call] = asyncio.get_running_loop().create_future()
+        self._keeper.send([protocol.Identify(call, pids)])
+        try:
+            return await self._asked[call]
+        finally:
+            del self._asked[call]
+
+    async def running_jobs(self) -> list[int] | None:
+        """`None` while there is no link, and so no connection to the keeper either."""
+        if self._link is not None:
+            with contextlib.suppress(TimeoutError):
+                return (await asyncio.wait_for(self._identify([]), 2)).jobs
+        return None
+
+    def take_leave(self) -> None:
+        """Tell the controller to send nothing more."""
+        self._leaving = True
+        if self._survey is not None:
+            self._report([m.Reading(self._survey, leaving=True)])
 
 
 def _interface_with(address: str) -> str | None:

@@ -78,7 +78,7 @@ def _device_variables(
     own: tuple[Lease, ...], visible: list[str], cards: Mapping[str, Card]
 ) -> dict[str, str]:
     numbers = [card.cuda_index if (card := cards.get(uuid)) else None for uuid in visible]
-    real = bool(own) and not (own[0].card_uuid in cards and cards[own[0].card_uuid].simulated)
+    real = bool(own) and not own[0].simulated
     variables = {
         "HIRSEL_DEVICE": f"cuda:{visible.index(own[0].uuid)}" if real else "cpu",
         "HIRSEL_GPU_UUIDS": ",".join(lease.uuid for lease in own),

@@ -40,7 +40,7 @@ class KeeperLink:
         if self._child is None or self._child.poll() is not None:
             self._child = start_keeper(self._home)
 
-    async def open(self) -> protocol.Greeting:
+    async def open(self, start: bool = True) -> protocol.Greeting:
         deadline, pause = time.monotonic() + _PATIENCE, 0.005
         while True:
             try:
@@ -49,6 +49,8 @@ class KeeperLink:
                 break
             except (OSError, EOFError):
                 self.close()
+                if not start:
+                    raise
                 if time.monotonic() > deadline:
                     raise HirselError(f"the keeper does not start; see {self._home.daemon_log}") from None
                 self.warm_up()
@@ -76,10 +78,29 @@ class KeeperLink:
             self._streams[1].close()
             self._streams = None
 
+    async def running_jobs(self) -> list[int]:
+        """Asks on a connection of its own, which displaces the agent's."""
+        if lock_holder(self._home.keeper_lock) is None:
+            return []
+        aside = KeeperLink(self._home)
+        try:
+            await aside.open(start=False)
+            aside.send([protocol.Identify(0, [])])
+            while True:
+                for message in await aside.receive():
+                    if isinstance(message, protocol.Identified):
+                        return message.jobs
+        except (OSError, EOFError):
+            await asyncio.sleep(0.05)
+            return await self.running_jobs()
+        finally:
+            aside.close()
+
     async def dismiss(self) -> None:
         """Have an idle keeper exit, and wait until it has."""
         self.close()
-        if lock_holder(self._home.keeper_lock) is not None and not (await self.open()).tickets:
+        starting = self._child is not None and self._child.poll() is None
+        if (starting or lock_holder(self._home.keeper_lock)) and not (await self.open()).tickets:
             self.send([protocol.Quit()])
             deadline = time.monotonic() + 5
             while lock_holder(self._home.keeper_lock) is not None and time.monotonic() < deadline:

@@ -42,6 +42,7 @@ class NodeLedger:
         """The keeper behind the node's link, or `None` while there is no link."""
         self.lost_for = 0.0
         self.disk_problem: str | None = None
+        self.leaving = False
         self.findings: tuple[Finding, ...] = ()
         self.clearing: set[int] = set()
         """Attempts that were written off but still run here. Until they are gone, nothing is free."""
@@ -72,6 +73,8 @@ class NodeLedger:
             return "is lost"
         if self.record.draining:
             return "is draining"
+        if self.leaving:
+            return "is being stopped"
         if self.clearing:
             return "is ending ranks that were requeued while it was lost"
         return self.disk_problem and f"has no room for logs ({self.disk_problem})"

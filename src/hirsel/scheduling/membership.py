@@ -23,18 +23,20 @@ def margin(freeze_after: float) -> float:
     return 3.0 + freeze_after * 0.05
 
 
+def check_name(state: PoolState, node: str, name: str) -> None:
+    if any(other.name == name and other.id != node for other in state.members()):
+        raise Conflict(
+            f"the name {name} is taken by another node; choose one with --name, "
+            f"or free it with `hirsel node remove {name}`"
+        )
+
+
 def on_joined(state: PoolState, event: events.Joined) -> None:
     hello = event.hello
     info = hello.info
-    for other in state.members():
-        if other.name == info.name and other.id != info.id:
-            raise Conflict(
-                f"the name {info.name} is taken by another node; choose one with --name, "
-                f"or free it with `hirsel node remove {info.name}`"
-            )
+    check_name(state, info.id, info.name)
     node = state.nodes.get(info.id) or state.add_node(Node(info=info))
-    if node.record.removed:
-        raise Conflict(f"node {node.name} was removed from the pool")
+    node.record.removed = False  # a removed node gets this far only with a new certificate
     # A shorter time holds only once the keeper has heard of it, which a running rank's may not have.
     before = node.record.freeze_after if hello.tickets else 0.0
     node.record.freeze_after = max(before, event.freeze_after)
@@ -118,6 +120,8 @@ def on_left(state: PoolState, event: events.Left) -> None:
     for task in state.tasks_on(node):
         if not task.attempt.released:  # its ranks cannot have started, so there is nothing to wait for
             _end_ranks(state, node, task, Halt("fault", f"node {node.name} was lost"))
+    if node.leaving and not node.holdings:  # it said goodbye, so --each-node need not wait for it
+        _write_off(state, node, f"node {node.name} was stopped", frozen_only=True)
 
 
 def on_ticked(state: PoolState, event: events.Ticked) -> None:
@@ -154,8 +158,7 @@ def on_drained(state: PoolState, event: events.Drained) -> None:
     state.stirred = True
 
 
-def on_removed(state: PoolState, event: events.Removed) -> None:
-    node = state.nodes[event.node]
+def check_removable(state: PoolState, node: NodeLedger) -> None:
     name = node.name
     if node.record.info.local:
         raise Conflict(f"the controller runs on {name}; to keep jobs off it, use `hirsel node drain {name}`")
@@ -163,6 +166,11 @@ def on_removed(state: PoolState, event: events.Removed) -> None:
         advice = f"`hirsel node drain {name}` and wait" if node.keeper else f"`hirsel node dead {name}` first"
         listed = ", ".join(map(str, sorted(jobs)[:10]))
         raise Conflict(f"node {name} still has ranks of {counted(len(jobs), 'job')} ({listed}); use {advice}")
-    node.record.removed, node.keeper = True, None
+
+
+def on_removed(state: PoolState, event: events.Removed) -> None:
+    node = state.nodes[event.node]
+    check_removable(state, node)
+    node.record.removed, node.record.draining, node.keeper = True, False, None
     state.save_node(node)
     state.stirred = True

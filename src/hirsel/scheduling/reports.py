@@ -46,8 +46,9 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     cards = reading.survey.cards
     if list(map(identity, cards)) != list(map(identity, node.record.cards)):
         state.save_node(node)
-    if node.read(cards) or node.disk_problem != reading.disk_problem:
+    if node.read(cards) or (node.disk_problem, node.leaving) != (reading.disk_problem, reading.leaving):
         state.stirred = True
+    node.leaving = reading.leaving
     node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
     watch(state, node)
 

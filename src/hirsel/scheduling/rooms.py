@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Literal
 
 from hirsel.model.cards import Card
 from hirsel.model.records import Lease, NodeInfo, Place
@@ -73,8 +74,9 @@ class Room:
             return [Place(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
         usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
         chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
+        kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
         leases = [
-            Lease(card.uuid, card.uuid, "whole" if gpu.whole else "share", gpu.bytes_on(card.memory_bytes))
+            Lease(card.uuid, card.uuid, kind, gpu.bytes_on(card.memory_bytes), card.simulated)
             for card in sorted((room.card for room in chosen), key=lambda card: card.index)
         ]
         return [

@@ -9,8 +9,8 @@ import pynvml
 from msgspec import Struct
 
 from hirsel.devices.nvml.calls import optional
-from hirsel.devices.pci import pci_address
 from hirsel.model.cards import Card, GpuProcess
+from hirsel.model.pci import pci_address
 
 
 class Identity(Struct, frozen=True):

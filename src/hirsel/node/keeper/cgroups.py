@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterator
 
 
-def delegated_cgroup() -> str | None:
-    """The folder of this process's cgroup, if it is ours to divide."""
+def delegated_cgroup(pid: int | str = "self") -> str | None:
+    """The folder of the process's cgroup, if it is ours to divide."""
     try:
-        with open("/proc/self/cgroup") as file:
+        with open(f"/proc/{pid}/cgroup") as file:
             path = next((line[3:].strip() for line in file if line.startswith("0::")), None)
         with open("/proc/self/mounts", errors="replace") as file:
             top = next((line.split()[1] for line in file if line.split()[2] == "cgroup2"), None)

@@ -93,7 +93,9 @@ class Keeper:
             case m.Feed():
                 self._feed(order)
             case protocol.Identify():
-                self._tell(protocol.Identified(order.call, identify(order.pids, self.supervisor.running)))
+                running = self.supervisor.running
+                jobs = sorted({rank.start.job for rank in running})
+                self._tell(protocol.Identified(order.call, identify(order.pids, running), jobs))
             case protocol.Quit():
                 self.leaving = self.leaving or self.idle
 
@@ -170,7 +172,7 @@ class Keeper:
                         add_default(setup.env, b"NCCL_SOCKET_IFNAME", b"=" + go.interface.encode())
 
     def _withdraw(self, chosen: Callable[[Waiting], bool]) -> list[Waiting]:
-        taken = []
+        taken: list[Waiting] = []
         for grant, line in list(self._lines.items()):
             taken += filter(chosen, line)
             self._lines[grant] = deque(one for one in line if not chosen(one))

@@ -49,6 +49,8 @@ class Identified(m.Message):
     call: int
     ranks: dict[int, tuple[int, int]]
     """The ticket and rank of each pid that belongs to one."""
+    jobs: list[int]
+    """Every job that has a rank running."""
 
 
 ToKeeper = Launch | m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | Identify | Quit

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from hirsel.devices import pci_address
-from hirsel.model.cards import Card, Finding
+from hirsel.model.cards import Finding, is_index, selects
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.text import quoted
 from hirsel.node.probe.health import Report
@@ -54,7 +52,7 @@ class Selection:
         places = {uuid: place for place, uuid in enumerate(shown)}
         self.offered.sort(key=lambda report: places.get(report.card.uuid, len(places)))
         models = {each.card.model for each in counted if each.identified and not each.card.simulated}
-        if shown and hidden and len(models) > 1 and order != "PCI_BUS_ID" and any(map(_is_index, entries)):
+        if shown and hidden and len(models) > 1 and order != "PCI_BUS_ID" and any(map(is_index, entries)):
             self._warn(
                 VISIBLE,
                 "its indices were read in PCI order, but CUDA puts the fastest of unlike cards first",
@@ -68,7 +66,7 @@ class Selection:
                 text = f"{quoted(entry)} is a MIG instance, and those are not offered yet"
                 self._warn(VISIBLE, text, "Name whole cards.")
                 continue
-            if _is_index(entry):
+            if is_index(entry):
                 found = counted[int(entry) : int(entry) + 1]
             elif entry.startswith("GPU-"):
                 found = [each for each in nvidia if each.card.uuid.lower().startswith(entry.lower())]
@@ -96,18 +94,3 @@ class Selection:
             if len(found) == 1 or key == "keep_back":
                 uuids |= found
         return uuids
-
-
-def selects(selector: str, card: Card) -> bool:
-    """Whether an index, a PCI address, a UUID or the start of one names this card."""
-    text = selector.strip().lower()
-    if _is_index(text):
-        return int(text) == card.index
-    if address := pci_address(text):
-        return address == card.pci_address
-    uuid = card.uuid.lower()
-    return bool(text) and (uuid.startswith(text) or uuid.removeprefix("gpu-").startswith(text))
-
-
-def _is_index(text: str) -> bool:
-    return re.fullmatch(r"[0-9]{1,4}", text) is not None

@@ -1,0 +1,3 @@
+from hirsel.cli.main import main
+
+main()

@@ -1,0 +1,99 @@
+"""Changing the course of jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from hirsel.cli.options import changeable_options, given, reporting, the_pool
+from hirsel.cli.printing import say, show_json
+from hirsel.client.jobs import Job, JobInfo
+from hirsel.model.errors import BadRequest
+from hirsel.model.text import counted
+
+_ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+
+
+def _for_each(ids: Iterable[str], act: Callable[[Job], JobInfo], as_json: bool) -> int:
+    """One wrong id does not keep the others from being done."""
+    pool, done, status = the_pool(), [], 0
+    for id in ids:
+        try:
+            done.append(act(pool.job(id)))
+        except BadRequest as error:
+            say(str(error))
+            status = error.exit_status
+    if as_json:
+        show_json(done)
+    return status
+
+
+@click.command()
+@click.argument("ids", nargs=-1, metavar="ID...")
+@click.option("--all", "everything", is_flag=True, help="Every job that is queued or running.")
+@click.option("--grace", metavar="DURATION", help="The time until SIGKILL, in place of the job's own.")
+@reporting
+def cancel(ids: tuple[str, ...], everything: bool, grace: str | None, as_json: bool) -> int:
+    """Cancel jobs or tasks.
+
+    Every process of a running job gets SIGTERM, and SIGKILL after its grace time.
+    """
+    if bool(ids) == everything:
+        raise click.UsageError("name the jobs to cancel, or pass --all")
+    # The newest first, so that none starts in the room that another leaves.
+    names = ids or [job.id for job in reversed(the_pool().jobs())]
+
+    def act(job: Job) -> JobInfo:
+        after = job.cancel(grace)
+        if after.state in ("succeeded", "failed") and "tasks" not in after:
+            say(f"job {job.id} had already {after.state}")
+        return after
+
+    return _for_each(names, act, as_json)
+
+
+@click.command()
+@_ids
+@click.option("--failed", is_flag=True, help="Only the tasks that failed.")
+@click.option("--cancelled", is_flag=True, help="Only the tasks that were cancelled.")
+@reporting
+def retry(ids: tuple[str, ...], failed: bool, cancelled: bool, as_json: bool) -> int:
+    """Run jobs again, under the same ids."""
+
+    def act(job: Job) -> JobInfo:
+        after = job.retry(failed=failed, cancelled=cancelled)
+        what = f"{counted(after.retried, 'task')} of job" if "tasks" in after else "job"
+        say(f"queued {what} {job.id} again" if after.retried else f"job {job.id} has nothing to run again")
+        return after
+
+    return _for_each(ids, act, as_json)
+
+
+@click.command()
+@_ids
+@changeable_options
+@reporting
+def update(ids: tuple[str, ...], as_json: bool, **options: Any) -> int:
+    """Change a job's limits, priority or needs.
+
+    A new time limit or grace time applies at once; new needs apply from the next attempt.
+    """
+    return _for_each(ids, lambda job: job.update(**given(options)), as_json)
+
+
+@click.command()
+@_ids
+@reporting
+def hold(ids: tuple[str, ...], as_json: bool) -> int:
+    """Keep jobs from starting. What already runs goes on."""
+    return _for_each(ids, Job.hold, as_json)
+
+
+@click.command()
+@_ids
+@reporting
+def resume(ids: tuple[str, ...], as_json: bool) -> int:
+    """Let held jobs start."""
+    return _for_each(ids, Job.resume, as_json)

@@ -1,0 +1,140 @@
+"""Starting and stopping this machine's part of a pool."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from typing import Any
+
+import click
+
+from hirsel.cli.options import given, node_options, reporting, the_pool
+from hirsel.cli.printing import say, show_json
+from hirsel.client.http import Connection
+from hirsel.client.launch import await_exit, daemon_command, is_running, launch, own_endpoint
+from hirsel.client.pool import Pool
+from hirsel.home.files import lock_holder, read_json
+from hirsel.home.layout import Home
+from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.text import counted
+from hirsel.model.units import format_cpus
+
+
+def own_home(pool: Pool) -> Home:
+    if pool.location.home is None:
+        raise BadRequest(f"{pool.location.socket} is not a pool's home; name a folder, or set HIRSEL_HOME")
+    return pool.location.home
+
+
+def node_flags(options: dict[str, Any]) -> dict[str, Any]:
+    flags = given(options)
+    if "config" in flags:
+        flags["config"] = os.path.abspath(flags["config"])
+        if os.path.exists(flags["config"]) and not os.path.isfile(flags["config"]):
+            raise BadRequest(
+                f"--config {flags['config']} must be a plain file, which a restart can read again"
+            )
+    return flags
+
+
+def bring_up(
+    pool: Pool, flags: dict[str, Any], foreground: bool, as_json: bool, take_over: bool = False
+) -> None:
+    home = own_home(pool)
+    request = {"flags": flags, "foreground": foreground, "take_over": take_over}
+    if foreground:
+        command = daemon_command(home, request)
+        os.execv(command[0], command)
+    started = launch(home, request)
+    running = (read_json(home.daemon_options) or {}).get("flags", {})
+    if other := [f"--{name}" for name, value in flags.items() if running.get(name) != value]:
+        raise Conflict(
+            f"Hirsel already runs in {home.path}, and was not started with this {' or '.join(other)}\n"
+            "Stop it first: `hirsel down --keep-jobs` leaves its jobs running."
+        )
+    status = pool.status()
+    if as_json:
+        show_json(status)
+        return
+    for node in status["nodes"]:
+        if node["id"] == _node_id(home):
+            models = Counter("simulated " * card["simulated"] + card["model"] for card in node["gpus"])
+            cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
+            cpus = format_cpus(round(node["cpus"] * 1000))
+            say(f"node {node['name']} is {'up' if started else 'already up'}, with {cpus} and {cards}")
+    if status["controller"]["address"] and not os.path.exists(home.membership):
+        say(f"the pool listens on {status['controller']['address']}; `hirsel invite` lets a machine join")
+
+
+def _node_id(home: Home) -> str:
+    with open(home.node_id) as file:
+        return file.read().strip()
+
+
+@click.command()
+@node_options
+@click.option("--listen", metavar="HOST:PORT", help="Let other machines join, as in 0.0.0.0:7711.")
+@click.option(
+    "--take-over", is_flag=True, help="Use a home whose controller was on a machine that is now off."
+)
+@reporting
+def up(foreground: bool, take_over: bool, as_json: bool, **options: Any) -> None:
+    """Start the pool, or this joined node.
+
+    It returns once the devices have been probed. After a crash or `down --keep-jobs`, the options that
+    were last given still hold.
+    """
+    pool = the_pool()
+    if options["listen"] and os.path.exists(own_home(pool).membership):
+        raise Conflict("this machine has joined a pool, so it cannot hold another; see `hirsel leave`")
+    bring_up(pool, node_flags(options), foreground, as_json, take_over)
+
+
+def bring_down(pool: Pool, request: dict[str, Any]) -> dict[str, Any] | None:
+    """`None` if nothing was running."""
+    home = own_home(pool)
+    if not is_running(home):
+        if lock_holder(home.keeper_lock) is None or request.get("keep_jobs"):
+            record = read_json(home.controller_record) or {}
+            elsewhere = record.get("host", home.hostname) != home.hostname and record["state"] == "running"
+            if elsewhere and not os.path.exists(home.membership):
+                raise Conflict(f"the pool runs on {record['host']}; bring it down there")
+            return None
+        launch(home, {"patient": True})  # jobs may have outlived it, and only it can account for them
+    with contextlib.closing(Connection(own_endpoint(home))) as connection:
+        answer: dict[str, Any] = connection.request("POST", "/v1/down", request, None)
+    await_exit(home, answer["pid"])
+    return answer
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="End the running jobs.")
+@click.option(
+    "--grace", metavar="DURATION", help="With --force, the time until SIGKILL, in place of each job's own."
+)
+@click.option(
+    "--keep-jobs", is_flag=True, help="Leave jobs running, as for an upgrade; `hirsel up` adopts them."
+)
+@reporting
+def down(as_json: bool, **request: Any) -> None:
+    """Stop the pool, or only this joined node.
+
+    Queued jobs stay queued. With jobs running it refuses, unless told what to do with them.
+    """
+    if request["force"] and request["keep_jobs"]:
+        raise click.UsageError("--force ends running jobs and --keep-jobs leaves them; choose one")
+    answer = bring_down(the_pool(), request)
+    if as_json:
+        show_json(answer or {})
+    elif answer is None:
+        say("nothing was running")
+    else:
+        notes = [
+            f"{counted(len(answer[key]), 'job')} {key}"
+            for key in ("cancelled", "requeued")
+            if answer.get(key)
+        ]
+        if answer.get("unfinished"):
+            notes.append(f"{counted(answer['unfinished'], 'unfinished job')} kept for `hirsel up`")
+        say("; ".join(["the pool is down" if "unfinished" in answer else "this node is down", *notes]))

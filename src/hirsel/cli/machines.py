@@ -1,0 +1,121 @@
+"""Adding machines to a pool, and taking them out."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from hirsel.cli.lifecycle import bring_down, bring_up, node_flags, own_home
+from hirsel.cli.options import node_options, pool_option, reporting, the_pool
+from hirsel.cli.printing import say, show_json, show_lines
+from hirsel.client.endpoints import read_membership
+from hirsel.config.files import read_text
+from hirsel.home.files import read_json
+from hirsel.model.text import counted
+from hirsel.trust.invitation import parse_invitation
+
+
+@click.command()
+@click.option("--expires", metavar="DURATION", help="How long it can be used. [default: 1h]")
+@click.option(
+    "--address", metavar="HOST[:PORT]", help="Where others reach the controller, if not as it listens."
+)
+@click.option("--revoke", is_flag=True, help="Make every open invitation void instead.")
+@reporting
+def invite(expires: str | None, address: str | None, revoke: bool, as_json: bool) -> None:
+    """Print a word with which machines can join.
+
+    Whoever holds it can join, and then run jobs on every node. It serves any number of machines.
+    """
+    path = "/v1/invitations" + "/revoke" * revoke
+    answer = the_pool().request("POST", path, {"expires": expires, "address": address})
+    if as_json:
+        show_json(answer)
+    elif revoke:
+        say(f"revoked {counted(answer['revoked'], 'invitation')}")
+    else:
+        show_lines([answer["invitation"]])
+        if os.isatty(1):
+            until = time.strftime("%Y-%m-%d %H:%M", time.localtime(answer["expires_at"]))
+            say(f"until {until}, run `hirsel join` with this word on each machine")
+
+
+@click.command()
+@click.argument("invitation", required=False)
+@node_options
+@reporting
+def join(invitation: str | None, foreground: bool, as_json: bool, **options: Any) -> None:
+    """Add this machine to a pool.
+
+    INVITATION is the word from `hirsel invite`, a file that holds it, or - for standard input. A machine
+    that has joined before needs none: its agent is started again.
+    """
+    from hirsel.daemon.joining import enrol
+
+    pool, flags = the_pool(), node_flags(options)
+    home = own_home(pool)
+    if invitation is None and not os.path.exists(home.membership) and not os.isatty(0):
+        invitation = "-"
+    if invitation is None:
+        read_membership(home)
+    else:
+        path = invitation.removeprefix("@")
+        if path == "-" or os.path.exists(path) or ("/" in path and not path.startswith("hirsel1")):
+            invitation = read_text(path, 2**16)
+        earlier = (
+            (read_json(home.daemon_options) or {}).get("flags", {}) if os.path.exists(home.membership) else {}
+        )
+        flags = earlier | flags
+        if kept := enrol(home, parse_invitation(invitation), flags):
+            say(f"the jobs and logs of this home's earlier pool are now in {kept}")
+    bring_up(pool, flags, foreground, as_json)
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="End the ranks that run here; their jobs are requeued.")
+@pool_option
+def leave(force: bool) -> None:
+    """Stop this node, and forget the pool that it joined."""
+    from hirsel.daemon.joining import set_aside
+
+    pool = the_pool()
+    home = own_home(pool)
+    read_membership(home)
+    bring_down(pool, {"force": force})
+    kept = set_aside(home, whole=not os.path.exists(home.store))
+    say(f"this machine has left; its logs are in {kept}\n`hirsel node remove` takes it off the list.")
+
+
+@click.group(no_args_is_help=False)
+def node() -> None:
+    """Drain, resume or remove a node, or declare it dead."""
+
+
+def _node_command(verb: str, help: str, outcome: str) -> None:
+    @node.command(verb, help=help)
+    @click.argument("name")
+    @reporting
+    def command(name: str, as_json: bool) -> None:
+        path = f"/v1/nodes/{quote(name, safe='', errors='replace')}/{verb}"
+        answer = the_pool().request("POST", path)
+        if as_json:
+            show_json(answer)
+        else:
+            still = f"; it still runs {counted(len(answer['jobs']), 'job')}" if answer["jobs"] else ""
+            say(f"node {answer['name']} {outcome}{still}")
+
+
+_node_command("drain", "Start nothing more on a node. What runs there goes on.", "takes no new jobs")
+_node_command("resume", "Let a drained node take jobs again.", "takes jobs again")
+_node_command(
+    "dead",
+    "Requeue a lost node's jobs at once.\n\nUse it only when the node is off, or its ranks may run twice.",
+    "is taken for dead, and its jobs are requeued",
+)
+_node_command(
+    "remove", "Take a node out of the pool, so that its certificate no longer works.", "was removed"
+)

@@ -1,0 +1,86 @@
+"""Options that several commands share. Their values stay text, for the pool to check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from hirsel.cli.printing import say
+from hirsel.client.pool import Pool
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _remember_pool(ctx: click.Context, _: click.Parameter, value: str | None) -> None:
+    ctx.meta["pool"] = value or ctx.meta.get("pool")
+
+
+def the_pool() -> Pool:
+    pool = Pool(click.get_current_context().meta.get("pool"))
+    pool.on_notice = say
+    return pool
+
+
+pool_option = click.option(
+    "--pool", metavar="PATH", callback=_remember_pool, expose_value=False, help="A pool's home or socket."
+)
+reporting = _together(click.option("--json", "as_json", is_flag=True, help="Print JSON."), pool_option)
+
+changeable_options = _together(
+    click.option(
+        "--gpu", metavar="SPEC", help="For each rank: whole cards (2), a fraction (0.5) or a size (10GB)."
+    ),
+    click.option("--gpu-model", metavar="MODELS", multiple=True, help="Only these cards, as in a100,h100."),
+    click.option("--device-policy", metavar="POLICY", help="cuda-required, cuda-preferred or cpu-only."),
+    click.option("--cpus", metavar="N", help="CPUs for each rank; fractions are allowed. [default: 1]"),
+    click.option("--mem", metavar="SIZE", help="RAM set aside for each rank."),
+    click.option("--time", metavar="DURATION", help="The time limit, as in 90m or 1-12:00:00, or none."),
+    click.option("--grace", metavar="DURATION", help="The time between SIGTERM and SIGKILL. [default: 60s]"),
+    click.option("--retries", metavar="N", help="Further attempts after its own failure. [default: 0]"),
+    click.option("--priority", metavar="N", help="Higher goes first. [default: 0]"),
+    click.option("--name", help="A label. [default: the program's name]"),
+    click.option("--max-parallel", metavar="N", help="The most tasks of an array that run at once."),
+    click.option("--on", metavar="NODE|LABEL=VALUE", multiple=True, help="Only these nodes."),
+)
+job_options = _together(
+    changeable_options,
+    click.option("-n", "--ranks", metavar="N", help="Start N ranks, all or none, with torchrun's variables."),
+    click.option("--nodes", metavar="N", help="Spread the ranks over exactly N nodes."),
+    click.option("--each-node", is_flag=True, help="Start one rank on every node."),
+    click.option("--share-cards", is_flag=True, help="Let the job's ranks share a card."),
+    click.option("--array", metavar="0-99[%4]", help="One task for each index, which replaces {index}."),
+    click.option("--each-line", metavar="FILE", help="One task for each line, which replaces {line}."),
+    click.option(
+        "--after", metavar="ID", multiple=True, help="Wait for its success; be cancelled if it fails."
+    ),
+    click.option("--after-any", metavar="ID", multiple=True, help="Wait for its end."),
+    click.option("--no-requeue", is_flag=True, help="Never start it again after a fault of the pool."),
+    click.option("--output", metavar="PATTERN", help="Write its output here, as in logs/{job}-{index}.log."),
+    click.option("--error", metavar="PATTERN", help="Write its standard error here, apart from the output."),
+    click.option("--checkpoint-dir", metavar="DIR", help="What HIRSEL_CHECKPOINT_DIR names."),
+    click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="[--] COMMAND..."),
+)
+node_options = _together(
+    click.option("--config", metavar="FILE", help="A TOML config. [default: ~/.config/hirsel/config.toml]"),
+    click.option("--name", help="This node's name. [default: its host name]"),
+    click.option("--cpus", metavar="N", help="The CPUs to offer."),
+    click.option("--mem", metavar="SIZE", help="The RAM to offer."),
+    click.option("--simulate", metavar="MODEL[:COUNT],...", help="Offer simulated cards, as in a100-80gb:2."),
+    click.option("--foreground", is_flag=True, help="Stay in the foreground, as under systemd."),
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """Only what was typed, so that the config's defaults can fill in the rest."""
+    return {name: value for name, value in options.items() if value not in (None, False, ())}

@@ -1,0 +1,118 @@
+"""Submitting jobs, and streaming their output."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from hirsel.cli.attachment import Attachment, has_input
+from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
+from hirsel.cli.printing import say, show_json, show_lines
+from hirsel.cli.transcript import JsonTranscript, Transcript
+from hirsel.client.location import NotRunning
+from hirsel.client.pool import Pool
+from hirsel.client.submission import submission
+
+_OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
+_rank_option = click.option("--rank", type=click.IntRange(0), help="Only this rank's output, with no prefix.")
+_tail_option = click.option(
+    "--tail", type=click.IntRange(0), metavar="N", help="Begin N lines before the end."
+)
+
+
+def _submitters_environment() -> dict[bytes, bytes]:
+    """Python adds LC_CTYPE to its own environment in the C locale, and the job must not get that."""
+    env = dict(os.environb)
+    if b"LC_CTYPE" in env:
+        with open("/proc/self/environ", "rb") as file:
+            original = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del env[b"LC_CTYPE"]
+        env |= {name: value for name, value in original.items() if name == b"LC_CTYPE"}
+    return {name: value for name, value in env.items() if name}
+
+
+def _reach(pool: Pool, body: dict[str, Any]) -> None:
+    try:
+        pool.reach(start=False)
+    except NotRunning:
+        from hirsel.model.submission import parse_submission
+
+        parse_submission(body)  # a mistyped option is no reason to start a pool
+        pool.reach(start=True)
+
+
+@click.command(context_settings=_OPTIONS_END_AT_COMMAND)
+@job_options
+@click.option("--no-stdin", is_flag=True, help="Leave standard input unread.")
+@click.option("-q", "--quiet", is_flag=True, help="Say nothing unless the job fails.")
+@_rank_option
+@pool_option
+def run(command: tuple[str, ...], no_stdin: bool, quiet: bool, rank: int | None, **options: Any) -> int:
+    """Run a job and stream its output.
+
+    It waits for room, and exits with the job's own status. Ctrl-C cancels the job, and a second Ctrl-C
+    kills it. A hang-up only detaches. A pool is started if none runs.
+    """
+    pool = the_pool()
+    body = submission(command, None, _submitters_environment(), given(options))
+    feeds = not no_stdin and body["lines"] is None and "array" not in body["options"] and has_input()
+    _reach(pool, body)
+    attachment = Attachment(Transcript(rank, narrate=not quiet), owns=True)
+    job, warnings = pool.send(body | {"attached": True, "stdin": feeds})
+    for warning in warnings:
+        say(f"warning: {warning}")
+    return attachment.follow(job, feeds, rank=rank)
+
+
+@click.command(context_settings=_OPTIONS_END_AT_COMMAND)
+@job_options
+@reporting
+def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Queue a job and print its id.
+
+    Once the id is printed, the job is on disk. A pool is started if none runs.
+    """
+    pool = the_pool()
+    body = submission(command, None, _submitters_environment(), given(options))
+    _reach(pool, body)
+    job, warnings = pool.send(body)
+    for warning in warnings:
+        say(f"warning: {warning}")
+    if as_json:
+        show_json(job.show())
+    else:
+        show_lines([job.id])
+
+
+@click.command()
+@click.argument("id")
+@_rank_option
+@_tail_option
+@pool_option
+def attach(id: str, rank: int | None, tail: int | None) -> int:
+    """Stream a job's output again, and exit with its status.
+
+    Ctrl-C only detaches; `hirsel cancel` ends the job.
+    """
+    attachment = Attachment(Transcript(rank, narrate=True), owns=False)
+    return attachment.follow(the_pool().job(id), False, rank=rank, tail=tail, latest=True)
+
+
+@click.command()
+@click.argument("id")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@_rank_option
+@_tail_option
+@click.option("--attempt", type=click.IntRange(1), help="Only this attempt. [default: all, in order]")
+@reporting
+def logs(id: str, follow: bool, as_json: bool, **choices: Any) -> int:
+    """Print a job's output.
+
+    Its standard output goes to standard output, and its standard error to standard error.
+    """
+    transcript = JsonTranscript() if as_json else Transcript(choices["rank"], headings=True)
+    for answer in the_pool().job(id).output(follow=follow, **choices):
+        transcript.add(answer)
+    return 125 if transcript.incomplete else 0

@@ -1,0 +1,97 @@
+"""Jobs in plain words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hirsel.model.text import counted
+from hirsel.model.units import format_cpus, format_duration, format_size
+
+View = dict[str, Any]
+
+
+def holding(rank: View) -> str:
+    """`10 GiB of card 0 (A100) and 1 CPU`."""
+    gpus = [
+        (f"{format_size(gpu['memory_bytes'])} of " if gpu["kind"] == "share" else "")
+        + f"card {gpu['uuid'] if gpu['index'] is None else gpu['index']} "
+        + f"({'simulated ' * gpu['simulated']}{gpu['model'] or 'GPU'})"
+        for gpu in rank["gpus"]
+    ]
+    parts = [*(gpus or ["no GPU"]), format_cpus(round(rank["cpus"] * 1000))]
+    if rank["memory_bytes"]:
+        parts.append(f"{format_size(rank['memory_bytes'])} of RAM")
+    return ", ".join(parts[:-1]) + " and " + parts[-1]
+
+
+def placement(ranks: list[View]) -> str:
+    if len(ranks) == 1:
+        return f"on {ranks[0]['node']} with {holding(ranks[0])}"
+    lines = [f"rank {rank['rank']} on {rank['node']} with {holding(rank)}" for rank in ranks[:8]]
+    more = [f"and {len(ranks) - 8} more"] if len(ranks) > 8 else []
+    return "\n".join([f"as {len(ranks)} ranks:", *lines, *more])
+
+
+def gpu_usage(usage: View | None) -> str | None:
+    if not usage or not usage["gpu_memory_bytes"]:
+        return None
+    peak, mean = usage["peak_gpu_memory_bytes"], usage["mean_utilization"]
+    held = format_size(usage["gpu_memory_bytes"])
+    memory = (
+        f"peak GPU memory {format_size(peak)} of its {held}" if peak else f"no use of its {held} was seen"
+    )
+    return memory + ("" if mean is None else f"; mean utilisation of its card {mean:.0f}%")
+
+
+def asked_for(request: View) -> str:
+    parts = [request["gpu"] or "no GPU", format_cpus(round(request["cpus"] * 1000))]
+    if request["gpu"] and request["gpu_model"]:
+        parts[0] += f" ({' or '.join(request['gpu_model'])})"
+    if request["device_policy"] == "cuda-preferred":
+        parts[0] += " if free"
+    if request["memory_bytes"]:
+        parts.append(f"{format_size(request['memory_bytes'])} of RAM")
+    text = ", ".join(parts)
+    if request["ranks"] != 1:
+        text += " on each node" if request["each_node"] else f" for each of {request['ranks']} ranks"
+    return text + (f", on {','.join(request['on'])}" if request["on"] else "")
+
+
+def rules(request: View) -> str:
+    parts = [
+        f"time {format_duration(request['time'])}" if request["time"] else "no time limit",
+        f"grace {format_duration(request['grace'])}",
+        f"retries {request['retries']}",
+        f"priority {request['priority']}",
+    ]
+    if not request["requeue"]:
+        parts.append("no requeue")
+    if request["max_parallel"]:
+        parts.append(f"{counted(request['max_parallel'], 'task')} at once")
+    parts += [
+        f"{key.replace('_', ' ')} {','.join(request[key])}" for key in ("after", "after_any") if request[key]
+    ]
+    return ", ".join(parts)
+
+
+def tally(tasks: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in tasks.items() if count)
+
+
+def ending(job: View) -> str:
+    """`job 3 failed: exited with status 1`."""
+    verb = "was cancelled" if job["state"] == "cancelled" else job["state"]
+    reason = (job["reason"] or "").removeprefix("it was cancelled")
+    return f"job {job['id']} {verb}" + (reason if reason[:1] in ("", " ") else f": {reason}")
+
+
+def last_lines(job: View) -> list[str]:
+    return [f"| {line}" for line in job.get("last_lines", "").splitlines()]
+
+
+def retry_hint(job: View) -> list[str]:
+    if not job.get("failed_tasks"):
+        return []
+    return [
+        f"`hirsel jobs {job['id']} --failed` lists them; `hirsel retry {job['id']} --failed` reruns them."
+    ]

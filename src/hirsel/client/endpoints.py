@@ -1,0 +1,111 @@
+"""The ways to reach a controller. Each makes sure of who answers before anything is sent."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from typing import TYPE_CHECKING, Any
+
+from hirsel.home.files import read_json
+from hirsel.home.layout import Home
+from hirsel.model.errors import BadRequest, HirselError, Unavailable
+
+if TYPE_CHECKING:
+    import ssl
+
+    from hirsel.trust.invitation import Invitation
+
+_CONNECT_SECONDS = 4.0
+
+
+class SocketEndpoint:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def open(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(self.path)
+            uid = int.from_bytes(
+                connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[4:8], sys.byteorder
+            )
+            if uid not in (os.geteuid(), 0):  # a job's environment is not for a stranger's socket
+                raise PermissionError
+        except OSError as error:
+            connection.close()
+            if isinstance(error, PermissionError):
+                raise HirselError(f"the pool at {self.path} belongs to another user") from None
+            raise Unavailable(f"no pool answers at {self.path}: {error.strerror or error}") from None
+        return connection
+
+
+class TlsEndpoint:
+    def __init__(self, addresses: list[str], context: ssl.SSLContext) -> None:
+        self.addresses, self._context = list(addresses), context
+
+    def open(self) -> socket.socket:
+        from hirsel.model.addresses import parse_address
+
+        problems = []
+        for address in self.addresses:
+            try:
+                with socket.create_connection(parse_address(address, "address"), _CONNECT_SECONDS) as plain:
+                    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                    connection = self._context.wrap_socket(plain)
+                self._check(connection)
+            except OSError as error:
+                foreign = "CERTIFICATE_VERIFY_FAILED" in str(error)
+                problems.append(
+                    f"{address}: {'another pool answers there' if foreign else error.strerror or error}"
+                )
+                continue
+            self.addresses = [address, *(other for other in self.addresses if other != address)]
+            return connection
+        raise Unavailable(
+            f"cannot reach the pool's controller from {os.uname().nodename} ({'; '.join(problems)})"
+        )
+
+    def _check(self, connection: ssl.SSLSocket) -> None:
+        """The context has verified the certificate."""
+
+
+class InvitedEndpoint(TlsEndpoint):
+    def __init__(self, invitation: Invitation) -> None:
+        from hirsel.trust import tls
+
+        super().__init__(invitation.addresses, tls.enrolling_context())
+        self._fingerprint = invitation.fingerprint
+
+    def _check(self, connection: ssl.SSLSocket) -> None:
+        from hirsel.trust import tls
+
+        if tls.fingerprint(connection.getpeercert(True) or b"") != self._fingerprint:
+            connection.close()
+            raise ConnectionError("its fingerprint is not the invitation's, so another pool answers there")
+
+
+def read_membership(home: Home) -> dict[str, Any]:
+    membership = read_json(home.membership)
+    if membership is None or not {"addresses", "authority"} <= membership.keys():
+        raise BadRequest(
+            f"{home.path} holds no node's identity; join with the word that `hirsel invite` prints"
+        )
+    return membership
+
+
+def member_endpoint(home: Home, membership: dict[str, Any]) -> TlsEndpoint:
+    from hirsel.trust import tls
+
+    return TlsEndpoint(
+        membership["addresses"], tls.member_context(tls.API, membership["authority"], home.node_key)
+    )
+
+
+def owner_endpoint(home: Home, addresses: list[str]) -> TlsEndpoint:
+    """For a machine that shares the controller's home."""
+    from hirsel.trust import tls
+
+    with open(home.authority_certificate) as file:
+        return TlsEndpoint(addresses, tls.member_context(tls.API, file.read(), home.owner_key))

@@ -1,0 +1,73 @@
+"""One connection to the pool's API.
+
+`http.client` takes longer to import than a short job takes to run, and the pool's answers always
+state their length, so the little of HTTP that is needed is here.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import select
+import socket
+from typing import Any, Protocol
+
+from hirsel.model.errors import BadRequest, Unavailable, error_for
+from hirsel.model.limits import MAX_REQUEST_BYTES
+
+PATIENCE = 60.0
+
+
+class Endpoint(Protocol):
+    def open(self) -> socket.socket:
+        """Raises `Unavailable`, saying why."""
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.socket = endpoint.open()
+
+    @property
+    def broken(self) -> bool:
+        """For a connection with no request under way."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLIN)
+        return bool(poll.poll(0))
+
+    def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
+        data = b"" if body is None else json.dumps(body, separators=(",", ":")).encode()
+        if len(data) > MAX_REQUEST_BYTES:
+            raise BadRequest(
+                f"the request has {len(data):,} bytes; the limit is {MAX_REQUEST_BYTES >> 20} MiB"
+            )
+        head = f"{method} {path} HTTP/1.1\r\nHost: hirsel\r\nContent-Length: {len(data)}\r\n\r\n"
+        try:
+            self.socket.settimeout(timeout)
+            self.socket.sendall(
+                head.encode() + data, socket.MSG_NOSIGNAL * (type(self.socket) is socket.socket)
+            )
+            succeeded, answer = self._receive()
+        except TimeoutError:
+            raise Unavailable(f"the controller gave no answer within {timeout:g} s") from None
+        except (OSError, ValueError) as error:
+            raise Unavailable(f"the connection to the controller broke: {error}") from None
+        if not succeeded:
+            raise error_for(answer["error"]["code"], answer["error"]["message"])
+        return answer
+
+    def _receive(self) -> tuple[bool, Any]:
+        data = bytearray()
+        while (end := data.find(b"\r\n\r\n")) < 0:
+            data += self._more()
+        length = re.search(rb"(?i)\r\ncontent-length: *([0-9]+)", bytes(data[:end]))
+        while len(data) < end + 4 + (int(length[1]) if length else 0):
+            data += self._more()
+        return data[9:10] == b"2", json.loads(data[end + 4 :])
+
+    def _more(self) -> bytes:
+        if not (data := self.socket.recv(2**18)):
+            raise ConnectionError("it was closed")
+        return data
+
+    def close(self) -> None:
+        self.socket.close()

@@ -1,0 +1,97 @@
+"""A handle on one job, or on one task of an array."""
+
+from __future__ import annotations
+
+import binascii
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from hirsel.client.submission import plain_options
+from hirsel.model.errors import Unavailable
+from hirsel.model.refs import parse_ref
+
+if TYPE_CHECKING:
+    from hirsel.client.pool import Pool
+
+
+def path_of(id: str) -> str:
+    return f"/v1/jobs/{parse_ref(id)}"
+
+
+class JobInfo(dict[str, Any]):
+    """A job at one moment. Every field of `hirsel show --json` is both a key and an attribute."""
+
+    id: str
+    state: str
+    exit_code: int | None
+    reason: str | None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"a job has no field {name!r}") from None
+
+
+class Job:
+    def __init__(self, pool: Pool, id: str) -> None:
+        self.pool, self.id = pool, str(parse_ref(id))
+
+    def __repr__(self) -> str:
+        return f"<hirsel.Job {self.id}>"
+
+    def show(self) -> JobInfo:
+        return JobInfo(self.pool.request("GET", path_of(self.id)))
+
+    def tasks(self, state: str | None = None) -> list[JobInfo]:
+        """An array's tasks."""
+        return list(self.pool.pages(path_of(self.id) + "/tasks", {"state": state}))
+
+    def wait(self, timeout: float | None = None) -> JobInfo:
+        """Wait for its end, across restarts of the controller. Raises `TimeoutError`."""
+        return self.pool.wait([self], timeout)[0]
+
+    def cancel(self, grace: str | float | None = None) -> JobInfo:
+        """Begin to stop it. It has ended once `wait` returns."""
+        return self._do("cancel", grace=grace)
+
+    def retry(self, *, failed: bool = False, cancelled: bool = False) -> JobInfo:
+        """Run it again, or only its failed or cancelled tasks. `.retried` counts them."""
+        return self._do("retry", failed=failed, cancelled=cancelled)
+
+    def update(self, **options: Any) -> JobInfo:
+        return self._do("update", **options)
+
+    def hold(self) -> JobInfo:
+        return self._do("hold")
+
+    def resume(self) -> JobInfo:
+        return self._do("resume")
+
+    def logs(self, stream: str = "stdout", *, rank: int | None = None, tail: int | None = None) -> str:
+        """What it has written so far to `stdout` or `stderr`, rank after rank."""
+        parts: dict[tuple[str, int, int], bytearray] = {}
+        for answer in self.output(rank=rank, tail=tail):
+            if answer["problems"]:
+                raise Unavailable("; ".join(answer["problems"]))
+            for chunk in answer["chunks"]:
+                if chunk["stream"] == stream:
+                    key = answer["id"], answer["attempt"]["attempt"], chunk["rank"]
+                    parts.setdefault(key, bytearray()).extend(chunk["data"])
+        return b"".join(parts.values()).decode(errors="replace")
+
+    def output(self, *, follow: bool = False, **choices: Any) -> Iterator[dict[str, Any]]:
+        """Its output in chunks of bytes, each batch with the job's state; see `/output` in the HTTP API."""
+        path, body = path_of(self.id) + "/output", choices | {"follow": follow, "wait": 15}
+        call = self.pool.persist if follow else self.pool.request
+        while True:
+            answer = call("POST", path, body)
+            for chunk in answer["chunks"]:
+                chunk["data"] = binascii.a2b_base64(chunk["data"])
+            yield answer
+            if answer["done"]:
+                return
+            body["cursor"] = answer["cursor"]
+
+    def _do(self, verb: str, **fields: Any) -> JobInfo:
+        return JobInfo(self.pool.request("POST", f"{path_of(self.id)}/{verb}", plain_options(fields)))

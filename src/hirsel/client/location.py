@@ -1,0 +1,68 @@
+"""Finds the pool, and knows whether one may be started where none runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from socket import socket as Socket
+
+from hirsel.client.endpoints import SocketEndpoint, member_endpoint, owner_endpoint, read_membership
+from hirsel.home.files import lock_holder, read_json
+from hirsel.home.layout import API_SOCKET, Home, default_home
+from hirsel.model.errors import BadRequest, Unavailable
+from hirsel.model.text import quoted
+
+SHARED_SOCKET = "/run/hirsel/api.sock"
+_LONGEST_START = 180.0
+
+
+class NotRunning(Unavailable):
+    """No controller runs in a home where this machine may start one."""
+
+
+class Location:
+    def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
+        named = os.fspath(pool or os.environ.get("HIRSEL_POOL", "")).removeprefix("unix://")
+        self.named = bool(named)
+        self.home: Home | None = None
+        self.socket = named or SHARED_SOCKET
+        if "://" in named or (":" in named and "/" not in named):
+            raise BadRequest(
+                f"--pool {quoted(named)} must be a pool's home or socket; for an address, `hirsel join`"
+            )
+        if named and os.path.isdir(os.path.expanduser(named)):
+            self.home = Home(named)
+        elif not named and (os.environ.get("HIRSEL_HOME") or not os.path.lexists(SHARED_SOCKET)):
+            self.home = default_home(os.environ)
+
+    def open(self) -> Socket:
+        if (home := self.home) is None:
+            return SocketEndpoint(self.socket).open()
+        with contextlib.suppress(Unavailable):
+            return SocketEndpoint(home.socket(API_SOCKET)).open()
+        if os.path.exists(home.membership):
+            return member_endpoint(home, read_membership(home)).open()
+        record = read_json(home.controller_record) or {}
+        if record.get("host", home.hostname) != home.hostname and record.get("state") != "down":
+            if record.get("addresses"):
+                return owner_endpoint(home, record["addresses"]).open()
+            raise Unavailable(
+                f"the pool in {home.path} is on {record['host']}, and listens on no port\n"
+                "Use it there, or start it with --listen. If that machine is gone, `hirsel up --take-over`."
+            )
+        deadline = time.monotonic() + _LONGEST_START
+        while pid := lock_holder(home.daemon_lock):  # it is starting, or stopping
+            with contextlib.suppress(Unavailable):
+                return SocketEndpoint(home.socket(API_SOCKET)).open()
+            if time.monotonic() > deadline:
+                raise Unavailable(f"the pool's process {pid} does not answer; see {home.daemon_log}")
+            time.sleep(0.02)
+        raise NotRunning(f"no pool is running in {home.path}; `hirsel up` starts one")
+
+    def fate(self) -> str | None:
+        """Why no controller runs: it was brought `down`, it `crashed`, or someone else is to restart it."""
+        if self.home is None or not (record := read_json(self.home.controller_record)):
+            return "down" if self.home else None
+        supervised = (read_json(self.home.daemon_options) or {}).get("foreground")
+        return {"down": "down", "running": None if supervised else "crashed"}.get(record.get("state", ""))

@@ -1,0 +1,84 @@
+"""Turns a caller's arguments into the JSON of a submission."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hirsel.config.defaults import with_defaults
+from hirsel.model.errors import BadRequest
+
+Word = str | bytes | os.PathLike[str] | int | float
+
+
+def submission(
+    command: Iterable[Word], cwd: Word | None, env: Mapping[Any, Any] | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    if isinstance(command, str | bytes) or not isinstance(command, Iterable):
+        raise BadRequest('the command must be a list of words, as in ["python", "train.py"]')
+    given = plain_options(options)
+    lines = given.pop("each_line", None)
+    if isinstance(lines, str):
+        from hirsel.config.files import read_lines
+
+        lines = read_lines(lines)
+    try:
+        folder = os.path.abspath(os.fsdecode(_bytes(cwd))) if cwd else os.getcwd()
+    except FileNotFoundError:
+        raise BadRequest("the current folder no longer exists") from None
+    return {
+        "command": [_text(word) for word in command],
+        "cwd": _text(folder),
+        "env": {_text(name): _text(value) for name, value in (os.environb if env is None else env).items()},
+        "umask": _umask(),
+        "options": with_defaults(given),
+        "lines": None if lines is None else [_text(line) for line in lines],
+        "token": os.urandom(12).hex(),
+    }
+
+
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(array := given.get("array"), Iterable) and not isinstance(array, str):
+        if isinstance(array, range) and array and array.step > 0:
+            given["array"] = f"{array[0]}-{array[-1]}:{array.step}"
+        else:
+            given["array"] = ",".join(map(str, array))
+    return {name: _plain(value) for name, value in given.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes | os.PathLike):
+        return _text(value)
+    if hasattr(value, "total_seconds"):
+        return value.total_seconds()
+    if hasattr(value, "id"):  # a job
+        return value.id
+    return [_plain(item) for item in value] if isinstance(value, Iterable) else str(value)
+
+
+def _bytes(word: Word) -> bytes:
+    if word is None:
+        raise BadRequest("None cannot be an argument or a variable's value")
+    try:
+        return os.fsencode(word if isinstance(word, str | bytes | os.PathLike) else str(word))
+    except UnicodeEncodeError:
+        raise BadRequest(f"{ascii(word)[:80]} cannot be written in this locale's encoding") from None
+
+
+def _text(word: Word) -> str:
+    return _bytes(word).decode("utf-8", "surrogateescape")
+
+
+def _umask() -> int:
+    """`os.umask` can read it only by changing it, under other threads' feet."""
+    with open("/proc/self/status", "rb") as file:
+        found = re.search(rb"\nUmask:\s*([0-7]+)", file.read())
+    if found:
+        return int(found[1], 8)
+    os.umask(mask := os.umask(0o077))
+    return mask

@@ -1,0 +1,1 @@
+"""The controller: it stores what the scheduling core decides, orders the agents, and answers clients."""

@@ -1,0 +1,166 @@
+"""JSON over HTTP, on Dask's own Tornado. Callers have been identified before a request is read."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import os
+import re
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tornado import httputil, web
+from tornado.httpserver import HTTPServer
+from tornado.iostream import IOStream
+
+from hirsel.home.files import remove_file
+from hirsel.model.errors import BadRequest, HirselError, NotFound
+from hirsel.model.limits import MAX_REQUEST_BYTES
+from hirsel.model.text import quoted
+from hirsel.model.units import format_size, parse_duration, parse_integer
+
+logger = logging.getLogger(__name__)
+_LONGEST_WAIT = 60.0
+
+
+@dataclass(slots=True)
+class Call:
+    target: str
+    """The part of the path that names a job or a node."""
+    fields: dict[str, Any]
+    """The query and the JSON body together."""
+    stream: IOStream
+
+    def flag(self, name: str) -> bool:
+        value = self.fields.get(name) or False
+        if value not in (True, False, "true", "false"):
+            raise BadRequest(f"{name} must be true or false, not {quoted(value)}")
+        return value in (True, "true")
+
+    def integer(self, name: str, default: int, lowest: int = 0, highest: int = 10**18 - 1) -> int:
+        value = self.fields.get(name)
+        return default if value is None else parse_integer(value, name, lowest, highest)
+
+    def duration(self, name: str) -> float | None:
+        value = self.fields.get(name)
+        return None if value is None else parse_duration(value, "--" + name.replace("_", "-"))
+
+    def deadline(self) -> float:
+        """When a call that waits must answer, on the loop's clock."""
+        return asyncio.get_running_loop().time() + min(self.duration("wait") or 0.0, _LONGEST_WAIT)
+
+
+Route = tuple[str, str, Callable[[Call], Awaitable[Any]]]
+"""The method, a pattern for the path, and what answers."""
+
+
+@web.stream_request_body
+class _Handler(web.RequestHandler):
+    def initialize(self, routes: Sequence[Route], limit: int) -> None:
+        self._routes, self._limit = routes, limit
+        self._body = bytearray()
+        self._work: asyncio.Task[Any] | None = None
+
+    def prepare(self) -> None:
+        length = self.request.headers.get("Content-Length", "0")
+        if length.isdecimal() and (len(length) > 18 or int(length) > self._limit):
+            self._refuse(
+                BadRequest(f"the request is larger than the limit of {format_size(self._limit)}"), 413
+            )
+
+    def data_received(self, chunk: bytes) -> None:
+        self._body += chunk
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        if self._work is not None:
+            self._work.cancel()
+
+    async def get(self) -> None:
+        self._work = asyncio.create_task(self._answer())
+        await asyncio.wait([self._work])
+
+    post = get
+
+    async def _answer(self) -> None:
+        try:
+            for method, pattern, answer in self._routes:
+                if method == self.request.method and (match := re.fullmatch(pattern, self.request.path)):
+                    stream = self.request.connection.stream  # type: ignore[union-attr]
+                    self._reply(
+                        await answer(Call(match[1] if match.groups() else "", self._fields(), stream))
+                    )
+                    return
+            raise NotFound(f"there is no route {self.request.method} {quoted(self.request.path)}")
+        except HirselError as error:
+            self._refuse(error, error.http_status)
+        except Exception as error:
+            logger.exception("%s %r failed", self.request.method, self.request.path)
+            self._refuse(HirselError(f"the controller failed ({error!r}); its log has the details"), 500)
+
+    def _fields(self) -> dict[str, Any]:
+        try:
+            body = json.loads(self._body or b"{}")
+        except (ValueError, RecursionError) as error:
+            raise BadRequest(f"the request is not valid JSON: {error}") from None
+        if not isinstance(body, dict):
+            raise BadRequest("the request must be a JSON object")
+        query = self.request.query_arguments
+        return {name: values[-1].decode(errors="replace") for name, values in query.items()} | body
+
+    def _refuse(self, error: HirselError, status: int) -> None:
+        self.set_status(status)
+        self._reply({"error": {"code": error.code, "message": str(error)}})
+
+    def _reply(self, value: Any) -> None:
+        self.set_header("Content-Type", "application/json")
+        self.finish(json.dumps(value, separators=(",", ":")))
+
+    def compute_etag(self) -> None:
+        return None
+
+
+def http_server(routes: Sequence[Route], limit: int = MAX_REQUEST_BYTES, **timeouts: Any) -> HTTPServer:
+    """A server that listens nowhere; it is handed streams."""
+    application = web.Application(
+        [(".*", _Handler, {"routes": routes, "limit": limit})], log_function=_no_log
+    )
+    return HTTPServer(application, max_body_size=limit, **timeouts)
+
+
+def _no_log(handler: web.RequestHandler | httputil.HTTPServerRequest) -> None:
+    pass
+
+
+class OwnerSocket:
+    """A Unix socket that serves this process's user alone, whatever becomes of the file's mode."""
+
+    def __init__(self, path: str, server: HTTPServer) -> None:
+        self.path, self._server = path, server
+        remove_file(path)
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(path)
+        os.chmod(path, 0o600)
+        self._socket.listen(1024)
+        self._socket.setblocking(False)
+        asyncio.get_running_loop().add_reader(self._socket, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            connection, address = self._socket.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid == os.geteuid():
+            self._server.handle_stream(IOStream(connection), address)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._socket)
+        self._socket.close()
+        remove_file(self.path)

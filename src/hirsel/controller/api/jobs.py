@@ -1,0 +1,155 @@
+"""Submitting, listing and controlling jobs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import cast, get_args
+
+from msgspec.structs import replace
+
+from hirsel.controller.api.http import Call, Route
+from hirsel.controller.controller import Controller
+from hirsel.controller.views import View, view_of
+from hirsel.home.disks import shortage
+from hirsel.model import indices
+from hirsel.model.errors import BadRequest, Conflict, StoreFailed, Unavailable, did_you_mean
+from hirsel.model.launchers import launcher_warnings
+from hirsel.model.options import update_spec
+from hirsel.model.records import Job, State, Task
+from hirsel.model.refs import parse_ref
+from hirsel.model.spec import JobSpec
+from hirsel.model.submission import parse_submission
+from hirsel.model.text import quoted
+from hirsel.scheduling import events
+
+JOB = "/v1/jobs/([^/]+)"
+_PAGE = 1000
+_FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
+
+
+class JobRoutes:
+    def __init__(self, controller: Controller, user: str) -> None:
+        self._controller, self._user = controller, user
+
+    def routes(self) -> list[Route]:
+        return [
+            ("POST", "/v1/jobs", self.submit),
+            ("GET", "/v1/jobs", self.jobs),
+            ("GET", JOB, self.show),
+            ("GET", JOB + "/tasks", self.tasks),
+            ("POST", JOB + "/cancel", self.cancel),
+            ("POST", JOB + "/retry", self.retry),
+            ("POST", JOB + "/update", self.update),
+            ("POST", JOB + "/hold", lambda call: self._hold(call, True)),
+            ("POST", JOB + "/resume", lambda call: self._hold(call, False)),
+        ]
+
+    async def submit(self, call: Call) -> View:
+        controller, submission = self._controller, parse_submission(call.fields)
+        job_id = controller.store.job_with_token(submission.token) if submission.token else None
+        if job_id is None:
+            self._check_open()
+            job_id = int(controller.store.number("last_job")) + 1
+            event = events.Submitted(
+                job_id, self._user, submission.spec, self._outcomes(submission.spec, True)
+            )
+            controller.carry_out(event, (job_id, submission))
+        needs = submission.spec.needs
+        return {"id": str(job_id), "warnings": launcher_warnings(submission.command.argv, needs)}
+
+    def _check_open(self) -> None:
+        if problem := shortage(self._controller.home.path):
+            raise StoreFailed(f"no new job can be taken, as {problem}; free some room, or use `hirsel prune`")
+        if self._controller.pool.state.closing:
+            raise Unavailable("the pool is going down")
+
+    def _outcomes(self, spec: JobSpec, must_exist: bool) -> dict[int, State]:
+        find = self._controller.job if must_exist else self._controller.store.job
+        others = (find(other) for other in spec.after + spec.after_any)
+        return {job.id: job.outcome for job in others if job and job.outcome}
+
+    async def jobs(self, call: Call) -> View:
+        controller, state, after = self._controller, _state(call), call.integer("after", 0)
+        if state in _FINISHED or (call.flag("all") and not state):
+            page = controller.store.jobs(after, _PAGE, state)
+        else:
+            ids = sorted(job for job in controller.pool.state.jobs if job > after)
+            page = [controller.job(job) for job in ids[:_PAGE]]
+        views = [view_of(controller, job) for job in page]
+        return {
+            "jobs": [view for view in views if state in (None, view["state"])],
+            "next": page[-1].id if len(page) == _PAGE else None,
+        }
+
+    async def show(self, call: Call) -> View:
+        return view_of(self._controller, *self._controller.resolve(parse_ref(call.target)))
+
+    async def tasks(self, call: Call) -> View:
+        controller, state, after = self._controller, _state(call), call.integer("after", -1)
+        job, one = controller.resolve(parse_ref(call.target))
+        if one is not None:
+            page = [one] if state in (None, one.state) else []
+        else:
+            page = controller.store.tasks(job.id, state, after, _PAGE)
+            for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
+                if state in (None, theirs):
+                    unrecorded = itertools.islice(indices.each(runs, after), _PAGE)
+                    page += [controller.task(job, index) for index in unrecorded]
+            page = sorted(page, key=lambda task: task.index)[:_PAGE]
+        return {
+            "jobs": [view_of(controller, job, task) for task in page],
+            "next": page[-1].index if len(page) == _PAGE else None,
+        }
+
+    async def cancel(self, call: Call) -> View:
+        ref = parse_ref(call.target)
+        self._controller.resolve(ref)
+        reason = f"it was cancelled by {self._user}"
+        self._controller.carry_out(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
+        return await self.show(call)
+
+    async def retry(self, call: Call) -> View:
+        controller = self._controller
+        job, one = controller.resolve(parse_ref(call.target))
+        wanted = [state for state in _FINISHED[1:] if call.flag(state)] or list(_FINISHED)
+        tasks: Iterable[Task] = (
+            [one] if one else (t for s in wanted for t in controller.store.tasks(job.id, s))
+        )
+        tasks = [task for task in tasks if task.state in wanted]
+        skipped: list[int] | None = None if one is None and "cancelled" in wanted else []
+        if tasks and indices.contains(job.skipped, tasks[0].index):
+            tasks, skipped = [], [tasks[0].index]
+        count = len(tasks) + (indices.count(job.skipped) if skipped is None else len(skipped))
+        if len(wanted) == len(_FINISHED) and (job.unfinished if one is None else not count):
+            hint = "; to run its failed tasks again now, add --failed" if one is None else ""
+            raise Conflict(f"job {call.target} has not ended{hint}")
+        if count:
+            self._check_open()
+            if job.outcome:  # whoever followed it and fed it has gone
+                job.spec = replace(job.spec, attached=False, stdin=False)
+            controller.carry_out(events.Retried(job, tasks, skipped, self._outcomes(job.spec, False)))
+        return await self.show(call) | {"retried": count}
+
+    async def update(self, call: Call) -> View:
+        job = self._whole_job(call, "updated")
+        self._controller.carry_out(events.Updated(job, update_spec(job.spec, call.fields)))
+        return await self.show(call)
+
+    async def _hold(self, call: Call, held: bool) -> View:
+        job = self._whole_job(call, "held or resumed")
+        self._controller.carry_out(events.Held(job.id, held))
+        return await self.show(call)
+
+    def _whole_job(self, call: Call, verb: str) -> Job:
+        ref = parse_ref(call.target)
+        if ref.task is not None:
+            raise BadRequest(f"one task cannot be {verb}, only all of job {ref.job}")
+        return self._controller.job(ref.job)
+
+
+def _state(call: Call) -> State | None:
+    state = call.fields.get("state")
+    if state is not None and state not in get_args(State):
+        raise BadRequest(f"{quoted(state)} is not a state{did_you_mean(str(state), get_args(State))}")
+    return cast(State | None, state)

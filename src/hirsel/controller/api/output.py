@@ -1,0 +1,203 @@
+"""A job's output, fetched in chunks from the nodes that hold it. The controller keeps none of it.
+
+The client's cursor says where it is, so a reader carries on where it was after any restart. A cursor
+goes through a task's attempts in order, and through an array's tasks in order.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import zlib
+
+import msgspec
+from msgspec import Struct
+
+from hirsel.controller.api.http import Call, Route
+from hirsel.controller.api.jobs import JOB
+from hirsel.controller.controller import Controller
+from hirsel.controller.views import View, attempt_view, view_of
+from hirsel.model import indices
+from hirsel.model.errors import BadRequest, NotFound, Unavailable
+from hirsel.model.messages import LogChunk, LogRead, ReadLogs
+from hirsel.model.records import Attempt, Job, Task
+from hirsel.model.refs import Ref, parse_ref
+from hirsel.model.text import counted
+
+_BUDGET = 2**20
+_SLOWEST_POLL = 0.2
+_MOST_STEPS = 200
+
+
+class Cursor(Struct):
+    index: int
+    attempt: int
+    offsets: dict[str, int] = {}
+    """By `RANK.STREAM`."""
+    seen: int = 0
+    """A checksum of what the reader was last told of the job."""
+
+
+class OutputRoutes:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+
+    def routes(self) -> list[Route]:
+        return [("POST", JOB + "/output", self.output)]
+
+    async def output(self, call: Call) -> View:
+        reader = _Reader(self._controller, call)
+        deadline, pause = call.deadline(), 0.01
+        while True:
+            answer = await reader.read()
+            left = deadline - asyncio.get_running_loop().time()
+            news = repr([answer["job"].get(key) for key in ("state", "reason", "attempt", "warnings")])
+            seen, reader.cursor.seen = reader.cursor.seen, zlib.crc32(f"{news}{answer['problems']}".encode())
+            if (
+                answer["chunks"]
+                or answer["more"]
+                or answer["done"]
+                or seen != reader.cursor.seen
+                or left <= 0
+            ):
+                return answer | {"cursor": msgspec.to_builtins(reader.cursor)}
+            if reader.is_current():
+                pause = min(pause * 1.5, _SLOWEST_POLL) if answer["attempt"] else 1.0
+                await self._controller.change(reader.ref.job, min(pause, left))
+
+
+class _Reader:
+    def __init__(self, controller: Controller, call: Call) -> None:
+        self._controller = controller
+        self.ref = parse_ref(call.target)
+        self._follow = call.flag("follow")
+        self._rank = call.integer("rank", -1)
+        self._only = call.integer("attempt", 0, lowest=1)
+        self._tail = None if (tail := call.integer("tail", -1)) < 0 else tail
+        self._latest = call.flag("latest") or self._tail is not None
+        job, task = controller.resolve(self.ref)
+        self._walks = task is None
+        if self._rank >= job.spec.needs.ranks and not job.spec.needs.each_node:
+            raise NotFound(f"job {job.id} has {counted(job.spec.needs.ranks, 'rank')}, counted from 0")
+        if task and self._only > len(task.attempts):
+            raise NotFound(f"job {self.ref} has had {counted(len(task.attempts), 'attempt')}")
+        try:
+            given = msgspec.convert(call.fields.get("cursor"), Cursor | None)
+        except msgspec.ValidationError as error:
+            raise BadRequest(f"the cursor is not one that the pool gave: {error}") from None
+        if given and (given.attempt < 1 or not all(0 <= at < 2**62 for at in given.offsets.values())):
+            raise BadRequest("the cursor is not one that the pool gave")
+        self.cursor: Cursor = given or self._beginning(
+            job, task.index if task else (job.spec.array or [])[0][0]
+        )
+        self._read_from: Task | None = None
+
+    def _beginning(self, job: Job, index: int) -> Cursor:
+        attempts = len(self._controller.task(job, index).attempts) if self._latest else 1
+        return Cursor(index, self._only or max(attempts, 1))
+
+    def is_current(self) -> bool:
+        """The task has not changed while its nodes were being asked."""
+        return self._controller.task(self._controller.job(self.ref.job), self.cursor.index) == self._read_from
+
+    async def read(self) -> View:
+        """The next chunks, passing over whatever printed nothing and has nothing to tell."""
+        for _ in range(_MOST_STEPS):
+            answer = await self._step()
+            silent = not answer["chunks"] and not answer["problems"] and answer["job"]["state"] != "failed"
+            if not (self._walks and answer["more"] and silent):
+                break
+        if answer["done"]:
+            answer["job"] = view_of(self._controller, *self._controller.resolve(self.ref))
+        return answer
+
+    async def _step(self) -> View:
+        controller, cursor = self._controller, self.cursor
+        controller.catch_up()
+        job = controller.job(self.ref.job)
+        # A copy, because only what had ended before the logs were read is known to be read in full.
+        task = self._read_from = msgspec.msgpack.decode(
+            msgspec.msgpack.encode(controller.task(job, cursor.index)), type=Task
+        )
+        attempt = task.attempts[cursor.attempt - 1] if cursor.attempt <= len(task.attempts) else None
+        answer: View = {
+            "id": str(Ref(job.id, None if job.spec.array is None else task.index)),
+            "job": view_of(controller, job, task),
+            "attempt": attempt and attempt_view(controller, attempt) | _ending(attempt),
+            "chunks": [],
+            "problems": [],
+            "more": False,
+            "done": False,
+        }
+        if attempt:
+            await self._fetch(job, task, attempt, answer)
+        waits = task.state in ("queued", "running") and not (self._only and attempt and attempt.ended_at)
+        if answer["more"]:
+            return answer
+        another = cursor.attempt < len(task.attempts) or (waits and self._follow)
+        if attempt and attempt.ended_at is not None and another and not self._only:
+            self.cursor = Cursor(cursor.index, cursor.attempt + 1)
+            return answer | {"more": True, "attempt_over": True}
+        if waits and self._follow:
+            return answer
+        if self._walks and (index := self._next_index(job)) is not None:
+            self.cursor = self._beginning(job, index)
+            return answer | {"more": True, "attempt_over": True}
+        return answer | {"done": True, "attempt_over": True}
+
+    def _next_index(self, job: Job) -> int | None:
+        after = self.cursor.index
+        found = [task.index for task in self._controller.store.tasks(job.id, None, after, 1)]
+        if self._follow and (fresh := next(indices.each(job.fresh, after), None)) is not None:
+            found.append(fresh)
+        return min(found, default=None)
+
+    async def _fetch(self, job: Job, task: Task, attempt: Attempt, answer: View) -> None:
+        by_node = self._reads(attempt)
+        budget = _BUDGET // max(1, len(by_node))
+        index = None if job.spec.array is None else task.index
+
+        async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
+            try:
+                reply = await self._controller.sessions.ask(
+                    node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget)
+                )
+            except Unavailable:
+                name = self._controller.pool.state.nodes[node].name
+                return [
+                    LogChunk(-1, problem=f"the logs on node {name} cannot be read while it is lost")
+                ] * len(reads)
+            return list(reply.chunks)
+
+        replies = await asyncio.gather(*(ask(node, reads) for node, reads in by_node.items()))
+        for reads, chunks in zip(by_node.values(), replies, strict=True):
+            for read, chunk in zip(reads, chunks, strict=True):
+                if chunk.problem:
+                    answer["problems"] += [chunk.problem] * (chunk.problem not in answer["problems"])
+                    continue
+                self.cursor.offsets[f"{read.rank}.{read.stream}"] = chunk.offset + len(chunk.data)
+                answer["more"] |= len(chunk.data) >= budget // len(reads)
+                if chunk.data:
+                    stream = "stderr" if read.stream else "stdout"
+                    data = base64.b64encode(chunk.data).decode()
+                    answer["chunks"].append({"rank": read.rank, "stream": stream, "data": data})
+
+    def _reads(self, attempt: Attempt) -> dict[str, list[LogRead]]:
+        by_node: dict[str, list[LogRead]] = {}
+        for number, rank in enumerate(attempt.ranks):
+            if rank.pid is None or self._rank not in (-1, number):
+                continue
+            merged = rank.logs[0] and not rank.logs[1]
+            for stream, log in enumerate(rank.logs[:1] if merged else rank.logs):
+                known = self.cursor.offsets.get(f"{number}.{stream}")
+                offset = (log.start if log else 0) if known is None else known
+                end = rank.exit.log_sizes[stream] if rank.exit and rank.exit.log_sizes else None
+                if end is None or offset < end:
+                    tail = self._tail if known is None else None
+                    read = LogRead(number, stream, offset, end, log.path if log else None, tail)
+                    by_node.setdefault(rank.place.node, []).append(read)
+        return by_node
+
+
+def _ending(attempt: Attempt) -> View:
+    return {"attempt": attempt.number, "ended_at": attempt.ended_at, "reason": attempt.reason}

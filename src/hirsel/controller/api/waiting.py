@@ -1,0 +1,88 @@
+"""Calls that answer when jobs have ended, or with their progress when the caller's time is up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+
+from hirsel.controller.api.http import Call, Route
+from hirsel.controller.controller import Controller
+from hirsel.controller.views import View, task_counts, view_of
+from hirsel.model.errors import BadRequest, StoreFailed
+from hirsel.model.refs import Ref, parse_ref
+
+_MOST_LISTED = 20
+
+
+class WaitRoutes:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+
+    def routes(self) -> list[Route]:
+        return [("POST", "/v1/wait", self.wait)]
+
+    async def wait(self, call: Call) -> View:
+        if call.flag("all"):
+            return await self._wait_for_all(call)
+        if not isinstance(names := call.fields.get("jobs"), list):
+            raise BadRequest("name the jobs to wait for, or all of them")
+        controller, deadline = self._controller, call.deadline()
+        refs = list(dict.fromkeys(map(parse_ref, names)))
+        for ref in [ref for ref in refs if not self._ended(ref)]:
+            while not self._ended(ref) and (left := deadline - asyncio.get_running_loop().time()) > 0:
+                await controller.change(ref.job, left)
+        counts: Counter[str] = Counter()
+        unsuccessful, unfinished = [], []
+        for ref in refs:
+            job, task = controller.resolve(ref)
+            counts.update([task.state] if task else task_counts(controller, job))
+            state = task.state if task else job.outcome
+            if state in ("failed", "cancelled"):
+                unsuccessful.append(ref)
+            elif state != "succeeded":
+                unfinished.append(ref)
+        return self._progress(counts, unsuccessful, unfinished)
+
+    def _ended(self, ref: Ref) -> bool:
+        job, task = self._controller.resolve(ref)
+        return job.outcome is not None if task is None else task.state not in ("queued", "running")
+
+    async def _wait_for_all(self, call: Call) -> View:
+        """Jobs that ended since the last such wait count too, so that a quick failure is not missed."""
+        controller, deadline = self._controller, call.deadline()
+        match call.fields.get("since"):
+            case [int() | float() as since, int() | float() as began]:
+                pass
+            case _:
+                since, began = controller.store.number("waited_at"), time.time()
+        while controller.pool.state.jobs and (left := deadline - asyncio.get_running_loop().time()) > 0:
+            await controller.change(None, left)
+        counts: Counter[str] = Counter()
+        unsuccessful = []
+        for job, succeeded, failed, cancelled in controller.store.ended_since(since, began):
+            counts.update({"succeeded": succeeded, "failed": failed, "cancelled": cancelled})
+            if failed or cancelled:
+                unsuccessful.append(Ref(job))
+        for entry in controller.pool.state.jobs.values():
+            counts.update(task_counts(controller, entry.job))
+        unfinished = [Ref(job) for job in controller.pool.state.jobs]
+        if not unfinished:
+            with contextlib.suppress(StoreFailed):
+                controller.store.set_number("waited_at", time.time())
+        return self._progress(counts, unsuccessful, unfinished) | {"since": [since, began]}
+
+    def _progress(self, counts: Counter[str], unsuccessful: list[Ref], unfinished: list[Ref]) -> View:
+        controller = self._controller
+        idle = unfinished and not counts["running"]
+        return {
+            "done": not unfinished,
+            "tasks": dict(+counts),
+            "reason": view_of(controller, *controller.resolve(unfinished[0]))["reason"] if idle else None,
+            "unsuccessful": len(unsuccessful),
+            "unsuccessful_jobs": [
+                view_of(controller, *controller.resolve(ref))
+                for ref in ([] if unfinished else sorted(unsuccessful, key=lambda r: r.job)[:_MOST_LISTED])
+            ],
+        }

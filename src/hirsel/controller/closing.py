@@ -1,0 +1,38 @@
+"""Brings the pool to where its controller may stop."""
+
+from __future__ import annotations
+
+import asyncio
+
+from hirsel.controller.controller import Controller
+from hirsel.model.errors import Conflict
+from hirsel.model.text import counted
+from hirsel.scheduling import events
+
+_LAST_WORDS = 0.3
+"""Time for whoever follows an ended job to read how it ended."""
+
+
+async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
+    """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
+    running = sorted({task.job for task in controller.pool.state.tickets.values()})
+    if running and not force:
+        listed = ", ".join(map(str, running[:10])) + (", ..." if len(running) > 10 else "")
+        raise Conflict(
+            f"the pool still runs {counted(len(running), 'job')} ({listed})\n"
+            "--force cancels them, and --keep-jobs stops the pool and leaves them running."
+        )
+    controller.carry_out(events.Closing())
+    for job in running:
+        controller.carry_out(events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace))
+    while _ranks_within_reach(controller):
+        await controller.change(None, 1.0)
+    if running:
+        await asyncio.sleep(_LAST_WORDS)
+    return running
+
+
+def _ranks_within_reach(controller: Controller) -> bool:
+    state = controller.pool.state
+    ranks = (rank for task in state.tickets.values() for rank in task.attempt.ranks)
+    return any(rank.exit is None and state.nodes[rank.place.node].keeper for rank in ranks)

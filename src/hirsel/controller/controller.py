@@ -1,0 +1,160 @@
+"""Store first, act second: no order leaves, and no client is answered, before its cause is on disk."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from msgspec.structs import replace
+
+from hirsel.config.settings import PoolSettings
+from hirsel.controller.sessions import Sessions
+from hirsel.controller.store import Store
+from hirsel.home.layout import Home
+from hirsel.model import indices
+from hirsel.model.errors import HirselError, NotFound, StoreFailed
+from hirsel.model.messages import Order, Start
+from hirsel.model.records import Job, Task
+from hirsel.model.refs import Ref
+from hirsel.model.submission import Submission
+from hirsel.scheduling.events import Event
+from hirsel.scheduling.pool import Pool
+
+logger = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, home: Home, settings: PoolSettings, store: Store, own_node: str) -> None:
+        self.home, self.settings, self.store, self.own_node = home, settings, store, own_node
+        self.sessions = Sessions()
+        self.address: str | None = None
+        """Where it listens for other machines, if it does."""
+        self.store_problem: str | None = None
+        self.pool = self._load()
+        self._orders: list[tuple[str, Order]] = []
+        self._commit_due = False
+        self._watchers: dict[int | None, set[asyncio.Future[None]]] = {}
+
+    def _load(self) -> Pool:
+        jobs, nodes = self.store.open_jobs(), self.store.nodes()
+        tasks = [task for job in jobs for task in self.store.open_tasks(job.id)]
+        busy = {rank.place.node for task in tasks if task.under_way for rank in task.attempt.ranks}
+        for node in nodes:
+            if node.info.local and node.info.id != self.own_node:  # the home has moved to this machine
+                node.info = replace(node.info, controller_address="")
+                node.removed = node.info.id not in busy
+        return Pool(nodes, jobs, tasks, int(self.store.number("last_ticket")))
+
+    def note(self, event: Event) -> None:
+        """Apply an event, and commit it together with whatever else happens in this turn of the loop."""
+        try:
+            self._orders += self.pool.handle(event, time.time())
+        except HirselError:
+            raise
+        except Exception:
+            self._start_over()  # a defect must not reach the disk half applied
+            raise
+        self._commit_soon()
+
+    def order(self, node: str, order: Order) -> None:
+        """Send an order after those that are waiting for the next commit."""
+        self._orders.append((node, order))
+        self._commit_soon()
+
+    def carry_out(self, event: Event, new: tuple[int, Submission] | None = None) -> None:
+        """Apply and commit a client's request, or raise with nothing changed."""
+        self.note(event)
+        self._commit(new)
+
+    def catch_up(self) -> None:
+        """Make the store agree with memory."""
+        if self._commit_due:
+            with contextlib.suppress(StoreFailed):
+                self._commit()
+
+    def _commit_soon(self) -> None:
+        if not self._commit_due:
+            self._commit_due = True
+            asyncio.get_running_loop().call_soon(self.catch_up)
+
+    def _commit(self, new: tuple[int, Submission] | None = None) -> None:
+        self._commit_due = False
+        if changes := self.pool.take_changes():
+            try:
+                self.store.save(changes, self.pool.state.last_ticket, new)
+            except StoreFailed as error:
+                if self.store_problem != str(error):
+                    logger.error("%s", error)
+                self.store_problem = str(error)
+                self._start_over()
+                raise
+            self.store_problem = None
+        orders, self._orders = self._orders, []
+        self.sessions.send([(node, self._complete(order)) for node, order in orders])
+        if changes and self._watchers:
+            for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
+                for watcher in self._watchers.pop(job, ()):
+                    if not watcher.done():
+                        watcher.set_result(None)
+
+    def _start_over(self) -> None:
+        """Go back to what is stored. The agents join again and repeat all that was not."""
+        closing = self.pool.state.closing
+        self._orders = []
+        self.sessions.drop_all()
+        self.pool = self._load()
+        self.pool.state.closing = closing
+
+    def _complete(self, order: Order) -> Order:
+        if isinstance(order, Start):
+            order.command = replace(self.store.command(order.job), env=self.store.environment(order.job))
+            for task in order.tasks if order.command.each_line else ():
+                task.line = self.store.line(order.job, task.index)
+        return order
+
+    async def change(self, job: int | None, timeout: float) -> None:
+        """Wait until the job (or any, for `None`) changes, or the time is up."""
+        watcher = asyncio.get_running_loop().create_future()
+        watchers = self._watchers.setdefault(job, set())
+        watchers.add(watcher)
+        try:
+            await asyncio.wait([watcher], timeout=timeout)
+        finally:
+            watchers.discard(watcher)
+            if not watchers and self._watchers.get(job) is watchers:
+                del self._watchers[job]
+        self.catch_up()
+
+    def job(self, job_id: int) -> Job:
+        if entry := self.pool.state.jobs.get(job_id):
+            return entry.job
+        if job := self.store.job(job_id):
+            return job
+        if 0 < job_id <= self.store.number("last_job"):
+            raise NotFound(f"job {job_id} ended long enough ago that it was pruned")
+        raise NotFound(f"there is no job {job_id}; `hirsel jobs --all` lists them")
+
+    def task(self, job: Job, index: int) -> Task:
+        """A task's record, made up on the spot for one that has never been given out."""
+        if (entry := self.pool.state.jobs.get(job.id)) and index in entry.live:
+            return entry.live[index]
+        if indices.contains(job.fresh, index):
+            return Task(job=job.id, index=index)
+        if indices.contains(job.skipped, index):
+            return Task(
+                job=job.id, index=index, state="cancelled", reason=job.cancel_reason, ended_at=job.ended_at
+            )
+        if task := self.store.task(job.id, index):
+            return task
+        raise NotFound(f"job {job.id} has no task {index}")
+
+    def resolve(self, ref: Ref) -> tuple[Job, Task | None]:
+        """What a user named. The task is `None` for a whole array."""
+        job = self.job(ref.job)
+        if job.spec.array is not None:
+            return job, None if ref.task is None else self.task(job, ref.task)
+        if ref.task is not None:
+            raise NotFound(f"job {job.id} is not an array, so there is no task {ref}")
+        return job, self.task(job, 0)

@@ -1,0 +1,98 @@
+"""The store's SQLite file: its schema and version, its transactions, and its room on a full disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+
+import hirsel
+from hirsel.home.disks import disk_size, is_networked, shortage
+from hirsel.model.errors import HirselError, StoreFailed
+from hirsel.model.units import MIB
+
+VERSION = 1
+_PAGE = 4096
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
+CREATE TABLE nodes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY, outcome TEXT, ended_at REAL, attached INTEGER NOT NULL,
+    succeeded INTEGER NOT NULL, failed INTEGER NOT NULL, cancelled INTEGER NOT NULL, record BLOB NOT NULL
+);
+CREATE INDEX jobs_by_end ON jobs (ended_at);
+CREATE TABLE commands (
+    job INTEGER PRIMARY KEY, token TEXT UNIQUE, environment INTEGER NOT NULL, record BLOB NOT NULL
+);
+CREATE INDEX commands_by_environment ON commands (environment);
+CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB UNIQUE NOT NULL, record BLOB NOT NULL);
+CREATE TABLE lines (job INTEGER, first INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, first));
+CREATE TABLE tasks (
+    job INTEGER, number INTEGER, state TEXT NOT NULL, record BLOB NOT NULL, PRIMARY KEY (job, number)
+) WITHOUT ROWID;
+CREATE INDEX tasks_not_succeeded ON tasks (job, number, state) WHERE state != 'succeeded';
+CREATE TABLE forgotten (node TEXT, job INTEGER, PRIMARY KEY (node, job)) WITHOUT ROWID;
+CREATE TABLE members (node TEXT PRIMARY KEY, fingerprint TEXT UNIQUE NOT NULL, removed_at REAL);
+CREATE TABLE invitations (digest BLOB PRIMARY KEY, made_at REAL NOT NULL, expires_at REAL NOT NULL);
+CREATE TABLE ballast (filling BLOB);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Database:
+    def __init__(self, path: str) -> None:
+        self._path, self._folder = path, os.path.dirname(path)
+        self._reserve = min(4 * MIB, disk_size(self._folder) // 16)
+        try:
+            self.sql = sqlite3.connect(path, isolation_level=None)
+            self._prepare()
+        except sqlite3.Error as error:
+            advice = shortage(self._folder) or "it was left as it is"
+            raise HirselError(f"cannot open the pool's store {path}: {error}; {advice}") from None
+
+    def _prepare(self) -> None:
+        (version,) = self.sql.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise HirselError(
+                f"the store {self._path} has format {version}, from a newer release; "
+                f"Hirsel {hirsel.__version__} reads formats up to {VERSION}, so upgrade it"
+            )
+        # WAL needs memory shared through the file, which network file systems do not give.
+        self.sql.execute(f"PRAGMA journal_mode = {'PERSIST' if is_networked(self._folder) else 'WAL'}")
+        self.sql.execute("PRAGMA synchronous = FULL")
+        self.sql.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._reserve // _PAGE // 2)}")
+        self.sql.execute(f"PRAGMA journal_size_limit = {4 * self._reserve}")
+        if not version:
+            self.sql.executescript(_SCHEMA)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            self.sql.execute("BEGIN IMMEDIATE")
+            yield self.sql
+            self.sql.execute("COMMIT")
+        except sqlite3.Error as error:
+            cause = shortage(self._folder) or error
+            raise StoreFailed(f"cannot write to the pool's store {self._path}: {cause}") from None
+        finally:
+            if self.sql.in_transaction:
+                self.sql.execute("ROLLBACK")
+
+    def keep_reserve(self) -> None:
+        """Hold free pages inside the store's own files, so that jobs can still end once the disk is full."""
+        (free,) = self.sql.execute("PRAGMA freelist_count").fetchone()
+        journals = [self._path + suffix for suffix in ("-wal", "-journal")]
+        journal = max((os.path.getsize(path) for path in journals if os.path.exists(path)), default=0)
+        if min(free * _PAGE * 2, journal) >= self._reserve or shortage(self._folder):
+            return
+        with contextlib.suppress(StoreFailed):
+            with self.transaction() as sql:
+                sql.execute("INSERT INTO ballast VALUES (zeroblob(?))", (self._reserve,))
+            with self.transaction() as sql:
+                sql.execute("DELETE FROM ballast")
+
+    def close(self) -> None:
+        self.sql.close()

@@ -1,0 +1,40 @@
+"""Deletes old jobs and the pool's own logs of them. It never touches checkpoints or `--output` files."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+
+from hirsel.controller.controller import Controller
+from hirsel.model.errors import StoreFailed
+from hirsel.model.messages import Forget
+
+_BATCH = 100
+_EVERY = 60.0
+
+
+async def prune(controller: Controller, older_than: float | None, spare_recent: float) -> int:
+    settings, store, now = controller.settings, controller.store, time.time()
+    ended_before = now - (settings.keep_for if older_than is None else older_than)
+    pruned = 0
+    controller.catch_up()
+    while jobs := store.prunable(ended_before, settings.keep_jobs, now - spare_recent, _BATCH):
+        store.delete(jobs)
+        pruned += len(jobs)
+        await asyncio.sleep(0)
+        controller.catch_up()
+    for node in list(controller.sessions.by_node):
+        if forgotten := store.take_forgotten(node):
+            controller.order(node, Forget(forgotten))
+    return pruned
+
+
+async def keep_tidy(controller: Controller) -> None:
+    pause = 0.5
+    while True:
+        await asyncio.sleep(pause)
+        pause = min(_EVERY, max(controller.settings.keep_for, 1.0))
+        controller.store.database.keep_reserve()
+        with contextlib.suppress(StoreFailed):
+            await prune(controller, None, spare_recent=5.0)  # someone may still be reading how it ended

@@ -1,0 +1,79 @@
+"""The controller's links to its agents, one a node."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from hirsel.engine.link import Link
+from hirsel.model import messages as m
+from hirsel.model.errors import Unavailable
+
+
+class Session:
+    def __init__(self, link: Link, local: bool) -> None:
+        self.link, self.local = link, local
+        self.silent_for = 0.0
+        self.calls: dict[int, asyncio.Future[Any]] = {}
+        self._lags: deque[float] = deque(maxlen=16)
+
+    def heard(self, sent_at: float) -> None:
+        self.silent_for = 0.0
+        self._lags.append(time.time() - sent_at)
+
+    def in_our_time(self, report: m.Report) -> m.Report:
+        """Move a report to the controller's clock. The least lag lately is nearest to the true offset."""
+        if not self.local and isinstance(report, m.Started):
+            return replace(report, at=report.at + min(self._lags))
+        if not self.local and isinstance(report, m.Ended):
+            return replace(report, exit=replace(report.exit, at=report.exit.at + min(self._lags)))
+        return report
+
+    def send(self, orders: list[m.Order]) -> None:
+        self.link.send(msgpack.encode(orders))
+
+    def close(self) -> None:
+        self.link.close()
+        for call in self.calls.values():
+            if not call.done():
+                call.set_result(None)
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self.by_node: dict[str, Session] = {}
+        self._calls = itertools.count(1)
+
+    def send(self, orders: Iterable[tuple[str, m.Order]]) -> None:
+        batches: dict[str, list[m.Order]] = {}
+        for node, order in orders:
+            batches.setdefault(node, []).append(order)
+        for node, batch in batches.items():
+            if session := self.by_node.get(node):
+                session.send(batch)
+
+    async def ask(self, node: str, question: Callable[[int], m.Order]) -> Any:
+        """Send the order made for a new call number, and wait for the agent's answer."""
+        answer = None
+        if session := self.by_node.get(node):
+            call = next(self._calls)
+            session.calls[call] = asyncio.get_running_loop().create_future()
+            try:
+                session.send([question(call)])
+                answer = await session.calls[call]
+            finally:
+                del session.calls[call]
+        if answer is None:
+            raise Unavailable("the node does not answer")
+        return answer
+
+    def drop_all(self) -> None:
+        while self.by_node:
+            self.by_node.popitem()[1].close()

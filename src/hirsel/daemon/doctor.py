@@ -1,0 +1,89 @@
+"""What `hirsel doctor` finds. It starts no pool: with none running, it probes this machine itself."""
+
+from __future__ import annotations
+
+import asyncio
+import getpass
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
+
+from hirsel.client.pool import Pool
+from hirsel.config.settings import load_settings
+from hirsel.daemon.logind import logout_finding
+from hirsel.daemon.machine import default_name
+from hirsel.devices import check_settings
+from hirsel.home.disks import is_networked, shortage
+from hirsel.home.files import lock_holder, read_json
+from hirsel.home.layout import Home
+from hirsel.model.cards import Finding
+from hirsel.model.errors import HirselError
+from hirsel.model.text import counted
+from hirsel.node.keeper.cgroups import delegated_cgroup
+from hirsel.node.probe import Probe
+
+
+def examine(pool: Pool, config: str | None) -> list[dict[str, Any]]:
+    home = pool.location.home
+    own: list[Finding] = []
+    theirs: list[dict[str, Any]] = []
+    try:
+        status, theirs = pool.status(), pool.request("GET", "/v1/findings")["findings"]
+    except HirselError as error:
+        status = None
+        own.append(Finding("note", "pool", str(error)))
+    if status is not None:
+        controller = status["controller"]
+        port = f"listens on {controller['address']}" if controller["address"] else "opens no TCP port"
+        text = f"Hirsel {controller['version']} runs on {controller['host']} and {port}"
+        own.append(Finding("ok", "pool", f"{text}, with {counted(len(status['nodes']), 'node')}"))
+        if controller["problem"]:
+            own.append(Finding("error", "store", controller["problem"], "Free some room on that disk."))
+    if home is not None:
+        own += _machine(home)
+        if status is None or config:
+            theirs = [{"node": default_name(home)} | asdict(finding) for finding in _probe(home, config)]
+    return [{"node": None} | asdict(finding) for finding in own] + theirs
+
+
+def _probe(home: Home, config: str | None) -> tuple[Finding, ...]:
+    flags = {"config": config} if config else (read_json(home.daemon_options) or {}).get("flags", {})
+    settings = load_settings(flags)
+    check_settings(settings.devices)
+    probe = Probe(settings.devices, home.hostname)
+    try:
+        return asyncio.run(probe.read()).findings
+    finally:
+        probe.close()
+
+
+def _machine(home: Home) -> Iterator[Finding]:
+    folder = str(next(path for path in (Path(home.path), *Path(home.path).parents) if path.exists()))
+    if problem := shortage(folder):
+        yield Finding("error", "home", problem, "Free some room, or use `hirsel prune`.")
+    elif not os.access(folder, os.W_OK):
+        yield Finding(
+            "error", "home", f"{folder} cannot be written", "Set HIRSEL_HOME to a folder of your own."
+        )
+    elif is_networked(folder):
+        advice = "For many short jobs, set HIRSEL_HOME to a folder on a local disk."
+        yield Finding("note", "home", f"{home.path} is on a network file system", advice)
+    else:
+        yield Finding("ok", "home", home.path)
+    pid = lock_holder(home.keeper_lock) or os.getpid()
+    cgroup = Path(f"/proc/{pid}/cgroup")
+    yield logout_finding(_user(), cgroup.read_text() if cgroup.exists() else "")
+    if delegated := delegated_cgroup(pid):
+        yield Finding("ok", "processes", f"each rank gets a cgroup of its own, under {delegated}")
+    else:
+        yield Finding("ok", "processes", "a rank's processes are found by their tree and a mark")
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return str(os.getuid())

@@ -1,0 +1,145 @@
+"""The controller's machine: a Dask scheduler and a worker in one process, and the API in front."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import os
+import pwd
+from typing import TYPE_CHECKING
+
+from hirsel.controller.api.http import Call, http_server
+from hirsel.controller.api.jobs import JobRoutes
+from hirsel.controller.api.members import MemberRoutes
+from hirsel.controller.api.output import OutputRoutes
+from hirsel.controller.api.pool import PoolRoutes
+from hirsel.controller.api.stdin import StdinRoutes
+from hirsel.controller.api.waiting import WaitRoutes
+from hirsel.controller.closing import wind_down
+from hirsel.controller.controller import Controller
+from hirsel.controller.database import Database
+from hirsel.controller.plugin import ControllerPlugin
+from hirsel.controller.pruning import keep_tidy
+from hirsel.controller.roster import Roster
+from hirsel.controller.store import Store
+from hirsel.controller.views import View
+from hirsel.daemon.claim import Claim
+from hirsel.daemon.machine import Machine
+from hirsel.engine.servers import make_scheduler, make_worker
+from hirsel.home.layout import API_SOCKET
+from hirsel.model.addresses import format_address
+from hirsel.model.errors import HirselError, StoreFailed
+from hirsel.node.agent import Agent
+from hirsel.node.plugin import AgentPlugin
+
+if TYPE_CHECKING:
+    from hirsel.controller.door import Door
+
+
+class Head:
+    def __init__(self, machine: Machine, claim: Claim, listened: str | None) -> None:
+        self._machine, self._claim = machine, claim
+        self._database = Database(machine.home.store)
+        self._roster = Roster(self._database)
+        self._controller = Controller(
+            machine.home, machine.settings.pool, Store(self._database), machine.node
+        )
+        self._door = self._make_door(listened)
+        self._listen = format_address(self._door.host, self._door.port) if self._door else None
+        self._addresses = self._door.addresses() if self._door else []
+        self._controller.address = next(iter(self._addresses), None)
+        self._down = False
+        self._closers: set[asyncio.Task[View]] = set()
+
+    def _make_door(self, listened: str | None) -> Door | None:
+        listen = self._machine.settings.pool.listen
+        # Nodes that have joined must find the controller where they left it.
+        if listened and (listen is None or listen.endswith(":0")) and self._roster.has_members():
+            listen = listened
+        if listen is None:
+            return None
+        from hirsel.controller.door import Door
+        from hirsel.trust.authority import Authority
+
+        return Door(Authority(self._machine.home), self._roster, listen)
+
+    async def serve(self) -> None:
+        machine, controller = self._machine, self._controller
+        machine.save_options(machine.flags, self._listen)
+        self._claim.record("running", self._addresses)
+        try:
+            await self._run()
+        finally:
+            controller.catch_up()
+            controller.sessions.drop_all()
+            self._database.close()
+        with contextlib.suppress(HirselError):  # the disk may be full, or the home gone
+            self._claim.record("down" if self._down else "stopped", self._addresses)
+            if self._down:
+                machine.save_options({}, self._listen)
+
+    async def _run(self) -> None:
+        machine, controller = self._machine, self._controller
+        plugin = ControllerPlugin(controller)
+        scheduler = make_scheduler(plugin)
+        await scheduler
+        agent = Agent(
+            machine.home, machine.info(), machine.probe, machine.keeper, machine.settings.node.probe_every
+        )
+        agent_plugin = AgentPlugin(agent)
+        await make_worker(scheduler.address, agent_plugin)
+        assert agent_plugin.work is not None
+        members, stdin = MemberRoutes(controller, self._roster, self._door), StdinRoutes(controller)
+        parts = (JobRoutes(controller, _own_name()), OutputRoutes(controller), WaitRoutes(controller))
+        routes = [
+            route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
+        ]
+        api = http_server([*routes, ("POST", "/v1/down", self._bring_down)])
+
+        async def open_up() -> None:
+            while not agent.joined.is_set():
+                if controller.store_problem:
+                    raise StoreFailed(controller.store_problem)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(agent.joined.wait(), 0.5)
+            if self._door:
+                self._door.open(scheduler, plugin, api, members.open_routes())
+            gc.freeze()  # what Dask's import made never dies, so no collection need walk it
+            await machine.serve_socket(API_SOCKET, api)
+
+        try:
+            await machine.until_stopped(
+                agent_plugin.work,
+                open_up(),
+                plugin.keep_time(),
+                keep_tidy(controller),
+                stdin.close_abandoned(),
+            )
+        finally:
+            if self._door:
+                self._door.stop()
+            await api.close_all_connections()
+
+    async def _bring_down(self, call: Call) -> View:
+        # A caller that gives up must not leave the pool half down.
+        closer = asyncio.create_task(
+            self._close(call.flag("keep_jobs"), call.flag("force"), call.duration("grace"))
+        )
+        self._closers.add(closer)
+        closer.add_done_callback(self._closers.discard)
+        return await asyncio.shield(closer)
+
+    async def _close(self, keep_jobs: bool, force: bool, grace: float | None) -> View:
+        cancelled = [] if keep_jobs else await wind_down(self._controller, force, grace)
+        self._down = not keep_jobs
+        asyncio.get_running_loop().call_later(0.01, self._machine.stopping.set)
+        left = len(self._controller.pool.state.jobs)
+        return {"pid": os.getpid(), "cancelled": [str(job) for job in cancelled], "unfinished": left}
+
+
+def _own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())

@@ -1,0 +1,116 @@
+"""What every daemon has, whether or not it holds the controller."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import signal
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hirsel
+from hirsel.config.settings import Settings
+from hirsel.daemon.process import Starter
+from hirsel.home.files import lock_holder, write_json
+from hirsel.home.layout import Home
+from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folder
+from hirsel.model.errors import HirselError
+from hirsel.model.records import NodeInfo
+from hirsel.node.keeper_link import KeeperLink
+from hirsel.node.probe import Probe
+from hirsel.node.resources import usable_memory, usable_millicpus
+
+if TYPE_CHECKING:
+    from tornado.httpserver import HTTPServer
+
+logger = logging.getLogger(__name__)
+
+
+def default_name(home: Home) -> str:
+    return re.sub(r"[^-A-Za-z0-9_.]", "-", home.hostname).strip("-_.") or "node"
+
+
+class Machine:
+    def __init__(self, home: Home, settings: Settings, flags: dict[str, Any], starter: Starter) -> None:
+        self.home, self.settings, self.flags, self.starter = home, settings, flags, starter
+        self.node = node_id(home)
+        self.stopping = asyncio.Event()
+        make_socket_folder(home)
+        self.keeper = KeeperLink(home)
+        self.keeper.warm_up()
+        self.probe = Probe(settings.devices, self.node, Path(home.card_faults))
+        self.probe.start()
+
+    def info(self) -> NodeInfo:
+        node = self.settings.node
+        return NodeInfo(
+            id=self.node,
+            name=node.name or default_name(self.home),
+            millicpus=node.cpus or usable_millicpus(),
+            memory_bytes=usable_memory() if node.mem is None else node.mem,
+            labels=node.labels,
+            agent_pid=os.getpid(),
+            version=hirsel.__version__,
+            address=node.address,
+            stops_overruns=node.overrun == "stop",
+            overrun_after=node.overrun_after,
+            foreign_tolerance=node.foreign_tolerance,
+        )
+
+    def save_options(self, flags: dict[str, Any], listen: str | None = None) -> None:
+        options = {"flags": flags, "foreground": self.starter.foreground, "listen": listen}
+        write_json(self.home.daemon_options, options)
+
+    def catch_signals(self) -> None:
+        """A signal stops the daemon and leaves the jobs running."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    async def until_stopped(self, *chores: Coroutine[Any, Any, Any] | asyncio.Task[Any]) -> None:
+        """Run these until one ends or fails, or the daemon is told to stop."""
+        tasks = [asyncio.ensure_future(chore) for chore in (*chores, self.stopping.wait())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def serve_socket(self, name: str, server: HTTPServer) -> None:
+        """Declare the daemon ready, and serve until the home is deleted."""
+        from hirsel.controller.api.http import OwnerSocket
+
+        socket = OwnerSocket(self.home.socket(name), server)
+        self.starter.ready()
+        lock = os.stat(self.home.daemon_lock)
+        try:
+            while _is_still(self.home.daemon_lock, lock):
+                if not os.path.exists(socket.path):  # a cleaner of /tmp took it
+                    socket.close()
+                    make_socket_folder(self.home)
+                    socket = OwnerSocket(self.home.socket(name), server)
+                await asyncio.sleep(2)
+            logger.warning("stopping, because %s was deleted", self.home.path)
+        finally:
+            socket.close()
+
+    async def release(self) -> None:
+        """Leave nothing behind but a keeper that still has ranks."""
+        with contextlib.suppress(HirselError, OSError):
+            await self.keeper.dismiss()
+            if lock_holder(self.home.keeper_lock) is None:
+                remove_socket_folder(self.home)
+
+
+def _is_still(path: str, was: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), was)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)

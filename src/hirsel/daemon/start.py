@@ -1,0 +1,51 @@
+"""Settles the options, starts keeper and probe, and only then pays for importing Dask."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from typing import Any
+
+from hirsel.config.settings import load_settings
+from hirsel.daemon.claim import Claim
+from hirsel.daemon.machine import Machine
+from hirsel.daemon.process import Starter
+from hirsel.devices import check_settings
+from hirsel.home.files import read_json
+from hirsel.home.layout import Home
+
+
+def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
+    saved = read_json(home.daemon_options) or {}
+    # A pool that crashed, or was only restarted, comes back as it was.
+    flags = saved.get("flags", {}) | request.get("flags", {})
+    settings = load_settings(flags)
+    check_settings(settings.devices)
+    claim = None if os.path.exists(home.membership) else Claim(home, bool(request.get("take_over")))
+    machine = Machine(home, settings, flags, starter)
+    try:
+        asyncio.run(_serve(machine, claim, saved.get("listen")))
+    finally:
+        machine.probe.close()
+
+
+async def _serve(machine: Machine, claim: Claim | None, listened: str | None) -> None:
+    machine.catch_signals()
+    try:
+        from hirsel.engine.servers import configure
+
+        configure(machine.node, os.path.join(machine.home.host, "dask"))
+        # A node that goes away is routine here, and a traceback to Dask.
+        for name, level in (("distributed", logging.CRITICAL), ("tornado.general", logging.ERROR)):
+            logging.getLogger(name).setLevel(level)
+        if claim is None:
+            from hirsel.daemon.member import Member
+
+            await Member(machine).serve()
+        else:
+            from hirsel.daemon.head import Head
+
+            await Head(machine, claim, listened).serve()
+    finally:
+        await machine.release()

@@ -1,0 +1,51 @@
+import itertools
+import os
+import shutil
+
+import pytest
+
+from rigs.pools import Gate, Home, end_tagged
+
+
+@pytest.fixture
+def tag():
+    """Marks this test's processes, all of which are ended afterwards."""
+    tag = os.urandom(8).hex()
+    yield tag
+    end_tagged(tag)
+
+
+@pytest.fixture
+def new_home(tmp_path, tag):
+    """Makes homes. A traceback in any daemon's log fails the test."""
+    homes = []
+
+    def make(name=None, **options):
+        homes.append(Home(tmp_path / (name or f"user{len(homes)}"), tag, **options))
+        return homes[-1]
+
+    yield make
+    end_tagged(tag)
+    for home in homes:
+        for link in home.path.glob("hosts/*/run"):  # a home with a long path keeps its sockets elsewhere
+            if link.is_symlink():
+                shutil.rmtree(link.readlink(), ignore_errors=True)
+    for home in homes:
+        assert "Traceback" not in home.log(), home.log()
+
+
+@pytest.fixture
+def home(new_home):
+    """A home in which no pool runs yet."""
+    return new_home()
+
+
+@pytest.fixture
+def new_gate(tmp_path):
+    numbers = itertools.count()
+    return lambda: Gate(tmp_path / f"gate{next(numbers)}")
+
+
+@pytest.fixture
+def gate(new_gate):
+    return new_gate()
