@@ -60,7 +60,7 @@ async def open_link(worker: Worker) -> Link:
         {
             "op": OPERATION,
             "reply": False,
-            "worker": worker.address,
+            "worker": worker.contact_address,
             "protocol": PROTOCOL,
             "version": hirsel.__version__,
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import ssl
 from typing import Any
 
@@ -62,6 +63,10 @@ class PoolScheduler(Scheduler):
     def heartbeat_worker(self, **kwargs: Any) -> dict[str, Any]:
         return super().heartbeat_worker(**kwargs) | {"heartbeat-interval": HEARTBEAT}
 
+    def coerce_address(self, addr: str | tuple[Any, ...], resolve: bool = True) -> str:
+        """A worker's address is only a name, and must not be looked up."""
+        return super().coerce_address(addr, resolve=False)
+
 
 class PoolWorker(Worker):
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
@@ -104,6 +109,7 @@ def make_worker(scheduler: str, plugin: WorkerPlugin, security: Security | None 
     return PoolWorker(
         scheduler,
         protocol="inproc",
+        contact_address=f"tls://{os.urandom(8).hex()}.invalid:0" if security else None,
         nthreads=1,
         memory_limit=0,
         dashboard=False,
