@@ -9,6 +9,7 @@ from hirsel.home.layout import default_config_path
 from hirsel.model.errors import BadRequest
 
 _GANG = ("ranks", "nodes", "each_node")
+_ONE_JOBS_OWN = ("array", "each_line", "after", "after_any")
 
 
 def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
@@ -20,17 +21,35 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     defaults = read_config(path).get("job", {})
     if defaults:
         check_defaults(defaults, path)
-    # A default must give way to whatever it would contradict, not only to the same option.
-    overruled = list(_GANG) if any(options.get(name) for name in _GANG) else []
-    if "gpu" in options and str(defaults.get("device_policy")).lower().replace("_", "-") == "cpu-only":
-        overruled.append("device_policy")
+    overruled = _overruled(defaults, options) if defaults else set()
     return {name: value for name, value in defaults.items() if name not in overruled} | options
+
+
+def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
+    """A default must give way to whatever it would contradict, not only to the same option."""
+    from hirsel.model.options import parse_gpu, parse_policy
+
+    names = set(_GANG) if any(options.get(name) for name in _GANG) else set()
+    if "device_policy" in defaults and ("gpu" in options or options.get("gpu_model")):
+        wants_one = "gpu" not in options or parse_gpu(options["gpu"]) is not None
+        if wants_one == (parse_policy(defaults["device_policy"]) == "cpu-only"):
+            names.add("device_policy")
+    merged = defaults | options
+    # These say what kind of GPU a job gets if it asks for one; they do not ask.
+    if "gpu" not in merged and "device_policy" not in merged:
+        names.add("gpu_model")
+    if "share_cards" in defaults and ((gpu := parse_gpu(merged.get("gpu", 0))) is None or gpu.whole):
+        names.add("share_cards")
+    return names
 
 
 def check_defaults(defaults: dict[str, Any], path: str) -> None:
     from hirsel.model.options import build_spec
 
     try:
+        for name in _ONE_JOBS_OWN:
+            if name in defaults:
+                raise BadRequest(f"{name} belongs to one job, so it cannot have a default")
         for name in ("time", "grace", "mem"):
             require_unit(defaults, name)
         build_spec(defaults, "job")

@@ -78,5 +78,6 @@ def plain_keys(table: dict[str, Any], path: str) -> dict[str, Any]:
         name = key.lower().replace("-", "_")
         if name in plain:
             raise BadRequest(f"{path}: {quoted(name)} is set twice, in two spellings")
-        plain[name] = value
+        # TOML has types of its own for an unquoted 01:30:00 or 2026-01-31.
+        plain[name] = value.isoformat() if hasattr(value, "isoformat") else value
     return plain

@@ -54,6 +54,7 @@ class Settings:
 
 
 def parse_name(value: object, what: str) -> str:
+    value = str(value) if type(value) is int else value
     if not isinstance(value, str) or not re.fullmatch(_WORD, value) or "/" in value:
         raise BadRequest(
             f"{what} {quoted(value)} must be up to 128 letters, digits, dots, dashes or underscores"
@@ -64,6 +65,9 @@ def parse_name(value: object, what: str) -> str:
 def _labels(value: object, what: str) -> dict[str, str]:
     if not isinstance(value, dict):
         raise BadRequest(f'{what} must be a table, as in labels = {{ room = "b12" }}')
+    for key, item in value.items():
+        if isinstance(item, float):  # 12.10 would become 12.1
+            raise BadRequest(f"{what}: the value of {quoted(key)} must be in double quotes")
     labels = {key: str(item).lower() if isinstance(item, bool) else str(item) for key, item in value.items()}
     for word in (*labels, *labels.values()):
         if not re.fullmatch(_WORD, word):

@@ -17,7 +17,7 @@ def parse_address(value: object, what: str) -> tuple[str, int]:
     match = re.fullmatch(
         r"(?:\[([0-9a-fA-F:.]+)\]|((?:[-\w]{1,63}\.?){0,8}+))(?::([0-9]{1,5}))?", text, re.ASCII
     )
-    if not text or not match or int(match[3] or 0) > 65535:
+    if not text or isinstance(value, bool) or not match or int(match[3] or 0) > 65535:
         raise BadRequest(f"{what} {quoted(value)} is not an address; write it like 0.0.0.0:{DEFAULT_PORT}")
     return match[1] or match[2] or "0.0.0.0", int(match[3] or DEFAULT_PORT)
 

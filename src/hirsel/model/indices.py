@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import heapq
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.limits import MAX_ARRAY_LENGTH
+from hirsel.model.limits import MAX_ARRAY_LENGTH, MAX_ARRAY_RANGES
 from hirsel.model.text import quoted
 
 Runs = list[tuple[int, int, int]]
@@ -33,8 +35,35 @@ def parse_array(value: object) -> tuple[Runs, int | None]:
         raise BadRequest(f"{named} has {count(runs):,} tasks; the limit is {MAX_ARRAY_LENGTH:,}")
     runs.sort()
     if any(runs[at][0] < runs[at - 1][1] for at in range(1, len(runs))):
-        runs = runs_of(sorted(set(each(runs))))
+        ordered = heapq.merge(*(range(*run) for run in runs))
+        runs = _joined((index, index + 1, 1) for index, _ in itertools.groupby(ordered))
+    else:
+        runs = _joined(runs)
+    if len(runs) > MAX_ARRAY_RANGES:
+        raise BadRequest(
+            f"{named} has {len(runs):,} separate ranges; the limit is {MAX_ARRAY_RANGES:,}\n"
+            "Put the numbers in a file, and use --each-line."
+        )
     return runs, int(at_once) if percent else None
+
+
+def _joined(ordered: Iterable[tuple[int, int, int]]) -> Runs:
+    """Make one run of those that continue each other, so that indices listed one by one cost no more."""
+    runs: Runs = []
+    for run in ordered:
+        span = range(*run)
+        start, stop, step = span[0], span[-1] + 1, span.step if len(span) > 1 else 1
+        if runs and runs[-1][1] - 1 + runs[-1][2] == start and (len(span) == 1 or step == runs[-1][2]):
+            runs[-1] = (runs[-1][0], stop, runs[-1][2])
+        elif len(runs) > 1 and len(span) == 1 and _evenly_spaced(runs[-2], runs[-1], start):
+            runs[-2:] = [(runs[-2][0], stop, start - runs[-1][0])]
+        else:
+            runs.append((start, stop, step))
+    return runs
+
+
+def _evenly_spaced(first: tuple[int, int, int], second: tuple[int, int, int], third: int) -> bool:
+    return first[1] - first[0] == second[1] - second[0] == 1 and second[0] - first[0] == third - second[0]
 
 
 def runs_of(ordered: Iterable[int]) -> Runs:

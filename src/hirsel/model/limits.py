@@ -1,6 +1,8 @@
 """Limits on what the pool accepts. Each is far above real use, and is refused by name."""
 
 MAX_ARRAY_LENGTH = 10_000_000
+MAX_ARRAY_RANGES = 100_000
+"""Separate ranges in one --array. All of them are stored again whenever a task starts."""
 MAX_REQUEST_BYTES = 256 * 2**20
 MAX_COMMAND_BYTES = 2 * 2**20
 """Arguments and environment together: what Linux allows by default."""

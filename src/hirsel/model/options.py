@@ -92,6 +92,8 @@ def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
     policy = parse_policy(given["device_policy"]) if "device_policy" in given else None
     if "gpu" in given:
         changes["gpu"] = parse_gpu(given["gpu"])
+        if changes["gpu"] is None and policy == "cuda-required":
+            raise BadRequest("--gpu 0 asks for no GPU, but --device-policy cuda-required needs one")
     elif policy or changes.get("models"):
         changes["gpu"] = needs.gpu or GpuRequest()
     if policy:
@@ -104,6 +106,8 @@ def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
         changes["memory_bytes"] = parse_size(given["mem"], "--mem")
     if "on" in given:
         changes["on"] = _words(given["on"], "--on")
+    if changes.get("gpu", needs.gpu) is None:
+        changes["gpu_optional"] = False
     needs = replace(needs, **changes)
     if needs.share_cards and needs.gpu and needs.gpu.whole:
         raise BadRequest("--share-cards needs a share of a card for each rank, such as --gpu 10GB or 0.5")

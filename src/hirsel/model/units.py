@@ -117,6 +117,14 @@ def format_size(size: int) -> str:
     return f"{size} B"
 
 
+def format_apart(first: int, second: int) -> tuple[str, str]:
+    """Two sizes that a message compares, exact enough that they do not look equal."""
+    for show in (format_size, lambda size: f"{size // MIB:,} MiB"):
+        if show(first) != show(second):
+            return show(first), show(second)
+    return f"{first:,} bytes", f"{second:,} bytes"
+
+
 def format_duration(seconds: float) -> str:
     """The two largest units: `2d3h`, `1h30m`, `45s`, `0.5s`."""
     if seconds < 10:

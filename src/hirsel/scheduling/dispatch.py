@@ -37,9 +37,18 @@ def dispatch(state: PoolState) -> None:
         if reservation := _reservation_for(state, entry, nodes, earlier):
             cpus_wanted |= reservation.keeps_cpus
             cards_wanted |= needs.gpu is not None
-            # One for jobs that need cards and one for those that do not: more would idle the pool.
-            if all(_needs_cards(other.needs) != _needs_cards(needs) for other in state.reservations):
+            if all(_kind(other.needs) != _kind(needs) for other in state.reservations):
                 state.reservations.append(reservation)
+
+
+def _kind(needs: Needs) -> tuple[bool, bool]:
+    """Room is kept for the first of each kind only, as more would idle the pool.
+
+    Jobs that need several places at once are a kind of their own, or a long sweep that waits for some
+    other node would leave them to starve.
+    """
+    several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
+    return _needs_cards(needs), several
 
 
 def _needs_cards(needs: Needs) -> bool:
@@ -86,6 +95,9 @@ def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
         return False
     node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
     if node.obstacle or (needs.gpu and not leases):
+        return False
+    room = node.room_now()
+    if room.millicpus < 0 or room.memory_bytes < 0:  # the node has come back with less to offer
         return False
     if not leases:
         return True

@@ -67,6 +67,11 @@ class NodeLedger:
         return "lost" if self.keeper is None else "draining" if self.record.draining else "up"
 
     @property
+    def in_service(self) -> bool:
+        """`--each-node` counts it, and so waits for it if it is away."""
+        return not self.record.draining and not self.record.dead
+
+    @property
     def obstacle(self) -> str | None:
         """Why nothing can start here, to follow the node's name."""
         if self.keeper is None:

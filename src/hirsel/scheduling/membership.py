@@ -58,8 +58,8 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     ended = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Ended)}
     running = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Started)}
     node.dying = {key for key in running - ended if key[0] in node.clearing}
+    on_reading(state, node, hello.reading)  # first, as a card's health decides whose fault an exit is
     on_reports(state, node, hello.reports)
-    on_reading(state, node, hello.reading)
     for task in state.tasks_on(node):
         if task.attempt.ticket in known:
             _repeat_orders(state, node, task)
@@ -70,7 +70,9 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
 def on_reported(state: PoolState, event: events.Reported) -> None:
     node = state.nodes[event.node]
     for report in event.reports if node.clearing else ():
-        if isinstance(report, Ended | Returned) and report.ticket in node.clearing:
+        if isinstance(report, Started) and report.ticket in node.clearing:
+            node.dying.add((report.ticket, report.rank))
+        elif isinstance(report, Ended | Returned) and report.ticket in node.clearing:
             if isinstance(report, Ended):
                 node.dying.discard((report.ticket, report.rank))
             if all(ticket != report.ticket for ticket, _ in node.dying):
@@ -147,7 +149,7 @@ def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: boo
         state.stirred = True
     for task in state.tasks_on(node):
         # A --no-requeue rank is never frozen, so it may well be running still.
-        if state.jobs[task.job].job.spec.requeue or not frozen_only:
+        if state.jobs[task.job].job.spec.requeue or not task.attempt.released or not frozen_only:
             _end_ranks(state, node, task, Halt("fault", reason))
 
 

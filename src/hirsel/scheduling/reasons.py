@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.text import counted, quoted
-from hirsel.model.units import format_cpus, format_size
+from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.ledger import NodeLedger, Turn
 from hirsel.scheduling.placement import only_gpu, place, without_gpu
 from hirsel.scheduling.rooms import Room, is_allowed, is_model, model_words
@@ -19,6 +19,8 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
     members = state.members()
     nodes = [node for node in members if is_allowed(node.record.info, needs.on)]
     _check_on(needs.on, members, nodes)
+    if needs.each_node:
+        nodes = [node for node in nodes if node.in_service] or nodes
     rooms = [node.room_ever() for node in nodes]
     if place(needs, rooms) is not None:
         return
@@ -40,12 +42,13 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
         )
     largest = max(rooms, key=lambda room: room.memory_bytes)
     if needs.memory_bytes > largest.memory_bytes:
+        asked, most = format_apart(needs.memory_bytes, largest.memory_bytes)
         raise BadRequest(
-            f"no node can ever hold {format_size(needs.memory_bytes)} of RAM; "
-            f"the largest has {format_size(largest.memory_bytes)} ({largest.info.name})"
+            f"no node can ever hold {asked} of RAM; the largest has {most} ({largest.info.name})"
         )
     if needs.nodes and needs.nodes > len(rooms):
-        raise BadRequest(f"--nodes {needs.nodes} can never be met; there are {counted(len(rooms), 'node')}")
+        choice = counted(len(rooms), "node")
+        raise BadRequest(f"--nodes {needs.nodes} can never be met; it has only {choice} to choose from")
     if not any(room.capacity(needs) for room in rooms):
         raise BadRequest(f"no one node can ever hold {_one_rank(needs)}")
     sharing = needs.gpu and not needs.gpu.whole and not needs.share_cards
@@ -91,9 +94,11 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
         advice = "For a whole card, ask for --gpu 1."
         if gpu.memory_bytes > card.total_bytes * 1.1 and several <= len(room.matching(needs)):
             advice = f"For several cards, ask for --gpu {several}."
+        asked = format_size(gpu.memory_bytes).replace(" ", "").replace("i", "")
+        _, most = format_apart(gpu.memory_bytes, card.memory_bytes)
         raise BadRequest(
-            f"no card can ever hold --gpu {format_size(gpu.memory_bytes).replace(' ', '').replace('i', '')}; "
-            f"the largest is {format_size(card.memory_bytes)} ({card.model} on {room.info.name})\n{advice}"
+            f"no card can ever hold --gpu {asked}; "
+            f"the largest is {most} ({card.model} on {room.info.name})\n{advice}"
         )
     room = max(rooms, key=lambda room: len(room.matching(needs)))
     if gpu.cards > len(room.matching(needs)):
@@ -107,16 +112,22 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
 def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
     nodes = state.candidates(needs)
     allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
+    if needs.each_node:
+        allowed = [node for node in allowed if node.in_service] or allowed
     away = [
         f"node {node.name} {node.obstacle}"
         for node in allowed
-        if node.obstacle and (needs.gpu_optional or node.room_ever().capacity(needs))
+        if node.obstacle and (needs.gpu_optional or needs.each_node or node.room_ever().capacity(needs))
     ]
     if not nodes:
         return _listed(away) or "no node of the pool can hold it"
     rooms = [node.room_now() for node in nodes]
     if place(needs, rooms) is not None:
-        ahead = sorted((r.turn, r.job) for r in state.reservations if r.turn < turn)
+        ahead = sorted(
+            (reservation.turn, reservation.job)
+            for reservation in state.reservations
+            if reservation.turn < turn and any(node.id in reservation.places for node in nodes)
+        )
         if not ahead:
             return "it is about to start"
         return f"the free room is kept for job {' and job '.join(str(job) for _, job in ahead)}, ahead of it"
@@ -142,14 +153,16 @@ def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
             )
         if not with_cards:
             most = max((card.free_bytes for room in rooms for card in room.matching(needs)), default=0)
-            return f"needs {gpu.describe()}; the most free is {format_size(max(most, 0))}"
+            free = format_apart(gpu.memory_bytes, max(most, 0))[1] if gpu.memory_bytes else None
+            return f"needs {gpu.describe()}; the most free is {free or format_size(max(most, 0))}"
         rooms = with_cards
     with_cpus = [room for room in rooms if room.millicpus >= needs.millicpus]
     if not with_cpus:
         most = max(0, *(room.millicpus for room in rooms))
         return f"needs {format_cpus(needs.millicpus)}; the most free is {format_cpus(most)}"
     most = max(0, *(room.memory_bytes for room in with_cpus))
-    return f"needs {format_size(needs.memory_bytes)} of RAM; the most free is {format_size(most)}"
+    asked, free_ram = format_apart(needs.memory_bytes, most)
+    return f"needs {asked} of RAM; the most free is {free_ram}"
 
 
 def _card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:

@@ -28,7 +28,7 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         elif isinstance(report, Returned) and report.disk_problem:
             node.disk_problem = report.disk_problem
         task = state.tickets.get(report.ticket)
-        if task is None:
+        if task is None or not _is_its_own(node, task, report):
             continue
         if isinstance(report, Started):
             _on_started(state, task, report)
@@ -40,6 +40,14 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
             take_back(state, task)
     if exits:
         state.order(node.id, Stored(exits))
+
+
+def _is_its_own(node: NodeLedger, task: Task, report: Report) -> bool:
+    """A keeper that served another pool may remember tickets which here name other attempts."""
+    ranks = task.attempt.ranks
+    if isinstance(report, Started | Ended):
+        return report.rank < len(ranks) and ranks[report.rank].place.node == node.id
+    return any(rank.place.node == node.id for rank in ranks)
 
 
 def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:

@@ -98,6 +98,8 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
         for index in event.skipped:
             indices.remove(job.skipped, index)
     job.cancelled -= indices.count(revived)
+    if not job.cancelled:
+        job.cancel_reason = None
     indices.merge(job.fresh, revived)
     if job.id not in state.jobs:
         state.jobs[job.id] = entry

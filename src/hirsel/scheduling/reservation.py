@@ -28,7 +28,7 @@ class Reservation:
 
     def still_fits(self, drained: Iterable[Room]) -> bool:
         rooms = {room.info.id: room for room in drained}
-        return all(node in rooms and _holds(rooms[node], places) for node, places in self.places.items())
+        return all(node in rooms and self._holds(rooms[node], places) for node, places in self.places.items())
 
     def limit(self, node: NodeLedger, room: Room) -> Room:
         """What is left of `room` for a job behind this one."""
@@ -49,6 +49,16 @@ class Reservation:
             memory_bytes = min(memory_bytes, room.info.memory_bytes - sum(p.memory_bytes for p in claims))
         return Room(room.info, millicpus, memory_bytes, cards)
 
+    def _holds(self, room: Room, places: list[Place]) -> bool:
+        gpu = self.needs.gpu
+        shares = {card.card.uuid: card.shares(gpu) for card in room.cards} if gpu else {}
+        wanted = Counter(lease.card_uuid for place in places for lease in place.leases)
+        return (
+            sum(place.millicpus for place in places) <= room.millicpus
+            and sum(place.memory_bytes for place in places) <= room.memory_bytes
+            and all(count <= shares.get(uuid, 0) for uuid, count in wanted.items())
+        )
+
 
 def _bytes_by_card(places: list[Place]) -> Counter[str]:
     total: Counter[str] = Counter()
@@ -56,12 +66,3 @@ def _bytes_by_card(places: list[Place]) -> Counter[str]:
         for lease in place.leases:
             total[lease.card_uuid] += lease.memory_bytes
     return total
-
-
-def _holds(room: Room, places: list[Place]) -> bool:
-    most = {c.card.uuid: c.card.memory_bytes if c.whole else c.free_bytes for c in room.cards}
-    return (
-        sum(place.millicpus for place in places) <= room.millicpus
-        and sum(place.memory_bytes for place in places) <= room.memory_bytes
-        and all(size <= most.get(uuid, 0) for uuid, size in _bytes_by_card(places).items())
-    )

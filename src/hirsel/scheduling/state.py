@@ -93,7 +93,7 @@ class PoolState:
         nodes = [node for node in self.members() if is_allowed(node.record.info, needs.on)]
         if needs.each_node:
             # A node that is only briefly away must not be left out without a word.
-            nodes = [node for node in nodes if not node.record.draining and not node.record.dead]
+            nodes = [node for node in nodes if node.in_service]
             return [] if any(node.obstacle for node in nodes) else nodes
         return [node for node in nodes if not node.obstacle]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hirsel.model.cards import Card
 from hirsel.model.records import Halt, Lease, Task
-from hirsel.model.units import format_size
+from hirsel.model.units import format_apart
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import order_stop
 from hirsel.scheduling.state import PoolState
@@ -59,9 +59,7 @@ def _check_share(state: PoolState, node: NodeLedger, task: Task, at: int, lease:
     if state.now - state.over_since.setdefault(key, state.now) < info.overrun_after:
         return
     peak = task.attempt.ranks[at].peak_gpu_bytes or used
-    sizes = format_size(peak), format_size(lease.memory_bytes)
-    if sizes[0] == sizes[1]:
-        sizes = f"{peak:,} bytes", f"{lease.memory_bytes:,} bytes"
+    sizes = format_apart(peak, lease.memory_bytes)
     reason = (
         f"{_who(task, at)} stayed over its GPU share: its peak was {sizes[0]}, and its share is {sizes[1]}"
     )
