@@ -64,10 +64,14 @@ class Attachment:
             _in_background(_Feeder(job).run)
         if self._owns and not stat.S_ISREG(os.fstat(1).st_mode):
             _in_background(self._watch_stdout)
+        reached = self._owns
         try:
             for answer in job.output(follow=True, **choices):
+                reached = True
                 self._transcript.add(answer)
         except NotRunning:
+            if not reached:
+                raise
             raise Unavailable(
                 f"the pool was brought down; `hirsel attach {job.id}` follows the job once it is up"
             ) from None

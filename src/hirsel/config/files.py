@@ -8,7 +8,7 @@ from typing import Any
 
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.limits import MAX_CONFIG_BYTES, MAX_REQUEST_BYTES
-from hirsel.model.text import quoted
+from hirsel.model.text import quoted, quoted_path
 from hirsel.model.units import format_size
 
 _TABLES = ("node", "monitors", "pool", "job")
@@ -26,7 +26,7 @@ def read_text(path: str, limit: int) -> str:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise BadRequest(f"cannot read {quoted(path)}: {error.strerror}") from None
+        raise BadRequest(f"cannot read {quoted_path(path)}: {error.strerror}") from None
     if len(data) > limit:
         raise BadRequest(f"{path} is larger than the limit of {format_size(limit)}")
     encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
@@ -43,7 +43,7 @@ def read_lines(path: str) -> list[str]:
     """The lines of a file for `--each-line`, leaving out blank ones."""
     lines = [line for line in read_text(path, MAX_REQUEST_BYTES).split("\n") if line.strip()]
     if not lines:
-        raise BadRequest(f"--each-line {quoted(path)} has no lines")
+        raise BadRequest(f"--each-line {quoted_path(path)} has no lines")
     return lines
 
 

@@ -22,6 +22,11 @@ def quoted(value: object) -> str:
     return "'" + printable(text[:80]) + ("...'" if len(text) > 80 else "'")
 
 
+def quoted_path(path: str) -> str:
+    """A path is told whole, because its end is what matters."""
+    return f"'{printable(path[:4096])}'"
+
+
 def readable(data: bytes) -> str:
     """Decode bytes for display, spelling out those that are not UTF-8."""
     return data.decode("utf-8", "backslashreplace")

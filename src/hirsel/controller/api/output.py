@@ -85,7 +85,8 @@ class _Reader:
             given = msgspec.convert(call.fields.get("cursor"), Cursor | None)
         except msgspec.ValidationError as error:
             raise BadRequest(f"the cursor is not one that the pool gave: {error}") from None
-        if given and (given.attempt < 1 or not all(0 <= at < 2**62 for at in given.offsets.values())):
+        numbers = (given.index, given.attempt - 1, *given.offsets.values()) if given else ()
+        if not all(0 <= number < 2**62 for number in numbers):
             raise BadRequest("the cursor is not one that the pool gave")
         self.cursor: Cursor = given or self._beginning(
             job, task.index if task else (job.spec.array or [])[0][0]

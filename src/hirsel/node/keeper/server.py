@@ -47,7 +47,7 @@ def serve(home: Home) -> None:
 class Server:
     def __init__(self, home: Home, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._path = home.socket(KEEPER_SOCKET)
+        self._home = home
         self._listener = self._listen()
         self._agent: socket.socket | None = None
         self._inbox, self._unsent = bytearray(), bytearray()
@@ -60,6 +60,10 @@ class Server:
         for number in (signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    @property
+    def _path(self) -> str:
+        return self._home.socket(KEEPER_SOCKET)
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True

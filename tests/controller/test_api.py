@@ -1,0 +1,65 @@
+"""The HTTP API, through a client that is not Hirsel's own."""
+
+import http.client
+import json
+import socket
+
+import pytest
+
+
+@pytest.fixture
+def call(home):
+    home.hirsel("up")
+    path = next(home.path.glob("hosts/*/run")).resolve() / "api.sock"
+
+    def call(method, route, body=None, headers=None):
+        connection = http.client.HTTPConnection("hirsel")
+        with socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.connect(str(path))
+            data = body if isinstance(body, bytes | None) else json.dumps(body)
+            connection.request(method, route, data, headers or {})
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    return call
+
+
+def test_a_request_sent_twice_with_one_token_makes_one_job(call):
+    body = {"command": ["true"], "cwd": "/", "token": "once"}
+
+    assert [call("POST", "/v1/jobs", body)[1]["id"] for _ in range(2)] == ["1", "1"]
+    assert call("POST", "/v1/wait", {"jobs": ["1"], "wait": 60})[1]["tasks"] == {"succeeded": 1}
+    assert [job["id"] for job in call("GET", "/v1/jobs?all=true")[1]["jobs"]] == ["1"]
+
+
+def test_bad_requests_get_a_reason_and_change_nothing(call):
+    good = {"command": ["true"], "cwd": "/"}
+    call("POST", "/v1/jobs", good)
+    for route, body, expected in [
+        ("/v1/jobs", b"{", "not valid JSON"),
+        ("/v1/jobs", b"[" * 100_000, "not valid JSON"),
+        ("/v1/jobs", [], "JSON object"),
+        ("/v1/jobs", good | {"command": "true"}, "must be a list"),
+        ("/v1/jobs", good | {"command": ["a\0b"]}, "NUL"),
+        ("/v1/jobs", good | {"user": "someone"}, "unknown option 'user'"),
+        ("/v1/jobs", good | {"options": {"time": float("nan")}}, "--time"),
+        ("/v1/jobs", good | {"options": {"gpu": {"a": 1}}}, "--gpu"),
+        ("/v1/jobs", good | {"env": {"BIG": "x" * 2**22}}, "the limit is 2 MiB"),
+        ("/v1/jobs/1/output", {"cursor": {"index": "x"}}, "cursor"),
+        ("/v1/jobs/1/output", {"cursor": {"index": 0, "attempt": 1, "offsets": {"0.0": -5}}}, "cursor"),
+        ("/v1/jobs/1/output", {"cursor": {"index": 10**30, "attempt": 1}}, "cursor"),
+        ("/v1/jobs/1/stdin", {"data": "not base64!"}, "base64"),
+        ("/v1/jobs/1/update", {"array": "0-5"}, "unknown option"),
+        ("/v1/wait", {"jobs": 5}, "name the jobs"),
+        ("/v1/down", {"force": "yes please"}, "true or false"),
+    ]:
+        status, answer = call("POST", route, body)
+        assert status == 400 and expected in answer["error"]["message"], (route, answer)
+    assert call("GET", "/v1/nothing")[0] == call("GET", "/v1/jobs/77")[0] == 404
+    assert len(call("GET", "/v1/jobs?all=true")[1]["jobs"]) == 1
+
+
+def test_too_large_a_request_is_refused_before_it_is_sent(call):
+    status, answer = call("POST", "/v1/jobs", b"", {"Content-Length": str(2**30)})
+
+    assert status == 413 and "256 MiB" in answer["error"]["message"]

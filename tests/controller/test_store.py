@@ -1,0 +1,83 @@
+"""The store's file: its version, its failures, and pruning."""
+
+import contextlib
+import resource
+import sqlite3
+
+import psutil
+
+from hirsel.home.disks import is_networked
+from rigs.pools import eventually
+
+
+def test_a_newer_store_is_refused_by_name_and_left_alone(home):
+    home.hirsel("run", "true")
+    home.hirsel("down")
+    with contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store:
+        store.execute("PRAGMA user_version = 99")
+    before = (home.path / "pool.db").read_bytes()
+
+    assert "format 99, from a newer release" in home.refused("up", status=125)
+    assert (home.path / "pool.db").read_bytes() == before
+
+
+def test_a_damaged_store_is_named_and_left_alone(home):
+    home.path.mkdir()
+    (home.path / "pool.db").write_bytes(b"not a database" * 100)
+
+    assert "pool.db" in home.refused("run", "true", status=125)
+    assert (home.path / "pool.db").read_bytes() == b"not a database" * 100
+
+
+def test_a_write_that_fails_changes_nothing_and_is_made_up_for(home, gate):
+    job = home.until(home.submit("sh", "-c", f"{gate.shell}; exit 5"), "running")["id"]
+    controller = psutil.Process(home.controller_pid())
+    limits = controller.rlimit(resource.RLIMIT_FSIZE)
+    controller.rlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+
+    assert "cannot write to the pool's store" in home.refused("submit", "touch", "ran", status=125)
+    assert "cannot write" in home.refused("cancel", job, status=125)
+    assert "cannot write" in home.status()["controller"]["problem"]
+    gate.open()
+    controller.rlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert (home.ended(job)["exit_code"], home.show(job)["attempt"]) == (5, 1)
+    assert len(home.json("jobs", "--all")) == 1 and not (home.folder / "ran").exists()
+
+
+def test_pruning_takes_old_jobs_and_their_logs_and_nothing_of_the_users(home, gate):
+    home.configure("[pool]\nkeep_jobs = 1\n")
+    script = 'mkdir -p "$HIRSEL_CHECKPOINT_DIR"; echo 1 > "$HIRSEL_CHECKPOINT_DIR/step"; echo said'
+    running = home.submit("--cpus", "0.1", *gate.command)
+    home.hirsel("run", "--cpus", "0.1", "sh", "-c", script)
+    home.hirsel("run", "--cpus", "0.1", "--output", "mine.log", "sh", "-c", script)
+    home.hirsel("run", "--cpus", "0.1", "echo", "newest")
+
+    home.hirsel("prune")
+
+    assert [job["id"] for job in home.json("jobs", "--all")] == [running, "4"]
+    assert "was pruned" in home.refused("show", "2")
+    eventually(lambda: sorted(path.name for path in home.path.glob("hosts/*/logs/*")) == ["1", "4"])
+    assert (home.folder / "mine.log").read_text() == "said\n"
+    assert len(list(home.path.glob("checkpoints/*/step"))) == 2
+    assert home.json("prune", "--older-than", "0") == {"pruned": 1}
+    assert home.submit("true") == "5"
+
+
+def test_pruning_happens_by_itself(home):
+    home.configure('[pool]\nkeep_for = "1s"\n')
+    home.hirsel("run", "true")
+
+    eventually(lambda: home.json("jobs", "--all") == [] and not list(home.path.glob("hosts/*/logs/*")))
+
+
+def test_network_file_systems_are_known_by_the_nearest_mount(tmp_path):
+    (mounts := tmp_path / "mounts").write_text(
+        "a / ext4 rw 0 0\nserver:/h /lab\\040homes nfs4 rw 0 0\nb /lab\\040homes/local xfs rw 0 0\n"
+    )
+
+    found = [
+        is_networked(path, str(mounts)) for path in ("/lab homes/x", "/lab homes/local/x", "/lab homesx")
+    ]
+
+    assert found == [True, False, False]
