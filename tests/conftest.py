@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from rigs.hosts import Network
 from rigs.pools import Gate, Home, end_tagged
 
 
@@ -49,3 +50,11 @@ def new_gate(tmp_path):
 @pytest.fixture
 def gate(new_gate):
     return new_gate()
+
+
+@pytest.fixture
+def network(tmp_path):
+    """Makes test hosts. Whatever runs on them is killed afterwards."""
+    network = Network(tmp_path / "network")
+    yield network
+    network.close()
