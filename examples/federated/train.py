@@ -25,13 +25,19 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.size < 8 or args.size % 4:
         parser.error(f"--size {args.size} must be a multiple of 4, and at least 8")
+    if args.save and os.environ.get("RANK", "0") == "0" and not args.save.parent.is_dir():
+        parser.error(f"--save {args.save}: there is no folder {args.save.parent}")
     return args
 
 
 def train_epoch(model: nn.Module, images: Tensor, masks: Tensor, device: torch.device) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for batch in torch.randperm(len(images)).split(BATCH):
-        loss = binary_cross_entropy_with_logits(model(images[batch].to(device)), masks[batch].to(device))
+        logits, wanted = model(images[batch].to(device)), masks[batch].to(device)
+        found = logits.sigmoid()
+        # Most pixels are ground, so cross-entropy alone is long content with finding nothing.
+        dice = 2 * (found * wanted).sum() / (found + wanted).sum()
+        loss = binary_cross_entropy_with_logits(logits, wanted) + 1 - dice
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -23,6 +23,10 @@ class UNet(nn.Module):
         self.bottom = block(2 * width, 4 * width)
         self.up = nn.ModuleList([block(6 * width, 2 * width), block(3 * width, width)])
         self.head = nn.Conv2d(width, 1, 1)
+        # So few random weights often lean all one way, and then no pixel is found for many rounds.
+        with torch.no_grad():
+            self.head.weight.view(-1).copy_(torch.linspace(-1, 1, width))
+            self.head.bias.zero_()
 
     def forward(self, features: Tensor) -> Tensor:
         skips = []
