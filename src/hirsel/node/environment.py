@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Mapping
 
 from hirsel.model.cards import Card
@@ -24,7 +25,7 @@ _RANK_VARIABLES = re.compile(
     rb"|TORCHELASTIC_\w+|HIRSEL_ARRAY_INDEX"
 )
 _LISTED = b"HIRSEL_ADDED"
-"""Names the defaults that were added, so that a job submitted from this one gets defaults of its own."""
+"""Lists the defaults that were added, so that a job submitted from this one gets defaults of its own."""
 
 
 def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int, RankSetup]:
@@ -36,7 +37,9 @@ def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int,
         name: value
         for name, value in inherited.items()
         if not (
-            name in stale or _STEP_VARIABLES.fullmatch(name) or (nested and _RANK_VARIABLES.fullmatch(name))
+            name == _LISTED
+            or _STEP_VARIABLES.fullmatch(name)
+            or (nested and (_RANK_VARIABLES.fullmatch(name) or _entry(name, value) in stale))
         )
     }
     places = start.places
@@ -48,9 +51,11 @@ def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int,
     for local_rank, (rank, place) in enumerate(places.items()):
         added = {"HIRSEL_JOB_ID": str(start.job), "HIRSEL_NODE": node}
         added |= _device_variables(place.leases, visible if place.leases else [], cards)
+        defaults = {"OMP_NUM_THREADS": str(max(1, place.millicpus // 1000)), "PYTHONUNBUFFERED": "1"}
         if start.world_size > 1:
             added |= _torchrun_variables(start, rank, local_rank)
-        defaults = {"OMP_NUM_THREADS": str(max(1, place.millicpus // 1000)), "PYTHONUNBUFFERED": "1"}
+            if added["HIRSEL_DEVICE"] == "cpu":  # or accelerate ignores the ranks, and each trains alone
+                defaults["ACCELERATE_USE_CPU"] = "true"
         fraction = None
         share = place.leases[0] if place.leases else None
         if share and share.kind == "share" and (card := cards.get(share.card_uuid)):
@@ -59,11 +64,10 @@ def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int,
             defaults |= {"CUPY_GPU_MEMORY_LIMIT": str(cap), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
             if b"XLA_CLIENT_MEM_FRACTION" not in base:  # JAX raises if it finds both
                 defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(fraction)
-        defaults = {name: value for name, value in defaults.items() if name.encode() not in base}
-        added |= defaults | {_LISTED.decode(): ",".join(defaults)}
-        setups[rank] = RankSetup(
-            base | {name.encode(): value.encode() for name, value in added.items()}, fraction
-        )
+        env = base | {name.encode(): value.encode() for name, value in added.items()}
+        for name, value in defaults.items():
+            add_default(env, name.encode(), value.encode())
+        setups[rank] = RankSetup(env, fraction)
     return setups
 
 
@@ -71,7 +75,12 @@ def add_default(env: dict[bytes, bytes], name: bytes, value: bytes) -> None:
     """Set a variable unless the submitter did."""
     if name not in env:
         env[name] = value
-        env[_LISTED] = (env.get(_LISTED, b"") + b"," + name).lstrip(b",")
+        env[_LISTED] = (env.get(_LISTED, b"") + b"," + _entry(name, value)).lstrip(b",")
+
+
+def _entry(name: bytes, value: bytes) -> bytes:
+    """With its checksum, a default is told from a value that the job has since set for itself."""
+    return b"%s:%x" % (name, zlib.crc32(value))
 
 
 def _device_variables(
