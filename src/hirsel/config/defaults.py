@@ -34,6 +34,12 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         wants_one = "gpu" not in options or parse_gpu(options["gpu"]) is not None
         if wants_one == (parse_policy(defaults["device_policy"]) == "cpu-only"):
             names.add("device_policy")
+    typed_policy = parse_policy(options.get("device_policy") or "cpu-only")
+    asks_for_a_gpu = typed_policy != "cpu-only" or options.get("gpu_model")
+    if "gpu" in defaults and asks_for_a_gpu and parse_gpu(defaults["gpu"]) is None:
+        names.add("gpu")
+    if "%" in str(options.get("array", "")):
+        names.add("max_parallel")
     merged = defaults | options
     # These say what kind of GPU a job gets if it asks for one; they do not ask.
     if "gpu" not in merged and "device_policy" not in merged:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 import sys
 from typing import Any
 
@@ -40,8 +41,8 @@ def read_text(path: str, limit: int) -> str:
 
 
 def read_lines(path: str) -> list[str]:
-    """The lines of a file for `--each-line`, leaving out blank ones."""
-    lines = [line for line in read_text(path, MAX_REQUEST_BYTES).split("\n") if line.strip()]
+    """The lines of a file for `--each-line`, leaving out blank ones and the spaces that end one."""
+    lines = [line.rstrip(" ") for line in read_text(path, MAX_REQUEST_BYTES).split("\n") if line.strip()]
     if not lines:
         raise BadRequest(f"--each-line {quoted_path(path)} has no lines")
     return lines
@@ -55,8 +56,7 @@ def read_config(path: str) -> dict[str, dict[str, Any]]:
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        hint = '; text needs straight double quotes, as in "10GB"' if _lacks_quotes(str(error)) else ""
-        raise BadRequest(f"{path} is not valid TOML: {error}{hint}") from None
+        raise BadRequest(f"{path} is not valid TOML: {error}{_hint(str(error), text)}") from None
     except (RecursionError, ValueError):
         raise BadRequest(f"{path} is nested too deeply, or holds too long a number") from None
     tables = plain_keys(document, path)
@@ -68,8 +68,14 @@ def read_config(path: str) -> dict[str, dict[str, Any]]:
     return {name: plain_keys(table, path) for name, table in tables.items()}
 
 
-def _lacks_quotes(message: str) -> bool:
-    return message.startswith(("Invalid value", "Expected newline"))
+def _hint(message: str, text: str) -> str:
+    if place := re.search(r"at line ([0-9]+), column ([0-9]+)\)$", message):
+        char = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not char.isprintable():  # such as a no-break space, pasted from a web page
+            return f"; there is an invisible character there, {quoted(char)}, so type the line again"
+    if message.startswith(("Invalid value", "Expected newline")):
+        return '; text needs straight double quotes, as in "10GB"'
+    return ""
 
 
 def plain_keys(table: dict[str, Any], path: str) -> dict[str, Any]:

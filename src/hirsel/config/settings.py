@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,7 +57,7 @@ def parse_name(value: object, what: str) -> str:
     value = str(value) if type(value) is int else value
     if not isinstance(value, str) or not re.fullmatch(_WORD, value) or "/" in value:
         raise BadRequest(
-            f"{what} {quoted(value)} must be up to 128 letters, digits, dots, dashes or underscores"
+            f"{what} {quoted(value)} must be up to 128 ASCII letters, digits, dots, dashes or underscores"
         )
     return value
 
@@ -71,7 +71,7 @@ def _labels(value: object, what: str) -> dict[str, str]:
     labels = {key: str(item).lower() if isinstance(item, bool) else str(item) for key, item in value.items()}
     for word in (*labels, *labels.values()):
         if not re.fullmatch(_WORD, word):
-            raise BadRequest(f"{what}: {quoted(word)} must be up to 128 letters, digits and any of - _ . /")
+            raise BadRequest(f"{what}: {quoted(word)} must be up to 128 ASCII letters, digits or - _ . /")
     return labels
 
 
@@ -168,9 +168,14 @@ def _parse(
 ) -> dict[str, Any]:
     for key in table:
         if key not in parsers:
-            hint = "; did you mean mem?" if key in ("memory", "ram") else did_you_mean(key, parsers)
-            raise BadRequest(f"{at}has an unknown key {quoted(key)}{hint}")
+            raise BadRequest(f"{at}has an unknown key {quoted(key)}{_hint(key, parsers)}")
     return {
         key: parsers[key](value, at + (key.replace("_", "-") if at == "--" else key))
         for key, value in table.items()
     }
+
+
+def _hint(key: str, known: Iterable[str]) -> str:
+    if key in _NODE or key in _POOL:
+        return f"; it belongs under {'[node]' if key in _NODE else '[pool]'}"
+    return did_you_mean("mem" if key in ("memory", "ram") else key, known)

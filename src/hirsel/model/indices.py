@@ -19,7 +19,8 @@ Runs = list[tuple[int, int, int]]
 def parse_array(value: object) -> tuple[Runs, int | None]:
     """The indices in `0-99`, `1,4,7-9` or `0-99:2`, and the limit after a `%`."""
     named = f"--array {quoted(value)}"
-    listed, percent, at_once = str(value).replace(" ", "").partition("%")
+    # A space between two digits stays, to be refused: `1 2 3` is not task 123.
+    listed, percent, at_once = re.sub(r" ?([-,:%]) ?", r"\1", " ".join(str(value).split())).partition("%")
     if percent and not re.fullmatch(r"0*[1-9][0-9]{0,8}", at_once):
         raise BadRequest(f"{named} needs a number above 0 after the %, as in 0-99%4")
     runs: Runs = []
