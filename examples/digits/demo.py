@@ -21,6 +21,7 @@ SHARE = 0.4
 """Two jobs fit on a card, with room to spare for a desktop."""
 MOST_CARDS = 2
 """Few enough that some of the sweep must wait."""
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interruption:
@@ -28,7 +29,7 @@ class Interruption:
 
     def __init__(self) -> None:
         self.number = 0
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self.note)
 
@@ -53,8 +54,10 @@ def command(*words: str) -> str:
         text=True,
         start_new_session=True,
     )
+    if -done.returncode in SIGNALS:  # it was hit in the instant before it left our process group
+        return command(*words)
     if done.returncode:
-        sys.exit(done.stderr.rstrip())
+        sys.exit(done.stderr.rstrip() or f"`hirsel {words[0]}` ended with status {done.returncode}")
     return done.stdout
 
 
