@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from typing import Any
 from urllib.parse import quote
@@ -15,8 +16,9 @@ from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.client.endpoints import read_membership
 from hirsel.config.files import read_text
 from hirsel.home.files import read_json
-from hirsel.model.text import counted
-from hirsel.trust.invitation import parse_invitation
+from hirsel.model.errors import BadRequest
+from hirsel.model.text import counted, quoted
+from hirsel.trust.invitation import Invitation, parse_invitation
 
 
 @click.command()
@@ -39,16 +41,21 @@ def invite(expires: str | None, address: str | None, revoke: bool, as_json: bool
         say(f"revoked {counted(answer['revoked'], 'invitation')}")
     else:
         show_lines([answer["invitation"]])
+        if answer["loopback"]:
+            say(
+                f"warning: the pool listens only on loopback ({answer['addresses'][0]}), so no other machine "
+                "can reach it\nGive --listen an address on the network, or 0.0.0.0."
+            )
         if os.isatty(1):
             until = time.strftime("%Y-%m-%d %H:%M", time.localtime(answer["expires_at"]))
             say(f"until {until}, run `hirsel join` with this word on each machine")
 
 
 @click.command()
-@click.argument("invitation", required=False)
+@click.argument("words", metavar="[INVITATION]", nargs=-1)
 @node_options
 @reporting
-def join(invitation: str | None, foreground: bool, as_json: bool, **options: Any) -> None:
+def join(words: tuple[str, ...], foreground: bool, as_json: bool, **options: Any) -> None:
     """Add this machine to a pool.
 
     INVITATION is the word from `hirsel invite`, a file that holds it, or - for standard input. A machine
@@ -58,21 +65,31 @@ def join(invitation: str | None, foreground: bool, as_json: bool, **options: Any
 
     pool, flags = the_pool(), node_flags(options)
     home = own_home(pool)
-    if invitation is None and not os.path.exists(home.membership) and not os.isatty(0):
-        invitation = "-"
-    if invitation is None:
+    if not words and not os.path.exists(home.membership) and not os.isatty(0):
+        words = ("-",)
+    if not words:
         read_membership(home)
     else:
-        path = invitation.removeprefix("@")
-        if path == "-" or os.path.exists(path) or ("/" in path and not path.startswith("hirsel1")):
-            invitation = read_text(path, 2**16)
+        invitation = _invitation(" ".join(words))  # a shell splits a word that was folded
         earlier = (
             (read_json(home.daemon_options) or {}).get("flags", {}) if os.path.exists(home.membership) else {}
         )
         flags = earlier | flags
-        if kept := enrol(home, parse_invitation(invitation), flags):
+        if kept := enrol(home, invitation, flags):
             say(f"the jobs and logs of this home's earlier pool are now in {kept}")
     bring_up(pool, flags, foreground, as_json)
+
+
+def _invitation(given: str) -> Invitation:
+    path = given.removeprefix("@")
+    if path == "-" or os.path.exists(path):
+        return parse_invitation(read_text(path, 2**16))
+    if re.search(r"hirsel[0-9]", given, re.IGNORECASE):
+        return parse_invitation(given)
+    raise BadRequest(
+        f"{quoted(given)} is not an invitation, and there is no such file\n"
+        "`hirsel invite` prints one, on any machine of the pool."
+    )
 
 
 @click.command()

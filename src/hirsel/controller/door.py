@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
+import ipaddress
 import socket
 import ssl
 from collections.abc import Sequence
@@ -31,8 +31,6 @@ from hirsel.model.errors import BadRequest, Removed
 from hirsel.trust import tls
 from hirsel.trust.authority import Authority
 
-logger = logging.getLogger(__name__)
-
 _STRANGER_SECONDS = 10.0
 _MOST_STRANGERS = 256
 """Connections not yet known to be a member's. Past this the oldest is dropped, so none can hold the door."""
@@ -54,6 +52,7 @@ class Door(TCPServer):
         except OSError as error:
             raise BadRequest(f"cannot listen on {listen}: {error.strerror}") from None
         self.port: int = self._bound[0].getsockname()[1]
+        self._shut = False
         self._strangers: dict[IOStream, None] = {}
         self._members: WeakKeyDictionary[IOStream, str] = WeakKeyDictionary()
         self._removed = http_server([(method, ".*", _tell_removed) for method in ("GET", "POST")])
@@ -81,6 +80,17 @@ class Door(TCPServer):
         outward = [host for host in hosts if not host.startswith("127.") and host != "::1"]
         return [format_address(host, self.port) for host in outward[:8] or hosts]
 
+    def only_on_loopback(self) -> bool:
+        """As with `--listen $(hostname)` on Debian, where a machine's own name is 127.0.1.1."""
+        return all(ipaddress.ip_address(bound.getsockname()[0]).is_loopback for bound in self._bound)
+
+    def stop(self) -> None:
+        """Let nobody further in, since the store is about to close."""
+        super().stop()
+        self._shut = True
+        for stream in [*self._strangers, *self._members]:
+            stream.close()
+
     def shut_out(self, node: str) -> None:
         for stream, owner in list(self._members.items()):
             if owner == node:
@@ -94,7 +104,7 @@ class Door(TCPServer):
         asyncio.get_running_loop().call_later(_STRANGER_SECONDS, self._turn_away, stream)
         with contextlib.suppress(OSError):
             await stream.wait_for_handshake()
-        if stream.closed():
+        if stream.closed() or self._shut:
             self._turn_away(stream)
             return
         stream.set_nodelay(True)

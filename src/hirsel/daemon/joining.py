@@ -30,8 +30,9 @@ def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | No
     settings = load_settings(flags)
     check_settings(settings.devices)
     membership = read_json(home.membership) or {}
+    name = settings.node.name or default_name(home)
     known = membership.get("fingerprint") == invitation.fingerprint
-    if known and _still_a_member(home, invitation):
+    if known and _still_a_member(home, invitation, name):
         return None
     ours = _holds_controller(home, invitation)
     stranger = not known and (os.path.exists(home.node_id) or (os.path.exists(home.store) and not ours))
@@ -41,7 +42,6 @@ def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | No
     key, public_key = new_key()
     endpoint = InvitedEndpoint(invitation)
     with contextlib.closing(Connection(endpoint)) as connection:
-        name = settings.node.name or default_name(home)
         request = {"secret": invitation.secret, "node": node, "name": name, "public_key": public_key}
         answer = connection.request("POST", "/v1/enrol", request | _VERSIONS)
     kept = set_aside(home, whole=not ours) if stranger else None
@@ -53,14 +53,14 @@ def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | No
     return kept
 
 
-def _still_a_member(home: Home, invitation: Invitation) -> bool:
+def _still_a_member(home: Home, invitation: Invitation, name: str) -> bool:
     membership = read_membership(home)
     addresses = list(dict.fromkeys(invitation.addresses + membership["addresses"]))
     if set(addresses) != set(membership["addresses"]):  # the controller has moved
         write_json(home.membership, membership := membership | {"addresses": addresses[:16]})
     try:
         with contextlib.closing(Connection(member_endpoint(home, membership))) as connection:
-            connection.request("POST", "/v1/knock", _VERSIONS)
+            connection.request("POST", "/v1/knock", _VERSIONS | {"name": name})
     except Removed:
         return False
     except Unavailable:

@@ -19,7 +19,7 @@ from hirsel.controller.api.http import Call, http_server
 from hirsel.controller.views import View
 from hirsel.daemon.machine import Machine
 from hirsel.engine.servers import MemberSecurity, make_worker
-from hirsel.home.files import lock_holder
+from hirsel.home.files import lock_holder, read_json
 from hirsel.home.layout import NODE_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
@@ -55,7 +55,9 @@ class Member:
             )
 
         try:
-            await self._machine.until_stopped(self._stay_linked(), open_up())
+            await self._machine.until_stopped(
+                self._stay_linked(), self._machine.keeper.keep_alive(), open_up()
+            )
         except Removed:
             self._end_ranks()  # they were written off before it could be removed
             raise
@@ -79,10 +81,13 @@ class Member:
 
     def _knock(self) -> tuple[str, tuple[str, int], str]:
         """This node's address on the route to the controller, the controller's, and its version of Dask."""
+        # `hirsel join` with a new invitation tells a running agent where the controller has moved.
+        addresses = (read_json(self._machine.home.membership) or {}).get("addresses")
+        if addresses and set(addresses) != set(self._endpoint.addresses):
+            self._endpoint.addresses = addresses
+        knock = {"name": self._agent.info.name, "protocol": PROTOCOL, "version": hirsel.__version__}
         with contextlib.closing(Connection(self._endpoint)) as connection:
-            answer = connection.request(
-                "POST", "/v1/knock", {"protocol": PROTOCOL, "version": hirsel.__version__}, 5
-            )
+            answer = connection.request("POST", "/v1/knock", knock, 5)
             return connection.socket.getsockname()[0], connection.socket.getpeername()[:2], answer["dask"]
 
     async def _link_once(self) -> None:

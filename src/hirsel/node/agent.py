@@ -54,7 +54,7 @@ class Agent:
         self._chores: set[asyncio.Task[None]] = set()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
-        self._unanswered = 0
+        self._unanswered = 0.0
         self._leaving = False
 
     async def serve(self, link: Link) -> None:
@@ -157,10 +157,10 @@ class Agent:
             self._report([m.LogsRead(order.call, chunks)])
 
     async def _beat(self) -> None:
-        # Counting beats and not seconds, a pause of this process is not taken for the controller's.
-        while self._unanswered * self._beat_every < SILENCE:
-            await asyncio.sleep(self._beat_every if self.joined.is_set() else 0.2)
-            self._unanswered += 1
+        # No clock is read, so that a pause of this process is not taken for the controller's.
+        while self._unanswered < SILENCE:
+            await asyncio.sleep(pause := self._beat_every if self.joined.is_set() else 0.2)
+            self._unanswered += pause
             self._report([m.Beat(protocol.clock())])
         logger.warning("no word from the controller for %d s", SILENCE)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import subprocess
 import sys
 import time
@@ -39,6 +40,17 @@ class KeeperLink:
         """Start a keeper unless one runs or is starting."""
         if self._child is None or self._child.poll() is not None:
             self._child = start_keeper(self._home)
+
+    async def keep_alive(self) -> None:
+        """Replace a keeper that was killed, even with no controller in reach.
+
+        Nothing would freeze its ranks, so they must be ended, which the next keeper does as it starts.
+        """
+        while True:
+            await asyncio.sleep(1)
+            # One that exits by itself removes its socket.
+            if self._streams is None and os.path.exists(self._home.socket(KEEPER_SOCKET)):
+                self.warm_up()
 
     async def open(self, start: bool = True) -> protocol.Greeting:
         deadline, pause = time.monotonic() + _PATIENCE, 0.005

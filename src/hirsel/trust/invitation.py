@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 import zlib
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from hirsel.model.errors import BadRequest
 _PREFIX = "hirsel1"
 _SECRET = 20
 _FINGERPRINT = 32
+_LONGEST = 2048
+_MOST_TRIED = 16
 
 
 class Invitation(NamedTuple):
@@ -32,25 +35,44 @@ def new_secret() -> str:
 
 
 def parse_invitation(text: str) -> Invitation:
-    word = "".join(text.split()).strip("'\"`").lower()  # a mail program may have folded it
-    if not word.startswith(_PREFIX):
-        if word[:6] == _PREFIX[:6] and word[6:7].isdigit():
+    """Find the invitation in text that a mail or chat program may have folded, quoted or surrounded."""
+    text = text.lower()
+    starts = [match.start() for match in re.finditer(_PREFIX, text)][:_MOST_TRIED]
+    if not starts:
+        if re.search(r"hirsel[2-9][a-z2-7]{16}", text):
             raise BadRequest("the invitation comes from a newer release of Hirsel; upgrade this machine")
         raise BadRequest(f"that is not an invitation; `hirsel invite` prints one, and it begins {_PREFIX}")
+    found = {one.word(): one for start in starts if (one := _starting(text[start:]))}
+    if len(found) > 1:
+        raise BadRequest(f"there are {len(found)} different invitations in that text; give only one")
+    if not found:
+        raise BadRequest(
+            "the invitation is cut off or mistyped; copy the whole word that `hirsel invite` printed"
+        )
+    return found.popitem()[1]
+
+
+def _starting(text: str) -> Invitation | None:
+    """Only the checksum tells where a folded word ends."""
+    word = ""
+    for piece in re.finditer(r"[a-z0-9]+", text[:_LONGEST]):
+        if invitation := _decode(word := word + piece[0]):
+            return invitation
+    return None
+
+
+def _decode(word: str) -> Invitation | None:
     digits = word.removeprefix(_PREFIX)
     try:
         data = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)
     except ValueError:
-        data = b""
+        return None
     body, keys = data[:-4], _FINGERPRINT + _SECRET
-    if len(body) > keys and data[-4:] == _checksum(body):
-        addresses = body[keys:].decode(errors="replace").split()
-        invitation = Invitation(addresses, body[:_FINGERPRINT].hex(), body[_FINGERPRINT:keys].hex())
-        if invitation.word() == word:
-            return invitation
-    raise BadRequest(
-        "the invitation is cut off or mistyped; copy the whole word that `hirsel invite` printed"
-    )
+    if len(body) <= keys or data[-4:] != _checksum(body):
+        return None
+    addresses = body[keys:].decode(errors="replace").split()
+    invitation = Invitation(addresses, body[:_FINGERPRINT].hex(), body[_FINGERPRINT:keys].hex())
+    return invitation if invitation.word() == word else None
 
 
 def _checksum(body: bytes) -> bytes:

@@ -57,14 +57,16 @@ class MemberRoutes:
         lifetime, secret = call.duration("expires"), new_secret()
         expires_at = self._roster.invite(secret, _LIFETIME if lifetime is None else lifetime)
         word = Invitation(addresses, door.authority.server_fingerprint, secret).word()
-        return {"invitation": word, "addresses": addresses, "expires_at": expires_at}
+        loopback = not given and door.only_on_loopback()
+        return {"invitation": word, "addresses": addresses, "expires_at": expires_at, "loopback": loopback}
 
     async def revoke(self, call: Call) -> View:
         return {"revoked": self._roster.revoke_invitations()}
 
     async def knock(self, call: Call) -> View:
         """Asked before Dask is spoken, because Dask would fail with no word of why."""
-        check_protocol("this node", call.fields.get("protocol"), call.fields.get("version"))
+        peer = f"node {name}" if (name := call.fields.get("name")) else "this node"
+        check_protocol(peer, call.fields.get("protocol"), call.fields.get("version"))
         return {"version": hirsel.__version__, "dask": distributed.__version__}
 
     async def enrol(self, call: Call) -> View:

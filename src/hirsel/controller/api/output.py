@@ -27,6 +27,7 @@ from hirsel.model.text import counted
 _BUDGET = 2**20
 _SLOWEST_POLL = 0.2
 _MOST_STEPS = 200
+_REJOIN = 5.0
 
 
 class Cursor(Struct):
@@ -159,15 +160,17 @@ class _Reader:
         index = None if job.spec.array is None else task.index
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
+            await self._let_rejoin(node)
             try:
                 reply = await self._controller.sessions.ask(
                     node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget)
                 )
             except Unavailable:
-                name = self._controller.pool.state.nodes[node].name
-                return [
-                    LogChunk(-1, problem=f"the logs on node {name} cannot be read while it is lost")
-                ] * len(reads)
+                holder = self._controller.pool.state.nodes[node]
+                problem = f"the logs on node {holder.name} cannot be read while it is lost"
+                if holder.record.removed:
+                    problem = f"node {holder.name} was removed from the pool; its logs are in its own home"
+                return [LogChunk(-1, problem=problem)] * len(reads)
             return list(reply.chunks)
 
         replies = await asyncio.gather(*(ask(node, reads) for node, reads in by_node.items()))
@@ -182,6 +185,14 @@ class _Reader:
                     stream = "stderr" if read.stream else "stdout"
                     data = base64.b64encode(chunk.data).decode()
                     answer["chunks"].append({"rank": read.rank, "stream": stream, "data": data})
+
+    async def _let_rejoin(self, node_id: str) -> None:
+        """After a restart of either side, a reader is often back before the node is."""
+        for _ in range(int(_REJOIN / _SLOWEST_POLL)):
+            node = self._controller.pool.state.nodes[node_id]
+            if node.keeper or node.record.dead or node.record.removed or node.lost_for >= _REJOIN:
+                return
+            await asyncio.sleep(_SLOWEST_POLL)
 
     def _reads(self, attempt: Attempt) -> dict[str, list[LogRead]]:
         by_node: dict[str, list[LogRead]] = {}

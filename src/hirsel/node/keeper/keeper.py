@@ -109,6 +109,9 @@ class Keeper:
         fenced = clock() >= self._freeze_at
         if fenced:
             self.supervisor.freeze()
+        if fenced and self.leaving:  # a frozen rank can make no use of its grace time
+            frozen = [rank for rank in self.supervisor.running if rank.frozen_at is not None]
+            self.supervisor.stop(frozen, Halt("fault", "its node was shut down"))
         ended = self.supervisor.step()
         if not fenced:
             self.supervisor.thaw()
