@@ -153,6 +153,15 @@ def test_an_order_that_never_arrived_is_given_again_at_no_cost():
     assert pool.task(1).attempt.number == 1
 
 
+def test_only_the_node_that_missed_a_gangs_order_gets_it_again():
+    pool = pool_of(node("a"), node("b"))
+    orders = pool.handle(submitted(1, nodes=2))
+    pool.restart()
+
+    assert started(pool.rejoin("a", tickets=[pool.ticket(1)])) == []
+    assert pool.rejoin("b") == orders[1:]
+
+
 def test_a_gang_hears_again_the_release_that_it_missed():
     pool = pool_of(node("a"), node("b"))
     pool.handle(submitted(1, nodes=2))

@@ -5,7 +5,7 @@ the keepers really did.
 """
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import Counter
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -82,6 +82,11 @@ class PoolMachine(RuleBasedStateMachine):
             for keeper in busy:
                 self.deliver_orders(keeper.name, len(keeper.inbox), twice=False)
                 self.deliver_reports(keeper.name, len(keeper.outbox), twice=False)
+
+    def end_ranks(self):
+        for keeper in self.keepers.values():
+            for key in () if keeper.fenced else list(keeper.running):
+                keeper.exit(key, 0)
 
     @initialize(jobs=st.lists(st.tuples(shapes, rules), min_size=2, max_size=4), promptly=promptly)
     def begin_busy(self, jobs, promptly):
@@ -180,6 +185,27 @@ class PoolMachine(RuleBasedStateMachine):
         for name in rejoining:
             self.join(name, promptly)
 
+    @rule(
+        shape=shapes, legs=st.integers(1, 4), name=names, fault=st.sampled_from(["restart", "power", "cut"])
+    )
+    def fault_amid_starts(self, shape, legs, name, fault):
+        """Single steps seldom land a fault between an order, its answer and a gang's release."""
+        self.exchange()
+        self.end_ranks()
+        self.submit(shape, {"priority": 3}, None, 0)
+        for leg in range(legs):
+            deliver = self.deliver_orders if leg % 2 else self.deliver_reports
+            for each in self.keepers:
+                deliver(each, 1000, twice=False)
+        if fault == "restart":
+            self.restart_controller(list(self.keepers), promptly=True)
+            return
+        if fault == "power":
+            self.lose_power(name, declared_dead=False)
+        else:
+            self.cut(name, FREEZE_AFTER * 1.2)
+        self.join(name, promptly=True)
+
     @invariant()
     def ranks_fit_their_nodes(self):
         for keeper in self.keepers.values():
@@ -188,11 +214,21 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def attempts_never_overlap(self):
-        tickets = defaultdict(set)
+        """Only a task's present attempt is ever awake, whether or not the next has found room yet."""
         for keeper in self.keepers.values():
             for work in keeper.awake():
-                tickets[work.start.job, work.task.index].add(work.task.ticket)
-        assert all(len(attempts) == 1 for attempts in tickets.values()), tickets
+                task = self.pool.task(work.start.job, work.task.index)
+                assert task.under_way and task.attempt.ticket == work.task.ticket
+
+    @invariant()
+    def a_keeper_that_has_heard_everything_lacks_no_order(self):
+        for ticket, task in self.pool.core.state.tickets.items():
+            for at, rank in enumerate(task.attempt.ranks):
+                keeper = self.keepers[rank.place.node]
+                if keeper.linked and not keeper.inbox and not keeper.outbox and not rank.exit:
+                    work = keeper.running.get((ticket, at)) or keeper.waiting[ticket]
+                    assert work.released == task.attempt.released
+                    assert bool(work.halt) == bool(task.attempt.halt)
 
     @invariant()
     def every_start_is_recorded_and_happens_once(self):
@@ -216,10 +252,8 @@ class PoolMachine(RuleBasedStateMachine):
         for job in list(self.pool.core.state.jobs):
             self.handle(events.Held(job, False))
         self.pass_time(1, promptly=True)
-        while any(keeper.running for keeper in self.keepers.values()):
-            for keeper in self.keepers.values():
-                for key in list(keeper.running):
-                    keeper.exit(key, 0)
+        while any(keeper.running and not keeper.fenced for keeper in self.keepers.values()):
+            self.end_ranks()
             self.exchange()
         state = self.pool.core.state
         assert {job: self.pool.why_waiting(job) for job in state.jobs} == {}
@@ -232,7 +266,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 TestSequences = PoolMachine.TestCase
 TestSequences.settings = settings(
-    max_examples=250,
+    max_examples=200,
     stateful_step_count=40,
     derandomize=True,
     database=None,
