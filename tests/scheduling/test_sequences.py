@@ -266,7 +266,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 TestSequences = PoolMachine.TestCase
 TestSequences.settings = settings(
-    max_examples=200,
+    max_examples=450,
     stateful_step_count=40,
     derandomize=True,
     database=None,
