@@ -23,6 +23,11 @@ PYTHON = sys.executable
 TAG = "TEST_RIG_TAG"
 PATIENCE = 60
 
+# Under nohup or a shell's `&` these are ignored, which children would inherit. A handler is not inherited.
+for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
+
 
 def eventually(check, timeout=PATIENCE):
     """The first true value of `check()`."""
