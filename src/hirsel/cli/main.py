@@ -23,6 +23,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "The pool": {"pool": ("status", "doctor", "clear", "prune"), "lifecycle": ("up", "down")},
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
+    "Checkpoints": {"checkpoints": ("checkpoint",)},
 }
 _MODULES = {
     name: module for section in _SECTIONS.values() for module, names in section.items() for name in names

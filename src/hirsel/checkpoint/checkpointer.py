@@ -1,0 +1,236 @@
+"""What a program calls."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator, MutableMapping
+from datetime import timedelta
+from typing import Any
+
+from hirsel.checkpoint.arguments import Path, checked_count, checked_path, checked_state, checked_timeout
+from hirsel.checkpoint.errors import CheckpointError, NoUsableCheckpoint, RankLost, SaveFailed, Stopped, warn
+from hirsel.checkpoint.format.names import MAX_COPIES, MAX_STEP
+from hirsel.checkpoint.loading.resume import resume
+from hirsel.checkpoint.pace import Pace
+from hirsel.checkpoint.progress import Progress
+from hirsel.checkpoint.ranks.channel import Channel
+from hirsel.checkpoint.ranks.finding import find, new_wire
+from hirsel.checkpoint.saving.saver import Saver
+from hirsel.checkpoint.stats import Resumed, Stats, no_stats
+from hirsel.checkpoint.stopping import StopFlag
+from hirsel.checkpoint.storage import sources
+from hirsel.checkpoint.storage.site import Site
+from hirsel.model.errors import BadRequest
+from hirsel.model.text import quoted_path
+
+
+class Checkpointer:
+    """Saves a state in the background, and resumes it at any rank count.
+
+        with Checkpointer({"model": model, "optimizer": optimizer}, "run-1") as checkpoints:
+            for step in checkpoints.steps(100_000):
+                train(step)
+
+    Every rank makes one, and makes the same calls to it. A checkpoint's step is the number of steps done.
+
+    Args:
+        state: Arrays, tensors, objects with `state_dict()`, random generators and plain values, by key.
+        path: The folder; by default `HIRSEL_CHECKPOINT_DIR`. It may be on each node's own disk.
+        every: A duration such as `"5m"`, a number of steps, or `None` to save only on SIGTERM and at the end.
+        keep: How many checkpoints to keep.
+        comm: An mpi4py communicator or a torch process group; by default the world. `False` works alone.
+        copies: On how many disks each shard is kept, where the ranks have several.
+        timeout: How long to wait for another rank, or for a disk that has stalled.
+    """
+
+    def __init__(
+        self,
+        state: MutableMapping[Any, Any],
+        path: Path | None = None,
+        every: str | int | timedelta | None = "5m",
+        keep: int = 3,
+        comm: Any = None,
+        *,
+        copies: int = 2,
+        timeout: str | float = "30m",
+    ) -> None:
+        self.state, self.path = checked_state(state), checked_path(path)
+        self.resumed: Resumed | None = None
+        self._pace = Pace(every, time.monotonic())
+        keep, copies = checked_count(keep, "keep", 1, 10**9), checked_count(copies, "copies", 1, MAX_COPIES)
+        seconds, comm = checked_timeout(timeout), find(comm)
+        self._progress, self._stats, self._stop = Progress(), no_stats(), StopFlag()
+        self._start: int | None = None
+        with contextlib.ExitStack() as held:
+            # The program's thread and the writer's each need a line of their own.
+            self._front = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
+            self._back = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
+            self._site = Site(self._front, self.path)
+            held.callback(self._site.release)
+            self._saver = Saver(
+                self._front, self._back, self._site, keep, copies, self._progress, self._stats
+            )
+            held.callback(self._saver.release)
+            held.callback(self._progress.tell, step=None)
+            # A program that never closes still gets its last save finished, and its folder unlocked.
+            self._finish = weakref.finalize(self, _finish, self._saver, held.pop_all(), os.getpid())
+
+    def __enter__(self) -> Checkpointer:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+            return
+        with contextlib.suppress(CheckpointError):  # the program's own error matters more
+            self._saver.settle()
+        is_shared = isinstance(error, CheckpointError | Stopped) and not isinstance(error, RankLost)
+        if self._finish.alive and not is_shared:
+            self._front.close(abruptly=True)
+        with contextlib.suppress(CheckpointError):
+            self.close()
+
+    def close(self) -> None:
+        """Finish the save in progress, and unlock the folder."""
+        try:
+            self._finish()
+        finally:
+            self._stop.unwatch()
+
+    def steps(self, total: int) -> Iterator[int]:
+        """Resume, and count on to `total - 1`, saving between steps when due and after the last.
+
+        After SIGTERM, all ranks save at the same step and raise `Stopped`, which exits with status 143.
+        """
+        return self._steps(checked_count(total, "the number of steps", 0, MAX_STEP))
+
+    def _steps(self, total: int) -> Iterator[int]:
+        self._check_open()
+        self._stop.watch()
+        try:
+            if self._start is None:
+                self.maybe_resume()
+            for step in range(self._start or 0, total):
+                self._progress.at(step)
+                yield step
+                self._after(step + 1, is_last=step + 1 == total)
+        finally:
+            self._progress.tell(step=None)
+            if not self._saver.busy:  # otherwise `close` does it, once the save is safe
+                self._stop.unwatch()
+
+    def reached(self, step: int) -> None:
+        """For a loop of the program's own: `step` steps are done. Saves and stops as `steps` does."""
+        self._stop.watch()
+        self._progress.at(step := checked_count(step, "step", 0, MAX_STEP))
+        self._after(step, is_last=False)
+
+    def _after(self, step: int, is_last: bool) -> None:
+        self._check_open()
+        self._start, pace, saver = step, self._pace, self._saver
+        is_due = is_last or pace.step_is_due(step)
+        if not (pace.vote_is_due() or is_due or self._front.size == 1):
+            return
+        now, fatal = time.monotonic(), saver.fatal
+        stop, broken, busy, time_is_due, stride = self._front.vote(
+            "between steps",
+            self._stop.raised,
+            bool(fatal),
+            saver.busy,
+            pace.time_is_due(now),
+            -pace.proposal(now),
+        )
+        pace.voted(-stride, time.monotonic())
+        if broken:
+            with self._front.together("saving in the background"):
+                if fatal:
+                    raise fatal
+        if stop:
+            self._save_and_stop(step)
+        if not busy:  # on any rank, so all learn of a failure at this step
+            saver.settle()
+        if is_due or (time_is_due and not busy):
+            self.save(step)
+        if is_last:
+            saver.settle()
+
+    def _save_and_stop(self, step: int) -> None:
+        with contextlib.suppress(SaveFailed):
+            self._saver.settle()
+        self.save(step)
+        saved = self._saver.settle()
+        self._progress.tell(step=None, stopped=saved)
+        if saved and self._front.rank == 0:
+            warn(f"stopping on SIGTERM, with step {step} saved")
+        self._stop.answer()
+        raise Stopped(step, saved)
+
+    def maybe_resume(self) -> Resumed | None:
+        """Restore the newest checkpoint that is whole for all ranks. `None` means that none exists."""
+        self.wait()
+        site = self._site
+        self.resumed = resumed = resume(self._front, site.disks, site.sources, self.state, site.damaged)
+        self._start = resumed.step if resumed else 0
+        self._pace.restart(self._start, time.monotonic())
+        if resumed:
+            self._progress.tell(resumed=resumed.step)
+            self._stats["resumed_step"], self._stats["resume_seconds"] = resumed.step, resumed.seconds
+            self._stats["bytes_read"] = resumed.bytes_read
+        elif site.owner.attempt > 1 and self._front.rank == 0:
+            warn(f"attempt {site.owner.attempt} starts afresh: {quoted_path(self.path)} holds no checkpoint")
+        return resumed
+
+    def save(self, step: int) -> None:
+        """Copy the state and return, leaving the writing to the background. Waits for the save before."""
+        self._check_open()
+        self._saver.start(self.state, step := checked_count(step, "step", 0, MAX_STEP))
+        self._pace.restart(step, time.monotonic())
+
+    def wait(self) -> bool:
+        """Wait for the latest save, and return whether it is committed. The third failure in a row raises."""
+        self._check_open()
+        return self._saver.settle()
+
+    def stats(self) -> Stats:
+        """This rank's counts and timings."""
+        return self._stats.copy()
+
+    def _check_open(self) -> None:
+        if not self._finish.alive:
+            raise BadRequest("this Checkpointer is closed")
+
+
+def _finish(saver: Saver, held: contextlib.ExitStack[Any], pid: int) -> None:
+    if threading.current_thread().name.startswith("hirsel-"):  # the garbage collector may run on any thread
+        threading.Thread(target=_finish, args=(saver, held, pid), daemon=False).start()
+    elif os.getpid() == pid:  # a forked child has no writer to wait for, and holds nothing
+        with held:
+            saver.settle()
+
+
+def load(
+    state: MutableMapping[Any, Any],
+    path: Path | None = None,
+    step: int | None = None,
+    comm: Any = None,
+    *,
+    timeout: str | float = "30m",
+) -> Resumed:
+    """Restore just the keys of `state` from the newest usable checkpoint, or from the newest of `step`.
+
+    It writes nothing and takes no lock, so it suits evaluation, or starting from another run's weights.
+    """
+    state, path, seconds = checked_state(state), checked_path(path), checked_timeout(timeout)
+    step = None if step is None else checked_count(step, "step", 0, MAX_STEP)
+    with contextlib.closing(Channel(new_wire(find(comm), seconds), seconds)) as channel:
+        disks = [[rank] for rank in range(channel.size)]  # with no probe, each rank speaks for itself
+        every_source = [sources.Folder(path), *sources.further_sources(path)]
+        if resumed := resume(channel, disks, every_source, state, set(), whole=False, step=step):
+            return resumed
+    raise NoUsableCheckpoint(
+        f"{quoted_path(path)} holds no checkpoint" + f" of step {step}" * (step is not None)
+    )

@@ -1,0 +1,229 @@
+"""Values as JSON and back, exactly. Every JSON object is a tag, and a tag can build only the types below."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import math
+import struct
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hirsel.checkpoint.errors import Damaged, Unstorable, cause
+from hirsel.checkpoint.format import dtypes
+from hirsel.model.text import printable
+
+MAX_DEPTH = 64
+_MAPPINGS: dict[str, Callable[[], Any]] = {"dict": dict, "ordered": OrderedDict, "counter": Counter} | {
+    f"default-{kind.__name__}": functools.partial(defaultdict, kind) for kind in (list, dict, set, int, float)
+}
+_MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
+
+
+class ArrayRef(msgspec.Struct, gc=False):
+    name: str
+
+
+class OwnRef(msgspec.Struct):
+    """Stands for a value that is in each rank's record."""
+
+    name: str
+    is_generator: bool
+
+
+class ObjectRef(msgspec.Struct):
+    state: Any
+    extra: Any
+
+
+class Composite(msgspec.Struct):
+    """A value that only its library can build from the parts, such as a sparse tensor."""
+
+    kind: str
+    parts: list[Any]
+
+
+def child(name: str, key: object) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def shown(name: str) -> str:
+    return f"'{printable(name[:300])}'"
+
+
+def is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+class Encoder:
+    """Encodes plain values. A subclass gives meaning to others."""
+
+    def other(self, value: Any, name: str, depth: int) -> Any:
+        raise Unstorable(
+            f"cannot save {shown(name)}, which is of type {type(value).__qualname__}: a state holds arrays, "
+            "tensors, random generators, objects with state_dict() and load_state_dict(), and plain values"
+        )
+
+    def encode(self, value: Any, name: str, depth: int = 0) -> Any:
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if -(2**63) <= value < 2**63 else {"int": hex(value)}
+        if kind is float:
+            return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+        if kind is str:
+            return value if _is_utf8(value) else {"str": _text(value.encode("utf-8", "surrogatepass"))}
+        if depth > MAX_DEPTH:
+            raise Unstorable(f"cannot save {shown(name)}: it holds itself, or nests over {MAX_DEPTH} deep")
+        if kind is list:
+            return self._items(value, name, depth)
+        if kind is tuple:
+            return {"tuple": self._items(value, name, depth)}
+        if kind in _MAPPING_TAGS:
+            return {_MAPPING_TAGS[kind]: self.mapping(value, name, depth)}
+        return self._rare(value, kind, name, depth)
+
+    def mapping(self, value: Any, name: str, depth: int) -> Any:
+        if all(type(key) is str and key.isascii() for key in value):
+            return {key: self.encode(item, child(name, key), depth + 1) for key, item in value.items()}
+        return [
+            [PLAIN.encode(key, child(name, key), depth + 1), self.encode(item, child(name, key), depth + 1)]
+            for key, item in value.items()
+        ]
+
+    def _items(self, values: Iterable[Any], name: str, depth: int) -> list[Any]:
+        return [
+            item  # long logs of numbers are common, and need neither a name nor a call
+            if type(item) in (int, float) and -9e18 < item < 9e18
+            else self.encode(item, f"{name}.{index}", depth + 1)
+            for index, item in enumerate(values)
+        ]
+
+    def _rare(self, value: Any, kind: type, name: str, depth: int) -> Any:
+        if kind in (bytes, bytearray):
+            return {kind.__name__: _text(value)}
+        if kind is complex:
+            return {"complex": struct.pack(">dd", value.real, value.imag).hex()}
+        if kind is range:
+            return {"range": self._items((value.start, value.stop, value.step), name, depth)}
+        if kind in (set, frozenset):  # sorted, because each process has an order of its own
+            return {kind.__name__: sorted(PLAIN._items(value, name, depth), key=msgspec.json.encode)}
+        if kind is deque:
+            return {"deque": [value.maxlen, self._items(value, name, depth)]}
+        if kind is defaultdict and value.default_factory in (list, dict, set, int, float):
+            return {f"default-{value.default_factory.__name__}": self.mapping(value, name, depth)}
+        if is_named_tuple(value):
+            return {"named": [kind.__name__, list(value._fields), self._items(value, name, depth)]}
+        if isinstance(value, np.generic) and (dtype := dtypes.name_of((array := np.asarray(value)).dtype)):
+            return {"scalar": [dtype, _text(array.tobytes())]}
+        return self.other(value, name, depth)
+
+
+PLAIN = Encoder()
+
+
+def _is_utf8(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= char <= "\udfff" for char in text)
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def decode(node: Any) -> Any:
+    """The value, with references in place of all that is not plain."""
+    try:
+        return _decode(node, 0)
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, struct.error) as error:
+        raise Damaged(f"the tree of values is malformed: {printable(cause(error)[:200])}") from None
+
+
+def _decode(node: Any, depth: int) -> Any:
+    if type(node) not in (list, dict):
+        return node
+    if depth > 2 * MAX_DEPTH:
+        raise ValueError("it nests too deep")
+    if type(node) is list:
+        return [_decode(item, depth + 1) for item in node]
+    ((tag, body),) = node.items()
+    if tag == "array" and type(body) is str:
+        return ArrayRef(body)
+    if tag in _MAPPINGS:
+        mapping = _MAPPINGS[tag]()
+        for key, item in body.items() if type(body) is dict else body:
+            mapping[_decode(key, depth + 1)] = _decode(item, depth + 1)
+        return mapping
+    return _build(tag, _decode(body, depth))
+
+
+def _build(tag: str, body: Any) -> Any:
+    match tag, body:
+        case "own" | "generator", str():
+            return OwnRef(body, tag == "generator")
+        case "object", [state, extra]:
+            return ObjectRef(state, extra)
+        case "composite", [str() as kind, *parts]:
+            return Composite(kind, parts)
+        case "tuple" | "set" | "frozenset", list():
+            return {"tuple": tuple, "set": set, "frozenset": frozenset}[tag](body)
+        case "int", str():
+            return int(body, 16)
+        case "float", str():
+            return struct.unpack(">d", bytes.fromhex(body))[0]
+        case "complex", str():
+            return complex(*struct.unpack(">dd", bytes.fromhex(body)))
+        case "str", str():
+            return base64.b64decode(body).decode("utf-8", "surrogatepass")
+        case "bytes", str():
+            return base64.b64decode(body)
+        case "bytearray", str():
+            return bytearray(base64.b64decode(body))
+        case "range", [start, stop, step]:
+            return range(start, stop, step)
+        case "deque", [limit, list() as items]:
+            return deque(items, limit)
+        case "named", [str() as name, list() as fields, list() as items] if len(fields) == len(items):
+            return _named_tuple(name, tuple(fields))(*items)
+        case "scalar", [str() as dtype, str() as data]:
+            return np.frombuffer(bytearray(base64.b64decode(data)), dtypes.numpy_type(dtype))[0]
+    raise ValueError(f"the tag {tag[:40]!r} is unknown, or holds the wrong thing")
+
+
+@functools.lru_cache(maxsize=64)
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    return namedtuple(name, fields, rename=True)
+
+
+def members(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys and items of a container that can hold arrays. Nothing for any other value."""
+    if isinstance(value, dict):
+        return iter(value.items())
+    return enumerate(value) if isinstance(value, list | tuple | deque) else iter(())
+
+
+def references(value: Any, name: str = "") -> Iterator[tuple[str, ArrayRef | OwnRef]]:
+    """Every reference in a decoded value, with the key that leads to it."""
+    if isinstance(value, ArrayRef | OwnRef):
+        yield name, value
+    elif isinstance(value, ObjectRef | Composite):
+        yield from references(value.state if isinstance(value, ObjectRef) else value.parts, name)
+    else:
+        for key, item in members(value):
+            yield from references(item, child(name, key))
+
+
+def differences(ours: Any, theirs: Any, name: str = "") -> Iterator[str]:
+    """The keys at which two decoded values differ."""
+    if isinstance(ours, ObjectRef) and isinstance(theirs, ObjectRef):
+        yield from differences(ours.state, theirs.state, name)
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        yield from (child(name, key) for key in ours.keys() ^ theirs.keys())
+        for key in filter(theirs.__contains__, ours):
+            yield from differences(ours[key], theirs[key], child(name, key))
+    elif repr(ours) != repr(theirs):  # NaN equals NaN here, and 1 does not equal 1.0
+        yield name

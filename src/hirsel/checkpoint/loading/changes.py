@@ -1,0 +1,78 @@
+"""The changes that a resume will make to the state. Either every rank makes all of them, or none makes any.
+
+Values are built first, which touches nothing. Then come the changes that run the program's own code, each
+of which can be undone. Last come those that cannot fail, such as copying into arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hirsel.checkpoint.errors import CheckpointError, Mismatch, cause, warn
+from hirsel.checkpoint.format.tree import shown
+from hirsel.checkpoint.ranks.channel import Channel
+
+Make = Callable[[], Any]
+"""Builds a value, once the checkpoint's bytes have been read and verified."""
+
+
+def ready(value: Any) -> Make:
+    return lambda: value
+
+
+@dataclass
+class _Change:
+    name: str
+    make: Make
+    apply: Callable[[Any], object]
+    backup: Make | None
+    """Gives what to `apply` in order to undo it."""
+    value: Any = None
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._changes: list[_Change] = []
+
+    def certain(self, name: str, make: Make, apply: Callable[[Any], object]) -> None:
+        self._changes.append(_Change(name, make, apply, None))
+
+    def risky(self, name: str, make: Make, apply: Callable[[Any], object], backup: Make) -> None:
+        self._changes.append(_Change(name, make, apply, backup))
+
+    def carry_out(self, channel: Channel, fill_arrays: Callable[[], None]) -> None:
+        with channel.together("building the saved values"):
+            for change in self._changes:
+                change.value = _guarded(change, change.make)
+        undo: list[tuple[_Change, Any]] = []
+        try:
+            with channel.together("loading the saved values"):
+                for change in self._changes:
+                    if change.backup:
+                        undo.append((change, _guarded(change, change.backup)))
+                        _guarded(change, change.apply, change.value)
+        except BaseException:
+            for change, before in reversed(undo):
+                try:
+                    change.apply(before)
+                except Exception as error:
+                    warn(f"{shown(change.name)} would not take its own state back: {cause(error)}")
+            raise
+        undo.clear()
+        with channel.together("filling the arrays"):
+            fill_arrays()
+            for change in self._changes:
+                if not change.backup:
+                    change.apply(change.value)
+        self._changes.clear()
+
+
+def _guarded(change: _Change, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:
+        raise Mismatch(f"{shown(change.name)} could not be restored: {cause(error)}") from error

@@ -1,0 +1,46 @@
+"""Tells whoever started this rank how far it has got, through the file that HIRSEL_PROGRESS names."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import threading
+import time
+
+LINE_BYTES = 128
+_INTERVAL = 1.0
+
+
+class Progress:
+    """One line of JSON, always `LINE_BYTES` long and written in place. A failure to write is ignored."""
+
+    def __init__(self) -> None:
+        self._path = os.environ.get("HIRSEL_PROGRESS")
+        self._line: dict[str, int | None] = {
+            "step": None,
+            "committed": None,
+            "resumed": None,
+            "stopped": False,
+        }
+        self._lock = threading.Lock()  # commits are reported from the background
+        self._quiet_until = 0.0
+
+    def at(self, step: int) -> None:
+        if self._path:
+            self._line["step"] = step
+            if (now := time.monotonic()) >= self._quiet_until:
+                self._quiet_until = now + _INTERVAL
+                self.tell()
+
+    def tell(self, **fields: int | None) -> None:
+        if not self._path:
+            return
+        with self._lock, contextlib.suppress(OSError):
+            self._line.update(fields)
+            line = json.dumps(self._line, separators=(",", ":")).ljust(LINE_BYTES - 1) + "\n"
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+            try:
+                os.pwrite(descriptor, line.encode(), 0)
+            finally:
+                os.close(descriptor)

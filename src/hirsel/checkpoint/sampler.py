@@ -1,0 +1,150 @@
+"""A data order that resumes exactly, at any rank count."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hirsel.checkpoint.arguments import checked_count
+from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.ranks.finding import find, place_in
+from hirsel.checkpoint.state.generators import CUDA, process_generators
+from hirsel.model.errors import BadRequest
+
+
+class Sampler:
+    """An endless run of batches. Put it in the state, and take one batch a step with `next(sampler)`.
+
+    The epochs lie end to end, each in an order of its own. A step takes the next `batch_size` samples,
+    counted over all ranks, and deals them out. So every batch is full, each sample comes once an epoch, and
+    a step sees the same samples whatever the rank count.
+    """
+
+    def __init__(
+        self, data: Sized | int, batch_size: int, *, shuffle: bool = True, seed: int = 0, comm: Any = None
+    ) -> None:
+        self._rank, self._ranks = place_in(find(comm))
+        self.samples = checked_count(
+            len(data) if isinstance(data, Sized) else data, "the data's length", 1, 2**62
+        )
+        self.batch_size = checked_count(batch_size, "batch_size, over all ranks,", self._ranks, 2**31)
+        self.shuffle, self.seed = bool(shuffle), checked_count(seed, "seed", 0, 2**63 - 1)
+        self.position = 0
+        """How many samples all the ranks have taken, over all epochs."""
+        self._order: tuple[tuple[int, int], NDArray[Any]] | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.position // self.samples
+
+    def __iter__(self) -> Sampler:
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.utils.data"):
+            raise BadRequest(
+                "a DataLoader reads ahead of the training, so a checkpoint would skip samples; "
+                "use sampler.batches(dataset, num_workers=...)"
+            )
+        return self
+
+    def __next__(self) -> list[int]:
+        """This rank's indices for the next step."""
+        indices = self._indices(self.position)
+        self.position += self.batch_size
+        return indices
+
+    def _indices(self, position: int) -> list[int]:
+        places = np.arange(position + self._rank, position + self.batch_size, self._ranks)
+        epochs, indices = np.divmod(places, self.samples)
+        for epoch in range(epochs[0], epochs[-1] + 1) if self.shuffle else ():
+            indices[epochs == epoch] = self._permutation(epoch)[indices[epochs == epoch]]
+        return indices.tolist()  # type: ignore[no-any-return]
+
+    def _permutation(self, epoch: int) -> NDArray[Any]:
+        if self._order is None or self._order[0] != (self.seed, epoch):
+            # NumPy promises that RandomState's stream never changes, which it does not for Generator's.
+            generator = np.random.RandomState([*divmod(self.seed, 2**32), *divmod(epoch, 2**32)])
+            self._order = (self.seed, epoch), generator.permutation(self.samples)
+        return self._order[1]
+
+    def batches(self, dataset: Any, **options: Any) -> Iterator[Any]:
+        """Batches from a PyTorch `DataLoader` with these options. One counts only once it is handed over.
+
+        In workers, the random generators are seeded anew for each batch, so augmentation resumes too.
+        """
+        torch = importlib.import_module("torch")
+        if options.get("in_order") is False:
+            raise BadRequest("batches that arrive out of order cannot be resumed; leave in_order alone")
+        start = _StartWorker(options.pop("worker_init_fn", None))
+        while True:
+            expected, seed = self.position, self.seed
+            orders = (
+                (int(checksum(f"{seed} {position} {self._rank}".encode()), 16) >> 1, self._indices(position))
+                for position in itertools.count(expected, self.batch_size)
+            )
+            # With no generator of its own, making the iterator would draw from the program's.
+            loader = torch.utils.data.DataLoader(
+                _Seeded(dataset),
+                batch_sampler=orders,
+                generator=torch.Generator(),
+                worker_init_fn=start,
+                **options,
+            )
+            for batch in loader:
+                self.position = expected = expected + self.batch_size
+                yield batch
+                if (self.position, self.seed) != (expected, seed):  # it was resumed meanwhile
+                    break
+
+    def state_dict(self) -> dict[str, int]:
+        return {
+            "position": self.position,
+            "samples": self.samples,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+        }
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state["samples"] != self.samples:
+            raise BadRequest(f"the data has {self.samples:,} samples, and had {state['samples']:,}")
+        self.position, self.seed, self.shuffle = state["position"], state["seed"], bool(state["shuffle"])
+
+
+class _Seeded:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __getitems__(self, order: tuple[int, list[int]]) -> Any:
+        seed, indices = order
+        if importlib.import_module("torch.utils.data").get_worker_info():
+            for name, generator in process_generators().items():
+                if name != CUDA:
+                    generator.seed(seed)
+        if hasattr(self.dataset, "__getitems__"):
+            return self.dataset.__getitems__(indices)
+        return [self.dataset[index] for index in indices]
+
+
+class _StartWorker:
+    """Launchers send SIGTERM to workers too. One that died of it would fail its rank before the save."""
+
+    def __init__(self, then: Any) -> None:
+        self._then, self._rank_pid = then, os.getpid()
+
+    def __call__(self, number: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=self._obey_only_the_rank, daemon=True).start()
+        if self._then:
+            self._then(number)
+
+    def _obey_only_the_rank(self) -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self._rank_pid:
+            continue
+        os._exit(0)

@@ -1,0 +1,1 @@
+"""From the state to a committed checkpoint: plan, stage, write, copy, commit."""

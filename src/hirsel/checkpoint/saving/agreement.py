@@ -1,0 +1,110 @@
+"""The ranks compare their states, and keep one plan for as long as it fits.
+
+What is not marked as sharded or per rank should be the same everywhere. Where it is not, nothing is lost:
+rank 0's value is the checkpoint's, and each other rank keeps its own beside it.
+"""
+
+from __future__ import annotations
+
+import msgspec
+import numpy as np
+
+from hirsel.checkpoint.errors import Unstorable, some, warn
+from hirsel.checkpoint.format import tree
+from hirsel.checkpoint.format.boxes import Box
+from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.ranks.channel import Channel
+from hirsel.checkpoint.saving.plan import Share, assign, disagreement
+from hirsel.checkpoint.state import arrays
+from hirsel.checkpoint.state.capture import Capture, Slot
+
+
+class Agreement:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._slots: list[Slot] | None = None
+        self._named: set[str] = set()
+        self._differing_names: set[str] = set()
+        self.shares: list[Share] = []
+        """What this rank writes of the shared arrays."""
+        self.arrays = msgspec.Raw(b"{}")
+        """On rank 0, the manifest's table."""
+        self.differing: list[int] = []
+        """Slots that have differed between ranks. They stay listed, or the plan would change at each save."""
+        self.own_tree = False
+        """Whether this rank's plain values differ from rank 0's."""
+        self.unmarked: list[str] = []
+        """The keys that differ now, other than modules' buffers."""
+
+    def reach(self, capture: Capture, encoded_tree: bytes, step: int) -> None:
+        channel, slots = self._channel, capture.shared.slots
+        digest = int(checksum(encoded_tree)[:15], 16)
+        changed, high, low, last, first = channel.vote(
+            "comparing the ranks' states", slots != self._slots, digest, -digest, step, -step
+        )
+        if last != -first:
+            raise Unstorable(f"the ranks are saving different steps, from {-first:,} to {last:,}")
+        if changed:
+            self._slots = None  # until the new plan is whole
+            self._check_slots(slots)
+        names = self._compare_arrays(capture) if channel.size > 1 else []
+        self._differing_names.update(names)
+        differing = [index for index, slot in enumerate(slots) if slot.name in self._differing_names]
+        if changed or differing != self.differing:
+            self._slots, self.differing = None, differing
+            self._plan(slots)
+            self._slots = slots
+        self.own_tree = False
+        self.unmarked = sorted(set(names) - capture.buffers()) if names else []
+        if high != -low:
+            self.unmarked += self._compare_trees(capture, encoded_tree)
+        self._name_differences()
+
+    def _check_slots(self, slots: list[Slot]) -> None:
+        if self._channel.size == 1:
+            return
+        first = self._channel.broadcast(msgspec.json.encode(slots))
+        with self._channel.together("comparing the ranks' arrays"):
+            if problem := disagreement(slots, msgspec.json.decode(first, type=list[Slot])):
+                raise Unstorable(problem)
+
+    def _compare_arrays(self, capture: Capture) -> list[str]:
+        shared = capture.shared
+        whole = [index for index, slot in enumerate(shared.slots) if slot.role == "whole"]
+        with self._channel.together("hashing the replicated arrays"):
+            prints = np.array(arrays.fingerprints([shared.locals[index] for index in whole]), np.int64)
+        highest, lowest = self._channel.maximum(np.concatenate([prints, -prints])).reshape(2, len(whole))
+        return [shared.slots[whole[index]].name for index in np.flatnonzero(highest != -lowest)]
+
+    def _compare_trees(self, capture: Capture, encoded_tree: bytes) -> list[str]:
+        first = self._channel.broadcast(encoded_tree)
+        self.own_tree = first != encoded_tree
+        keys = []
+        if self.own_tree:
+            keys = sorted(
+                tree.differences(tree.decode(capture.tree), tree.decode(msgspec.json.decode(first)))
+            )
+        said = msgspec.json.encode([key.encode(errors="backslashreplace").decode() for key in keys])
+        heard = self._channel.first("naming the values that differ", said if keys else None)
+        return msgspec.json.decode(heard[1], type=list[str]) if heard else []
+
+    def _plan(self, slots: list[Slot]) -> None:
+        channel, shares = self._channel, list[list[Share]]()
+        gathered = channel.gather(msgspec.json.encode([slot.box for slot in slots]))
+        with channel.together("planning the save"):
+            if channel.rank == 0:
+                boxes = [msgspec.json.decode(each, type=list[Box | None]) for each in gathered]
+                entries, shares = assign(slots, boxes, set(self.differing))
+                self.arrays = msgspec.Raw(msgspec.json.encode(entries))
+        ours = channel.scatter([msgspec.json.encode(each) for each in shares])
+        self.shares = msgspec.json.decode(ours, type=list[Share])
+
+    def _name_differences(self) -> None:
+        new = [name for name in self.unmarked if name not in self._named]
+        self._named.update(new)
+        if new and self._channel.rank == 0:
+            warn(
+                f"the ranks differ in {some(list(map(tree.shown, new)))}. Each gets its own value back at "
+                f"{self._channel.size} ranks, and rank 0's at any other count; if they are meant to differ, "
+                "use PerRank or Sharded"
+            )

@@ -1,0 +1,118 @@
+"""One walk over the state: its tree of plain values, and the arrays that the tree refers to."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import msgspec
+
+from hirsel.checkpoint.errors import Unstorable, cause
+from hirsel.checkpoint.format.boxes import Box
+from hirsel.checkpoint.format.manifest import Library, Role
+from hirsel.checkpoint.format.shard import RESERVED
+from hirsel.checkpoint.format.tree import PLAIN, Encoder, child, shown
+from hirsel.checkpoint.marks import PerRank
+from hirsel.checkpoint.state import arrays, composites, tensors
+from hirsel.checkpoint.state.generators import generator_of, process_generators
+from hirsel.checkpoint.state.local import Local
+from hirsel.checkpoint.state.wrappers import bucket_order, is_stateful, unwrapped
+
+
+class Slot(msgspec.Struct, array_like=True, gc=False):
+    """All that a plan depends on. While the slots stay the same, so does the plan."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    library: Library
+    role: Role
+    box: Box | None
+
+
+class Arrays:
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.locals: list[Local] = []
+        self.names: dict[Hashable, str] = {}
+
+
+class Capture(Encoder):
+    """Holds references to the arrays, and copies none."""
+
+    def __init__(self, state: Mapping[Any, Any], ranks: int) -> None:
+        self._ranks = ranks
+        self.shared, self.own = Arrays(), Arrays()
+        self.values: dict[str, Any] = {}
+        self.generators = {
+            name: PLAIN.encode(each.get(), name) for name, each in process_generators().items()
+        }
+        self._arrays = self.shared
+        self._taken = {*RESERVED, *self.generators}
+        self._objects: list[tuple[str, Any]] = []
+        self._alive: list[Any] = []  # an identity must not be reused while the walk lasts
+        self.tree = {"dict": self.mapping(state, "", 0)}
+
+    def other(self, value: Any, name: str, depth: int) -> Any:
+        if local := arrays.describe(value, name):
+            self._alive.append(value)
+            return {"array": self._arrays.names.get(local.identity) or self._add(local, name)}
+        if isinstance(value, PerRank):
+            return self._per_rank(value, name, depth)
+        if generator := generator_of(value):
+            self.generators[name := self._unique(name)] = PLAIN.encode(generator.get(), name)
+            return {"generator": name}
+        if is_stateful(value):
+            return self._object(value, name, depth)
+        if parts := composites.taken_apart(value):
+            return {"composite": [parts[0], *self.encode(parts[1:], name, depth + 1)]}
+        return super().other(value, name, depth)
+
+    def _add(self, local: Local, name: str) -> str:
+        name = self._arrays.names[local.identity] = self._unique(name)
+        if local.box is None:
+            slot = Slot(name, local.dtype, local.shape, local.library, "whole", None)
+        elif self._arrays is self.own:
+            slot = Slot(name, local.dtype, local.box.shape, local.library, "local", None)
+        else:
+            slot = Slot(name, local.dtype, local.shape, local.library, "boxes", local.box)
+        self._arrays.slots.append(slot)
+        self._arrays.locals.append(local)
+        return name
+
+    def _unique(self, name: str) -> str:
+        """The keys `"a.b"` and `"a"`, `"b"` lead to the same name, and so do `1` and `"1"`."""
+        if not name.isascii():
+            name = name.encode(errors="backslashreplace").decode()
+        while name in self._taken or not name:
+            name += "#"
+        self._taken.add(name)
+        return name
+
+    def _per_rank(self, mark: PerRank[Any], name: str, depth: int) -> Any:
+        if self._arrays is self.own:
+            raise Unstorable(f"cannot save {shown(name)}: it is a PerRank within a PerRank")
+        if generator_of(mark.value):  # which is per rank anyway
+            return self.other(mark.value, name, depth)
+        self._arrays = self.own
+        node = self.encode(mark.value, name, depth + 1)
+        self._arrays = self.shared
+        self.values[name := self._unique(name)] = node
+        return {"own": name}
+
+    def _object(self, value: Any, name: str, depth: int) -> Any:
+        value, ddp = unwrapped(value)
+        try:
+            state = value.state_dict()
+        except Exception as error:
+            raise Unstorable(f"cannot save {shown(name)}: its state_dict() raised {cause(error)}") from error
+        self._objects.append((name, value))
+        return {"object": [self.encode(state, name, depth + 1), bucket_order(ddp, self._ranks)]}
+
+    def buffers(self) -> set[str]:
+        """The names of modules' buffers. Those of BatchNorm, for one, rightly differ between ranks."""
+        torch = tensors.imported()
+        modules = [
+            (name, each) for name, each in self._objects if torch and isinstance(each, torch.nn.Module)
+        ]
+        return {child(name, key) for name, module in modules for key, _ in module.named_buffers()}

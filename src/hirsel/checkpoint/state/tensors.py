@@ -1,0 +1,162 @@
+"""Dense tensors and DTensors. PyTorch is used only once the program has imported it.
+
+No tensor is ever viewed with `.numpy()`: that refuses some types, and leaves the storage unresizable.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from hirsel.checkpoint.errors import Unstorable
+from hirsel.checkpoint.format import dtypes
+from hirsel.checkpoint.format.boxes import Box
+from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.state.local import Local
+
+_FOLD = 1024
+
+
+def imported() -> Any:
+    """The `torch` module, or `None`."""
+    return sys.modules.get("torch")
+
+
+@functools.cache
+def _type_names() -> dict[Any, str]:
+    return {getattr(imported(), name): name for name in dtypes.KNOWN if hasattr(imported(), name)}
+
+
+def is_distributed(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def describe(tensor: Any, torch: Any) -> Local | None:
+    """`None` for a tensor that is not dense, or whose type has no fixed name."""
+    kind = type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        if is_distributed(tensor):
+            return _describe_distributed(tensor, torch)
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Unstorable("it is a lazy parameter that has no shape yet")
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Unstorable(f"it is a {kind.__name__}, which keeps its data in a way of its own")
+    dtype = _type_names().get(tensor.dtype)
+    if dtype is None or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    shape, address = tuple(tensor.shape), tensor.data_ptr()
+    if tensor.is_cpu and address and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return Local(tensor, dtype, "torch", shape, tensor.nbytes, address, (address, dtype, shape))
+    if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().size()):
+        raise Unstorable("it holds no data: it is on the meta device, or its storage was freed")
+    view = (tensor.device, dtype, shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    identity = (address or id(tensor), *view)
+    return Local(tensor, dtype, "torch" if tensor.is_cpu else "cuda", shape, tensor.nbytes, 0, identity)
+
+
+def _describe_distributed(tensor: Any, torch: Any) -> Local | None:
+    part = tensor._local_tensor
+    if hasattr(part, "trigger_wait"):  # the result of a collective that may not have finished
+        part = part.trigger_wait()
+    if (local := describe(part, torch)) is None:
+        return None
+    local.shape = tuple(tensor.shape)
+    local.box = box_of(local.shape, tensor.device_mesh, tuple(tensor.placements))
+    if local.box.volume and local.box.shape != tuple(part.shape):
+        raise Unstorable(f"its local shape is {tuple(part.shape)}, but its placements give {local.box.shape}")
+    # An empty shard has no address, and ties must look the same on every rank.
+    local.identity = (
+        part.untyped_storage()._cdata,
+        part.storage_offset(),
+        local.dtype,
+        local.shape,
+        local.box,
+    )
+    return local
+
+
+def box_of(shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...]) -> Box:
+    return _box_of(shape, mesh, placements, tuple(mesh.get_coordinate() or ()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _box_of(
+    shape: tuple[int, ...], mesh: Any, placements: tuple[Any, ...], coordinate: tuple[int, ...]
+) -> Box:
+    if any(placement.is_partial() for placement in placements):
+        raise Unstorable("it is a DTensor with a Partial placement; redistribute it first")
+    nothing = Box((0,) * len(shape), (0,) * len(shape))
+    if not coordinate:
+        return nothing
+    geometry = importlib.import_module("torch.distributed.tensor._utils")
+    size, start = geometry.compute_local_shape_and_global_offset(shape, mesh, placements)
+    return nothing if 0 in size else Box(tuple(start), tuple(size))
+
+
+def over(data: memoryview, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """A tensor that shares these bytes."""
+    return imported().frombuffer(data, dtype=getattr(imported(), dtype)).as_strided(shape, strides)
+
+
+def copy(target: Any, source: Any, wait: bool = True) -> None:
+    with imported().inference_mode():  # the one mode in which any tensor may be written
+        target.copy_(source, non_blocking=not wait)
+
+
+def is_writable(tensor: Any) -> bool:
+    return all(stride or length < 2 for stride, length in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def synchronize(tensors: Iterable[Any]) -> None:
+    """Wait for every stream of their cards."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        imported().cuda.synchronize(device)
+
+
+def usual_card() -> int | None:
+    """The card that this rank works on, even if it never called `set_device`."""
+    cuda = imported().cuda
+    if not cuda.is_available():
+        return None
+    cards = [cuda.current_device(), *range(cuda.device_count())]
+    return int(next((card for card in cards if cuda.memory_reserved(card)), cards[0]))
+
+
+def fingerprints(tensors: list[Any]) -> list[str]:
+    """Checksums of tensors on a card, from the sums of their words by row and by column.
+
+    Copying whole tensors to the host only to compare them would undo the gain of splitting the writing.
+    """
+    torch, folded = imported(), []
+    for tensor in tensors:
+        data = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+        data = data.as_strided((data.numel(),), (1,)).view(torch.uint8)
+        if data.storage_offset() % 4:
+            data = data.clone()
+        whole = len(data) - len(data) % (4 * _FOLD)
+        words = data[:whole].view(torch.int32).view(-1, _FOLD)
+        sums = [words.sum(axis, dtype=torch.int32).view(torch.uint8) for axis in (0, 1) if whole]
+        folded.append(torch.cat([*sums, data[whole:]]))
+    return [checksum(each.cpu().numpy().data) for each in folded]
+
+
+def pin(address: int, size: int) -> bool:
+    """Lets cards copy straight into host memory. Where that is refused, copies are only slower."""
+    torch = imported()
+    if not torch.cuda.is_initialized():
+        return False
+    if int(torch.cuda.cudart().cudaHostRegister(address, size, 1)) == 0:  # 1: for every card
+        return True
+    # CUDA would report the refusal again at the program's next kernel, so spend it on one here.
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=f"cuda:{usual_card()}")
+    return False
+
+
+def unpin(address: int) -> None:
+    imported().cuda.cudart().cudaHostUnregister(address)

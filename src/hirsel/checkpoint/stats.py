@@ -1,0 +1,56 @@
+"""What a Checkpointer reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The same on every rank, but for `path`, `seconds` and `bytes_read`."""
+
+    step: int
+    ranks: int
+    """How many ranks saved it."""
+    path: str
+    skipped: tuple[str, ...]
+    """Why each newer checkpoint was passed over, and each disk that could not be listed."""
+    repaired: tuple[str, ...]
+    """What was wrong with each file for which a copy was read."""
+    seconds: float
+    bytes_read: int
+
+
+class Stats(TypedDict):
+    """Of this rank, since its Checkpointer was made. A figure that does not exist yet is `None`."""
+
+    saves: int
+    failures: int
+    last_error: str | None
+    committed_step: int | None
+    shard_bytes: int | None
+    stall_seconds: float
+    last_stall_seconds: float | None
+    save_seconds: float
+    last_save_seconds: float | None
+    resumed_step: int | None
+    resume_seconds: float | None
+    bytes_read: int | None
+
+
+def no_stats() -> Stats:
+    return Stats(
+        saves=0,
+        failures=0,
+        last_error=None,
+        committed_step=None,
+        shard_bytes=None,
+        stall_seconds=0.0,
+        last_stall_seconds=None,
+        save_seconds=0.0,
+        last_save_seconds=None,
+        resumed_step=None,
+        resume_seconds=None,
+        bytes_read=None,
+    )

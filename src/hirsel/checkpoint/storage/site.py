@@ -1,0 +1,77 @@
+"""A run's hold on its checkpoint folder, across all of its disks."""
+
+from __future__ import annotations
+
+import os
+import secrets
+
+from hirsel.checkpoint.errors import CheckpointError, cause, warn
+from hirsel.checkpoint.format.names import Generation
+from hirsel.checkpoint.ranks.channel import Channel
+from hirsel.checkpoint.storage import sources
+from hirsel.checkpoint.storage.catalog import catalog, expired
+from hirsel.checkpoint.storage.disks import find_disks
+from hirsel.checkpoint.storage.inventory import take_inventory
+from hirsel.checkpoint.storage.lock import Lock, Owner
+from hirsel.model.text import quoted_path
+
+
+class Site:
+    """Every rank has the same idea of which checkpoints exist. Only a disk's leader deletes any there."""
+
+    def __init__(self, channel: Channel, path: str) -> None:
+        self.path, self.owner = path, Owner.here()
+        run, attempt = channel.broadcast(f"{secrets.token_hex(4)} {self.owner.attempt}".encode()).split()
+        self._run, self._attempt = run.decode(), int(attempt)
+        self.disks = find_disks(channel, path, self._run)
+        self.lock: Lock | None = None
+        self.sources: list[sources.Source] = [sources.Folder(path)]
+        try:
+            with channel.together("locking the checkpoint folder"):
+                if any(disk[0] == channel.rank for disk in self.disks):
+                    self.lock = self._locked(channel.rank)
+                self.sources += sources.further_sources(path)
+            found = catalog(take_inventory(channel, self.disks, self.sources))
+        except BaseException:
+            self.release()
+            raise
+        self._in_our_care = self.sources if channel.rank == 0 else self.sources[: self.lock is not None]
+        self._sequence = max((each.generation.sequence for each in found), default=0)
+        self._unfinished = [each.generation for each in found if each.unfinished]
+        self._known = {each.generation for each in found if not each.unfinished}
+        self.damaged: set[Generation] = set()
+
+    def _locked(self, rank: int) -> Lock:
+        try:
+            return Lock(self.path, self._run, rank, self.owner)
+        except OSError as error:
+            raise CheckpointError(f"cannot lock {quoted_path(self.path)}: {cause(error)}") from None
+
+    def next_generation(self, step: int) -> Generation:
+        self._sequence += 1
+        return Generation(self._sequence, self._attempt, self._run, step)
+
+    def folder_of(self, generation: Generation) -> str:
+        return os.path.join(self.path, generation.name)
+
+    def remove_unfinished(self) -> None:
+        """What earlier runs left half written may be what fills the disk."""
+        while self._unfinished:
+            self.remove(self._unfinished.pop())
+
+    def rotate(self, committed: Generation, keep: int) -> None:
+        self._known.add(committed)
+        for generation in expired(self._known, self.damaged, keep):
+            self._known.remove(generation)
+            self.remove(generation)
+
+    def remove(self, generation: Generation) -> None:
+        for source in self._in_our_care:
+            try:
+                source.remove(generation.name)
+            except OSError as error:
+                warn(f"could not remove {generation.name} from {quoted_path(source.name)}: {cause(error)}")
+
+    def release(self) -> None:
+        if self.lock:
+            self.lock.release()

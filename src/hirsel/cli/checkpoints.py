@@ -1,0 +1,145 @@
+"""Looking at checkpoints. These commands need no pool, and load NumPy only once they run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from hirsel.cli.printing import say, show_json, show_lines, table, write
+from hirsel.model.errors import NotFound
+from hirsel.model.text import counted, quoted_path
+from hirsel.model.units import format_size
+
+if TYPE_CHECKING:
+    from hirsel.checkpoint.inspection import Folders, Summary
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_also = click.option("--also", metavar="DIR", multiple=True, help="The same folder on another node's disk.")
+_step = click.option("--step", type=click.IntRange(0), metavar="N", help="Only this step.")
+
+
+class _Meter:
+    """Progress on standard error: one line redrawn on a terminal, and a line every ten seconds elsewhere."""
+
+    def __init__(self, verb: str) -> None:
+        self._verb, self._is_terminal = verb, os.isatty(2)
+        self._interval = 0.1 if self._is_terminal else 10.0
+        self._due = time.monotonic() + (0 if self._is_terminal else 1)
+
+    def show(self, done: int, total: int) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        self._due = now + self._interval
+        text = f"{self._verb} {format_size(done)} of {format_size(total)} ({100 * done // max(total, 1)}%)"
+        if self._is_terminal:
+            write(2, f"\r\x1b[K{text}".encode())
+        else:
+            say(text)
+
+    def close(self) -> None:
+        if self._is_terminal:
+            write(2, b"\r\x1b[K")
+
+
+@click.group()
+def checkpoint() -> None:
+    """List, verify and export checkpoints.
+
+    DIR is a run's checkpoint folder, or one checkpoint in it.
+    """
+
+
+def _folders(folder: str, also: tuple[str, ...], step: int | None) -> Folders:
+    from hirsel.checkpoint.inspection import Folders
+
+    folders = Folders([folder, *also], step)
+    if all(found.unfinished for found in folders.found):
+        raise NotFound(f"{quoted_path(folder)} holds no checkpoint" + f" of step {step}" * (step is not None))
+    return folders
+
+
+def _report(summaries: list[Summary], as_json: bool) -> None:
+    if as_json:
+        show_json([dataclasses.asdict(summary) for summary in summaries])
+        return
+    rows: list[tuple[object, ...]] = [("STEP", "STATE", "RANKS", "SIZE", "SAVED", "NAME")]
+    for each in summaries:
+        saved = each.saved_at and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.saved_at))
+        size = each.size_bytes and format_size(each.size_bytes)
+        rows.append((each.step, each.state, each.ranks, size, saved, each.name))
+    problems = [f"step {each.step}: {problem}" for each in summaries for problem in each.problems]
+    show_lines([*table(rows), *([""] if problems else []), *problems])
+
+
+@checkpoint.command("ls")
+@click.argument("folder", metavar="DIR")
+@_also
+@_json
+def list_checkpoints(folder: str, also: tuple[str, ...], as_json: bool) -> None:
+    """List checkpoints, oldest first. This reads the manifests, and not the data."""
+    from hirsel.checkpoint.inspection import Folders
+
+    folders = Folders([folder, *also])
+    summaries = [summary for found in reversed(folders.found) if (summary := folders.summarize(found))]
+    if summaries or as_json:
+        _report(summaries, as_json)
+    else:
+        say(f"{quoted_path(folder)} holds no checkpoint")
+
+
+@checkpoint.command()
+@click.argument("folder", metavar="DIR")
+@_step
+@_also
+@_json
+def verify(folder: str, step: int | None, also: tuple[str, ...], as_json: bool) -> int:
+    """Check every byte of every copy. Exits with 1 if any is damaged."""
+    folders = _folders(folder, also, step)
+    total, done = folders.bytes_to_verify(), 0
+    with contextlib.closing(_Meter("verified")) as meter:
+
+        def advance(count: int) -> None:
+            nonlocal done
+            meter.show(done := done + count, total)
+
+        summaries = [each for found in reversed(folders.found) if (each := folders.summarize(found, advance))]
+    _report(summaries, as_json)
+    return int(any(summary.problems for summary in summaries))
+
+
+@checkpoint.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("file", required=False)
+@click.option("-o", "--output", metavar="FILE", help="The same as FILE. [default: step-N.safetensors]")
+@click.option("--key", help="Only the arrays under this key, such as model, named without it.")
+@_step
+@_also
+@_json
+def export(
+    folder: str,
+    file: str | None,
+    output: str | None,
+    key: str | None,
+    step: int | None,
+    also: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Write the newest usable checkpoint's arrays to one safetensors file."""
+    from hirsel.checkpoint.export import export
+
+    if file and output:
+        raise click.UsageError("give FILE or --output, not both")
+    with contextlib.closing(_Meter("exported")) as meter:
+        done = export(_folders(folder, also, step), file or output, key, meter.show)
+    for reason in done.skipped:
+        say(reason)
+    if as_json:
+        show_json(dataclasses.asdict(done))
+    else:
+        what = f"{counted(done.tensors, 'tensor')}, {format_size(done.size_bytes)}"
+        say(f"wrote step {done.step} to {quoted_path(done.path)}: {what}")
