@@ -13,12 +13,15 @@ from hirsel.cli.options import given, node_options, reporting, the_pool
 from hirsel.cli.printing import say, show_json
 from hirsel.client.http import Connection
 from hirsel.client.launch import await_exit, daemon_command, is_running, launch, own_endpoint
-from hirsel.client.pool import Pool
-from hirsel.home.files import lock_holder, read_json
+from hirsel.client.pool import LONG_POLL, Pool
+from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
+from hirsel.home.prepare import make_folders
 from hirsel.model.errors import BadRequest, Conflict
-from hirsel.model.text import counted
+from hirsel.model.text import counted, printable
 from hirsel.model.units import format_cpus
+from hirsel.slurm.allocation import Allocation
+from hirsel.slurm.record import is_slurms, may_still_run
 
 
 def own_home(pool: Pool) -> Home:
@@ -38,11 +41,9 @@ def node_flags(options: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
-def bring_up(
-    pool: Pool, flags: dict[str, Any], foreground: bool, as_json: bool, take_over: bool = False
-) -> None:
+def bring_up(pool: Pool, flags: dict[str, Any], foreground: bool, as_json: bool, **choices: Any) -> None:
     home = own_home(pool)
-    request = {"flags": flags, "foreground": foreground, "take_over": take_over}
+    request = {"flags": flags, "foreground": foreground, **choices}
     if foreground:
         command = daemon_command(home, request)
         os.execv(command[0], command)
@@ -58,12 +59,12 @@ def bring_up(
         show_json(status)
         return
     for node in status["nodes"]:
-        if node["id"] == _node_id(home):
+        if node["id"] == _node_id(home) or status["allocation"]:
             models = Counter("simulated " * card["simulated"] + card["model"] for card in node["gpus"])
             cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
             cpus = format_cpus(round(node["cpus"] * 1000))
             say(f"node {node['name']} is {'up' if started else 'already up'}, with {cpus} and {cards}")
-    if status["controller"]["address"] and not os.path.exists(home.membership):
+    if status["controller"]["address"] and not os.path.exists(home.membership) and not status["allocation"]:
         say(f"the pool listens on {status['controller']['address']}; `hirsel invite` lets a machine join")
 
 
@@ -78,17 +79,70 @@ def _node_id(home: Home) -> str:
 @click.option(
     "--take-over", is_flag=True, help="Use a home whose controller was on a machine that is now off."
 )
+@click.option("--until-idle", is_flag=True, help="Wait until nothing more can start, and then bring it down.")
+@click.option(
+    "--slurm/--no-slurm",
+    default=None,
+    help="Outside an allocation, set the home aside for one; or inside one, use only this machine.",
+)
 @reporting
-def up(foreground: bool, take_over: bool, as_json: bool, **options: Any) -> None:
+def up(
+    foreground: bool, take_over: bool, until_idle: bool, slurm: bool | None, as_json: bool, **options: Any
+) -> None:
     """Start the pool, or this joined node.
 
     It returns once the devices have been probed. After a crash or `down --keep-jobs`, the options that
-    were last given still hold.
+    were last given still hold. Inside a Slurm allocation, it starts an agent on every node.
     """
     pool = the_pool()
     if options["listen"] and os.path.exists(own_home(pool).membership):
         raise Conflict("this machine has joined a pool, so it cannot hold another; see `hirsel leave`")
-    bring_up(pool, node_flags(options), foreground, as_json, take_over)
+    if until_idle and os.path.exists(own_home(pool).membership):
+        raise Conflict("--until-idle brings the whole pool down, so use it on the controller's machine")
+    if slurm and Allocation.here() is None:
+        _set_aside_for_slurm(own_home(pool))
+        return
+    flags = node_flags(options)
+    bring_up(
+        pool,
+        flags,
+        foreground and not until_idle,
+        as_json and not until_idle,
+        take_over=take_over,
+        slurm=slurm,
+    )
+    if until_idle:
+        _run_until_idle(pool, as_json)
+
+
+def _set_aside_for_slurm(home: Home) -> None:
+    make_folders(home)
+    if not is_slurms(record := read_json(home.controller_record) or {}):
+        if os.path.exists(home.membership) or record.get("state", "down") != "down":
+            raise Conflict(f"another pool has {home.path}; stop it with `hirsel down`, or set HIRSEL_HOME")
+        write_json(home.controller_record, {"state": "down", "slurm": {}})
+    say(
+        f"jobs submitted to {home.path} now wait for `hirsel up` in an allocation, with HIRSEL_HOME set to it"
+    )
+
+
+def _run_until_idle(pool: Pool, as_json: bool) -> None:
+    while True:
+        if (left := pool.persist("POST", "/v1/idle", {"wait": LONG_POLL}))["idle"]:
+            with contextlib.suppress(Conflict):  # a job has come meanwhile
+                bring_down(pool, {})
+                break
+    if as_json:
+        show_json({key: value for key, value in left.items() if key != "idle"})
+    elif not left["unfinished"]:
+        say("the pool is down; no job remains")
+    else:
+        lines = [
+            f"job {job['id']} ({printable(job['name'])}): {job['reason']}" for job in left["unfinished_jobs"]
+        ]
+        more = [f"and {more:,} more"] if (more := left["unfinished"] - len(lines)) else []
+        remain = f"{counted(left['unfinished'], 'job')} with {counted(left['unfinished_tasks'], 'task')}"
+        say("\n".join([f"the pool is down; still queued for the next `hirsel up`: {remain}", *lines, *more]))
 
 
 def bring_down(pool: Pool, request: dict[str, Any]) -> dict[str, Any] | None:
@@ -98,6 +152,8 @@ def bring_down(pool: Pool, request: dict[str, Any]) -> dict[str, Any] | None:
         if lock_holder(home.keeper_lock) is None or request.get("keep_jobs"):
             record = read_json(home.controller_record) or {}
             elsewhere = record.get("host", home.hostname) != home.hostname and record["state"] == "running"
+            if elsewhere and is_slurms(record):
+                return pool.request("POST", "/v1/down", request, None) if may_still_run(record) else None
             if elsewhere and not os.path.exists(home.membership):
                 raise Conflict(f"the pool runs on {record['host']}; bring it down there")
             return None

@@ -51,6 +51,7 @@ changeable_options = _together(
     click.option("--priority", metavar="N", help="Higher goes first. [default: 0]"),
     click.option("--name", help="A label. [default: the program's name]"),
     click.option("--max-parallel", metavar="N", help="The most tasks of an array that run at once."),
+    click.option("--preemptible", is_flag=True, help="Let it start though it may be stopped and requeued."),
     click.option("--on", metavar="NODE|LABEL=VALUE", multiple=True, help="Only these nodes."),
 )
 job_options = _together(
@@ -59,6 +60,11 @@ job_options = _together(
     click.option("--nodes", metavar="N", help="Spread the ranks over exactly N nodes."),
     click.option("--each-node", is_flag=True, help="Start one rank on every node."),
     click.option("--share-cards", is_flag=True, help="Let the job's ranks share a card."),
+    click.option("--mpi", is_flag=True, help="Join the ranks into one MPI world."),
+    click.option("--own-dvm", is_flag=True, help="As --mpi, on a DVM that spans only the job's own nodes."),
+    click.option(
+        "--launcher", is_flag=True, help="Hold the ranks' places, and run the command once with {hostfile}."
+    ),
     click.option("--array", metavar="0-99[%4]", help="One task for each index, which replaces {index}."),
     click.option("--each-line", metavar="FILE", help="One task for each line, which replaces {line}."),
     click.option(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 
 import click
@@ -10,7 +11,7 @@ from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_lines, table
 from hirsel.cli.wording import View
 from hirsel.model.text import counted
-from hirsel.model.units import format_size
+from hirsel.model.units import format_duration, format_size
 
 
 @click.command()
@@ -62,6 +63,11 @@ def _status_lines(report: View) -> Iterator[str]:
         yield from table([("NODE", "CARD", "PID", "USER", "MEMORY", "JOB", "COMMAND"), *processes])
     yield ""
     yield f"{report['tasks']['running']:,} running, {report['tasks']['queued']:,} queued"
+    if allocation := report["allocation"]:
+        left = allocation["ends_at"] and format_duration(max(0.0, allocation["ends_at"] - time.time()))
+        yield f"in Slurm allocation {allocation['job']}" + (f", which has {left} left" if left else "")
+    if report["paused"]:
+        yield report["paused"].partition(";")[0]
     if problem := report["controller"]["problem"]:
         yield f"the controller {problem}"
 

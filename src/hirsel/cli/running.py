@@ -11,7 +11,6 @@ from hirsel.cli.attachment import Attachment, has_input
 from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.cli.transcript import JsonTranscript, Transcript
-from hirsel.client.location import NotRunning
 from hirsel.client.pool import Pool
 from hirsel.client.submission import submission
 
@@ -34,19 +33,18 @@ def _submitters_environment() -> dict[bytes, bytes]:
 
 
 def _reach(pool: Pool, body: dict[str, Any]) -> None:
-    try:
-        pool.reach(start=False)
-    except NotRunning:
+    def check() -> None:
         from hirsel.model.submission import parse_submission
 
-        parse_submission(body)  # a mistyped option is no reason to start a pool
-        pool.reach(start=True)
+        parse_submission(body)
+
+    pool.reach(start=True, before_starting=check)  # a mistyped option is no reason to start a pool
 
 
 @click.command(context_settings=_OPTIONS_END_AT_COMMAND)
 @job_options
 @click.option("--no-stdin", is_flag=True, help="Leave standard input unread.")
-@click.option("-q", "--quiet", is_flag=True, help="Say nothing unless the job fails.")
+@click.option("-q", "--quiet", is_flag=True, help="Say nothing but warnings, unless the job fails.")
 @_rank_option
 @pool_option
 def run(command: tuple[str, ...], no_stdin: bool, quiet: bool, rank: int | None, **options: Any) -> int:
@@ -59,7 +57,7 @@ def run(command: tuple[str, ...], no_stdin: bool, quiet: bool, rank: int | None,
     body = submission(command, None, _submitters_environment(), given(options))
     feeds = not no_stdin and body["lines"] is None and "array" not in body["options"] and has_input()
     _reach(pool, body)
-    attachment = Attachment(Transcript(rank, narrate=not quiet), owns=True)
+    attachment = Attachment(Transcript(rank, narrate=not quiet, warn=True), owns=True)
     job, warnings = pool.send(body | {"attached": True, "stdin": feeds})
     for warning in warnings:
         say(f"warning: {warning}")
@@ -112,7 +110,7 @@ def logs(id: str, follow: bool, as_json: bool, **choices: Any) -> int:
 
     Its standard output goes to standard output, and its standard error to standard error.
     """
-    transcript = JsonTranscript() if as_json else Transcript(choices["rank"], headings=True)
+    transcript = JsonTranscript() if as_json else Transcript(choices["rank"], headings=True, warn=True)
     for answer in the_pool().job(id).output(follow=follow, **choices):
         transcript.add(answer)
     return 125 if transcript.incomplete else 0

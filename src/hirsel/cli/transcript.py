@@ -16,8 +16,11 @@ _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
 class Transcript:
-    def __init__(self, rank: int | None, narrate: bool = False, headings: bool = False) -> None:
+    def __init__(
+        self, rank: int | None, narrate: bool = False, headings: bool = False, warn: bool = False
+    ) -> None:
         self._one_rank, self._narrate, self._headings = rank is not None, narrate, headings
+        self._warn = warn or narrate
         self.incomplete = False
         self._partial: dict[tuple[int, str], bytes] = {}
         self._said: set[object] = set()
@@ -32,11 +35,12 @@ class Transcript:
         if answer["chunks"]:
             self._announce((answer["id"], attempt["attempt"]), in_array)
         for chunk in answer["chunks"]:
-            self._print(chunk, merge=len(attempt["ranks"]) > 1 and not self._one_rank)
+            several = len(attempt["ranks"]) > 1 and not job["request"]["launcher"]
+            self._print(chunk, merge=several and not self._one_rank)
         for problem in answer["problems"]:
             self._once(problem)
         self.incomplete = bool(answer["problems"])
-        if self._narrate and attempt:
+        if self._warn and attempt:
             for warning in attempt["warnings"]:
                 self._once(f"warning: {warning}", key=warning.partition(":")[0])
         if answer.get("attempt_over"):

@@ -66,6 +66,7 @@ def rules(request: View) -> str:
     ]
     if not request["requeue"]:
         parts.append("no requeue")
+    parts += [key.replace("_", " ") for key in ("preemptible", "mpi", "own_dvm", "launcher") if request[key]]
     if request["max_parallel"]:
         parts.append(f"{counted(request['max_parallel'], 'task')} at once")
     parts += [

@@ -40,6 +40,28 @@ class SocketEndpoint:
         return connection
 
 
+class ClerkEndpoint:
+    """A Slurm pool between allocations, for which a process is started to answer this one connection."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def open(self) -> socket.socket:
+        import subprocess
+
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "hirsel.daemon.clerk", self._home.path]
+            quiet = subprocess.DEVNULL
+            done = subprocess.run(
+                command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, start_new_session=True
+            )
+        if done.returncode:
+            ours.close()
+            raise HirselError(f"cannot open the pool in {self._home.path}: `{' '.join(command)}` fails")
+        return ours
+
+
 class TlsEndpoint:
     def __init__(self, addresses: list[str], context: ssl.SSLContext) -> None:
         self.addresses, self._context = list(addresses), context

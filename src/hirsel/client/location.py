@@ -11,7 +11,8 @@ from hirsel.client.endpoints import SocketEndpoint, member_endpoint, owner_endpo
 from hirsel.home.files import lock_holder, read_json
 from hirsel.home.layout import API_SOCKET, Home, default_home
 from hirsel.model.errors import BadRequest, Unavailable
-from hirsel.model.text import quoted
+from hirsel.model.text import quoted_path
+from hirsel.slurm.record import is_ours, is_slurms, may_still_run
 
 SHARED_SOCKET = "/run/hirsel/api.sock"
 _LONGEST_START = 180.0
@@ -19,6 +20,10 @@ _LONGEST_START = 180.0
 
 class NotRunning(Unavailable):
     """No controller runs in a home where this machine may start one."""
+
+
+class BetweenAllocations(NotRunning):
+    """A Slurm pool is down. Its jobs can still be submitted and read."""
 
 
 class Location:
@@ -29,7 +34,7 @@ class Location:
         self.socket = named or SHARED_SOCKET
         if "://" in named or (":" in named and "/" not in named):
             raise BadRequest(
-                f"--pool {quoted(named)} must be a pool's home or socket; for an address, `hirsel join`"
+                f"--pool {quoted_path(named)} must be a pool's home or socket; for an address, `hirsel join`"
             )
         if named and os.path.isdir(os.path.expanduser(named)):
             self.home = Home(named)
@@ -44,7 +49,14 @@ class Location:
         if os.path.exists(home.membership):
             return member_endpoint(home, read_membership(home)).open()
         record = read_json(home.controller_record) or {}
-        if record.get("host", home.hostname) != home.hostname and record.get("state") != "down":
+        elsewhere = record.get("host", home.hostname) != home.hostname and record.get("state") != "down"
+        if elsewhere and is_slurms(record):
+            try:
+                return owner_endpoint(home, record["addresses"]).open()
+            except Unavailable:
+                if may_still_run(record):
+                    raise
+        elif elsewhere:
             if record.get("addresses"):
                 return owner_endpoint(home, record["addresses"]).open()
             raise Unavailable(
@@ -58,6 +70,11 @@ class Location:
             if time.monotonic() > deadline:
                 raise Unavailable(f"the pool's process {pid} does not answer; see {home.daemon_log}")
             time.sleep(0.02)
+        if is_slurms(record := read_json(home.controller_record) or {}):
+            if not may_still_run(record):
+                raise BetweenAllocations(f"the pool in {home.path} has no allocation")
+            if not is_ours(record):
+                raise Unavailable(f"the controller in allocation {record['slurm']['job']} does not answer")
         raise NotRunning(f"no pool is running in {home.path}; `hirsel up` starts one")
 
     def fate(self) -> str | None:

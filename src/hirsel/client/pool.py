@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from hirsel.client.endpoints import ClerkEndpoint
 from hirsel.client.http import PATIENCE, Connection
 from hirsel.client.jobs import Job, JobInfo, path_of
 from hirsel.client.launch import launch
-from hirsel.client.location import Location, NotRunning
+from hirsel.client.location import BetweenAllocations, Location, NotRunning
 from hirsel.client.submission import Word, submission
-from hirsel.model.errors import Unavailable
+from hirsel.model.errors import Moved, Unavailable
 
 LONG_POLL = 15.0
 
@@ -115,18 +116,24 @@ class Pool:
             if (after := page["next"]) is None:
                 return
 
-    def reach(self, start: bool) -> None:
+    def reach(self, start: bool, before_starting: Callable[[], object] = lambda: None) -> None:
         """Make sure that the pool is there, if need be by starting it."""
         try:
-            self._idle.append(self._connection())
-        except NotRunning:
-            if not start or self.location.named:
+            self._idle.append(Connection(self.location))
+        except NotRunning as error:
+            from hirsel.slurm.allocation import Allocation
+
+            between = isinstance(error, BetweenAllocations)
+            if start and not self.location.named and (not between or Allocation.here()):
+                before_starting()
+                self._launch()
+            elif not between:
                 raise
-            self._launch()
         self._found = True
 
     def _launch(self) -> None:
         assert self.location.home is not None
+        self.close()
         launch(self.location.home, {})
 
     def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
@@ -134,6 +141,10 @@ class Pool:
         connection = self._connection()
         try:
             answer = connection.request(method, path, body, timeout)
+        except Moved:
+            connection.close()
+            time.sleep(0.1)
+            return self.request(method, path, body, timeout)
         except BaseException:
             connection.close()
             raise
@@ -173,7 +184,12 @@ class Pool:
             try:
                 connection = self._idle.pop()
             except IndexError:
-                return Connection(self.location)
+                break
             if not connection.broken:
                 return connection
             connection.close()
+        try:
+            return Connection(self.location)
+        except BetweenAllocations:
+            assert self.location.home is not None
+            return Connection(ClerkEndpoint(self.location.home))

@@ -40,6 +40,10 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         names.add("gpu")
     if "%" in str(options.get("array", "")):
         names.add("max_parallel")
+    if options.get("launcher"):
+        names |= {"mpi", "own_dvm"}
+    if options.get("mpi") or options.get("own_dvm"):
+        names.add("launcher")
     merged = defaults | options
     # These say what kind of GPU a job gets if it asks for one; they do not ask.
     if "gpu" not in merged and "device_policy" not in merged:

@@ -44,6 +44,8 @@ class PoolSettings:
     requeue_after: float = 300.0
     keep_for: float = 30 * 86400.0
     keep_jobs: int = 200_000
+    dvm_idle: float = 300.0
+    dvm_patience: float = 20.0
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,8 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
     "listen": lambda value, what: format_address(*parse_address(value, what)),
     "requeue_after": _seconds(1),
     "keep_for": _seconds(0),
+    "dvm_idle": _seconds(0),
+    "dvm_patience": _seconds(1),
     "keep_jobs": lambda value, what: parse_integer(value, what, 0, 10**9),
 }
 

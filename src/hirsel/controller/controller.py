@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -31,7 +33,10 @@ class Controller:
         self.sessions = Sessions()
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
+        self.allocation: str | None = None
+        """The Slurm job that it runs in."""
         self.store_problem: str | None = None
+        self.after_commit: Callable[[], None] = lambda: None
         self.pool = self._load()
         self._orders: list[tuple[str, Order]] = []
         self._commit_due = False
@@ -93,6 +98,7 @@ class Controller:
             self.store_problem = None
         orders, self._orders = self._orders, []
         self.sessions.send([(node, self._complete(order)) for node, order in orders])
+        self.after_commit()
         if changes and self._watchers:
             for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
                 for watcher in self._watchers.pop(job, ()):
@@ -101,11 +107,11 @@ class Controller:
 
     def _start_over(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
-        closing = self.pool.state.closing
+        closing, term = self.pool.state.closing, self.pool.state.term
         self._orders = []
         self.sessions.drop_all()
         self.pool = self._load()
-        self.pool.state.closing = closing
+        self.pool.state.closing, self.pool.state.term = closing, term
 
     def _complete(self, order: Order) -> Order:
         if isinstance(order, Start):
@@ -126,6 +132,12 @@ class Controller:
             if not watchers and self._watchers.get(job) is watchers:
                 del self._watchers[job]
         self.catch_up()
+
+    def shared_logs(self, node: str) -> str | None:
+        """The folder of a node's logs, if that is within this home and so can be read without the node."""
+        logs = self.pool.state.nodes[node].record.info.logs
+        inside = logs and os.path.realpath(logs).startswith(os.path.realpath(self.home.nodes) + "/")
+        return logs if logs and inside and os.path.isdir(logs) else None
 
     def job(self, job_id: int) -> Job:
         if entry := self.pool.state.jobs.get(job_id):

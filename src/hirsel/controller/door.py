@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ipaddress
+import os
 import socket
 import ssl
 from collections.abc import Sequence
@@ -52,6 +53,10 @@ class Door(TCPServer):
         except OSError as error:
             raise BadRequest(f"cannot listen on {listen}: {error.strerror}") from None
         self.port: int = self._bound[0].getsockname()[1]
+        self._named_address = None
+        if "SLURM_JOB_ID" in os.environ:  # a cluster's nodes know each other by name
+            with contextlib.suppress(OSError):
+                self._named_address = socket.gethostbyname(socket.gethostname())
         self._shut = False
         self._strangers: dict[IOStream, None] = {}
         self._members: WeakKeyDictionary[IOStream, str] = WeakKeyDictionary()
@@ -78,6 +83,7 @@ class Door(TCPServer):
             if entry.family == family and "%" not in entry.address
         ]
         outward = [host for host in hosts if not host.startswith("127.") and host != "::1"]
+        outward.sort(key=lambda host: (host != self._named_address, host.startswith("169.254.")))
         return [format_address(host, self.port) for host in outward[:8] or hosts]
 
     def only_on_loopback(self) -> bool:

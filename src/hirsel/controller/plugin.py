@@ -14,6 +14,7 @@ from distributed.comm import Comm
 from distributed.comm.inproc import InProc
 
 from hirsel.controller.controller import Controller
+from hirsel.controller.mpi import PoolSite
 from hirsel.controller.sessions import Session
 from hirsel.engine.link import OPERATION, Link
 from hirsel.model import messages as m
@@ -32,8 +33,8 @@ _PAUSE = 3.0
 class ControllerPlugin(SchedulerPlugin):
     name = "hirsel-controller"
 
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
+    def __init__(self, controller: Controller, site: PoolSite) -> None:
+        self._controller, self._site = controller, site
         self.certified: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
         """The node whose certificate each comm from outside was opened with."""
 
@@ -93,6 +94,7 @@ class ControllerPlugin(SchedulerPlugin):
         hello.reports = [session.in_our_time(report) for report in hello.reports]
         controller.note(events.Joined(hello, controller.settings.requeue_after))
         controller.sessions.by_node[node] = session
+        self._site.on_joined(node, hello.daemons)
         if not controller.store_problem:
             logger.info("node %s joined", hello.info.name)
 
@@ -107,6 +109,8 @@ class ControllerPlugin(SchedulerPlugin):
                     call.set_result(news)
             elif isinstance(news, m.Beat):
                 beat = news
+            elif isinstance(news, m.DaemonEnded):
+                self._site.on_daemon_ended(node, news)
             elif isinstance(news, m.Reading):
                 reports.append(news)
             elif not isinstance(news, m.Hello):

@@ -7,6 +7,7 @@ import contextlib
 import time
 
 from hirsel.controller.controller import Controller
+from hirsel.home.logs import forget_logs
 from hirsel.model.errors import StoreFailed
 from hirsel.model.messages import Forget
 
@@ -24,9 +25,12 @@ async def prune(controller: Controller, older_than: float | None, spare_recent: 
         pruned += len(jobs)
         await asyncio.sleep(0)
         controller.catch_up()
-    for node in list(controller.sessions.by_node):
-        if forgotten := store.take_forgotten(node):
-            controller.order(node, Forget(forgotten))
+    for node in list(controller.pool.state.nodes):
+        if node in controller.sessions.by_node:
+            if forgotten := store.take_forgotten(node):
+                controller.order(node, Forget(forgotten))
+        elif (logs := controller.shared_logs(node)) and (forgotten := store.take_forgotten(node)):
+            await asyncio.to_thread(forget_logs, logs, forgotten)
     return pruned
 
 

@@ -7,14 +7,16 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from hirsel.engine.link import Link
 from hirsel.model import messages as m
 from hirsel.model.errors import Unavailable
+
+if TYPE_CHECKING:  # between allocations there is a controller, but no Dask
+    from hirsel.engine.link import Link
 
 
 class Session:

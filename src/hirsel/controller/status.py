@@ -11,6 +11,7 @@ import hirsel
 from hirsel.controller.controller import Controller
 from hirsel.controller.views import View, cpus, task_counts
 from hirsel.model.cards import GpuProcess
+from hirsel.model.mpi import INSTALL_PRRTE
 from hirsel.model.spec import WHOLE_CARD_OFFERING
 from hirsel.scheduling.ledger import CardAccount, NodeLedger
 from hirsel.scheduling.state import PoolState
@@ -33,6 +34,8 @@ def pool_status(controller: Controller) -> View:
             "version": hirsel.__version__,
             "problem": controller.store_problem,
         },
+        "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
+        "paused": state.term.paused,
         "nodes": [_node(state, node) for node in nodes],
         "offerings": _offerings(nodes),
         "tasks": {"queued": tasks["queued"], "running": tasks["running"]},
@@ -49,6 +52,12 @@ def findings(controller: Controller) -> list[View]:
         elif node.disk_problem:
             advice = "Free some room, or use `hirsel prune`."
             notes.append({"level": "error", "subject": "logs", "text": node.disk_problem, "advice": advice})
+        if node.keeper:
+            text = "PRRTE is installed" if node.record.info.prrte else "there is no PRRTE, which --mpi needs"
+            level, hint = (
+                ("ok", None) if node.record.info.prrte else ("note", f"For MPI jobs, {INSTALL_PRRTE}.")
+            )
+            notes.append({"level": level, "subject": "mpi", "text": text, "advice": hint})
         found += [{"node": node.name} | note for note in notes]
     return found
 
@@ -69,6 +78,7 @@ def _node(state: PoolState, node: NodeLedger) -> View:
         "version": info.version,
         "address": info.address,
         "labels": info.labels,
+        "mpi": info.prrte,
         "cpus": cpus(info.millicpus),
         "leased_cpus": cpus(millicpus),
         "memory_bytes": info.memory_bytes,

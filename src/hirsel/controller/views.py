@@ -74,6 +74,10 @@ def _request(spec: JobSpec) -> View:
         "each_node": needs.each_node,
         "on": list(needs.on),
         "share_cards": needs.share_cards,
+        "mpi": needs.mpi,
+        "own_dvm": spec.own_dvm,
+        "launcher": spec.launcher,
+        "preemptible": spec.preemptible,
         "time": spec.time_limit,
         "grace": spec.grace,
         "retries": spec.retries,
@@ -185,7 +189,7 @@ def _rank(number: int, rank: Rank, node: NodeLedger) -> View:
         "gpus": [_slice(lease, node) for lease in rank.place.leases],
         "cpus": cpus(rank.place.millicpus),
         "memory_bytes": rank.place.memory_bytes,
-        "exit_code": rank.exit and rank.exit.code,
+        "exit_code": rank.exit.code if rank.exit and not rank.vacant else None,
         "log_files": [readable(log.path) for log in rank.logs if log],
     }
 

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import gc
 import os
-import pwd
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from hirsel.controller.api.http import Call, http_server
 from hirsel.controller.api.jobs import JobRoutes
@@ -19,6 +20,7 @@ from hirsel.controller.api.waiting import WaitRoutes
 from hirsel.controller.closing import wind_down
 from hirsel.controller.controller import Controller
 from hirsel.controller.database import Database
+from hirsel.controller.mpi import PoolSite
 from hirsel.controller.plugin import ControllerPlugin
 from hirsel.controller.pruning import keep_tidy
 from hirsel.controller.roster import Roster
@@ -26,6 +28,7 @@ from hirsel.controller.store import Store
 from hirsel.controller.views import View
 from hirsel.daemon.claim import Claim
 from hirsel.daemon.machine import Machine
+from hirsel.daemon.tenancy import Tenancy
 from hirsel.engine.servers import make_scheduler, make_worker
 from hirsel.home.layout import API_SOCKET
 from hirsel.model.addresses import format_address
@@ -36,6 +39,8 @@ from hirsel.node.plugin import AgentPlugin
 if TYPE_CHECKING:
     from hirsel.controller.door import Door
 
+_AGENTS_INVITED_FOR = 900.0
+
 
 class Head:
     def __init__(self, machine: Machine, claim: Claim, listened: str | None) -> None:
@@ -45,6 +50,7 @@ class Head:
         self._controller = Controller(
             machine.home, machine.settings.pool, Store(self._database), machine.node
         )
+        self._tenancy = Tenancy(claim.allocation, self._controller) if claim.allocation else None
         self._door = self._make_door(listened)
         self._listen = format_address(self._door.host, self._door.port) if self._door else None
         self._addresses = self._door.addresses() if self._door else []
@@ -55,8 +61,11 @@ class Head:
     def _make_door(self, listened: str | None) -> Door | None:
         listen = self._machine.settings.pool.listen
         # Nodes that have joined must find the controller where they left it.
-        if listened and (listen is None or listen.endswith(":0")) and self._roster.has_members():
+        awaited = self._tenancy.resumed if self._tenancy else self._roster.has_members()
+        if listened and (listen is None or listen.endswith(":0")) and awaited:
             listen = listened
+        elif self._tenancy:
+            listen = listen or "0.0.0.0:0"
         if listen is None:
             return None
         from hirsel.controller.door import Door
@@ -81,17 +90,20 @@ class Head:
 
     async def _run(self) -> None:
         machine, controller = self._machine, self._controller
-        plugin = ControllerPlugin(controller)
-        scheduler = make_scheduler(plugin)
+        site = PoolSite(controller)
+        self._site = site
+        plugin = ControllerPlugin(controller, site)
+        scheduler = make_scheduler(plugin, site.plugin)
         await scheduler
-        agent = Agent(
-            machine.home, machine.info(), machine.probe, machine.keeper, machine.settings.node.probe_every
-        )
+        info, tenancy = machine.info(), self._tenancy
+        if tenancy:  # it only holds `prte`; a node of the allocation gets an agent of its own, this one too
+            info = replace(info, name=f"controller@{info.name}", bystander=True)
+        agent = Agent(machine.home, info, machine.probe, machine.keeper, machine.settings.node.probe_every)
         agent_plugin = AgentPlugin(agent)
-        await make_worker(scheduler.address, agent_plugin)
+        worker = await make_worker(scheduler.address, agent_plugin)
         assert agent_plugin.work is not None
         members, stdin = MemberRoutes(controller, self._roster, self._door), StdinRoutes(controller)
-        parts = (JobRoutes(controller, _own_name()), OutputRoutes(controller), WaitRoutes(controller))
+        parts = (JobRoutes(controller), OutputRoutes(controller), WaitRoutes(controller))
         routes = [
             route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
         ]
@@ -105,18 +117,23 @@ class Head:
                     await asyncio.wait_for(agent.joined.wait(), 0.5)
             if self._door:
                 self._door.open(scheduler, plugin, api, members.open_routes())
+            if tenancy:
+                await tenancy.move_in(lambda: members.new_invitation(_AGENTS_INVITED_FOR), machine.flags)
             gc.freeze()  # what Dask's import made never dies, so no collection need walk it
-            await machine.serve_socket(API_SOCKET, api)
+            serving = machine.serve_socket(API_SOCKET, api)
+            await (machine.until_stopped(serving, tenancy.stay()) if tenancy else serving)
 
         try:
             await machine.until_stopped(
-                agent_plugin.work,
+                asyncio.shield(agent_plugin.work),  # which is still needed to stop the DVMs
                 open_up(),
                 plugin.keep_time(),
                 keep_tidy(controller),
                 stdin.close_abandoned(),
             )
         finally:
+            await site.close()
+            await agent_plugin.teardown(worker)
             if self._door:
                 self._door.stop()
             await api.close_all_connections()
@@ -132,14 +149,10 @@ class Head:
 
     async def _close(self, keep_jobs: bool, force: bool, grace: float | None) -> View:
         cancelled = [] if keep_jobs else await wind_down(self._controller, force, grace)
+        if self._tenancy and not keep_jobs:
+            await self._site.close()
+            await self._tenancy.move_out()
         self._down = not keep_jobs
         asyncio.get_running_loop().call_later(0.01, self._machine.stopping.set)
         left = len(self._controller.pool.state.jobs)
         return {"pid": os.getpid(), "cancelled": [str(job) for job in cancelled], "unfinished": left}
-
-
-def _own_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return str(os.geteuid())

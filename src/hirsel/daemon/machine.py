@@ -53,6 +53,8 @@ class Machine:
             millicpus=node.cpus or usable_millicpus(),
             memory_bytes=usable_memory() if node.mem is None else node.mem,
             labels=node.labels,
+            hostname=self.home.hostname,
+            logs=self.home.logs,
             agent_pid=os.getpid(),
             version=hirsel.__version__,
             address=node.address,
@@ -71,7 +73,7 @@ class Machine:
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
-    async def until_stopped(self, *chores: Coroutine[Any, Any, Any] | asyncio.Task[Any]) -> None:
+    async def until_stopped(self, *chores: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
         """Run these until one ends or fails, or the daemon is told to stop."""
         tasks = [asyncio.ensure_future(chore) for chore in (*chores, self.stopping.wait())]
         try:

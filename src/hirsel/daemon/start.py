@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 from hirsel.config.settings import load_settings
@@ -14,6 +15,7 @@ from hirsel.daemon.process import Starter
 from hirsel.devices import check_settings
 from hirsel.home.files import read_json
 from hirsel.home.layout import Home
+from hirsel.slurm.allocation import Allocation
 
 
 def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
@@ -22,7 +24,13 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
     flags = saved.get("flags", {}) | request.get("flags", {})
     settings = load_settings(flags)
     check_settings(settings.devices)
-    claim = None if os.path.exists(home.membership) else Claim(home, bool(request.get("take_over")))
+    claim = None
+    if not os.path.exists(home.membership):
+        flags |= {"slurm": False} if request.get("slurm") is False else {}
+        allocation = Allocation.here() if flags.get("slurm", True) else None
+        claim = Claim(home, bool(request.get("take_over")), allocation)
+        if allocation:  # the cards are the agents' to watch
+            settings = replace(settings, devices=replace(settings.devices, monitors=()))
     machine = Machine(home, settings, flags, starter)
     try:
         asyncio.run(_serve(machine, claim, saved.get("listen")))

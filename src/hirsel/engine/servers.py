@@ -99,9 +99,9 @@ class MemberSecurity(Security):
         return {"ssl_context": self._context, "require_encryption": True}
 
 
-def make_scheduler(plugin: SchedulerPlugin) -> PoolScheduler:
+def make_scheduler(*plugins: SchedulerPlugin) -> PoolScheduler:
     security = Security(require_encryption=False)
-    return PoolScheduler(protocol="inproc", dashboard=False, security=security, plugins=(plugin,))
+    return PoolScheduler(protocol="inproc", dashboard=False, security=security, plugins=plugins)
 
 
 def make_worker(scheduler: str, plugin: WorkerPlugin, security: Security | None = None) -> PoolWorker:

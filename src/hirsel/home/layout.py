@@ -26,6 +26,8 @@ class Home:
         self.owner_key = os.path.join(self.authority, "owner.pem")
         """Lets another machine that shares this home reach the controller."""
         self.checkpoints = os.path.join(self.path, "checkpoints")
+        self.nodes = os.path.join(self.path, "nodes")
+        """In a Slurm pool, each node's agent has a home of its own in here."""
 
         self.host = os.path.join(self.path, "hosts", self.hostname.replace("/", "_"))
         self.node_id = os.path.join(self.host, "node-id")
@@ -50,7 +52,8 @@ def default_home(environ: Mapping[str, str]) -> Home:
     if explicit := environ.get("HIRSEL_HOME"):
         return Home(explicit)
     state = environ.get("XDG_STATE_HOME") or "~/.local/state"
-    return Home(os.path.join(state, "hirsel", os.uname().nodename))
+    allocation = environ.get("SLURM_JOB_ID") if "SLURM_JOB_NODELIST" in environ else None
+    return Home(os.path.join(state, "hirsel", f"slurm-{allocation}" if allocation else os.uname().nodename))
 
 
 def default_config_path(environ: Mapping[str, str]) -> str:

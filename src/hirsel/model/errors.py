@@ -42,6 +42,12 @@ class Unavailable(HirselError):
     http_status = 503
 
 
+class Moved(Unavailable):
+    """Another process answers for the pool now. The call changed nothing, and may be made again."""
+
+    code = "moved"
+
+
 class Removed(HirselError):
     """This node's certificate no longer works."""
 
@@ -58,7 +64,7 @@ class StoreFailed(HirselError):
 
 def error_for(code: str, message: str) -> HirselError:
     """Rebuild an error that crossed a socket."""
-    kinds = (BadRequest, NotFound, Conflict, Unavailable, Removed, StoreFailed)
+    kinds = (BadRequest, NotFound, Conflict, Unavailable, Moved, Removed, StoreFailed)
     return next((kind for kind in kinds if kind.code == code), HirselError)(message)
 
 

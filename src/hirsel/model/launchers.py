@@ -31,10 +31,12 @@ def launcher_warnings(argv: Sequence[bytes], needs: Needs) -> list[str]:
     if (needs.each_node or needs.nodes == needs.ranks) and _ONE_A_NODE.search(" ".join(words)):
         return []
     copies = "a copy on every node" if needs.each_node else f"{needs.ranks} copies"
-    return [
-        f"this starts {copies} of {launcher}, each of which starts ranks of its own. Hirsel sets "
-        "torchrun's variables itself, so run the script directly: hirsel run -n N python train.py"
-    ]
+    advice = (
+        "Hirsel sets torchrun's variables itself, so run the script directly: hirsel run -n N python train.py"
+    )
+    if launcher in ("mpirun", "mpiexec", "srun"):
+        advice = f"Run the program directly with --mpi, or add --launcher to start {launcher} once"
+    return [f"this starts {copies} of {launcher}, each of which starts ranks of its own. {advice}"]
 
 
 def _launcher_in(words: list[str]) -> str | None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from hirsel.model.cards import Survey
-from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place
+from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place, Wiring
 from hirsel.model.spec import Command
 
 
@@ -45,6 +45,9 @@ class Start(Message, kw_only=True):
     grace: float = 60.0
     requeue: bool = True
     stdin: bool = False
+    mpi: bool = False
+    hosts: list[tuple[str, list[str]]] | None = None
+    """For a launcher, which alone is started: every rank's host, and the UUIDs of its slices."""
     command: Command | None = None
     """Added from the store on the way out, as are the tasks' lines."""
 
@@ -58,6 +61,28 @@ class Go(Message):
     own_address: str
     interface: str | None = None
     """The interface that has `own_address`, added by the agent."""
+    wiring: Wiring | None = None
+    pmi_port: int | None = None
+    ranks_by_node: list[int] = []
+
+
+class StartDaemon(Message):
+    """Start a DVM's `prted`, or its `prte` in the folder given."""
+
+    dvm: str
+    arguments: list[str]
+    folder: str | None = None
+
+
+class StopDaemon(Message):
+    dvm: str
+
+
+class NeedDaemon(Message):
+    """Whether jobs run on this DVM. If none does, its `prte` does not outlast the controller."""
+
+    dvm: str
+    needed: bool
 
 
 class Stop(Message):
@@ -144,6 +169,12 @@ class Ready(Message):
 
     ticket: int
     port: int
+    pmi_port: int | None = None
+
+
+class Warned(Message):
+    ticket: int
+    text: str
 
 
 class Started(Message):
@@ -169,7 +200,12 @@ class Returned(Message):
     disk_problem: str | None = None
 
 
-Report = Ready | Started | Ended | Returned
+Report = Ready | Started | Warned | Ended | Returned
+
+
+class DaemonEnded(Message):
+    dvm: str
+    last_words: str = ""
 
 
 class Reading(Message):
@@ -177,6 +213,7 @@ class Reading(Message):
     disk_problem: str | None = None
     leaving: bool = False
     """The node is being stopped on purpose."""
+    prrte: bool = False
 
 
 class Hello(Message, kw_only=True):
@@ -187,6 +224,8 @@ class Hello(Message, kw_only=True):
     """Every attempt that the keeper runs, or holds ready to run."""
     reports: list[Report]
     """All that the keeper knows of them, and every exit not yet known to be stored."""
+    daemons: list[str] = []
+    """The DVMs that it runs a daemon of."""
 
 
 class Beat(Message):
@@ -210,8 +249,10 @@ class Fed(Message):
     """How much input the rank has been given, or `None` if it takes no more."""
 
 
-Order = Start | Go | Stop | Recall | Retime | Stored | Pulse | Forget | ClearFault | Retire | ReadLogs | Feed
-News = Hello | Report | Reading | Beat | LogsRead | Fed
+DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
+RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
+Order = RankOrder | DaemonOrder | Pulse | Forget | ClearFault | Retire | ReadLogs
+News = Hello | Report | Reading | Beat | LogsRead | Fed | DaemonEnded
 
 
 class Bulletin(Struct):

@@ -19,8 +19,8 @@ from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
 _RANK_OPTIONS = ("gpu", "gpu_model", "device_policy", "cpus", "mem")
-_GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards")
-_RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel")
+_GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards", "mpi", "own_dvm", "launcher")
+_RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel", "preemptible")
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
 UPDATABLE = (*_RANK_OPTIONS, "on", *_RULE_OPTIONS)
 OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, "no_requeue", "array", "after", "after_any")
@@ -49,6 +49,8 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
         name=default_name[: limits.MAX_NAME_LENGTH],
         needs=_gang(given),
         requeue=not _flag(given, "no_requeue"),
+        own_dvm=_flag(given, "own_dvm"),
+        launcher=_flag(given, "launcher"),
         after=_job_ids(given.get("after", ()), "--after"),
         after_any=_job_ids(given.get("after_any", ()), "--after-any"),
         array=array,
@@ -79,6 +81,8 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     if "priority" in given:
         most = limits.MAX_PRIORITY
         changes["priority"] = parse_integer(given["priority"], "--priority", -most, most)
+    if "preemptible" in given:
+        changes["preemptible"] = _flag(given, "preemptible")
     if "max_parallel" in given:
         most = limits.MAX_ARRAY_LENGTH
         changes["max_parallel"] = parse_integer(given["max_parallel"], "--max-parallel", 1, most)
@@ -122,7 +126,13 @@ def _gang(given: Mapping[str, Any]) -> Needs:
         raise BadRequest("--each-node starts one rank on every node, so it takes neither -n nor --nodes")
     if nodes and nodes > ranks:
         raise BadRequest(f"-n {ranks} cannot fill --nodes {nodes}; -n counts the ranks on all nodes together")
-    return Needs(ranks=ranks, nodes=nodes, each_node=each_node, share_cards=_flag(given, "share_cards"))
+    mpi = _flag(given, "mpi") or _flag(given, "own_dvm")
+    if mpi and _flag(given, "launcher"):
+        raise BadRequest(
+            "with --mpi Hirsel starts the ranks, and with --launcher the command does; choose one"
+        )
+    share_cards = _flag(given, "share_cards")
+    return Needs(ranks=ranks, nodes=nodes, each_node=each_node, share_cards=share_cards, mpi=mpi)
 
 
 def parse_gpu(value: object) -> GpuRequest | None:

@@ -17,8 +17,11 @@ from hirsel.model.units import MIB
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
-StopCause = Literal["cancel", "time", "overrun", "peer", "fault"]
-"""Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own."""
+StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort"]
+"""Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own.
+
+`mpi` is a world that broke or could not be made, and `abort` is `MPI_Abort` with a code of 0.
+"""
 
 
 class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,6 +42,13 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stops_overruns: bool = True
     overrun_after: float = 5.0
     foreign_tolerance: int = 256 * MIB
+    hostname: str | None = None
+    logs: str | None = None
+    """The folder of its logs, where a controller that shares its disk can read them without it."""
+    prrte: bool = False
+    """PRRTE is installed, so it can run `--mpi` ranks."""
+    bystander: bool = False
+    """It offers nothing and is not listed, as where the controller of a Slurm pool runs."""
 
     @property
     def local(self) -> bool:
@@ -81,6 +91,8 @@ class Halt(Struct, frozen=True):
     cause: StopCause
     reason: str
     grace: float = 0.0
+    planned: bool = False
+    """A fault that was bound to come, as an allocation's end is. It says nothing against the job."""
 
 
 class LogFile(Struct, frozen=True):
@@ -106,6 +118,17 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where its standard output and standard error end."""
     cpu_seconds: float | None = None
     peak_ram_bytes: int | None = None
+    aborted: bool = False
+    """It called `MPI_Abort`, and `at` is when."""
+    warning: str | None = None
+
+
+class Wiring(Struct, frozen=True):
+    """How an attempt's ranks are joined into one MPI world."""
+
+    dvm: str
+    secret: int
+    """Tells its placeholders from those of an earlier try, and admits its ranks to its PMI server."""
 
 
 class Rank(Struct, kw_only=True, omit_defaults=True):
@@ -114,6 +137,9 @@ class Rank(Struct, kw_only=True, omit_defaults=True):
     """The keeper that it was ordered from. If that one never heard of it, it never ran."""
     port: int | None = None
     """Set once its node has found that it can start."""
+    pmi_port: int | None = None
+    vacant: bool = False
+    """Its place is held for a launcher, so the pool starts nothing there."""
     pid: int | None = None
     logs: tuple[LogFile | None, LogFile | None] = (None, None)
     peak_gpu_bytes: int | None = None
@@ -131,6 +157,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     """Sent to follow another task on the same places, and given back if its turn is slow to come."""
     released: bool = False
     """Its ranks may start. A gang's are released only once all of them can."""
+    wiring: Wiring | None = None
     halt: Halt | None = None
     started_at: float | None = None
     ended_at: float | None = None

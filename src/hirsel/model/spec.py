@@ -51,6 +51,12 @@ class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=Tr
     each_node: bool = False
     on: tuple[str, ...] = ()
     share_cards: bool = False
+    mpi: bool = False
+
+    @property
+    def needs_dvm(self) -> bool:
+        """A lone rank is rightly a world of one."""
+        return self.mpi and (self.ranks > 1 or self.each_node)
 
     @property
     def device_policy(self) -> str:
@@ -73,6 +79,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after_any: tuple[int, ...] = ()
     array: Runs | None = None
     max_parallel: int | None = None
+    preemptible: bool = False
+    own_dvm: bool = False
+    launcher: bool = False
+    """The command runs once, as rank 0, and starts the other ranks itself."""
     attached: bool = False
     """Its submitter follows it, as `hirsel run` does."""
     stdin: bool = False

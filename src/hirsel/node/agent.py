@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import socket
 import time
 from collections.abc import Coroutine
@@ -19,14 +20,16 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
+from hirsel.dvm.prrte import find_prrte
 from hirsel.engine.link import Link
+from hirsel.home import logs
 from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.cards import Survey
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
-from hirsel.node import logs
+from hirsel.node.cores import prefer_cores
 from hirsel.node.environment import rank_setups
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper_link import KeeperLink
@@ -55,7 +58,7 @@ class Agent:
         self._stale = asyncio.Event()
         self._beat_every = 2.0
         self._unanswered = 0.0
-        self._leaving = False
+        self._leaving = self._prrte = False
 
     async def serve(self, link: Link) -> None:
         """Work until either connection breaks. Raises `Conflict` if the controller turns the node away."""
@@ -77,6 +80,7 @@ class Agent:
                 keeper=greeting.epoch,
                 tickets=greeting.tickets,
                 reports=greeting.reports,
+                daemons=list(greeting.daemons),
             )
             self._link, self._unanswered = link, 0
             self._report([hello, *held, m.Beat(protocol.clock())])
@@ -125,7 +129,9 @@ class Agent:
             case m.Start():
                 assert self._survey is not None and order.command is not None
                 cards = {card.uuid: card for card in self._survey.cards}
-                setups = rank_setups(order, self.info.name, cards)
+                setups = rank_setups(order, self.info.name, cards, os.environb)
+                if order.mpi:
+                    prefer_cores(order, setups, cards, self.info.millicpus)
                 return protocol.Launch(replace(order, command=replace(order.command, env={})), setups)
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
@@ -177,7 +183,11 @@ class Agent:
         if pids := [process.pid for card in survey.cards for process in card.processes]:
             survey = self._owners.fill_in(survey, (await self._identify(pids)).ranks)
         self._survey = survey
-        return m.Reading(survey, shortage(self._home.logs), self._leaving)
+        return m.Reading(survey, shortage(self._home.logs), self._leaving, self._has_prrte())
+
+    def _has_prrte(self) -> bool:
+        self._prrte = self._prrte or find_prrte() is not None
+        return self._prrte
 
     async def _identify(self, pids: list[int]) -> protocol.Identified:
         call = next(self._calls)
@@ -199,7 +209,7 @@ class Agent:
         """Tell the controller to send nothing more."""
         self._leaving = True
         if self._survey is not None:
-            self._report([m.Reading(self._survey, leaving=True)])
+            self._report([m.Reading(self._survey, leaving=True, prrte=self._prrte)])
 
 
 def _interface_with(address: str) -> str | None:

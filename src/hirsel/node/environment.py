@@ -10,25 +10,25 @@ from hirsel.model.cards import Card
 from hirsel.model.messages import Start
 from hirsel.model.records import Lease
 from hirsel.model.units import MIB
+from hirsel.model.variables import STEP_VARIABLES
 from hirsel.node.keeper.protocol import RankSetup
 
 CONTEXT_BYTES = 512 * MIB
 """A CUDA context takes 300 to 430 MiB that no framework counts towards its cap."""
 
-_STEP_VARIABLES = re.compile(
-    rb"SLURM_(STEP\w*|PROCID|LOCALID|NODEID|GTIDS|NTASKS\w*|NPROCS|TASKS?_\w+|SRUN_\w+|LAUNCH_NODE_IPADDR"
-    rb"|(CPU|MEM)_BIND\w*|DISTRIBUTION|PTY_\w+|PMIX?_\w+|MPI_TYPE|TOPOLOGY_\w+|UMASK)"
-    rb"|PMI_\w+|PMIX_(?!MCA_|PREFIX)\w+|OMPI_COMM_WORLD_\w+"
-)
 _RANK_VARIABLES = re.compile(
     rb"RANK|WORLD_SIZE|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
-    rb"|TORCHELASTIC_\w+|HIRSEL_ARRAY_INDEX"
+    rb"|TORCHELASTIC_\w+|HIRSEL_(ARRAY_INDEX|HOSTFILE|RANK_GPU_UUIDS)"
 )
+_ALLOCATION_VARIABLES = re.compile(rb"SLURM_JOB_\w+|SLURMD_NODENAME")
 _LISTED = b"HIRSEL_ADDED"
 """Lists the defaults that were added, so that a job submitted from this one gets defaults of its own."""
 
 
-def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int, RankSetup]:
+def rank_setups(
+    start: Start, node: str, cards: Mapping[str, Card], agents: Mapping[bytes, bytes] | None = None
+) -> dict[int, RankSetup]:
+    """`agents` is the agent's own environment, which says what allocation the node is in."""
     assert start.command is not None
     inherited = start.command.env
     stale = set(inherited.get(_LISTED, b"").split(b","))
@@ -38,10 +38,14 @@ def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int,
         for name, value in inherited.items()
         if not (
             name == _LISTED
-            or _STEP_VARIABLES.fullmatch(name)
+            or STEP_VARIABLES.fullmatch(name)
             or (nested and (_RANK_VARIABLES.fullmatch(name) or _entry(name, value) in stale))
         )
     }
+    if agents and b"SLURM_JOB_ID" in agents:
+        base = _in_allocation(base, agents, launcher=start.hosts is not None)
+    if start.hosts is not None:
+        base[b"HIRSEL_RANK_GPU_UUIDS"] = ";".join(",".join(uuids) for _, uuids in start.hosts).encode()
     places = start.places
     firsts = [place.leases[0].uuid for place in places.values() if place.leases]
     visible = list(
@@ -69,6 +73,22 @@ def rank_setups(start: Start, node: str, cards: Mapping[str, Card]) -> dict[int,
             add_default(env, name.encode(), value.encode())
         setups[rank] = RankSetup(env, fraction)
     return setups
+
+
+def _in_allocation(
+    env: dict[bytes, bytes], agents: Mapping[bytes, bytes], launcher: bool
+) -> dict[bytes, bytes]:
+    """A job may have been submitted in another allocation. Only a launcher is let start steps in this one."""
+    env = {name: value for name, value in env.items() if not _ALLOCATION_VARIABLES.fullmatch(name)}
+    env |= {name: value for name, value in agents.items() if _ALLOCATION_VARIABLES.fullmatch(name)}
+    if launcher:
+        older_names = {
+            b"SLURM_JOBID": b"SLURM_JOB_ID",
+            b"SLURM_NODELIST": b"SLURM_JOB_NODELIST",
+            b"SLURM_TASKS_PER_NODE": b"SLURM_JOB_CPUS_PER_NODE",
+        }
+        env |= {old: env[new] for old, new in older_names.items() if new in env} | {b"SLURM_OVERLAP": b"1"}
+    return env
 
 
 def add_default(env: dict[bytes, bytes], name: bytes, value: bytes) -> None:

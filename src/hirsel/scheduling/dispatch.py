@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hirsel.model import indices
-from hirsel.model.records import Attempt, Place, Rank, Task
+from hirsel.model.records import Attempt, Exit, Place, Rank, Task
 from hirsel.model.spec import Needs
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import order_start
@@ -11,6 +11,7 @@ from hirsel.scheduling.placement import only_gpu, place
 from hirsel.scheduling.queue import turn_of
 from hirsel.scheduling.reservation import Reservation
 from hirsel.scheduling.state import Grant, OpenJob, PoolState
+from hirsel.scheduling.term import too_late
 
 AHEAD_SECONDS = 0.06
 """How much work is queued at a keeper, so that short tasks need not wait for the controller."""
@@ -19,12 +20,15 @@ MOST_AHEAD = 64
 
 def dispatch(state: PoolState) -> None:
     earlier, state.reservations = state.reservations, []
-    if state.closing:
+    if state.closing or state.term.paused:
         return
     stuck: set[Needs] = set()
     cards_wanted = cpus_wanted = False
     for job_id in state.queue.in_turn(stuck):
         entry = state.jobs[job_id]
+        if too_late(state, entry.job.spec):  # it is lined up again if it, or the allocation, changes
+            state.queue.discard(job_id)
+            continue
         needs = entry.job.spec.needs
         nodes = state.candidates(needs)
         blocked = _start_what_fits(state, entry, nodes)
@@ -37,12 +41,13 @@ def dispatch(state: PoolState) -> None:
         if reservation := _reservation_for(state, entry, nodes, earlier):
             cpus_wanted |= reservation.keeps_cpus
             cards_wanted |= needs.gpu is not None
-            if all(_kind(other.needs) != _kind(needs) for other in state.reservations):
+            rivals = (other for other in state.reservations if _kind(other.needs) == _kind(needs))
+            if not any(node.id in other.places for other in rivals for node in nodes):
                 state.reservations.append(reservation)
 
 
 def _kind(needs: Needs) -> tuple[bool, bool]:
-    """Room is kept for the first of each kind only, as more would idle the pool.
+    """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them.
 
     Jobs that need several places at once are a kind of their own, or a long sweep that waits for some
     other node would leave them to starve.
@@ -123,8 +128,10 @@ def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:
         grant=grant.id,
         ranks=[Rank(place=place, keeper=state.nodes[place.node].keeper or "") for place in grant.places],
         ahead=ahead,
-        released=len(grant.places) == 1,
+        released=len(grant.places) == 1 or job.spec.launcher,
     )
+    for rank in attempt.ranks[1:] if job.spec.launcher else ():
+        rank.vacant, rank.exit = True, Exit(at=state.now, code=0)
     task.attempts.append(attempt)
     state.track(entry, task)
     state.save_task(task)

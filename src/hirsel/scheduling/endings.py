@@ -26,7 +26,7 @@ def end_attempt(state: PoolState, task: Task) -> None:
         entry.pace = attempt.ended_at - attempt.started_at
     state.untrack(entry, task)
     task.failures += verdict.kind == "failed"
-    task.requeues += verdict.kind == "fault"
+    task.requeues += verdict.kind == "fault" and not verdict.planned
     again = (verdict.kind == "failed" and task.failures <= spec.retries) or (
         verdict.kind == "fault" and spec.requeue and task.requeues <= MAX_REQUEUES
     )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hirsel.model.messages import Hello, Reading, Report
-from hirsel.model.records import Job, State, Task
+from hirsel.model.records import Job, State, Task, Wiring
 from hirsel.model.spec import JobSpec
 
 
@@ -95,6 +95,39 @@ class Closing:
     """The pool is going down: start nothing more."""
 
 
+@dataclass(slots=True)
+class Paused:
+    """Start nothing, and refuse nothing, since the nodes to come are not known. `None` ends the pause."""
+
+    reason: str | None
+
+
+@dataclass(slots=True)
+class Limited:
+    """The nodes will be taken away, as at the end of an allocation."""
+
+    ends_at: float | None
+
+
+@dataclass(slots=True)
+class Disbanded:
+    """The nodes have been taken away, and nothing runs on them any more."""
+
+
+@dataclass(slots=True)
+class Wired:
+    """A DVM has placeholders for every rank of the attempt."""
+
+    ticket: int
+    wiring: Wiring
+
+
+@dataclass(slots=True)
+class Unwirable:
+    ticket: int
+    problem: str
+
+
 Event = (
     Submitted
     | Cancelled
@@ -109,4 +142,9 @@ Event = (
     | Removed
     | Ticked
     | Closing
+    | Paused
+    | Limited
+    | Disbanded
+    | Wired
+    | Unwirable
 )

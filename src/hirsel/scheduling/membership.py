@@ -16,6 +16,7 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import order_go, order_start
 from hirsel.scheduling.reports import end_rank, on_reading, on_reports
 from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.term import stop_what_is_due
 
 
 def margin(freeze_after: float) -> float:
@@ -87,7 +88,7 @@ def _repeat_orders(state: PoolState, node: NodeLedger, task: Task) -> None:
         state.order(node.id, Stop(attempt.ticket, attempt.halt))
         return
     state.order(node.id, Retime(attempt.ticket, spec.time_limit, spec.grace))
-    if attempt.released and len(attempt.ranks) > 1:
+    if attempt.released and len(attempt.ranks) > 1 and not spec.launcher:
         order_go(state, attempt, only=node.id)
 
 
@@ -98,7 +99,7 @@ def _account_for(state: PoolState, node: NodeLedger, task: Task) -> None:
     unheard = all(attempt.ranks[at].keeper == node.keeper and attempt.ranks[at].pid is None for at in ranks)
     if not unheard:
         _end_ranks(state, node, task, Halt("fault", f"node {node.name} restarted, or its keeper did"))
-    elif len(attempt.ranks) == 1:
+    elif len(attempt.ranks) == 1 or attempt.ranks[-1].vacant:
         take_back(state, task)
     elif attempt.halt:
         _end_ranks(state, node, task, attempt.halt)
@@ -127,6 +128,7 @@ def on_left(state: PoolState, event: events.Left) -> None:
 
 
 def on_ticked(state: PoolState, event: events.Ticked) -> None:
+    stop_what_is_due(state)
     for node in state.members():
         if node.keeper is not None or node.record.info.local:
             continue
@@ -140,6 +142,16 @@ def on_declared_dead(state: PoolState, event: events.DeclaredDead) -> None:
     if node.keeper is not None:
         raise Conflict(f"node {node.name} is answering; to empty it, use `hirsel node drain {node.name}`")
     _write_off(state, node, f"node {node.name} was declared dead", frozen_only=False)
+
+
+def on_disbanded(state: PoolState, event: events.Disbanded) -> None:
+    for node in state.members():
+        if node.keeper is None:
+            for task in state.tasks_on(node):
+                _end_ranks(state, node, task, Halt("fault", "its allocation ended", planned=True))
+            node.record.dead, node.record.removed, node.record.draining = True, True, False
+            state.save_node(node)
+    state.stirred = True
 
 
 def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: bool) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
 
 from hirsel.model.messages import Go, Start, Stop, TaskOrder
-from hirsel.model.records import Attempt, Halt, Job, Task
+from hirsel.model.records import Attempt, Halt, Job, Place, Task
 from hirsel.scheduling.state import PoolState
 
 LOOPBACK = "127.0.0.1"
@@ -19,7 +22,8 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
     """Start tasks that share one grant."""
     first, spec = tasks[0].attempt, job.spec
     nodes = nodes_of(first)
-    for node_rank, node in enumerate(nodes):
+    hosts = [_host(state, rank.place) for rank in first.ranks] if spec.launcher else None
+    for node_rank, node in enumerate(nodes[:1] if spec.launcher else nodes):
         if only in (None, node):
             start = Start(
                 job=job.id,
@@ -27,7 +31,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 grant=first.grant,
                 tasks=[TaskOrder(task.attempt.ticket, task.index, task.attempt.number) for task in tasks],
                 places={at: rank.place for at, rank in enumerate(first.ranks) if rank.place.node == node},
-                world_size=len(first.ranks),
+                world_size=1 if spec.launcher else len(first.ranks),
                 node_rank=node_rank,
                 node_count=len(nodes),
                 array=spec.array is not None,
@@ -36,8 +40,21 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 grace=spec.grace,
                 requeue=spec.requeue,
                 stdin=spec.stdin and first.number == 1,
+                mpi=spec.needs.mpi,
+                hosts=hosts,
             )
             state.order(node, start)
+
+
+def _host(state: PoolState, place: Place) -> tuple[str, list[str]]:
+    info = state.nodes[place.node].record.info
+    return info.hostname or info.name, [lease.uuid for lease in place.leases]
+
+
+def release(state: PoolState, task: Task) -> None:
+    task.attempt.released = True
+    state.save_task(task)
+    order_go(state, task.attempt)
 
 
 def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> None:
@@ -49,7 +66,11 @@ def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> Non
     assert port is not None
     for info, address in zip(infos, addresses, strict=True):
         if only in (None, info.id):
-            state.order(info.id, Go(attempt.ticket, addresses[0], port, address))
+            go = Go(attempt.ticket, addresses[0], port, address)
+            if attempt.wiring:
+                go.wiring, go.pmi_port = attempt.wiring, attempt.ranks[0].pmi_port
+                go.ranks_by_node = [len(list(run)) for _, run in groupby(r.place.node for r in attempt.ranks)]
+            state.order(info.id, go)
 
 
 def order_stop(state: PoolState, task: Task, halt: Halt) -> None:
@@ -58,7 +79,7 @@ def order_stop(state: PoolState, task: Task, halt: Halt) -> None:
     if attempt.halt is not None:
         if halt.grace >= attempt.halt.grace:
             return
-        halt = Halt(attempt.halt.cause, attempt.halt.reason, halt.grace)
+        halt = replace(attempt.halt, grace=halt.grace)
     attempt.halt = halt
     state.save_task(task)
     for node in dict.fromkeys(rank.place.node for rank in attempt.ranks if rank.exit is None):

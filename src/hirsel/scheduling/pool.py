@@ -8,7 +8,7 @@ from typing import Any
 from hirsel.model.messages import Order
 from hirsel.model.records import Job, Node, Task
 from hirsel.model.spec import Needs
-from hirsel.scheduling import events, membership, requests
+from hirsel.scheduling import events, membership, reports, requests, term
 from hirsel.scheduling.dispatch import dispatch
 from hirsel.scheduling.orders import nodes_of
 from hirsel.scheduling.queue import turn_of
@@ -34,6 +34,11 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Removed: membership.on_removed,
     events.Ticked: membership.on_ticked,
     events.Closing: _on_closing,
+    events.Paused: term.on_paused,
+    events.Limited: term.on_limited,
+    events.Disbanded: membership.on_disbanded,
+    events.Wired: reports.on_wired,
+    events.Unwirable: reports.on_unwirable,
 }
 
 
@@ -95,6 +100,8 @@ class Pool:
             return f"waits for job {first} to {'succeed' if first in job.spec.after else 'end'}{more}"
         if state.closing:
             return "the pool is going down"
+        if reason := state.term.paused or term.too_late(state, job.spec):
+            return reason
         if entry.throttled:
             return f"at most {job.spec.max_parallel} of its tasks may run at once"
         turn = turn_of(job)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.mpi import INSTALL_PRRTE
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.text import counted, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
@@ -16,6 +17,8 @@ from hirsel.scheduling.state import PoolState
 
 def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
     """Raise unless the job would fit in this pool with every node up and every card free."""
+    if state.term.paused:
+        return
     members = state.members()
     nodes = [node for node in members if is_allowed(node.record.info, needs.on)]
     _check_on(needs.on, members, nodes)
@@ -23,6 +26,8 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
         nodes = [node for node in nodes if node.in_service] or nodes
     rooms = [node.room_ever() for node in nodes]
     if place(needs, rooms) is not None:
+        if lack := _lack_of_prrte(needs, nodes):
+            raise BadRequest(lack)
         return
     if needs.gpu_optional:
         needs = without_gpu(needs)
@@ -56,6 +61,17 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
         f"the pool can never hold {_gang(needs)}; it has room for {_most_ranks(needs, rooms)} at most"
         + ("\nEach rank gets a card of its own, unless you pass --share-cards." if sharing else "")
     )
+
+
+def _lack_of_prrte(needs: Needs, nodes: list[NodeLedger]) -> str | None:
+    lacking = [node.name for node in nodes if not node.record.info.prrte]
+    if not needs.needs_dvm or not lacking:
+        return None
+    able = [node.room_ever() for node in nodes if node.record.info.prrte]
+    if not needs.each_node and place(needs, able) is not None:
+        return None
+    names = ", ".join(lacking[:5]) + (", ..." if len(lacking) > 5 else "")
+    return f"--mpi needs PRRTE, which is missing on {names}; {INSTALL_PRRTE}"
 
 
 def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[NodeLedger]) -> None:
@@ -114,6 +130,8 @@ def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
     allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
     if needs.each_node:
         allowed = [node for node in allowed if node.in_service] or allowed
+    if lack := _lack_of_prrte(needs, allowed):
+        return lack
     away = [
         f"node {node.name} {node.obstacle}"
         for node in allowed

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hirsel.model.messages import Ended, Reading, Ready, Report, Returned, Started, Stored
+from msgspec.structs import replace
+
+from hirsel.model.messages import Ended, Reading, Ready, Report, Returned, Started, Stored, Warned
 from hirsel.model.records import Exit, Halt, Task
+from hirsel.scheduling import events
 from hirsel.scheduling.endings import end_attempt, take_back
 from hirsel.scheduling.ledger import NodeLedger, identity
-from hirsel.scheduling.orders import nodes_of, order_go, order_stop
+from hirsel.scheduling.orders import nodes_of, order_stop, release
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.verdict import is_clean
 from hirsel.scheduling.watchdog import watch
@@ -35,7 +38,9 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         elif isinstance(report, Ended):
             end_rank(state, task, report.rank, report.exit)
         elif isinstance(report, Ready):
-            _on_ready(state, node, task, report.port)
+            _on_ready(state, node, task, report)
+        elif isinstance(report, Warned):
+            _warn(state, task, report.text)
         else:
             take_back(state, task)
     if exits:
@@ -56,22 +61,48 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
         state.save_node(node)
     if node.read(cards) or (node.disk_problem, node.leaving) != (reading.disk_problem, reading.leaving):
         state.stirred = True
+    if node.record.info.prrte != reading.prrte:
+        node.record.info = replace(node.record.info, prrte=reading.prrte)
+        state.save_node(node)
+        state.stirred = True
     node.leaving = reading.leaving
     node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
     watch(state, node)
 
 
-def _on_ready(state: PoolState, node: NodeLedger, task: Task, port: int) -> None:
+def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> None:
     attempt = task.attempt
     if attempt.released or attempt.halt:
         return
     for rank in attempt.ranks:
         if rank.place.node == node.id:
-            rank.port = port
+            rank.port, rank.pmi_port = ready.port, ready.pmi_port
     if all(rank.port is not None for rank in attempt.ranks):
-        attempt.released = True
-        state.save_task(task)
-        order_go(state, attempt)
+        if state.jobs[task.job].job.spec.needs.mpi:
+            state.unwired.add(attempt.ticket)
+        else:
+            release(state, task)
+
+
+def awaits_wiring(state: PoolState, ticket: int) -> Task | None:
+    task = state.tickets.get(ticket)
+    return task if task and not task.attempt.released and not task.attempt.halt else None
+
+
+def on_wired(state: PoolState, event: events.Wired) -> None:
+    if task := awaits_wiring(state, event.ticket):
+        task.attempt.wiring = event.wiring
+        release(state, task)
+
+
+def on_unwirable(state: PoolState, event: events.Unwirable) -> None:
+    if task := awaits_wiring(state, event.ticket):
+        order_stop(state, task, Halt("mpi", event.problem))
+
+
+def _warn(state: PoolState, task: Task, text: str) -> None:
+    task.attempt.warnings["mpi"] = text
+    state.save_task(task)
 
 
 def _on_started(state: PoolState, task: Task, report: Started) -> None:
@@ -82,7 +113,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     rank.pid, rank.logs = report.pid, report.logs
     at = max(report.at, entry.job.submitted_at)
     attempt.started_at = min(at, attempt.started_at or at)
-    if all(rank.pid is not None for rank in attempt.ranks):
+    if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):
         task.state = "running"
     state.save_task(task)
     if entry.job.started_at is None:
@@ -96,13 +127,15 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         return
     attempt.ranks[number].exit = exit
     state.save_task(task)
+    if exit.warning:
+        _warn(state, task, exit.warning)
     if all(rank.exit for rank in attempt.ranks):
         end_attempt(state, task)
     elif not is_clean(exit):
         grace = state.jobs[task.job].job.spec.grace
         halt = Halt("peer", f"rank {number} failed", grace)
         if exit.halt:
-            halt = Halt(exit.halt.cause, exit.halt.reason, grace)
+            halt = replace(exit.halt, grace=grace)
         else:
             for node in (state.nodes[node] for node in nodes_of(attempt)):
                 if node.lost_for >= BLAMELESS_AFTER:

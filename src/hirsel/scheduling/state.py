@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -63,6 +64,15 @@ class Changes:
         return bool(self.jobs or self.tasks or self.nodes)
 
 
+@dataclass(slots=True)
+class Term:
+    """How long the pool has its nodes. It is not stored, since each controller finds it out anew."""
+
+    paused: str | None = None
+    ends_at: float | None = None
+    longest_grace: float = math.inf
+
+
 class PoolState:
     def __init__(self, last_ticket: int) -> None:
         self.now = 0.0
@@ -76,6 +86,9 @@ class PoolState:
         """When a rank was first seen over its share, by ticket, rank and card."""
         self.last_ticket = last_ticket
         self.closing = False
+        self.term = Term()
+        self.unwired: set[int] = set()
+        """The tickets of MPI attempts that can start once a DVM has wired them."""
         self.stirred = False
         """Something has happened that may let a job start."""
         self.changes = Changes()
@@ -86,11 +99,17 @@ class PoolState:
         return node
 
     def members(self) -> list[NodeLedger]:
-        return [node for node in self.nodes.values() if not node.record.removed]
+        return [
+            node for node in self.nodes.values() if not node.record.removed and not node.record.info.bystander
+        ]
 
     def candidates(self, needs: Needs) -> list[NodeLedger]:
         """The nodes that a job may use now."""
         nodes = [node for node in self.members() if is_allowed(node.record.info, needs.on)]
+        if needs.needs_dvm and not all(node.record.info.prrte for node in nodes):
+            able = [node for node in nodes if node.record.info.prrte]
+            lacking = any(node.in_service and not node.record.info.prrte for node in nodes)
+            nodes = [] if needs.each_node and lacking else able
         if needs.each_node:
             # A node that is only briefly away must not be left out without a word.
             nodes = [node for node in nodes if node.in_service]

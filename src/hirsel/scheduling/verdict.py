@@ -15,10 +15,11 @@ class Verdict(NamedTuple):
     reason: str | None = None
     exit_code: int | None = None
     rank: int | None = None
+    planned: bool = False
 
 
 def is_clean(exit: Exit) -> bool:
-    return exit.code == 0 and exit.halt is None
+    return exit.code == 0 and exit.halt is None and not exit.aborted
 
 
 def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
@@ -31,18 +32,22 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
     # The peers of a lost rank fail too, and are often heard of first.
     for exit, at in exits:
         if exit.halt and exit.halt.cause == "fault":
-            return Verdict("fault", exit.halt.reason, exit.code, at)
+            return Verdict("fault", exit.halt.reason, exit.code, at, exit.halt.planned)
     if attempt.halt and attempt.halt.cause == "fault":
-        return Verdict("fault", attempt.halt.reason)
+        return Verdict("fault", attempt.halt.reason, planned=attempt.halt.planned)
     own = [(exit, at) for exit, at in exits if not exit.halt or exit.halt.cause != "peer"]
     exit, at = (own or exits)[0]
+    if (exit.halt and exit.halt.cause == "abort") or (exit.aborted and not exit.code):
+        return Verdict("succeeded", exit_code=0)
     if exit.halt and exit.halt.cause != "peer":
         code = next((other.code for other, _ in exits if other.code), exit.code)
         return Verdict("cancelled" if exit.halt.cause == "cancel" else "stopped", exit.halt.reason, code)
     node = name_of(attempt.ranks[at].place.node)
-    who = f"rank {at} " if len(attempt.ranks) > 1 else ""
+    who = f"rank {at} " if len(attempt.ranks) > 1 and not attempt.ranks[-1].vacant else ""
     if exit.problem:
         return Verdict("stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at)
+    if exit.aborted:
+        return Verdict("failed", f"rank {at} on {node} called MPI_Abort with code {exit.code}", exit.code, at)
     where = f"rank {at} on {node} failed first: it " if who else ""
     return Verdict("failed", where + _ending(exit), exit.code, at)
 

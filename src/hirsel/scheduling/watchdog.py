@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
 from hirsel.model.cards import Card
-from hirsel.model.records import Halt, Lease, Task
+from hirsel.model.records import Halt, Lease, Rank, Task
 from hirsel.model.units import format_apart
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import order_stop
@@ -37,10 +41,19 @@ def watch(state: PoolState, node: NodeLedger) -> None:
             for uuid in by_card.keys() - held:
                 where = f"card {cards[uuid].index} on {node.name}"
                 _warn(state, task, f"{at} {uuid}", f"{_who(task, at)} uses {where}, which it was not given")
-            for lease in rank.place.leases:
+            for lease in _joined(local.values()) if attempt.ranks[-1].vacant else rank.place.leases:
                 if lease.card_uuid in cards:
                     _sample(state, task, cards[lease.card_uuid])
                     _check_share(state, node, task, at, lease, by_card.get(lease.card_uuid, 0))
+
+
+def _joined(ranks: Iterable[Rank]) -> list[Lease]:
+    """All that a launcher starts counts as its own rank, which so answers for every slice on its node."""
+    leases: dict[str, Lease] = {}
+    for lease in (lease for rank in ranks for lease in rank.place.leases):
+        before = leases[lease.uuid].memory_bytes if lease.uuid in leases else 0
+        leases[lease.uuid] = replace(lease, memory_bytes=before + lease.memory_bytes)
+    return list(leases.values())
 
 
 def _sample(state: PoolState, task: Task, card: Card) -> None:

@@ -58,6 +58,15 @@ Route = tuple[str, str, Callable[[Call], Awaitable[Any]]]
 """The method, a pattern for the path, and what answers."""
 
 
+def find_route(
+    routes: Sequence[Route], method: str, path: str
+) -> tuple[Callable[[Call], Awaitable[Any]], str]:
+    for its_method, pattern, answer in routes:
+        if its_method == method and (match := re.fullmatch(pattern, path)):
+            return answer, match[1] if match.groups() else ""
+    raise NotFound(f"there is no route {method} {quoted(path)}")
+
+
 @web.stream_request_body
 class _Handler(web.RequestHandler):
     def initialize(self, routes: Sequence[Route], limit: int) -> None:
@@ -88,14 +97,9 @@ class _Handler(web.RequestHandler):
 
     async def _answer(self) -> None:
         try:
-            for method, pattern, answer in self._routes:
-                if method == self.request.method and (match := re.fullmatch(pattern, self.request.path)):
-                    stream = self.request.connection.stream  # type: ignore[union-attr]
-                    self._reply(
-                        await answer(Call(match[1] if match.groups() else "", self._fields(), stream))
-                    )
-                    return
-            raise NotFound(f"there is no route {self.request.method} {quoted(self.request.path)}")
+            answer, target = find_route(self._routes, self.request.method or "", self.request.path)
+            stream = self.request.connection.stream  # type: ignore[union-attr]
+            self._reply(await answer(Call(target, self._fields(), stream)))
         except HirselError as error:
             self._refuse(error, error.http_status)
         except Exception as error:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import pwd
 from collections.abc import Iterable
 from typing import cast, get_args
 
@@ -29,8 +31,8 @@ _FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 
 class JobRoutes:
-    def __init__(self, controller: Controller, user: str) -> None:
-        self._controller, self._user = controller, user
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._user = controller, _own_name()
 
     def routes(self) -> list[Route]:
         return [
@@ -55,8 +57,8 @@ class JobRoutes:
                 job_id, self._user, submission.spec, self._outcomes(submission.spec, True)
             )
             controller.carry_out(event, (job_id, submission))
-        needs = submission.spec.needs
-        return {"id": str(job_id), "warnings": launcher_warnings(submission.command.argv, needs)}
+        spec, argv = submission.spec, submission.command.argv
+        return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
 
     def _check_open(self) -> None:
         if problem := shortage(self._controller.home.path):
@@ -146,6 +148,13 @@ class JobRoutes:
         if ref.task is not None:
             raise BadRequest(f"one task cannot be {verb}, only all of job {ref.job}")
         return self._controller.job(ref.job)
+
+
+def _own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
 
 
 def _state(call: Call) -> State | None:

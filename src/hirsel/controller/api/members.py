@@ -60,6 +60,11 @@ class MemberRoutes:
         loopback = not given and door.only_on_loopback()
         return {"invitation": word, "addresses": addresses, "expires_at": expires_at, "loopback": loopback}
 
+    def new_invitation(self, lifetime: float) -> str:
+        assert self._door is not None
+        self._roster.invite(secret := new_secret(), lifetime)
+        return Invitation(self._door.addresses(), self._door.authority.server_fingerprint, secret).word()
+
     async def revoke(self, call: Call) -> View:
         return {"revoked": self._roster.revoke_invitations()}
 

@@ -17,6 +17,7 @@ from hirsel.controller.api.http import Call, Route
 from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
 from hirsel.controller.views import View, attempt_view, view_of
+from hirsel.home.logs import read_logs
 from hirsel.model import indices
 from hirsel.model.errors import BadRequest, NotFound, Unavailable
 from hirsel.model.messages import LogChunk, LogRead, ReadLogs
@@ -160,6 +161,10 @@ class _Reader:
         index = None if job.spec.array is None else task.index
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
+            controller = self._controller
+            if node not in controller.sessions.by_node and (logs := controller.shared_logs(node)):
+                order = ReadLogs(0, job.id, index, attempt.number, reads, budget)
+                return await asyncio.to_thread(read_logs, logs, order)
             await self._let_rejoin(node)
             try:
                 reply = await self._controller.sessions.ask(

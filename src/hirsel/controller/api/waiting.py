@@ -21,7 +21,25 @@ class WaitRoutes:
         self._controller = controller
 
     def routes(self) -> list[Route]:
-        return [("POST", "/v1/wait", self.wait)]
+        return [("POST", "/v1/wait", self.wait), ("POST", "/v1/idle", self.idle)]
+
+    async def idle(self, call: Call) -> View:
+        """Wait until nothing runs and nothing can start, and say what remains."""
+        controller, deadline = self._controller, call.deadline()
+        while not self._is_idle() and (left := deadline - asyncio.get_running_loop().time()) > 0:
+            await controller.change(None, min(left, 1.0))
+        jobs = [entry.job for entry in controller.pool.state.jobs.values()] if self._is_idle() else []
+        return {
+            "idle": self._is_idle(),
+            "unfinished": len(jobs),
+            "unfinished_tasks": sum(job.unfinished for job in jobs),
+            "unfinished_jobs": [view_of(controller, job) for job in jobs[:_MOST_LISTED]],
+        }
+
+    def _is_idle(self) -> bool:
+        state = self._controller.pool.state
+        expected = any(node.keeper is None and not node.record.dead for node in state.members())
+        return not state.tickets and not (state.jobs and expected)
 
     async def wait(self, call: Call) -> View:
         if call.flag("all"):

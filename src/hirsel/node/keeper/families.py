@@ -55,6 +55,8 @@ def _rank_of(child: Process, running: Sequence[Rank]) -> Rank | None:
         for rank in running:
             if rank.mark == mark:
                 return rank
+            if rank.mark >> 32 << 32 == mark:  # the keeper's own helpers have the base of all marks
+                return None
     for rank in running:
         if rank.pid == child.session or (rank.cgroup and child.pid in rank.cgroup.members()):
             return rank

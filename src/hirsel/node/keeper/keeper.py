@@ -15,10 +15,13 @@ from hirsel.node.environment import add_default
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper.families import identify
 from hirsel.node.keeper.journal import Began, Journal
+from hirsel.node.keeper.mpi.signs import Signs
+from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.spawn import CannotStart, NoRoomForLogs, Spawner, arguments, find_program, free_port
 from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.keeper.watch import Watch
 
 AHEAD_EXPIRY = 0.25
 """A task sent ahead is given back if it has not started by then, so it delays nothing for longer."""
@@ -35,12 +38,18 @@ class Waiting:
 
 
 class Keeper:
-    def __init__(self, journal: Journal, spawner: Spawner) -> None:
+    def __init__(self, journal: Journal, spawner: Spawner, mark_base: int) -> None:
         self.epoch = os.urandom(4).hex()
         self.supervisor = Supervisor()
         self.outbox: list[protocol.FromKeeper] = []
         self.report_by = math.inf
         self.leaving = False
+        self.dismissed = False
+        """It is to exit as soon as it is idle, unless another agent comes first."""
+        self.watch = Watch()
+        self._worlds = Worlds(self.supervisor, self.watch, mark_base, self._tell)
+        self.daemons = self._worlds.daemons
+        self._signs = Signs(self._worlds)
         self._journal, self._spawner = journal, spawner
         self._lines: dict[int, deque[Waiting]] = {}
         """Tasks that have not started, by grant."""
@@ -50,24 +59,32 @@ class Keeper:
 
     @property
     def idle(self) -> bool:
-        return not self.supervisor.running and not self._lines
+        return not self.supervisor.running and not self._lines and not self.daemons.running
 
     def greeting(self) -> protocol.Greeting:
         """All that there is to know, which makes every report not yet sent needless."""
-        self.outbox, self.report_by = [], math.inf
+        self.outbox, self.report_by, self.dismissed = [], math.inf, False
         waiting = [one for line in self._lines.values() for one in line]
         reports: list[m.Report] = [began.started for began in self._journal.began.values()]
+        reports += [m.Warned(rank.key[0], rank.warning) for rank in self.supervisor.running if rank.warning]
         reports += self._journal.ended.values()
-        reports += [
-            m.Ready(w.task.ticket, self._ports[w.launch.start.grant]) for w in waiting if not w.released
-        ]
-        tickets = {one.task.ticket for one in waiting} | {rank.key[0] for rank in self.supervisor.running}
-        return protocol.Greeting(protocol.VERSION, self.epoch, sorted(tickets), reports)
+        reports += [self._ready(one) for one in waiting if not one.released]
+        tickets = sorted(self._tickets())
+        return protocol.Greeting(protocol.VERSION, self.epoch, tickets, reports, tuple(self.daemons.running))
+
+    def _tickets(self) -> set[int]:
+        waiting = {one.task.ticket for line in self._lines.values() for one in line}
+        return waiting | {rank.key[0] for rank in self.supervisor.running}
+
+    def _ready(self, waiting: Waiting) -> m.Ready:
+        ticket = waiting.task.ticket
+        return m.Ready(ticket, self._ports[waiting.launch.start.grant], self._worlds.pmi_port(ticket))
 
     def next_deadline(self) -> float:
         expiries = [line[0].expires_at for line in self._lines.values()]
         freeze_at = self._freeze_at if self._freeze_at > clock() else math.inf
-        return min(self.supervisor.next_deadline(), freeze_at, *expiries)
+        parts = (self.supervisor, self._worlds, self._signs)
+        return min(freeze_at, *expiries, *(part.next_deadline() for part in parts))
 
     def obey(self, order: protocol.ToKeeper) -> None:
         match order:
@@ -97,13 +114,21 @@ class Keeper:
                 jobs = sorted({rank.start.job for rank in running})
                 self._tell(protocol.Identified(order.call, identify(order.pids, running), jobs))
             case protocol.Quit():
-                self.leaving = self.leaving or self.idle
+                self.dismissed = True
+            case _:
+                self.daemons.obey(order)
 
     def shut_down(self) -> None:
         """The machine is going down, so what is stopped now is requeued."""
         self.leaving = True
-        for rank in self.supervisor.running:
-            self.supervisor.stop([rank], Halt("fault", "its node was shut down", rank.grace))
+        ranks = list(self.supervisor.running)
+        halts = [Halt("fault", "its node was shut down", rank.grace) for rank in ranks]
+        for rank, halt in zip(ranks, halts, strict=True):
+            # One that has only just exited may have had the same signal.
+            if rank.status is None or rank.settles_at:
+                rank.halt = rank.halt or halt
+        for rank, halt in zip(ranks, halts, strict=True):
+            self.supervisor.stop([rank], halt)
 
     def step(self) -> None:
         fenced = clock() >= self._freeze_at
@@ -125,12 +150,23 @@ class Keeper:
             while line and (line[0].expires_at <= clock() or self.leaving):
                 self._never_started(line.popleft(), Halt("fault", "its node was shut down"))
             while line and line[0].released and grant not in busy and not fenced:
+                try:
+                    if not self._worlds.wire(line[0].task.ticket, line[0].launch):
+                        break
+                except Unwired as error:
+                    self._never_started(line.popleft(), Halt("fault", str(error)))
+                    continue
                 if self._start(line.popleft()):
                     busy.add(grant)
             if not line:
                 del self._lines[grant]
         for grant in [grant for grant in self._ports if grant not in busy and grant not in self._lines]:
             del self._ports[grant]
+        self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
+        for warning in self._signs.step(self.supervisor.running):
+            self._tell(warning)
+        if self.leaving and not self.supervisor.running:
+            self.daemons.stop_all()
 
     def _tell(self, message: protocol.FromKeeper, grant: int | None = None) -> None:
         """Report at once, unless enough tasks are lined up on the grant that nobody is kept waiting."""
@@ -153,16 +189,19 @@ class Keeper:
                     self._ports[start.grant] = free_port(self._ports.values())
                 if not waiting.released:
                     find_program(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
-            except CannotStart as error:
+                    if start.mpi:
+                        self._worlds.open(start, task.ticket)
+            except (CannotStart, OSError) as error:
                 self._end_unstarted(waiting, list(start.places), _failure(error))
                 continue
             self._lines.setdefault(start.grant, deque()).append(waiting)
             if not waiting.released:
-                self._tell(m.Ready(task.ticket, self._ports[start.grant]))
+                self._tell(self._ready(waiting))
         for setup in launch.setups.values():
             setup.env[b"MASTER_PORT"] = b"%d" % self._ports.get(start.grant, 0)
 
     def _release(self, go: m.Go) -> None:
+        self._worlds.release(go)
         for line in self._lines.values():
             if line and line[0].task.ticket == go.ticket:
                 line[0].released = True
@@ -204,10 +243,10 @@ class Keeper:
     def _start(self, waiting: Waiting) -> bool:
         """Start the task's ranks on this node, and say whether any runs."""
         start, ticket = waiting.launch.start, waiting.task.ticket
-        numbers = list(start.places)
+        numbers = list(start.places) if start.hosts is None else [0]
         for at, number in enumerate(numbers):
             try:
-                rank = self._spawner.spawn(waiting.launch, waiting.task, number)
+                rank = self._spawner.spawn(waiting.launch, waiting.task, number, self.supervisor.running)
             except CannotStart as error:
                 self._end_unstarted(waiting, numbers[at:], _failure(error))
                 return at > 0
@@ -224,6 +263,9 @@ class Keeper:
             )
             self._journal.add(Began(started, rank.birth, rank.cgroup.path if rank.cgroup else None))
             self._tell(started, start.grant)
+            if number == 0 and start.world_size > 1:
+                for warning in self._signs.watch(rank, arguments(start, waiting.task)):
+                    self._tell(warning)
         return True
 
     def _never_started(self, waiting: Waiting, halt: Halt) -> None:
@@ -243,14 +285,17 @@ class Keeper:
             rank.stdin.close()
             if answer := rank.stdin.flow():
                 self._tell(answer)
+        self._worlds.rank_ended(rank)
         ended = m.Ended(*rank.key, rank.exit())
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)
         self._tell(ended, rank.start.grant)
 
 
-def _failure(error: CannotStart) -> Exit:
-    return Exit(at=time.time(), code=error.code, problem=str(error))
+def _failure(error: CannotStart | OSError) -> Exit:
+    return Exit(
+        at=time.time(), code=error.code if isinstance(error, CannotStart) else 125, problem=str(error)
+    )
 
 
 def _chosen(log: Log | None) -> LogFile | None:

@@ -11,7 +11,7 @@ import contextlib
 import ctypes
 import os
 import resource
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 MARK_VARIABLE = b"HIRSEL_MARK"
@@ -81,6 +81,19 @@ def marked(mark: int) -> Iterator[None]:
         resource.setrlimit(_RLIMIT_LOCKS, before)
 
 
+@contextlib.contextmanager
+def pinned(cores: Collection[int]) -> Iterator[None]:
+    """What is started within runs only on these cores, if there are any."""
+    before = os.sched_getaffinity(0) if cores else set()
+    if usable := before.intersection(cores):
+        os.sched_setaffinity(0, usable)
+    try:
+        yield
+    finally:
+        if usable:
+            os.sched_setaffinity(0, before)
+
+
 def marks_of(pid: int) -> Iterator[int]:
     try:
         soft, _ = resource.prlimit(pid, _RLIMIT_LOCKS)
@@ -88,10 +101,12 @@ def marks_of(pid: int) -> Iterator[int]:
         pass
     else:
         yield soft
-    for entry in _read(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0"):
-        name, _, value = entry.partition(b"=")
-        if name == MARK_VARIABLE and value.isdigit() and len(value) < 20:
-            yield int(value)
+    if (value := environment_of(pid).get(MARK_VARIABLE, b"")).isdigit() and len(value) < 20:
+        yield int(value)
+
+
+def environment_of(pid: int) -> dict[bytes, bytes]:
+    return dict(entry.partition(b"=")[::2] for entry in _read(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0"))
 
 
 def with_descendants(roots: Iterable[int], table: dict[int, Process]) -> set[int]:

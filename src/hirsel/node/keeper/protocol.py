@@ -22,6 +22,8 @@ class RankSetup(Struct):
     env: dict[bytes, bytes]
     cap_fraction: float | None = None
     """The part of its card that a framework may take, for a rank on a share."""
+    cores: tuple[int, ...] = ()
+    """The cores that it may be pinned to, best first."""
 
 
 class Launch(m.Message):
@@ -43,6 +45,7 @@ class Greeting(m.Message):
     epoch: str
     tickets: list[int]
     reports: list[m.Report]
+    daemons: tuple[str, ...] = ()
 
 
 class Identified(m.Message):
@@ -53,8 +56,9 @@ class Identified(m.Message):
     """Every job that has a rank running."""
 
 
-ToKeeper = Launch | m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | Identify | Quit
-FromKeeper = Greeting | m.Report | m.Fed | Identified
+_PassedOn = m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
+ToKeeper = Launch | _PassedOn | Identify | Quit
+FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified
 
 
 def clock() -> float:

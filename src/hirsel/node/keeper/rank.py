@@ -8,11 +8,11 @@ import resource
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hirsel.home.logs import last_lines
 from hirsel.model.messages import Start
 from hirsel.model.records import Exit, Halt
 from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.keeper.stdin import Stdin
-from hirsel.node.logs import last_lines
 
 
 class Log(NamedTuple):
@@ -47,6 +47,12 @@ class Rank:
     """Finite once it has had SIGTERM."""
     frozen_at: float | None = None
     frozen_for: float = 0.0
+    settles_at: float = 0.0
+    """Its end is not reported before this."""
+    program: bytes = b""
+    cores: tuple[int, ...] = ()
+    aborted_at: float | None = None
+    warning: str | None = None
 
     @property
     def times_out_at(self) -> float:
@@ -63,10 +69,12 @@ class Rank:
         # Linux counts the keeper's own pages towards a child's peak, so a smaller one is unknown.
         measured = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.1
         return Exit(
-            at=self.status.at,
+            at=self.aborted_at or self.status.at,
             code=code if code >= 0 else 128 - code,
             signal=-code if code < 0 else None,
-            halt=self.halt,
+            halt=None if self.aborted_at and self.halt and self.halt.cause == "peer" else self.halt,
+            aborted=self.aborted_at is not None,
+            warning=self.warning,
             last_lines=last_lines(log.path, log.start, sizes[stream]) if code and log else b"",
             log_sizes=sizes,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),

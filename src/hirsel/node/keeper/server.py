@@ -40,7 +40,7 @@ def serve(home: Home) -> None:
     mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
     journal = Journal(home.keeper_journal)
     journal.take_over(mark_base)
-    Server(home, Keeper(journal, Spawner(home, mark_base))).run()
+    Server(home, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
     journal.rewrite()
 
 
@@ -88,11 +88,17 @@ class Server:
                 self._accept()
             elif self._agent and self._agent.fileno() in ready:
                 self._receive(self._agent)
+            for descriptor in ready:
+                keeper.watch.tell(descriptor)
             keeper.step()
             self._send()
             if self._agent or keeper.supervisor.running:
                 self._wanted_at = clock()
-            if (keeper.leaving and keeper.idle) or clock() > self._wanted_at + LINGER:
+            if unwanted := clock() > self._wanted_at + LINGER:
+                keeper.daemons.stop_all(only_unneeded_heads=True)  # the others go with their heads
+            if ((keeper.leaving or keeper.dismissed) and keeper.idle) or (
+                unwanted and not keeper.daemons.running
+            ):
                 break
             if not ready and not self._agent and not os.path.exists(self._path):
                 with contextlib.suppress(OSError):  # a cleaner of /tmp took it; the agent remakes its folder
@@ -108,6 +114,8 @@ class Server:
         for rank in keeper.supervisor.running:
             if rank.stdin and rank.stdin.pending and rank.stdin.descriptor is not None:
                 poll.register(rank.stdin.descriptor, select.POLLOUT)
+        for descriptor, mask in keeper.watch.masks():
+            poll.register(descriptor, mask)
         timeout = min(min(keeper.next_deadline(), keeper.report_by) - clock(), _LONGEST_SLEEP)
         return {descriptor for descriptor, _ in poll.poll(math.ceil(max(timeout, 0) * 1000))}
 

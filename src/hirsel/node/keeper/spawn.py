@@ -10,9 +10,10 @@ import re
 import signal
 import socket
 import stat
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from hirsel.home.layout import Home
+from hirsel.home.logs import chosen_log, own_log
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.spec import Command
 from hirsel.model.text import printable, readable
@@ -22,12 +23,12 @@ from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.torch_cap import cap_torch
-from hirsel.node.logs import chosen_log, own_log
 
-_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
+DEFAULT_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
 _PORTS = range(20_000, 29_400)
 """Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
 _FIELD = re.compile(rb"\{(index|line)\}")
+_LAUNCHER_FIELD = re.compile(rb"\{(hostfile|ranks)\}")
 
 
 class CannotStart(Exception):
@@ -95,9 +96,11 @@ class Spawner:
         self._mark = mark_base
         self._cgroups = delegated_cgroup()
         self._null = os.open(os.devnull, os.O_RDONLY)
-        self._checkpoints = os.fsencode(home.checkpoints)
+        self._checkpoints = os.fsencode(
+            os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
+        )
 
-    def spawn(self, launch: Launch, task: TaskOrder, number: int) -> Rank:
+    def spawn(self, launch: Launch, task: TaskOrder, number: int, running: Sequence[Rank]) -> Rank:
         start, setup = launch.start, launch.setups[number]
         command, env = start.command, setup.env
         assert command is not None
@@ -111,6 +114,9 @@ class Spawner:
         cgroup = Cgroup(f"{self._cgroups}/hirsel-{self._mark:x}") if self._cgroups else None
         opened: list[int] = []
         stdin, source = None, self._null
+        cores = (
+            _free_cores(setup.cores, start.places[number].millicpus // 1000, running) if setup.cores else ()
+        )
         umask = os.umask(command.umask)
         try:
             logs = self._open_logs(start, command, task, number, env, opened)
@@ -120,7 +126,13 @@ class Spawner:
                 opened.append(source)
                 stdin = Stdin(sink)
             actions.append((os.POSIX_SPAWN_DUP2, source, 0))
-            with processes.marked(self._mark), cgroup.entered() if cgroup else contextlib.nullcontext():
+            if start.hosts is not None:
+                hostfile = self._write_hostfile(start, task, [host for host, _ in start.hosts])
+                env[b"HIRSEL_HOSTFILE"] = path = os.fsencode(hostfile)
+                fields = {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)}
+                argv = [_LAUNCHER_FIELD.sub(lambda match: fields[match[0]], word) for word in argv]
+            entered = cgroup.entered() if cgroup else contextlib.nullcontext()
+            with processes.marked(self._mark), processes.pinned(cores), entered:
                 pid = _posix_spawn(program, argv, env, actions)
         except BaseException:
             if stdin:
@@ -145,7 +157,19 @@ class Spawner:
             grace=start.grace,
             stdin=stdin,
             cgroup=cgroup,
+            program=program,
+            cores=cores,
         )
+
+    def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
+        """One line for each rank, a form that every MPI reads. It is kept, and pruned, with the logs."""
+        path = f"{self._home.logs}/{start.job}/{task.ticket}.hosts"
+        try:
+            with open(_create(path, os.O_TRUNC, 0o600), "w") as file:
+                file.writelines(f"{host}\n" for host in hosts)
+        except OSError as error:
+            raise NoRoomForLogs(f"{self._home.logs}: {error.strerror}") from None
+        return path
 
     def _add_task_variables(
         self, env: dict[bytes, bytes], start: Start, command: Command, task: TaskOrder
@@ -195,6 +219,12 @@ class Spawner:
         return logs[0], None if merged else logs[1]
 
 
+def _free_cores(preferred: Sequence[int], count: int, running: Sequence[Rank]) -> tuple[int, ...]:
+    taken = {core for rank in running for core in rank.cores}
+    cores = tuple(core for core in preferred if core not in taken)[:count]
+    return cores if len(cores) == count else ()
+
+
 def _create(path: str | bytes, flags: int, mode: int) -> int:
     flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
     try:
@@ -208,7 +238,9 @@ def _posix_spawn(
     program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list[tuple[int, int, int]]
 ) -> int:
     try:
-        return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS)
+        return os.posix_spawn(
+            program, argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
+        )
     except OSError as error:
         if error.errno == errno.ENOEXEC and b"\0" not in _first_line(program):
             return _posix_spawn(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, actions)

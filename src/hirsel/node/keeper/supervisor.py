@@ -9,7 +9,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hirsel.model.records import Halt
 from hirsel.model.units import format_duration
@@ -21,11 +21,15 @@ from hirsel.node.keeper.rank import Rank, Status
 LEFTOVER_GRACE = 5.0
 """The most time given to processes that a rank leaves behind when it exits by itself."""
 _KILL_AGAIN = 0.2
+_SETTLE = 1.0
+"""Slurm and systemd send SIGTERM to every process in turn, so the keeper's own may be about to come."""
 
 
 class Supervisor:
     def __init__(self) -> None:
         self.running: list[Rank] = []
+        self.on_exit: dict[int, Callable[[], None]] = {}
+        """For children that are no ranks, by pid."""
         self._reaped = False
         """A child has been reaped since the last look for ranks that have ended."""
 
@@ -35,7 +39,8 @@ class Supervisor:
     def next_deadline(self) -> float:
         if self._reaped:
             return 0.0
-        return min((min(rank.times_out_at, rank.kill_at) for rank in self.running), default=math.inf)
+        deadlines = (min(r.times_out_at, r.kill_at, r.settles_at or math.inf) for r in self.running)
+        return min(deadlines, default=math.inf)
 
     def stop(self, ranks: Sequence[Rank], halt: Halt) -> None:
         self._reap()  # one that has already exited keeps its own status
@@ -49,7 +54,11 @@ class Supervisor:
         self._reap()
         reaped, self._reaped, now = self._reaped, False, clock()
         ended = []
-        lingering = [rank for rank in self.running if rank.status and (reaped or rank.kill_at <= now)]
+        for rank in self.running:
+            if 0 < rank.settles_at <= now or (rank.settles_at and rank.halt):
+                rank.settles_at, reaped = 0.0, True
+        exited = (rank for rank in self.running if rank.status and not rank.settles_at)
+        lingering = [rank for rank in exited if reaped or rank.kill_at <= now]
         doubtful = [rank for rank in lingering if not surely_left_nothing(rank, self.running, now)]
         left = dict(zip(doubtful, families(doubtful, self.running), strict=True)) if doubtful else {}
         for rank in lingering:
@@ -117,3 +126,7 @@ class Supervisor:
             for rank in self.running:
                 if rank.pid == pid and rank.status is None:
                     rank.status = Status(time.time(), wait_status, usage)
+                    if not rank.halt and os.waitstatus_to_exitcode(wait_status) in (-15, 128 + 15):
+                        rank.settles_at = clock() + _SETTLE
+            if tell := self.on_exit.pop(pid, None):
+                tell()

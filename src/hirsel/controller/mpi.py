@@ -1,0 +1,174 @@
+"""The pool as the site of its DVMs. Keepers start the daemons, so MPI jobs outlive the controller."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import glob
+import logging
+import os
+import shutil
+from itertools import groupby
+
+from hirsel.controller.controller import Controller
+from hirsel.dvm.machine import Dvm
+from hirsel.dvm.plugin import DvmPlugin
+from hirsel.dvm.pmi import new_secret
+from hirsel.dvm.prrte import DvmError
+from hirsel.home.files import read_json, write_json
+from hirsel.model import messages as m
+from hirsel.model.errors import HirselError
+from hirsel.model.mpi import placeholder
+from hirsel.model.records import Task, Wiring
+from hirsel.scheduling import events
+from hirsel.scheduling.orders import nodes_of
+from hirsel.scheduling.reports import awaits_wiring
+
+logger = logging.getLogger(__name__)
+_RECORD = "dvm.json"
+_TRIES = 3
+
+
+class PoolSite:
+    slurm = False
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self.own_host: str | None = controller.own_node
+        settings = controller.settings
+        patience = settings.dvm_patience
+        self.plugin = DvmPlugin(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
+        self._folders = os.path.join(controller.home.host, "dvm")
+        self._daemons: dict[str, set[str]] = {}
+        """The nodes on which each DVM is known to have a daemon."""
+        self._problems: dict[str, str] = {}
+        self._needed: set[str] = set()
+        self._wiring: dict[int, asyncio.Task[None]] = {}
+        self._adopting: asyncio.Task[None] | None = None
+        controller.after_commit = self._wire_what_is_ready
+
+    async def hosts(self) -> dict[str, int]:
+        nodes = (n for n in self._controller.pool.state.members() if n.keeper and n.record.info.prrte)
+        return {node.id: max(1, node.record.info.millicpus // 1000) for node in nodes if not node.leaving}
+
+    def new_folder(self, dvm: str) -> str:
+        os.makedirs(folder := os.path.join(self._folders, dvm), 0o700)
+        return folder
+
+    async def start(self, dvm: Dvm, host: str | None, arguments: list[str]) -> None:
+        node = host or self._controller.own_node
+        if node not in self._controller.sessions.by_node:
+            raise DvmError(f"node {self._name(node)} was lost")
+        self._daemons.setdefault(dvm.name, set()).add(node)
+        self._controller.order(node, m.StartDaemon(dvm.name, arguments, None if host else dvm.folder))
+
+    def problem(self, dvm: Dvm) -> str | None:
+        return self._problems.get(dvm.name)
+
+    async def users(self, dvm: Dvm) -> list[str] | None:
+        tasks = self._tasks_on(dvm.name)
+        if not tasks and dvm.name in self._needed:
+            self._needed.discard(dvm.name)
+            self._controller.order(self._controller.own_node, m.NeedDaemon(dvm.name, False))
+        # A node that is lost is the pool's to judge, and no sign that the DVM hangs.
+        nodes, reached = {n for task in tasks for n in nodes_of(task.attempt)}, await self.hosts()
+        return sorted(nodes & reached.keys() & dvm.hosts.keys()) if tasks else None
+
+    async def stop(self, dvm: Dvm) -> None:
+        sessions = self._controller.sessions.by_node
+        for node in self._daemons.get(dvm.name, ()):
+            self._controller.order(node, m.StopDaemon(dvm.name))
+        for _ in range(500):
+            if not self._daemons.get(dvm.name, set()) & sessions.keys():
+                break
+            await asyncio.sleep(0.01)
+        self._daemons.pop(dvm.name, None)
+        self._problems.pop(dvm.name, None)
+        self._needed.discard(dvm.name)
+
+    async def close(self) -> None:
+        """End every DVM on which no job runs."""
+        self._controller.after_commit = lambda: None
+        for task in self._wiring.values():
+            task.cancel()
+        await asyncio.gather(*self._wiring.values(), return_exceptions=True)
+        await self.plugin.close(spare=[name for name in self.plugin.running if self._tasks_on(name)])
+
+    def on_joined(self, node: str, daemons: list[str]) -> None:
+        for name, nodes in self._daemons.items():
+            if node in nodes and name not in daemons:
+                self.on_daemon_ended(node, m.DaemonEnded(name))
+        if node == self._controller.own_node and self._adopting is None:
+            self._daemons = {name: {node} for name in daemons if os.path.exists(self._record(name))}
+            self._adopting = asyncio.create_task(self._adopt())
+        for name in daemons:
+            if name in self._daemons:
+                self._daemons[name].add(node)
+            else:
+                self._controller.order(node, m.StopDaemon(name))
+
+    def on_daemon_ended(self, node: str, news: m.DaemonEnded) -> None:
+        if news.dvm in self._daemons:
+            self._daemons[news.dvm].discard(node)
+            problem = f"its daemon on {self._name(node)} ended. {news.last_words}"
+            self._problems.setdefault(news.dvm, problem.rstrip(". "))
+
+    async def _adopt(self) -> None:
+        for folder in glob.glob(glob.escape(self._folders) + "/*"):
+            name, record = os.path.basename(folder), None
+            with contextlib.suppress(HirselError):
+                record = read_json(self._record(name))
+            if name in self._daemons:
+                self._needed.add(name)
+                record = record or {"hosts": {}, "shared": False}
+                await self.plugin.adopt(name, record["hosts"], folder, record["shared"])
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _wire_what_is_ready(self) -> None:
+        unwired = self._controller.pool.state.unwired
+        while unwired:
+            if (ticket := unwired.pop()) not in self._wiring:
+                self._wiring[ticket] = asyncio.create_task(self._wire(ticket))
+
+    async def _wire(self, ticket: int) -> None:
+        controller, problem, alone = self._controller, "", False
+        try:
+            assert self._adopting is not None
+            await asyncio.shield(self._adopting)
+            for tried in range(_TRIES):
+                if (task := awaits_wiring(controller.pool.state, ticket)) is None:
+                    return
+                # A node that the job does not use may be why the last try failed.
+                alone = alone or controller.job(task.job).spec.own_dvm or tried == _TRIES - 1
+                try:
+                    await self._place(task, alone)
+                    return
+                except HirselError as error:
+                    problem, alone = str(error), alone or "did not start" in str(error)
+                    logger.warning("job %d could not be wired for MPI: %s", task.job, problem)
+            controller.note(events.Unwirable(ticket, f"its ranks could not be wired for MPI: {problem}"))
+        finally:
+            del self._wiring[ticket]
+
+    async def _place(self, task: Task, alone: bool) -> None:
+        attempt, secret = task.attempt, new_secret()
+        layout = [(node, len(list(run))) for node, run in groupby(r.place.node for r in attempt.ranks)]
+        async with self.plugin.private(dict(layout)) if alone else self.plugin.shared(dict(layout)) as dvm:
+            if dvm.name not in self._needed:
+                if not os.path.exists(self._record(dvm.name)):
+                    write_json(self._record(dvm.name), {"hosts": dvm.hosts, "shared": not alone})
+                self._needed.add(dvm.name)
+                self._controller.order(self._controller.own_node, m.NeedDaemon(dvm.name, True))
+            await dvm.spawn(placeholder(attempt.ticket, secret), layout)
+            self._controller.note(events.Wired(attempt.ticket, Wiring(dvm.name, secret)))
+
+    def _tasks_on(self, dvm: str) -> list[Task]:
+        tasks = self._controller.pool.state.tickets.values()
+        return [task for task in tasks if task.attempt.wiring and task.attempt.wiring.dvm == dvm]
+
+    def _record(self, dvm: str) -> str:
+        return os.path.join(self._folders, dvm, _RECORD)
+
+    def _name(self, node: str) -> str:
+        return self._controller.pool.state.nodes[node].name

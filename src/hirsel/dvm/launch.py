@@ -1,0 +1,135 @@
+"""Runs one program on a DVM, and gathers its output and its status from the ranks' escorts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import json
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from hirsel.dvm import escort, pmi
+from hirsel.dvm.machine import Dvm
+from hirsel.dvm.prrte import DvmError, rank_defaults
+from hirsel.dvm.tool_link import Layout
+
+MOST_OUTPUT = 64 * 2**20
+"""Of each stream. Past this, the end is kept."""
+_SETTLE = 5.0
+
+
+class Launch:
+    def __init__(
+        self,
+        layout: Layout,
+        address: str,
+        python: str,
+        argv: Sequence[bytes],
+        cwd: bytes,
+        env: Sequence[bytes],
+        timeout: float | None,
+    ) -> None:
+        self._layout, self._address, self._python, self._timeout = layout, address, python, timeout
+        self._ranks = sum(count for _, count in layout)
+        self._command = {"argv": list(map(os.fsdecode, argv)), "cwd": os.fsdecode(cwd)}
+        entries = [*rank_defaults().items(), *(entry.split(b"=", 1) for entry in env)]
+        self._env = {os.fsdecode(name): os.fsdecode(value) for name, value in entries}
+        self._streams = {1: bytearray(), 2: bytearray()}
+        self._escorts: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
+        self._statuses: list[int] = []
+        self._verdict: int | None = None
+        self._began, self._over = asyncio.Event(), asyncio.Event()
+
+    @property
+    def began(self) -> bool:
+        return self._began.is_set()
+
+    async def run(self, dvm: Dvm) -> dict[str, Any]:
+        """`returncode` is `None` if the time ran out."""
+        self._token, self._secret = os.urandom(16).hex(), pmi.new_secret()
+        with self._listen() as calls, self._listen() as pmi_calls:
+            self._env["PMI_PORT"] = f"{self._address}:{pmi_calls.getsockname()[1]}"
+            call = f"{escort.CALL}={self._address} {calls.getsockname()[1]} {self._token}"
+            server = await asyncio.start_server(self._attend, sock=calls, backlog=4096)
+            chores: list[asyncio.Future[Any]] = [asyncio.create_task(self._serve_pmi(pmi_calls))]
+            try:
+                argv = [self._python, "-P", "-m", "hirsel.dvm.escort"]
+                with dvm.followed(await dvm.spawn(argv, self._layout, [call], True)) as ending:
+                    self._began.set()
+                    chores.append(asyncio.create_task(self._over.wait()))
+                    watched: list[asyncio.Future[Any]] = [chores[-1], ending, dvm.lost]
+                    await asyncio.wait(watched, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
+                    await self._judge(dvm, ending)
+                    verdict = self._verdict
+            finally:
+                server.close()
+                await self._dismiss_escorts()
+                for chore in chores:
+                    chore.cancel()
+                await asyncio.wait(chores)
+        stdout, stderr = (bytes(stream[-MOST_OUTPUT:]) for stream in self._streams.values())
+        return {"returncode": verdict, "stdout": stdout, "stderr": stderr}
+
+    async def _judge(self, dvm: Dvm, ending: asyncio.Future[int]) -> None:
+        if self._verdict is not None:
+            return
+        if self._over.is_set():  # a rank has failed, perhaps of another's MPI_Abort, which the DVM knows of
+            watched: list[asyncio.Future[Any]] = [ending, dvm.lost]
+            await asyncio.wait(watched, timeout=_SETTLE, return_when=asyncio.FIRST_COMPLETED)
+        if dvm.lost.done():
+            raise DvmError("the DVM died while the program ran")
+        if ending.done():
+            self._end(ending.result() if 0 <= ending.result() < 256 else 1)
+        elif self._over.is_set():
+            self._end(next(filter(None, self._statuses)))
+
+    def _listen(self) -> socket.socket:
+        return socket.create_server((self._address, 0), family=pmi.family_of(self._address))
+
+    def _end(self, status: int) -> None:
+        self._verdict = status if self._verdict is None else self._verdict
+        self._over.set()
+
+    async def _serve_pmi(self, listener: socket.socket) -> None:
+        _, code = await pmi.serve(listener, pmi.World(self._secret, [count for _, count in self._layout]))
+        self._end(code)
+
+    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task, token = asyncio.current_task(), self._token
+        assert task is not None
+        endings = (OSError, EOFError, ValueError, KeyError, asyncio.CancelledError)
+        with contextlib.closing(writer), contextlib.suppress(*endings):
+            given, rank = (await asyncio.wait_for(reader.readline(), 30)).split()
+            if not hmac.compare_digest(given, token.encode()):
+                return
+            await asyncio.wait_for(self._began.wait(), 300)
+            if token != self._token:  # it is late, from a DVM that was given up
+                return
+            self._escorts[task] = writer
+            env = self._env | {"PMI_ID": str(self._secret + int(rank))}
+            writer.write(json.dumps(self._command | {"env": env}).encode() + b"\n")
+            while True:
+                kind, number = escort.HEADER.unpack(await reader.readexactly(escort.HEADER.size))
+                if kind == escort.STATUS:
+                    break
+                stream = self._streams[kind]
+                stream += await reader.readexactly(number)
+                if len(stream) > 2 * MOST_OUTPUT:
+                    del stream[:-MOST_OUTPUT]
+            self._statuses.append(number)
+            if number:
+                self._over.set()
+            elif len(self._statuses) == self._ranks and not any(self._statuses):
+                self._end(0)
+
+    async def _dismiss_escorts(self) -> None:
+        """Their slots are free only once they have gone."""
+        for writer in self._escorts.values():
+            with contextlib.suppress(OSError, RuntimeError):
+                writer.write_eof()
+        if self._escorts:
+            for late in (await asyncio.wait(self._escorts, timeout=_SETTLE))[1]:
+                late.cancel()

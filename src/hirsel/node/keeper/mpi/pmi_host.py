@@ -1,0 +1,77 @@
+"""Holds a job's PMI port on its first node, and starts the server only if a rank calls."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from hirsel.node.keeper import processes
+from hirsel.node.keeper.spawn import DEFAULT_SIGNALS
+from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.keeper.watch import Watch
+
+
+class PmiHost:
+    def __init__(self, supervisor: Supervisor, watch: Watch, mark: int, other_nodes: bool) -> None:
+        self.used = False
+        self._supervisor, self._watch, self._mark = supervisor, watch, mark
+        self._listener = socket.create_server(("" if other_nodes else "127.0.0.1", 0), backlog=4096)
+        self.port: int = self._listener.getsockname()[1]
+        self._pid: int | None = None
+        self._news: int | None = None
+
+    def open(self, secret: int, ranks_by_node: list[int], on_abort: Callable[[int, int], None]) -> None:
+        """`on_abort` is given the rank and its code."""
+        self._secret, self._ranks_by_node, self._on_abort = secret, ranks_by_node, on_abort
+        self._watch.set(self._listener.fileno(), self._start)
+
+    def close(self) -> None:
+        self._watch.forget(self._listener.fileno())
+        self._listener.close()
+        if self._news is not None:
+            self._watch.forget(self._news)
+            os.close(self._news)
+        if self._pid is not None:
+            processes.send_signal([self._pid], signal.SIGKILL)
+
+    def _start(self) -> None:
+        self._watch.forget(self._listener.fileno())
+        self.used = True
+        command = [sys.executable, "-P", "-m", "hirsel.dvm.pmi", *map(str, self._ranks_by_node)]
+        env = os.environb | {b"PMI_ID": b"%d" % self._secret, processes.MARK_VARIABLE: b"%d" % self._mark}
+        try:
+            self._news, sink = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+            self._watch.set(self._news, self._hear)
+            actions = [(os.POSIX_SPAWN_DUP2, self._listener.fileno(), 0), (os.POSIX_SPAWN_DUP2, sink, 1)]
+            with open(sink, "wb"), processes.marked(self._mark):
+                # In a session of its own, and deaf to the SIGTERM that Slurm sends to every process.
+                self._pid = os.posix_spawn(
+                    command[0],
+                    command,
+                    env,
+                    file_actions=actions,
+                    setsid=True,
+                    setsigdef=DEFAULT_SIGNALS,
+                    setsigmask=[signal.SIGTERM],
+                )
+            self._supervisor.on_exit[self._pid] = self._gone
+        except OSError:
+            self._gone()
+
+    def _gone(self) -> None:
+        """Ranks that call now are refused, and fail."""
+        self._pid = None
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _hear(self) -> None:
+        assert self._news is not None
+        with contextlib.suppress(BlockingIOError):
+            words = os.read(self._news, 100).split()
+            self._watch.forget(self._news)
+            if len(words) == 2:
+                self._on_abort(*map(int, words))

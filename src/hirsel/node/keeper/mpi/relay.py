@@ -1,0 +1,111 @@
+"""Stands between one rank and its DVM's daemon, and passes on every byte.
+
+From there the keeper sees whether the rank ever joined its world, and when it called `MPI_Abort`. It also
+keeps the rank from hearing that the daemon has hung up, on which it would exit with no time to save.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import time
+
+from hirsel.node.keeper.watch import Watch
+
+_URI = re.compile(rb"(.*;tcp4://)([0-9.]+):([0-9]+)")
+_ABORT = b"\0\0\0\0\x02\x01\x02"
+"""The padding that ends a PMIx header, and how an abort request begins, from PMIx 4 on."""
+_CHUNK = 2**18
+
+
+def is_abort(data: bytes) -> bool:
+    """The caller waits for an answer, so the request is the last that it has sent."""
+    at = data.rfind(_ABORT)
+    return at >= 12 and int.from_bytes(data[at - 4 : at], "big") == len(data) - at - 4
+
+
+class Relay:
+    def __init__(self, watch: Watch) -> None:
+        self.used = False
+        self.aborted_at: float | None = None
+        self._watch = watch
+        self._listener: socket.socket | None = None
+        self._pairs: set[_Pair] = set()
+
+    def divert(self, wiring: dict[bytes, bytes]) -> dict[bytes, bytes]:
+        """The same variables, but leading here."""
+        uris = {name: found for name, value in wiring.items() if (found := _URI.fullmatch(value))}
+        if not uris:
+            self.used = True  # for all that can be known
+            return wiring
+        _, host, port = next(iter(uris.values())).groups()
+        self._daemon = host.decode(), int(port)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener.setblocking(False)
+        self._watch.set(self._listener.fileno(), self._accept)
+        here = self._listener.getsockname()[1]
+        return wiring | {name: b"%s127.0.0.1:%d" % (found[1], here) for name, found in uris.items()}
+
+    def close(self) -> None:
+        for pair in list(self._pairs):
+            pair.close()
+        if self._listener is not None:
+            self._watch.forget(self._listener.fileno())
+            self._listener.close()
+            self._listener = None
+
+    def _accept(self) -> None:
+        assert self._listener is not None
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            rank = undo.enter_context(self._listener.accept()[0])
+            self.used = True
+            daemon = undo.enter_context(socket.create_connection(self._daemon, 1))
+            self._pairs.add(_Pair(self, self._watch, rank, daemon))
+            undo.pop_all()
+
+
+class _Pair:
+    def __init__(self, relay: Relay, watch: Watch, rank: socket.socket, daemon: socket.socket) -> None:
+        self._relay, self._watch, self._rank, self._daemon = relay, watch, rank, daemon
+        self._unsent = {rank: b"", daemon: b""}
+        self._daemon_gone = False
+        for end in (rank, daemon):
+            end.setblocking(False)
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._pump()
+
+    def close(self) -> None:
+        self._relay._pairs.discard(self)
+        for end in (self._rank, self._daemon):
+            self._watch.forget(end.fileno())
+            end.close()
+
+    def _pump(self) -> None:
+        rank, daemon, unsent = self._rank, self._daemon, self._unsent
+        if not self._daemon_gone and not self._carry(daemon, rank):
+            self._daemon_gone, unsent[daemon] = True, b""
+        # A rank that asks something of a daemon that has gone would wait for ever.
+        if not self._carry(rank, daemon) or (self._daemon_gone and unsent[daemon]):
+            self.close()
+            return
+        live = not self._daemon_gone
+        self._watch.set(rank.fileno(), self._pump, not unsent[daemon], bool(unsent[rank]))
+        self._watch.set(daemon.fileno(), self._pump, live and not unsent[rank], live and bool(unsent[daemon]))
+
+    def _carry(self, source: socket.socket, sink: socket.socket) -> bool:
+        """Move what can be moved, and say whether both ends are still there."""
+        try:
+            if not self._unsent[sink]:
+                if not (data := source.recv(_CHUNK)):
+                    return False
+                self._unsent[sink] = data
+                if source is self._rank and is_abort(data):
+                    self._relay.aborted_at = self._relay.aborted_at or time.time()
+            if not (sink is self._daemon and self._daemon_gone):
+                self._unsent[sink] = self._unsent[sink][sink.send(self._unsent[sink]) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            return False
+        return True

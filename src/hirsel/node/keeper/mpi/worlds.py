@@ -1,0 +1,207 @@
+"""Joins the ranks of an `--mpi` attempt into one world, and stops them when that world breaks.
+
+Each rank is started with the variables of a placeholder that the DVM started in its stead.
+"""
+
+from __future__ import annotations
+
+import math
+import shutil
+import signal
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from hirsel.dvm import prrte
+from hirsel.model import messages as m
+from hirsel.model.mpi import NEVER_JOINED
+from hirsel.model.records import Halt
+from hirsel.node.environment import add_default
+from hirsel.node.keeper import processes
+from hirsel.node.keeper.mpi.daemons import Daemons, Scratch
+from hirsel.node.keeper.mpi.pmi_host import PmiHost
+from hirsel.node.keeper.mpi.relay import Relay
+from hirsel.node.keeper.processes import Process
+from hirsel.node.keeper.protocol import Launch, clock
+from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.keeper.watch import Watch
+
+_ARRIVAL = 30.0
+_LOOK_EVERY = 1.0
+_SETTLE = 3.0
+"""A DVM ends placeholders when a rank breaks the rules, but also just before it dies itself."""
+_DIED = "the MPI runtime (the DVM) died"
+_BROKEN = "a rank left the MPI world without calling MPI_Finalize"
+
+
+class Unwired(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class World:
+    start: m.Start
+    pmi: PmiHost | None
+    go: m.Go | None = None
+    placeholders: dict[tuple[int, int], Process] = field(default_factory=dict)
+    """By secret and rank."""
+    relays: dict[int, Relay] = field(default_factory=dict)
+    shared_memory: str | None = None
+    look_at: float = math.inf
+    broken: bool = False
+
+    @property
+    def joined(self) -> bool:
+        """Only the first node can tell that none has, since it holds the PMI port."""
+        return self.pmi is None or self.pmi.used or any(relay.used for relay in self.relays.values())
+
+
+class Worlds:
+    def __init__(
+        self, supervisor: Supervisor, watch: Watch, mark_base: int, tell: Callable[[m.DaemonEnded], None]
+    ) -> None:
+        self.by_ticket: dict[int, World] = {}
+        self._supervisor, self._watch, self._mark, self._tell = supervisor, watch, mark_base, tell
+        self._scratch = Scratch(mark_base)
+        self.daemons = Daemons(supervisor, watch, self._scratch, mark_base)
+        self.daemons.on_placeholder, self.daemons.on_end = self._on_placeholder, self._on_daemon_end
+
+    def open(self, start: m.Start, ticket: int) -> None:
+        first = start.node_rank == 0
+        pmi = PmiHost(self._supervisor, self._watch, self._mark, start.node_count > 1) if first else None
+        self.by_ticket[ticket] = World(start, pmi)
+
+    def pmi_port(self, ticket: int) -> int | None:
+        world = self.by_ticket.get(ticket)
+        return world.pmi.port if world and world.pmi else None
+
+    def release(self, go: m.Go) -> None:
+        if (world := self.by_ticket.get(go.ticket)) and world.go is None:
+            world.go, world.look_at = go, clock() + _ARRIVAL
+
+    def wire(self, ticket: int, launch: Launch) -> bool:
+        """Give the ranks their variables, or return False while their placeholders have yet to come."""
+        if (world := self.by_ticket.get(ticket)) is None:
+            return True
+        go = world.go
+        assert go is not None and go.wiring is not None
+        if go.wiring.dvm not in self.daemons.running:
+            raise Unwired(_DIED)
+        if any((go.wiring.secret, rank) not in world.placeholders for rank in launch.setups):
+            if world.look_at <= clock():
+                raise Unwired("the MPI runtime (the DVM) did not start its placeholders")
+            return False
+        try:
+            self._wire(world, go, go.wiring.secret, launch)
+        except OSError as error:
+            raise Unwired(f"its MPI ranks could not be wired: {error.strerror}") from None
+        world.look_at = clock() + _LOOK_EVERY
+        if world.pmi:
+            world.pmi.open(go.wiring.secret, go.ranks_by_node, lambda *abort: self._on_abort(ticket, *abort))
+        return True
+
+    def _wire(self, world: World, go: m.Go, secret: int, launch: Launch) -> None:
+        # Open MPI names its segments by host, so two nodes on one host would share them; and it leaks them.
+        world.shared_memory = self._scratch.make(in_memory=True)
+        defaults = prrte.rank_defaults()
+        for transport in (b"sm", b"vader"):
+            defaults[b"OMPI_MCA_btl_%s_backing_directory" % transport] = world.shared_memory.encode()
+        for rank, setup in launch.setups.items():
+            wiring = prrte.wiring_of(processes.environment_of(world.placeholders[secret, rank].pid))
+            if b"PMIX_RANK" not in wiring:
+                raise Unwired(_DIED)
+            relay = world.relays[rank] = Relay(self._watch)
+            setup.env |= relay.divert(wiring)
+            setup.env[b"PMI_PORT"] = b"%s:%d" % (go.master_address.encode(), go.pmi_port or 0)
+            setup.env[b"PMI_ID"] = b"%d" % (secret + rank)
+            if (
+                go.interface
+                and world.start.node_count > 1
+                and b"OMPI_MCA_btl_tcp_if_exclude" not in setup.env
+            ):
+                add_default(setup.env, b"OMPI_MCA_btl_tcp_if_include", go.interface.encode())
+            for name, value in defaults.items():
+                add_default(setup.env, name, value)
+
+    def rank_ended(self, rank: Rank) -> None:
+        ticket, number = rank.key
+        if (world := self.by_ticket.get(ticket)) is None or rank.status is None:
+            return
+        rank.aborted_at = rank.aborted_at or world.relays[number].aborted_at
+        if rank.status.wait_status or rank.halt or rank.aborted_at:
+            return  # its placeholder stays, or the DVM would end the world before the others have saved
+        if not world.joined and not self._supervisor.of_ticket(ticket):
+            rank.warning = NEVER_JOINED
+        world.relays[number].close()
+        for key in [key for key in world.placeholders if key[1] == number]:
+            _dismiss(world.placeholders.pop(key))
+
+    def next_deadline(self) -> float:
+        return min((self.daemons.next_deadline(), *(world.look_at for world in self.by_ticket.values())))
+
+    def step(self, tickets: Collection[int]) -> None:
+        """`tickets` are those that still wait or run here."""
+        self.daemons.step()
+        for ticket, world in list(self.by_ticket.items()):
+            if ticket not in tickets:
+                self._close(self.by_ticket.pop(ticket))
+            elif world.look_at <= clock():
+                self._look_at(ticket, world)
+
+    def _look_at(self, ticket: int, world: World) -> None:
+        if world.broken:
+            world.look_at = math.inf
+            self._supervisor.stop(self._supervisor.of_ticket(ticket), Halt("mpi", _BROKEN, world.start.grace))
+            return
+        secret = world.go.wiring.secret if world.go and world.go.wiring else None
+        own = (found for key, found in world.placeholders.items() if key[0] == secret)
+        world.broken = bool(world.relays) and not all(map(_is_alive, own))
+        world.look_at = clock() + (_SETTLE if world.broken else _LOOK_EVERY)
+
+    def _close(self, world: World) -> None:
+        for relay in world.relays.values():
+            relay.close()
+        for placeholder in world.placeholders.values():
+            _dismiss(placeholder)
+        if world.pmi:
+            world.pmi.close()
+        if world.shared_memory:
+            shutil.rmtree(world.shared_memory, ignore_errors=True)
+
+    def _on_placeholder(self, ticket: int, secret: int, rank: int, pid: int) -> None:
+        if found := processes.process(pid):
+            if world := self.by_ticket.get(ticket):
+                world.placeholders[secret, rank] = found
+            else:
+                _dismiss(found)
+
+    def _on_daemon_end(self, news: m.DaemonEnded) -> None:
+        for ticket, world in self.by_ticket.items():
+            if world.go and world.go.wiring and world.go.wiring.dvm == news.dvm:
+                ranks = self._supervisor.of_ticket(ticket)
+                for rank in ranks:
+                    if rank.halt is None or rank.halt.reason == _BROKEN:
+                        rank.halt = Halt("fault", _DIED, rank.grace)
+                self._supervisor.stop(ranks, Halt("fault", _DIED, world.start.grace))
+        self._tell(news)
+
+    def _on_abort(self, ticket: int, number: int, code: int) -> None:
+        """Through PMI. With a code, the rank's own exit ends the job; without, the others must be told."""
+        ranks = self._supervisor.of_ticket(ticket)
+        for rank in ranks:
+            if rank.key[1] == number:
+                rank.aborted_at = time.time()
+        if not code and ranks:
+            halt = Halt("abort", f"rank {number} called MPI_Abort", ranks[0].grace)
+            self._supervisor.stop(ranks, halt)
+
+
+def _is_alive(placeholder: Process) -> bool:
+    now = processes.process(placeholder.pid)
+    return now is not None and now.birth == placeholder.birth and not now.dead
+
+
+def _dismiss(placeholder: Process) -> None:
+    if _is_alive(placeholder):
+        processes.send_signal([placeholder.pid], signal.SIGUSR1)

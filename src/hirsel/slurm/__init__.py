@@ -1,0 +1,1 @@
+"""What Slurm gave this process, and when it will take it away."""

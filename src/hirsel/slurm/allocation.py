@@ -1,0 +1,106 @@
+"""A Slurm allocation, as its variables and Slurm's own commands describe it."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+
+from hirsel.model.errors import HirselError
+from hirsel.model.units import parse_duration
+
+_PATIENCE = 30
+_OVER = (
+    "CANCELLED",
+    "COMPLETED",
+    "FAILED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "OUT_OF_MEMORY",
+    "BOOT_FAIL",
+)
+_NOT_RUNNING = (*_OVER, "DEADLINE", "PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
+
+
+class SlurmError(HirselError):
+    pass
+
+
+def ask(*command: str) -> str:
+    # A user's defaults for these commands would hide rows or change their form.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env, timeout=_PATIENCE
+        )
+    except OSError as error:
+        raise SlurmError(f"cannot run Slurm's {command[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"Slurm's {command[0]} gave no answer within {_PATIENCE} s") from None
+    if done.returncode:
+        raise SlurmError(f"Slurm's {command[0]} failed: {done.stderr.strip()[-300:]}")
+    return done.stdout
+
+
+def counts(text: str) -> list[int]:
+    """`4(x2),2` is 4, 4, 2."""
+    parts = [re.fullmatch(r"([0-9]{1,6})(?:\(x([0-9]{1,6})\))?", part) for part in text.split(",")]
+    if not all(parts):
+        raise SlurmError(f"Slurm's list of counts {text[:80]!r} is in a form that is not known")
+    return [int(part[1]) for part in parts if part for _ in range(int(part[2] or 1))]
+
+
+def job_state(job: str) -> str:
+    """As `squeue` gives it, and `COMPLETED` for a job that Slurm has forgotten."""
+    try:
+        return ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T").split()[0]
+    except IndexError:
+        return "COMPLETED"
+    except SlurmError as error:
+        if "Invalid job id" not in str(error):
+            raise
+        return "COMPLETED"
+
+
+def is_over(job: str) -> bool:
+    """None of its processes is left. One that is still `COMPLETING` is not over."""
+    return job_state(job) in _NOT_RUNNING
+
+
+class Allocation:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.job = environ["SLURM_JOB_ID"]
+        self.run = f"{self.job}.{environ.get('SLURM_RESTART_COUNT', '0')}"
+        """Slurm keeps a job's id when it requeues the job."""
+
+    @classmethod
+    def here(cls) -> Allocation | None:
+        """A Hirsel job has only its own slice, and a login through pam_slurm_adopt no list of nodes."""
+        names = os.environ.keys()
+        inside = {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= names and "HIRSEL_JOB_ID" not in names
+        return cls(os.environ) if inside else None
+
+    def nodes(self) -> list[str]:
+        return ask("scontrol", "show", "hostnames", self._environ["SLURM_JOB_NODELIST"]).split()
+
+    def cpus(self) -> dict[str, int]:
+        return self._by_node("SLURM_JOB_CPUS_PER_NODE")
+
+    def slots(self) -> dict[str, int]:
+        """As PRRTE counts them."""
+        return self._by_node("SLURM_TASKS_PER_NODE")
+
+    def seconds_left(self) -> float | None:
+        left = ask("squeue", "--noheader", f"--jobs={self.job}", "--format=%L").strip()
+        if not re.fullmatch(r"[-0-9:]+", left):  # UNLIMITED, or INVALID once the time is past
+            return 0.0 if left == "INVALID" else None
+        return parse_duration("0:" * (2 - left.count(":")) + left, "Slurm's time left")
+
+    def _by_node(self, variable: str) -> dict[str, int]:
+        nodes, numbers = self.nodes(), counts(self._environ.get(variable, ""))
+        if len(nodes) != len(numbers):
+            raise SlurmError(f"{variable} counts {len(numbers)} nodes, but the allocation has {len(nodes)}")
+        return dict(zip(nodes, numbers, strict=True))

@@ -1,0 +1,56 @@
+"""What Slurm gave the allocation on each of its nodes, and so what each agent may offer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from hirsel.slurm.allocation import Allocation, ask
+
+
+class Offer(NamedTuple):
+    cpus: int
+    memory_mib: int | None
+    """`None` where Slurm knows nothing of memory."""
+    slurm_has_gpus: bool
+    """Slurm hands out this node's GPUs, so the allocation has only those that it names."""
+    whole_node: bool
+
+
+def offers(allocation: Allocation, environ: Mapping[str, str]) -> dict[str, Offer]:
+    cpus, granted = allocation.cpus(), _granted_memory(allocation.job)
+    listing = ask(
+        "sinfo", "--noheader", "--all", "--Node", f"--nodes={','.join(cpus)}", "--format=%N %c %m %G"
+    )
+    nodes = {row[0]: row for line in listing.splitlines() if len(row := line.split()) == 4}
+    found = {}
+    for name, count in cpus.items():
+        _, all_cpus, all_memory, gres = nodes.get(name, (name, "0", "0", "gpu"))
+        # Where memory is not something that Slurm counts, the request is all there is to go by.
+        memory = granted.get(name) or _asked_memory(environ, count) or int(all_memory)
+        found[name] = Offer(count, memory if memory > 1 else None, "gpu" in gres, count >= int(all_cpus) > 0)
+    return found
+
+
+def _granted_memory(job: str) -> dict[str, int]:
+    memory: dict[str, int] = {}
+    details = ask("scontrol", "--details", "show", "job", job)
+    for nodes, mib in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=\S+ Mem=([0-9]+)", details, re.MULTILINE):
+        names = ask("scontrol", "show", "hostnames", nodes).split() if "[" in nodes else nodes.split(",")
+        memory = dict.fromkeys(names, int(mib)) | memory  # the last task of an array lists the others after
+    return memory
+
+
+def _asked_memory(environ: Mapping[str, str], cpus: int) -> int:
+    for variable, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", cpus)):
+        if (value := environ.get(variable, "")).isdecimal():
+            return int(value) * times
+    return 0
+
+
+def visible_cards(offer: Offer, named: str | None, simulated: bool) -> str | None:
+    """An agent's `CUDA_VISIBLE_DEVICES`, given the one that Slurm set for its step."""
+    if named is not None or ((offer.whole_node or simulated) and not offer.slurm_has_gpus):
+        return named
+    return ""

@@ -1,0 +1,30 @@
+"""What a Slurm pool's home says of the allocation that it last ran in."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+
+def is_slurms(record: dict[str, Any]) -> bool:
+    return "slurm" in record
+
+
+def is_ours(record: dict[str, Any]) -> bool:
+    """This process is in the very allocation that the record names."""
+    from hirsel.slurm.allocation import Allocation
+
+    here = Allocation.here()
+    return here is not None and record["slurm"].get("run") == here.run
+
+
+def may_still_run(record: dict[str, Any]) -> bool:
+    """Its allocation lives, and the pool was not brought down, so its jobs may be running."""
+    if record.get("state") == "down":
+        return False
+    from hirsel.slurm.allocation import is_over
+
+    job = record["slurm"]["job"]
+    if job == os.environ.get("SLURM_JOB_ID") and "HIRSEL_JOB_ID" not in os.environ:
+        return is_ours(record)
+    return not is_over(job)
