@@ -1,5 +1,4 @@
 import pytest
-
 from checkpoint.launching import Launcher
 
 _OF_A_JOB = ("JOB_ID", "ATTEMPT", "ARRAY_INDEX", "CHECKPOINT_DIR", "PROGRESS")

@@ -12,9 +12,9 @@ import time
 
 import numpy as np
 import pytest
-
 from checkpoint.folders import advance, body_of, flip, forge, generations, is_at, state_at, steps_in
 from checkpoint.threads import error_on_ranks, on_ranks, resume, save
+
 from hirsel.checkpoint import Checkpointer, Mismatch, NewerFormat, NoUsableCheckpoint, RankLost, load
 from hirsel.checkpoint.errors import Damaged
 from hirsel.checkpoint.format.manifest import decode_manifest, unseal

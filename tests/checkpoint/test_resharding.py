@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 import pytest
-
 from checkpoint.folders import generations
 from checkpoint.threads import error_on_ranks, on_ranks, resume, save
+
 from hirsel.checkpoint import Checkpointer, CheckpointError, Mismatch, PerRank, Sampler, Sharded, Unstorable
 from hirsel.checkpoint.format.boxes import Box, flaw_in_cover, whole_of
 from hirsel.model.errors import BadRequest

@@ -12,18 +12,44 @@ import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
+from checkpoint.folders import generations
+from checkpoint.threads import resume, save
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from checkpoint.folders import generations
-from checkpoint.threads import resume, save
 from hirsel.checkpoint import Checkpointer, Mismatch, PerRank, Sharded, Unstorable, load
 from hirsel.checkpoint.format import tree
 from hirsel.model.errors import BadRequest
 
 Point = namedtuple("Point", "x y")
 RECORD = np.dtype([("a", "u1"), ("b", "<f8", (2,)), ("c", [("d", "S3")])], align=True)
-TYPES = [*"? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 g c8 c16 >i4 >f8 M8[ns] m8[D] S3 U2 V5".split(), RECORD]
+TYPES = [
+    *[
+        "?",
+        "i1",
+        "u1",
+        "i2",
+        "u2",
+        "i4",
+        "u4",
+        "i8",
+        "u8",
+        "f2",
+        "f4",
+        "f8",
+        "g",
+        "c8",
+        "c16",
+        ">i4",
+        ">f8",
+        "M8[ns]",
+        "m8[D]",
+        "S3",
+        "U2",
+        "V5",
+    ],
+    RECORD,
+]
 LAYOUTS = {
     "c": lambda a: a,
     "fortran": np.asfortranarray,

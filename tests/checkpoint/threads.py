@@ -41,7 +41,7 @@ class ThreadWire(Wire):
 
     def roll_call(self):
         self._line.alarm.set()
-        return None
+        return
 
     def close(self, abruptly):
         if abruptly:

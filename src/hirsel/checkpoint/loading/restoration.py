@@ -85,8 +85,8 @@ class Restoration:
         elif live.resize is None:
             raise Mismatch(
                 f"{shown(name)} is a PerRank saved by {counted(len(self._manifest.shards), 'rank')}, and now "
-                f"there are {self._ranks}; give it a rule, as in PerRank(value, resize='first'), 'reset' or a "
-                "function of (old_values, rank, ranks)"
+                f"there are {self._ranks}; give it a rule, as in PerRank(value, resize='first'), 'reset' or "
+                "a function of (old_values, rank, ranks)"
             )
         elif callable(live.resize):
             self._resize(saved, live, name)
