@@ -1,3 +1,5 @@
+"""A pool over test hosts."""
+
 import pytest
 
 import hirsel
@@ -7,7 +9,7 @@ PORT = 7711
 
 
 class Lab:
-    """A pool over test hosts. Each machine is a `Home` with a `.host`, and sees no other's home."""
+    """Each machine is a `Home` with a `.host`, and sees no other's home."""
 
     def __init__(self, network, new_home):
         self.network, self._new_home = network, new_home
@@ -26,11 +28,11 @@ class Lab:
         self._machines.append(home)
         return home
 
-    def start(self, *options, requeue_after=None):
-        """The controller's machine, which is called `a`."""
+    def start(self, *options, **seconds):
+        """The controller's machine, which is called `a`. `seconds` are settings of `[pool]`."""
         self.head = self.machine("a")
-        if requeue_after:
-            self.head.configure(f'[pool]\nrequeue_after = "{requeue_after}s"\n')
+        if lines := [f'{name} = "{value}s"\n' for name, value in seconds.items() if value]:
+            self.head.configure("".join(["[pool]\n", *lines]))
         self.head.hirsel("up", "--listen", f"0.0.0.0:{PORT}", *options)
         self.invitation = self.head.hirsel("invite").stdout.strip()
         return self.head
@@ -40,9 +42,9 @@ class Lab:
         home.hirsel("join", self.invitation, *options)
         return home
 
-    def pool(self, names, *options, requeue_after=None):
+    def pool(self, names, *options, **seconds):
         assert names[0] == "a"
-        head = self.start(*options, requeue_after=requeue_after)
+        head = self.start(*options, **seconds)
         return [head, *(self.join(name, *options) for name in names[1:])]
 
     def api(self):
