@@ -95,7 +95,10 @@ def test_a_card_in_mig_mode_shows_the_processes_of_its_instances(nvml, probing):
     assert [(each.mig_mode, each.utilization) for each in survey.cards] == [(False, 0), (True, None)]
     assert [process.pid for process in survey.cards[1].processes] == [1, 2]
     assert [each.cuda_index for each in survey.cards] == [None, None]
-    assert "MIG mode" in said(survey, "warning")
+    instances = survey.cards[1].instances
+    assert [(each.profile, each.memory_bytes) for each in instances] == [("1g.10gb", 9728 * 2**20)] * 2
+    assert [process.instance for process in survey.cards[1].processes] == [each.uuid for each in instances]
+    assert "offers its MIG instances: 1g.10gb, 1g.10gb" in said(survey, "ok")
 
 
 def test_a_card_in_mig_mode_may_hide_its_memory(nvml, probing):

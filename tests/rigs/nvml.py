@@ -68,8 +68,10 @@ class FakeCard:
         """Only a process that has already read this card sees it."""
         self.set(xids=[*self.xids, xid])
 
-    def add_instance(self, slot):
-        instance = self.nvml.add_card(listed=False)
+    def add_instance(self, slot, profile="1g.10gb", mib=9728):
+        name = {"uuid": f"MIG-{uuid.uuid5(uuid.NAMESPACE_URL, f'{self.uuid}/{slot}')}"}
+        size = {"total_bytes": mib * MIB, "reserved_bytes": 0}
+        instance = self.nvml.add_card(listed=False, model=f"{self.model} MIG {profile}", **name, **size)
         slots = self.instances + [None] * (slot + 1 - len(self.instances))
         slots[slot] = instance
         self.set(mig_mode=True, instances=slots)

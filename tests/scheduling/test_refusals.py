@@ -23,6 +23,7 @@ def lab():
             "no card can ever hold --gpu 100GB; the largest is 79.2 GiB (A100 on gpu-2)\n"
             "For several cards, ask for --gpu 2.",
         ),
+        ({"gpu": "1g.10gb"}, "no node has a MIG instance; for a share of a card, ask for --gpu 10GB"),
         ({"gpu": "80GB"}, "For a whole card, ask for --gpu 1."),
         ({"gpu": "20GB", "gpu_model": "t4"}, "the largest is 16 GiB (Tesla T4 on gpu-1)"),
         ({"gpu": 10}, "the largest has 4 cards (gpu-1)\nA bare number counts cards."),

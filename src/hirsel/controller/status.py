@@ -37,7 +37,7 @@ def pool_status(controller: Controller) -> View:
         "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
         "paused": state.term.paused,
         "nodes": [_node(state, node) for node in nodes],
-        "offerings": _offerings(nodes),
+        "offerings": _whole_cards(nodes) + _mig_profiles(nodes),
         "tasks": {"queued": tasks["queued"], "running": tasks["running"]},
     }
 
@@ -114,6 +114,7 @@ def _card(state: PoolState, account: CardAccount, jobs: list[str], current: bool
         "healthy": card.healthy,
         "problem": card.problem,
         "mig_mode": card.mig_mode,
+        "mig_instances": [msgspec.structs.asdict(instance) for instance in card.instances],
         "simulated": card.simulated,
         "jobs": jobs,
         "processes": [_process(state, process) for process in card.processes if current],
@@ -134,7 +135,7 @@ def _process(state: PoolState, process: GpuProcess) -> View:
     }
 
 
-def _offerings(nodes: list[NodeLedger]) -> list[View]:
+def _whole_cards(nodes: list[NodeLedger]) -> list[View]:
     sizes = {card.memory_bytes for node in nodes for card in node.record.cards if not card.mig_mode}
     if not sizes:
         return []
@@ -151,3 +152,21 @@ def _offerings(nodes: list[NodeLedger]) -> list[View]:
             "max": used + free,
         }
     ]
+
+
+def _mig_profiles(nodes: list[NodeLedger]) -> list[View]:
+    offerings: dict[str, View] = {}
+    for node in nodes:
+        instances = [instance for card in node.record.cards for instance in card.instances]
+        if not instances:
+            continue
+        leased = {lease.uuid for held in node.holdings.values() for lease in held.place.leases}
+        free = {room.uuid for room in node.room_now().cards if room.free_bytes and not node.obstacle}
+        for instance in instances:
+            size = instance.memory_bytes
+            blank = {"name": instance.profile, "kind": "mig", "memory_bytes": size, "used": 0, "max": 0}
+            offering = offerings.setdefault(instance.profile, blank)
+            offering["memory_bytes"] = min(offering["memory_bytes"], size)
+            offering["used"] += instance.uuid in leased
+            offering["max"] += instance.uuid in leased or instance.uuid in free
+    return sorted(offerings.values(), key=lambda offering: offering["memory_bytes"])

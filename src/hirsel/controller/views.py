@@ -65,6 +65,7 @@ def _request(spec: JobSpec) -> View:
         "gpu_cards": gpu.cards if gpu and gpu.whole else None,
         "gpu_memory_bytes": gpu and gpu.memory_bytes,
         "gpu_fraction": gpu.millionths / MILLION if gpu and gpu.millionths else None,
+        "gpu_profile": gpu and gpu.profile,
         "gpu_model": list(needs.models),
         "device_policy": needs.device_policy,
         "cpus": cpus(needs.millicpus),

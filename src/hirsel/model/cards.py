@@ -11,18 +11,32 @@ from hirsel.model.pci import pci_address
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One process on one card. Monitors fill the first three fields, and the agent the rest."""
+    """One process on one card. Monitors fill the first four fields, and the agent the rest."""
 
     pid: int
     memory_bytes: int | None = None
     graphics: bool = False
     """It only draws, as a display server does."""
+    instance: str | None = None
+    """The UUID of the MIG instance that it runs on."""
     user: str | None = None
     """`None` where the pid means nothing on this node, as inside a container."""
     command: str | None = None
     ticket: int | None = None
     """The attempt that the process belongs to, if the pool started it."""
     rank: int | None = None
+
+
+class MigInstance(Struct, frozen=True):
+    uuid: str
+    profile: str
+    """As in `1g.10gb`. A name overstates the size."""
+    memory_bytes: int
+
+    @property
+    def owns_its_memory(self) -> bool:
+        """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
+        return re.match(r"[0-9]+c\.", self.profile) is None
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -51,6 +65,7 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     problem: str | None = None
     """Why the card is unhealthy, in plain words."""
     mig_mode: bool = False
+    instances: tuple[MigInstance, ...] = ()
     simulated: bool = False
     nvlink_peers: tuple[str, ...] = ()
     """The UUIDs of the cards that NVLink joins it to, directly or through a switch."""

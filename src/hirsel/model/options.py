@@ -136,7 +136,7 @@ def _gang(given: Mapping[str, Any]) -> Needs:
 
 
 def parse_gpu(value: object) -> GpuRequest | None:
-    """`2` whole cards, `0.5` of a card, `10GB` of a card, or `0` for none."""
+    """`2` whole cards, `0.5` of a card, `10GB` of a card, a MIG profile, or `0` for none."""
     text, named = str(value).strip().lower(), f"--gpu {quoted(value)}"
     if text == WHOLE_CARD_OFFERING:
         return GpuRequest()
@@ -147,9 +147,8 @@ def parse_gpu(value: object) -> GpuRequest | None:
         if not 0.001 <= number < 1:
             raise BadRequest(f"{named} is neither a number of whole cards nor a fraction from 0.001 to 1")
         return GpuRequest(millionths=min(int(number * MILLION + 1e-6), MILLION - 1))
-    if re.fullmatch(r"[0-9]+g\.[0-9]+gb(\+me)?", text):
-        size = text.partition(".")[2].removesuffix("+me").upper()
-        raise BadRequest(f"{named} is a MIG profile, which no node offers; for a share, ask for --gpu {size}")
+    if re.fullmatch(r"([0-9]{1,2}c\.)?[0-9]{1,2}g\.[0-9]{1,4}gb([-+][a-z.]{1,16})?", text):
+        return GpuRequest(profile=text)
     if text[:1].isalpha():
         raise BadRequest(
             f"{named} is no offering; ask for cards (2), a fraction (0.5) or a size (10GB), "

@@ -71,7 +71,7 @@ class Lease(Struct, frozen=True, omit_defaults=True):
 
     uuid: str
     card_uuid: str
-    kind: Literal["whole", "share"]
+    kind: Literal["whole", "share", "mig"]
     memory_bytes: int
     simulated: bool = False
 

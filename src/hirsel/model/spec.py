@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from hirsel.model.indices import Runs
+from hirsel.model.cards import MigInstance
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
 
@@ -13,15 +14,16 @@ WHOLE_CARD_OFFERING = "gpu"
 
 
 class GpuRequest(Struct, frozen=True, omit_defaults=True):
-    """One rank's GPU: whole cards, or else a share of one card by size or by fraction."""
+    """One rank's GPU: whole cards, or else part of one card by size, by fraction or by MIG profile."""
 
     cards: int = 1
     memory_bytes: int | None = None
     millionths: int | None = None
+    profile: str | None = None
 
     @property
     def whole(self) -> bool:
-        return self.memory_bytes is None and self.millionths is None
+        return self.memory_bytes is None and self.millionths is None and self.profile is None
 
     def bytes_on(self, card_bytes: int) -> int:
         """How much of a card of this size the request takes."""
@@ -29,7 +31,14 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
             return card_bytes * self.millionths // MILLION
         return card_bytes if self.memory_bytes is None else self.memory_bytes
 
+    def is_met_by(self, instance: MigInstance) -> bool:
+        if self.memory_bytes is not None:
+            return instance.owns_its_memory and self.memory_bytes <= instance.memory_bytes
+        return self.profile == instance.profile
+
     def describe(self) -> str:
+        if self.profile is not None:
+            return f"a MIG instance of {self.profile}"
         if self.millionths is not None:
             return f"{self.millionths / MILLION:g} of a card"
         if self.memory_bytes is not None:

@@ -47,14 +47,16 @@ def rank_setups(
     if start.hosts is not None:
         base[b"HIRSEL_RANK_GPU_UUIDS"] = ";".join(",".join(uuids) for _, uuids in start.hosts).encode()
     places = start.places
-    firsts = [place.leases[0].uuid for place in places.values() if place.leases]
+    held = [place.leases for place in places.values() if place.leases and place.leases[0].kind != "mig"]
     visible = list(
-        dict.fromkeys(firsts + [lease.uuid for place in places.values() for lease in place.leases])
+        dict.fromkeys([own[0].uuid for own in held] + [lease.uuid for own in held for lease in own])
     )
     setups = {}
     for local_rank, (rank, place) in enumerate(places.items()):
         added = {"HIRSEL_JOB_ID": str(start.job), "HIRSEL_NODE": node}
-        added |= _device_variables(place.leases, visible if place.leases else [], cards)
+        # A CUDA process can use only one MIG instance.
+        alone = not place.leases or place.leases[0].kind == "mig"
+        added |= _device_variables(place.leases, [x.uuid for x in place.leases] if alone else visible, cards)
         defaults = {"OMP_NUM_THREADS": str(max(1, place.millicpus // 1000)), "PYTHONUNBUFFERED": "1"}
         if start.world_size > 1:
             added |= _torchrun_variables(start, rank, local_rank)

@@ -27,8 +27,10 @@ class Owners:
             replace(
                 card,
                 processes=tuple(
-                    replace(known[seen.pid], memory_bytes=seen.memory_bytes, graphics=seen.graphics)
-                    if seen.pid in known
+                    replace(
+                        seen, user=owner.user, command=owner.command, ticket=owner.ticket, rank=owner.rank
+                    )
+                    if (owner := known.get(seen.pid))
                     else seen
                     for seen in card.processes
                 ),

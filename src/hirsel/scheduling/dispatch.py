@@ -106,12 +106,8 @@ def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
         return False
     if not leases:
         return True
-    sound = {
-        account.card.uuid
-        for account in node.accounts()
-        if account.card.healthy and not account.disturbed and not account.excess_bytes
-    }
-    return all(lease.card_uuid in sound for lease in leases)
+    sound = {uuid for account in node.accounts() for uuid in account.sound_slices()}
+    return all(lease.uuid in sound for lease in leases)
 
 
 def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:

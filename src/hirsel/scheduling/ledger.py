@@ -33,6 +33,18 @@ class CardAccount:
     """Used by the pool's ranks beyond their leases, or on a card where they have none."""
     disturbed: bool = False
     """Enough is used outside the leases that the card cannot be given out whole."""
+    held_instances: frozenset[str] = frozenset()
+    """The MIG instances that the pool's ranks have leased, or use."""
+    foreign_instances: frozenset[str] = frozenset()
+
+    def sound_slices(self) -> list[str]:
+        """The UUIDs of what a further task could be started on, under a lease that is already held."""
+        card = self.card
+        if not card.healthy:
+            return []
+        if card.mig_mode:
+            return [each.uuid for each in card.instances if each.uuid not in self.foreign_instances]
+        return [] if self.disturbed or self.excess_bytes else [card.uuid]
 
 
 class NodeLedger:
@@ -113,13 +125,16 @@ class NodeLedger:
                     by_grant = leased.setdefault(lease.card_uuid, {})
                     by_grant[grant] = by_grant.get(grant, 0) + lease.memory_bytes
             self._accounts = [self._account(card, leased[card.uuid]) for card in self.record.cards]
+            for account in self._accounts:
+                if account.card.instances:
+                    self._count_instances(account)
         return self._accounts
 
     def room_now(self) -> Room:
         if "now" not in self._rooms:
             info = self.record.info
             millicpus, memory_bytes = self.held()
-            cards = [self._card_room(a, a.leased_bytes + a.excess_bytes) for a in self._working()]
+            cards = [room for account in self._working() for room in self._card_rooms(account, False)]
             self._rooms["now"] = Room(
                 info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards
             )
@@ -128,10 +143,8 @@ class NodeLedger:
     def room_drained(self) -> Room:
         """The room there would be if the pool's own jobs ended."""
         if "drained" not in self._rooms:
-            info, cards = self.record.info, []
-            for account in self._working():
-                cards.append(self._card_room(account, 0))
-                cards[-1].load = account.leased_bytes / max(1, account.card.memory_bytes)
+            info = self.record.info
+            cards = [room for account in self._working() for room in self._card_rooms(account, True)]
             load = self.held()[0] / info.millicpus + sum(card.load for card in cards) / max(1, len(cards))
             self._rooms["drained"] = Room(info, info.millicpus, info.memory_bytes, cards, load)
         return self._rooms["drained"]
@@ -141,6 +154,11 @@ class NodeLedger:
         if "ever" not in self._rooms:
             info = self.record.info
             cards = [CardRoom(c, c.memory_bytes, True) for c in self.record.cards if not c.mig_mode]
+            cards += [
+                CardRoom(card, instance.memory_bytes, False, instance=instance)
+                for card in self.record.cards
+                for instance in card.instances
+            ]
             self._rooms["ever"] = Room(info, info.millicpus, info.memory_bytes, cards)
         return self._rooms["ever"]
 
@@ -150,22 +168,53 @@ class NodeLedger:
         return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
 
     def _working(self) -> Iterator[CardAccount]:
-        return (a for a in self.accounts() if a.card.healthy and not a.card.mig_mode)
+        return (a for a in self.accounts() if a.card.healthy)
 
     def _free(self) -> list[object]:
         return [
-            (*identity(a.card), a.card.healthy, a.foreign_bytes, a.excess_bytes, a.disturbed)
+            (
+                *identity(a.card),
+                a.card.healthy,
+                a.foreign_bytes,
+                a.excess_bytes,
+                a.disturbed,
+                a.held_instances,
+                a.foreign_instances,
+            )
             for a in self.accounts()
         ]
 
-    def _card_room(self, account: CardAccount, taken: int) -> CardRoom:
-        foreign = account.foreign_bytes
-        return CardRoom(
-            account.card,
-            free_bytes=account.card.memory_bytes - foreign - taken,
+    def _card_rooms(self, account: CardAccount, drained: bool) -> Iterator[CardRoom]:
+        card, foreign = account.card, account.foreign_bytes
+        for instance in card.instances:
+            held = instance.uuid in account.held_instances
+            busy = instance.uuid in account.foreign_instances or (held and not drained)
+            free_bytes = 0 if busy else instance.memory_bytes
+            yield CardRoom(card, free_bytes, False, load=float(held and drained), instance=instance)
+        if card.mig_mode:
+            return
+        taken = 0 if drained else account.leased_bytes + account.excess_bytes
+        yield CardRoom(
+            card,
+            free_bytes=card.memory_bytes - foreign - taken,
             whole=not taken and not account.disturbed,
             slack_bytes=foreign if foreign <= self.record.info.foreign_tolerance else 0,
+            load=account.leased_bytes / max(1, card.memory_bytes) if drained else 0.0,
         )
+
+    def _count_instances(self, account: CardAccount) -> None:
+        leases = (lease for holding in self.holdings.values() for lease in holding.place.leases)
+        leased = {lease.uuid for lease in leases if lease.card_uuid == account.card.uuid}
+        used, foreign = set(), set()
+        for process in account.card.processes:
+            if process.instance is None:
+                continue
+            if process.ticket is not None:
+                if self._grant_of(process.ticket) is not None:
+                    used.add(process.instance)
+            elif process.user is not None or process.instance not in leased:
+                foreign.add(process.instance)
+        account.held_instances, account.foreign_instances = frozenset(leased | used), frozenset(foreign)
 
     def _account(self, card: Card, leased: dict[int, int]) -> CardAccount:
         account = CardAccount(card, sum(leased.values()))
@@ -196,4 +245,12 @@ class NodeLedger:
 
 def identity(card: Card) -> tuple[object, ...]:
     """What is worth storing of a card: the rest is read anew within seconds."""
-    return card.uuid, card.index, card.model, card.memory_bytes, card.mig_mode, card.nvlink_peers
+    return (
+        card.uuid,
+        card.index,
+        card.model,
+        card.memory_bytes,
+        card.mig_mode,
+        card.instances,
+        card.nvlink_peers,
+    )

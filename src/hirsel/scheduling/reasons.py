@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from hirsel.model.errors import BadRequest, did_you_mean
@@ -11,7 +12,7 @@ from hirsel.model.text import counted, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.ledger import NodeLedger, Turn
 from hirsel.scheduling.placement import only_gpu, place, without_gpu
-from hirsel.scheduling.rooms import Room, is_allowed, is_model, model_words
+from hirsel.scheduling.rooms import CardRoom, Room, is_allowed, is_model, model_words
 from hirsel.scheduling.state import PoolState
 
 
@@ -88,7 +89,7 @@ def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[Node
 
 
 def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: list[Room]) -> None:
-    cards = [(card.card, room) for room in rooms for card in room.cards]
+    cards = [(card, room) for room in rooms for card in room.cards]
     if not cards:
         where = f"no node that matches --on {','.join(needs.on)} has a" if needs.on else "this pool has no"
         mig = any(node.record.cards for node in nodes)
@@ -96,33 +97,54 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
             f"the job needs a GPU, but {where} GPU{' outside MIG mode' if mig else ''}\n"
             "`hirsel doctor` says why. To fall back to the CPU, pass --device-policy cuda-preferred."
         )
-    models = sorted({card.model for card, _ in cards})
-    cards = [(card, room) for card, room in cards if is_model(card.model, needs.models)]
+    models = sorted({card.card.model for card, _ in cards})
+    cards = [(card, room) for card, room in cards if is_model(card.card.model, needs.models)]
     if not cards:
         near = did_you_mean(needs.models[0], {word for model in models for word in model_words(model)})
         raise BadRequest(
             f"no card matches --gpu-model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
             f"There are: {', '.join(models)}."
         )
-    card, room = max(cards, key=lambda pair: pair[0].memory_bytes)
+    if not any(card.could_serve(gpu) for card, _ in cards):
+        raise BadRequest(_wrong_kind(gpu, [card for card, _ in cards]))
+    card, room = max(((c, room) for c, room in cards if c.could_serve(gpu)), key=lambda p: p[0].memory_bytes)
     if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
         several = -(-gpu.memory_bytes // card.memory_bytes)
         advice = "For a whole card, ask for --gpu 1."
-        if gpu.memory_bytes > card.total_bytes * 1.1 and several <= len(room.matching(needs)):
+        if gpu.memory_bytes > card.card.total_bytes * 1.1 and several <= len(room.matching(needs)):
             advice = f"For several cards, ask for --gpu {several}."
         asked = format_size(gpu.memory_bytes).replace(" ", "").replace("i", "")
         _, most = format_apart(gpu.memory_bytes, card.memory_bytes)
         raise BadRequest(
             f"no card can ever hold --gpu {asked}; "
-            f"the largest is {most} ({card.model} on {room.info.name})\n{advice}"
+            f"the largest is {most} ({card.card.model} on {room.info.name})\n{advice}"
         )
-    room = max(rooms, key=lambda room: len(room.matching(needs)))
-    if gpu.cards > len(room.matching(needs)):
+    most_cards, name = max(
+        ((sum(card.could_serve(gpu) for card in room.matching(needs)), room.info.name) for room in rooms),
+        key=lambda pair: pair[0],
+    )
+    if gpu.cards > most_cards:
         raise BadRequest(
             f"no node can ever hold --gpu {gpu.cards}; the largest has "
-            f"{counted(len(room.matching(needs)), 'card')} ({room.info.name})\n"
+            f"{counted(most_cards, 'card')} ({name})\n"
             f"A bare number counts cards. For a share of one, add a unit, as in --gpu {gpu.cards}GB."
         )
+
+
+def _wrong_kind(gpu: GpuRequest, cards: list[CardRoom]) -> str:
+    sizes = {card.instance.profile: card.memory_bytes for card in cards if card.instance}
+    there = ", ".join(
+        f"{profile} ({format_size(sizes[profile])})" for profile in sorted(sizes, key=sizes.__getitem__)
+    )
+    if gpu.profile is None:
+        return (
+            f"the job needs {gpu.describe()}, but there are only MIG instances: {there}\n"
+            f"Ask for one by its size or its profile, as in --gpu {max(sizes, key=sizes.__getitem__)}."
+        )
+    if sizes:
+        return f"no node has {gpu.describe()}; there are: {there}"
+    size = re.findall(r"[0-9]+gb", gpu.profile)[0].upper()
+    return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
 
 
 def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
@@ -169,8 +191,11 @@ def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
             return f"needs {gpu.describe()}; " + (
                 f"the most free on one node is {most}" if most else "none is free"
             )
+        if not with_cards and gpu.profile:
+            return f"needs {gpu.describe()}; none is free"
         if not with_cards:
-            most = max((card.free_bytes for room in rooms for card in room.matching(needs)), default=0)
+            cards = (card for room in rooms for card in room.matching(needs))
+            most = max((c.free_bytes for c in cards if gpu.memory_bytes or not c.instance), default=0)
             free = format_apart(gpu.memory_bytes, max(most, 0))[1] if gpu.memory_bytes else None
             return f"needs {gpu.describe()}; the most free is {free or format_size(max(most, 0))}"
         rooms = with_cards

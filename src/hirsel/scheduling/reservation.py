@@ -36,10 +36,10 @@ class Reservation:
             return room
         claims = wanted + [holding.place for holding in node.holdings.values() if holding.turn > self.turn]
         kept, claimed = _bytes_by_card(wanted), _bytes_by_card(claims)
-        spare = {c.card.uuid: c.free_bytes - claimed[c.card.uuid] for c in node.room_drained().cards}
+        spare = {c.uuid: c.free_bytes - claimed[c.uuid] for c in node.room_drained().cards}
         cards = [
-            replace(card, whole=False, free_bytes=min(card.free_bytes, spare[card.card.uuid]))
-            if card.card.uuid in kept
+            replace(card, whole=False, free_bytes=min(card.free_bytes, spare[card.uuid]))
+            if card.uuid in kept
             else card
             for card in room.cards
         ]
@@ -51,8 +51,8 @@ class Reservation:
 
     def _holds(self, room: Room, places: list[Place]) -> bool:
         gpu = self.needs.gpu
-        shares = {card.card.uuid: card.shares(gpu) for card in room.cards} if gpu else {}
-        wanted = Counter(lease.card_uuid for place in places for lease in place.leases)
+        shares = {card.uuid: card.shares(gpu) for card in room.cards} if gpu else {}
+        wanted = Counter(lease.uuid for place in places for lease in place.leases)
         return (
             sum(place.millicpus for place in places) <= room.millicpus
             and sum(place.memory_bytes for place in places) <= room.memory_bytes
@@ -64,5 +64,5 @@ def _bytes_by_card(places: list[Place]) -> Counter[str]:
     total: Counter[str] = Counter()
     for place in places:
         for lease in place.leases:
-            total[lease.card_uuid] += lease.memory_bytes
+            total[lease.uuid] += lease.memory_bytes
     return total

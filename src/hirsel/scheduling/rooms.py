@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
-from hirsel.model.cards import Card
+from hirsel.model.cards import Card, MigInstance
 from hirsel.model.records import Lease, NodeInfo, Place
 from hirsel.model.spec import GpuRequest, Needs
 
 
 @dataclass(slots=True)
 class CardRoom:
+    """A card, or one MIG instance of it."""
+
     card: Card
     free_bytes: int
     whole: bool
@@ -22,9 +24,31 @@ class CardRoom:
     """Foreign use too small to matter, which fractions overlook so that two halves make a card."""
     load: float = 0.0
     """In a room that imagines the leases gone, the part of the card that they hold now."""
+    instance: MigInstance | None = None
+
+    @property
+    def uuid(self) -> str:
+        return (self.instance or self.card).uuid
+
+    @property
+    def memory_bytes(self) -> int:
+        return (self.instance or self.card).memory_bytes
+
+    def could_serve(self, gpu: GpuRequest) -> bool:
+        """It is of the right kind, whether or not it is free."""
+        return gpu.is_met_by(self.instance) if self.instance else gpu.profile is None
+
+    def lease(self, gpu: GpuRequest) -> Lease:
+        card = self.card
+        if self.instance:
+            return Lease(self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated)
+        kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
+        return Lease(card.uuid, card.uuid, kind, gpu.bytes_on(card.memory_bytes), card.simulated)
 
     def shares(self, gpu: GpuRequest) -> int:
         """How many ranks it could serve."""
+        if self.instance or gpu.profile:
+            return int(self.could_serve(gpu) and self.free_bytes >= self.memory_bytes)
         if gpu.whole:
             return int(self.whole)
         slack = self.slack_bytes if gpu.millionths else 0
@@ -74,11 +98,7 @@ class Room:
             return [Place(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
         usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
         chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
-        kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
-        leases = [
-            Lease(card.uuid, card.uuid, kind, gpu.bytes_on(card.memory_bytes), card.simulated)
-            for card in sorted((room.card for room in chosen), key=lambda card: card.index)
-        ]
+        leases = [room.lease(gpu) for room in sorted(chosen, key=lambda room: room.card.index)]
         return [
             Place(self.info.id, needs.millicpus, needs.memory_bytes, tuple(leases[at : at + gpu.cards]))
             for at in range(0, wanted, gpu.cards)
@@ -91,13 +111,13 @@ def _best_linked(cards: list[CardRoom], wanted: int) -> list[CardRoom]:
         return cards[:wanted]
     best, most = cards[:wanted], 0
     for seed in cards:
-        group, members, links = [seed], {seed.card.uuid}, 0
+        group, members, links = [seed], {seed.uuid}, 0
         while len(group) < wanted:
-            others = (room for room in cards if room.card.uuid not in members)
+            others = (room for room in cards if room.uuid not in members)
             closest = max(others, key=lambda room: len(members.intersection(room.card.nvlink_peers)))
             links += len(members.intersection(closest.card.nvlink_peers))
             group.append(closest)
-            members.add(closest.card.uuid)
+            members.add(closest.uuid)
         if links > most:
             best, most = group, links
     return best

@@ -58,8 +58,8 @@ def test_cards_are_numbered_in_pci_order_whatever_the_order_of_the_monitor():
         ("1,first,2", [1], "'first' names no card"),
         ("2,GPU-aa,0", [2], "'GPU-aa' is ambiguous"),
         ("0,GPU-aa01,1", [0], "is a repeat"),
-        ("MIG-1234", [], "is a MIG instance"),
-        ("MIG-GPU-aa01/1/0", [], "is a MIG instance"),
+        ("MIG-1234", [], "names no card"),
+        ("MIG-GPU-aa01/1/0", [], "names no card"),
     ],
 )
 def test_cuda_visible_devices(value, offered, warning):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 import pynvml
 from msgspec import Struct
 
 from hirsel.devices.nvml.calls import optional
-from hirsel.model.cards import Card, GpuProcess
+from hirsel.model.cards import Card, GpuProcess, MigInstance
 from hirsel.model.pci import pci_address
 
 
@@ -58,9 +59,10 @@ def read_identity(handle: Any, uuid: str) -> Identity:
 def read_card(handle: Any, identity: Identity) -> tuple[Card, Memory]:
     modes = optional("nvmlDeviceGetMigMode", handle)
     mig_mode = bool(modes and modes[0])
-    devices = _mig_devices(handle) if mig_mode else [handle]
-    processes = tuple(process for device in devices for process in _processes(device))
+    instances, processes = _instances(handle) if mig_mode else ((), tuple(_processes(handle)))
     memory = _memory(handle, mig_mode, processes)
+    if not memory.total_bytes:
+        memory = Memory(sum(instance.memory_bytes for instance in instances))
     rates = None if mig_mode else optional("nvmlDeviceGetUtilizationRates", handle)
     card = Card(
         uuid=identity.uuid,
@@ -74,6 +76,7 @@ def read_card(handle: Any, identity: Identity) -> tuple[Card, Memory]:
         power_watts=_watts(optional("nvmlDeviceGetPowerUsage", handle)),
         power_limit_watts=_watts(optional("nvmlDeviceGetEnforcedPowerLimit", handle)),
         mig_mode=mig_mode,
+        instances=instances,
         processes=processes,
     )
     return card, memory
@@ -118,16 +121,27 @@ def _watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
 
 
-def _mig_devices(handle: Any) -> list[Any]:
-    slots = range(optional("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
-    found = (optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots)
-    return [device for device in found if device is not None]
+def _instances(handle: Any) -> tuple[tuple[MigInstance, ...], tuple[GpuProcess, ...]]:
+    instances: list[MigInstance] = []
+    processes: list[GpuProcess] = []
+    for slot in range(optional("nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
+        if (device := optional("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot)) is None:
+            continue
+        uuid, memory = optional("nvmlDeviceGetUUID", device), optional("nvmlDeviceGetMemoryInfo", device)
+        processes += _processes(device, uuid)
+        # The profile is taken from the name, because asking for the GPU instance needs privilege.
+        profile = re.search(r"MIG (\S+)$", _model(device))
+        if uuid and memory is not None:
+            instances.append(MigInstance(uuid, profile[1].lower() if profile else "mig", memory.total))
+    return tuple(instances), tuple(processes)
 
 
-def _processes(handle: Any) -> list[GpuProcess]:
+def _processes(handle: Any, instance: str | None = None) -> list[GpuProcess]:
     # A process that both draws and computes is in both lists, with the same memory.
     by_pid = {
-        entry.pid: GpuProcess(pid=entry.pid, memory_bytes=entry.usedGpuMemory, graphics=kind == "Graphics")
+        entry.pid: GpuProcess(
+            pid=entry.pid, memory_bytes=entry.usedGpuMemory, graphics=kind == "Graphics", instance=instance
+        )
         for kind in ("Graphics", "Compute")
         for entry in _running(handle, kind)
     }

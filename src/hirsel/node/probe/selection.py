@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from hirsel.model.cards import Finding, is_index, selects
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.text import quoted
@@ -46,7 +48,9 @@ class Selection:
             return
         counted = counted_by_cuda(nvidia)
         entries = [entry.strip() for entry in value.split(",")] if value.strip() else []
-        shown = [report.card.uuid for report in self._shown(entries, nvidia, counted)]
+        named = list(self._shown(entries, nvidia, counted))
+        shown, slices = list(dict.fromkeys(card for card, _ in named)), {part for _, part in named}
+        self.offered = [_with_instances(report, slices) for report in self.offered]
         hidden = {report.card.uuid for report in nvidia}.difference(shown)
         self._leave_out(hidden, f"the pool was started with {VISIBLE}={quoted(value)}")
         places = {uuid: place for place, uuid in enumerate(shown)}
@@ -59,28 +63,32 @@ class Selection:
                 "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the cards by UUID.",
             )
 
-    def _shown(self, entries: list[str], nvidia: list[Report], counted: list[Report]) -> Iterator[Report]:
+    def _shown(
+        self, entries: list[str], nvidia: list[Report], counted: list[Report]
+    ) -> Iterator[tuple[str, str]]:
+        """For each entry, the UUID of a card, and that of the card again or of one of its MIG instances."""
         taken: set[str] = set()
         for entry in entries:
-            if entry.startswith("MIG-"):
-                text = f"{quoted(entry)} is a MIG instance, and those are not offered yet"
-                self._warn(VISIBLE, text, "Name whole cards.")
-                continue
             if is_index(entry):
-                found = counted[int(entry) : int(entry) + 1]
-            elif entry.startswith("GPU-"):
-                found = [each for each in nvidia if each.card.uuid.lower().startswith(entry.lower())]
+                found = [(each.card.uuid, each.card.uuid) for each in counted[int(entry) : int(entry) + 1]]
+            elif entry.startswith(("GPU-", "MIG-")):
+                found = [
+                    (each.card.uuid, uuid)
+                    for each in nvidia
+                    for uuid in (each.card.uuid, *(instance.uuid for instance in each.card.instances))
+                    if uuid.lower().startswith(entry.lower())
+                ]
                 if not found and not all(each.identified for each in nvidia):
                     continue  # it may be the card that has never answered, which must not hide the rest
             else:
                 found = []
-            if len(found) != 1 or found[0].card.uuid in taken:
+            if len(found) != 1 or found[0][1] in taken:
                 if entry not in ("", "-1", "NoDevFiles"):  # the usual ways to end the list on purpose
                     why = "names no card" if not found else "is ambiguous" if found[1:] else "is a repeat"
                     text = f"{quoted(entry)} {why}, which ends the list"
                     self._warn(VISIBLE, text, "Correct or unset the variable, and restart the pool.")
                 return
-            taken.add(found[0].card.uuid)
+            taken.add(found[0][1])
             yield found[0]
 
     def _matching(self, selectors: Sequence[str], key: str) -> set[str]:
@@ -94,3 +102,11 @@ class Selection:
             if len(found) == 1 or key == "keep_back":
                 uuids |= found
         return uuids
+
+
+def _with_instances(report: Report, named: set[str]) -> Report:
+    card = report.card
+    if card.uuid in named or not card.instances:
+        return report
+    instances = tuple(instance for instance in card.instances if instance.uuid in named)
+    return replace(report, card=replace(card, instances=instances))

@@ -22,8 +22,9 @@ def survey_of(
     reports = with_cuda_indices(arranged(reports))
     selection = Selection(reports, settings, environment)
     of_cards = []
+    offered = {report.card.uuid: report for report in selection.offered}
     for report in reports:
-        finding = _finding(report, selection.left_out.get(report.card.uuid))
+        finding = _finding(offered.get(report.card.uuid, report), selection.left_out.get(report.card.uuid))
         of_cards += [finding, *(Finding("note", finding.subject, note) for note in report.notes)]
     return Survey(
         cards=tuple(report.card for report in selection.offered),
@@ -57,6 +58,10 @@ def _finding(report: Report, left_out: str | None) -> Finding:
             advice += f" It is tried again by itself, or at once with `hirsel clear {card.uuid}`."
         return Finding("error", subject, f"{what}, is unhealthy: {card.problem}", advice.strip())
     if card.mig_mode:
-        advice = "MIG instances are not offered yet. To use the whole card, turn MIG off with nvidia-smi."
-        return Finding("warning", subject, f"{what}, is in MIG mode", advice)
+        if profiles := ", ".join(instance.profile for instance in card.instances):
+            return Finding("ok", subject, f"{what}, offers its MIG instances: {profiles}")
+        advice = "Create instances with `nvidia-smi mig`, or turn MIG mode off."
+        return Finding(
+            "warning", subject, f"{what}, is in MIG mode with no instance, and runs nothing", advice
+        )
     return Finding("ok", subject, what)
