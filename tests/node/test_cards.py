@@ -229,3 +229,21 @@ def test_simulated_cards_are_labelled_in_every_view(home, gate):
         done = home.hirsel(*words)
         assert "simulated" in done.stdout + done.stderr, words
     assert home.hirsel("run", "--gpu", "1GB", "printenv", "HIRSEL_DEVICE").stdout == "cpu\n"
+
+
+def test_only_the_visible_mig_instances_are_offered_and_each_rank_sees_its_own(nvml, new_home, gate):
+    card = nvml.add_card(errors=dict.fromkeys(["nvmlDeviceGetMemoryInfo_v2"], "no_permission"))
+    first, _, second = (card.add_instance(slot) for slot in (0, 1, 3))
+    home = new_home(env=nvml.env | {"CUDA_VISIBLE_DEVICES": f"{first.uuid},{second.uuid}"})
+    home.configure(QUICK)
+
+    job = home.submit("-n", "2", "--gpu", "1g.10gb", "sh", "-c", f"{VARIABLES}; {gate.shell}")
+    home.until(job, "running")
+
+    offering = {"name": "1g.10gb", "kind": "mig", "memory_bytes": 9728 * MIB, "used": 2, "max": 2}
+    assert home.status()["offerings"] == [offering]
+    gate.open()
+    assert [rank["gpus"][0]["card_uuid"] for rank in home.ended(job)["ranks"]] == [card.uuid] * 2
+    for rank, instance in enumerate((first, second)):
+        assert home.logs(job, "--rank", rank) == f"cuda:0 {instance.uuid} {instance.uuid} {9728 * MIB}\n"
+    assert "a MIG instance of 9.5 GiB" in home.hirsel("run", "--gpu", "2GB", "true").stderr

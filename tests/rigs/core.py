@@ -221,7 +221,9 @@ def check_fits(info, cards, places):
     for one in cards:
         leases = [lease for place in places for lease in place.leases if lease.card_uuid == one.uuid]
         assert sum(lease.memory_bytes for lease in leases) <= one.memory_bytes, f"{one.uuid} is over-leased"
-        assert len(leases) < 2 or all(lease.kind == "share" for lease in leases), f"{one.uuid} is not whole"
+        sharers = Counter(lease.uuid for lease in leases)
+        for lease in leases:
+            assert lease.kind == "share" or sharers[lease.uuid] == 1, f"{lease.uuid} is not whole"
 
 
 def _check_leases(pool):

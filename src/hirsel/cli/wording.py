@@ -14,6 +14,7 @@ def holding(rank: View) -> str:
     """`10 GiB of card 0 (A100) and 1 CPU`."""
     gpus = [
         (f"{format_size(gpu['memory_bytes'])} of " if gpu["kind"] == "share" else "")
+        + (f"a MIG instance of {format_size(gpu['memory_bytes'])} on " if gpu["kind"] == "mig" else "")
         + f"card {gpu['uuid'] if gpu['index'] is None else gpu['index']} "
         + f"({'simulated ' * gpu['simulated']}{gpu['model'] or 'GPU'})"
         for gpu in rank["gpus"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from hirsel.model.indices import Runs
 from hirsel.model.cards import MigInstance
+from hirsel.model.indices import Runs
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
 
