@@ -70,7 +70,7 @@ def test_a_compute_instance_that_shares_its_memory_is_given_only_by_profile():
         (1, "needs 1 whole card, but there are only MIG instances: 1g.5gb"),
         (0.5, "as in --gpu 3g.20gb."),
         ("2g.10gb", "no node has a MIG instance of 2g.10gb; there are: 1g.5gb"),
-        ("20GB", "the largest is 19.6 GiB"),
+        ("20GB", "3g.20gb (19.6 GiB)"),
     ],
 )
 def test_what_no_instance_can_meet_is_refused(gpu, message):
