@@ -19,6 +19,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/many_machines.py
+	$(BIN)/python benchmarks/allocation.py
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
