@@ -71,6 +71,7 @@ def test_one_dvm_serves_all_workers_and_leaves_nothing(alone, mpi_program, tag):
             for kind, program in zip(("openmpi5", "openmpi4", "mpich"), sys.argv[1:]):
                 say(**{kind: vars(client.submit(run_mpi, [program], 3).result())})
                 say(**{kind + " abort": run_mpi([program, "abort", 7], 2).returncode})
+            say(deserted=vars(run_mpi([sys.argv[3], "exit", 0], 2)))
             say(shell=vars(run_mpi(["sh", "-c", "printf $X$PWD$PRTE_PREFIX; echo no >&2; exit 3"], 1,
                                    cwd="/usr", env={"X": "x", "PATH": "/usr/bin"})))
             say(quick=[run_mpi(["true"], 4).returncode for _ in range(5)])
@@ -87,6 +88,7 @@ def test_one_dvm_serves_all_workers_and_leaves_nothing(alone, mpi_program, tag):
         assert hosts_of_one_world(facts[kind]["stdout"], 3) == ["alone"] * 3
         assert (facts[kind]["returncode"], facts[f"{kind} abort"]) == (0, 7)
     assert facts["shell"] == {"returncode": 3, "stdout": "x/usr", "stderr": "no\n"}
+    assert facts["deserted"]["returncode"] != 0
     assert facts["quick"] == [0] * 5
     assert facts["missing"]["returncode"] == 127 and "no-such-program" in facts["missing"]["stderr"]
     assert "5 ranks can never fit; the cluster has 4 slots on 1 host" in facts["too_many"]

@@ -8,6 +8,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from hirsel.config.settings import load_settings
 from hirsel.daemon.claim import Claim
 from hirsel.daemon.machine import Machine
@@ -30,7 +32,7 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
         allocation = Allocation.here() if flags.get("slurm", True) else None
         claim = Claim(home, bool(request.get("take_over")), allocation)
         if allocation:  # the cards are the agents' to watch
-            settings = replace(settings, devices=replace(settings.devices, monitors=()))
+            settings = replace(settings, devices=structs.replace(settings.devices, monitors=()))
     machine = Machine(home, settings, flags, starter)
     try:
         asyncio.run(_serve(machine, claim, saved.get("listen")))

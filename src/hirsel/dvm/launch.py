@@ -94,8 +94,18 @@ class Launch:
         self._over.set()
 
     async def _serve_pmi(self, listener: socket.socket) -> None:
-        _, code = await pmi.serve(listener, pmi.World(self._secret, [count for _, count in self._layout]))
+        world, loop = (
+            pmi.World(self._secret, [count for _, count in self._layout]),
+            asyncio.get_running_loop(),
+        )
+        # A rank that has crashed is given time to report its own status.
+        _, code = await pmi.serve(listener, world, lambda: loop.call_later(_SETTLE, self._on_desertion))
         self._end(code)
+
+    def _on_desertion(self) -> None:
+        if not self._over.is_set():
+            self._streams[2] += b"a rank left the MPI world without calling MPI_Finalize\n"
+            self._end(1)
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task, token = asyncio.current_task(), self._token

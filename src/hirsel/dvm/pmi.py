@@ -1,7 +1,8 @@
 """A server for PMI-1, which MPICH and the libraries built on it speak in place of PMIx.
 
 Ranks find it through `PMI_PORT`. A rank's `PMI_ID` is the job's secret plus its number. Run as
-`python -m hirsel.dvm.pmi`, it has the listening socket as its standard input, and exits on `MPI_Abort`.
+`python -m hirsel.dvm.pmi`, it has the listening socket as its standard input, and prints a line
+for the first rank that leaves without finalizing, and one with the code for the first that calls `MPI_Abort`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import itertools
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _MOST_KEYS = 1_000_000
 _LONGEST_VALUE = 1024
@@ -34,6 +35,8 @@ class World:
         """The first rank to call `MPI_Abort`, and its code."""
         self._secret, self._size = secret, sum(ranks_by_node)
         self._at_barrier: set[int] = set()
+        self._finalized: set[int] = set()
+        self._deserted = False
         blocks, node = [], 0
         for ranks, alike in itertools.groupby(ranks_by_node):
             blocks.append(f"({node},{(nodes := len(list(alike)))},{ranks})")
@@ -59,6 +62,9 @@ class World:
                     return []
                 self._at_barrier.clear()
                 return [(each, "cmd=barrier_out") for each in range(self._size)]
+            case "finalize":
+                self._finalized.add(rank)
+                return [(rank, "cmd=finalize_ack")]
             case "put" if len(self._values) < _MOST_KEYS:
                 self._values[fields.get("key", "")] = fields.get("value", "")
                 return [(rank, "cmd=put_result rc=0 msg=success")]
@@ -79,16 +85,21 @@ class World:
             "get_appnum": "cmd=appnum appnum=0",
             "get_my_kvsname": f"cmd=my_kvsname kvsname=hirsel_{self._secret}",
             "get_universe_size": f"cmd=universe_size size={self._size}",
-            "finalize": "cmd=finalize_ack",
         }.get(fields.get("cmd", ""))
         return [(rank, line)] if line else None
+
+    def is_first_deserter(self, rank: int) -> bool:
+        """Asked when a rank has hung up. The others would wait for it for ever."""
+        first = not (self._deserted or self.abort or rank in self._finalized)
+        self._deserted |= first
+        return first
 
 
 def _fields(line: bytes) -> dict[str, str]:
     return dict(word.partition("=")[::2] for word in line.decode("latin-1").split())
 
 
-async def serve(listener: socket.socket, world: World) -> tuple[int, int]:
+async def serve(listener: socket.socket, world: World, on_desertion: Callable[[], object]) -> tuple[int, int]:
     """Serve until a rank aborts, and return it with its code. The ranks are then left waiting."""
     writers: dict[int, asyncio.StreamWriter] = {}
     aborted = asyncio.Event()
@@ -99,14 +110,17 @@ async def serve(listener: socket.socket, world: World) -> tuple[int, int]:
                 return
             rank, lines = admitted[0], [admitted]
             writers[rank] = writer
-            while True:
-                for each, line in lines:
-                    writers[each].write(line.encode("latin-1") + b"\n")
-                if (answers := world.answer(rank, _fields(await reader.readline()))) is None:
-                    break
-                lines = answers
+            with contextlib.suppress(OSError):
+                while True:
+                    for each, line in lines:
+                        writers[each].write(line.encode("latin-1") + b"\n")
+                    if (answers := world.answer(rank, _fields(await reader.readline()))) is None:
+                        break
+                    lines = answers
             if world.abort:
                 aborted.set()
+            elif world.is_first_deserter(rank):
+                on_desertion()
 
     server = await asyncio.start_server(attend, sock=listener, limit=8 * _LONGEST_VALUE, backlog=4096)
     with contextlib.closing(server):
@@ -117,7 +131,7 @@ async def serve(listener: socket.socket, world: World) -> tuple[int, int]:
 
 async def _main() -> None:
     world = World(int(os.environ["PMI_ID"]), list(map(int, sys.argv[1:])))
-    print(*await serve(socket.socket(fileno=0), world), flush=True)
+    os.write(1, b"%d %d\n" % await serve(socket.socket(fileno=0), world, lambda: os.write(1, b"deserted\n")))
     await asyncio.Event().wait()  # the keeper ends this process, after the ranks
 
 

@@ -24,9 +24,16 @@ class PmiHost:
         self._pid: int | None = None
         self._news: int | None = None
 
-    def open(self, secret: int, ranks_by_node: list[int], on_abort: Callable[[int, int], None]) -> None:
+    def open(
+        self,
+        secret: int,
+        ranks_by_node: list[int],
+        on_abort: Callable[[int, int], None],
+        on_desertion: Callable[[], None],
+    ) -> None:
         """`on_abort` is given the rank and its code."""
         self._secret, self._ranks_by_node, self._on_abort = secret, ranks_by_node, on_abort
+        self._on_desertion = on_desertion
         self._watch.set(self._listener.fileno(), self._start)
 
     def close(self) -> None:
@@ -71,7 +78,10 @@ class PmiHost:
     def _hear(self) -> None:
         assert self._news is not None
         with contextlib.suppress(BlockingIOError):
-            words = os.read(self._news, 100).split()
-            self._watch.forget(self._news)
-            if len(words) == 2:
-                self._on_abort(*map(int, words))
+            if not (lines := os.read(self._news, 100).splitlines()):
+                self._watch.forget(self._news)
+            for words in map(bytes.split, lines):
+                if len(words) == 2:
+                    self._on_abort(*map(int, words))
+                else:
+                    self._on_desertion()

@@ -51,6 +51,10 @@ class World:
     look_at: float = math.inf
     broken: bool = False
 
+    def break_up(self) -> None:
+        if not self.broken:
+            self.broken, self.look_at = True, clock() + _SETTLE
+
     @property
     def joined(self) -> bool:
         """Only the first node can tell that none has, since it holds the PMI port."""
@@ -98,7 +102,12 @@ class Worlds:
             raise Unwired(f"its MPI ranks could not be wired: {error.strerror}") from None
         world.look_at = clock() + _LOOK_EVERY
         if world.pmi:
-            world.pmi.open(go.wiring.secret, go.ranks_by_node, lambda *abort: self._on_abort(ticket, *abort))
+            world.pmi.open(
+                go.wiring.secret,
+                go.ranks_by_node,
+                lambda *abort: self._on_abort(ticket, *abort),
+                world.break_up,
+            )
         return True
 
     def _wire(self, world: World, go: m.Go, secret: int, launch: Launch) -> None:
@@ -156,8 +165,9 @@ class Worlds:
             return
         secret = world.go.wiring.secret if world.go and world.go.wiring else None
         own = (found for key, found in world.placeholders.items() if key[0] == secret)
-        world.broken = bool(world.relays) and not all(map(_is_alive, own))
-        world.look_at = clock() + (_SETTLE if world.broken else _LOOK_EVERY)
+        world.look_at = clock() + _LOOK_EVERY
+        if world.relays and not all(map(_is_alive, own)):
+            world.break_up()
 
     def _close(self, world: World) -> None:
         for relay in world.relays.values():
