@@ -43,7 +43,7 @@ def test_every_mpi_spans_hosts_on_one_dvm(lab, mpi_program, tag):
 
 
 def test_ranks_have_their_own_slice_arguments_variables_and_logs(lab, mpi_program):
-    a, _ = lab.pool("ab", "--cpus", "4", "--simulate", "2x16GB")
+    a, _ = lab.pool("ab", "--cpus", "4", "--simulate", "t4:2")
     script = 'echo "$HIRSEL_GPU_UUIDS|$1|$MINE|$PRTE_PREFIX|$PWD"; exec "$0"'
     options = ("--mpi", "-n", "4", "--gpu", "4GB", "--array", "7,8")
     job = a.submit(*options, "sh", "-c", script, mpi_program(), "{index} é'", env={"MINE": "a\tb"})
@@ -134,7 +134,7 @@ def test_ranks_are_pinned_near_their_cards_unless_cpus_are_oversubscribed(lab, t
         lines = (home.logs(job, "--rank", rank).split() for rank in (0, 1))
         return {uuid: sorted(map(int, own)) for uuid, *own in lines}
 
-    home.hirsel("up", "--simulate", "2x16GB", "--cpus", "2")
+    home.hirsel("up", "--simulate", "t4:2", "--cpus", "2")
     cards = home.node()["gpus"]
     for card, core in zip(cards, cores[1::-1], strict=True):
         (folder := tmp_path / "sys/bus/pci/devices" / card["pci_address"]).mkdir(parents=True)
@@ -142,7 +142,7 @@ def test_ranks_are_pinned_near_their_cards_unless_cpus_are_oversubscribed(lab, t
     assert affinities() == {cards[0]["uuid"]: [cores[1]], cards[1]["uuid"]: [cores[0]]}
 
     home.hirsel("down")
-    home.hirsel("up", "--simulate", "2x16GB", "--cpus", len(cores) + 1)
+    home.hirsel("up", "--simulate", "t4:2", "--cpus", len(cores) + 1)
     assert list(affinities().values()) == [cores, cores]
 
 

@@ -29,7 +29,7 @@ def test_the_example_ensemble(cluster):
 
 
 def test_each_agent_offers_only_what_slurm_gave_it(cluster):
-    home, simulate = cluster.home, ("--simulate", "2x16GB")
+    home, simulate = cluster.home, ("--simulate", "t4:2")
 
     def offered():
         nodes = home.status()["nodes"]

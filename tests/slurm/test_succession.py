@@ -48,8 +48,8 @@ def test_a_cancelled_allocation_loses_no_job(cluster):
     (home.folder / f"saved.{job}").touch()
     cluster.finish(cluster.sbatch("hirsel up --until-idle", "--exclusive", nodes="large"))
     assert home.logs(job).endswith("resumed on large\n")
-    waiter.communicate(timeout=60)
-    assert waiter.returncode == 0
+    said = waiter.communicate(timeout=60)
+    assert waiter.returncode == 0, said
 
 
 def test_a_home_has_one_allocation_at_a_time(cluster):

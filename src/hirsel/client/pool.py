@@ -139,6 +139,7 @@ class Pool:
     def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
         """One call to the HTTP API."""
         connection = self._connection()
+        self._found = True
         try:
             answer = connection.request(method, path, body, timeout)
         except Moved:
@@ -149,7 +150,6 @@ class Pool:
             connection.close()
             raise
         self._idle.append(connection)
-        self._found = True
         return answer
 
     def persist(self, method: str, path: str, body: Any = None, deadline: float | None = None) -> Any:

@@ -47,7 +47,7 @@ class Clerk:
         try:
             routes = await self._open()
             respond, target = find_route(routes, method, call.target)
-            answer = await respond(Call(target, call.fields | {"wait": 0}, call.stream))
+            answer = await respond(Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream))
         finally:
             self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)
         news = not isinstance(answer, dict) or any(map(answer.get, ("done", "idle", "more", "chunks")))

@@ -119,6 +119,8 @@ async def serve(listener: socket.socket, world: World, on_desertion: Callable[[]
                     lines = answers
             if world.abort:
                 aborted.set()
+                while await reader.readline():  # on a hang-up, MPICH's MPI_Abort would return
+                    pass
             elif world.is_first_deserter(rank):
                 on_desertion()
 

@@ -93,6 +93,8 @@ class Halt(Struct, frozen=True):
     grace: float = 0.0
     planned: bool = False
     """A fault that was bound to come, as an allocation's end is. It says nothing against the job."""
+    aborted: tuple[int, int] | None = None
+    """The rank that called `MPI_Abort`, and its code."""
 
 
 class LogFile(Struct, frozen=True):

@@ -37,8 +37,12 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
         return Verdict("fault", attempt.halt.reason, planned=attempt.halt.planned)
     own = [(exit, at) for exit, at in exits if not exit.halt or exit.halt.cause != "peer"]
     exit, at = (own or exits)[0]
-    if (exit.halt and exit.halt.cause == "abort") or (exit.aborted and not exit.code):
-        return Verdict("succeeded", exit_code=0)
+    if aborted := (exit.halt and exit.halt.aborted) or (exit.aborted and not exit.halt and (at, exit.code)):
+        at, code = aborted
+        if not code:
+            return Verdict("succeeded", exit_code=0)
+        node = name_of(attempt.ranks[at].place.node)
+        return Verdict("failed", f"rank {at} on {node} called MPI_Abort with code {code}", code, at)
     if exit.halt and exit.halt.cause != "peer":
         code = next((other.code for other, _ in exits if other.code), exit.code)
         return Verdict("cancelled" if exit.halt.cause == "cancel" else "stopped", exit.halt.reason, code)
@@ -46,8 +50,6 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
     who = f"rank {at} " if len(attempt.ranks) > 1 and not attempt.ranks[-1].vacant else ""
     if exit.problem:
         return Verdict("stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at)
-    if exit.aborted:
-        return Verdict("failed", f"rank {at} on {node} called MPI_Abort with code {exit.code}", exit.code, at)
     where = f"rank {at} on {node} failed first: it " if who else ""
     return Verdict("failed", where + _ending(exit), exit.code, at)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 import shutil
 import signal
-import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -197,13 +196,9 @@ class Worlds:
         self._tell(news)
 
     def _on_abort(self, ticket: int, number: int, code: int) -> None:
-        """Through PMI. With a code, the rank's own exit ends the job; without, the others must be told."""
-        ranks = self._supervisor.of_ticket(ticket)
-        for rank in ranks:
-            if rank.key[1] == number:
-                rank.aborted_at = time.time()
-        if not code and ranks:
-            halt = Halt("abort", f"rank {number} called MPI_Abort", ranks[0].grace)
+        """Through PMI. The rank, which may be on another node, now waits to be ended."""
+        if ranks := self._supervisor.of_ticket(ticket):
+            halt = Halt("abort", f"rank {number} called MPI_Abort", ranks[0].grace, aborted=(number, code))
             self._supervisor.stop(ranks, halt)
 
 
