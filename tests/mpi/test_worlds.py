@@ -10,6 +10,7 @@ import pytest
 
 from rigs.mpi import COMPILERS, daemons, hosts_of_one_world
 from rigs.needs import need
+from rigs.nvml import FakeNvml
 from rigs.pools import PYTHON, alive, eventually
 
 MPI4PY = """
@@ -79,14 +80,14 @@ def test_a_rank_that_leaves_without_finalizing_does_not_hang_the_rest(pool, mpi_
 
 
 def test_a_rank_has_its_grace_time_to_save_after_the_others_have_gone(lab, mpi_program, gate):
-    a, _ = lab.pool("ab", "--cpus", "2")
-    job = a.submit("--mpi", "-n", "3", mpi_program(), "save", gate.path)
+    a, _ = lab.pool("ab", "--cpus", "3")
+    job = a.submit("--mpi", "-n", "3", "--nodes", "2", mpi_program(), "save", gate.path)
     first, *others = (rank["pid"] for rank in lab.running(job)["ranks"])
     eventually(lambda: a.logs(job).count("sum 3") == 3)
 
     a.hirsel("cancel", job)
     eventually(lambda: not any(map(alive, others)))
-    a.hirsel("run", "--mpi", "--each-node", "--cpus", "0.001", mpi_program())
+    a.hirsel("run", "--mpi", "--each-node", mpi_program())
     assert alive(first)
     gate.open()
 
@@ -125,7 +126,11 @@ def test_with_no_prrte_it_says_what_to_install(home, tmp_path):
 
 def test_ranks_are_pinned_near_their_cards_unless_cpus_are_oversubscribed(lab, tmp_path):
     need(len(cores := sorted(os.sched_getaffinity(0))) > 1, "needs two cores")
-    home = lab.machine("a", env={"HIRSEL_SYSFS": str(tmp_path / "sys")})
+    nvml = FakeNvml(tmp_path)
+    nvml.add_card()
+    nvml.add_card()
+    env = nvml.env | {"HIRSEL_SYSFS": str(tmp_path / "sys"), "CUDA_VISIBLE_DEVICES": None}
+    home = lab.machine("a", env=env)
     report = (PYTHON, "-c", "import os; print(os.environ['HIRSEL_GPU_UUIDS'], *os.sched_getaffinity(0))")
 
     def affinities():
@@ -134,7 +139,7 @@ def test_ranks_are_pinned_near_their_cards_unless_cpus_are_oversubscribed(lab, t
         lines = (home.logs(job, "--rank", rank).split() for rank in (0, 1))
         return {uuid: sorted(map(int, own)) for uuid, *own in lines}
 
-    home.hirsel("up", "--simulate", "t4:2", "--cpus", "2")
+    home.hirsel("up", "--cpus", "2")
     cards = home.node()["gpus"]
     for card, core in zip(cards, cores[1::-1], strict=True):
         (folder := tmp_path / "sys/bus/pci/devices" / card["pci_address"]).mkdir(parents=True)
@@ -142,7 +147,7 @@ def test_ranks_are_pinned_near_their_cards_unless_cpus_are_oversubscribed(lab, t
     assert affinities() == {cards[0]["uuid"]: [cores[1]], cards[1]["uuid"]: [cores[0]]}
 
     home.hirsel("down")
-    home.hirsel("up", "--simulate", "t4:2", "--cpus", len(cores) + 1)
+    home.hirsel("up", "--cpus", len(cores) + 1)
     assert list(affinities().values()) == [cores, cores]
 
 

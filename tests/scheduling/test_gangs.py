@@ -217,3 +217,14 @@ def test_a_rank_that_finishes_early_stops_nobody():
     assert pool.task(1).state == "running"
     pool.end(1, rank=1)
     assert pool.jobs[1].outcome == "succeeded"
+
+
+def test_a_rank_that_open_mpi_aborts_over_a_dead_peer_is_not_blamed():
+    pool = pool_of(node())
+    pool.handle(submitted(1, ranks=2))
+    pool.run(1)
+
+    pool.end(1, rank=1, code=5, at=pool.now)
+    pool.end(1, rank=0, code=14, at=pool.now - 0.01, aborted=True, halt=None)
+
+    assert pool.ending(1) == ("failed", "rank 1 on n1 failed first: it exited with status 5")

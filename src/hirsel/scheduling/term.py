@@ -37,14 +37,12 @@ def too_late(state: PoolState, spec: JobSpec) -> str | None:
     if state.term.ends_at is None:
         return None
     left = state.term.ends_at - state.now
-    if left <= _grace(state, spec) + MARGIN:
-        return ENDING
     if spec.time_limit is not None and spec.time_limit > left and not spec.preemptible:
         return (
             f"its time limit of {format_duration(spec.time_limit)} passes the allocation's end; "
             "with --preemptible it would start"
         )
-    return None
+    return ENDING if left <= _grace(state, spec) + MARGIN else None
 
 
 def stop_what_is_due(state: PoolState) -> None:

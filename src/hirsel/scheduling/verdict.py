@@ -8,6 +8,9 @@ from typing import Literal, NamedTuple
 
 from hirsel.model.records import Attempt, Exit
 
+_PEER_LOST = (14, 75)
+"""Open MPI aborts a rank with these when a peer dies, at times before that death has been seen."""
+
 
 class Verdict(NamedTuple):
     kind: Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
@@ -28,7 +31,7 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
     ]
     if not exits:
         return Verdict("succeeded", exit_code=0)
-    exits.sort(key=lambda pair: pair[0].at)
+    exits.sort(key=lambda pair: (pair[0].aborted and pair[0].code in _PEER_LOST, pair[0].at))
     # The peers of a lost rank fail too, and are often heard of first.
     for exit, at in exits:
         if exit.halt and exit.halt.cause == "fault":
