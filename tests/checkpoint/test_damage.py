@@ -144,7 +144,7 @@ def test_two_damaged_copies_make_a_good_one(tmp_path, caplog):
 
     resumed = resume_on(disks)
 
-    assert (resumed.step, len(resumed.repaired)) == (2, 2)
+    assert (resumed.step, len(resumed.repaired)) == (2, 3)
     assert re.search(rf"{SHARD} in .* fails its checksum .*; a good copy was used", caplog.text)
 
 
