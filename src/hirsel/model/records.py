@@ -20,7 +20,7 @@ State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort"]
 """Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own.
 
-`mpi` is a world that broke or could not be made, and `abort` is `MPI_Abort` with a code of 0.
+`mpi` is a world that broke or could not be made, and `abort` is an `MPI_Abort` heard through PMI.
 """
 
 
