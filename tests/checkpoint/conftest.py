@@ -1,7 +1,7 @@
 import pytest
 from checkpoint.launching import Launcher
 
-_OF_A_JOB = ("JOB_ID", "ATTEMPT", "ARRAY_INDEX", "CHECKPOINT_DIR", "PROGRESS")
+_OF_A_JOB = ("JOB_ID", "ATTEMPT", "ARRAY_INDEX", "CHECKPOINT_DIR", "CHECKPOINT_ACCESS", "PROGRESS")
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ from hirsel.checkpoint.inspection import Folders
 from hirsel.checkpoint.storage import sources
 from hirsel.checkpoint.storage.disks import grouped, hops
 
+FURTHER = "hirsel.checkpoint.storage.served.further_sources"
 SHARD = "rank-00000.safetensors"
 
 
@@ -215,7 +216,7 @@ def test_further_sources_serve_a_run_on_entirely_new_disks(tmp_path, monkeypatch
     old, new = [tmp_path / name for name in "abc"], [tmp_path / name for name in "xy"]
     save_steps(old)
     served = [sources.Folder(str(old[0])), Unreachable(), sources.Folder(str(old[2]))]
-    monkeypatch.setattr(sources, "further_sources", lambda path: served)
+    monkeypatch.setattr(FURTHER, lambda *_: served)
 
     resumed = resume_on(new)
     assert (resumed.step, resumed.skipped) == (
@@ -228,7 +229,7 @@ def test_further_sources_serve_a_run_on_entirely_new_disks(tmp_path, monkeypatch
 
 
 def test_a_source_that_cannot_be_reached_keeps_a_run_from_starting_afresh(path, monkeypatch):
-    monkeypatch.setattr(sources, "further_sources", lambda path: [Unreachable()])
+    monkeypatch.setattr(FURTHER, lambda *_: [Unreachable()])
 
     assert "node gpu-3 cannot be reached" in error_on_ranks(
         2, NoUsableCheckpoint, lambda c: resume({}, path, c)

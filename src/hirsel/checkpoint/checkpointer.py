@@ -22,7 +22,7 @@ from hirsel.checkpoint.ranks.finding import find, new_wire
 from hirsel.checkpoint.saving.saver import Saver
 from hirsel.checkpoint.stats import Resumed, Stats, no_stats
 from hirsel.checkpoint.stopping import StopFlag
-from hirsel.checkpoint.storage import sources
+from hirsel.checkpoint.storage import served, sources
 from hirsel.checkpoint.storage.site import Site
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted_path
@@ -114,9 +114,10 @@ class Checkpointer:
         try:
             if self._start is None:
                 self.maybe_resume()
+            self._progress.at(self._start or 0)
             for step in range(self._start or 0, total):
-                self._progress.at(step)
                 yield step
+                self._progress.at(step + 1)
                 self._after(step + 1, is_last=step + 1 == total)
         finally:
             self._progress.tell(step=None)
@@ -163,7 +164,7 @@ class Checkpointer:
             self._saver.settle()
         self.save(step)
         saved = self._saver.settle()
-        self._progress.tell(step=None, stopped=saved)
+        self._progress.tell(step=None, stopped=True)
         if saved and self._front.rank == 0:
             warn(f"stopping on SIGTERM, with step {step} saved")
         self._stop.answer()
@@ -228,7 +229,7 @@ def load(
     step = None if step is None else checked_count(step, "step", 0, MAX_STEP)
     with contextlib.closing(Channel(new_wire(find(comm), seconds), seconds)) as channel:
         disks = [[rank] for rank in range(channel.size)]  # with no probe, each rank speaks for itself
-        every_source = [sources.Folder(path), *sources.further_sources(path)]
+        every_source = [sources.Folder(path), *served.further_sources(channel, path)]
         if resumed := resume(channel, disks, every_source, state, set(), whole=False, step=step):
             return resumed
     raise NoUsableCheckpoint(

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 
-LINE_BYTES = 128
+LINE_BYTES = 192
 _INTERVAL = 1.0
 
 
@@ -19,6 +19,7 @@ class Progress:
         self._path = os.environ.get("HIRSEL_PROGRESS")
         self._line: dict[str, int | None] = {
             "step": None,
+            "reached": None,
             "committed": None,
             "resumed": None,
             "stopped": False,
@@ -28,7 +29,7 @@ class Progress:
 
     def at(self, step: int) -> None:
         if self._path:
-            self._line["step"] = step
+            self._line["step"] = self._line["reached"] = step
             if (now := time.monotonic()) >= self._quiet_until:
                 self._quiet_until = now + _INTERVAL
                 self.tell()

@@ -101,12 +101,12 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
     yield "GPU use", wording.gpu_usage(usage)
     yield "peak RAM", usage.get("peak_ram_bytes") and format_size(usage["peak_ram_bytes"])
     yield from (("warning", warning) for warning in job.get("warnings", ()))
+    yield "step", job.get("step")
+    if job.get("checkpoint_step") is not None:
+        yield "checkpoint", f"step {job['checkpoint_step']:,} in {job['checkpoint_dir']}"
     for attempt in job.get("attempts", ()):
-        if attempt["ended_at"] and (attempt["attempt"] < job["attempt"] or not job["ranks"]):
-            yield (
-                f"attempt {attempt['attempt']}",
-                f"on {', '.join(attempt['nodes'])}: {attempt['reason'] or 'succeeded'}",
-            )
+        if job["attempt"] > 1 or not job["ranks"] or attempt["resumed_step"] is not None:
+            yield f"attempt {attempt['attempt']}", wording.story(attempt)
     yield from (("" if at else "last lines", line) for at, line in enumerate(wording.last_lines(job)))
 
 

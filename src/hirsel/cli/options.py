@@ -47,7 +47,11 @@ changeable_options = _together(
     click.option("--mem", metavar="SIZE", help="RAM set aside for each rank."),
     click.option("--time", metavar="DURATION", help="The time limit, as in 90m or 1-12:00:00, or none."),
     click.option("--grace", metavar="DURATION", help="The time between SIGTERM and SIGKILL. [default: 60s]"),
-    click.option("--retries", metavar="N", help="Further attempts after its own failure. [default: 0]"),
+    click.option(
+        "--retries",
+        metavar="N",
+        help="Further attempts after its own failure. [default: 0, or 3 once it has a checkpoint]",
+    ),
     click.option("--priority", metavar="N", help="Higher goes first. [default: 0]"),
     click.option("--name", help="A label. [default: the program's name]"),
     click.option("--max-parallel", metavar="N", help="The most tasks of an array that run at once."),
@@ -56,7 +60,12 @@ changeable_options = _together(
 )
 job_options = _together(
     changeable_options,
-    click.option("-n", "--ranks", metavar="N", help="Start N ranks, all or none, with torchrun's variables."),
+    click.option(
+        "-n",
+        "--ranks",
+        metavar="N|MIN:MAX",
+        help="Start N ranks, all or none, with torchrun's variables; or as many as fit.",
+    ),
     click.option("--nodes", metavar="N", help="Spread the ranks over exactly N nodes."),
     click.option("--each-node", is_flag=True, help="Start one rank on every node."),
     click.option("--share-cards", is_flag=True, help="Let the job's ranks share a card."),
@@ -75,6 +84,8 @@ job_options = _together(
     click.option("--output", metavar="PATTERN", help="Write its output here, as in logs/{job}-{index}.log."),
     click.option("--error", metavar="PATTERN", help="Write its standard error here, apart from the output."),
     click.option("--checkpoint-dir", metavar="DIR", help="What HIRSEL_CHECKPOINT_DIR names."),
+    click.option("--resume-from", metavar="ID", help="Carry on in that job's checkpoint folder."),
+    click.option("--stall-after", metavar="DURATION", help="Restart it if its steps stand still this long."),
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="[--] COMMAND..."),
 )
 node_options = _together(

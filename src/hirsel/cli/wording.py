@@ -53,7 +53,9 @@ def asked_for(request: View) -> str:
     if request["memory_bytes"]:
         parts.append(f"{format_size(request['memory_bytes'])} of RAM")
     text = ", ".join(parts)
-    if request["ranks"] != 1:
+    if request["most_ranks"]:
+        text += f" for each of {request['ranks']} to {request['most_ranks']} ranks"
+    elif request["ranks"] != 1:
         text += " on each node" if request["each_node"] else f" for each of {request['ranks']} ranks"
     return text + (f", on {','.join(request['on'])}" if request["on"] else "")
 
@@ -62,9 +64,11 @@ def rules(request: View) -> str:
     parts = [
         f"time {format_duration(request['time'])}" if request["time"] else "no time limit",
         f"grace {format_duration(request['grace'])}",
-        f"retries {request['retries']}",
+        *([] if request["retries"] is None else [f"retries {request['retries']}"]),
         f"priority {request['priority']}",
     ]
+    if request["stall_after"]:
+        parts.append(f"stalled after {format_duration(request['stall_after'])}")
     if not request["requeue"]:
         parts.append("no requeue")
     parts += [key.replace("_", " ") for key in ("preemptible", "mpi", "own_dvm", "launcher") if request[key]]
@@ -74,6 +78,17 @@ def rules(request: View) -> str:
         f"{key.replace('_', ' ')} {','.join(request[key])}" for key in ("after", "after_any") if request[key]
     ]
     return ", ".join(parts)
+
+
+def story(attempt: View) -> str:
+    """`on a, b: resumed from step 20, reached step 45, saved step 40; node b was lost`."""
+    verbs = {"resumed_step": "resumed from", "step": "reached", "checkpoint_step": "saved"}
+    steps = ", ".join(
+        f"{verb} step {attempt[key]:,}" for key, verb in verbs.items() if attempt[key] is not None
+    )
+    end = attempt["reason"] or ("succeeded" if attempt["ended_at"] else "under way")
+    ranks = f" as {attempt['ranks']} ranks" if attempt["ranks"] > 1 else ""
+    return f"on {', '.join(attempt['nodes'])}{ranks}: " + "; ".join(filter(None, [steps, end]))
 
 
 def tally(tasks: dict[str, int]) -> str:

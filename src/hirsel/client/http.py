@@ -62,6 +62,8 @@ class Connection:
         length = re.search(rb"(?i)\r\ncontent-length: *([0-9]+)", bytes(data[:end]))
         while len(data) < end + 4 + (int(length[1]) if length else 0):
             data += self._more()
+        if b"application/octet-stream" in data[:end]:
+            return True, memoryview(data)[end + 4 :]
         return data[9:10] == b"2", json.loads(data[end + 4 :])
 
     def _more(self) -> bytes:

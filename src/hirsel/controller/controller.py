@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import hmac
 import logging
 import os
 import time
@@ -118,7 +119,13 @@ class Controller:
             order.command = replace(self.store.command(order.job), env=self.store.environment(order.job))
             for task in order.tasks if order.command.each_line else ():
                 task.line = self.store.line(order.job, task.index)
+            for task in order.tasks if len(self.pool.state.nodes) > 1 else ():
+                if task.attempt > 1 or order.command.checkpoint_dir:
+                    task.key = self.key_of(task.ticket)
         return order
+
+    def key_of(self, ticket: int) -> str:
+        return hmac.digest(self.store.secret, b"%d" % ticket, "sha256").hex()[:32]
 
     async def change(self, job: int | None, timeout: float) -> None:
         """Wait until the job (or any, for `None`) changes, or the time is up."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import secrets
 import sqlite3
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,6 +13,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hirsel.controller.database import Database
+from hirsel.model.errors import StoreFailed
 from hirsel.model.records import Job, Node, State, Task
 from hirsel.model.spec import Command
 from hirsel.model.submission import Submission
@@ -29,6 +32,11 @@ class Store:
         self.command = lru_cache(maxsize=256)(self._command)
         self.environment = lru_cache(maxsize=32)(self._environment)
         self._lines = lru_cache(maxsize=32)(self._read_lines)
+        if not (secret := self.number("secret")):
+            with contextlib.suppress(StoreFailed):  # a pool must open on a full disk
+                self.set_number("secret", secret := secrets.randbits(63))
+        self.secret = b"%d" % secret
+        """From which each attempt's key is made."""
 
     def number(self, key: str) -> float:
         row = self._sql.execute("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()

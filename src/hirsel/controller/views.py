@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from typing import Any
 
 from hirsel.controller.controller import Controller
 from hirsel.model import indices
-from hirsel.model.records import Attempt, Job, Lease, Rank, State, Task
+from hirsel.model.records import Attempt, Job, Lease, Progress, Rank, State, Task
 from hirsel.model.spec import MILLION, JobSpec
 from hirsel.model.text import counted, readable
 from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.recovery import latest_saved
 
 View = dict[str, Any]
 _MOST_FAILED_LISTED = 1000
@@ -43,6 +46,8 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         view |= {"id": f"{job.id}.{task.index}", "index": task.index}
     if command.each_line:
         view["line"] = readable(controller.store.line(job.id, task.index))
+    folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
+    view["checkpoint_dir"] = os.path.join(controller.home.checkpoints, readable(folder))
     return view | _task(controller, job, task)
 
 
@@ -71,6 +76,7 @@ def _request(spec: JobSpec) -> View:
         "cpus": cpus(needs.millicpus),
         "memory_bytes": needs.memory_bytes,
         "ranks": None if needs.each_node else needs.ranks,
+        "most_ranks": needs.most_ranks,
         "nodes": needs.nodes,
         "each_node": needs.each_node,
         "on": list(needs.on),
@@ -82,6 +88,7 @@ def _request(spec: JobSpec) -> View:
         "time": spec.time_limit,
         "grace": spec.grace,
         "retries": spec.retries,
+        "stall_after": spec.stall_after,
         "requeue": spec.requeue,
         "priority": spec.priority,
         "max_parallel": spec.max_parallel,
@@ -130,6 +137,8 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
         "attempt": len(task.attempts),
         "ended_at": task.ended_at,
         "attempts": [_summary(controller, attempt) for attempt in task.attempts],
+        "step": _latest((a.progress or Progress()).reached for a in task.attempts),
+        "checkpoint_step": _latest(map(latest_saved, task.attempts)),
         "failed_rank": None,
         "last_lines": "",
         "usage": None,
@@ -142,8 +151,12 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
     return view | attempt_view(controller, task.attempt) if task.attempts else view
 
 
+def _latest(steps: Iterable[int | None]) -> int | None:
+    return next((step for step in reversed(list(steps)) if step is not None), None)
+
+
 def _summary(controller: Controller, attempt: Attempt) -> View:
-    nodes = controller.pool.state.nodes
+    nodes, progress = controller.pool.state.nodes, attempt.progress or Progress()
     return {
         "attempt": attempt.number,
         "started_at": attempt.started_at,
@@ -151,6 +164,10 @@ def _summary(controller: Controller, attempt: Attempt) -> View:
         "exit_code": attempt.exit_code,
         "reason": attempt.reason,
         "nodes": list(dict.fromkeys(nodes[rank.place.node].name for rank in attempt.ranks)),
+        "ranks": len(attempt.ranks),
+        "resumed_step": progress.resumed,
+        "step": progress.reached,
+        "checkpoint_step": progress.committed,
     }
 
 

@@ -15,6 +15,7 @@ from hirsel.controller.api.jobs import JobRoutes
 from hirsel.controller.api.members import MemberRoutes
 from hirsel.controller.api.output import OutputRoutes
 from hirsel.controller.api.pool import PoolRoutes
+from hirsel.controller.api.shards import ShardRoutes
 from hirsel.controller.api.stdin import StdinRoutes
 from hirsel.controller.api.waiting import WaitRoutes
 from hirsel.controller.closing import wind_down
@@ -103,7 +104,12 @@ class Head:
         worker = await make_worker(scheduler.address, agent_plugin)
         assert agent_plugin.work is not None
         members, stdin = MemberRoutes(controller, self._roster, self._door), StdinRoutes(controller)
-        parts = (JobRoutes(controller), OutputRoutes(controller), WaitRoutes(controller))
+        parts = (
+            JobRoutes(controller),
+            OutputRoutes(controller),
+            WaitRoutes(controller),
+            ShardRoutes(controller),
+        )
         routes = [
             route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
         ]

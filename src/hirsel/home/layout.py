@@ -40,6 +40,7 @@ class Home:
         self.keeper_journal = os.path.join(self.host, "keeper.journal")
         self.card_faults = os.path.join(self.host, "card-faults.json")
         self.logs = os.path.join(self.host, "logs")
+        self.progress = os.path.join(self.host, "progress")
         self.sockets = os.path.join(self.host, "run")
         """A folder, or a link to one on the node's own disk."""
 

@@ -23,14 +23,14 @@ _ONE_A_NODE = re.compile(r"--(node|machine)[-_]rank|--rdzv[-_]endpoint")
 
 
 def launcher_warnings(argv: Sequence[bytes], needs: Needs) -> list[str]:
-    if needs.ranks == 1 and not needs.each_node:
+    if needs.widest == 1 and not needs.each_node:
         return []
     words = [readable(word[:4096]) for word in argv[:64]]
     if (launcher := _launcher_in(words)) is None:
         return []
-    if (needs.each_node or needs.nodes == needs.ranks) and _ONE_A_NODE.search(" ".join(words)):
+    if (needs.each_node or needs.nodes == needs.widest) and _ONE_A_NODE.search(" ".join(words)):
         return []
-    copies = "a copy on every node" if needs.each_node else f"{needs.ranks} copies"
+    copies = "a copy on every node" if needs.each_node else f"{needs.widest} copies"
     advice = (
         "Hirsel sets torchrun's variables itself, so run the script directly: hirsel run -n N python train.py"
     )

@@ -17,3 +17,4 @@ MAX_RETRIES = 1_000
 MAX_REQUEUES = 100
 """Faults of the pool that one task survives; past that, the task is likely their cause."""
 MAX_PRIORITY = 1_000_000_000
+MAX_SHARD_READ = 4 * 2**20

@@ -8,10 +8,12 @@ A keeper outlives upgrades and speaks some of these too, so they may only gain f
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 from hirsel.model.cards import Survey
-from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place, Wiring
+from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place, Progress, Wiring
 from hirsel.model.spec import Command
 
 
@@ -24,6 +26,8 @@ class TaskOrder(Struct, omit_defaults=True):
     index: int
     attempt: int
     line: bytes | None = None
+    key: str | None = None
+    """With which it may ask for its checkpoints, if other nodes could hold some."""
 
 
 class Start(Message, kw_only=True):
@@ -46,6 +50,9 @@ class Start(Message, kw_only=True):
     requeue: bool = True
     stdin: bool = False
     mpi: bool = False
+    elastic: bool = False
+    """It is written for several ranks, even if it has only one this time."""
+    stall_after: float | None = None
     hosts: list[tuple[str, list[str]]] | None = None
     """For a launcher, which alone is started: every rank's host, and the UUIDs of its slices."""
     command: Command | None = None
@@ -154,6 +161,19 @@ class ReadLogs(Message):
     budget: int
 
 
+ShardAct = Literal["list", "read", "remove"]
+
+
+class AskShards(Message):
+    call: int
+    folder: bytes
+    act: ShardAct
+    name: str
+    """The run that lists, the file to read, or the checkpoint to remove."""
+    offset: int = 0
+    size: int = 0
+
+
 class Feed(Message):
     """Standard input for rank 0, from `offset` on."""
 
@@ -175,6 +195,11 @@ class Ready(Message):
 class Warned(Message):
     ticket: int
     text: str
+
+
+class Progressed(Message):
+    ticket: int
+    progress: Progress
 
 
 class Started(Message):
@@ -200,7 +225,7 @@ class Returned(Message):
     disk_problem: str | None = None
 
 
-Report = Ready | Started | Warned | Ended | Returned
+Report = Ready | Started | Warned | Progressed | Ended | Returned
 
 
 class DaemonEnded(Message):
@@ -243,6 +268,13 @@ class LogsRead(Message):
     chunks: list[LogChunk]
 
 
+class Shards(Message):
+    call: int
+    files: dict[str, int] = {}
+    data: bytes = b""
+    problem: str | None = None
+
+
 class Fed(Message):
     call: int
     offset: int | None
@@ -251,8 +283,8 @@ class Fed(Message):
 
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
-Order = RankOrder | DaemonOrder | Pulse | Forget | ClearFault | Retire | ReadLogs
-News = Hello | Report | Reading | Beat | LogsRead | Fed | DaemonEnded
+Order = RankOrder | DaemonOrder | Pulse | Forget | ClearFault | Retire | ReadLogs | AskShards
+News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | DaemonEnded
 
 
 class Bulletin(Struct):

@@ -23,7 +23,8 @@ _GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards", "mpi", "own
 _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel", "preemptible")
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
 UPDATABLE = (*_RANK_OPTIONS, "on", *_RULE_OPTIONS)
-OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, "no_requeue", "array", "after", "after_any")
+_FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from")
+OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS)
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 
@@ -49,6 +50,7 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
         name=default_name[: limits.MAX_NAME_LENGTH],
         needs=_gang(given),
         requeue=not _flag(given, "no_requeue"),
+        stall_after=_stall_after(given["stall_after"]) if "stall_after" in given else None,
         own_dvm=_flag(given, "own_dvm"),
         launcher=_flag(given, "launcher"),
         after=_job_ids(given.get("after", ()), "--after"),
@@ -120,7 +122,7 @@ def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
 
 def _gang(given: Mapping[str, Any]) -> Needs:
     nodes = parse_integer(given["nodes"], "--nodes", 1, limits.MAX_RANKS) if "nodes" in given else None
-    ranks = parse_integer(given["ranks"], "-n", 1, limits.MAX_RANKS) if "ranks" in given else nodes or 1
+    ranks, most = _ranks(given["ranks"]) if "ranks" in given else (nodes or 1, None)
     each_node = _flag(given, "each_node")
     if each_node and ("ranks" in given or nodes):
         raise BadRequest("--each-node starts one rank on every node, so it takes neither -n nor --nodes")
@@ -132,7 +134,28 @@ def _gang(given: Mapping[str, Any]) -> Needs:
             "with --mpi Hirsel starts the ranks, and with --launcher the command does; choose one"
         )
     share_cards = _flag(given, "share_cards")
-    return Needs(ranks=ranks, nodes=nodes, each_node=each_node, share_cards=share_cards, mpi=mpi)
+    return Needs(
+        ranks=ranks, most_ranks=most, nodes=nodes, each_node=each_node, share_cards=share_cards, mpi=mpi
+    )
+
+
+def _ranks(value: object) -> tuple[int, int | None]:
+    """`4`, or `2:4`, which Python may also give as a pair."""
+    parts = (
+        value.split(":") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    )
+    if len(parts) not in (1, 2):
+        raise BadRequest(f"-n {quoted(value)} is neither a count such as 4 nor a range such as 2:4")
+    least, *most = (parse_integer(part, "-n", 1, limits.MAX_RANKS) for part in parts)
+    if most and most[0] < least:
+        raise BadRequest(f"-n {least}:{most[0]} runs backwards; the least comes first")
+    return least, most[0] if most else None
+
+
+def _stall_after(value: object) -> float:
+    if (seconds := parse_duration(value, "--stall-after")) < 1:
+        raise BadRequest(f"--stall-after {quoted(value)} is less than a second")
+    return seconds
 
 
 def parse_gpu(value: object) -> GpuRequest | None:

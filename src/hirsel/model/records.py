@@ -6,9 +6,9 @@ default may change, without a migration in the store.
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from hirsel.model.cards import Card
 from hirsel.model.indices import Runs
@@ -17,7 +17,7 @@ from hirsel.model.units import MIB
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
-StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort"]
+StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort", "stall"]
 """Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own.
 
 `mpi` is a world that broke or could not be made, and `abort` is an `MPI_Abort` heard through PMI.
@@ -104,6 +104,21 @@ class LogFile(Struct, frozen=True):
     start: int
 
 
+_Step = Annotated[int, Meta(ge=0, lt=10**18)]
+
+
+class Progress(Struct, frozen=True, omit_defaults=True):
+    """What an attempt's `Checkpointer` has said, in steps done."""
+
+    step: _Step | None = None
+    """`None` outside its loop."""
+    reached: _Step | None = None
+    committed: _Step | None = None
+    resumed: _Step | None = None
+    stopped: bool = False
+    """It left its loop early, on SIGTERM."""
+
+
 class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a rank ended."""
 
@@ -123,6 +138,7 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     aborted: bool = False
     """It called `MPI_Abort`, and `at` is when."""
     warning: str | None = None
+    progress: Progress | None = None
 
 
 class Wiring(Struct, frozen=True):
@@ -166,6 +182,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     reason: str | None = None
     exit_code: int | None = None
     failed_rank: int | None = None
+    progress: Progress | None = None
     utilization_sum: float = 0.0
     utilization_samples: int = 0
     warnings: dict[str, str] = {}

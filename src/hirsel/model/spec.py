@@ -56,6 +56,8 @@ class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=Tr
     millicpus: int = 1000
     memory_bytes: int = 0
     ranks: int = 1
+    most_ranks: int | None = None
+    """With this, `ranks` is the least, and each attempt takes as many as fit."""
     nodes: int | None = None
     each_node: bool = False
     on: tuple[str, ...] = ()
@@ -63,9 +65,13 @@ class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=Tr
     mpi: bool = False
 
     @property
+    def widest(self) -> int:
+        return self.most_ranks or self.ranks
+
+    @property
     def needs_dvm(self) -> bool:
         """A lone rank is rightly a world of one."""
-        return self.mpi and (self.ranks > 1 or self.each_node)
+        return self.mpi and (self.widest > 1 or self.each_node)
 
     @property
     def device_policy(self) -> str:
@@ -81,7 +87,9 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     needs: Needs = Needs()
     time_limit: float | None = None
     grace: float = 60.0
-    retries: int = 0
+    retries: int | None = None
+    """`None` leaves it to whether the job has checkpoints."""
+    stall_after: float | None = None
     requeue: bool = True
     priority: int = 0
     after: tuple[int, ...] = ()
@@ -108,4 +116,9 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output: bytes | None = None
     error: bytes | None = None
     checkpoint_dir: bytes | None = None
+    """Absolute, or else within each node's own folder of checkpoints."""
     each_line: bool = False
+
+    def checkpoints(self, job: int, index: int | None) -> bytes:
+        folder = self.checkpoint_dir or b"%d" % job
+        return folder if index is None else b"%s/%d" % (folder, index)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.options import PATH_OPTIONS, build_spec, check_names
+from hirsel.model.refs import Ref, parse_ref
 from hirsel.model.spec import Command, JobSpec
 from hirsel.model.text import quoted, readable
 from hirsel.model.units import format_size, parse_integer
@@ -29,6 +30,7 @@ class Submission(NamedTuple):
     lines: list[bytes] | None
     token: str | None
     """Chosen by the client, so that sending a request twice makes one job."""
+    resume_from: Ref | None = None
 
 
 def parse_submission(body: dict[str, Any]) -> Submission:
@@ -71,7 +73,9 @@ def parse_submission(body: dict[str, Any]) -> Submission:
     token = _typed(body, "token", str, "")
     if not re.fullmatch(r"[-\w]{0,128}", token, re.ASCII):
         raise BadRequest("token must be at most 128 letters, digits and dashes")
-    return Submission(spec, command, lines, token or None)
+    if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
+        raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
+    return Submission(spec, command, lines, token or None, None if earlier is None else parse_ref(earlier))
 
 
 def _typed(body: dict[str, Any], field: str, kind: type, default: Any) -> Any:

@@ -140,6 +140,8 @@ class Agent:
                 return None if self.info.local else order
             case m.ReadLogs():
                 self._spin_off(self._read_logs(order))
+            case m.AskShards():
+                self._spin_off(self._serve_shards(order))
             case m.Forget():
                 self._spin_off(asyncio.to_thread(logs.forget_logs, self._home.logs, order.jobs))
             case m.ClearFault():
@@ -161,6 +163,16 @@ class Agent:
         chunks = await asyncio.to_thread(logs.read_logs, self._home.logs, order)
         if link is self._link:
             self._report([m.LogsRead(order.call, chunks)])
+
+    async def _serve_shards(self, order: m.AskShards) -> None:
+        def serve() -> m.Shards:
+            from hirsel.node import shards  # it loads NumPy, which most agents never need
+
+            return shards.serve(self._home.checkpoints, order)
+
+        link, answer = self._link, await asyncio.to_thread(serve)
+        if link is self._link:
+            self._report([answer])
 
     async def _beat(self) -> None:
         # No clock is read, so that a pause of this process is not taken for the controller's.

@@ -37,7 +37,7 @@ def rank_setups(
         name: value
         for name, value in inherited.items()
         if not (
-            name == _LISTED
+            name in (_LISTED, b"HIRSEL_PROGRESS")
             or STEP_VARIABLES.fullmatch(name)
             or (nested and (_RANK_VARIABLES.fullmatch(name) or _entry(name, value) in stale))
         )
@@ -58,7 +58,8 @@ def rank_setups(
         alone = not place.leases or place.leases[0].kind == "mig"
         added |= _device_variables(place.leases, [x.uuid for x in place.leases] if alone else visible, cards)
         defaults = {"OMP_NUM_THREADS": str(max(1, place.millicpus // 1000)), "PYTHONUNBUFFERED": "1"}
-        if start.world_size > 1:
+        if start.world_size > 1 or start.elastic:
+            added["MASTER_ADDR"] = "127.0.0.1"  # until the nodes of a gang have agreed on theirs
             added |= _torchrun_variables(start, rank, local_rank)
             if added["HIRSEL_DEVICE"] == "cpu":  # or accelerate ignores the ranks, and each trains alone
                 defaults["ACCELERATE_USE_CPU"] = "true"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from hirsel.model import indices
 from hirsel.model.records import Attempt, Exit, Place, Rank, Task
 from hirsel.model.spec import Needs
@@ -96,7 +98,7 @@ def _send_ahead(state: PoolState, entry: OpenJob) -> None:
 
 
 def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
-    if grant.needs != needs or len(grant.places) > 1 or needs.each_node:
+    if grant.needs != needs or needs.widest > 1 or needs.each_node:
         return False
     node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
     if node.obstacle or (needs.gpu and not leases):
@@ -144,7 +146,7 @@ def _reservation_for(
     reservation = next((r for r in earlier if (r.job, r.turn, r.needs) == (job.id, turn, needs)), None)
     moved = reservation is not None and needs.each_node and len(reservation.places) != len(nodes)
     if reservation is None or moved or not reservation.still_fits(drained):
-        if (places := place(needs, drained)) is None:
+        if (places := place(replace(needs, most_ranks=None), drained)) is None:
             return None
         by_node: dict[str, list[Place]] = {}
         for one in places:

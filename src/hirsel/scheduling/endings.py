@@ -5,6 +5,7 @@ from __future__ import annotations
 from hirsel.model import indices
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
+from hirsel.scheduling.recovery import broke_new_ground, retries_of
 from hirsel.scheduling.state import OpenJob, PoolState
 from hirsel.scheduling.verdict import Verdict, judge
 
@@ -25,9 +26,11 @@ def end_attempt(state: PoolState, task: Task) -> None:
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
     state.untrack(entry, task)
+    if broke_new_ground(task):
+        task.failures = task.requeues = 0
     task.failures += verdict.kind == "failed"
     task.requeues += verdict.kind == "fault" and not verdict.planned
-    again = (verdict.kind == "failed" and task.failures <= spec.retries) or (
+    again = (verdict.kind == "failed" and task.failures <= retries_of(spec, task)) or (
         verdict.kind == "fault" and spec.requeue and task.requeues <= MAX_REQUEUES
     )
     if again and not task.cancelling:

@@ -41,6 +41,8 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 requeue=spec.requeue,
                 stdin=spec.stdin and first.number == 1,
                 mpi=spec.needs.mpi,
+                elastic=spec.needs.most_ranks is not None and not spec.launcher,
+                stall_after=spec.stall_after,
                 hosts=hosts,
             )
             state.order(node, start)

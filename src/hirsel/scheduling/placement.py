@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -32,10 +33,22 @@ def only_gpu(needs: Needs) -> Needs:
 
 def _on_any_device(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
     # Ranks that talk to each other must agree on their backend, so they fall back together.
-    places = _spread(needs, rooms)
+    places = _widest(needs, rooms)
     if places is None and needs.gpu and needs.gpu_optional:
-        return _spread(without_gpu(needs), rooms)
+        return _widest(without_gpu(needs), rooms)
     return places
+
+
+def _widest(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
+    if needs.most_ranks is None:
+        return _spread(needs, rooms)
+
+    def with_ranks(count: int) -> list[Place] | None:
+        return _spread(replace(needs, ranks=count, most_ranks=None), rooms)
+
+    counts = range(needs.ranks, needs.most_ranks + 1)
+    fitting = bisect_left(counts, True, key=lambda count: with_ranks(count) is None)
+    return with_ranks(counts[fitting - 1]) if fitting else None
 
 
 def _spread(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:

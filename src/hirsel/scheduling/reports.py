@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hirsel.model.messages import Ended, Reading, Ready, Report, Returned, Started, Stored, Warned
-from hirsel.model.records import Exit, Halt, Task
+from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
+from hirsel.model.records import Exit, Halt, Progress, Task
 from hirsel.scheduling import events
 from hirsel.scheduling.endings import end_attempt, take_back
 from hirsel.scheduling.ledger import NodeLedger, identity
@@ -41,6 +41,8 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
             _on_ready(state, node, task, report)
         elif isinstance(report, Warned):
             _warn(state, task, report.text)
+        elif isinstance(report, Progressed):
+            _on_progress(state, task, report.progress)
         else:
             take_back(state, task)
     if exits:
@@ -105,6 +107,13 @@ def _warn(state: PoolState, task: Task, text: str) -> None:
     state.save_task(task)
 
 
+def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
+    """A step alone is stored only with the next change that matters."""
+    before, task.attempt.progress = task.attempt.progress, progress
+    if before is None or (before.committed, before.resumed) != (progress.committed, progress.resumed):
+        state.save_task(task)
+
+
 def _on_started(state: PoolState, task: Task, report: Started) -> None:
     attempt, entry = task.attempt, state.jobs[task.job]
     rank = attempt.ranks[report.rank]
@@ -126,6 +135,7 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
     if attempt.ranks[number].exit is not None:
         return
     attempt.ranks[number].exit = exit
+    attempt.progress = exit.progress or attempt.progress
     state.save_task(task)
     if exit.warning:
         _warn(state, task, exit.warning)
@@ -135,7 +145,7 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         grace = state.jobs[task.job].job.spec.grace
         halt = Halt("peer", f"rank {number} failed", grace)
         if exit.halt:
-            halt = replace(exit.halt, grace=grace)
+            halt = exit.halt if exit.halt.cause == "stall" else replace(exit.halt, grace=grace)
         else:
             for node in (state.nodes[node] for node in nodes_of(attempt)):
                 if node.lost_for >= BLAMELESS_AFTER:

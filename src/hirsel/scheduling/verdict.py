@@ -29,6 +29,8 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
     exits = [
         (rank.exit, at) for at, rank in enumerate(attempt.ranks) if rank.exit and not is_clean(rank.exit)
     ]
+    if not exits and attempt.progress and attempt.progress.stopped:
+        return Verdict("failed", "it stopped on SIGTERM before its last step", 128 + signal.SIGTERM, 0)
     if not exits:
         return Verdict("succeeded", exit_code=0)
     exits.sort(key=lambda pair: (pair[0].aborted and pair[0].code in _PEER_LOST, pair[0].at))
@@ -48,6 +50,8 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
         return Verdict("failed", f"rank {at} on {node} called MPI_Abort with code {code}", code, at)
     if exit.halt and exit.halt.cause != "peer":
         code = next((other.code for other, _ in exits if other.code), exit.code)
+        if exit.halt.cause == "stall":
+            return Verdict("failed", exit.halt.reason, code)
         return Verdict("cancelled" if exit.halt.cause == "cancel" else "stopped", exit.halt.reason, code)
     node = name_of(attempt.ranks[at].place.node)
     who = f"rank {at} " if len(attempt.ranks) > 1 and not attempt.ranks[-1].vacant else ""

@@ -8,7 +8,7 @@ import secrets
 from hirsel.checkpoint.errors import CheckpointError, cause, warn
 from hirsel.checkpoint.format.names import Generation
 from hirsel.checkpoint.ranks.channel import Channel
-from hirsel.checkpoint.storage import sources
+from hirsel.checkpoint.storage import served, sources
 from hirsel.checkpoint.storage.catalog import catalog, expired
 from hirsel.checkpoint.storage.disks import find_disks
 from hirsel.checkpoint.storage.inventory import take_inventory
@@ -30,7 +30,7 @@ class Site:
             with channel.together("locking the checkpoint folder"):
                 if any(disk[0] == channel.rank for disk in self.disks):
                     self.lock = self._locked(channel.rank)
-                self.sources += sources.further_sources(path)
+            self.sources += served.further_sources(channel, path, self._run)
             found = catalog(take_inventory(channel, self.disks, self.sources))
         except BaseException:
             self.release()

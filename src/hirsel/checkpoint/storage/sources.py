@@ -36,14 +36,6 @@ class Source(Protocol):
         """Remove one checkpoint, if it is there."""
 
 
-def further_sources(path: str) -> list[Source]:
-    """Copies of the folder on disks where the run has no rank. Every rank must get the same list.
-
-    Rank 0 lists them and removes their old checkpoints, and any rank reads from them.
-    """
-    return []
-
-
 class Folder:
     """A folder that this process can open. No link in it is followed."""
 

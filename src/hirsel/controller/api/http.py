@@ -121,6 +121,10 @@ class _Handler(web.RequestHandler):
         self._reply({"error": {"code": error.code, "message": str(error)}})
 
     def _reply(self, value: Any) -> None:
+        if isinstance(value, bytes):
+            self.set_header("Content-Type", "application/octet-stream")
+            self.finish(value)
+            return
         self.set_header("Content-Type", "application/json")
         self.finish(json.dumps(value, separators=(",", ":")))
 

@@ -21,7 +21,7 @@ from hirsel.model.options import update_spec
 from hirsel.model.records import Job, State, Task
 from hirsel.model.refs import parse_ref
 from hirsel.model.spec import JobSpec
-from hirsel.model.submission import parse_submission
+from hirsel.model.submission import Submission, parse_submission
 from hirsel.model.text import quoted
 from hirsel.scheduling import events
 
@@ -52,6 +52,7 @@ class JobRoutes:
         job_id = controller.store.job_with_token(submission.token) if submission.token else None
         if job_id is None:
             self._check_open()
+            submission = self._with_earlier_folder(submission)
             job_id = int(controller.store.number("last_job")) + 1
             event = events.Submitted(
                 job_id, self._user, submission.spec, self._outcomes(submission.spec, True)
@@ -59,6 +60,17 @@ class JobRoutes:
             controller.carry_out(event, (job_id, submission))
         spec, argv = submission.spec, submission.command.argv
         return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
+
+    def _with_earlier_folder(self, submission: Submission) -> Submission:
+        if (ref := submission.resume_from) is None:
+            return submission
+        job, _ = self._controller.resolve(ref)
+        if (job.spec.array is not None and ref.task is None) != (submission.spec.array is not None):
+            raise BadRequest(
+                f"--resume-from {ref}: an array resumes from a whole array, and any other job from one job or task"
+            )
+        folder = self._controller.store.command(job.id).checkpoints(job.id, ref.task)
+        return submission._replace(command=replace(submission.command, checkpoint_dir=folder))
 
     def _check_open(self) -> None:
         if problem := shortage(self._controller.home.path):

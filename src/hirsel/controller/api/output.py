@@ -79,8 +79,8 @@ class _Reader:
         self._latest = call.flag("latest") or self._tail is not None
         job, task = controller.resolve(self.ref)
         self._walks = task is None
-        if self._rank >= job.spec.needs.ranks and not job.spec.needs.each_node:
-            raise NotFound(f"job {job.id} has {counted(job.spec.needs.ranks, 'rank')}, counted from 0")
+        if self._rank >= job.spec.needs.widest and not job.spec.needs.each_node:
+            raise NotFound(f"job {job.id} has {counted(job.spec.needs.widest, 'rank')}, counted from 0")
         if task and self._only > len(task.attempts):
             raise NotFound(f"job {self.ref} has had {counted(len(task.attempts), 'attempt')}")
         try:

@@ -17,6 +17,7 @@ from hirsel.node.keeper.families import identify
 from hirsel.node.keeper.journal import Began, Journal
 from hirsel.node.keeper.mpi.signs import Signs
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
+from hirsel.node.keeper.progress import Follower, take_last_word
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.spawn import CannotStart, NoRoomForLogs, Spawner, arguments, find_program, free_port
@@ -50,6 +51,7 @@ class Keeper:
         self._worlds = Worlds(self.supervisor, self.watch, mark_base, self._tell)
         self.daemons = self._worlds.daemons
         self._signs = Signs(self._worlds)
+        self._follower = Follower(self.supervisor)
         self._journal, self._spawner = journal, spawner
         self._lines: dict[int, deque[Waiting]] = {}
         """Tasks that have not started, by grant."""
@@ -67,6 +69,7 @@ class Keeper:
         waiting = [one for line in self._lines.values() for one in line]
         reports: list[m.Report] = [began.started for began in self._journal.began.values()]
         reports += [m.Warned(rank.key[0], rank.warning) for rank in self.supervisor.running if rank.warning]
+        reports += [m.Progressed(r.key[0], r.progress) for r in self.supervisor.running if r.progress]
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in waiting if not one.released]
         tickets = sorted(self._tickets())
@@ -83,7 +86,7 @@ class Keeper:
     def next_deadline(self) -> float:
         expiries = [line[0].expires_at for line in self._lines.values()]
         freeze_at = self._freeze_at if self._freeze_at > clock() else math.inf
-        parts = (self.supervisor, self._worlds, self._signs)
+        parts = (self.supervisor, self._worlds, self._signs, self._follower)
         return min(freeze_at, *expiries, *(part.next_deadline() for part in parts))
 
     def obey(self, order: protocol.ToKeeper) -> None:
@@ -163,8 +166,8 @@ class Keeper:
         for grant in [grant for grant in self._ports if grant not in busy and grant not in self._lines]:
             del self._ports[grant]
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
-        for warning in self._signs.step(self.supervisor.running):
-            self._tell(warning)
+        for news in (*self._signs.step(self.supervisor.running), *self._follower.step()):
+            self._tell(news)
         if self.leaving and not self.supervisor.running:
             self.daemons.stop_all()
 
@@ -286,6 +289,7 @@ class Keeper:
             if answer := rank.stdin.flow():
                 self._tell(answer)
         self._worlds.rank_ended(rank)
+        take_last_word(rank)
         ended = m.Ended(*rank.key, rank.exit())
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hirsel.home.logs import last_lines
 from hirsel.model.messages import Start
-from hirsel.model.records import Exit, Halt
+from hirsel.model.records import Exit, Halt, Progress
 from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.keeper.stdin import Stdin
 
@@ -53,6 +53,9 @@ class Rank:
     cores: tuple[int, ...] = ()
     aborted_at: float | None = None
     warning: str | None = None
+    progress_file: bytes | None = None
+    progress: Progress | None = None
+    advanced_at: float = 0.0
 
     @property
     def times_out_at(self) -> float:
@@ -75,6 +78,7 @@ class Rank:
             halt=None if self.aborted_at and self.halt and self.halt.cause == "peer" else self.halt,
             aborted=self.aborted_at is not None,
             warning=self.warning,
+            progress=self.progress,
             last_lines=last_lines(log.path, log.start, sizes[stream]) if code and log else b"",
             log_sizes=sizes,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),

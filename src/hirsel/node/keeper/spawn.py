@@ -7,6 +7,7 @@ import errno
 import os
 import random
 import re
+import shutil
 import signal
 import socket
 import stat
@@ -99,6 +100,9 @@ class Spawner:
         self._checkpoints = os.fsencode(
             os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
         )
+        shutil.rmtree(home.progress, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.mkdir(home.progress, 0o700)
 
     def spawn(self, launch: Launch, task: TaskOrder, number: int, running: Sequence[Rank]) -> Rank:
         start, setup = launch.start, launch.setups[number]
@@ -111,6 +115,8 @@ class Spawner:
             setup.cap_fraction = None  # the tasks that follow share this environment
         self._mark += 1
         self._add_task_variables(env, start, command, task)
+        if number == 0:
+            env[b"HIRSEL_PROGRESS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}")
         cgroup = Cgroup(f"{self._cgroups}/hirsel-{self._mark:x}") if self._cgroups else None
         opened: list[int] = []
         stdin, source = None, self._null
@@ -159,6 +165,7 @@ class Spawner:
             cgroup=cgroup,
             program=program,
             cores=cores,
+            progress_file=env.get(b"HIRSEL_PROGRESS"),
         )
 
     def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
@@ -174,11 +181,13 @@ class Spawner:
     def _add_task_variables(
         self, env: dict[bytes, bytes], start: Start, command: Command, task: TaskOrder
     ) -> None:
-        folder = command.checkpoint_dir or b"%s/%d" % (self._checkpoints, start.job)
+        folder = command.checkpoints(start.job, task.index if start.array else None)
         if start.array:
             env[b"HIRSEL_ARRAY_INDEX"] = b"%d" % task.index
-            folder = b"%s/%d" % (folder, task.index)
-        env[b"HIRSEL_CHECKPOINT_DIR"] = folder
+        env[b"HIRSEL_CHECKPOINT_DIR"] = os.path.join(self._checkpoints, folder)
+        env.pop(b"HIRSEL_CHECKPOINT_ACCESS", None)
+        if task.key:
+            env[b"HIRSEL_CHECKPOINT_ACCESS"] = os.fsencode(f"{task.ticket}:{task.key}:{self._home.path}")
         env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
         env[processes.MARK_VARIABLE] = b"%d" % self._mark
 

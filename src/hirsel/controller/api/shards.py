@@ -1,0 +1,110 @@
+"""Passes checkpoints from the nodes that hold them to the attempt that needs them.
+
+The caller shows its attempt's key. The folder is the one in the job's record, so no call reaches another.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import os
+import posixpath
+import time
+
+from hirsel.controller.api.http import Call, Route
+from hirsel.controller.controller import Controller
+from hirsel.controller.views import View
+from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable
+from hirsel.model.limits import MAX_SHARD_READ
+from hirsel.model.messages import AskShards, ShardAct, Shards
+from hirsel.model.records import Task
+from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.orders import nodes_of
+from hirsel.scheduling.recovery import has_checkpoint
+
+_ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
+_PATIENCE = 30.0
+_AT_ONCE = 4
+"""Reads share each node's link with its heartbeats, which must not queue behind many of them."""
+
+
+class ShardRoutes:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._reading = asyncio.Semaphore(_AT_ONCE)
+
+    def routes(self) -> list[Route]:
+        return [
+            ("POST", _ATTEMPT, self.holders),
+            ("POST", _ATTEMPT + "/read", self.read),
+            ("POST", _ATTEMPT + "/remove", self.remove),
+        ]
+
+    async def holders(self, call: Call) -> View:
+        """Each other node that has checkpoints, or may have some and does not answer."""
+        task, _ = self._admit(call)
+        earlier = {node for attempt in task.attempts[:-1] for node in nodes_of(attempt)}
+        anywhere = self._controller.store.command(task.job).checkpoint_dir is not None
+        others = [
+            node
+            for node in self._controller.pool.state.members()
+            if node.id not in nodes_of(task.attempt) and (anywhere or node.id in earlier)
+        ]
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline and any(not (n.keeper or n.record.dead) for n in others):
+            await asyncio.sleep(0.1)  # after a restart of the controller, nodes take a moment to return
+        listed = await asyncio.gather(*(self._list(call, node) for node in others))
+        return {
+            "nodes": [
+                node | {"needed": node["id"] in earlier and has_checkpoint(task)}
+                for node in listed
+                if node["files"] or node["problem"]
+            ]
+        }
+
+    async def _list(self, call: Call, node: NodeLedger) -> View:
+        view = {"id": node.id, "name": node.name, "files": {}, "problem": None}
+        try:
+            return view | {"files": (await self._ask(call, node.id, "list")).files}
+        except HirselError as error:
+            return view | {"problem": str(error)}
+
+    async def read(self, call: Call) -> bytes:
+        async with self._reading:
+            return (await self._ask(call, _text(call, "node"), "read")).data
+
+    async def remove(self, call: Call) -> View:
+        await self._ask(call, _text(call, "node"), "remove")
+        return {}
+
+    async def _ask(self, call: Call, node: str, act: ShardAct) -> Shards:
+        (_, folder), name = self._admit(call), _text(call, "name")
+        offset, size = call.integer("offset", 0), call.integer("size", 0, 0, MAX_SHARD_READ)
+        asking = self._controller.sessions.ask(node, lambda n: AskShards(n, folder, act, name, offset, size))
+        try:
+            answer: Shards = await asyncio.wait_for(asking, _PATIENCE)
+        except TimeoutError:
+            raise Unavailable(f"its disk gave no answer within {_PATIENCE:g} s") from None
+        if answer.problem:
+            raise Conflict(answer.problem)
+        return answer
+
+    def _admit(self, call: Call) -> tuple[Task, bytes]:
+        controller, ticket = self._controller, int(call.target)
+        task = controller.pool.state.tickets.get(ticket)
+        key = _text(call, "key").encode(errors="replace")
+        if task is None or not hmac.compare_digest(key, controller.key_of(ticket).encode()):
+            raise Conflict("checkpoints are served only to their own job's running attempt")
+        within = _text(call, "within")
+        if within.startswith("/") or ".." in within.split("/"):
+            raise BadRequest("within must be a path inside the job's checkpoint folder")
+        index = None if controller.job(task.job).spec.array is None else task.index
+        folder = controller.store.command(task.job).checkpoints(task.job, index)
+        return task, posixpath.join(folder, os.fsencode(within))
+
+
+def _text(call: Call, name: str) -> str:
+    value = call.fields.get(name, "")
+    if not isinstance(value, str) or len(value) > 4096 or "\0" in value:
+        raise BadRequest(f"{name} must be text of at most 4,096 characters")
+    return value

@@ -1,0 +1,75 @@
+"""Follows what each attempt's rank 0 says of its steps and checkpoints, and notices when it stalls."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable
+
+import msgspec
+
+from hirsel.model.messages import Progressed
+from hirsel.model.records import Halt, Progress
+from hirsel.model.units import format_duration
+from hirsel.node.keeper.protocol import clock
+from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.supervisor import Supervisor
+
+_EVERY = 1.0
+"""A rank writes its step no more often than this, and is looked at as often."""
+_decode = msgspec.json.Decoder(Progress).decode
+
+
+class Follower:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._look_at = math.inf
+
+    def next_deadline(self) -> float:
+        return self._look_at
+
+    def step(self) -> list[Progressed]:
+        now, news = clock(), []
+        if self._look_at <= now:
+            self._look_at = math.inf
+            for rank in self._supervisor.running:
+                if rank.progress_file:
+                    news += self._look(rank, now)
+        if self._look_at == math.inf and any(rank.progress_file for rank in self._supervisor.running):
+            self._look_at = now + _EVERY
+        return news
+
+    def _look(self, rank: Rank, now: float) -> Iterable[Progressed]:
+        before = rank.progress
+        if (progress := _read(rank)) is None:
+            return
+        if progress != before:
+            rank.progress, rank.advanced_at = progress, now
+            yield Progressed(rank.key[0], progress)
+        if rank.frozen_at is not None:
+            rank.advanced_at = now
+        limit = rank.start.stall_after
+        if limit and progress.step is not None and not rank.halt and now - rank.advanced_at > limit + _EVERY:
+            reason = f"it stalled for {format_duration(limit)}, at or after step {progress.step:,}"
+            halt = Halt("stall", reason, min(rank.grace, limit))
+            self._supervisor.stop(self._supervisor.of_ticket(rank.key[0]), halt)
+
+
+def take_last_word(rank: Rank) -> None:
+    if rank.progress_file and (progress := _read(rank)):
+        rank.progress = progress
+        with contextlib.suppress(OSError):
+            os.unlink(rank.progress_file)
+
+
+def _read(rank: Rank) -> Progress | None:
+    assert rank.progress_file
+    try:
+        descriptor = os.open(rank.progress_file, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            return _decode(os.read(descriptor, 1024))
+        finally:
+            os.close(descriptor)
+    except (OSError, msgspec.MsgspecError):
+        return rank.progress

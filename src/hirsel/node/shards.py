@@ -1,0 +1,28 @@
+"""Serves the checkpoints on this node's disk to a job that now runs elsewhere."""
+
+from __future__ import annotations
+
+import glob
+import os
+
+from hirsel.checkpoint.errors import cause
+from hirsel.checkpoint.format.names import PRIVATE
+from hirsel.checkpoint.storage.sources import Folder
+from hirsel.model.messages import AskShards, Shards
+
+
+def serve(checkpoints: str, order: AskShards) -> Shards:
+    """`checkpoints` is where the home keeps the folders that have no path of their own."""
+    folder = Folder(os.path.join(checkpoints, os.fsdecode(order.folder)))
+    try:
+        if order.act == "list":
+            own_lock = glob.escape(os.path.join(folder.path, PRIVATE, f"{order.name}-")) + "*.lock"
+            # Where the run's own lock shows, one of its ranks already has this disk.
+            return Shards(order.call, files={} if glob.glob(own_lock) else folder.files())
+        if order.act == "remove":
+            folder.remove(order.name)
+            return Shards(order.call)
+        folder.read(order.name, order.offset, memoryview(data := bytearray(order.size)))
+        return Shards(order.call, data=bytes(data))
+    except OSError as error:
+        return Shards(order.call, problem=cause(error))
