@@ -18,7 +18,7 @@ def test_by_default_a_job_is_one_rank_with_one_cpu_and_no_limit():
     spec = spec_of(gpu=None)
 
     assert spec.needs == Needs(gpu=None, millicpus=1000, memory_bytes=0, ranks=1)
-    assert (spec.name, spec.time_limit, spec.grace, spec.retries) == ("train.py", None, 60, 0)
+    assert (spec.name, spec.time_limit, spec.grace, spec.retries) == ("train.py", None, 60, None)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,9 @@ def test_nodes_alone_means_one_rank_on_each():
         ({"on": "a,,b"}, "--on '' must be text"),
         ({"on": ["a"] * (limits.MAX_LIST_LENGTH + 1)}, "the limit is 10,000"),
         ({"name": "x" * (limits.MAX_NAME_LENGTH + 1)}, "1 to 256 characters"),
+        ({"ranks": "4:2"}, "runs backwards"),
+        ({"ranks": "1:2:3"}, "nor a range such as 2:4"),
+        ({"stall_after": "0s"}, "less than a second"),
         ({"retries": limits.MAX_RETRIES + 1}, "from 0 to 1,000"),
         ({"priority": -limits.MAX_PRIORITY - 1}, "from -1,000,000,000 to 1,000,000,000"),
     ],

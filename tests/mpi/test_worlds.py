@@ -67,6 +67,7 @@ def test_abort_ends_the_job_with_its_code(lab, mpi_program, kind):
     assert "called MPI_Abort with code 17" in a.hirsel(*run, "abort", "17", status=17).stderr
     assert "rank 2 on" in a.hirsel(*run, "exit", "5", status=5).stderr
     a.hirsel(*run, "abort", "0")
+    a.hirsel(*run, "abort", "256", status=1)
     hosts_of_one_world(a.hirsel(*run).stdout, 3)
 
 
@@ -99,9 +100,10 @@ def test_worlds_of_one_are_never_silent(pool, mpi_program, gate):
     for command in ([mpi_program()], [mpi_program("mpich")], [PYTHON, "-c", MPI4PY]):
         assert "without --mpi" in pool.hirsel("run", "-n", "2", *command).stderr
 
-    hidden = pool.folder / "hidden.sh"
-    hidden.write_text(f"'{mpi_program()}' wait '{gate.path}'")
-    job = pool.submit("-n", "2", "sh", hidden)
+    (wrapper := pool.folder / "wrapper.sh").write_text(f"exec '{mpi_program('mpich')}'")
+    assert "without --mpi" in pool.hirsel("run", "-n", "2", "sh", wrapper).stderr
+
+    job = pool.submit("-n", "2", "sh", "-c", f"$HIDDEN wait {gate.path}", env={"HIDDEN": mpi_program()})
     assert "without --mpi" in eventually(lambda: pool.show(job)["warnings"])[0]
     gate.open()
 

@@ -35,8 +35,8 @@ def test_each_agent_offers_only_what_slurm_gave_it(cluster):
         nodes = home.status()["nodes"]
         return {n["name"]: (n["cpus"], n["memory_bytes"] // MIB, len(n["gpus"])) for n in nodes}
 
-    allocation, gate = cluster.pool("--exclusive", "--mem-per-cpu=300")
-    assert offered() == {"small": (2, 600, 0), "large": (4, 1200, 0)}
+    allocation, gate = cluster.pool("--exclusive", "--mem-per-cpu=300", up=("--cpus", "3", "--mem", "64G"))
+    assert offered() == {"small": (2, 600, 0), "large": (3, 1200, 0)}
     gate.open()
     cluster.finish(allocation)
 
@@ -57,7 +57,11 @@ def test_jobs_inherit_no_step_variables(cluster, mpi_program):
     lines = (cluster.home.folder / "inside").read_text().splitlines()
     env = dict(line.split("=", 1) for line in lines if line.startswith(("SLURM", "PMI")))
     assert (env["SLURM_JOB_ID"], env["SLURMD_NODENAME"]) == (allocation, "large")
-    assert not [name for name in env if re.search("STEP|PROCID|LOCALID|NTASKS|NPROCS|NODEID|PMI", name)]
+    assert not [
+        name
+        for name in env
+        if re.search("STEP|PROCID|LOCALID|NTASKS|NPROCS|NODEID|PMI|ON_NODE|MEM|GPUS", name)
+    ]
     hosts = hosts_of_one_world((cluster.home.folder / "world").read_text(), 6)
     assert sorted(hosts) == ["large"] * 4 + ["small"] * 2
 
@@ -99,15 +103,18 @@ def test_jobs_outlive_a_killed_controller(cluster, gate):
     assert (view["state"], view["attempt"]) == ("succeeded", 1)
 
 
-def test_a_launcher_can_use_srun(cluster):
-    launch = "sh -c 'SLURM_HOSTFILE={hostfile} srun -n {ranks} -m arbitrary hostname'"
-    allocation = cluster.sbatch(
-        f"hirsel run --launcher --each-node {launch} > hosts\nhirsel down", "--exclusive"
-    )
+def test_launchers_keep_to_the_leased_nodes(cluster):
+    script = """
+    hirsel run --launcher --each-node srun -n {ranks} hostname > each
+    hirsel run --launcher -n 3 srun -n {ranks} hostname > three
+    hirsel run --launcher -n 6 mpiexec.mpich -f {hostfile} -n {ranks} hostname > six
+    hirsel down
+    """
 
-    cluster.finish(allocation)
+    cluster.finish(cluster.sbatch(script, "--exclusive"))
 
-    assert sorted((cluster.home.folder / "hosts").read_text().split()) == ["large", "small"]
+    hosts = [sorted((cluster.home.folder / name).read_text().split()) for name in ("each", "three", "six")]
+    assert hosts == [["large", "small"], ["large"] * 3, ["large"] * 4 + ["small"] * 2]
 
 
 def test_a_script_that_forgets_down_leaves_nothing(cluster, mpi_program):

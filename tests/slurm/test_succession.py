@@ -24,6 +24,7 @@ def test_work_is_stopped_in_time_and_the_next_allocation_carries_on(cluster):
     assert "time limit of 2h passes the allocation's end" in first
     assert [home.show(job)["attempt"] for job in (unlimited, preemptible, long)] == [1, 1, 0]
     assert home.logs(unlimited) == "began on small\nsaving\n"
+    assert "no allocation is running" in home.refused("invite")
     between = home.submit("hostname")
 
     second = cluster.finish(cluster.sbatch("hirsel up --until-idle", "--exclusive", nodes="spare"))

@@ -9,7 +9,7 @@ from hirsel.home.layout import default_config_path
 from hirsel.model.errors import BadRequest
 
 _GANG = ("ranks", "nodes", "each_node")
-_ONE_JOBS_OWN = ("array", "each_line", "after", "after_any")
+_ONE_JOBS_OWN = ("array", "each_line", "after", "after_any", "resume_from")
 
 
 def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +44,8 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         names |= {"mpi", "own_dvm"}
     if options.get("mpi") or options.get("own_dvm"):
         names.add("launcher")
+    if "resume_from" in options:
+        names.add("checkpoint_dir")
     merged = defaults | options
     # These say what kind of GPU a job gets if it asks for one; they do not ask.
     if "gpu" not in merged and "device_policy" not in merged:

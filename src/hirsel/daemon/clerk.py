@@ -26,7 +26,7 @@ from hirsel.controller.database import Database
 from hirsel.controller.store import Store
 from hirsel.home.files import read_json, try_lock, write_json
 from hirsel.home.layout import Home
-from hirsel.model.errors import Moved, Unavailable
+from hirsel.model.errors import Conflict, Moved, NotFound, Unavailable
 from hirsel.scheduling import events
 from hirsel.slurm.record import may_still_run
 
@@ -46,7 +46,10 @@ class Clerk:
             self._closer.cancel()
         try:
             routes = await self._open()
-            respond, target = find_route(routes, method, call.target)
+            try:
+                respond, target = find_route(routes, method, call.target)
+            except NotFound:
+                raise Conflict("this needs a running pool, and no allocation is running") from None
             answer = await respond(Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream))
         finally:
             self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)

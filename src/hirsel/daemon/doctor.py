@@ -35,7 +35,9 @@ def examine(pool: Pool, config: str | None) -> list[dict[str, Any]]:
     except HirselError as error:
         status = None
         own.append(Finding("note", "pool", str(error)))
-    if status is not None:
+    if status is not None and status["paused"]:
+        own.append(Finding("note", "pool", status["paused"].partition(";")[0]))
+    elif status is not None:
         controller = status["controller"]
         port = f"listens on {controller['address']}" if controller["address"] else "opens no TCP port"
         text = f"Hirsel {controller['version']} runs on {controller['host']} and {port}"

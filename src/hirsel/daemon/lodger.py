@@ -23,6 +23,7 @@ from hirsel.home.files import lock_holder
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, remove_socket_folder
 from hirsel.model.errors import HirselError
+from hirsel.model.units import MIB, parse_cpus, parse_size
 from hirsel.node.keeper.processes import become_subreaper, send_signal
 from hirsel.slurm.offers import Offer, visible_cards
 from hirsel.trust.invitation import parse_invitation
@@ -54,9 +55,12 @@ def _settle(name: str, offer: Offer, given: dict[str, Any]) -> dict[str, Any]:
     cards = visible_cards(offer, os.environ.get("CUDA_VISIBLE_DEVICES"), "simulate" in given)
     if cards is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = cards
-    memory = {"mem": f"{offer.memory_mib}M"} if offer.memory_mib else {}
-    own = {key: value for key, value in given.items() if key != "listen"}
-    return {"cpus": str(offer.cpus)} | memory | own | {"name": name}
+    own = {key: value for key, value in given.items() if key != "listen"} | {"name": name}
+    if "cpus" not in own or parse_cpus(own["cpus"], "--cpus") > 1000 * offer.cpus:
+        own["cpus"] = str(offer.cpus)
+    if offer.memory_mib and ("mem" not in own or parse_size(own["mem"], "--mem") > offer.memory_mib * MIB):
+        own["mem"] = f"{offer.memory_mib}M"
+    return own
 
 
 def _keep_agent(home: Home, flags: dict[str, Any]) -> None:

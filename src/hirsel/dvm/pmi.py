@@ -74,10 +74,8 @@ class World:
                 return [(rank, f"cmd=get_result {found}")]
             case "abort":
                 code = fields.get("exitcode", "")[:12]
-                self.abort = self.abort or (
-                    rank,
-                    int(code) % 256 if code.removeprefix("-").isdecimal() else 1,
-                )
+                status = int(code) if code.removeprefix("-").isdecimal() else 1
+                self.abort = self.abort or (rank, status % 256 or int(status != 0))
                 return None
         line = {
             "init": "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0",

@@ -20,7 +20,8 @@ _RANK_VARIABLES = re.compile(
     rb"RANK|WORLD_SIZE|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
     rb"|TORCHELASTIC_\w+|HIRSEL_(ARRAY_INDEX|HOSTFILE|RANK_GPU_UUIDS)"
 )
-_ALLOCATION_VARIABLES = re.compile(rb"SLURM_JOB_\w+|SLURMD_NODENAME")
+_ALLOCATION_VARIABLES = re.compile(rb"SLURM_JOB_(?!GPUS|NAME)\w+|SLURMD_NODENAME")
+_NOT_THE_JOBS = re.compile(rb"SLURMD?_(?!CONF|CLUSTER_NAME|SUBMIT_|ARRAY_|JOB_NAME)\w+")
 _LISTED = b"HIRSEL_ADDED"
 """Lists the defaults that were added, so that a job submitted from this one gets defaults of its own."""
 
@@ -82,7 +83,7 @@ def _in_allocation(
     env: dict[bytes, bytes], agents: Mapping[bytes, bytes], launcher: bool
 ) -> dict[bytes, bytes]:
     """A job may have been submitted in another allocation. Only a launcher is let start steps in this one."""
-    env = {name: value for name, value in env.items() if not _ALLOCATION_VARIABLES.fullmatch(name)}
+    env = {name: value for name, value in env.items() if not _NOT_THE_JOBS.fullmatch(name)}
     env |= {name: value for name, value in agents.items() if _ALLOCATION_VARIABLES.fullmatch(name)}
     if launcher:
         older_names = {

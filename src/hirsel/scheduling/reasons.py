@@ -161,6 +161,10 @@ def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
     ]
     if not nodes:
         return _listed(away) or "no node of the pool can hold it"
+    try:
+        refuse_the_impossible(state, needs)
+    except BadRequest as refusal:  # it was submitted when the pool had other nodes
+        return str(refusal).partition("\n")[0]
     rooms = [node.room_now() for node in nodes]
     if place(needs, rooms) is not None:
         ahead = sorted(

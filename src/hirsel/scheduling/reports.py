@@ -143,7 +143,7 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         end_attempt(state, task)
     elif not is_clean(exit):
         grace = state.jobs[task.job].job.spec.grace
-        halt = Halt("peer", f"rank {number} failed", grace)
+        halt = Halt("peer", f"rank {number} {'called MPI_Abort' if exit.aborted else 'failed'}", grace)
         if exit.halt:
             halt = exit.halt if exit.halt.cause == "stall" else replace(exit.halt, grace=grace)
         else:

@@ -40,7 +40,7 @@ def strike():
 
 state = state_at(0, rank, ranks)
 options = {"every": None if fault == "term" else 1, "timeout": 5 if fault == "hang" else 60, "keep": 2}
-with Checkpointer(state, path.format(rank=rank), **options) as checkpoints:
+with Checkpointer(state, path.format(rank=rank) or None, **options) as checkpoints:
     resumed = checkpoints.maybe_resume()
     assert is_at(state, resumed.step if resumed else 0, rank, ranks)
     os.write(1, f"rank {rank} starts from {resumed and resumed.step}\n".encode())

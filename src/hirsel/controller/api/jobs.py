@@ -67,7 +67,7 @@ class JobRoutes:
         job, _ = self._controller.resolve(ref)
         if (job.spec.array is not None and ref.task is None) != (submission.spec.array is not None):
             raise BadRequest(
-                f"--resume-from {ref}: an array resumes from a whole array, and any other job from one job or task"
+                f"--resume-from {ref}: an array resumes from a whole array, and only an array does"
             )
         folder = self._controller.store.command(job.id).checkpoints(job.id, ref.task)
         return submission._replace(command=replace(submission.command, checkpoint_dir=folder))

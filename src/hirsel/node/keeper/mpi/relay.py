@@ -29,6 +29,8 @@ class Relay:
     def __init__(self, watch: Watch) -> None:
         self.used = False
         self.aborted_at: float | None = None
+        self.abort_is_failure = False
+        """Its code was not 0, though an exit status, which keeps only the low byte, may be."""
         self._watch = watch
         self._listener: socket.socket | None = None
         self._pairs: set[_Pair] = set()
@@ -102,6 +104,7 @@ class _Pair:
                 self._unsent[sink] = data
                 if source is self._rank and is_abort(data):
                     self._relay.aborted_at = self._relay.aborted_at or time.time()
+                    self._relay.abort_is_failure = not data.rpartition(_ABORT)[2].startswith(b"\0")
             if not (sink is self._daemon and self._daemon_gone):
                 self._unsent[sink] = self._unsent[sink][sink.send(self._unsent[sink]) :]
         except BlockingIOError:

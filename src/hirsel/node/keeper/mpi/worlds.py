@@ -136,12 +136,13 @@ class Worlds:
         ticket, number = rank.key
         if (world := self.by_ticket.get(ticket)) is None or rank.status is None:
             return
-        rank.aborted_at = rank.aborted_at or world.relays[number].aborted_at
+        relay = world.relays[number]
+        rank.aborted_at, rank.abort_is_failure = relay.aborted_at, relay.abort_is_failure
         if rank.status.wait_status or rank.halt or rank.aborted_at:
             return  # its placeholder stays, or the DVM would end the world before the others have saved
         if not world.joined and not self._supervisor.of_ticket(ticket):
             rank.warning = NEVER_JOINED
-        world.relays[number].close()
+        relay.close()
         for key in [key for key in world.placeholders if key[1] == number]:
             _dismiss(world.placeholders.pop(key))
 
