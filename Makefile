@@ -20,6 +20,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/one_machine.py
 	$(BIN)/python benchmarks/many_machines.py
 	$(BIN)/python benchmarks/allocation.py
+	$(BIN)/python benchmarks/checkpoints.py
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -63,7 +63,7 @@ class ShardRoutes:
         }
 
     async def _list(self, call: Call, node: NodeLedger) -> View:
-        view = {"id": node.id, "name": node.name, "files": {}, "problem": None}
+        view: View = {"id": node.id, "name": node.name, "files": {}, "problem": None}
         try:
             return view | {"files": (await self._ask(call, node.id, "list")).files}
         except HirselError as error:

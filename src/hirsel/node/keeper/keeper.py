@@ -166,8 +166,10 @@ class Keeper:
         for grant in [grant for grant in self._ports if grant not in busy and grant not in self._lines]:
             del self._ports[grant]
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
-        for news in (*self._signs.step(self.supervisor.running), *self._follower.step()):
-            self._tell(news)
+        for warning in self._signs.step(self.supervisor.running):
+            self._tell(warning)
+        for progress in self._follower.step():
+            self._tell(progress)
         if self.leaving and not self.supervisor.running:
             self.daemons.stop_all()
 

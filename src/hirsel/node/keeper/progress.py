@@ -30,7 +30,7 @@ class Follower:
         return self._look_at
 
     def step(self) -> list[Progressed]:
-        now, news = clock(), []
+        now, news = clock(), list[Progressed]()
         if self._look_at <= now:
             self._look_at = math.inf
             for rank in self._supervisor.running:

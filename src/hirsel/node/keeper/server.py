@@ -57,6 +57,8 @@ class Server:
         signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        if "SLURM_JOB_ID" in os.environ:
+            signal.signal(signal.SIGCONT, self._on_sigcont)
         for number in (signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -64,6 +66,9 @@ class Server:
     @property
     def _path(self) -> str:
         return self._home.socket(KEEPER_SOCKET)
+
+    def _on_sigcont(self, *_: object) -> None:
+        self._keeper.supervisor.continued_at = clock()
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True

@@ -23,6 +23,8 @@ LEFTOVER_GRACE = 5.0
 _KILL_AGAIN = 0.2
 _SETTLE = 1.0
 """Slurm and systemd send SIGTERM to every process in turn, so the keeper's own may be about to come."""
+_HERALD = 5.0
+"""Slurm sends SIGCONT to them all first. For this long after it, even an exit with 0 may be due to SIGTERM."""
 
 
 class Supervisor:
@@ -30,6 +32,7 @@ class Supervisor:
         self.running: list[Rank] = []
         self.on_exit: dict[int, Callable[[], None]] = {}
         """For children that are no ranks, by pid."""
+        self.continued_at = -math.inf
         self._reaped = False
         """A child has been reaped since the last look for ranks that have ended."""
 
@@ -126,7 +129,9 @@ class Supervisor:
             for rank in self.running:
                 if rank.pid == pid and rank.status is None:
                     rank.status = Status(time.time(), wait_status, usage)
-                    if not rank.halt and os.waitstatus_to_exitcode(wait_status) in (-15, 128 + 15):
+                    if not rank.halt and clock() < self.continued_at + _HERALD:
+                        rank.settles_at = self.continued_at + _HERALD + _SETTLE
+                    elif not rank.halt and os.waitstatus_to_exitcode(wait_status) in (-15, 128 + 15):
                         rank.settles_at = clock() + _SETTLE
             if tell := self.on_exit.pop(pid, None):
                 tell()
