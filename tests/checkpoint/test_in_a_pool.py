@@ -122,6 +122,7 @@ def test_the_examples_finish_with_a_host_killed_and_the_newest_checkpoint_damage
     a, b, c = lab.pool("abc", "--cpus", "1", requeue_after=8)
     every, env = steps // 5, ENV | {"OMPI_MCA_mpi_yield_when_idle": "1"}
     words = (EXAMPLES / example, "--steps", steps, "--every", every)
+    unbroken = a.hirsel("run", *options, "-n", "3", PYTHON, *words, env=env, timeout=200).stdout
     paused = (PYTHON, PROGRAMS / "pausing.py", 3 * every)
     job = a.submit(*options, "-n", "2:3", "--grace", "1s", *paused, *words, env=env)
     eventually(lambda: a.logs(job).count("paused") == 3, 200)
@@ -135,6 +136,5 @@ def test_the_examples_finish_with_a_host_killed_and_the_newest_checkpoint_damage
     assert view["state"] == "succeeded", a.logs(job)
     assert [(each["ranks"], each["resumed_step"]) for each in view["attempts"]] == [(3, None), (2, 2 * every)]
     assert re.search(rf"step {3 * every} \S+ is damaged", a.logs(job))
-    unbroken = a.hirsel("run", *options, "-n", "3", PYTHON, *words, env=env, timeout=200).stdout
     ours, right = (re.search(r"ranks: \w+ (\S+)", text)[1] for text in (a.logs(job), unbroken))
     assert float(ours) == pytest.approx(float(right), rel=1e-4 if example == "train.py" else 1e-12)

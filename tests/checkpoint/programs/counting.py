@@ -11,7 +11,7 @@ from hirsel.checkpoint import Checkpointer
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.ranks.finding import find, place_in
 
-if "RANK" not in os.environ:
+if "torch" not in sys.modules:
     from mpi4py import MPI  # noqa: F401
 
 rank, ranks = place_in(find(None))

@@ -135,7 +135,8 @@ class Spawner:
             if start.hosts is not None:
                 hostfile = self._write_hostfile(start, task, [host for host, _ in start.hosts])
                 env[b"HIRSEL_HOSTFILE"] = path = os.fsencode(hostfile)
-                if b"SLURM_JOB_ID" in env:  # or srun would spread its tasks over the whole allocation
+                # Or it would use the whole allocation. Other launchers call srun too, and these break them.
+                if os.path.basename(program) == b"srun":
                     env |= {b"SLURM_HOSTFILE": path, b"SLURM_DISTRIBUTION": b"arbitrary"}
                 fields = {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)}
                 argv = [_LAUNCHER_FIELD.sub(lambda match: fields[match[0]], word) for word in argv]

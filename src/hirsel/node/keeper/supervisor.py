@@ -24,7 +24,7 @@ _KILL_AGAIN = 0.2
 _SETTLE = 1.0
 """Slurm and systemd send SIGTERM to every process in turn, so the keeper's own may be about to come."""
 _HERALD = 5.0
-"""Slurm sends SIGCONT to them all first. For this long after it, even an exit with 0 may be due to SIGTERM."""
+"""Slurm sends SIGCONT to them all first. So soon after it, even an exit with 0 may be due to SIGTERM."""
 
 
 class Supervisor:
