@@ -135,6 +135,6 @@ def test_the_examples_finish_with_a_host_killed_and_the_newest_checkpoint_damage
     view = lab.ended(job)
     assert view["state"] == "succeeded", a.logs(job)
     assert [(each["ranks"], each["resumed_step"]) for each in view["attempts"]] == [(3, None), (2, 2 * every)]
-    assert re.search(rf"step {3 * every} \S+ is damaged", a.logs(job))
+    assert re.search(rf"step {3 * every} \S+ is damaged", a.hirsel("logs", job).stderr)
     ours, right = (re.search(r"ranks: \w+ (\S+)", text)[1] for text in (a.logs(job), unbroken))
     assert float(ours) == pytest.approx(float(right), rel=1e-4 if example == "train.py" else 1e-12)

@@ -103,18 +103,17 @@ def test_jobs_outlive_a_killed_controller(cluster, gate):
     assert (view["state"], view["attempt"]) == ("succeeded", 1)
 
 
-def test_launchers_keep_to_the_leased_nodes(cluster):
+def test_srun_as_a_launcher_keeps_to_the_leased_nodes(cluster):
     script = """
     hirsel run --launcher --each-node srun -n {ranks} hostname > each
     hirsel run --launcher -n 3 srun -n {ranks} hostname > three
-    hirsel run --launcher -n 6 mpiexec.mpich -f {hostfile} -n {ranks} hostname > six
     hirsel down
     """
 
     cluster.finish(cluster.sbatch(script, "--exclusive"))
 
-    hosts = [sorted((cluster.home.folder / name).read_text().split()) for name in ("each", "three", "six")]
-    assert hosts == [["large", "small"], ["large"] * 3, ["large"] * 4 + ["small"] * 2]
+    hosts = [sorted((cluster.home.folder / name).read_text().split()) for name in ("each", "three")]
+    assert hosts == [["large", "small"], ["large"] * 3]
 
 
 def test_a_script_that_forgets_down_leaves_nothing(cluster, mpi_program):

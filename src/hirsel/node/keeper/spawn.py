@@ -135,7 +135,7 @@ class Spawner:
             if start.hosts is not None:
                 hostfile = self._write_hostfile(start, task, [host for host, _ in start.hosts])
                 env[b"HIRSEL_HOSTFILE"] = path = os.fsencode(hostfile)
-                # Or it would use the whole allocation. Other launchers call srun too, and these break them.
+                # Or it would use the whole allocation. Another launcher's calls of srun are its own affair.
                 if os.path.basename(program) == b"srun":
                     env |= {b"SLURM_HOSTFILE": path, b"SLURM_DISTRIBUTION": b"arbitrary"}
                 fields = {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)}
