@@ -51,6 +51,8 @@ def steps() -> None:
 
 
 def _program(folder: Path) -> str:
+    # Looking for fabrics adds 1.2 s to every MPI_Init, whoever launches it.
+    os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,sm,tcp")
     subprocess.run([BIN / "mpicc", TESTS / "rigs/mpi.c", "-o", folder / "program"], check=True)
     return str(folder / "program")
 
