@@ -1,7 +1,15 @@
 import pytest
 from checkpoint.launching import Launcher
 
-_OF_A_JOB = ("JOB_ID", "ATTEMPT", "ARRAY_INDEX", "CHECKPOINT_DIR", "CHECKPOINT_ACCESS", "PROGRESS")
+_OF_A_JOB = (
+    "JOB_ID",
+    "ATTEMPT",
+    "ARRAY_INDEX",
+    "CHECKPOINT_DIR",
+    "CHECKPOINT_ACCESS",
+    "PROGRESS",
+    "RESUME_FROM",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -50,6 +50,12 @@ def test_new_jobs_carry_on_in_an_old_ones_folders(home):
 
     assert [stories(home.show(f"{again}.{index}")) for index in (3, 4)] == [[(3, 13)], [(4, 14)]]
     assert "from 14 on" in home.hirsel("run", "--resume-from", f"{again}.4", *ALONE, 15, env=ENV).stdout
+    assert (
+        "starts afresh"
+        in home.hirsel("run", "--array", "5", "--resume-from", array, *ALONE, 1, env=ENV).stderr
+    )
+    home.hirsel("wait", plain := home.submit("true"))
+    assert "has saved no checkpoint" in home.refused("submit", "--resume-from", plain, "true")
     assert "only an array" in home.refused("submit", "--resume-from", array, "true")
     assert "there is no job 99" in home.refused("submit", "--resume-from", "99", "true")
 
@@ -81,9 +87,42 @@ def test_a_job_whose_only_copy_is_away_does_not_start_afresh(lab):
     a.hirsel("retry", job)
     assert "node b cannot be reached" in lab.ended(job)["last_lines"]
 
+    heir = ("run", "--resume-from", job, *ALONE, 9)
+    assert "node b cannot be reached" in a.hirsel(*heir, env=ENV, status=1).stderr
+
     b.hirsel("up")
     a.hirsel("retry", job)
     assert stories(lab.ended(job))[2] == (2, 5)
+
+
+def test_a_removed_node_is_still_known_to_hold_the_only_copy(lab):
+    a, b = lab.pool("ab", "--cpus", "1")
+    a.hirsel("run", "--on", "b", *ALONE, 2, env=ENV)
+    b.hirsel("down")
+    lab.until_nodes(b="lost")
+    a.hirsel("node", "remove", "b")
+
+    assert "node b cannot be" in a.hirsel("run", "--resume-from", "1", *ALONE, 3, env=ENV, status=1).stderr
+
+
+def test_a_live_run_on_another_nodes_disk_keeps_its_checkpoints(lab):
+    a, b = lab.pool("ab", "--cpus", "1")
+    job = a.submit("--on", "b", *ALONE, 5, "hang", env=ENV)
+    eventually(lambda: lab.show(job)["checkpoint_step"] == 2)
+
+    second = a.hirsel("run", "--on", "a", "--resume-from", job, *ALONE, 9, env=ENV, status=1)
+
+    assert "FolderInUse: another run is using" in second.stderr and f"of job {job}," in second.stderr
+    assert steps_in(b.path / "checkpoints" / job) == [1, 2]
+
+
+def test_a_second_checkpointer_does_not_hide_what_the_first_saved(home):
+    second = "import os, hirsel.checkpoint as c; next(c.Checkpointer({}, 'other').steps(1))"
+    script = f'"$@" && "$1" -c "{second}" && [ $HIRSEL_ATTEMPT = 2 ]'
+
+    view = home.ended(home.submit("sh", "-c", script, "sh", *ALONE, 3, env=ENV))
+
+    assert (view["state"], view["attempt"], view["checkpoint_step"]) == ("succeeded", 2, 3)
 
 
 def test_shards_are_served_to_their_own_running_job_alone(lab, gate):

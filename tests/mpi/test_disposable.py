@@ -1,6 +1,7 @@
 """A pool's DVM comes and goes, and no job pays for it."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -154,3 +155,19 @@ def test_a_dvm_with_no_job_goes_with_its_controller(lab, mpi_program, tag):
     a.hirsel("down", "--keep-jobs")
 
     eventually(lambda: not daemons(tag) and not any(map(os.path.exists, scratch)))
+
+
+def test_a_rank_is_not_sent_the_news_of_every_earlier_job(lab, waiter):
+    a, b = lab.pool("ab", "--cpus", "2")
+
+    def bytes_sent_to_a_new_rank():
+        job = waiter("--each-node")
+        sockets = b.host.run("ss", "-tnipHO", "dst", "127.0.0.1").splitlines()
+        own = next(line for line in sockets if f"pid={lab.show(job)['ranks'][1]['pid']}," in line)
+        a.hirsel("cancel", job)
+        a.hirsel("wait", a.submit("--array", "1-60", "--mpi", "--each-node", "true"))
+        return int(re.search(r"bytes_received:(\d+)", own)[1])
+
+    first, later = bytes_sent_to_a_new_rank(), bytes_sent_to_a_new_rank()
+
+    assert later - first < 12_000

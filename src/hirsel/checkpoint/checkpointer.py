@@ -181,7 +181,7 @@ class Checkpointer:
             self._progress.tell(resumed=resumed.step)
             self._stats["resumed_step"], self._stats["resume_seconds"] = resumed.step, resumed.seconds
             self._stats["bytes_read"] = resumed.bytes_read
-        elif site.owner.attempt > 1 and self._front.rank == 0:
+        elif (site.owner.attempt > 1 or "HIRSEL_RESUME_FROM" in os.environ) and self._front.rank == 0:
             warn(f"attempt {site.owner.attempt} starts afresh: {quoted_path(self.path)} holds no checkpoint")
         return resumed
 

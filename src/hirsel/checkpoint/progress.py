@@ -24,6 +24,10 @@ class Progress:
             "resumed": None,
             "stopped": False,
         }
+        # What an earlier Checkpointer of this attempt has saved still counts.
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(self._path or "") as file:
+            earlier = json.load(file)
+            self._line |= {key: earlier[key] for key in ("committed", "resumed", "stopped")}
         self._lock = threading.Lock()  # commits are reported from the background
         self._quiet_until = 0.0
 

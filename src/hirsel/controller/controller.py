@@ -8,7 +8,7 @@ import hmac
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -168,6 +168,17 @@ class Controller:
         if task := self.store.task(job.id, index):
             return task
         raise NotFound(f"job {job.id} has no task {index}")
+
+    def lineage(self, task: Task) -> Iterator[Task]:
+        """The task, and those whose checkpoint folder it has taken on, as far back as they are kept."""
+        with contextlib.suppress(NotFound):
+            while True:
+                yield task
+                if (earlier := self.store.command(task.job).resume_from) is None:
+                    return
+                job = self.job(earlier[0])
+                index = task.index if earlier[1] is None else earlier[1]
+                task = self.task(job, index if job.spec.array else 0)
 
     def resolve(self, ref: Ref) -> tuple[Job, Task | None]:
         """What a user named. The task is `None` for a whole array."""

@@ -271,6 +271,8 @@ class LogsRead(Message):
 class Shards(Message):
     call: int
     files: dict[str, int] = {}
+    runs: list[str] = []
+    """What each live run has written in its lock."""
     data: bytes = b""
     problem: str | None = None
 

@@ -117,6 +117,8 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: bytes | None = None
     checkpoint_dir: bytes | None = None
     """Absolute, or else within each node's own folder of checkpoints."""
+    resume_from: tuple[int, int | None] | None = None
+    """The job, and perhaps the task of it, whose folder that is."""
     each_line: bool = False
 
     def checkpoints(self, job: int, index: int | None) -> bytes:

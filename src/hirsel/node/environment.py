@@ -38,7 +38,7 @@ def rank_setups(
         name: value
         for name, value in inherited.items()
         if not (
-            name in (_LISTED, b"HIRSEL_PROGRESS")
+            name in (_LISTED, b"HIRSEL_PROGRESS", b"HIRSEL_RESUME_FROM")
             or STEP_VARIABLES.fullmatch(name)
             or (nested and (_RANK_VARIABLES.fullmatch(name) or _entry(name, value) in stale))
         )

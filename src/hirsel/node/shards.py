@@ -7,6 +7,7 @@ import os
 
 from hirsel.checkpoint.errors import cause
 from hirsel.checkpoint.format.names import PRIVATE
+from hirsel.checkpoint.storage.lock import live_runs
 from hirsel.checkpoint.storage.sources import Folder
 from hirsel.model.messages import AskShards, Shards
 
@@ -18,8 +19,12 @@ def serve(checkpoints: str, order: AskShards) -> Shards:
         if order.act == "list":
             own_lock = glob.escape(os.path.join(folder.path, PRIVATE, f"{order.name}-")) + "*.lock"
             # Where the run's own lock shows, one of its ranks already has this disk.
-            return Shards(order.call, files={} if glob.glob(own_lock) else folder.files())
+            if glob.glob(own_lock):
+                return Shards(order.call)
+            return Shards(order.call, files=folder.files(), runs=list(live_runs(folder.path).values()))
         if order.act == "remove":
+            if live_runs(folder.path):
+                return Shards(order.call, problem="another run is using the folder there")
             folder.remove(order.name)
             return Shards(order.call)
         folder.read(order.name, order.offset, memoryview(data := bytearray(order.size)))

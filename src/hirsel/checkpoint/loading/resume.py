@@ -75,7 +75,7 @@ def resume(
         raise NoUsableCheckpoint(
             f"no checkpoint in {quoted_path(path)} can be used:\n"
             + "".join(f"  {reason}\n" for reason in skipped)
-            + "To start from the beginning, move the folder away."
+            + "To start from the beginning, use another folder, as a new job does."
         )
     if skipped and channel.rank == 0:
         warn(f"there is no checkpoint to resume from: {'; '.join(skipped)}")

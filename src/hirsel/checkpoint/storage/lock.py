@@ -57,6 +57,16 @@ class Owner(msgspec.Struct, frozen=True):
     def follows(self, other: Owner) -> bool:
         return self.job is not None and self.job == other.job and self.attempt > other.attempt
 
+    def rival(self, holder: str | None) -> str | None:
+        """Who holds a lock, given what it wrote there, unless this owner may take over from it."""
+        if holder is None:
+            return None
+        try:
+            other = msgspec.json.decode(holder, type=Owner)
+        except msgspec.MsgspecError:
+            return "one that has not said who it is"
+        return None if self.follows(other) else str(other)
+
     def __str__(self) -> str:
         job = f"attempt {self.attempt} of job {self.job}, " if self.job else ""
         return printable(f"{job}process {self.pid} on {self.host}")
@@ -75,9 +85,7 @@ class Lock:
             while rival := self._claim():
                 self.release()
                 if time.monotonic() > deadline:
-                    raise FolderInUse(
-                        f"another run is using {quoted_path(path)}: {rival}. End it, or use another folder"
-                    )
+                    raise in_use(path, rival)
                 time.sleep(random.SystemRandom().uniform(0.02, 0.2))  # two that start together must part
         except BaseException:
             self.release()
@@ -102,7 +110,7 @@ class Lock:
             if match and match[1] != self._run
         ]
         for path, kind in others:
-            if kind == "lock" and (rival := self._live_rival(path)):
+            if kind == "lock" and (rival := self._owner.rival(_holder(path))):
                 return rival
         for path, kind in others:
             if kind == "lock" or (kind == "probe" and _is_old(path)):  # a fresh probe may be in use
@@ -115,26 +123,6 @@ class Lock:
         with contextlib.suppress(OSError):
             os.mkdir(self._gate)
         self._has_gate = os.path.isdir(self._gate)
-        return None
-
-    def _live_rival(self, path: str) -> str | None:
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        except FileNotFoundError:
-            return None
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            try:
-                other = msgspec.json.decode(os.read(descriptor, 4096), type=Owner)
-            except msgspec.MsgspecError:
-                return "one that has not said who it is"
-            return None if self._owner.follows(other) else str(other)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
-        finally:
-            os.close(descriptor)
         return None
 
     def check(self) -> None:
@@ -170,6 +158,37 @@ class Lock:
         self._descriptor = None
         with contextlib.suppress(OSError):
             os.unlink(self._file)
+
+
+def in_use(path: str, rival: str) -> FolderInUse:
+    return FolderInUse(f"another run is using {quoted_path(path)}: {rival}. End it, or use another folder")
+
+
+def live_runs(path: str) -> dict[str, str]:
+    """What each run that holds the folder wrote in its lock, by the run's id."""
+    try:
+        names = os.listdir(private := os.path.join(path, PRIVATE))
+    except FileNotFoundError:
+        return {}
+    locks = (match for match in map(_LEFT_BY_A_RUN.fullmatch, names) if match and match[2] == "lock")
+    return {lock[1]: said for lock in locks if (said := _holder(f"{private}/{lock[0]}")) is not None}
+
+
+def _holder(lock: str) -> str | None:
+    try:
+        descriptor = os.open(lock, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return os.read(descriptor, 4096).decode(errors="replace")
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    finally:
+        os.close(descriptor)
+    return None
 
 
 def _remove_gate(path: str) -> None:

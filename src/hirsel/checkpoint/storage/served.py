@@ -11,6 +11,7 @@ from typing import Any
 
 from hirsel.checkpoint.errors import CheckpointError, some, warn
 from hirsel.checkpoint.ranks.channel import Channel
+from hirsel.checkpoint.storage.lock import Owner, in_use
 from hirsel.checkpoint.storage.sources import Source
 from hirsel.client.pool import Pool
 from hirsel.model.errors import HirselError, Unavailable
@@ -80,6 +81,9 @@ def further_sources(channel: Channel, path: str, run: str = "") -> list[Source]:
                 nodes = line.ask("", channel.timeout, name=run)["nodes"]
             except OSError as error:
                 raise CheckpointError(f"cannot ask the pool for checkpoints: {error.strerror}") from None
+            for node in nodes if run else ():
+                for rival in filter(None, map(Owner.here().rival, node["runs"])):
+                    raise in_use(path, rival)
             if away := [node["name"] for node in nodes if node["problem"] and not node["needed"]]:
                 warn(f"no answer from {some(away)}, so any checkpoint that is only there is not seen")
             nodes = [node for node in nodes if node["needed"] or not node["problem"]]

@@ -24,6 +24,7 @@ from hirsel.model.spec import JobSpec
 from hirsel.model.submission import Submission, parse_submission
 from hirsel.model.text import quoted
 from hirsel.scheduling import events
+from hirsel.scheduling.recovery import has_checkpoint
 
 JOB = "/v1/jobs/([^/]+)"
 _PAGE = 1000
@@ -64,13 +65,19 @@ class JobRoutes:
     def _with_earlier_folder(self, submission: Submission) -> Submission:
         if (ref := submission.resume_from) is None:
             return submission
-        job, _ = self._controller.resolve(ref)
+        job, task = self._controller.resolve(ref)
         if (job.spec.array is not None and ref.task is None) != (submission.spec.array is not None):
             raise BadRequest(
                 f"--resume-from {ref}: an array resumes from a whole array, and only an array does"
             )
+        if task and job.outcome and not any(map(has_checkpoint, self._controller.lineage(task))):
+            raise BadRequest(
+                f"--resume-from {ref}: that job has saved no checkpoint; if it keeps files of its own, "
+                "name their folder with --checkpoint-dir"
+            )
         folder = self._controller.store.command(job.id).checkpoints(job.id, ref.task)
-        return submission._replace(command=replace(submission.command, checkpoint_dir=folder))
+        command = replace(submission.command, checkpoint_dir=folder, resume_from=(ref.job, ref.task))
+        return submission._replace(command=command)
 
     def _check_open(self) -> None:
         if problem := shortage(self._controller.home.path):

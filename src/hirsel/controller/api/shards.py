@@ -20,7 +20,7 @@ from hirsel.model.messages import AskShards, ShardAct, Shards
 from hirsel.model.records import Task
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import nodes_of
-from hirsel.scheduling.recovery import has_checkpoint
+from hirsel.scheduling.recovery import latest_saved
 
 _ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
 _PATIENCE = 30.0
@@ -43,31 +43,41 @@ class ShardRoutes:
     async def holders(self, call: Call) -> View:
         """Each other node that has checkpoints, or may have some and does not answer."""
         task, _ = self._admit(call)
-        earlier = {node for attempt in task.attempts[:-1] for node in nodes_of(attempt)}
-        anywhere = self._controller.store.command(task.job).checkpoint_dir is not None
+        controller, state = self._controller, self._controller.pool.state
+        attempts = [attempt for each in controller.lineage(task) for attempt in each.attempts]
+        ids = {node for attempt in attempts for node in nodes_of(attempt)}
+        if controller.store.command(task.job).checkpoint_dir is not None:
+            ids |= {node.id for node in state.members()}
+        # Nodes whose home is within the controller's, as in Slurm, have no disk of their own.
         others = [
-            node
-            for node in self._controller.pool.state.members()
-            if node.id not in nodes_of(task.attempt) and (anywhere or node.id in earlier)
+            state.nodes[node]
+            for node in sorted(ids - {*nodes_of(task.attempt)})
+            if not controller.shared_logs(node)
         ]
+        # The pool hears of commits, but not of their folder, so it can vouch only for the job's own.
+        needed = {
+            node for attempt in attempts if latest_saved(attempt) is not None for node in nodes_of(attempt)
+        }
+        needed = needed if _text(call, "within") in ("", ".") else set()
         deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline and any(not (n.keeper or n.record.dead) for n in others):
+        while time.monotonic() < deadline and any(map(_may_return, others)):
             await asyncio.sleep(0.1)  # after a restart of the controller, nodes take a moment to return
         listed = await asyncio.gather(*(self._list(call, node) for node in others))
         return {
             "nodes": [
-                node | {"needed": node["id"] in earlier and has_checkpoint(task)}
+                node | {"needed": node["id"] in needed}
                 for node in listed
-                if node["files"] or node["problem"]
+                if node["files"] or node["runs"] or node["problem"]
             ]
         }
 
     async def _list(self, call: Call, node: NodeLedger) -> View:
-        view: View = {"id": node.id, "name": node.name, "files": {}, "problem": None}
+        view: View = {"id": node.id, "name": node.name, "files": {}, "runs": [], "problem": None}
         try:
-            return view | {"files": (await self._ask(call, node.id, "list")).files}
+            answer = await self._ask(call, node.id, "list")
         except HirselError as error:
             return view | {"problem": str(error)}
+        return view | {"files": answer.files, "runs": answer.runs}
 
     async def read(self, call: Call) -> bytes:
         async with self._reading:
@@ -101,6 +111,10 @@ class ShardRoutes:
         index = None if controller.job(task.job).spec.array is None else task.index
         folder = controller.store.command(task.job).checkpoints(task.job, index)
         return task, posixpath.join(folder, os.fsencode(within))
+
+
+def _may_return(node: NodeLedger) -> bool:
+    return not (node.keeper or node.record.dead or node.record.removed)
 
 
 def _text(call: Call, name: str) -> str:

@@ -189,6 +189,8 @@ class Spawner:
             env[b"HIRSEL_ARRAY_INDEX"] = b"%d" % task.index
         env[b"HIRSEL_CHECKPOINT_DIR"] = os.path.join(self._checkpoints, folder)
         env.pop(b"HIRSEL_CHECKPOINT_ACCESS", None)
+        if command.resume_from:
+            env[b"HIRSEL_RESUME_FROM"] = b"%d" % command.resume_from[0]
         if task.key:
             env[b"HIRSEL_CHECKPOINT_ACCESS"] = os.fsencode(f"{task.ticket}:{task.key}:{self._home.path}")
         env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
