@@ -72,7 +72,7 @@ def test_a_job_resumes_on_entirely_different_nodes_with_one_disk_lost(lab):
 
     done = lab.head.hirsel("run", "--resume-from", first, "--nodes", "2", "--on", "a,d", *run, 4, env=ENV)
 
-    assert done.stdout.count("starts from 3") == 2 and "no answer from b" in done.stderr
+    assert done.stdout.count("starts from 3") == 2 and "node b cannot be reached" in done.stderr
     assert steps_in(c.path / "checkpoints" / first) == [3]
 
 

@@ -170,4 +170,4 @@ def test_a_rank_is_not_sent_the_news_of_every_earlier_job(lab, waiter):
 
     first, later = bytes_sent_to_a_new_rank(), bytes_sent_to_a_new_rank()
 
-    assert later - first < 12_000
+    assert later - first < 6000  # each cached event takes about 180
