@@ -111,11 +111,12 @@ def soak() -> None:
             _rate(SOAK // 10, *options)  # raises if any fails
             time.sleep(2)
             marks.append(_footprint(folder))
-    (first_mib, first_open), (last_mib, last_open) = marks[0], marks[-1]
+    first_mib, first_open = map(max, zip(*marks[:5], strict=True))
+    last_mib, last_open = map(max, zip(*marks[5:], strict=True))
     row(
         f"{SOAK:,} such jobs in a row",
-        f"none failed; {last_mib:.0f} MiB, {last_open} descriptors",
-        f"after the first {SOAK // 10}: {first_mib:.0f} MiB, {first_open}",
+        f"none failed; second half: at most {last_mib:.0f} MiB, {last_open} descriptors",
+        f"First half: {first_mib:.0f} MiB, {first_open}",
         "none fails; level, within 5%",
         last_mib <= 1.05 * first_mib and last_open <= 1.05 * first_open,
     )

@@ -18,8 +18,8 @@ from hirsel.model.units import parse_duration
 logger = logging.getLogger(__name__)
 
 _LOOK_EVERY = 0.5
-_MOST_LAUNCHES = 5000
-"""PRRTE keeps a little memory for every job that it has run."""
+_MOST_LAUNCHES = 500
+"""PRRTE and PMIx keep about 100 KiB for every job that they have run."""
 
 
 class DvmPlugin(SchedulerPlugin):
