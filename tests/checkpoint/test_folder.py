@@ -1,6 +1,7 @@
 """Rotation, full disks, and other runs in the same folder."""
 
 import os
+import stat
 import subprocess
 
 import pytest
@@ -95,3 +96,18 @@ def test_a_later_attempt_takes_over_and_the_earlier_can_commit_nothing(path, mon
         later.save(3)
 
     assert steps_in(path) == [1, 3]
+
+
+def test_no_folder_is_renamed_as_nfs_would_show_that_to_other_ranks_late(path, monkeypatch):
+    renamed, rename = [], os.rename
+
+    def noting(old, new, **folders):
+        renamed.append(stat.S_ISREG(os.stat(old, dir_fd=folders.get("src_dir_fd")).st_mode))
+        rename(old, new, **folders)
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, noting)
+    for step in (1, 2):
+        save(state_at(step), path, step, keep=1)
+
+    assert renamed == [True] * 3
