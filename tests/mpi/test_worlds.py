@@ -68,6 +68,7 @@ def test_abort_ends_the_job_with_its_code(lab, mpi_program, kind):
     assert "rank 2 on" in a.hirsel(*run, "exit", "5", status=5).stderr
     a.hirsel(*run, "abort", "0")
     a.hirsel(*run, "abort", "256", status=1)
+    a.hirsel(*run, "abort", "-2", status=254)
     hosts_of_one_world(a.hirsel(*run).stdout, 3)
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from hirsel.model.messages import Go, Ready, Start, Stop
+from hirsel.model.records import Halt
 from hirsel.scheduling import events
 from rigs.core import card, gib, node, pool_of, sent, started, submitted
 
@@ -219,12 +220,13 @@ def test_a_rank_that_finishes_early_stops_nobody():
     assert pool.jobs[1].outcome == "succeeded"
 
 
-def test_a_rank_that_open_mpi_aborts_over_a_dead_peer_is_not_blamed():
+@pytest.mark.parametrize("halt", [None, Halt("peer", "rank 0 called MPI_Abort")])
+def test_a_rank_that_open_mpi_aborts_over_a_dead_peer_is_not_blamed(halt):
     pool = pool_of(node())
     pool.handle(submitted(1, ranks=2))
     pool.run(1)
 
-    pool.end(1, rank=1, code=5, at=pool.now)
+    pool.end(1, rank=1, code=5, at=pool.now, halt=halt)
     pool.end(1, rank=0, code=14, at=pool.now - 0.01, aborted=True, halt=None)
 
     assert pool.ending(1) == ("failed", "rank 1 on n1 failed first: it exited with status 5")

@@ -25,6 +25,10 @@ def is_clean(exit: Exit) -> bool:
     return exit.code == 0 and exit.halt is None and not exit.aborted
 
 
+def _lost_a_peer(exit: Exit) -> bool:
+    return exit.aborted and exit.code in _PEER_LOST
+
+
 def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
     exits = [
         (rank.exit, at) for at, rank in enumerate(attempt.ranks) if rank.exit and not is_clean(rank.exit)
@@ -33,7 +37,7 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
         return Verdict("failed", "it stopped on SIGTERM before its last step", 128 + signal.SIGTERM, 0)
     if not exits:
         return Verdict("succeeded", exit_code=0)
-    exits.sort(key=lambda pair: (pair[0].aborted and pair[0].code in _PEER_LOST, pair[0].at))
+    exits.sort(key=lambda pair: (_lost_a_peer(pair[0]), pair[0].at))
     # The peers of a lost rank fail too, and are often heard of first.
     for exit, at in exits:
         if exit.halt and exit.halt.cause == "fault":
@@ -42,6 +46,9 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
         return Verdict("fault", attempt.halt.reason, planned=attempt.halt.planned)
     own = [(exit, at) for exit, at in exits if not exit.halt or exit.halt.cause != "peer"]
     exit, at = (own or exits)[0]
+    if _lost_a_peer(exit):  # the peer may still have been exiting when it was told to stop
+        crashed = ((e, at) for e, at in exits if e.code and e.signal not in (signal.SIGTERM, signal.SIGKILL))
+        exit, at = next(crashed, (exit, at))
     if aborted := (exit.halt and exit.halt.aborted) or (exit.aborted and not exit.halt and (at, exit.code)):
         at, code = aborted
         if not code:

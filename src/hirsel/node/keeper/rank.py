@@ -52,7 +52,8 @@ class Rank:
     program: bytes = b""
     cores: tuple[int, ...] = ()
     aborted_at: float | None = None
-    abort_is_failure: bool = False
+    abort_status: int | None = None
+    """It counts in place of the exit status, as the rank may be stopped before it can exit."""
     warning: str | None = None
     progress_file: bytes | None = None
     progress: Progress | None = None
@@ -67,7 +68,7 @@ class Rank:
     def exit(self) -> Exit:
         assert self.status is not None
         code, usage = os.waitstatus_to_exitcode(self.status.wait_status), self.status.usage
-        code = code or int(self.abort_is_failure)
+        code = code if self.abort_status is None else self.abort_status
         sizes = _size(self.logs[0]), _size(self.logs[1])
         stream = 1 if self.logs[1] and sizes[1] > self.logs[1].start else 0
         log = self.logs[stream]

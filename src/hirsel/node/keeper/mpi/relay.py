@@ -25,12 +25,25 @@ def is_abort(data: bytes) -> bool:
     return at >= 12 and int.from_bytes(data[at - 4 : at], "big") == len(data) - at - 4
 
 
+def abort_status(data: bytes) -> int:
+    """The exit status for an abort request, which is 0 only for a code of 0.
+
+    The code is packed seven bits to a byte, lowest first, with its sign in the lowest bit.
+    """
+    packed = 0
+    for at, byte in enumerate(data.rpartition(_ABORT)[2][:5]):
+        packed |= (byte & 127) << 7 * at
+        if byte < 128:
+            break
+    code = ~(packed >> 1) if packed & 1 else packed >> 1
+    return code % 256 or int(code != 0)
+
+
 class Relay:
     def __init__(self, watch: Watch) -> None:
         self.used = False
         self.aborted_at: float | None = None
-        self.abort_is_failure = False
-        """Its code was not 0, though an exit status, which keeps only the low byte, may be."""
+        self.abort_status: int | None = None
         self._watch = watch
         self._listener: socket.socket | None = None
         self._pairs: set[_Pair] = set()
@@ -104,7 +117,7 @@ class _Pair:
                 self._unsent[sink] = data
                 if source is self._rank and is_abort(data):
                     self._relay.aborted_at = self._relay.aborted_at or time.time()
-                    self._relay.abort_is_failure = not data.rpartition(_ABORT)[2].startswith(b"\0")
+                    self._relay.abort_status = abort_status(data)
             if not (sink is self._daemon and self._daemon_gone):
                 self._unsent[sink] = self._unsent[sink][sink.send(self._unsent[sink]) :]
         except BlockingIOError:

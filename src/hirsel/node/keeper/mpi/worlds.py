@@ -137,7 +137,7 @@ class Worlds:
         if (world := self.by_ticket.get(ticket)) is None or rank.status is None:
             return
         relay = world.relays[number]
-        rank.aborted_at, rank.abort_is_failure = relay.aborted_at, relay.abort_is_failure
+        rank.aborted_at, rank.abort_status = relay.aborted_at, relay.abort_status
         if rank.status.wait_status or rank.halt or rank.aborted_at:
             return  # its placeholder stays, or the DVM would end the world before the others have saved
         if not world.joined and not self._supervisor.of_ticket(ticket):
