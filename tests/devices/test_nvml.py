@@ -105,9 +105,11 @@ def test_a_card_in_mig_mode_may_hide_its_memory(nvml, probing):
     functions = ["nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2"]
     nvml.add_card(mig_mode=True, errors=dict.fromkeys(functions, "no_permission"))
 
-    [card] = probing().read().cards
+    survey = probing().read()
 
+    [card] = survey.cards
     assert (card.healthy, card.memory_bytes, card.used_bytes) == (True, 0, None)
+    assert "MIG mode with no instance" in said(survey, "warning")
 
 
 def test_nvlink_peers_are_direct_or_through_a_switch(nvml, probing):
