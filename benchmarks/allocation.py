@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from bench import BIN, fresh_home, heading, hirsel, row, seconds
+from bench import BIN, chosen, fresh_home, hirsel, row, seconds
 
 TESTS = Path(__file__).parents[1] / "tests"
 STEPS, TASKS, STREAM, SOAK = 300, 3000, 40, 1000
@@ -144,7 +144,5 @@ def in_a_test_slurm() -> int:
 if __name__ == "__main__":
     if "SLURM_JOB_ID" not in os.environ:
         sys.exit(in_a_test_slurm())
-    heading()
-    for benchmark in (steps, stream, soak):
-        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            benchmark()
+    for benchmark in chosen(steps, stream, soak):
+        benchmark()

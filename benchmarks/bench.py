@@ -9,12 +9,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import psutil
 
 BIN = Path(sys.executable).parent
+Benchmark = Callable[..., None]
 
 
 def hirsel(*words: str) -> str:
@@ -55,10 +56,12 @@ def cpu_percent(processes: Iterable[psutil.Process], span: float) -> float:
     return (used() - before) / 1e7 / (time.perf_counter() - began)
 
 
-def heading() -> None:
+def chosen(*benchmarks: Benchmark) -> list[Benchmark]:
+    """Begin the table, and return those that the command line names, or else all."""
     cores = len(os.sched_getaffinity(0))
     print(f"{platform.machine()}, {cores} cores, Python {platform.python_version()}\n")
     print("| Measure | Hirsel | Baseline | Target | Met |\n|---|---|---|---|---|")
+    return [each for each in benchmarks if each.__name__ in sys.argv[1:] or not sys.argv[1:]]
 
 
 def row(measure: str, ours: str, baseline: str, target: str, met: bool) -> None:

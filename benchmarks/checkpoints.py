@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import resource
 import shutil
-import sys
 import tempfile
 import time
 import warnings
@@ -21,7 +20,7 @@ from statistics import median
 
 import torch
 import torch.distributed.checkpoint as dcp
-from bench import heading, row
+from bench import chosen, row
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from hirsel.checkpoint import Checkpointer, load
@@ -170,8 +169,6 @@ def memory(folder: Path) -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     torch.set_num_threads(1)
-    heading()
-    for benchmark in (stall, durable, loading, training, memory):
-        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
-                benchmark(Path(folder))
+    for benchmark in chosen(stall, durable, loading, training, memory):
+        with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
+            benchmark(Path(folder))

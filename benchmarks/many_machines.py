@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from bench import BIN, cpu_percent, fresh_home, heading, hirsel, row, seconds
+from bench import BIN, chosen, cpu_percent, fresh_home, hirsel, row, seconds
 
 NODES = 200
 
@@ -77,7 +77,5 @@ def nodes() -> None:
 
 
 if __name__ == "__main__":
-    heading()
-    for benchmark in (gang, nodes):
-        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            benchmark()
+    for benchmark in chosen(gang, nodes):
+        benchmark()

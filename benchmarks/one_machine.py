@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from bench import BIN, cpu_percent, fresh_home, heading, hirsel, row, seconds
+from bench import BIN, chosen, cpu_percent, fresh_home, hirsel, row, seconds
 
 TASKS = 5000
 
@@ -120,7 +120,5 @@ def idle() -> None:
 
 
 if __name__ == "__main__":
-    heading()
-    for benchmark in (rate, warm, cold, idle):
-        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
-            benchmark()
+    for benchmark in chosen(rate, warm, cold, idle):
+        benchmark()

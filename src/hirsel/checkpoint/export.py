@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -98,10 +97,6 @@ def _selected(entries: dict[str, Entry], key: str | None) -> dict[str, Entry]:
     return chosen
 
 
-def _bytes_in(entry: Entry) -> int:
-    return math.prod(entry.shape) * dtypes.itemsize(entry.dtype)
-
-
 def _write(
     fetcher: Fetcher, entries: dict[str, Entry], path: str, on_bytes: Callable[[int, int], None]
 ) -> int:
@@ -110,8 +105,9 @@ def _write(
     ordered = sorted(entries.items(), key=lambda pair: -dtypes.alignment(pair[1].dtype))
     rows, total = [], 0
     for name, entry in ordered:
-        rows.append((name, entry.dtype, entry.shape, total, _bytes_in(entry)))
-        total += _bytes_in(entry)
+        size = dtypes.bytes_in(entry.dtype, entry.shape)
+        rows.append((name, entry.dtype, entry.shape, total, size))
+        total += size
     metadata = msgspec.json.encode({"__metadata__": {"format": "pt", "step": str(fetcher.manifest.step)}})
     header = shard.header([metadata[1:-1], shard.entries(rows)])
     partial, done = f"{path}.{os.getpid()}.partial", 0
@@ -135,7 +131,7 @@ def _contents(fetcher: Fetcher, entries: list[Entry]) -> Iterator[memoryview]:
     reads, batch, size = Reads(fetcher.manifest), [], 0
     for count, entry in enumerate(entries, 1):
         batch.append((entry, reads.want(entry, whole_of(entry.shape))))
-        if (size := size + _bytes_in(entry)) >= _BATCH or count == len(entries):
+        if (size := size + dtypes.bytes_in(entry.dtype, entry.shape)) >= _BATCH or count == len(entries):
             fetcher.fill(reads)
             yield from (_joined(reads, *each) for each in batch if each[1])
             reads, batch, size = Reads(fetcher.manifest), [], 0
@@ -144,7 +140,10 @@ def _contents(fetcher: Fetcher, entries: list[Entry]) -> Iterator[memoryview]:
 def _joined(reads: Reads, entry: Entry, parts: list[Part]) -> memoryview:
     if len(parts) == 1:
         return reads.bytes_of(parts[0])
-    data, element = memoryview(bytearray(_bytes_in(entry))), np.dtype(f"V{dtypes.itemsize(entry.dtype)}")
+    data, element = (
+        memoryview(bytearray(dtypes.bytes_in(entry.dtype, entry.shape))),
+        np.dtype(f"V{dtypes.itemsize(entry.dtype)}"),
+    )
     whole = np.ndarray(entry.shape, element, data)
     for part in parts:
         strides = [stride * element.itemsize for stride in strides_of(part.box.shape)]

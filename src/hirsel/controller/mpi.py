@@ -8,7 +8,6 @@ import glob
 import logging
 import os
 import shutil
-from itertools import groupby
 
 from hirsel.controller.controller import Controller
 from hirsel.dvm.machine import Dvm
@@ -21,7 +20,7 @@ from hirsel.model.errors import HirselError
 from hirsel.model.mpi import placeholder
 from hirsel.model.records import Task, Wiring
 from hirsel.scheduling import events
-from hirsel.scheduling.orders import nodes_of
+from hirsel.scheduling.orders import layout_of, nodes_of
 from hirsel.scheduling.reports import awaits_wiring
 
 logger = logging.getLogger(__name__)
@@ -153,7 +152,7 @@ class PoolSite:
 
     async def _place(self, task: Task, alone: bool) -> None:
         attempt, secret = task.attempt, new_secret()
-        layout = [(node, len(list(run))) for node, run in groupby(r.place.node for r in attempt.ranks)]
+        layout = layout_of(attempt)
         async with self.plugin.private(dict(layout)) if alone else self.plugin.shared(dict(layout)) as dvm:
             if dvm.name not in self._needed:
                 if not os.path.exists(self._record(dvm.name)):

@@ -124,7 +124,9 @@ class Head:
             if self._door:
                 self._door.open(scheduler, plugin, api, members.open_routes())
             if tenancy:
-                await tenancy.move_in(lambda: members.new_invitation(_AGENTS_INVITED_FOR), machine.flags)
+                await tenancy.move_in(
+                    lambda: members.new_invitation(_AGENTS_INVITED_FOR, self._addresses)[0], machine.flags
+                )
             gc.freeze()  # what Dask's import made never dies, so no collection need walk it
             serving = machine.serve_socket(API_SOCKET, api)
             await (machine.until_stopped(serving, tenancy.stay()) if tenancy else serving)

@@ -15,6 +15,8 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 
+from hirsel.model.mpi import status_of_abort
+
 _MOST_KEYS = 1_000_000
 _LONGEST_VALUE = 1024
 
@@ -75,7 +77,7 @@ class World:
             case "abort":
                 code = fields.get("exitcode", "")[:12]
                 status = int(code) if code.removeprefix("-").isdecimal() else 1
-                self.abort = self.abort or (rank, status % 256 or int(status != 0))
+                self.abort = self.abort or (rank, status_of_abort(status))
                 return None
         line = {
             "init": "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0",

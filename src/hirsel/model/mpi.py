@@ -19,3 +19,8 @@ _PLACEHOLDER = (
 def placeholder(ticket: int, secret: int) -> list[str]:
     """What a DVM starts for each rank. It tells the keeper where to find its variables, and waits."""
     return ["/bin/sh", "-c", _PLACEHOLDER, "hirsel-placeholder", str(ticket), str(secret)]
+
+
+def status_of_abort(code: int) -> int:
+    """An exit status keeps only the low byte of `MPI_Abort`'s code, but must be 0 only for a code of 0."""
+    return code % 256 or int(code != 0)

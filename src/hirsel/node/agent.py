@@ -13,7 +13,8 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -139,9 +140,9 @@ class Agent:
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
             case m.ReadLogs():
-                self._spin_off(self._read_logs(order))
+                self._spin_off(self._answer(partial(self._read_logs, order)))
             case m.AskShards():
-                self._spin_off(self._serve_shards(order))
+                self._spin_off(self._answer(partial(self._serve_shards, order)))
             case m.Forget():
                 self._spin_off(asyncio.to_thread(logs.forget_logs, self._home.logs, order.jobs))
             case m.ClearFault():
@@ -158,21 +159,20 @@ class Agent:
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
 
-    async def _read_logs(self, order: m.ReadLogs) -> None:
+    async def _answer(self, work: Callable[[], m.News]) -> None:
+        """From a thread, and only on the link that asked, since call numbers mean nothing on another."""
         link = self._link
-        chunks = await asyncio.to_thread(logs.read_logs, self._home.logs, order)
-        if link is self._link:
-            self._report([m.LogsRead(order.call, chunks)])
-
-    async def _serve_shards(self, order: m.AskShards) -> None:
-        def serve() -> m.Shards:
-            from hirsel.node import shards  # it loads NumPy, which most agents never need
-
-            return shards.serve(self._home.checkpoints, order)
-
-        link, answer = self._link, await asyncio.to_thread(serve)
+        answer = await asyncio.to_thread(work)
         if link is self._link:
             self._report([answer])
+
+    def _read_logs(self, order: m.ReadLogs) -> m.LogsRead:
+        return m.LogsRead(order.call, logs.read_logs(self._home.logs, order))
+
+    def _serve_shards(self, order: m.AskShards) -> m.Shards:
+        from hirsel.node import shards  # it loads NumPy, which most agents never need
+
+        return shards.serve(self._home.checkpoints, order)
 
     async def _beat(self) -> None:
         # No clock is read, so that a pause of this process is not taken for the controller's.

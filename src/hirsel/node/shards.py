@@ -21,7 +21,7 @@ def serve(checkpoints: str, order: AskShards) -> Shards:
             # Where the run's own lock shows, one of its ranks already has this disk.
             if glob.glob(own_lock):
                 return Shards(order.call)
-            return Shards(order.call, files=folder.files(), runs=list(live_runs(folder.path).values()))
+            return Shards(order.call, files=folder.files(), runs=live_runs(folder.path))
         if order.act == "remove":
             if live_runs(folder.path):
                 return Shards(order.call, problem="another run is using the folder there")

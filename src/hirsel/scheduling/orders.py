@@ -18,6 +18,11 @@ def nodes_of(attempt: Attempt) -> list[str]:
     return list(dict.fromkeys(rank.place.node for rank in attempt.ranks))
 
 
+def layout_of(attempt: Attempt) -> list[tuple[str, int]]:
+    """Its nodes in rank order, each with its number of ranks."""
+    return [(node, len(list(run))) for node, run in groupby(rank.place.node for rank in attempt.ranks)]
+
+
 def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | None = None) -> None:
     """Start tasks that share one grant."""
     first, spec = tasks[0].attempt, job.spec
@@ -71,7 +76,7 @@ def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> Non
             go = Go(attempt.ticket, addresses[0], port, address)
             if attempt.wiring:
                 go.wiring, go.pmi_port = attempt.wiring, attempt.ranks[0].pmi_port
-                go.ranks_by_node = [len(list(run)) for _, run in groupby(r.place.node for r in attempt.ranks)]
+                go.ranks_by_node = [count for _, count in layout_of(attempt)]
             state.order(info.id, go)
 
 

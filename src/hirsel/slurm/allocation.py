@@ -11,7 +11,7 @@ from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration
 
 _PATIENCE = 30
-_OVER = (
+_NOT_RUNNING = (
     "CANCELLED",
     "COMPLETED",
     "FAILED",
@@ -20,8 +20,12 @@ _OVER = (
     "PREEMPTED",
     "OUT_OF_MEMORY",
     "BOOT_FAIL",
+    "DEADLINE",
+    "PENDING",
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "SPECIAL_EXIT",
 )
-_NOT_RUNNING = (*_OVER, "DEADLINE", "PENDING", "REQUEUED", "REQUEUE_HOLD", "SPECIAL_EXIT")
 
 
 class SlurmError(HirselError):

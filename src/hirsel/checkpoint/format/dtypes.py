@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import warnings
 from typing import Any
 
@@ -63,6 +64,10 @@ def numpy_type(name: str) -> np.dtype[Any]:
 
 def itemsize(name: str) -> int:
     return KNOWN[name][0] if name in KNOWN else numpy_type(name).itemsize
+
+
+def bytes_in(name: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * itemsize(name)
 
 
 def alignment(name: str) -> int:

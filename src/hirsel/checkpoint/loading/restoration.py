@@ -6,7 +6,6 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from hirsel.checkpoint.errors import Damaged, Mismatch
 from hirsel.checkpoint.format import tree
@@ -125,9 +124,8 @@ class Restoration:
         if len(self._manifest.shards) > 1:
             return set(alike)
         states = [self._generators[name].get() if name in self._generators else None for name in alike]
-        prints = np.array([int(checksum(repr(state).encode())[:15], 16) for state in states], np.int64)
-        highest, lowest = channel.maximum(np.concatenate([prints, -prints])).reshape(2, len(alike))
-        return {name for name, same in zip(alike, highest == -lowest, strict=True) if same}
+        prints = [int(checksum(repr(state).encode())[:15], 16) for state in states]
+        return {name for name, same in zip(alike, channel.alike(prints), strict=True) if same}
 
     def _restore_generator(self, name: str, generator: Generator, alike: bool) -> None:
         is_new = self._rank >= len(self._manifest.shards)

@@ -82,6 +82,12 @@ class Channel:
             distance *= 2
         return ours
 
+    def alike(self, numbers: Sequence[int]) -> NDArray[np.bool_]:
+        """For each number, whether every rank has the same. The lists must be equally long."""
+        ours = np.array(numbers, np.int64)
+        highest, lowest = self.maximum(np.concatenate([ours, -ours])).reshape(2, len(ours))
+        return np.equal(highest, -lowest)
+
     def vote(self, doing: str, *values: int) -> Sequence[int]:
         """The maximum of each value. All ballots look alike, so ranks that are out of step can tell."""
         self.doing = doing

@@ -72,9 +72,8 @@ class Agreement:
         shared = capture.shared
         whole = [index for index, slot in enumerate(shared.slots) if slot.role == "whole"]
         with self._channel.together("hashing the replicated arrays"):
-            prints = np.array(arrays.fingerprints([shared.locals[index] for index in whole]), np.int64)
-        highest, lowest = self._channel.maximum(np.concatenate([prints, -prints])).reshape(2, len(whole))
-        return [shared.slots[whole[index]].name for index in np.flatnonzero(highest != -lowest)]
+            prints = arrays.fingerprints([shared.locals[index] for index in whole])
+        return [shared.slots[whole[index]].name for index in np.flatnonzero(~self._channel.alike(prints))]
 
     def _compare_trees(self, capture: Capture, encoded_tree: bytes) -> list[str]:
         first = self._channel.broadcast(encoded_tree)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
@@ -26,10 +25,6 @@ class Share(msgspec.Struct, array_like=True, gc=False):
     offset: int
     size: int
     box: Box
-
-
-def bytes_in(slot: Slot) -> int:
-    return math.prod(slot.shape) * dtypes.itemsize(slot.dtype)
 
 
 def disagreement(ours: Sequence[Slot], first: Sequence[Slot]) -> str | None:
@@ -64,7 +59,7 @@ def assign(
     shares: list[list[Share]] = [[] for _ in range(ranks)]
     written, passed = [0] * ranks, 0
     split = (slot for index, slot in enumerate(slots) if slot.role != "boxes" and index not in differing)
-    quota = sum(map(bytes_in, split)) // ranks + 1
+    quota = sum(dtypes.bytes_in(slot.dtype, slot.shape) for slot in split) // ranks + 1
     # The widest elements first, so that every piece is aligned with no gap before it.
     for index, slot in sorted(enumerate(slots), key=lambda pair: -dtypes.alignment(pair[1].dtype)):
         if slot.role == "boxes":
@@ -73,7 +68,7 @@ def assign(
             pieces = [(0, whole_of(slot.shape))]
         else:
             pieces = list(_rows(slot, passed, quota))
-            passed += bytes_in(slot)
+            passed += dtypes.bytes_in(slot.dtype, slot.shape)
         for rank, box in pieces:
             if size := box.volume * dtypes.itemsize(slot.dtype):
                 entries[slot.name].pieces.append(Piece(rank, written[rank], box))
@@ -95,7 +90,7 @@ def _holders(slot: Slot, boxes: list[Box | None], written: list[int]) -> list[tu
 
 def _rows(slot: Slot, passed: int, quota: int) -> Iterator[tuple[int, Box]]:
     """The replicated arrays lie end to end, and each rank takes `quota` bytes of that, to the nearest row."""
-    size = bytes_in(slot)
+    size = dtypes.bytes_in(slot.dtype, slot.shape)
     if size < _SMALLEST_SPLIT or not slot.shape:
         yield (passed + size // 2) // quota, whole_of(slot.shape)
         return

@@ -164,14 +164,14 @@ def in_use(path: str, rival: str) -> FolderInUse:
     return FolderInUse(f"another run is using {quoted_path(path)}: {rival}. End it, or use another folder")
 
 
-def live_runs(path: str) -> dict[str, str]:
-    """What each run that holds the folder wrote in its lock, by the run's id."""
+def live_runs(path: str) -> list[str]:
+    """What each run that holds the folder wrote in its lock."""
     try:
         names = os.listdir(private := os.path.join(path, PRIVATE))
     except FileNotFoundError:
-        return {}
+        return []
     locks = (match for match in map(_LEFT_BY_A_RUN.fullmatch, names) if match and match[2] == "lock")
-    return {lock[1]: said for lock in locks if (said := _holder(f"{private}/{lock[0]}")) is not None}
+    return [said for lock in locks if (said := _holder(f"{private}/{lock[0]}")) is not None]
 
 
 def _holder(lock: str) -> str | None:

@@ -54,16 +54,16 @@ class MemberRoutes:
         if given := call.fields.get("address"):
             host, port = parse_address(given, "--address")
             addresses = [format_address(host, port if str(given).endswith(f":{port}") else door.port)]
-        lifetime, secret = call.duration("expires"), new_secret()
-        expires_at = self._roster.invite(secret, _LIFETIME if lifetime is None else lifetime)
-        word = Invitation(addresses, door.authority.server_fingerprint, secret).word()
+        lifetime = call.duration("expires")
+        word, expires_at = self.new_invitation(_LIFETIME if lifetime is None else lifetime, addresses)
         loopback = not given and door.only_on_loopback()
         return {"invitation": word, "addresses": addresses, "expires_at": expires_at, "loopback": loopback}
 
-    def new_invitation(self, lifetime: float) -> str:
+    def new_invitation(self, lifetime: float, addresses: list[str]) -> tuple[str, float]:
+        """Its word, and when it expires."""
         assert self._door is not None
-        self._roster.invite(secret := new_secret(), lifetime)
-        return Invitation(self._door.addresses(), self._door.authority.server_fingerprint, secret).word()
+        expires_at = self._roster.invite(secret := new_secret(), lifetime)
+        return Invitation(addresses, self._door.authority.server_fingerprint, secret).word(), expires_at
 
     async def revoke(self, call: Call) -> View:
         return {"revoked": self._roster.revoke_invitations()}

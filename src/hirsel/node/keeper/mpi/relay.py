@@ -11,6 +11,7 @@ import re
 import socket
 import time
 
+from hirsel.model.mpi import status_of_abort
 from hirsel.node.keeper.watch import Watch
 
 _URI = re.compile(rb"(.*;tcp4://)([0-9.]+):([0-9]+)")
@@ -25,18 +26,14 @@ def is_abort(data: bytes) -> bool:
     return at >= 12 and int.from_bytes(data[at - 4 : at], "big") == len(data) - at - 4
 
 
-def abort_status(data: bytes) -> int:
-    """The exit status for an abort request, which is 0 only for a code of 0.
-
-    The code is packed seven bits to a byte, lowest first, with its sign in the lowest bit.
-    """
+def abort_code(data: bytes) -> int:
+    """It is packed seven bits to a byte, lowest first, with its sign in the lowest bit."""
     packed = 0
     for at, byte in enumerate(data.rpartition(_ABORT)[2][:5]):
         packed |= (byte & 127) << 7 * at
         if byte < 128:
             break
-    code = ~(packed >> 1) if packed & 1 else packed >> 1
-    return code % 256 or int(code != 0)
+    return ~(packed >> 1) if packed & 1 else packed >> 1
 
 
 class Relay:
@@ -117,7 +114,7 @@ class _Pair:
                 self._unsent[sink] = data
                 if source is self._rank and is_abort(data):
                     self._relay.aborted_at = self._relay.aborted_at or time.time()
-                    self._relay.abort_status = abort_status(data)
+                    self._relay.abort_status = status_of_abort(abort_code(data))
             if not (sink is self._daemon and self._daemon_gone):
                 self._unsent[sink] = self._unsent[sink][sink.send(self._unsent[sink]) :]
         except BlockingIOError:
