@@ -5,16 +5,20 @@
  * With -DOLD_DRIVER the newer symbols are left out.
  */
 #define _GNU_SOURCE
+#include <fcntl.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 enum {
-    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6,
-    INSUFFICIENT_SIZE = 7, TIMEOUT = 10, ARGUMENT_VERSION_MISMATCH = 25,
+    SUCCESS = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6,
+    INSUFFICIENT_SIZE = 7, TIMEOUT = 10, IN_USE = 19, INSUFFICIENT_RESOURCES = 23,
+    ARGUMENT_VERSION_MISMATCH = 25, UNKNOWN = 999,
 };
 enum { HANG = -1, CRASH = -2 };
 enum { DRIVER = 0, MAX_DEVICES = 256, MAX_LIST = 2048, XID_EVENT = 8, LINK_TO_GPU = 0, LINK_TO_SWITCH = 2 };
@@ -33,6 +37,21 @@ static char state[1 << 20];
 static long long items[MAX_LIST];
 static int opened;
 
+static void load_parts(void);
+
+static const char *beside(const char *suffix) {
+    static char path[PATH_MAX];
+    const char *own = getenv("FAKE_NVML_STATE");
+    snprintf(path, sizeof path, "%s.%s", own ? own : "", suffix);
+    return path;
+}
+
+static const char *numbered(const char *word, unsigned n) {
+    static char key[64];
+    snprintf(key, sizeof key, "%s%u", word, n);
+    return key;
+}
+
 static void load(void) {
     const char *path = getenv("FAKE_NVML_STATE");
     FILE *file = path ? fopen(path, "r") : NULL;
@@ -40,6 +59,7 @@ static void load(void) {
     if (file) fclose(file);
     state[0] = '\n';
     state[size + 1] = '\0';
+    load_parts();
 }
 
 static const char *find(device_t scope, const char *key) {
@@ -82,9 +102,7 @@ static int reading(device_t device, const char *key, unsigned *out) {
 static int suffer(int fault) {
     if (fault == CRASH) raise(SIGSEGV);
     if (fault != HANG) return fault;
-    char path[4096];
-    snprintf(path, sizeof path, "%s.hung", getenv("FAKE_NVML_STATE"));
-    FILE *file = fopen(path, "a");
+    FILE *file = fopen(beside("hung"), "a");
     if (file) {
         fprintf(file, "%d\n", getpid());
         fclose(file);
@@ -101,10 +119,13 @@ static int enter(device_t device, const char *function) {
     load();
     int fault = fault_of(DRIVER, function);
     if (fault || device == DRIVER) return fault;
-    return find(device, "uuid") ? fault_of(device, function) : INVALID_ARGUMENT;
+    if (!find(device, "uuid")) return INVALID_ARGUMENT;
+    return fault_of(find(device, "card") ? (device_t)number(device, "card") : device, function);
 }
 
-#define ENTER(device) do { int code = enter(device, __func__); if (code) return code; } while (0)
+#define TRY(call) do { int code = (call); if (code) return code; } while (0)
+#define ENTER(device) TRY(enter(device, __func__))
+#define VERSION_2(out) (sizeof *(out) | 2 << 24)
 
 /* The driver */
 
@@ -141,6 +162,20 @@ static int pci_of(device_t device, pci_t *out) {
     int code = text(device, "pci", out->address, sizeof out->address);
     sscanf(out->address, "%x:%x:%x", &out->domain, &out->bus, &out->device);
     return code;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *address, device_t *out) {
+    ENTER(DRIVER);
+    pci_t wanted, pci;
+    unsigned function;
+    if (sscanf(address, "%x:%x:%x.%x", &wanted.domain, &wanted.bus, &wanted.device, &function) != 4)
+        return INVALID_ARGUMENT;
+    for (unsigned at = 0, count = list(DRIVER, "cards"); at < count && !function; at++) {
+        if (pci_of(items[at], &pci)) continue;
+        if (pci.domain == wanted.domain && pci.bus == wanted.bus && pci.device == wanted.device)
+            return fault_of(*out = items[at], __func__);
+    }
+    return NOT_FOUND;
 }
 
 int nvmlDeviceGetUUID(device_t d, char *out, unsigned room) { ENTER(d); return text(d, "uuid", out, room); }
@@ -191,7 +226,7 @@ static int processes(device_t d, const char *key, unsigned *count, process_t *ou
 PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2, "compute")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics")
 
-/* MIG. The list "instances" holds a device for each slot, or 0 for a gap. */
+/* MIG. The key "slotN" holds the device at that index, and is missing at a gap. */
 
 int nvmlDeviceGetMigMode(device_t d, unsigned *current, unsigned *pending) {
     ENTER(d);
@@ -199,13 +234,71 @@ int nvmlDeviceGetMigMode(device_t d, unsigned *current, unsigned *pending) {
     return reading(d, "mig_mode", current);
 }
 
-int nvmlDeviceGetMaxMigDeviceCount(device_t d, unsigned *out) { ENTER(d); *out = 7; return SUCCESS; }
+int nvmlDeviceGetMaxMigDeviceCount(device_t d, unsigned *out) { ENTER(d); return reading(d, "slots", out); }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(device_t d, unsigned slot, device_t *out) {
     ENTER(d);
-    if (slot >= list(d, "instances") || !items[slot]) return NOT_FOUND;
-    *out = items[slot];
+    *out = number(d, numbered("slot", slot));
+    return *out ? SUCCESS : NOT_FOUND;
+}
+
+#include "nvml_mig.c"
+
+/* vGPU types. The list "vgpus" holds a card's ids, and each fact's key ends in the id. */
+
+int nvmlDeviceGetSupportedVgpus(device_t d, unsigned *count, unsigned *out) {
+    ENTER(d);
+    unsigned room = *count;
+    *count = list(d, "vgpus");
+    if (!*count) return NOT_SUPPORTED;
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned at = 0; at < *count; at++) out[at] = items[at];
     return SUCCESS;
+}
+
+/* A type is answered for by the first card that has it. */
+static int enter_type(unsigned id, const char *function, device_t *card) {
+    TRY(enter(DRIVER, function));
+    for (unsigned at = 0, count = list(DRIVER, "cards"); at < count; at++)
+        if (find(*card = items[at], numbered("vgpu_name", id))) return fault_of(*card, function);
+    return INVALID_ARGUMENT;
+}
+
+#define ENTER_TYPE(id, card) device_t card; TRY(enter_type(id, __func__, &card))
+
+int nvmlVgpuTypeGetName(unsigned id, char *out, unsigned *room) {
+    ENTER_TYPE(id, d);
+    return text(d, numbered("vgpu_name", id), out, *room);
+}
+
+int nvmlVgpuTypeGetFramebufferSize(unsigned id, u64 *out) {
+    ENTER_TYPE(id, d);
+    *out = number(d, numbered("vgpu_mib", id)) << 20;
+    return SUCCESS;
+}
+
+int nvmlVgpuTypeGetNumDisplayHeads(unsigned id, unsigned *out) {
+    ENTER_TYPE(id, d);
+    return reading(d, numbered("vgpu_heads", id), out);
+}
+
+int nvmlVgpuTypeGetFrameRateLimit(unsigned id, unsigned *out) {
+    ENTER_TYPE(id, d);
+    return reading(d, numbered("vgpu_frame_rate", id), out);
+}
+
+int nvmlVgpuTypeGetResolution(unsigned id, unsigned head, unsigned *width, unsigned *height) {
+    (void)head;
+    ENTER_TYPE(id, d);
+    if (list(d, numbered("vgpu_resolution", id)) != 2) return NOT_SUPPORTED;
+    *width = items[0];
+    *height = items[1];
+    return SUCCESS;
+}
+
+int nvmlVgpuTypeGetMaxInstances(device_t d, unsigned id, unsigned *out) {
+    ENTER(d);
+    return find(d, numbered("vgpu_name", id)) ? reading(d, numbered("vgpu_most", id), out) : INVALID_ARGUMENT;
 }
 
 /* NVLink. The list "links" holds the device at each link's far end, or 0 for a switch. */
@@ -263,7 +356,7 @@ int nvmlSystemGetCudaDriverVersion_v2(unsigned *out) { ENTER(DRIVER); return rea
 
 int nvmlDeviceGetMemoryInfo_v2(device_t d, memory_v2_t *out) {
     ENTER(d);
-    if (out->version != (sizeof *out | 2 << 24)) return ARGUMENT_VERSION_MISMATCH;
+    if (out->version != VERSION_2(out)) return ARGUMENT_VERSION_MISMATCH;
     if (!find(d, "total")) return NOT_SUPPORTED;
     out->total = number(d, "total");
     out->reserved = number(d, "reserved");
