@@ -21,6 +21,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/many_machines.py
 	$(BIN)/python benchmarks/allocation.py
 	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/mig.py
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -6,9 +6,11 @@ import pytest
 
 from rigs.hosts import Network
 from rigs.lab import lab  # noqa: F401
+from rigs.libvirt import libvirt  # noqa: F401
 from rigs.mpi import mpi_program  # noqa: F401
 from rigs.pools import Gate, Home, end_tagged
 from rigs.slurm import slurm  # noqa: F401
+from rigs.sysfs import sysfs  # noqa: F401
 
 
 @pytest.fixture

@@ -109,3 +109,26 @@ def test_a_wrong_setting_is_named_with_its_file(config, table, line, message):
 
     assert str(refusal.value).startswith(f"{config}: ")
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[offerings]\nsmall = '10GB'", "under a heading such as [offerings.small]"),
+        ("[offerings.small]\ncap = 1", "needs one of gpu"),
+        ("[offerings.small]\ngpu = '10GB'\ncaps = 1", "did you mean cap?"),
+        ("[offerings.small]\ngpu = 2\ncount = 2", "a count of cards already"),
+        ("[offerings.small]\ngpu = 'nvidia-357'", "a vGPU type goes under vgpu"),
+        ("[offerings.10gb]\ngpu = 1", "begins with a letter"),
+        ("[offerings.gpu]\ngpu = 1", "finds by itself"),
+        ("[offerings.a]\ngpu = 1\n[offerings.A]\ngpu = 1", "defined twice"),
+        ("[node]\nvgpus = ['12345']", "is not a UUID"),
+    ],
+)
+def test_a_wrong_offering_is_named(tmp_path, text, words):
+    (path := tmp_path / "config.toml").write_text(text)
+
+    with pytest.raises(BadRequest) as refusal:
+        load_settings({"config": str(path)})
+
+    assert words in str(refusal.value)

@@ -21,6 +21,18 @@ def test_a_newer_store_is_refused_by_name_and_left_alone(home):
     assert (home.path / "pool.db").read_bytes() == before
 
 
+def test_a_store_of_the_first_format_is_brought_up_to_date(home):
+    job = home.submit("true")
+    home.hirsel("wait", job)
+    home.hirsel("down")
+    with contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store:
+        store.executescript("DROP TABLE loans; DROP TABLE offerings; PRAGMA user_version = 1")
+
+    home.hirsel("up", "--simulate", "t4")
+
+    assert home.show(job)["state"] == "succeeded" and home.json("lease", "--offering", "gpu")["id"] == "L1"
+
+
 def test_a_damaged_store_is_named_and_left_alone(home):
     home.path.mkdir()
     (home.path / "pool.db").write_bytes(b"not a database" * 100)

@@ -98,7 +98,7 @@ def test_a_card_in_mig_mode_shows_the_processes_of_its_instances(nvml, probing):
     instances = survey.cards[1].instances
     assert [(each.profile, each.memory_bytes) for each in instances] == [("1g.10gb", 9728 * 2**20)] * 2
     assert [process.instance for process in survey.cards[1].processes] == [each.uuid for each in instances]
-    assert "offers its MIG instances: 1g.10gb, 1g.10gb" in said(survey, "ok")
+    assert "offers only the MIG instances that it has: 1g.10gb, 1g.10gb" in said(survey, "note")
 
 
 def test_a_card_in_mig_mode_may_hide_its_memory(nvml, probing):

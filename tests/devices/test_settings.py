@@ -44,8 +44,8 @@ def test_a_wrong_option_is_named(table, message):
         ("t4:0", "from 1 to 256"),
         ("t4:two", "'two' is not a whole number"),
         ("t4:200,a30:57", "limit of 256"),
-        ("a30+MIG:2", "'+mig' is not supported"),
-        ("t4+vgpu", "'+vgpu' is not supported"),
+        ("t4+MIG:2", "a t4 has no MIG; these have: a30"),
+        ("a30+mig+vgpu", "'+mig+vgpu' is unknown"),
         ("t4+mps", "'+mps' is unknown"),
     ],
 )

@@ -71,7 +71,7 @@ def test_nodes_alone_means_one_rank_on_each():
         ({"zzz": 1}, "; choose from gpu, gpu_model,"),
         ({"gpu": 1.5}, "--gpu '1.5' is neither a number of whole cards nor a fraction"),
         ({"gpu": "10GGB"}, "did you mean 10GB?"),
-        ({"gpu": "a100"}, "choose a model with --gpu-model"),
+        ({"gpu": 0.5, "isolated": True}, "--isolated cannot be met by a fraction"),
         ({"gpu": "1KB"}, "the least is 1MB"),
         ({"gpu": 0, "device_policy": "cuda-required"}, "--gpu 0 asks for no GPU"),
         ({"device_policy": "cuda-prefered"}, "did you mean cuda-preferred?"),

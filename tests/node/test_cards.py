@@ -85,7 +85,7 @@ def test_a_rank_sees_its_card_by_index_and_by_uuid(home, cards, gate):
     done = home.hirsel("run", "--gpu", "10GB", "sh", "-c", VARIABLES)
 
     assert done.stdout.split() == ["cuda:0", "1", cards[1].uuid, str(10 * GIB)]
-    assert home.status()["offerings"] == [
+    assert home.offerings("name", "kind", "memory_bytes", "used", "max") == [
         {"name": "gpu", "kind": "whole", "memory_bytes": 16 * GIB, "used": 1, "max": 2}
     ]
 
@@ -241,7 +241,7 @@ def test_only_the_visible_mig_instances_are_offered_and_each_rank_sees_its_own(n
     home.until(job, "running")
 
     offering = {"name": "1g.10gb", "kind": "mig", "memory_bytes": 9728 * MIB, "used": 2, "max": 2}
-    assert home.status()["offerings"] == [offering]
+    assert home.offerings(*offering) == [offering]
     gate.open()
     assert [rank["gpus"][0]["card_uuid"] for rank in home.ended(job)["ranks"]] == [card.uuid] * 2
     for rank, instance in enumerate((first, second)):

@@ -4,6 +4,7 @@ A node's id is its name, and its cards' UUIDs are `NAME/0`, `NAME/1` and so on.
 """
 
 from collections import Counter, defaultdict
+from itertools import combinations
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 from hirsel.model import indices
 from hirsel.model.cards import Card, GpuProcess, Survey
 from hirsel.model.errors import HirselError
+from hirsel.model.loans import Loan
 from hirsel.model.messages import Ended, Hello, Reading, Ready, Start, Started
+from hirsel.model.offerings import Offering
 from hirsel.model.options import build_spec, update_spec
 from hirsel.model.records import Exit, Job, Node, NodeInfo, Task
 from hirsel.model.units import GIB, MIB
@@ -82,6 +85,7 @@ class CheckedPool:
         self.now = 1000.0
         self.core = Pool()
         self.jobs, self.tasks, self.nodes, self.last_ticket = {}, {}, {}, 0
+        self.loans, self.offerings = {}, {}
         self.hellos = {}
 
     def handle(self, event):
@@ -99,6 +103,13 @@ class CheckedPool:
         self.jobs |= {key: _copy(job, Job) for key, job in changes.jobs.items()}
         self.tasks |= {key: _copy(task, Task) for key, task in changes.tasks.items()}
         self.nodes |= {key: _copy(one, Node) for key, one in changes.nodes.items()}
+        for stored, changed, kind in (
+            (self.loans, changes.loans, Loan),
+            (self.offerings, changes.offerings, Offering),
+        ):
+            for key, record in changed.items():
+                stored.pop(key, None)
+                stored |= {key: _copy(record, kind)} if record else {}
         if changes:
             self.last_ticket = self.core.state.last_ticket
         check(self)
@@ -111,6 +122,8 @@ class CheckedPool:
             [_copy(job, Job) for job in self.jobs.values() if job.ended_at is None],
             [_copy(task, Task) for task in self.tasks.values() if task.state in ("queued", "running")],
             self.last_ticket,
+            [_copy(loan, Loan) for loan in self.loans.values()],
+            self.offerings.values(),
         )
         check(self)
 
@@ -224,6 +237,13 @@ def check_fits(info, cards, places):
         sharers = Counter(lease.uuid for lease in leases)
         for lease in leases:
             assert lease.kind == "share" or sharers[lease.uuid] == 1, f"{lease.uuid} is not whole"
+        cuts = [
+            one.profile(x.profile).at(x.start)
+            for x in leases
+            if x.start is not None and one.profile(x.profile)
+        ]
+        assert not any(a.clashes(b) for a, b in combinations(cuts, 2)), f"instances overlap on {one.uuid}"
+        assert len({x.memory_bytes for x in leases if x.kind == "vgpu"}) <= 1, f"{one.uuid} has two sizes"
 
 
 def _check_leases(pool):
@@ -233,7 +253,8 @@ def _check_leases(pool):
             held[rank.place.node][task.attempt.grant, at] = rank.place
     for name, ledger in pool.core.state.nodes.items():
         assert {key: holding.place for key, holding in ledger.holdings.items()} == held[name]
-        check_fits(ledger.record.info, ledger.record.cards, list(held[name].values()))
+        assert ledger.loans == {key: loan for key, loan in pool.loans.items() if loan.node == name}
+        check_fits(ledger.record.info, ledger.record.cards, list(ledger.places()))
 
 
 def _check_no_task_is_lost(pool):

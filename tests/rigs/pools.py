@@ -170,6 +170,15 @@ class Home:
     def status(self):
         return self.json("status")
 
+    def offerings(self, *fields):
+        return [{field: each[field] for field in fields} for each in self.status()["offerings"]]
+
+    def count(self, offering):
+        """Its used and max."""
+        return next(
+            (each["used"], each["max"]) for each in self.json("offerings") if each["name"] == offering
+        )
+
     def node(self, name=None):
         return next(node for node in self.status()["nodes"] if name in (None, node["name"]))
 

@@ -22,6 +22,10 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "control": ("cancel", "retry", "update", "hold", "resume"),
     },
     "The pool": {"pool": ("status", "doctor", "clear", "prune"), "lifecycle": ("up", "down")},
+    "Offerings and guests": {
+        "offerings": ("offerings", "offering", "lease", "release", "leases"),
+        "guests": ("vm",),
+    },
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
 }

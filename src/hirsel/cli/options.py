@@ -39,8 +39,11 @@ reporting = _together(click.option("--json", "as_json", is_flag=True, help="Prin
 
 changeable_options = _together(
     click.option(
-        "--gpu", metavar="SPEC", help="For each rank: whole cards (2), a fraction (0.5) or a size (10GB)."
+        "--gpu",
+        metavar="SPEC",
+        help="For each rank: cards (2), a fraction (0.5), a size (10GB) or an offering.",
     ),
+    click.option("--isolated", is_flag=True, help="Meet a size only with a MIG instance, never a share."),
     click.option("--gpu-model", metavar="MODELS", multiple=True, help="Only these cards, as in a100,h100."),
     click.option("--device-policy", metavar="POLICY", help="cuda-required, cuda-preferred or cpu-only."),
     click.option("--cpus", metavar="N", help="CPUs for each rank; fractions are allowed. [default: 1]"),
@@ -93,7 +96,11 @@ node_options = _together(
     click.option("--name", help="This node's name. [default: its host name]"),
     click.option("--cpus", metavar="N", help="The CPUs to offer."),
     click.option("--mem", metavar="SIZE", help="The RAM to offer."),
-    click.option("--simulate", metavar="MODEL[:COUNT],...", help="Offer simulated cards, as in a100-80gb:2."),
+    click.option(
+        "--simulate",
+        metavar="MODEL[+mig|+vgpu][:COUNT],...",
+        help="Offer simulated cards, as in a100-80gb:2.",
+    ),
     click.option("--foreground", is_flag=True, help="Stay in the foreground, as under systemd."),
 )
 

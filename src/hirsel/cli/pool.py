@@ -40,7 +40,7 @@ def _status_lines(report: View) -> Iterator[str]:
             "UTIL",
             "TEMP",
             "POWER",
-            "JOBS",
+            "HOLDERS",
             "HEALTH",
         )
         yield ""
@@ -92,14 +92,17 @@ def _card_row(node: str, card: View) -> tuple[object, ...]:
     return (
         node,
         card["index"],
-        card["model"] + " (simulated)" * card["simulated"] + " (MIG mode)" * card["mig_mode"],
+        card["model"]
+        + " (simulated)" * card["simulated"]
+        + " (MIG mode)" * card["mig_mode"]
+        + " (for guests)" * card["for_guests"],
         f"{_size(card['leased_bytes'])} / {_size(card['memory_bytes'])}",
         _size(card["used_bytes"]),
         _size(card["foreign_bytes"]),
         _reading(card["utilization"], "%"),
         _reading(card["temperature_celsius"], " C"),
         _reading(card["power_watts"], " W"),
-        cut(",".join(card["jobs"]), 30) or None,
+        cut(",".join(card["jobs"] + card["leases"]), 30) or None,
         "ok" if card["healthy"] else f"unhealthy: {card['problem']}",
     )
 

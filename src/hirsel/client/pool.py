@@ -11,6 +11,7 @@ from hirsel.client.endpoints import ClerkEndpoint
 from hirsel.client.http import PATIENCE, Connection
 from hirsel.client.jobs import Job, JobInfo, path_of
 from hirsel.client.launch import launch
+from hirsel.client.leasing import Leasing
 from hirsel.client.location import BetweenAllocations, Location, NotRunning
 from hirsel.client.submission import Word, submission
 from hirsel.model.errors import Moved, Unavailable
@@ -28,7 +29,7 @@ def connect(pool: str | os.PathLike[str] | None = None, *, start: bool = True) -
     return handle
 
 
-class Pool:
+class Pool(Leasing):
     def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
         self.location = Location(pool)
         self.on_notice: Callable[[str], None] = lambda text: None

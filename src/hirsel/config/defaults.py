@@ -52,6 +52,8 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         names.add("gpu_model")
     if "share_cards" in defaults and ((gpu := parse_gpu(merged.get("gpu", 0))) is None or gpu.whole):
         names.add("share_cards")
+    if "isolated" in defaults and (gpu := parse_gpu(merged.get("gpu", 0))) and gpu.millionths:
+        names.add("isolated")
     return names
 
 

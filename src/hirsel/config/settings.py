@@ -8,13 +8,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from msgspec import structs
+
 from hirsel.config.defaults import check_defaults
 from hirsel.config.files import plain_keys, read_config
 from hirsel.home.layout import default_config_path
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest, did_you_mean
-from hirsel.model.text import quoted
+from hirsel.model.guests import parse_uuid
+from hirsel.model.limits import MAX_OFFERINGS
+from hirsel.model.offerings import Offering, parse_offering
+from hirsel.model.options import parse_text
+from hirsel.model.pci import pci_address
+from hirsel.model.text import printable, quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
 _WORD = r"[A-Za-z0-9][-A-Za-z0-9_./]{0,127}"
@@ -36,6 +43,9 @@ class NodeSettings:
     overrun: str = "stop"
     overrun_after: float = 5.0
     foreign_tolerance: int = 256 * MIB
+    hand_over: tuple[str, ...] = ()
+    vgpus: tuple[str, ...] = ()
+    libvirt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class PoolSettings:
     keep_jobs: int = 200_000
     dvm_idle: float = 300.0
     dvm_patience: float = 20.0
+    offerings: tuple[Offering, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,9 @@ _NODE: dict[str, Callable[[object, str], Any]] = {
     "overrun": _overrun,
     "overrun_after": _seconds(0),
     "foreign_tolerance": _size,
+    "hand_over": _words,
+    "vgpus": lambda value, what: tuple(pci_address(x) or parse_uuid(x, what) for x in _words(value, what)),
+    "libvirt": parse_text,
 }
 _POOL: dict[str, Callable[[object, str], Any]] = {
     "listen": lambda value, what: format_address(*parse_address(value, what)),
@@ -148,6 +162,7 @@ def load_settings(flags: dict[str, Any]) -> Settings:
     pool = PoolSettings(**_parse(tables.get("pool", {}), _POOL, f"{path}: [pool] "))
     node = replace(node, **_parse({key: flags[key] for key in flags if key in _NODE}, _NODE, "--"))
     pool = replace(pool, **_parse({key: flags[key] for key in flags if key in _POOL}, _POOL, "--"))
+    pool = replace(pool, offerings=_offerings(tables.get("offerings", {}), path))
     options = {}
     for monitor, table in tables.get("monitors", {}).items():
         if not isinstance(table, dict):
@@ -165,6 +180,23 @@ def load_settings(flags: dict[str, Any]) -> Settings:
         deadline=node.probe_deadline,
     )
     return Settings(node, pool, devices)
+
+
+def _offerings(tables: dict[str, Any], path: str) -> tuple[Offering, ...]:
+    if len(tables) > MAX_OFFERINGS:
+        raise BadRequest(f"{path} defines {len(tables):,} offerings; the limit is {MAX_OFFERINGS:,}")
+    offerings: dict[str, Offering] = {}
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise BadRequest(f"{path}: {quoted(name)} must be under a heading such as [offerings.small]")
+        try:
+            offering = parse_offering(name, plain_keys(table, path))
+        except BadRequest as error:
+            raise BadRequest(f"{path}: [offerings.{printable(name[:80])}] {error}") from None
+        if offering.name in offerings:
+            raise BadRequest(f"{path}: the offering {offering.name} is defined twice, in two spellings")
+        offerings[offering.name] = structs.replace(offering, configured=True)
+    return tuple(offerings.values())
 
 
 def _parse(

@@ -51,7 +51,10 @@ class Controller:
             if node.info.local and node.info.id != self.own_node:  # the home has moved to this machine
                 node.info = replace(node.info, controller_address="")
                 node.removed = node.info.id not in busy
-        return Pool(nodes, jobs, tasks, int(self.store.number("last_ticket")))
+        gone = {node.info.id for node in nodes if node.removed}
+        loans = [loan for loan in self.store.loans() if loan.node not in gone]
+        offerings = (*self.store.offerings(), *self.settings.offerings)
+        return Pool(nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings)
 
     def note(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""

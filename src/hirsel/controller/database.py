@@ -12,10 +12,8 @@ from hirsel.home.disks import disk_size, is_networked, shortage
 from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.model.units import MIB
 
-VERSION = 1
 _PAGE = 4096
-_SCHEMA = f"""
-BEGIN;
+_FIRST = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE nodes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE jobs (
@@ -37,9 +35,14 @@ CREATE TABLE forgotten (node TEXT, job INTEGER, PRIMARY KEY (node, job)) WITHOUT
 CREATE TABLE members (node TEXT PRIMARY KEY, fingerprint TEXT UNIQUE NOT NULL, removed_at REAL);
 CREATE TABLE invitations (digest BLOB PRIMARY KEY, made_at REAL NOT NULL, expires_at REAL NOT NULL);
 CREATE TABLE ballast (filling BLOB);
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
+_LOANS = """
+CREATE TABLE loans (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE offerings (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+"""
+_STEPS = (_FIRST, _LOANS)
+"""Each takes a store from one version to the next."""
+VERSION = len(_STEPS)
 
 
 class Database:
@@ -65,8 +68,10 @@ class Database:
         self.sql.execute("PRAGMA synchronous = FULL")
         self.sql.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._reserve // _PAGE // 2)}")
         self.sql.execute(f"PRAGMA journal_size_limit = {4 * self._reserve}")
-        if not version:
-            self.sql.executescript(_SCHEMA)
+        if version < VERSION:
+            self.sql.executescript(
+                f"BEGIN; {''.join(_STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
+            )
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:

@@ -9,11 +9,14 @@ import msgspec
 
 import hirsel
 from hirsel.controller.controller import Controller
+from hirsel.controller.lease_views import guest_views, offering_views
 from hirsel.controller.views import View, cpus, task_counts
 from hirsel.model.cards import GpuProcess
 from hirsel.model.mpi import INSTALL_PRRTE
-from hirsel.model.spec import WHOLE_CARD_OFFERING
-from hirsel.scheduling.ledger import CardAccount, NodeLedger
+from hirsel.model.records import card_of
+from hirsel.model.text import quoted
+from hirsel.scheduling.accounts import CardAccount
+from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.state import PoolState
 
 
@@ -37,7 +40,7 @@ def pool_status(controller: Controller) -> View:
         "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
         "paused": state.term.paused,
         "nodes": [_node(state, node) for node in nodes],
-        "offerings": _whole_cards(nodes) + _mig_profiles(nodes),
+        "offerings": offering_views(state),
         "tasks": {"queued": tasks["queued"], "running": tasks["running"]},
     }
 
@@ -58,7 +61,29 @@ def findings(controller: Controller) -> list[View]:
                 ("ok", None) if node.record.info.prrte else ("note", f"For MPI jobs, {INSTALL_PRRTE}.")
             )
             notes.append({"level": level, "subject": "mpi", "text": text, "advice": hint})
+        for loan in node.loans.values() if node.keeper else ():
+            if loan.problem:
+                text = f"for {loan.who}: {loan.problem}"
+                notes.append(
+                    {"level": "warning", "subject": f"lease {loan.name}", "text": text, "advice": None}
+                )
         found += [{"node": node.name} | note for note in notes]
+    for guest in guest_views(controller.pool.state):
+        for device in guest["gpus"]:
+            if device["problem"] and device["lease"] is None:
+                subject, text = (
+                    f"guest {quoted(guest['name'])}",
+                    f"it has {device['device']}, but {device['problem']}",
+                )
+                found.append(
+                    {
+                        "node": guest["node"],
+                        "level": "warning",
+                        "subject": subject,
+                        "text": text,
+                        "advice": None,
+                    }
+                )
     return found
 
 
@@ -66,9 +91,13 @@ def _node(state: PoolState, node: NodeLedger) -> View:
     info = node.record.info
     millicpus, memory_bytes = node.held()
     holders: dict[str, dict[str, None]] = {}
-    for holding in node.holdings.values():
+    for holding in node.job_holdings():
         for lease in holding.place.leases:
             holders.setdefault(lease.card_uuid, {})[str(holding.job)] = None
+    loans: dict[str, dict[str, None]] = {}
+    for loan in node.loans.values():
+        for card in filter(None, (card_of(lease, node.record.cards) for lease in loan.leases)):
+            loans.setdefault(card.uuid, {})[loan.name] = None
     return {
         "id": node.id,
         "name": node.name,
@@ -85,6 +114,7 @@ def _node(state: PoolState, node: NodeLedger) -> View:
         "leased_memory_bytes": memory_bytes,
         "gpus": [
             _card(state, a, list(holders.get(a.card.uuid, ())), node.keeper is not None)
+            | {"leases": list(loans.get(a.card.uuid, ()))}
             for a in node.accounts()
         ],
     }
@@ -115,6 +145,8 @@ def _card(state: PoolState, account: CardAccount, jobs: list[str], current: bool
         "problem": card.problem,
         "mig_mode": card.mig_mode,
         "mig_instances": [msgspec.structs.asdict(instance) for instance in card.instances],
+        "for_guests": card.for_guests is not None,
+        "vgpus": [{"device": vgpu.device, "type": vgpu.type} for vgpu in card.vgpus],
         "simulated": card.simulated,
         "jobs": jobs,
         "processes": [_process(state, process) for process in card.processes if current],
@@ -133,40 +165,3 @@ def _process(state: PoolState, process: GpuProcess) -> View:
         "job": job,
         "rank": process.rank,
     }
-
-
-def _whole_cards(nodes: list[NodeLedger]) -> list[View]:
-    sizes = {card.memory_bytes for node in nodes for card in node.record.cards if not card.mig_mode}
-    if not sizes:
-        return []
-    leases = [lease for node in nodes for held in node.holdings.values() for lease in held.place.leases]
-    used = sum(lease.kind == "whole" for lease in leases)
-    free = sum(card.whole for node in nodes if not node.obstacle for card in node.room_now().cards)
-    least = min(sizes - {0}, default=0)
-    return [
-        {
-            "name": WHOLE_CARD_OFFERING,
-            "kind": "whole",
-            "memory_bytes": least,
-            "used": used,
-            "max": used + free,
-        }
-    ]
-
-
-def _mig_profiles(nodes: list[NodeLedger]) -> list[View]:
-    offerings: dict[str, View] = {}
-    for node in nodes:
-        instances = [instance for card in node.record.cards for instance in card.instances]
-        if not instances:
-            continue
-        leased = {lease.uuid for held in node.holdings.values() for lease in held.place.leases}
-        free = {room.uuid for room in node.room_now().cards if room.free_bytes and not node.obstacle}
-        for instance in instances:
-            size = instance.memory_bytes
-            blank = {"name": instance.profile, "kind": "mig", "memory_bytes": size, "used": 0, "max": 0}
-            offering = offerings.setdefault(instance.profile, blank)
-            offering["memory_bytes"] = min(offering["memory_bytes"], size)
-            offering["used"] += instance.uuid in leased
-            offering["max"] += instance.uuid in leased or instance.uuid in free
-    return sorted(offerings.values(), key=lambda offering: offering["memory_bytes"])

@@ -1,4 +1,4 @@
-"""Jobs, tasks and nodes on disk. A job's id is never given out twice, even after it is pruned."""
+"""Jobs, tasks, nodes, loans and offerings on disk. No id is given out twice, even after pruning."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import contextlib
 import hashlib
 import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from hirsel.controller.database import Database
 from hirsel.model.errors import StoreFailed
+from hirsel.model.loans import Loan
+from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, State, Task
 from hirsel.model.spec import Command
 from hirsel.model.submission import Submission
@@ -75,6 +78,18 @@ class Store:
                 "REPLACE INTO nodes VALUES (?, ?)",
                 [(key, _encode(node)) for key, node in changes.nodes.items()],
             )
+            _put(sql, "loans", changes.loans)
+            _put(sql, "offerings", changes.offerings)
+            if changes.loans:
+                last = max(*changes.loans, self.number("last_loan"))
+                sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
+
+    def loans(self) -> list[Loan]:
+        return [msgpack.decode(row[0], type=Loan) for row in self._sql.execute("SELECT record FROM loans")]
+
+    def offerings(self) -> list[Offering]:
+        rows = self._sql.execute("SELECT record FROM offerings")
+        return [msgpack.decode(record, type=Offering) for (record,) in rows]
 
     def nodes(self) -> list[Node]:
         rows = self._sql.execute("SELECT record FROM nodes")
@@ -183,6 +198,14 @@ class Store:
             with self.database.transaction() as sql:
                 sql.execute("DELETE FROM forgotten WHERE node = ?", (node,))
         return jobs
+
+
+def _put(sql: sqlite3.Connection, table: str, records: Mapping[Any, object | None]) -> None:
+    for key, record in records.items():
+        if record is None:
+            sql.execute(f"DELETE FROM {table} WHERE id = ?", (key,))
+        else:
+            sql.execute(f"REPLACE INTO {table} VALUES (?, ?)", (key, _encode(record)))
 
 
 def _add_command(sql: sqlite3.Connection, job: int, submission: Submission) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from hirsel.controller.controller import Controller
 from hirsel.model import indices
-from hirsel.model.records import Attempt, Job, Lease, Progress, Rank, State, Task
+from hirsel.model.records import Attempt, Job, Lease, Progress, Rank, State, Task, card_of
 from hirsel.model.spec import MILLION, JobSpec
 from hirsel.model.text import counted, readable
 from hirsel.scheduling.ledger import NodeLedger
@@ -71,6 +71,8 @@ def _request(spec: JobSpec) -> View:
         "gpu_memory_bytes": gpu and gpu.memory_bytes,
         "gpu_fraction": gpu.millionths / MILLION if gpu and gpu.millionths else None,
         "gpu_profile": gpu and gpu.profile,
+        "offering": gpu and gpu.offering,
+        "isolated": bool(gpu and gpu.isolated),
         "gpu_model": list(needs.models),
         "device_policy": needs.device_policy,
         "cpus": cpus(needs.millicpus),
@@ -204,7 +206,7 @@ def _rank(number: int, rank: Rank, node: NodeLedger) -> View:
         "rank": number,
         "node": node.name,
         "pid": rank.pid,
-        "gpus": [_slice(lease, node) for lease in rank.place.leases],
+        "gpus": [slice_view(lease, node) for lease in rank.place.leases],
         "cpus": cpus(rank.place.millicpus),
         "memory_bytes": rank.place.memory_bytes,
         "exit_code": rank.exit.code if rank.exit and not rank.vacant else None,
@@ -212,13 +214,14 @@ def _rank(number: int, rank: Rank, node: NodeLedger) -> View:
     }
 
 
-def _slice(lease: Lease, node: NodeLedger) -> View:
-    card = next((card for card in node.record.cards if card.uuid == lease.card_uuid), None)
+def slice_view(lease: Lease, node: NodeLedger) -> View:
+    card = card_of(lease, node.record.cards)
     return {
         "uuid": lease.uuid,
         "card_uuid": lease.card_uuid,
         "kind": lease.kind,
         "memory_bytes": lease.memory_bytes,
+        "profile": lease.profile,
         "index": card and card.index,
         "model": card and card.model,
         "simulated": lease.simulated,

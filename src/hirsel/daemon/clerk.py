@@ -18,6 +18,7 @@ from tornado.iostream import IOStream
 from hirsel.config.settings import load_settings
 from hirsel.controller.api.http import Call, Route, find_route, http_server
 from hirsel.controller.api.jobs import JobRoutes
+from hirsel.controller.api.leases import LeaseRoutes
 from hirsel.controller.api.output import OutputRoutes
 from hirsel.controller.api.pool import PoolRoutes
 from hirsel.controller.api.waiting import WaitRoutes
@@ -100,6 +101,7 @@ class Clerk:
             OutputRoutes(controller),
             WaitRoutes(controller),
             PoolRoutes(controller),
+            LeaseRoutes(controller),
         )
         return database, controller, [route for part in parts for route in part.routes()]
 

@@ -24,6 +24,7 @@ from hirsel.model.errors import HirselError
 from hirsel.model.text import counted
 from hirsel.node.keeper.cgroups import delegated_cgroup
 from hirsel.node.probe import Probe
+from hirsel.node.steward.watch import GuestWatch
 
 
 def examine(pool: Pool, config: str | None) -> list[dict[str, Any]]:
@@ -56,8 +57,12 @@ def _probe(home: Home, config: str | None) -> tuple[Finding, ...]:
     settings = load_settings(flags)
     check_settings(settings.devices)
     probe = Probe(settings.devices, home.hostname)
+    watch = GuestWatch(settings.node.libvirt)
     try:
-        return asyncio.run(probe.read()).findings
+        survey = asyncio.run(probe.read())
+        if any(card.for_guests for card in survey.cards):
+            asyncio.run(watch.look())
+        return *survey.findings, *watch.findings(survey.cards)
     finally:
         probe.close()
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hirsel.controller.api.http import Call, http_server
 from hirsel.controller.api.jobs import JobRoutes
+from hirsel.controller.api.leases import LeaseRoutes
 from hirsel.controller.api.members import MemberRoutes
 from hirsel.controller.api.output import OutputRoutes
 from hirsel.controller.api.pool import PoolRoutes
@@ -99,7 +100,7 @@ class Head:
         info, tenancy = machine.info(), self._tenancy
         if tenancy:  # it only holds `prte`; a node of the allocation gets an agent of its own, this one too
             info = replace(info, name=f"controller@{info.name}", bystander=True)
-        agent = Agent(machine.home, info, machine.probe, machine.keeper, machine.settings.node.probe_every)
+        agent = Agent(machine.home, info, machine.steward, machine.keeper)
         agent_plugin = AgentPlugin(agent)
         worker = await make_worker(scheduler.address, agent_plugin)
         assert agent_plugin.work is not None
@@ -109,6 +110,7 @@ class Head:
             OutputRoutes(controller),
             WaitRoutes(controller),
             ShardRoutes(controller),
+            LeaseRoutes(controller),
         )
         routes = [
             route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()

@@ -23,6 +23,7 @@ from hirsel.model.records import NodeInfo
 from hirsel.node.keeper_link import KeeperLink
 from hirsel.node.probe import Probe
 from hirsel.node.resources import usable_memory, usable_millicpus
+from hirsel.node.steward import Steward
 
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
@@ -42,7 +43,8 @@ class Machine:
         make_socket_folder(home)
         self.keeper = KeeperLink(home)
         self.keeper.warm_up()
-        self.probe = Probe(settings.devices, self.node, Path(home.card_faults))
+        self.probe = Probe(settings.devices, self.node, Path(home.card_faults), home.host)
+        self.steward = Steward(home, settings.node, self.probe)
         self.probe.start()
 
     def info(self) -> NodeInfo:

@@ -40,9 +40,7 @@ class Member:
         membership = read_membership(home)
         self._endpoint = member_endpoint(home, membership)
         self._security = MemberSecurity(tls.member_context(tls.DASK, membership["authority"], home.node_key))
-        self._agent = Agent(
-            home, machine.info(), machine.probe, machine.keeper, machine.settings.node.probe_every
-        )
+        self._agent = Agent(home, machine.info(), machine.steward, machine.keeper)
         self._leaving: asyncio.Task[None] | None = None
 
     async def serve(self) -> None:
@@ -56,7 +54,10 @@ class Member:
 
         try:
             await self._machine.until_stopped(
-                self._stay_linked(), self._machine.keeper.keep_alive(), open_up()
+                self._stay_linked(),
+                self._machine.keeper.keep_alive(),
+                self._machine.steward.keep_loans(),
+                open_up(),
             )
         except Removed:
             self._end_ranks()  # they were written off before it could be removed

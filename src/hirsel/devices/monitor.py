@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
+from hirsel.devices.changes import Change
 from hirsel.model.cards import Card, Finding
 
 
@@ -55,6 +56,8 @@ class Monitor(ABC):
     """The monitor's table of the config, `[monitors.NAME]`, is checked against this."""
     automatic: ClassVar[bool] = True
     """Whether it runs on a node whose config names no monitors."""
+    folder: str | None = None
+    """Where it may keep files of its own. It is set before the first scan, except for a passing look."""
 
     def __init__(self, options: Any, seed: str) -> None:
         """Keep the options, or raise `BadRequest`. This checks configs too, so it touches no hardware.
@@ -77,6 +80,10 @@ class Monitor(ABC):
 
         Set `problem` for a condition that passes by itself. An NVLink need be reported from only one end.
         """
+
+    def change(self, key: str, change: Change) -> None:
+        """Make or remove one slice of a card that reports MIG profiles or vGPU types, or raise `Trouble`."""
+        raise Trouble("its monitor cannot change it")
 
     def notes(self, card: Card) -> tuple[str, ...]:
         """What `hirsel doctor` should add about a card that has just been read."""

@@ -30,7 +30,8 @@ def write_json(path: str, value: dict[str, Any]) -> None:
     write_file(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def write_file(path: str, data: bytes) -> None:
+def write_file(path: str, data: bytes, lasting: bool = False) -> None:
+    """`lasting` makes sure that a power cut does not bring back the file as it was before."""
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -38,6 +39,12 @@ def write_file(path: str, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
+        if lasting:
+            folder = os.open(os.path.dirname(path), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
     except OSError as error:
         remove_file(partial)
         raise HirselError(f"cannot write {path}: {error.strerror}") from None
@@ -46,6 +53,12 @@ def write_file(path: str, data: bytes) -> None:
 def remove_file(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def boot_id() -> str:
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return ""
 
 
 def try_lock(path: str) -> int | None:

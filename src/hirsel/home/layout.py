@@ -39,6 +39,7 @@ class Home:
         self.keeper_lock = os.path.join(self.host, "keeper.lock")
         self.keeper_journal = os.path.join(self.host, "keeper.journal")
         self.card_faults = os.path.join(self.host, "card-faults.json")
+        self.device_journal = os.path.join(self.host, "devices.json")
         self.logs = os.path.join(self.host, "logs")
         self.progress = os.path.join(self.host, "progress")
         self.sockets = os.path.join(self.host, "run")

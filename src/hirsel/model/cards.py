@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from hirsel.model.pci import pci_address
+from hirsel.model.slices import Cut, MigProfile, Vgpu, VgpuType
+from hirsel.model.slices import MigInstance as MigInstance
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,18 +27,6 @@ class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ticket: int | None = None
     """The attempt that the process belongs to, if the pool started it."""
     rank: int | None = None
-
-
-class MigInstance(Struct, frozen=True):
-    uuid: str
-    profile: str
-    """As in `1g.10gb`. A name overstates the size."""
-    memory_bytes: int
-
-    @property
-    def owns_its_memory(self) -> bool:
-        """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
-        return re.match(r"[0-9]+c\.", self.profile) is None
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -66,6 +56,17 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Why the card is unhealthy, in plain words."""
     mig_mode: bool = False
     instances: tuple[MigInstance, ...] = ()
+    mig_profiles: tuple[MigProfile, ...] = ()
+    """What it can be cut into. Empty where the agent lacks the privilege, as is `cuts`."""
+    cuts: tuple[Cut, ...] = ()
+    for_guests: Literal["mdev", "vendor", "whole"] | None = None
+    """It runs no CUDA on the host. It makes vGPUs in one of two ways, or is bound to vfio-pci."""
+    vgpu_types: tuple[VgpuType, ...] = ()
+    vgpus: tuple[Vgpu, ...] = ()
+    functions: tuple[str, ...] | None = None
+    """With SR-IOV, the addresses of the virtual functions that hold no vGPU."""
+    cut_problem: str | None = None
+    """Why no instance or vGPU can be made on it now."""
     simulated: bool = False
     nvlink_peers: tuple[str, ...] = ()
     """The UUIDs of the cards that NVLink joins it to, directly or through a switch."""
@@ -74,6 +75,20 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def healthy(self) -> bool:
         return self.problem is None
+
+    @property
+    def undivided(self) -> bool:
+        """CUDA can use it as one card."""
+        return not self.mig_mode and self.for_guests is None
+
+    def profile(self, name: str | None) -> MigProfile | None:
+        return next((profile for profile in self.mig_profiles if profile.name == name), None)
+
+    def instance_at(self, profile: str | None, start: int | None) -> MigInstance | None:
+        return next((each for each in self.instances if (each.profile, each.start) == (profile, start)), None)
+
+    def vgpu_type(self, id: str | None) -> VgpuType | None:
+        return next((kind for kind in self.vgpu_types if kind.id == id), None)
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):

@@ -17,4 +17,10 @@ MAX_RETRIES = 1_000
 MAX_REQUEUES = 100
 """Faults of the pool that one task survives; past that, the task is likely their cause."""
 MAX_PRIORITY = 1_000_000_000
+MAX_OFFERINGS = 1_000
+"""Named ones."""
+MAX_OFFERING_COUNT = 256
+"""Slices that one holder gets by an offering, and times that one lease takes it."""
+MAX_LOANS = 4_096
+"""Leases on one node that are not jobs'."""
 MAX_SHARD_READ = 4 * 2**20

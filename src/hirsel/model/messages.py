@@ -13,7 +13,9 @@ from typing import Literal
 from msgspec import Struct
 
 from hirsel.model.cards import Survey
-from hirsel.model.records import Exit, Halt, LogFile, NodeInfo, Place, Progress, Wiring
+from hirsel.model.guests import Guest
+from hirsel.model.loans import Loan, LoanReport
+from hirsel.model.records import Exit, Halt, Lease, LogFile, NodeInfo, Place, Progress, Wiring
 from hirsel.model.spec import Command
 
 
@@ -135,6 +137,27 @@ class ClearFault(Message):
     card_uuid: str
 
 
+class Prepare(Message):
+    """Make the MIG instances of these leases. A `Reading` says when that has been tried."""
+
+    id: int
+    leases: list[Lease]
+
+
+class Lend(Message):
+    """All the loans of this node. It keeps them on disk, and makes its devices and guests agree."""
+
+    loans: list[Loan]
+
+
+class Look(Message):
+    """Send a fresh `Reading`, and then `Looked`."""
+
+    call: int
+    unplug: tuple[str, list[Lease]] | None = None
+    """First take these out of the definition of this guest, to which they were never lent."""
+
+
 class Retire(Message):
     """The node is no longer wanted, or cannot be used; the agent says why and stops."""
 
@@ -239,6 +262,12 @@ class Reading(Message):
     leaving: bool = False
     """The node is being stopped on purpose."""
     prrte: bool = False
+    guests: tuple[Guest, ...] = ()
+    """As last seen. Only a node with cards for guests looks."""
+    guest_problem: str | None = None
+    loans: tuple[LoanReport, ...] = ()
+    prepared: tuple[int, ...] = ()
+    """The `Prepare` orders that were tried since the last reading, well or not."""
 
 
 class Hello(Message, kw_only=True):
@@ -277,6 +306,11 @@ class Shards(Message):
     problem: str | None = None
 
 
+class Looked(Message):
+    call: int
+    problem: str | None = None
+
+
 class Fed(Message):
     call: int
     offset: int | None
@@ -285,8 +319,9 @@ class Fed(Message):
 
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
-Order = RankOrder | DaemonOrder | Pulse | Forget | ClearFault | Retire | ReadLogs | AskShards
-News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | DaemonEnded
+DeviceOrder = ClearFault | Prepare | Lend | Look
+Order = RankOrder | DaemonOrder | DeviceOrder | Pulse | Forget | Retire | ReadLogs | AskShards
+News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | DaemonEnded
 
 
 class Bulletin(Struct):

@@ -18,7 +18,7 @@ from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING, GpuRequest, JobSpec,
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
-_RANK_OPTIONS = ("gpu", "gpu_model", "device_policy", "cpus", "mem")
+_RANK_OPTIONS = ("gpu", "gpu_model", "isolated", "device_policy", "cpus", "mem")
 _GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards", "mpi", "own_dvm", "launcher")
 _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel", "preemptible")
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
@@ -49,10 +49,10 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
     spec = JobSpec(
         name=default_name[: limits.MAX_NAME_LENGTH],
         needs=_gang(given),
-        requeue=not _flag(given, "no_requeue"),
+        requeue=not parse_flag(given, "no_requeue"),
         stall_after=_stall_after(given["stall_after"]) if "stall_after" in given else None,
-        own_dvm=_flag(given, "own_dvm"),
-        launcher=_flag(given, "launcher"),
+        own_dvm=parse_flag(given, "own_dvm"),
+        launcher=parse_flag(given, "launcher"),
         after=_job_ids(given.get("after", ()), "--after"),
         after_any=_job_ids(given.get("after_any", ()), "--after-any"),
         array=array,
@@ -73,7 +73,7 @@ def update_spec(spec: JobSpec, options: Mapping[str, Any]) -> JobSpec:
 def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     changes: dict[str, Any] = {"needs": _with_rank_options(spec.needs, given)}
     if "name" in given:
-        changes["name"] = _text(given["name"], "--name")
+        changes["name"] = parse_text(given["name"], "--name")
     if "time" in given:
         changes["time_limit"] = _time_limit(given["time"])
     if "grace" in given:
@@ -84,7 +84,7 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
         most = limits.MAX_PRIORITY
         changes["priority"] = parse_integer(given["priority"], "--priority", -most, most)
     if "preemptible" in given:
-        changes["preemptible"] = _flag(given, "preemptible")
+        changes["preemptible"] = parse_flag(given, "preemptible")
     if "max_parallel" in given:
         most = limits.MAX_ARRAY_LENGTH
         changes["max_parallel"] = parse_integer(given["max_parallel"], "--max-parallel", 1, most)
@@ -94,7 +94,7 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
 def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
     changes: dict[str, Any] = {}
     if "gpu_model" in given:
-        changes["models"] = _words(given["gpu_model"], "--gpu-model")
+        changes["models"] = parse_words(given["gpu_model"], "--gpu-model")
     policy = parse_policy(given["device_policy"]) if "device_policy" in given else None
     if "gpu" in given:
         changes["gpu"] = parse_gpu(given["gpu"])
@@ -111,29 +111,44 @@ def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
     if "mem" in given:
         changes["memory_bytes"] = parse_size(given["mem"], "--mem")
     if "on" in given:
-        changes["on"] = _words(given["on"], "--on")
+        changes["on"] = parse_words(given["on"], "--on")
     if changes.get("gpu", needs.gpu) is None:
         changes["gpu_optional"] = False
+    elif gpu := changes.get("gpu", needs.gpu):
+        was_isolated = needs.gpu is not None and needs.gpu.isolated
+        isolated = parse_flag(given, "isolated") if "isolated" in given else was_isolated
+        changes["gpu"] = with_isolation(gpu, isolated)
     needs = replace(needs, **changes)
-    if needs.share_cards and needs.gpu and needs.gpu.whole:
-        raise BadRequest("--share-cards needs a share of a card for each rank, such as --gpu 10GB or 0.5")
+    if needs.gpu and not needs.gpu.offering:
+        check_sharing(needs)
     return needs
+
+
+def check_sharing(needs: Needs) -> None:
+    if needs.share_cards and needs.gpu and (needs.gpu.whole or needs.gpu.cards > 1):
+        raise BadRequest("--share-cards needs a share of a card for each rank, such as --gpu 10GB or 0.5")
+
+
+def with_isolation(gpu: GpuRequest, isolated: bool) -> GpuRequest:
+    if isolated and gpu.millionths:
+        raise BadRequest("--isolated cannot be met by a fraction of a card; ask for a size, as in --gpu 10GB")
+    return replace(gpu, isolated=isolated)
 
 
 def _gang(given: Mapping[str, Any]) -> Needs:
     nodes = parse_integer(given["nodes"], "--nodes", 1, limits.MAX_RANKS) if "nodes" in given else None
     ranks, most = _ranks(given["ranks"]) if "ranks" in given else (nodes or 1, None)
-    each_node = _flag(given, "each_node")
+    each_node = parse_flag(given, "each_node")
     if each_node and ("ranks" in given or nodes):
         raise BadRequest("--each-node starts one rank on every node, so it takes neither -n nor --nodes")
     if nodes and nodes > ranks:
         raise BadRequest(f"-n {ranks} cannot fill --nodes {nodes}; -n counts the ranks on all nodes together")
-    mpi = _flag(given, "mpi") or _flag(given, "own_dvm")
-    if mpi and _flag(given, "launcher"):
+    mpi = parse_flag(given, "mpi") or parse_flag(given, "own_dvm")
+    if mpi and parse_flag(given, "launcher"):
         raise BadRequest(
             "with --mpi Hirsel starts the ranks, and with --launcher the command does; choose one"
         )
-    share_cards = _flag(given, "share_cards")
+    share_cards = parse_flag(given, "share_cards")
     return Needs(
         ranks=ranks, most_ranks=most, nodes=nodes, each_node=each_node, share_cards=share_cards, mpi=mpi
     )
@@ -159,7 +174,7 @@ def _stall_after(value: object) -> float:
 
 
 def parse_gpu(value: object) -> GpuRequest | None:
-    """`2` whole cards, `0.5` of a card, `10GB` of a card, a MIG profile, or `0` for none."""
+    """`2` whole cards, `0.5` of a card, `10GB` of a card, a MIG profile, a name, or `0` for none."""
     text, named = str(value).strip().lower(), f"--gpu {quoted(value)}"
     if text == WHOLE_CARD_OFFERING:
         return GpuRequest()
@@ -173,10 +188,7 @@ def parse_gpu(value: object) -> GpuRequest | None:
     if re.fullmatch(r"([0-9]{1,2}c\.)?[0-9]{1,2}g\.[0-9]{1,4}gb([-+][a-z.]{1,16})?", text):
         return GpuRequest(profile=text)
     if text[:1].isalpha():
-        raise BadRequest(
-            f"{named} is no offering; ask for cards (2), a fraction (0.5) or a size (10GB), "
-            "and choose a model with --gpu-model"
-        )
+        return GpuRequest(offering=parse_text(text, "--gpu"))
     size_bytes = parse_size(str(value), "--gpu")
     if size_bytes < MIB:
         raise BadRequest(f"{named} is too small a share; the least is 1MB")
@@ -200,30 +212,30 @@ def _time_limit(value: object) -> float | None:
     return seconds
 
 
-def _flag(given: Mapping[str, Any], name: str) -> bool:
+def parse_flag(given: Mapping[str, Any], name: str) -> bool:
     value = given.get(name, False)
     if not isinstance(value, bool):
         raise BadRequest(f"{name} must be true or false, not {quoted(value)}")
     return value
 
 
-def _text(value: object, what: str) -> str:
+def parse_text(value: object, what: str) -> str:
     if not isinstance(value, str | int) or not 0 < len(str(value)) <= limits.MAX_NAME_LENGTH:
         raise BadRequest(f"{what} {quoted(value)} must be text of 1 to {limits.MAX_NAME_LENGTH} characters")
     return str(value).encode("utf-8", "backslashreplace").decode()
 
 
-def _words(value: object, what: str) -> tuple[str, ...]:
+def parse_words(value: object, what: str) -> tuple[str, ...]:
     """One value, a list, or words with commas between them."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [word.strip() for item in items for word in str(item).split(",")]
     if len(words) > limits.MAX_LIST_LENGTH:
         raise BadRequest(f"{what} names {len(words):,} things; the limit is {limits.MAX_LIST_LENGTH:,}")
-    return tuple(dict.fromkeys(_text(word, what) for word in words))
+    return tuple(dict.fromkeys(parse_text(word, what) for word in words))
 
 
 def _job_ids(value: object, what: str) -> tuple[int, ...]:
-    refs = [parse_ref(word) for word in _words(value, what)]
+    refs = [parse_ref(word) for word in parse_words(value, what)]
     for ref in refs:
         if ref.task is not None:
             raise BadRequest(f"{what} {ref} names one task; a job can only wait for all of job {ref.job}")

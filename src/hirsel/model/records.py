@@ -6,6 +6,7 @@ default may change, without a migration in the store.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -67,13 +68,36 @@ class Node(Struct, kw_only=True, omit_defaults=True):
 
 
 class Lease(Struct, frozen=True, omit_defaults=True):
-    """One slice given to one rank."""
+    """One slice given to one holder."""
 
     uuid: str
     card_uuid: str
-    kind: Literal["whole", "share", "mig"]
+    kind: Literal["whole", "share", "mig", "vgpu"]
     memory_bytes: int
     simulated: bool = False
+    profile: str | None = None
+    """Its MIG profile or its vGPU type."""
+    start: int | None = None
+    """Where its MIG instance lies, so that it can be made, and made again after a reboot."""
+    bus: Literal["mdev", "pci"] | None = None
+    """How a guest is given it."""
+    address: str | None = None
+    """The PCI function that it is, or is made on."""
+    card_address: str | None = None
+    borrowed: bool = False
+    """Its vGPU was there before it, and stays after it."""
+
+    @property
+    def device(self) -> str:
+        """Its name in sysfs, and in a guest's definition."""
+        return self.address if self.bus == "pci" and self.address else self.uuid
+
+
+def card_of(lease: Lease, cards: Iterable[Card]) -> Card | None:
+    """A card for guests is known by its address, since it shows a UUID only while NVML works."""
+    if lease.card_address:
+        return next((card for card in cards if card.pci_address == lease.card_address), None)
+    return next((card for card in cards if card.uuid == lease.card_uuid), None)
 
 
 class Place(Struct, frozen=True, omit_defaults=True):
@@ -83,6 +107,8 @@ class Place(Struct, frozen=True, omit_defaults=True):
     millicpus: int
     memory_bytes: int = 0
     leases: tuple[Lease, ...] = ()
+    offering: str | None = None
+    """The named offering that the leases count towards."""
 
 
 class Halt(Struct, frozen=True):

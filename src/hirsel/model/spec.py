@@ -4,26 +4,48 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from hirsel.model.cards import MigInstance
 from hirsel.model.indices import Runs
+from hirsel.model.slices import MigInstance
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
 
 MILLION = 1_000_000
 WHOLE_CARD_OFFERING = "gpu"
+PASSTHROUGH_OFFERING = "passthrough"
 
 
 class GpuRequest(Struct, frozen=True, omit_defaults=True):
-    """One rank's GPU: whole cards, or else part of one card by size, by fraction or by MIG profile."""
+    """One holder's GPU: whole cards, or else parts of cards by size, fraction, MIG profile or vGPU type."""
 
     cards: int = 1
+    """How many slices."""
     memory_bytes: int | None = None
     millionths: int | None = None
     profile: str | None = None
+    vgpu: str | None = None
+    passthrough: bool = False
+    """Whole cards that are bound to vfio-pci."""
+    isolated: bool = False
+    offering: str | None = None
+    """The name that it was asked for by. The pool fills in the other fields from it."""
+    models: tuple[str, ...] = ()
+    """The cards that its offering allows."""
 
     @property
     def whole(self) -> bool:
-        return self.memory_bytes is None and self.millionths is None and self.profile is None
+        return (self.memory_bytes, self.millionths, self.profile, self.vgpu) == (None, None, None, None)
+
+    @property
+    def only_mig(self) -> bool:
+        return self.profile is not None or (self.isolated and self.memory_bytes is not None)
+
+    @property
+    def for_guests(self) -> bool:
+        return self.passthrough or self.vgpu is not None
+
+    @property
+    def kind(self) -> str:
+        return "vgpu" if self.vgpu else "mig" if self.only_mig else "whole" if self.whole else "share"
 
     def bytes_on(self, card_bytes: int) -> int:
         """How much of a card of this size the request takes."""
@@ -37,13 +59,17 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
         return self.profile == instance.profile
 
     def describe(self) -> str:
-        if self.profile is not None:
-            return f"a MIG instance of {self.profile}"
+        if self.whole:
+            return counted(self.cards, "whole card") + " bound to vfio-pci" * self.passthrough
+        size = format_size(self.memory_bytes or 0)
+        if self.vgpu or self.only_mig:
+            noun = "vGPU" if self.vgpu else "MIG instance"
+            many = f"a {noun}" if self.cards == 1 else counted(self.cards, noun)
+            return f"{many} of {self.vgpu or self.profile or 'at least ' + size}"
         if self.millionths is not None:
-            return f"{self.millionths / MILLION:g} of a card"
-        if self.memory_bytes is not None:
-            return f"{format_size(self.memory_bytes)} on one card"
-        return counted(self.cards, "whole card")
+            cards = "a card" if self.cards == 1 else f"each of {self.cards} cards"
+            return f"{self.millionths / MILLION:g} of {cards}"
+        return f"{size} on {'one card' if self.cards == 1 else f'each of {self.cards} cards'}"
 
 
 class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):

@@ -27,7 +27,6 @@ from hirsel.home import logs
 from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
-from hirsel.model.cards import Survey
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
 from hirsel.node.cores import prefer_cores
@@ -35,7 +34,7 @@ from hirsel.node.environment import rank_setups
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper_link import KeeperLink
 from hirsel.node.owners import Owners
-from hirsel.node.probe import Probe
+from hirsel.node.steward.steward import Errand, Steward
 
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(list[m.Order]).decode
@@ -45,13 +44,14 @@ SILENCE = 20.0
 
 
 class Agent:
-    def __init__(self, home: Home, info: NodeInfo, probe: Probe, keeper: KeeperLink, every: float) -> None:
+    def __init__(self, home: Home, info: NodeInfo, steward: Steward, keeper: KeeperLink) -> None:
         self.info = info
         self.joined = asyncio.Event()
         """Set once the controller has first accepted the node."""
-        self._home, self._probe, self._keeper, self._every = home, probe, keeper, every
+        self._home, self._steward, self._keeper = home, steward, keeper
+        self._errands: list[Errand] = []
         self._owners = Owners()
-        self._survey: Survey | None = None
+        self._last: m.Reading | None = None
         self._link: Link | None = None
         self._calls = itertools.count(1)
         self._asked: dict[int, asyncio.Future[protocol.Identified]] = {}
@@ -65,12 +65,13 @@ class Agent:
         """Work until either connection breaks. Raises `Conflict` if the controller turns the node away."""
         tasks: list[asyncio.Task[None]] = []
         try:
-            survey = await self._probe.read()
+            self._errands.clear()  # they were meant for the last link
+            first, _ = await self._steward.round()
             greeting = await self._keeper.open()
             # What the keeper says from here on must follow the hello, so it is held until then.
             held: list[m.News] = []
             tasks.append(asyncio.create_task(self._relay_reports(held)))
-            reading = asyncio.create_task(self._reading(survey))
+            reading = asyncio.create_task(self._reading(first))
             await asyncio.wait([tasks[0], reading], return_when=asyncio.FIRST_COMPLETED)
             if not reading.done():
                 reading.cancel()
@@ -128,8 +129,8 @@ class Agent:
         """Do the agent's part of an order, and return the keeper's."""
         match order:
             case m.Start():
-                assert self._survey is not None and order.command is not None
-                cards = {card.uuid: card for card in self._survey.cards}
+                assert self._last is not None and order.command is not None
+                cards = {card.uuid: card for card in self._last.survey.cards}
                 setups = rank_setups(order, self.info.name, cards, os.environb)
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
@@ -146,7 +147,10 @@ class Agent:
             case m.Forget():
                 self._spin_off(asyncio.to_thread(logs.forget_logs, self._home.logs, order.jobs))
             case m.ClearFault():
-                self._probe.clear(order.card_uuid)
+                self._steward.probe.clear(order.card_uuid)
+                self._stale.set()
+            case m.Prepare() | m.Lend() | m.Look():
+                self._errands.append(order)
                 self._stale.set()
             case m.Retire():
                 raise Conflict(order.reason)
@@ -185,17 +189,24 @@ class Agent:
     async def _watch_cards(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            timer = loop.call_later(self._every, self._stale.set)
+            timer = loop.call_later(self._steward.every, self._stale.set)
             await self._stale.wait()
             timer.cancel()
             self._stale.clear()
-            self._report([await self._reading(await self._probe.read())])
+            errands, self._errands = self._errands, []
+            reading, looked = await self._steward.round(errands)
+            self._report([await self._reading(reading)])
+            self._report([*looked])  # apart, so that whoever waits for them finds the reading taken in
 
-    async def _reading(self, survey: Survey) -> m.Reading:
+    async def _reading(self, reading: m.Reading) -> m.Reading:
+        survey = reading.survey
         if pids := [process.pid for card in survey.cards for process in card.processes]:
             survey = self._owners.fill_in(survey, (await self._identify(pids)).ranks)
-        self._survey = survey
-        return m.Reading(survey, shortage(self._home.logs), self._leaving, self._has_prrte())
+        problem = shortage(self._home.logs)
+        self._last = replace(
+            reading, survey=survey, disk_problem=problem, leaving=self._leaving, prrte=self._has_prrte()
+        )
+        return self._last
 
     def _has_prrte(self) -> bool:
         self._prrte = self._prrte or find_prrte() is not None
@@ -220,8 +231,8 @@ class Agent:
     def take_leave(self) -> None:
         """Tell the controller to send nothing more."""
         self._leaving = True
-        if self._survey is not None:
-            self._report([m.Reading(self._survey, leaving=True, prrte=self._prrte)])
+        if self._last is not None:
+            self._report([replace(self._last, leaving=True)])
 
 
 def _interface_with(address: str) -> str | None:

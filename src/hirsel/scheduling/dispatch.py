@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from hirsel.model import indices
 from hirsel.model.records import Attempt, Exit, Place, Rank, Task
 from hirsel.model.spec import Needs
 from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.offerings import within_cap
 from hirsel.scheduling.orders import order_start
 from hirsel.scheduling.placement import only_gpu, place
+from hirsel.scheduling.preparation import prepare, take_prepared
 from hirsel.scheduling.queue import turn_of
 from hirsel.scheduling.reservation import Reservation
 from hirsel.scheduling.state import Grant, OpenJob, PoolState
@@ -22,9 +26,12 @@ MOST_AHEAD = 64
 
 def dispatch(state: PoolState) -> None:
     earlier, state.reservations = state.reservations, []
+    for entry, places in take_prepared(state) if state.preparations else ():
+        _start(state, entry, places)
     if state.closing or state.term.paused:
         return
     stuck: set[Needs] = set()
+    capped: set[str | None] = set()
     cards_wanted = cpus_wanted = False
     for job_id in state.queue.in_turn(stuck):
         entry = state.jobs[job_id]
@@ -33,6 +40,10 @@ def dispatch(state: PoolState) -> None:
             continue
         needs = entry.job.spec.needs
         nodes = state.candidates(needs)
+        # A gang that waits for its offering's cap is not passed by lone ranks that would keep it full.
+        if capped and needs.gpu and needs.gpu.offering in capped and not needs.gpu_optional:
+            stuck.add(needs)
+            continue
         blocked = _start_what_fits(state, entry, nodes)
         # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
         if not cpus_wanted and not (cards_wanted and needs.gpu):
@@ -40,22 +51,27 @@ def dispatch(state: PoolState) -> None:
         if not blocked:
             continue
         stuck.add(needs)
-        if reservation := _reservation_for(state, entry, nodes, earlier):
+        if needs.gpu and not needs.gpu_optional and within_cap(state, needs, len(nodes)) is None:
+            capped.add(needs.gpu.offering)
+            cards_wanted = True
+        elif reservation := _reservation_for(state, entry, nodes, earlier):
             cpus_wanted |= reservation.keeps_cpus
             cards_wanted |= needs.gpu is not None
-            rivals = (other for other in state.reservations if _kind(other.needs) == _kind(needs))
+            rivals = (other for other in state.reservations if _kind(other) == _kind(reservation))
             if not any(node.id in other.places for other in rivals for node in nodes):
                 state.reservations.append(reservation)
 
 
-def _kind(needs: Needs) -> tuple[bool, bool]:
+def _kind(reservation: Reservation) -> tuple[bool, bool, bool]:
     """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them.
 
     Jobs that need several places at once are a kind of their own, or a long sweep that waits for some
-    other node would leave them to starve.
+    other node would leave them to starve. So are jobs that wait for MIG instances, which lie on other cards.
     """
+    needs = reservation.needs
+    leases = (lease for places in reservation.places.values() for lease in places[0].leases)
     several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
-    return _needs_cards(needs), several
+    return _needs_cards(needs), several, any(lease.kind == "mig" for lease in leases)
 
 
 def _needs_cards(needs: Needs) -> bool:
@@ -65,16 +81,23 @@ def _needs_cards(needs: Needs) -> bool:
 def _start_what_fits(state: PoolState, entry: OpenJob, nodes: list[NodeLedger]) -> bool:
     """Start tasks until none is left or allowed, or return True because the next has no room."""
     job = entry.job
-    while entry.has_tasks_to_give and not entry.throttled:
-        places = place(job.spec.needs, state.rooms_for(nodes, turn_of(job)))
-        if places is None:
+    while entry.wants_places and not entry.throttled:
+        needs = within_cap(state, job.spec.needs, len(nodes))
+        places = needs and place(needs, state.rooms_for(nodes, turn_of(job)))
+        if not places:
             return True
-        grant = Grant(state.last_ticket + 1, places, job.spec.needs)
-        state.open_grant(entry, grant)
-        job.nodes.update(place.node for place in places)
-        order_start(state, job, [_give(state, entry, grant, ahead=False)])
-        state.save_job(entry)
+        if not prepare(state, entry, places):
+            _start(state, entry, places)
     return False
+
+
+def _start(state: PoolState, entry: OpenJob, places: Sequence[Place]) -> None:
+    job = entry.job
+    grant = Grant(state.last_ticket + 1, places, job.spec.needs)
+    state.open_grant(entry, grant)
+    job.nodes.update(place.node for place in places)
+    order_start(state, job, [_give(state, entry, grant, ahead=False)])
+    state.save_job(entry)
 
 
 def _send_ahead(state: PoolState, entry: OpenJob) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from hirsel.model.loans import HolderKind
 from hirsel.model.messages import Hello, Reading, Report
+from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, State, Task, Wiring
 from hirsel.model.spec import JobSpec
 
@@ -128,6 +130,42 @@ class Unwirable:
     problem: str
 
 
+@dataclass(slots=True)
+class Offered:
+    """An administrator has defined a named offering, or with `None` removed it."""
+
+    name: str
+    offering: Offering | None
+
+
+@dataclass(slots=True, kw_only=True)
+class Borrowed:
+    """Something other than a job asks for slices. It gets them now, or is refused."""
+
+    id: int
+    offering: str
+    kind: HolderKind
+    holder: str
+    new_uuid: Callable[[], str]
+    times: int = 1
+    node: str | None = None
+    guest: str | None = None
+    uuid: str | None = None
+    token: str | None = None
+
+
+@dataclass(slots=True)
+class GivenBack:
+    loan: int
+
+
+@dataclass(slots=True)
+class Remade:
+    """A guest's definition has lost a loan's devices, which are to be put back."""
+
+    loan: int
+
+
 Event = (
     Submitted
     | Cancelled
@@ -147,4 +185,8 @@ Event = (
     | Disbanded
     | Wired
     | Unwirable
+    | Offered
+    | Borrowed
+    | GivenBack
+    | Remade
 )

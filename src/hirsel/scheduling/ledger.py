@@ -1,50 +1,29 @@
-"""One node's accounts. Leases count, not present use; use outside the leases is taken off as well."""
+"""One node's leases, whoever holds them, and the room that they leave."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hirsel.model.cards import Card, Finding
-from hirsel.model.records import Node, Place
+from hirsel.model.guests import Guest
+from hirsel.model.loans import Loan
+from hirsel.model.records import Node, Place, card_of
+from hirsel.scheduling.accounts import NO_GRANT, CardAccount, card_rooms, stock_of
 from hirsel.scheduling.rooms import CardRoom, Room
+from hirsel.scheduling.stocks import Stock
 
 Turn = tuple[int, int]
 """A job's place in the queue: the lower goes first."""
-
-GRAPHICS_PART = 0.25
-"""A desktop may draw with this much of a card before the card stops counting as free."""
 
 
 class Holding(NamedTuple):
     job: int
     turn: Turn
     place: Place
-
-
-@dataclass(slots=True)
-class CardAccount:
-    card: Card
-    leased_bytes: int = 0
-    foreign_bytes: int = 0
-    """Used by processes that the pool did not start."""
-    excess_bytes: int = 0
-    """Used by the pool's ranks beyond their leases, or on a card where they have none."""
-    disturbed: bool = False
-    """Enough is used outside the leases that the card cannot be given out whole."""
-    held_instances: frozenset[str] = frozenset()
-    """The MIG instances that the pool's ranks have leased, or use."""
-    foreign_instances: frozenset[str] = frozenset()
-
-    def sound_slices(self) -> list[str]:
-        """The UUIDs of what a further task could be started on, under a lease that is already held."""
-        card = self.card
-        if not card.healthy:
-            return []
-        if card.mig_mode:
-            return [each.uuid for each in card.instances if each.uuid not in self.foreign_instances]
-        return [] if self.disturbed or self.excess_bytes else [card.uuid]
 
 
 class NodeLedger:
@@ -62,6 +41,11 @@ class NodeLedger:
         """Their ranks that have yet to end, by ticket and rank."""
         self.holdings: dict[tuple[int, int], Holding] = {}
         """By grant and rank."""
+        self.preparing: dict[tuple[int, int], Holding] = {}
+        """By preparation and rank."""
+        self.loans: dict[int, Loan] = {}
+        self.guests: tuple[Guest, ...] = ()
+        self.guest_problem: str | None = None
         self._grant_of = grant_of
         self._accounts: list[CardAccount] | None = None
         self._rooms: dict[str, Room] = {}
@@ -117,26 +101,38 @@ class NodeLedger:
         self._accounts = None
         self._rooms.clear()
 
+    def places(self) -> Iterator[Place]:
+        """Everything that is held here, by anyone."""
+        yield from (holding.place for holding in self.job_holdings())
+        yield from (place for loan in self.loans.values() for place in loan.places)
+
+    def job_holdings(self) -> Iterator[Holding]:
+        return chain(self.holdings.values(), self.preparing.values())
+
     def accounts(self) -> list[CardAccount]:
         if self._accounts is None:
-            leased: dict[str, dict[int, int]] = {card.uuid: {} for card in self.record.cards}
-            for (grant, _), holding in self.holdings.items():
-                for lease in holding.place.leases:
-                    by_grant = leased.setdefault(lease.card_uuid, {})
-                    by_grant[grant] = by_grant.get(grant, 0) + lease.memory_bytes
-            self._accounts = [self._account(card, leased[card.uuid]) for card in self.record.cards]
-            for account in self._accounts:
-                if account.card.instances:
-                    self._count_instances(account)
+            accounts = {card.uuid: CardAccount(card) for card in self.record.cards}
+            held = [(grant, holding.place) for (grant, _), holding in self.holdings.items()]
+            held += [(NO_GRANT, holding.place) for holding in self.preparing.values()]
+            for grant, place in held:
+                for lease in place.leases:
+                    if account := accounts.get(lease.card_uuid):
+                        account.granted.append((grant, lease))
+            for lease in (lease for loan in self.loans.values() for lease in loan.leases):
+                if card := card_of(lease, self.record.cards):
+                    accounts[card.uuid].lent.append(lease)
+            for account in accounts.values():
+                account.add_up(self._grant_of, self.record.info.foreign_tolerance)
+            self._accounts = list(accounts.values())
         return self._accounts
 
     def room_now(self) -> Room:
         if "now" not in self._rooms:
             info = self.record.info
             millicpus, memory_bytes = self.held()
-            cards = [room for account in self._working() for room in self._card_rooms(account, False)]
+            cards, stocks = self._slices(drained=False)
             self._rooms["now"] = Room(
-                info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards
+                info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards, stocks
             )
         return self._rooms["now"]
 
@@ -144,37 +140,40 @@ class NodeLedger:
         """The room there would be if the pool's own jobs ended."""
         if "drained" not in self._rooms:
             info = self.record.info
-            cards = [room for account in self._working() for room in self._card_rooms(account, True)]
+            cards, stocks = self._slices(drained=True)
             load = self.held()[0] / info.millicpus + sum(card.load for card in cards) / max(1, len(cards))
-            self._rooms["drained"] = Room(info, info.millicpus, info.memory_bytes, cards, load)
+            self._rooms["drained"] = Room(info, info.millicpus, info.memory_bytes, cards, stocks, load)
         return self._rooms["drained"]
 
     def room_ever(self) -> Room:
         """The room there would be if every card were healthy and nobody used it."""
         if "ever" not in self._rooms:
             info = self.record.info
-            cards = [CardRoom(c, c.memory_bytes, True) for c in self.record.cards if not c.mig_mode]
-            cards += [
-                CardRoom(card, instance.memory_bytes, False, instance=instance)
-                for card in self.record.cards
-                for instance in card.instances
-            ]
-            self._rooms["ever"] = Room(info, info.millicpus, info.memory_bytes, cards)
+            unused = [CardAccount(replace(card, cut_problem=None)) for card in self.record.cards]
+            cards = [room for account in unused for room in card_rooms(account, 0, drained=False)]
+            stocks = [stock for account in unused if (stock := stock_of(account, (), drained=False))]
+            self._rooms["ever"] = Room(info, info.millicpus, info.memory_bytes, cards, stocks)
         return self._rooms["ever"]
 
     def held(self) -> tuple[int, int]:
         """The thousandths of a CPU, and the bytes of RAM, that ranks hold."""
-        places = [holding.place for holding in self.holdings.values()]
+        places = [holding.place for holding in self.job_holdings()]
         return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
 
-    def _working(self) -> Iterator[CardAccount]:
-        return (a for a in self.accounts() if a.card.healthy)
+    def _slices(self, drained: bool) -> tuple[list[CardRoom], list[Stock]]:
+        working = [account for account in self.accounts() if account.card.healthy]
+        tolerance = self.record.info.foreign_tolerance
+        return (
+            [room for account in working for room in card_rooms(account, tolerance, drained)],
+            [stock for account in working if (stock := stock_of(account, self.guests, drained))],
+        )
 
     def _free(self) -> list[object]:
         return [
             (
                 *identity(a.card),
                 a.card.healthy,
+                a.card.cut_problem,
                 a.foreign_bytes,
                 a.excess_bytes,
                 a.disturbed,
@@ -183,64 +182,6 @@ class NodeLedger:
             )
             for a in self.accounts()
         ]
-
-    def _card_rooms(self, account: CardAccount, drained: bool) -> Iterator[CardRoom]:
-        card, foreign = account.card, account.foreign_bytes
-        for instance in card.instances:
-            held = instance.uuid in account.held_instances
-            busy = instance.uuid in account.foreign_instances or (held and not drained)
-            free_bytes = 0 if busy else instance.memory_bytes
-            yield CardRoom(card, free_bytes, False, load=float(held and drained), instance=instance)
-        if card.mig_mode:
-            return
-        taken = 0 if drained else account.leased_bytes + account.excess_bytes
-        yield CardRoom(
-            card,
-            free_bytes=card.memory_bytes - foreign - taken,
-            whole=not taken and not account.disturbed,
-            slack_bytes=foreign if foreign <= self.record.info.foreign_tolerance else 0,
-            load=account.leased_bytes / max(1, card.memory_bytes) if drained else 0.0,
-        )
-
-    def _count_instances(self, account: CardAccount) -> None:
-        leases = (lease for holding in self.holdings.values() for lease in holding.place.leases)
-        leased = {lease.uuid for lease in leases if lease.card_uuid == account.card.uuid}
-        used, foreign = set(), set()
-        for process in account.card.processes:
-            if process.instance is None:
-                continue
-            if process.ticket is not None:
-                if self._grant_of(process.ticket) is not None:
-                    used.add(process.instance)
-            elif process.user is not None or process.instance not in leased:
-                foreign.add(process.instance)
-        account.held_instances, account.foreign_instances = frozenset(leased | used), frozenset(foreign)
-
-    def _account(self, card: Card, leased: dict[int, int]) -> CardAccount:
-        account = CardAccount(card, sum(leased.values()))
-        if not card.used_bytes and not card.processes:
-            return account
-        used: dict[int, int] = {}
-        ours = strangers = graphics = 0
-        for process in card.processes:
-            size = process.memory_bytes or 0
-            if process.ticket is not None:
-                ours += size
-                if (grant := self._grant_of(process.ticket)) is not None:
-                    used[grant] = used.get(grant, 0) + size
-            elif process.user is not None:
-                strangers += size
-            if process.graphics and process.ticket is None:
-                graphics += size
-        listed = sum(process.memory_bytes or 0 for process in card.processes)
-        # Memory with no known owner is most likely the leaseholders', as far as their leases go.
-        unexplained = max(card.used_bytes or 0, listed) - ours - strangers
-        unspent = sum(max(0, size - used.get(grant, 0)) for grant, size in leased.items())
-        account.foreign_bytes = strangers + max(0, unexplained - unspent)
-        account.excess_bytes = sum(max(0, size - leased.get(grant, 0)) for grant, size in used.items())
-        desktop = min(graphics, int(card.memory_bytes * GRAPHICS_PART))
-        account.disturbed = account.foreign_bytes - desktop > self.record.info.foreign_tolerance
-        return account
 
 
 def identity(card: Card) -> tuple[object, ...]:
@@ -252,5 +193,11 @@ def identity(card: Card) -> tuple[object, ...]:
         card.memory_bytes,
         card.mig_mode,
         card.instances,
+        card.mig_profiles,
+        card.cuts,
+        card.for_guests,
+        card.vgpu_types,
+        card.vgpus,
+        card.functions,
         card.nvlink_peers,
     )

@@ -13,7 +13,9 @@ from hirsel.model.text import counted
 from hirsel.scheduling import events
 from hirsel.scheduling.endings import take_back
 from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.loans import forget_loans, order_loans
 from hirsel.scheduling.orders import order_go, order_start
+from hirsel.scheduling.preparation import on_answered
 from hirsel.scheduling.reports import end_rank, on_reading, on_reports
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.term import stop_what_is_due
@@ -60,6 +62,8 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     running = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Started)}
     node.dying = {key for key in running - ended if key[0] in node.clearing}
     on_reading(state, node, hello.reading)  # first, as a card's health decides whose fault an exit is
+    if node.loans or hello.reading.loans:
+        order_loans(state, node)
     on_reports(state, node, hello.reports)
     for task in state.tasks_on(node):
         if task.attempt.ticket in known:
@@ -120,6 +124,7 @@ def on_left(state: PoolState, event: events.Left) -> None:
     node = state.nodes[event.node]
     node.keeper, node.lost_for = None, 0.0
     state.stirred = True
+    on_answered(state, node, state.preparations)
     for task in state.tasks_on(node):
         if not task.attempt.released:  # its ranks cannot have started, so there is nothing to wait for
             _end_ranks(state, node, task, Halt("fault", f"node {node.name} was lost"))
@@ -149,6 +154,7 @@ def on_disbanded(state: PoolState, event: events.Disbanded) -> None:
         if node.keeper is None:
             for task in state.tasks_on(node):
                 _end_ranks(state, node, task, Halt("fault", "its allocation ended", planned=True))
+            forget_loans(state, node)
             node.record.dead, node.record.removed, node.record.draining = True, True, False
             state.save_node(node)
     state.stirred = True
@@ -180,11 +186,16 @@ def check_removable(state: PoolState, node: NodeLedger) -> None:
         advice = f"`hirsel node drain {name}` and wait" if node.keeper else f"`hirsel node dead {name}` first"
         listed = ", ".join(map(str, sorted(jobs)[:10]))
         raise Conflict(f"node {name} still has ranks of {counted(len(jobs), 'job')} ({listed}); use {advice}")
+    if node.loans and node.keeper:
+        holders = ", ".join(sorted({loan.who for loan in node.loans.values()})[:10])
+        raise Conflict(f"node {name} still has leases, of {holders}; `hirsel release` ends them")
 
 
 def on_removed(state: PoolState, event: events.Removed) -> None:
     node = state.nodes[event.node]
     check_removable(state, node)
+    forget_loans(state, node)
+    on_answered(state, node, state.preparations)
     node.record.removed, node.record.draining, node.keeper = True, False, None
     state.save_node(node)
     state.stirred = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -89,10 +90,10 @@ def _even(ranks: int, nodes: int) -> list[int]:
     return [each + 1] * extra + [each] * (nodes - extra)
 
 
-def _tightness(needs: Needs, room: Room) -> tuple[float, ...]:
+def _tightness(needs: Needs, room: Room) -> tuple[Any, ...]:
     """Fill what is already in use, so that whole cards and whole nodes stay free for large jobs."""
     whole_cards = sum(card.whole for card in room.cards)
     if needs.gpu is None:
         return room.load, bool(room.cards), whole_cards, room.millicpus
     best = room.usable(needs, needs.gpu)[0]
-    return room.load, best.whole, best.free_bytes, whole_cards, room.millicpus
+    return room.load, best.order, whole_cards, room.millicpus

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from hirsel.model.loans import Loan
 from hirsel.model.messages import Order
+from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, Task
 from hirsel.model.spec import Needs
-from hirsel.scheduling import events, membership, reports, requests, term
+from hirsel.scheduling import events, lending, loans, membership, offerings, reports, requests, term
 from hirsel.scheduling.dispatch import dispatch
 from hirsel.scheduling.orders import nodes_of
 from hirsel.scheduling.queue import turn_of
-from hirsel.scheduling.reasons import why_no_room
+from hirsel.scheduling.reasons import why_capped, why_no_room
 from hirsel.scheduling.state import Changes, Grant, OpenJob, PoolState
 
 
@@ -39,6 +41,10 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Disbanded: membership.on_disbanded,
     events.Wired: reports.on_wired,
     events.Unwirable: reports.on_unwirable,
+    events.Offered: offerings.on_offered,
+    events.Borrowed: lending.on_borrowed,
+    events.GivenBack: loans.on_given_back,
+    events.Remade: loans.on_remade,
 }
 
 
@@ -49,12 +55,17 @@ class Pool:
         jobs: Iterable[Job] = (),
         tasks: Iterable[Task] = (),
         last_ticket: int = 0,
+        loans: Iterable[Loan] = (),
+        offerings: Iterable[Offering] = (),
     ) -> None:
         """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost."""
         state = self.state = PoolState(last_ticket)
         self._reasons: dict[tuple[Needs, int], str] = {}
         for node in nodes:
             state.add_node(node)
+        for loan in loans:
+            state.loans[loan.id] = state.nodes[loan.node].loans[loan.id] = loan
+        state.offerings = {offering.name: offering for offering in offerings}
         for job in jobs:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
@@ -102,9 +113,13 @@ class Pool:
             return "the pool is going down"
         if reason := state.term.paused or term.too_late(state, job.spec):
             return reason
+        if entry.preparing:
+            return "its MIG instance is being made"
         if entry.throttled:
             return f"at most {job.spec.max_parallel} of its tasks may run at once"
         turn = turn_of(job)
+        if reason := why_capped(state, job):
+            return reason
         key = job.spec.needs, sum(reservation.turn < turn for reservation in state.reservations)
         if key not in self._reasons:
             self._reasons[key] = why_no_room(state, job.spec.needs, turn)

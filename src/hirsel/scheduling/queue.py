@@ -44,6 +44,10 @@ class Queue:
             if not line:
                 del self._lines[entry[0]]
 
+    def firsts(self) -> list[int]:
+        """The first job of each line, in order."""
+        return [turn[1] for turn in sorted(line[0] for line in self._lines.values())]
+
     def in_turn(self, stuck: set[Needs]) -> Iterator[int]:
         """The jobs in order. The caller may discard the one in hand, or add its needs to `stuck`."""
         heads = [(line[0], needs) for needs, line in self._lines.items()]

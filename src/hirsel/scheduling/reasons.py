@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.mpi import INSTALL_PRRTE
+from hirsel.model.records import Job
+from hirsel.model.slices import MigInstance
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.text import counted, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.ledger import NodeLedger, Turn
+from hirsel.scheduling.offerings import held_by, within_cap
 from hirsel.scheduling.placement import only_gpu, place, without_gpu
-from hirsel.scheduling.rooms import CardRoom, Room, is_allowed, is_model, model_words
+from hirsel.scheduling.queue import turn_of
+from hirsel.scheduling.rooms import CardRoom, Room, allows, is_allowed, is_model, model_words
 from hirsel.scheduling.state import PoolState
 
 
 def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
     """Raise unless the job would fit in this pool with every node up and every card free."""
+    _check_cap(state, needs)
     if state.term.paused:
         return
     members = state.members()
@@ -64,6 +70,33 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
     )
 
 
+def _check_cap(state: PoolState, needs: Needs) -> None:
+    offering = state.offerings.get(needs.gpu.offering or "") if needs.gpu else None
+    if offering and offering.cap is not None and needs.ranks > offering.cap and not needs.gpu_optional:
+        raise BadRequest(
+            f"the offering {offering.name} has a cap of {offering.cap}, "
+            f"so it can never serve {counted(needs.ranks, 'rank')}"
+        )
+
+
+def why_capped(state: PoolState, job: Job) -> str | None:
+    """The cap of its offering holds it up, or holds up a job ahead of it."""
+    needs = job.spec.needs
+    if needs.gpu is None or needs.gpu_optional or state.cap_left(needs.gpu) is None:
+        return None
+    name = needs.gpu.offering or ""
+    for other in (state.jobs[first].job for first in state.queue.firsts() if state.jobs[first].wants_places):
+        theirs = other.spec.needs
+        if theirs.gpu is None or theirs.gpu.offering != name or turn_of(other) > turn_of(job):
+            continue
+        if within_cap(state, theirs, len(state.candidates(theirs))) is None:
+            if other is not job and theirs != needs:
+                return f"job {other.id}, ahead of it, waits for the cap of {name}"
+            cap = f"the offering {name} has a cap of {state.offerings[name].cap}"
+            return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
+    return None
+
+
 def _lack_of_prrte(needs: Needs, nodes: list[NodeLedger]) -> str | None:
     lacking = [node.name for node in nodes if not node.record.info.prrte]
     if not needs.needs_dvm or not lacking:
@@ -89,12 +122,15 @@ def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[Node
 
 
 def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: list[Room]) -> None:
-    cards = [(card, room) for room in rooms for card in room.cards]
+    cards = [(card, room) for room in rooms for card in room.kinds()]
     if not cards:
         where = f"no node that matches --on {','.join(needs.on)} has a" if needs.on else "this pool has no"
-        mig = any(node.record.cards for node in nodes)
+        others = {
+            "MIG mode" if c.for_guests is None else "guests' use" for n in nodes for c in n.record.cards
+        }
+        outside = f" outside {' and '.join(sorted(others))}" if others else ""
         raise BadRequest(
-            f"the job needs a GPU, but {where} GPU{' outside MIG mode' if mig else ''}\n"
+            f"the job needs a GPU, but {where} GPU{outside}\n"
             "`hirsel doctor` says why. To fall back to the CPU, pass --device-policy cuda-preferred."
         )
     models = sorted({card.card.model for card, _ in cards})
@@ -105,8 +141,12 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
             f"no card matches --gpu-model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
             f"There are: {', '.join(models)}."
         )
+    if not (cards := [(card, room) for card, room in cards if allows(needs, card.card)]):
+        raise BadRequest(
+            f"the offering {gpu.offering} allows only {', '.join(gpu.models)}, and there is none for the job"
+        )
     if not any(card.could_serve(gpu) for card, _ in cards):
-        raise BadRequest(_wrong_kind(gpu, [card for card, _ in cards]))
+        raise BadRequest(_in_the_way(gpu, nodes) or _wrong_kind(gpu, [card for card, _ in cards]))
     card, room = max(((c, room) for c, room in cards if c.could_serve(gpu)), key=lambda p: p[0].memory_bytes)
     if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
         several = -(-gpu.memory_bytes // card.memory_bytes)
@@ -120,9 +160,10 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
             f"the largest is {most} ({card.card.model} on {room.info.name})\n{advice}"
         )
     most_cards, name = max(
-        ((sum(card.could_serve(gpu) for card in room.matching(needs)), room.info.name) for room in rooms),
-        key=lambda pair: pair[0],
+        ((len(room.usable(needs, gpu)), room.info.name) for room in rooms), key=itemgetter(0)
     )
+    if gpu.cards > most_cards and gpu.offering:
+        raise BadRequest(f"no node can ever hold {gpu.describe()}, as the offering {gpu.offering} asks")
     if gpu.cards > most_cards:
         raise BadRequest(
             f"no node can ever hold --gpu {gpu.cards}; the largest has "
@@ -131,18 +172,37 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
         )
 
 
+def _in_the_way(gpu: GpuRequest, nodes: list[NodeLedger]) -> str | None:
+    for node in nodes:
+        for card in node.record.cards:
+            if any(
+                gpu.is_met_by(MigInstance("", each.name, each.memory_bytes)) for each in card.mig_profiles
+            ):
+                if all(cut.ours for cut in card.cuts):
+                    continue
+                return (
+                    f"card {card.index} on {node.name} could hold {gpu.describe()}, but for instances that "
+                    "Hirsel did not make\nTo let it rearrange them, name the card in [node] hand_over."
+                )
+    return None
+
+
 def _wrong_kind(gpu: GpuRequest, cards: list[CardRoom]) -> str:
     sizes = {card.instance.profile: card.memory_bytes for card in cards if card.instance}
     there = ", ".join(
         f"{profile} ({format_size(sizes[profile])})" for profile in sorted(sizes, key=sizes.__getitem__)
     )
-    if gpu.profile is None:
+    if not gpu.only_mig:
         return (
             f"the job needs {gpu.describe()}, but there are only MIG instances: {there}\n"
             f"Ask for one by its size or its profile, as in --gpu {max(sizes, key=sizes.__getitem__)}."
         )
     if sizes:
         return f"no node has {gpu.describe()}; there are: {there}"
+    if gpu.profile is None:
+        return (
+            "--isolated needs a card in MIG mode, and there is none; a whole card, --gpu 1, is isolated too"
+        )
     size = re.findall(r"[0-9]+gb", gpu.profile)[0].upper()
     return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
 
@@ -184,7 +244,7 @@ def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
         shortage = f"needs {_gang(needs)}; there is room for {_most_ranks(needs, rooms)}"
     else:
         shortage = _shortage(needs, rooms)
-    return "; ".join(filter(None, [shortage, _listed(_card_troubles(needs, nodes)), _listed(away)]))
+    return "; ".join(filter(None, [shortage, _listed(card_troubles(needs, nodes)), _listed(away)]))
 
 
 def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
@@ -195,10 +255,10 @@ def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
             return f"needs {gpu.describe()}; " + (
                 f"the most free on one node is {most}" if most else "none is free"
             )
-        if not with_cards and gpu.profile:
+        if not with_cards and (gpu.only_mig or gpu.cards > 1):
             return f"needs {gpu.describe()}; none is free"
         if not with_cards:
-            cards = (card for room in rooms for card in room.matching(needs))
+            cards = (card for room in rooms for card in room.kinds() if allows(needs, card.card))
             most = max((c.free_bytes for c in cards if gpu.memory_bytes or not c.instance), default=0)
             free = format_apart(gpu.memory_bytes, max(most, 0))[1] if gpu.memory_bytes else None
             return f"needs {gpu.describe()}; the most free is {free or format_size(max(most, 0))}"
@@ -212,17 +272,23 @@ def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
     return f"needs {asked} of RAM; the most free is {free_ram}"
 
 
-def _card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
+def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
     troubles = []
     for node in nodes if needs.gpu else ():
         for account in node.accounts():
             card = account.card
             where = f"card {card.index} on {node.name}"
-            if not is_model(card.model, needs.models):
+            if not allows(needs, card) or (needs.gpu and needs.gpu.for_guests) != bool(card.for_guests):
                 continue
             if card.problem:
                 troubles.append(f"{where} is unhealthy")
-            elif account.disturbed:
+            elif card.cut_problem:
+                troubles.append(f"{where} cannot be cut: {card.cut_problem}")
+            elif account.lent and not card.for_guests:
+                troubles.append(
+                    f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"
+                )
+            elif account.disturbed and card.undivided:
                 users = sorted({p.user for p in card.processes if p.user and p.ticket is None})
                 by = f" by {', '.join(users)}" if users else ""
                 troubles.append(

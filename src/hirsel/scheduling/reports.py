@@ -11,7 +11,9 @@ from hirsel.model.records import Exit, Halt, Progress, Task
 from hirsel.scheduling import events
 from hirsel.scheduling.endings import end_attempt, take_back
 from hirsel.scheduling.ledger import NodeLedger, identity
+from hirsel.scheduling.loans import on_loan_reports
 from hirsel.scheduling.orders import nodes_of, order_stop, release
+from hirsel.scheduling.preparation import on_answered
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.verdict import is_clean
 from hirsel.scheduling.watchdog import watch
@@ -67,8 +69,14 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
         node.record.info = replace(node.record.info, prrte=reading.prrte)
         state.save_node(node)
         state.stirred = True
-    node.leaving = reading.leaving
+    if node.guests != reading.guests:
+        node.guests = reading.guests
+        node.forget_sums()
+    node.leaving, node.guest_problem = reading.leaving, reading.guest_problem
     node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
+    if reading.prepared:
+        on_answered(state, node, reading.prepared)
+    on_loan_reports(state, node, reading.loans)
     watch(state, node)
 
 

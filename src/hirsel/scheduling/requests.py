@@ -10,18 +10,20 @@ from hirsel.model.messages import Recall, Retime
 from hirsel.model.records import Halt, Job, State
 from hirsel.scheduling import events
 from hirsel.scheduling.endings import cancel_waiting, count_finished, dependency_reason, finish_task, settle
+from hirsel.scheduling.offerings import with_offering
 from hirsel.scheduling.orders import nodes_of, order_stop
 from hirsel.scheduling.reasons import refuse_the_impossible
 from hirsel.scheduling.state import OpenJob, PoolState
 
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:
-    refuse_the_impossible(state, event.spec.needs)
+    spec = with_offering(state, event.spec)
+    refuse_the_impossible(state, spec.needs)
     fresh = list(event.spec.array or [(0, 1, 1)])
     job = Job(
         id=event.id,
         user=event.user,
-        spec=event.spec,
+        spec=spec,
         submitted_at=state.now,
         size=indices.count(fresh),
         fresh=fresh,
@@ -68,6 +70,8 @@ def on_held(state: PoolState, event: events.Held) -> None:
 def on_updated(state: PoolState, event: events.Updated) -> None:
     entry = state.jobs.get(event.job.id) or OpenJob(event.job)
     old, new = entry.job.spec, event.spec
+    if new.needs.gpu != old.needs.gpu:
+        new = with_offering(state, new)
     if new.needs != old.needs:
         refuse_the_impossible(state, new.needs)
     entry.job.spec = new

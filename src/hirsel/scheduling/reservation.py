@@ -34,7 +34,7 @@ class Reservation:
         """What is left of `room` for a job behind this one."""
         if (wanted := self.places.get(node.id)) is None:
             return room
-        claims = wanted + [holding.place for holding in node.holdings.values() if holding.turn > self.turn]
+        claims = wanted + [holding.place for holding in node.job_holdings() if holding.turn > self.turn]
         kept, claimed = _bytes_by_card(wanted), _bytes_by_card(claims)
         spare = {c.uuid: c.free_bytes - claimed[c.uuid] for c in node.room_drained().cards}
         cards = [
@@ -47,12 +47,17 @@ class Reservation:
         if self.keeps_cpus:
             millicpus = min(millicpus, room.info.millicpus - sum(p.millicpus for p in claims))
             memory_bytes = min(memory_bytes, room.info.memory_bytes - sum(p.memory_bytes for p in claims))
-        return Room(room.info, millicpus, memory_bytes, cards)
+        leases = [lease for place in wanted for lease in place.leases]
+        return Room(
+            room.info, millicpus, memory_bytes, cards, [stock.without(leases) for stock in room.stocks]
+        )
 
     def _holds(self, room: Room, places: list[Place]) -> bool:
         gpu = self.needs.gpu
         shares = {card.uuid: card.shares(gpu) for card in room.cards} if gpu else {}
-        wanted = Counter(lease.uuid for place in places for lease in place.leases)
+        leases = [lease for place in places for lease in place.leases]
+        shares |= {lease.uuid: 1 for lease in leases if any(stock.fits(lease) for stock in room.stocks)}
+        wanted = Counter(lease.uuid for lease in leases)
         return (
             sum(place.millicpus for place in places) <= room.millicpus
             and sum(place.memory_bytes for place in places) <= room.memory_bytes

@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Literal
+from operator import attrgetter
+from typing import Any, Literal
 
-from hirsel.model.cards import Card, MigInstance
+from hirsel.model.cards import Card
 from hirsel.model.records import Lease, NodeInfo, Place
+from hirsel.model.slices import MigInstance
 from hirsel.model.spec import GpuRequest, Needs
+from hirsel.scheduling.stocks import Offer, Stock
 
 
 @dataclass(slots=True)
 class CardRoom:
-    """A card, or one MIG instance of it."""
+    """A card, a MIG instance that stays as it is, or one slice that a stock offers."""
 
     card: Card
     free_bytes: int
@@ -25,10 +28,16 @@ class CardRoom:
     load: float = 0.0
     """In a room that imagines the leases gone, the part of the card that they hold now."""
     instance: MigInstance | None = None
+    offer: Offer | None = None
 
     @property
     def uuid(self) -> str:
-        return (self.instance or self.card).uuid
+        return (self.offer.lease if self.offer else self.instance or self.card).uuid
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """The lower is given first: a card already cut, and then the tightest."""
+        return self.load, self.whole, self.free_bytes, self.offer.order if self.offer else ()
 
     @property
     def memory_bytes(self) -> int:
@@ -36,18 +45,25 @@ class CardRoom:
 
     def could_serve(self, gpu: GpuRequest) -> bool:
         """It is of the right kind, whether or not it is free."""
-        return gpu.is_met_by(self.instance) if self.instance else gpu.profile is None
+        return gpu.is_met_by(self.instance) if self.instance else not gpu.only_mig and not gpu.for_guests
 
     def lease(self, gpu: GpuRequest) -> Lease:
         card = self.card
-        if self.instance:
-            return Lease(self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated)
+        if self.offer:
+            return self.offer.lease
+        if instance := self.instance:
+            start = instance.start if instance.owns_its_memory else None
+            return Lease(
+                self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated, instance.profile, start
+            )
         kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
         return Lease(card.uuid, card.uuid, kind, gpu.bytes_on(card.memory_bytes), card.simulated)
 
     def shares(self, gpu: GpuRequest) -> int:
         """How many ranks it could serve."""
-        if self.instance or gpu.profile:
+        if self.offer:
+            return 1
+        if self.instance or not self.could_serve(gpu):
             return int(self.could_serve(gpu) and self.free_bytes >= self.memory_bytes)
         if gpu.whole:
             return int(self.whole)
@@ -63,6 +79,7 @@ class Room:
     millicpus: int
     memory_bytes: int
     cards: list[CardRoom]
+    stocks: list[Stock] = field(default_factory=list)
     load: float = 0.0
     _capacities: dict[Needs, int] = field(default_factory=dict, init=False)
 
@@ -84,12 +101,36 @@ class Room:
         return ranks
 
     def matching(self, needs: Needs) -> list[CardRoom]:
-        return [room for room in self.cards if is_model(room.card.model, needs.models)]
+        return [room for room in self.cards if allows(needs, room.card)]
+
+    def kinds(self) -> list[CardRoom]:
+        """Its cards and instances, and one instance of each profile that could be made."""
+        made = [(stock.card, instance) for stock in self.stocks for instance in stock.kinds()]
+        return self.cards + [CardRoom(card, each.memory_bytes, False, instance=each) for card, each in made]
 
     def usable(self, needs: Needs, gpu: GpuRequest) -> list[CardRoom]:
-        """The cards that could serve a rank, best first: a card already cut, and then the tightest."""
+        """What could serve a rank, best first. All of them could be given at once."""
         cards = [card for card in self.matching(needs) if card.shares(gpu)]
-        return sorted(cards, key=lambda card: (card.load, card.whole, card.free_bytes))
+        for stock in self.stocks:
+            for offer in stock.offers(gpu) if allows(needs, stock.card) else ():
+                cards.append(
+                    CardRoom(stock.card, offer.lease.memory_bytes, False, 0, offer.load, offer=offer)
+                )
+        return sorted(cards, key=attrgetter("order"))
+
+    def count(self, gpu: GpuRequest) -> int:
+        """How many holders it could serve, if they asked one after another."""
+        cards = self.usable(Needs(gpu=gpu), gpu)
+        left = {id(card): card.shares(gpu) for card in cards}
+        if gpu.cards == 1 or max(left.values(), default=1) == 1:
+            return sum(left.values()) // gpu.cards
+        served = 0
+        while len(cards) >= gpu.cards:  # each holder's shares are on different cards
+            chosen = _best_linked(cards, gpu.cards)
+            served += (holders := min(left[id(card)] for card in chosen))
+            left |= {id(card): left[id(card)] - holders for card in chosen}
+            cards = [card for card in cards if left[id(card)]]
+        return served
 
     def places(self, needs: Needs, ranks: int) -> list[Place]:
         """Places for that many ranks, which must be within `capacity`."""
@@ -99,15 +140,13 @@ class Room:
         usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
         chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
         leases = [room.lease(gpu) for room in sorted(chosen, key=lambda room: room.card.index)]
-        return [
-            Place(self.info.id, needs.millicpus, needs.memory_bytes, tuple(leases[at : at + gpu.cards]))
-            for at in range(0, wanted, gpu.cards)
-        ]
+        groups = (tuple(leases[at : at + gpu.cards]) for at in range(0, wanted, gpu.cards))
+        return [Place(self.info.id, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups]
 
 
 def _best_linked(cards: list[CardRoom], wanted: int) -> list[CardRoom]:
     """The set with the most NVLinks within it, grown greedily from each card in turn."""
-    if wanted in (1, len(cards)) or not any(room.card.nvlink_peers for room in cards):
+    if wanted in (1, len(cards)) or not any(room.card.nvlink_peers for room in cards if not room.offer):
         return cards[:wanted]
     best, most = cards[:wanted], 0
     for seed in cards:
@@ -127,6 +166,13 @@ def _doubled_up(cards: list[CardRoom], gpu: GpuRequest, wanted: int) -> list[Car
     """More ranks than cards: deal the ranks out as evenly as the cards' room allows."""
     turns = [(turn, at) for at, card in enumerate(cards) for turn in range(min(card.shares(gpu), wanted))]
     return [cards[at] for _, at in sorted(turns)[:wanted]]
+
+
+def allows(needs: Needs, card: Card) -> bool:
+    """The card is of a model that both the job and its offering allow."""
+    if needs.gpu and needs.gpu.models and not is_model(card.model, needs.gpu.models):
+        return False
+    return is_model(card.model, needs.models)
 
 
 @lru_cache(maxsize=4096)

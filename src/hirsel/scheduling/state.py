@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 
 from sortedcontainers import SortedDict
 
+from hirsel.model import indices
+from hirsel.model.loans import Loan
 from hirsel.model.messages import Order
+from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, Place, Task
-from hirsel.model.spec import Needs
+from hirsel.model.spec import GpuRequest, Needs
 from hirsel.scheduling.ledger import Holding, NodeLedger, Turn
 from hirsel.scheduling.queue import Queue, turn_of
 from hirsel.scheduling.reservation import Reservation
@@ -29,6 +32,18 @@ class Grant:
 
 
 @dataclass(slots=True)
+class Preparation:
+    """Places that are held for a job's next task while their MIG instances are made. It is not stored."""
+
+    id: int
+    job: int
+    needs: Needs
+    places: Sequence[Place]
+    waiting: set[str]
+    """The nodes that have yet to answer."""
+
+
+@dataclass(slots=True)
 class OpenJob:
     job: Job
     live: dict[int, Task] = field(default_factory=dict)
@@ -38,15 +53,22 @@ class OpenJob:
     grants: dict[int, Grant] = field(default_factory=dict)
     pace: float | None = None
     """How long its last task took."""
+    preparing: int = 0
 
     @property
     def has_tasks_to_give(self) -> bool:
         return bool(self.job.fresh or self.again)
 
     @property
+    def wants_places(self) -> bool:
+        if not self.preparing:
+            return self.has_tasks_to_give
+        return indices.count(self.job.fresh) + len(self.again or ()) > self.preparing
+
+    @property
     def throttled(self) -> bool:
         limit = self.job.spec.max_parallel
-        return limit is not None and len(self.grants) >= limit
+        return limit is not None and len(self.grants) + self.preparing >= limit
 
     def queue_again(self, task: Task) -> None:
         if self.again is None:
@@ -59,9 +81,11 @@ class Changes:
     jobs: dict[int, Job] = field(default_factory=dict)
     tasks: dict[tuple[int, int], Task] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
+    loans: dict[int, Loan | None] = field(default_factory=dict)
+    offerings: dict[str, Offering | None] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.tasks or self.nodes)
+        return bool(self.jobs or self.tasks or self.nodes or self.loans or self.offerings)
 
 
 @dataclass(slots=True)
@@ -79,6 +103,11 @@ class PoolState:
         self.nodes: dict[str, NodeLedger] = {}
         self.jobs: dict[int, OpenJob] = {}
         self.tickets: dict[int, Task] = {}
+        self.offerings: dict[str, Offering] = {}
+        """The named ones."""
+        self.loans: dict[int, Loan] = {}
+        self.preparations: dict[int, Preparation] = {}
+        self.last_preparation = 0
         self.dependents: dict[int, set[int]] = {}
         self.queue = Queue()
         self.reservations: list[Reservation] = []
@@ -126,6 +155,14 @@ class PoolState:
                 room = reservation.limit(node, room)
             rooms.append(room)
         return rooms
+
+    def cap_left(self, gpu: GpuRequest | None) -> int | None:
+        """How many more holders its offering allows, if that has a cap."""
+        offering = self.offerings.get(gpu.offering) if gpu and gpu.offering else None
+        if offering is None or offering.cap is None:
+            return None
+        used = sum(place.offering == offering.name for node in self.nodes.values() for place in node.places())
+        return max(0, offering.cap - used)
 
     def tasks_on(self, node: NodeLedger) -> list[Task]:
         grants = {grant: holding.job for (grant, _), holding in node.holdings.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from hirsel.devices.changes import Change
 from hirsel.devices.monitor import Monitor, Scan
 from hirsel.devices.nvml.xids import XidClasses
 from hirsel.model.cards import Card
@@ -28,6 +29,9 @@ class NvmlMonitor(Monitor):
 
     def read(self, key: str) -> Card:
         return self._driver.read(int(key))
+
+    def change(self, key: str, change: Change) -> None:
+        self._driver.change(int(key), change)
 
     def notes(self, card: Card) -> tuple[str, ...]:
         return self._driver.notes(card.uuid)

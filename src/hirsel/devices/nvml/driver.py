@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import pynvml
 from msgspec.structs import replace
 
+from hirsel.devices.changes import Change, MakeInstance, RemoveInstance
 from hirsel.devices.monitor import Fault, Scan
 from hirsel.devices.nvml.calls import card_trouble, driver_trouble, optional
 from hirsel.devices.nvml.events import XidWatch
+from hirsel.devices.nvml.mig import Geometry
 from hirsel.devices.nvml.readings import Identity, read_card, read_identity
 from hirsel.devices.nvml.xids import XidClasses, fault_of
 from hirsel.model.cards import Card, Finding
@@ -30,6 +33,7 @@ class Driver:
         self._version: str | None = None
         self._cuda_version: str | None = None
         self._identities: dict[str, Identity] = {}
+        self._geometries: dict[str, Geometry] = {}
         self._notes: dict[str, dict[str, str]] = {}
         """By UUID, then by topic."""
 
@@ -58,7 +62,7 @@ class Driver:
                 if not self._xids.watch(handle, uuid):
                     self._note(uuid, "events", "reports no XIDs, so only its readings show its health")
             identity = self._identities[uuid]
-            card, memory = read_card(handle, identity)
+            card, memory = read_card(handle, identity, self._geometry(handle, uuid))
         except pynvml.NVMLError as error:
             raise card_trouble(error.value) from None
         if memory.integrated:
@@ -67,6 +71,34 @@ class Driver:
         return replace(
             card, driver_version=self._version, cuda_version=self._cuda_version, nvlink_peers=peers
         )
+
+    def change(self, index: int, change: Change) -> None:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        geometry = self._geometries[pynvml.nvmlDeviceGetUUID(handle)]
+        if isinstance(change, MakeInstance):
+            geometry.make(change.cut)
+        else:
+            assert isinstance(change, RemoveInstance)
+            geometry.remove(change.cut)
+
+    def _geometry(self, handle: Any, uuid: str) -> Geometry | None:
+        """`None` outside MIG mode."""
+        current, pending = optional("nvmlDeviceGetMigMode", handle) or (None, None)
+        self._notes.get(uuid, {}).pop("mig", None)
+        if current != pending:
+            self._note(uuid, "mig", "has a change of MIG mode pending, which needs a reset or a reboot")
+        elif current == 0:
+            self._note(
+                uuid, "mig", "can be cut into MIG instances, once `nvidia-smi -mig 1` has switched that on"
+            )
+        if not current:
+            self._geometries.pop(uuid, None)
+            return None
+        if (
+            uuid not in self._geometries or not self._geometries[uuid].profiles
+        ):  # the privilege may come later
+            self._geometries[uuid] = Geometry(handle)
+        return self._geometries[uuid]
 
     def notes(self, uuid: str) -> tuple[str, ...]:
         return tuple(self._notes.get(uuid, {}).values())
@@ -83,6 +115,7 @@ class Driver:
         if self._xids is not None:
             self._xids = None
             self._identities.clear()
+            self._geometries.clear()
             optional("nvmlShutdown")
 
     def _faults(self) -> Iterator[Fault]:

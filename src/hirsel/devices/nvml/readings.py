@@ -10,8 +10,10 @@ import pynvml
 from msgspec import Struct
 
 from hirsel.devices.nvml.calls import optional
-from hirsel.model.cards import Card, GpuProcess, MigInstance
+from hirsel.devices.nvml.mig import Geometry, Placed
+from hirsel.model.cards import Card, GpuProcess
 from hirsel.model.pci import pci_address
+from hirsel.model.slices import MigInstance
 
 
 class Identity(Struct, frozen=True):
@@ -56,10 +58,11 @@ def read_identity(handle: Any, uuid: str) -> Identity:
     )
 
 
-def read_card(handle: Any, identity: Identity) -> tuple[Card, Memory]:
-    modes = optional("nvmlDeviceGetMigMode", handle)
-    mig_mode = bool(modes and modes[0])
-    instances, processes = _instances(handle) if mig_mode else ((), tuple(_processes(handle)))
+def read_card(handle: Any, identity: Identity, geometry: Geometry | None) -> tuple[Card, Memory]:
+    """A card in MIG mode has a `geometry`."""
+    mig_mode, placed = geometry is not None, geometry.placed() if geometry else None
+    profiles = geometry.profiles.values() if geometry and placed is not None else ()
+    instances, processes = _instances(handle, placed or []) if mig_mode else ((), tuple(_processes(handle)))
     memory = _memory(handle, mig_mode, processes)
     if not memory.total_bytes:
         memory = Memory(sum(instance.memory_bytes for instance in instances))
@@ -68,7 +71,7 @@ def read_card(handle: Any, identity: Identity) -> tuple[Card, Memory]:
         uuid=identity.uuid,
         model=identity.model,
         pci_address=identity.pci_address,
-        memory_bytes=memory.total_bytes - memory.reserved_bytes,
+        memory_bytes=max([memory.total_bytes - memory.reserved_bytes, *(p.memory_bytes for p in profiles)]),
         total_bytes=memory.total_bytes,
         used_bytes=memory.used_bytes,
         utilization=None if rates is None else rates.gpu,
@@ -77,6 +80,8 @@ def read_card(handle: Any, identity: Identity) -> tuple[Card, Memory]:
         power_limit_watts=_watts(optional("nvmlDeviceGetEnforcedPowerLimit", handle)),
         mig_mode=mig_mode,
         instances=instances,
+        mig_profiles=tuple(profiles),
+        cuts=tuple(each.cut for each in placed or ()),
         processes=processes,
     )
     return card, memory
@@ -121,7 +126,7 @@ def _watts(milliwatts: int | None) -> float | None:
     return None if milliwatts is None else milliwatts / 1000
 
 
-def _instances(handle: Any) -> tuple[tuple[MigInstance, ...], tuple[GpuProcess, ...]]:
+def _instances(handle: Any, placed: list[Placed]) -> tuple[tuple[MigInstance, ...], tuple[GpuProcess, ...]]:
     instances: list[MigInstance] = []
     processes: list[GpuProcess] = []
     for slot in range(optional("nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
@@ -131,8 +136,13 @@ def _instances(handle: Any) -> tuple[tuple[MigInstance, ...], tuple[GpuProcess, 
         processes += _processes(device, uuid)
         # The profile is taken from the name, because asking for the GPU instance needs privilege.
         profile = re.search(r"MIG (\S+)$", _model(device))
+        within = optional("nvmlDeviceGetGpuInstanceId", device) if placed else None
+        cut = next((each.cut for each in placed if each.id == within), None)
         if uuid and memory is not None:
-            instances.append(MigInstance(uuid, profile[1].lower() if profile else "mig", memory.total))
+            name = profile[1].lower() if profile else "mig"
+            if cut and not re.match(r"[0-9]+c\.", name):  # it fills its cut, whatever this driver calls it
+                name = cut.profile
+            instances.append(MigInstance(uuid, name, memory.total, cut.start if cut else None))
     return tuple(instances), tuple(processes)
 
 

@@ -11,6 +11,7 @@ import sys
 from typing import BinaryIO
 
 from hirsel.devices import Forbidden, Monitor, Trouble
+from hirsel.devices.changes import Change
 from hirsel.devices.registry import Registry, described
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import printable
@@ -41,7 +42,9 @@ class Reader:
     def carry_out(self, order: Round) -> None:
         names = self._installed if order.settings.monitors is None else order.settings.monitors
         for name in [order.only.monitor] if order.only else dict.fromkeys(names):
-            if Target(name) not in order.skip:
+            if order.only and order.change:
+                self._change(order.only, *order.change)
+            elif Target(name) not in order.skip:
                 self._visit(name, order)
         self._say(Done())
         self._replies.flush()
@@ -69,7 +72,19 @@ class Reader:
     def _build(self, name: str, order: Round) -> Monitor | None:
         if order.settings.monitors is None and not self._registry.load(name).automatic:
             return None
-        return self._registry.build(name, order.settings.options.get(name, {}), order.seed)
+        monitor = self._registry.build(name, order.settings.options.get(name, {}), order.seed)
+        monitor.folder = order.folder
+        return monitor
+
+    def _change(self, target: Target, uuid: str, change: Change) -> None:
+        self._announce(Calling(target, "change"))
+        try:
+            monitor = self._monitors.get(target.monitor)
+            if monitor is None or target.key is None or monitor.read(target.key).uuid != uuid:
+                raise Trouble("the card has gone since it was last read")
+            monitor.change(target.key, change)
+        except Exception as error:
+            self._say(_failure(target, error))
 
     def _read(self, monitor: Monitor, target: Target, key: str) -> None:
         self._announce(Calling(target, "read"))

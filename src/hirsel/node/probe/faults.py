@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from hirsel.devices import Fault
+from hirsel.home.files import boot_id
 
 
 class _Saved(msgspec.Struct):
@@ -23,11 +24,9 @@ class FaultLog:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._saving = threading.Lock()
-        self._boot = ""
+        self._boot = boot_id()
         self.faults: dict[str, Fault] = {}
         """By UUID. A change replaces the whole dict, so that another thread can save it."""
-        with contextlib.suppress(OSError):
-            self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         if path:
             with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
                 saved = msgspec.json.decode(path.read_bytes(), type=_Saved)

@@ -113,6 +113,16 @@ class Health:
             self._waits.pop(target, None)
         return targets & self._sick.keys()
 
+    def changer_of(self, card: Card) -> tuple[Target, str] | None:
+        """Which monitor makes this card's slices, and the UUID that it knows the card by."""
+        for name, seen in self._seen.items():
+            for key, uuid in seen.uuids.items():
+                own = seen.cards[uuid]
+                same = uuid == card.uuid or (card.pci_address and own.pci_address == card.pci_address)
+                if same and (own.for_guests if card.for_guests else own.mig_profiles):
+                    return Target(name, key), uuid
+        return None
+
     def sick(self) -> frozenset[Target]:
         return frozenset(self._sick)
 

@@ -41,8 +41,8 @@ def is_nvidia(report: Report) -> bool:
 
 
 def with_cuda_indices(reports: Sequence[Report]) -> list[Report]:
-    """CUDA may or may not count a card that is sick, forbidden or in MIG mode, so then none gets a number."""
-    if any(not report.card.healthy or report.card.mig_mode for report in reports if is_nvidia(report)):
+    """CUDA may or may not count a card that is sick, forbidden or cut up, so then none gets a number."""
+    if any(not (report.card.healthy and report.card.undivided) for report in reports if is_nvidia(report)):
         return list(reports)
     numbers = {report.card.uuid: number for number, report in enumerate(counted_by_cuda(reports))}
     return [

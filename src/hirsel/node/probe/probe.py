@@ -13,8 +13,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hirsel.model.cards import Survey
+from hirsel.devices.changes import Change
+from hirsel.model.cards import Card, Survey
 from hirsel.model.devices import DeviceSettings
+from hirsel.model.errors import HirselError
 from hirsel.model.text import printable
 from hirsel.node.probe.faults import FaultLog
 from hirsel.node.probe.health import PROBE, Health
@@ -32,11 +34,18 @@ _PROBE_ADVICE = "Look at the pool's log and at `dmesg`. The probe is tried again
 
 
 class Probe:
-    """The cards of this node. `seed` identifies the node, and `state_file` keeps uncleared faults."""
+    """The cards of this node. `seed` identifies the node, and `state_file` keeps uncleared faults.
 
-    def __init__(self, settings: DeviceSettings, seed: str, state_file: Path | None = None) -> None:
+    `folder` is for the monitors' own files.
+    """
+
+    def __init__(
+        self, settings: DeviceSettings, seed: str, state_file: Path | None = None, folder: str | None = None
+    ) -> None:
+        self.changes = 0
+        """How many changes have been tried. A reading from before the last is out of date."""
         self._settings = settings
-        self._round = Round(replace(settings, offer=None, keep_back=()), printable(seed))
+        self._round = Round(replace(settings, offer=None, keep_back=()), printable(seed), folder=folder)
         self._environment = dict(os.environ)
         self._health = Health(settings.deadline)
         self._log = FaultLog(state_file)
@@ -70,6 +79,24 @@ class Probe:
             if self._log.unsaved:
                 await asyncio.to_thread(self._log.save)
             return survey_of(self._health, self._log.faults, self._settings, self._environment)
+
+    async def change(self, card: Card, change: Change) -> None:
+        """Make or remove a slice of a card that has just been read, or raise `HirselError`."""
+        async with self._reading:
+            self.changes += 1
+            reader, found = self._reader, self._health.changer_of(card)
+            if card.problem or found is None or reader is None or reader.busy or reader.failure:
+                raise HirselError(
+                    f"card {card.index} cannot be changed: {card.problem or 'it does not answer'}"
+                )
+            reader.ask(replace(self._round, only=found[0], change=(found[1], change)))
+            await reader.finish()
+            failures = [each for each in reader.take_results() if isinstance(each, Failed)]
+            if reader.failure:
+                failures.append(_failure_of(reader))
+                self._blame(reader)
+            if failures or self._closed:
+                raise HirselError(failures[0].text if failures else "the agent is stopping")
 
     def clear(self, uuid: str) -> None:
         """Forget a card's fault and its back-off. If it is still sick, the next read finds that anew."""

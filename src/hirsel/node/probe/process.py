@@ -146,7 +146,7 @@ class Child:
             return max(self._deadline, _IMPORT_SECONDS if self.rounds_done else _PYTHON_SECONDS)
         if self.calling.step == "import":
             return max(self._deadline, _IMPORT_SECONDS)
-        return self._deadline * (_OPEN_FACTOR if self.calling.step == "open" else 1)
+        return self._deadline * (_OPEN_FACTOR if self.calling.step in ("open", "change") else 1)
 
     def _seconds_left(self) -> float:
         return self._heard_at + self._allowance() - time.monotonic()

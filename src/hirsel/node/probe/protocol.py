@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from hirsel.devices import Scan
+from hirsel.devices.changes import Change
 from hirsel.model.cards import Card
 from hirsel.model.devices import DeviceSettings
 
@@ -28,11 +29,14 @@ class Round(Struct, frozen=True):
     seed: str
     skip: frozenset[Target] = frozenset()
     only: Target | None = None
+    folder: str | None = None
+    change: tuple[str, Change] | None = None
+    """In place of any reading, do this to the card `only`, if it still has this UUID."""
 
 
 class Calling(Struct, frozen=True, tag=True):
     target: Target
-    step: Literal["import", "open", "read"]
+    step: Literal["import", "open", "read", "change"]
     """`open` is a monitor's first scan in this process. Later scans are `read`."""
 
 

@@ -43,7 +43,7 @@ class Selection:
         self.warnings.append(Finding("warning", subject, text, advice))
 
     def _keep_visible(self, value: str, order: str | None) -> None:
-        nvidia = [report for report in self.offered if is_nvidia(report)]
+        nvidia = [report for report in self.offered if is_nvidia(report) and not report.card.for_guests]
         if not nvidia:
             return
         counted = counted_by_cuda(nvidia)
@@ -105,8 +105,9 @@ class Selection:
 
 
 def _with_instances(report: Report, named: set[str]) -> Report:
+    """A card that is shown only through some of its instances is not the pool's to cut."""
     card = report.card
-    if card.uuid in named or not card.instances:
+    if card.uuid in named or not card.mig_mode:
         return report
     instances = tuple(instance for instance in card.instances if instance.uuid in named)
-    return replace(report, card=replace(card, instances=instances))
+    return replace(report, card=replace(card, instances=instances, mig_profiles=(), cuts=()))

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Literal
 
 from msgspec.structs import replace
 
 from hirsel.devices import Fault
-from hirsel.model.cards import Finding, Survey
+from hirsel.model.cards import Card, Finding, Survey
 from hirsel.model.devices import DeviceSettings
+from hirsel.model.text import counted
 from hirsel.model.units import format_size
 from hirsel.node.probe.health import Health, Report
 from hirsel.node.probe.numbering import arranged, with_cuda_indices
 from hirsel.node.probe.selection import Selection
+
+_MIG_ADVICE = "Making instances needs privilege: run the agent as root, or give its user mig/config."
+_VGPU_ADVICE = "Run the agent as root, or list vGPUs that were made beforehand in [node] vgpus."
 
 
 def survey_of(
@@ -45,7 +50,7 @@ def _finding(report: Report, left_out: str | None) -> Finding:
     subject = f"card {card.index}"
     facts = [
         card.model + (" (simulated)" if card.simulated else ""),
-        format_size(card.memory_bytes),
+        format_size(card.memory_bytes) if card.memory_bytes else "size unknown",
         card.uuid,
     ]
     what = ", ".join(facts) if report.identified else f"a card that {report.monitor} cannot identify"
@@ -57,11 +62,21 @@ def _finding(report: Report, left_out: str | None) -> Finding:
         if "hirsel clear" not in advice:
             advice += f" It is tried again by itself, or at once with `hirsel clear {card.uuid}`."
         return Finding("error", subject, f"{what}, is unhealthy: {card.problem}", advice.strip())
+    level, text, advice = _use_of(card)
+    return Finding(level, subject, what + text, advice)
+
+
+def _use_of(card: Card) -> tuple[Literal["ok", "note", "warning"], str, str | None]:
+    if card.for_guests == "whole":
+        return "ok", ", is bound to vfio-pci, and is offered to guests as passthrough", None
+    if card.for_guests and card.cut_problem:
+        return "warning", f", cannot make vGPUs: {card.cut_problem}", _VGPU_ADVICE
+    if card.for_guests:
+        return "ok", f", makes vGPUs of {counted(len(card.vgpu_types), 'type')} for guests", None
+    if card.mig_profiles:
+        return "ok", ", is cut into MIG instances on demand", None
+    if profiles := ", ".join(instance.profile for instance in card.instances):
+        return "note", f", offers only the MIG instances that it has: {profiles}", _MIG_ADVICE
     if card.mig_mode:
-        if profiles := ", ".join(instance.profile for instance in card.instances):
-            return Finding("ok", subject, f"{what}, offers its MIG instances: {profiles}")
-        advice = "Create instances with `nvidia-smi mig`, or turn MIG mode off."
-        return Finding(
-            "warning", subject, f"{what}, is in MIG mode with no instance, and runs nothing", advice
-        )
-    return Finding("ok", subject, what)
+        return "warning", ", is in MIG mode with no instance, and runs nothing", _MIG_ADVICE
+    return "ok", "", None

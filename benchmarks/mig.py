@@ -1,0 +1,187 @@
+"""Replays seeded mixes of jobs on eight A100s through the real scheduler, on a simulated clock.
+
+It compares instances made on demand with whole cards only, and with the best fixed layout that a search
+finds for each trace, in hindsight. No GPU is involved, so the jobs' speeds are a model.
+"""
+
+import argparse
+import functools
+import heapq
+import itertools
+import math
+import random
+import statistics
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hirsel.devices.changes import MakeInstance, RemoveInstance
+from hirsel.devices.simulated.cards import changed, new_card
+from hirsel.model.cards import Card, Survey
+from hirsel.model.errors import BadRequest
+from hirsel.model.messages import Ended, Hello, Prepare, Reading, Start, Started
+from hirsel.model.options import build_spec
+from hirsel.model.records import Exit, Lease, NodeInfo
+from hirsel.scheduling import events
+from hirsel.scheduling.pool import Pool
+
+CARDS, JOBS, BACKLOG = 8, 600, 24
+SECONDS_TO_CHANGE = 5.0
+"""To make or to destroy one instance. A node does one at a time."""
+MEDIAN_SECONDS = 600.0
+
+KINDS = {"4GB": 2, "9GB": 3, "19GB": 5, "38GB": 7}
+"""The memory that a job asks for, and the compute slices that it can keep busy. With fewer it is slower."""
+SMALL, MIDDLING, LARGE = (85, 10, 4, 1), (10, 45, 40, 5), (10, 10, 30, 50)
+MIXES = {
+    "steady, mostly small": [(60, 20, 12, 8)],
+    "steady, even": [(25, 25, 25, 25)],
+    "shifting": [SMALL, LARGE, SMALL, MIDDLING],
+}
+LAYOUTS = (
+    (("7g.40gb", 0),),
+    (("4g.20gb", 0), ("3g.20gb", 4)),
+    (("2g.10gb", 0), ("2g.10gb", 2), ("3g.20gb", 4)),
+    (("2g.10gb", 0), ("1g.5gb", 2), ("1g.5gb", 3), ("3g.20gb", 4)),
+    (("4g.20gb", 0), ("2g.10gb", 4), ("1g.10gb", 6)),
+    (*(("1g.5gb", at) for at in range(4)), ("3g.20gb", 4)),
+    (("2g.10gb", 0), ("2g.10gb", 2), ("2g.10gb", 4), ("1g.10gb", 6)),
+    (*(("1g.5gb", at) for at in range(6)), ("1g.10gb", 6)),
+)
+
+
+class Job(NamedTuple):
+    size: str
+    seconds: float
+    """On a whole card."""
+
+
+def trace(mix: str, seed: int) -> list[Job]:
+    dice, phases = random.Random(seed), MIXES[mix]
+    sizes = [size for phase in phases for size in dice.choices(list(KINDS), phase, k=JOBS // len(phases))]
+    return [Job(size, dice.lognormvariate(math.log(MEDIAN_SECONDS), 0.7)) for size in sizes]
+
+
+class Replay:
+    """One node. The next job is submitted whenever fewer than `BACKLOG` wait."""
+
+    def __init__(self, jobs: list[Job], cards: list[Card], whole: bool = False) -> None:
+        self.jobs, self.whole, self.pool = jobs, whole, Pool()
+        self.cards = {card.uuid: replace(card, index=at) for at, card in enumerate(cards)}
+        self.now = self.node_free_at = 0.0
+        self.waiting = self.changes = 0
+        self._due: list[tuple[float, int, Prepare | Ended]] = []
+        self._order = itertools.count()
+
+    def jobs_an_hour(self) -> float:
+        info = NodeInfo(id="n", name="n", millicpus=10**6, memory_bytes=0)
+        self._tell(
+            events.Joined(Hello(info=info, reading=self._reading(), keeper="", tickets=[], reports=[]))
+        )
+        for number, job in enumerate(self.jobs):
+            while self.waiting >= BACKLOG:
+                self._advance()
+            self.waiting += 1
+            self._tell(
+                events.Submitted(number, "", build_spec({"gpu": 1 if self.whole else job.size}, "job"))
+            )
+        while self._due:
+            self._advance()
+        assert not self.pool.state.jobs
+        return len(self.jobs) / self.now * 3600
+
+    def _advance(self) -> None:
+        self.now, _, what = heapq.heappop(self._due)
+        if isinstance(what, Ended):
+            self._tell(events.Reported("n", [what]))
+            return
+        for lease in what.leases:
+            card = self.cards[lease.card_uuid]
+            for change in self._changes(lease):
+                card = changed(card, change)
+            self.cards[card.uuid] = replace(card, cuts=tuple(replace(cut, ours=True) for cut in card.cuts))
+        self._tell(events.Reported("n", [replace(self._reading(), prepared=(what.id,))]))
+
+    def _tell(self, event: events.Event) -> None:
+        orders = self.pool.handle(event, self.now)
+        self.pool.take_changes()
+        for _, order in orders:
+            if isinstance(order, Prepare):
+                changes = sum(len(self._changes(lease)) for lease in order.leases)
+                self.changes += changes
+                self.node_free_at = max(self.now, self.node_free_at) + changes * SECONDS_TO_CHANGE
+                heapq.heappush(self._due, (self.node_free_at, next(self._order), order))
+            elif isinstance(order, Start):
+                self._run(order)
+
+    def _run(self, start: Start) -> None:
+        job, ticket, profile = self.jobs[start.job], start.tasks[0].ticket, start.places[0].leases[0].profile
+        end = self.now + job.seconds * max(1.0, KINDS[job.size] / int((profile or "7")[0]))
+        heapq.heappush(self._due, (end, next(self._order), Ended(ticket, 0, Exit(at=end, code=0))))
+        self.waiting -= 1
+        self._tell(events.Reported("n", [Started(ticket, 0, 1, self.now)]))
+
+    def _changes(self, lease: Lease) -> list[MakeInstance | RemoveInstance]:
+        card = self.cards[lease.card_uuid]
+        cut = card.profile(lease.profile).at(lease.start)
+        return [*(RemoveInstance(other) for other in card.cuts if cut.clashes(other)), MakeInstance(cut)]
+
+    def _reading(self) -> Reading:
+        return Reading(Survey(tuple(self.cards.values())))
+
+
+def a100s(mode: str) -> list[Card]:
+    return [new_card("a100-40gb", mode, at, "") for at in range(CARDS)]
+
+
+def best_fixed(jobs: list[Job]) -> float:
+    """Climbs from an even start, changing one card's layout at a time, until no change helps."""
+
+    @functools.cache
+    def rate(choice: tuple[int, ...]) -> float:
+        cards = []
+        for card, layout in zip(a100s("mig"), choice, strict=True):
+            for profile, start in LAYOUTS[layout]:
+                card = changed(card, MakeInstance(card.profile(profile).at(start)))
+            cards.append(replace(card, mig_profiles=(), cuts=()))
+        try:
+            return Replay(jobs, cards).jobs_an_hour()
+        except BadRequest:  # some job fits no instance
+            return 0.0
+
+    best = (0, 0, 1, 1, 2, 4, 6, 7)
+    while True:
+        others = itertools.product(range(CARDS), range(len(LAYOUTS)))
+        near = sorted({tuple(sorted((*best[:at], new, *best[at + 1 :]))) for at, new in others})
+        if rate(better := max(near, key=rate)) <= rate(best):
+            return rate(best)
+        best = better
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--no-search", action="store_true", help="leave out the fixed layouts, which are slow"
+    )
+    args = parser.parse_args()
+    print("| Mix | On demand, jobs an hour | Changes a job | Against whole cards | Against the best fixed |")
+    print("|---|---|---|---|---|")
+    for mix in MIXES:
+        rates, changes, to_whole, to_fixed = [], [], [], []
+        for seed in range(args.seeds):
+            jobs = trace(mix, seed)
+            rates.append((replay := Replay(jobs, a100s("mig"))).jobs_an_hour())
+            changes.append(replay.changes / len(jobs))
+            to_whole.append(rates[-1] / Replay(jobs, a100s(""), whole=True).jobs_an_hour())
+            to_fixed.append(math.nan if args.no_search else rates[-1] / best_fixed(jobs))
+        rate, change = statistics.mean(rates), statistics.mean(changes)
+        print(f"| {mix} | {rate:.1f} | {change:.2f} | {spread(to_whole)} | {spread(to_fixed)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

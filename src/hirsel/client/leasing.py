@@ -1,0 +1,60 @@
+"""A pool's offerings, leases and guests. Each answer is what the matching command prints with `--json`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from hirsel.model.errors import NotFound, did_you_mean
+from hirsel.model.text import quoted
+
+View = dict[str, Any]
+
+
+class Leasing(ABC):
+    @abstractmethod
+    def request(self, method: str, path: str, body: Any = None, timeout: float | None = None) -> Any: ...
+
+    def offerings(self, *names: str) -> list[View]:
+        """All of them, or those named, each with its `used` and `max`."""
+        views = {view["name"]: view for view in self.request("GET", "/v1/offerings")["offerings"]}
+        for name in names:
+            if name.lower() not in views:
+                raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, views)}")
+        return [views[name.lower()] for name in names or views]
+
+    def add_offering(self, name: str, **fields: Any) -> View:
+        """`fields` are the options of `hirsel offering add`."""
+        return self._post(f"/v1/offerings/{_word(name)}", fields)
+
+    def remove_offering(self, name: str) -> None:
+        self._post(f"/v1/offerings/{_word(name)}/remove", {})
+
+    def lease(self, offering: str, **options: Any) -> View:
+        """Take a slice until it is released. `options` are those of `hirsel lease`."""
+        return self._post("/v1/leases", {"offering": offering} | options)
+
+    def release(self, id: str) -> View:
+        return self._post(f"/v1/leases/{_word(id)}/release", {})
+
+    def leases(self) -> list[View]:
+        return list(self.request("GET", "/v1/leases")["leases"])
+
+    def attach(self, guest: str, offering: str, **options: Any) -> View:
+        return self._post("/v1/guests/attach", {"guest": guest, "offering": offering} | options)
+
+    def detach(self, guest: str, **options: Any) -> View:
+        return self._post("/v1/guests/detach", {"guest": guest} | options)
+
+    def guests(self) -> list[View]:
+        return list(self.request("GET", "/v1/guests", None, None)["guests"])
+
+    def _post(self, path: str, body: View) -> View:
+        """The controller has its own deadline for the node."""
+        return dict(self.request("POST", path, body, None))
+
+
+def _word(text: str) -> str:
+    from urllib.parse import quote
+
+    return quote(str(text), safe="", errors="backslashreplace") or "%20"

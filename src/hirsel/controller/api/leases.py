@@ -1,0 +1,171 @@
+"""Offerings, and the leases of holders that are not jobs: cloud managers, Kubernetes and guests."""
+
+from __future__ import annotations
+
+import uuid
+from typing import cast
+from urllib.parse import unquote
+
+from hirsel.controller import lending
+from hirsel.controller.api.http import Call, Route
+from hirsel.controller.api.pool import node_named
+from hirsel.controller.controller import Controller
+from hirsel.controller.lease_views import guest_views, loan_view, offering_views
+from hirsel.controller.views import View
+from hirsel.model.errors import BadRequest, Conflict, NotFound
+from hirsel.model.guests import parse_uuid
+from hirsel.model.limits import MAX_OFFERING_COUNT
+from hirsel.model.loans import HolderKind, Loan, parse_loan_id
+from hirsel.model.offerings import parse_offering
+from hirsel.model.options import check_names, parse_text
+from hirsel.model.text import quoted
+from hirsel.scheduling import events
+from hirsel.scheduling.lending import loan_request
+from hirsel.scheduling.strays import strays_of
+
+OFFERING, LEASE = "/v1/offerings/([^/]+)", "/v1/leases/([^/]+)"
+
+
+class LeaseRoutes:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+
+    def routes(self) -> list[Route]:
+        return [
+            ("GET", "/v1/offerings", self.offerings),
+            ("POST", OFFERING, self.define),
+            ("POST", OFFERING + "/remove", self.remove),
+            ("GET", "/v1/leases", self.leases),
+            ("POST", "/v1/leases", self.lease),
+            ("GET", LEASE, self.show),
+            ("POST", LEASE + "/release", self.release),
+            ("GET", "/v1/guests", self.guests),
+            ("POST", "/v1/guests/attach", self.attach),
+            ("POST", "/v1/guests/detach", self.detach),
+        ]
+
+    async def offerings(self, call: Call) -> View:
+        return {"offerings": offering_views(self._controller.pool.state)}
+
+    async def define(self, call: Call) -> View:
+        offering = parse_offering(unquote(call.target), call.fields)
+        self._controller.carry_out(events.Offered(offering.name, offering))
+        return next(
+            view for view in offering_views(self._controller.pool.state) if view["name"] == offering.name
+        )
+
+    async def remove(self, call: Call) -> View:
+        name = unquote(call.target).strip().lower()
+        self._controller.carry_out(events.Offered(name, None))
+        return {"name": name}
+
+    async def leases(self, call: Call) -> View:
+        state = self._controller.pool.state
+        return {"leases": [loan_view(state, state.loans[id]) for id in sorted(state.loans)]}
+
+    async def show(self, call: Call) -> View:
+        if (loan := self._loan(call)) is None:
+            raise NotFound(f"lease {call.target} has been released")
+        return loan_view(self._controller.pool.state, loan)
+
+    async def lease(self, call: Call) -> View:
+        check_names(call.fields, ("offering", "holder", "kind", "count", "node", "uuid", "token"))
+        controller, kind = self._controller, _text(call, "kind") or "other"
+        if kind not in ("other", "kubernetes"):
+            raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
+        node = node_named(controller, name).id if (name := _text(call, "node")) else None
+        event = self._request(call, cast(HolderKind, kind), _text(call, "holder") or "unnamed", node, None)
+        event.token = _text(call, "token")
+        if event.uuid:
+            await lending.look(controller, None)
+        earlier = lending.earlier_loan(controller.pool.state, event)
+        return loan_view(controller.pool.state, await lending.made(controller, earlier or event))
+
+    async def release(self, call: Call) -> View:
+        if (loan := self._loan(call)) is None:
+            return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
+        return (await lending.give_back(self._controller, [loan]))[0]
+
+    async def guests(self, call: Call) -> View:
+        await lending.look(self._controller, None)
+        state = self._controller.pool.state
+        problems = {node.name: node.guest_problem for node in state.members() if node.guest_problem}
+        return {"guests": guest_views(state), "problems": problems}
+
+    async def attach(self, call: Call) -> View:
+        check_names(call.fields, ("guest", "offering", "count", "node", "uuid"))
+        controller = self._controller
+        event = self._request(call, "guest", "", None, "")
+        node, guest = await lending.find_guest(controller, _required(call, "guest"), _text(call, "node"))
+        if not guest.persistent:
+            raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
+        event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
+        loans, changed = await lending.attach(controller, event, guest)
+        state = controller.pool.state
+        now = next((each for each in state.nodes[node.id].guests if each.uuid == guest.uuid), guest)
+        return {
+            "guest": guest.name,
+            "node": node.name,
+            "changed": changed,
+            "needs_restart": now.running
+            and any(x.device not in now.live for loan in loans for x in loan.leases),
+            "leases": [loan_view(state, loan) for loan in loans],
+        }
+
+    async def detach(self, call: Call) -> View:
+        check_names(call.fields, ("guest", "offering", "node", "uuid"))
+        controller, name, device = self._controller, _text(call, "offering"), _uuid(call)
+        node, guest = await lending.find_guest(
+            controller, _required(call, "guest"), _text(call, "node"), True
+        )
+        loans = [loan for loan in node.loans.values() if loan.guest == guest.uuid]
+        if name and all(loan.offering != name.lower() for loan in loans):
+            name, _ = loan_request(controller.pool.state, name, for_guest=True)
+        loans = [loan for loan in loans if loan.offering == (name or loan.offering).lower()]
+        loans = [loan for loan in loans if device is None or any(x.uuid == device for x in loan.leases)]
+        strays = [lease for lease, _ in strays_of(node, guest) if not name and device in (None, lease.uuid)]
+        if strays:
+            await lending.look(controller, node, (guest.uuid, strays))
+        return {
+            "guest": guest.name,
+            "node": node.name,
+            "leases": await lending.give_back(controller, loans),
+            "unplugged": [lease.device for lease in strays],
+        }
+
+    def _request(
+        self, call: Call, kind: HolderKind, holder: str, node: str | None, guest: str | None
+    ) -> events.Borrowed:
+        name, _ = loan_request(self._controller.pool.state, _required(call, "offering"), guest is not None)
+        return events.Borrowed(
+            id=0,
+            offering=name,
+            kind=kind,
+            holder=holder,
+            new_uuid=lambda: str(uuid.uuid4()),
+            times=call.integer("count", 1, 1, MAX_OFFERING_COUNT),
+            node=node,
+            guest=guest,
+            uuid=_uuid(call),
+        )
+
+    def _loan(self, call: Call) -> Loan | None:
+        """`None` for one that has been released. No id is given twice, so a late call finds nothing."""
+        number = parse_loan_id(call.target)
+        if not 0 < number <= self._controller.store.number("last_loan"):
+            raise NotFound(f"there is no lease L{number}; `hirsel leases` lists them")
+        return self._controller.pool.state.loans.get(number)
+
+
+def _text(call: Call, name: str) -> str | None:
+    return None if call.fields.get(name) is None else parse_text(call.fields[name], f"--{name}")
+
+
+def _required(call: Call, name: str) -> str:
+    if (text := _text(call, name)) is None:
+        raise BadRequest(f"the request names no {name}")
+    return text
+
+
+def _uuid(call: Call) -> str | None:
+    return None if call.fields.get("uuid") is None else parse_uuid(call.fields["uuid"], "--uuid")

@@ -1,0 +1,28 @@
+"""What a monitor can be asked to do to a card."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from hirsel.model.slices import Cut, Vgpu
+
+
+class MakeInstance(Struct, frozen=True, tag=True):
+    """A GPU instance on free slices, with one compute instance that fills it."""
+
+    cut: Cut
+
+
+class RemoveInstance(Struct, frozen=True, tag=True):
+    cut: Cut
+
+
+class MakeVgpu(Struct, frozen=True, tag=True):
+    vgpu: Vgpu
+
+
+class RemoveVgpu(Struct, frozen=True, tag=True):
+    vgpu: Vgpu
+
+
+Change = MakeInstance | RemoveInstance | MakeVgpu | RemoveVgpu

@@ -1,0 +1,134 @@
+"""Reads a MIG card's profiles and GPU instances, and makes and destroys them. All of it needs privilege."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pynvml
+
+from hirsel.devices.monitor import Trouble
+from hirsel.devices.nvml.calls import optional
+from hirsel.model.slices import Cut, MigProfile
+from hirsel.model.units import MIB
+
+_MOST = 64
+"""More profiles, placements or instances than any card has."""
+_REFUSALS = {
+    pynvml.NVML_ERROR_NO_PERMISSION: "the agent lacks the privilege, which root has",
+    pynvml.NVML_ERROR_IN_USE: "a process still uses it",
+    pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES: "the driver has no room for it",
+}
+
+
+class Placed(NamedTuple):
+    id: int
+    cut: Cut
+    handle: Any
+
+
+class Geometry:
+    """One card's profiles, by the id that later calls want. There are none without the privilege."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.profiles: dict[int, MigProfile] = {}
+        try:
+            for info in _counted(lambda index: _profile_info(handle, index)):
+                if profile := self._profile(info):
+                    self.profiles[info.id] = profile
+        except pynvml.NVMLError as error:
+            if error.value not in (pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND):
+                raise
+            self.profiles = {}
+
+    def _profile(self, info: Any) -> MigProfile | None:
+        placements, count = (pynvml.c_nvmlGpuInstancePlacement_t * _MOST)(), ctypes.c_uint(_MOST)
+        pynvml.nvmlDeviceGetGpuInstancePossiblePlacements(
+            self._handle, info.id, placements, ctypes.byref(count)
+        )
+        if not count.value:
+            return None
+        starts = tuple(sorted(placement.start for placement in placements[: count.value]))
+        name = info.name.decode() if isinstance(info.name, bytes) else info.name
+        name = name.removeprefix("MIG ").lower()
+        return MigProfile(name, info.memorySizeMB * MIB, placements[0].size, starts, info.instanceCount)
+
+    def placed(self) -> list[Placed] | None:
+        """The GPU instances, or `None` if this process may not list them."""
+        found = []
+        for number, profile in self.profiles.items():
+            handles, count = (pynvml.c_nvmlGpuInstance_t * _MOST)(), ctypes.c_uint(_MOST)
+            if (
+                optional("nvmlDeviceGetGpuInstances", self._handle, number, handles, ctypes.byref(count))
+                is None
+            ):
+                return None
+            for handle in handles[: count.value]:
+                if (info := optional("nvmlGpuInstanceGetInfo", handle)) is not None:  # or it has just gone
+                    found.append(Placed(info.id, profile.at(info.placement.start), handle))
+        return sorted(found, key=lambda each: each.cut.start) if self.profiles else None
+
+    def make(self, cut: Cut) -> None:
+        number = next((number for number, each in self.profiles.items() if each.name == cut.profile), None)
+        if number is None:
+            raise Trouble(f"cannot make a {cut.profile}: the card has no such profile")
+        with _explained(f"cannot make a {cut.profile} at slice {cut.start}"):
+            # Left to choose, the driver can strand slices.
+            placement = pynvml.c_nvmlGpuInstancePlacement_t(cut.start, cut.size)
+            made = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
+                self._handle, number, ctypes.byref(placement)
+            )
+            try:
+                largest = max(_compute_profiles(made), key=lambda info: info.sliceCount)
+                pynvml.nvmlGpuInstanceCreateComputeInstance(made, largest.id)
+            except pynvml.NVMLError:
+                optional("nvmlGpuInstanceDestroy", made)
+                raise
+
+    def remove(self, cut: Cut) -> None:
+        with _explained(f"cannot destroy the {cut.profile} at slice {cut.start}"):
+            for placed in self.placed() or ():
+                if (placed.cut.profile, placed.cut.start) != (cut.profile, cut.start):
+                    continue
+                for info in _compute_profiles(placed.handle):
+                    handles, count = (pynvml.c_nvmlComputeInstance_t * _MOST)(), ctypes.c_uint(_MOST)
+                    pynvml.nvmlGpuInstanceGetComputeInstances(
+                        placed.handle, info.id, handles, ctypes.byref(count)
+                    )
+                    for handle in handles[: count.value]:
+                        pynvml.nvmlComputeInstanceDestroy(handle)
+                pynvml.nvmlGpuInstanceDestroy(placed.handle)
+
+
+def _profile_info(handle: Any, index: int) -> Any:
+    return pynvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index)
+
+
+def _compute_profiles(instance: Any) -> list[Any]:
+    shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    return list(
+        _counted(lambda at: pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo(instance, at, shared))
+    )
+
+
+def _counted(ask: Callable[[int], Any]) -> Iterator[Any]:
+    """Profiles have gaps in their numbering, and each driver knows where they end."""
+    for index in range(_MOST):
+        try:
+            yield ask(index)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_INVALID_ARGUMENT:
+                return
+            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+                raise
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        raise Trouble(f"{what}: {_REFUSALS.get(error.value, error)}") from None

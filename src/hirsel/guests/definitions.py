@@ -1,0 +1,44 @@
+"""The parts of a guest's XML that Hirsel reads and writes. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from xml.etree import ElementTree
+
+from hirsel.model.records import Lease
+
+_PCI_PARTS = ("domain", "bus", "slot", "function")
+
+
+def hostdev_xml(lease: Lease) -> str | None:
+    """`None` for a slice that no guest can be given."""
+    if lease.bus is None:
+        return None
+    # Unmanaged, or libvirt would rebind a vGPU's function to vfio-pci, and a whole card to the host.
+    hostdev = ElementTree.Element("hostdev", mode="subsystem", type=lease.bus, managed="no")
+    if lease.bus == "mdev":
+        hostdev.set("model", "vfio-pci")
+        address = {"uuid": lease.uuid}
+    else:
+        address = {part: f"0x{n}" for part, n in zip(_PCI_PARTS, re.split("[:.]", lease.device), strict=True)}
+    ElementTree.SubElement(ElementTree.SubElement(hostdev, "source"), "address", address)
+    ElementTree.indent(hostdev)
+    return ElementTree.tostring(hostdev, encoding="unicode")
+
+
+def parse_domains(output: str) -> Iterator[ElementTree.Element]:
+    """Definitions that were printed one after another."""
+    yield from ElementTree.fromstring(f"<all>{output}</all>").iterfind("domain")
+
+
+def devices_of(domain: ElementTree.Element) -> tuple[str, ...]:
+    """The UUIDs of its mediated devices, and the addresses of its PCI host devices."""
+    devices = [each.get("uuid", "").lower() for each in domain.iterfind(_sources("mdev"))]
+    for each in domain.iterfind(_sources("pci")):
+        devices.append("{:04x}:{:02x}:{:02x}.{:x}".format(*(int(each.get(p, "0"), 16) for p in _PCI_PARTS)))
+    return tuple(devices)
+
+
+def _sources(kind: str) -> str:
+    return f"devices/hostdev[@type='{kind}']/source/address"

@@ -1,0 +1,67 @@
+"""Leases whose holder is not a job. They are stored by field name, by the controller and by their node."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from hirsel.model.errors import BadRequest
+from hirsel.model.records import Lease, Place
+from hirsel.model.text import quoted
+
+HolderKind = Literal["guest", "kubernetes", "other"]
+
+
+class Loan(Struct, kw_only=True, omit_defaults=True):
+    """Slices of one node, held until they are given back. Users see it as a lease with an id."""
+
+    id: int
+    node: str
+    offering: str
+    places: tuple[Place, ...]
+    """One for each time that the offering is taken."""
+    kind: HolderKind
+    holder: str
+    made_at: float
+    guest: str | None = None
+    """The UUID of the guest into whose definition the node puts its devices."""
+    token: str | None = None
+    state: Literal["making", "held", "returning"] = "making"
+    version: int = 0
+    """Counts changes of `state`, so that a report of an earlier one changes nothing."""
+    refusal: str | None = None
+    """Why it could not be made. It is then returned."""
+    abandoned: bool = False
+    """Its guest was deleted."""
+    problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"L{self.id}"
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [lease for place in self.places for lease in place.leases]
+
+    @property
+    def who(self) -> str:
+        return f"guest {quoted(self.holder)}" if self.guest else f"{quoted(self.holder)} (lease {self.name})"
+
+
+Stage = Literal["ready", "failed", "waiting", "returned", "abandoned"]
+"""`failed` means that the node has stopped trying, and `waiting` that it will try again."""
+
+
+class LoanReport(Struct, frozen=True, omit_defaults=True):
+    id: int
+    version: int
+    stage: Stage
+    problem: str | None = None
+
+
+def parse_loan_id(text: object) -> int:
+    if not (match := re.fullmatch(r"l?([0-9]{1,18})", str(text).strip().lower())):
+        raise BadRequest(f"{quoted(text)} is not a lease's id, such as L7; `hirsel leases` lists them")
+    return int(match[1])

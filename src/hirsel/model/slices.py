@@ -1,0 +1,83 @@
+"""The ways in which hardware cuts a card: into MIG instances, or into vGPUs."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec import Struct
+
+
+class MigInstance(Struct, frozen=True):
+    uuid: str
+    profile: str
+    """As in `1g.10gb`. A name overstates the size."""
+    memory_bytes: int
+    start: int | None = None
+    """The first memory slice of its cut. Only a privileged agent knows it."""
+
+    @property
+    def owns_its_memory(self) -> bool:
+        """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
+        return re.match(r"[0-9]+c\.", self.profile) is None
+
+
+class Cut(Struct, frozen=True, omit_defaults=True):
+    """A run of memory slices, which NVIDIA calls a GPU instance. Unlike a UUID, it outlasts a reboot."""
+
+    profile: str
+    start: int
+    size: int
+    ours: bool = False
+    """Hirsel may destroy it. The agent sets this."""
+
+    @property
+    def mask(self) -> int:
+        return ((1 << self.size) - 1) << self.start
+
+    def clashes(self, other: Cut) -> bool:
+        """They overlap, or both want the card's one set of media engines."""
+        return bool(self.mask & other.mask) or ("+me" in self.profile and "+me" in other.profile)
+
+
+class MigProfile(Struct, frozen=True):
+    name: str
+    memory_bytes: int
+    size: int
+    """In memory slices."""
+    starts: tuple[int, ...]
+    most: int
+
+    @property
+    def plain(self) -> bool:
+        """A variant, such as `1g.5gb+me`, is made only for whoever names it."""
+        return self.name.endswith("gb")
+
+    @property
+    def compute_slices(self) -> int:
+        return int(self.name.partition("g")[0])
+
+    def at(self, start: int) -> Cut:
+        return Cut(self.name, start, self.size)
+
+
+class VgpuType(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    """As in `nvidia-357`."""
+    name: str | None = None
+    memory_bytes: int | None = None
+    heads: int | None = None
+    frame_rate_limit: int | None = None
+    max_resolution: str | None = None
+    max_instances: int | None = None
+    available: int = 0
+    """How many more the driver would make on this card now."""
+
+
+class Vgpu(Struct, frozen=True, omit_defaults=True):
+    device: str
+    """Its UUID or, under vendor VFIO, the PCI address of its function."""
+    type: str
+    address: str | None = None
+    """The card, or the virtual function, that it was made on."""
+    spare: bool = False
+    """The administrator made it for Hirsel to hand out. The agent sets this."""

@@ -1,0 +1,144 @@
+"""One round at a time: carry out what was ordered, put right what is lent, and read the cards and guests.
+
+A round is never cut short by a broken link, and rounds go on while there is none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from hirsel.config.settings import NodeSettings
+from hirsel.home.layout import Home
+from hirsel.model.cards import Card, Finding, Survey
+from hirsel.model.errors import HirselError
+from hirsel.model.messages import Lend, Look, Looked, Prepare, Reading
+from hirsel.model.records import card_of
+from hirsel.node.probe import Probe
+from hirsel.node.steward.cutter import Cutter
+from hirsel.node.steward.journal import Journal
+from hirsel.node.steward.lender import Lender
+from hirsel.node.steward.watch import GuestWatch
+
+Errand = Prepare | Lend | Look
+
+
+class Steward:
+    def __init__(self, home: Home, settings: NodeSettings, probe: Probe) -> None:
+        self.probe, self.every = probe, settings.probe_every
+        self._spares = settings.vgpus
+        self._journal = Journal(home.device_journal)
+        self._cutter = Cutter(probe, self._journal, settings.hand_over)
+        self._watch = GuestWatch(settings.libvirt)
+        self._lender = Lender(probe, self._journal, self._cutter, self._watch, self._cards)
+        self._working = asyncio.Lock()
+        self._rounds: set[asyncio.Task[tuple[Reading, list[Looked]]]] = set()
+        self._survey, self._survey_after = Survey(), -1
+        self._ended_at: float | None = None
+
+    async def round(self, errands: Sequence[Errand] = ()) -> tuple[Reading, list[Looked]]:
+        task = asyncio.create_task(self._round(errands))
+        self._rounds.add(task)
+        task.add_done_callback(self._rounds.discard)
+        return await asyncio.shield(task)
+
+    async def keep_loans(self) -> None:
+        """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
+        while True:
+            idle = self._ended_at is None or time.monotonic() - self._ended_at > 2 * self.every
+            if self._journal.entries.loans and idle and not self._rounds:
+                await self.round()
+            await asyncio.sleep(max(self.every, 1.0))
+
+    async def restore(self) -> dict[str, str | None]:
+        """Only make again the vGPUs that are lent, writing nothing else. Gives each holder's problem."""
+        entries = self._journal.entries
+        entries.loans = [loan for loan in entries.loans if loan.state == "held" and loan.leases[0].bus]
+        problems = await self._lender.restore()
+        return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in entries.loans}
+
+    async def _round(self, errands: Sequence[Errand]) -> tuple[Reading, list[Looked]]:
+        async with self._working:
+            self._survey_after = -1
+            for errand in errands:
+                if isinstance(errand, Lend):
+                    self._lender.take(errand.loans)
+            problems = await self._lender.restore()
+            preparing = [errand for errand in errands if isinstance(errand, Prepare)]
+            for errand in preparing:
+                await self._prepare(errand)
+            looks = [errand for errand in errands if isinstance(errand, Look)]
+            if any(card.for_guests for card in await self._cards()) or self._has_guests():
+                await self._watch.look(insist=bool(looks))
+            looked = [Looked(look.call, await self._unplug(look)) for look in looks]
+            loans = await self._lender.carry_out(problems)
+            cards = await self._cards()
+            findings = (*self._survey.findings, *self._findings(cards), *await self._save())
+            self._ended_at = time.monotonic()
+            return Reading(
+                Survey(cards, findings),
+                guests=self._watch.guests,
+                guest_problem=self._watch.problem,
+                loans=loans,
+                prepared=tuple(errand.id for errand in preparing),
+            ), looked
+
+    def _has_guests(self) -> bool:
+        return any(loan.guest for loan in self._journal.entries.loans)
+
+    async def _cards(self) -> tuple[Card, ...]:
+        if self._survey_after != self.probe.changes:
+            self._survey_after = self.probe.changes
+            survey = await self.probe.read()
+            self._survey = replace(survey, cards=tuple(self._marked(card) for card in survey.cards))
+        return tuple(map(self._cutter.with_setback, self._survey.cards))
+
+    def _marked(self, card: Card) -> Card:
+        if not card.vgpus:
+            return self._cutter.marked(card)
+        return replace(card, vgpus=tuple(replace(v, spare=v.device in self._spares) for v in card.vgpus))
+
+    async def _prepare(self, errand: Prepare) -> None:
+        with contextlib.suppress(HirselError):  # the card's reading says why
+            for lease in errand.leases:
+                card = card_of(lease, await self._cards())
+                if card and card.instance_at(lease.profile, lease.start) is None:
+                    await self._cutter.make(card, lease)
+
+    async def _unplug(self, look: Look) -> str | None:
+        if look.unplug is None:
+            return None
+        guest, leases = look.unplug
+        try:
+            for lease in leases:
+                await asyncio.to_thread(self._watch.libvirt.unplug, guest, lease)
+        except HirselError as error:
+            return str(error)
+        finally:
+            await self._watch.look()
+        return None
+
+    async def _save(self) -> list[Finding]:
+        try:
+            if self._journal.unsaved:
+                await asyncio.to_thread(self._journal.save)
+        except HirselError as error:
+            return [Finding("error", "leases", str(error), "Free some room, or a reboot may lose vGPUs.")]
+        return []
+
+    def _findings(self, cards: Sequence[Card]) -> Iterator[Finding]:
+        yield from self._watch.findings(cards)
+        for card in cards:
+            if card.cut_problem and card.mig_profiles:
+                text = f"cannot be cut: {card.cut_problem}"
+                yield Finding("warning", f"card {card.index}", text, "It is tried again by itself.")
+        present = {vgpu.device for card in cards for vgpu in card.vgpus}
+        for device in self._spares:
+            if device not in present:
+                yield Finding(
+                    "warning", "[node] vgpus", f"there is no vGPU {device}", "Make it, or unlist it."
+                )

@@ -1,0 +1,38 @@
+"""The layouts that a MIG card can take. A set of memory slices is a mask, with one bit for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from hirsel.model.slices import Cut, MigProfile
+
+
+def mask_of(cuts: Iterable[Cut]) -> int:
+    mask = 0
+    for cut in cuts:
+        mask |= cut.mask
+    return mask
+
+
+def layouts(profiles: tuple[MigProfile, ...], taken: int = 0) -> Iterator[int]:
+    """For each way to add plain profiles around `taken`, none included, the slices that are then in use."""
+    return _grown(_placements(profiles), taken)
+
+
+@lru_cache(maxsize=4096)
+def full_layouts(profiles: tuple[MigProfile, ...], taken: int = 0) -> int:
+    """How many of those layouts have no room for anything more."""
+    placements = _placements(profiles)
+    return sum(all(mask & used for mask in placements) for used in layouts(profiles, taken))
+
+
+def _placements(profiles: tuple[MigProfile, ...]) -> list[int]:
+    return [profile.at(start).mask for profile in profiles if profile.plain for start in profile.starts]
+
+
+def _grown(placements: list[int], used: int) -> Iterator[int]:
+    yield used
+    for at, mask in enumerate(placements):
+        if not mask & used:
+            yield from _grown(placements[at + 1 :], used | mask)
