@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -54,25 +54,33 @@ class MigStock(Stock):
     """What must stay. Any other instance is Hirsel's own and idle, and makes way."""
     leaving: frozenset[Cut] = frozenset()
     """Where jobs are imagined gone, what is busy now."""
+    _offers: dict[GpuRequest, list[Offer]] = field(default_factory=dict, init=False, compare=False)
 
-    def offers(self, gpu: GpuRequest) -> Iterator[Offer]:
-        card, idle = self.card, self._idle()
+    def offers(self, gpu: GpuRequest) -> list[Offer]:
+        if gpu not in self._offers:
+            if len(self._offers) > 100:
+                self._offers.clear()
+            self._offers[gpu] = list(self._work_out(gpu))
+        return self._offers[gpu]
+
+    def _work_out(self, gpu: GpuRequest) -> Iterator[Offer]:
+        card, idle, leaving = self.card, self._idle(), mask_of(self.leaving)
         wanted, cuttable = _profiles_for(card.mig_profiles, gpu), card.cut_problem is None
-        free = mask_of(self.busy).bit_count()
-        order, load = (-free, 0), 0.0
+        taken = mask_of(self.busy).bit_count()
+        order, load = (-taken, 0), 0.0
         for profile, start, kept in _plan(card.mig_profiles, wanted, self.busy, idle, self.leaving, cuttable):
             instance = card.instance_at(profile.name, start) if kept else None
             uuid = instance.uuid if instance else f"{card.uuid}/{profile.name}@{start}"
             lease = Lease(uuid, card.uuid, "mig", profile.memory_bytes, card.simulated, profile.name, start)
-            order = max(order, (-free, not kept))
-            load = max(load, (profile.at(start).mask & mask_of(self.leaving)).bit_count() / profile.size)
+            order = max(order, (-taken, not kept))
+            load = max(load, (profile.at(start).mask & leaving).bit_count() / profile.size)
             yield Offer(lease, order, load)
 
     def kinds(self) -> list[MigInstance]:
         return [
             MigInstance(self.card.uuid, profile.name, profile.memory_bytes)
             for profile in self.card.mig_profiles
-            if any(self.offers(GpuRequest(profile=profile.name)))
+            if self.offers(GpuRequest(profile=profile.name))
         ]
 
     def fits(self, lease: Lease) -> bool:
@@ -82,11 +90,12 @@ class MigStock(Stock):
         return self.card.cut_problem is None or cut in self._idle()
 
     def without(self, leases: Iterable[Lease]) -> MigStock:
-        return replace(self, busy=self.busy.union(filter(None, (cut_of(self.card, x) for x in leases))))
+        kept = [cut for lease in leases if (cut := cut_of(self.card, lease))]
+        return MigStock(self.card, self.busy.union(kept), self.leaving) if kept else self
 
     def _idle(self) -> frozenset[Cut]:
-        card = self.card
-        ready = (cut for cut in card.cuts if cut.ours and card.instance_at(cut.profile, cut.start))
+        whole = {(instance.profile, instance.start) for instance in self.card.instances}
+        ready = (cut for cut in self.card.cuts if cut.ours and (cut.profile, cut.start) in whole)
         return frozenset(Cut(cut.profile, cut.start, cut.size) for cut in ready) - self.busy
 
 
