@@ -22,6 +22,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/allocation.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/mig.py
+	$(BIN)/python benchmarks/device_plugin.py
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -153,7 +153,8 @@ def best_fixed(jobs: list[Job]) -> float:
     while True:
         others = itertools.product(range(CARDS), range(len(LAYOUTS)))
         near = sorted({tuple(sorted((*best[:at], new, *best[at + 1 :]))) for at, new in others})
-        if rate(better := max(near, key=rate)) <= rate(best):
+        random.Random(0).shuffle(near)
+        if (better := next((each for each in near if rate(each) > rate(best)), None)) is None:
             return rate(best)
         best = better
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from rigs.hosts import Network
+from rigs.kubernetes import cluster, cluster_without_kubelet  # noqa: F401
 from rigs.lab import lab  # noqa: F401
 from rigs.libvirt import libvirt  # noqa: F401
 from rigs.mpi import mpi_program  # noqa: F401

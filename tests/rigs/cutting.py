@@ -23,7 +23,7 @@ class CuttingPool(CheckedPool):
 
     def __init__(self, **nodes):
         super().__init__()
-        self.cards, self.errands, self.theirs, self.destroyed = {}, [], set(), []
+        self.cards, self.errands, self.theirs = {}, [], set()
         self._ids = itertools.count(1)
         for name, spec in nodes.items():
             hello = node(name, [new_card(*each, 0, "") for each in parse_cards(spec)], cpus=4096)
@@ -126,7 +126,6 @@ class CuttingPool(CheckedPool):
                 assert card.instance_at(other.profile, other.start).uuid not in held, (
                     "a job's instance would go"
                 )
-                self.destroyed.append(other)
                 self._change(card.uuid, RemoveInstance(other))
             self._change(card.uuid, MakeInstance(wanted))
 

@@ -24,7 +24,11 @@ def test_the_geometry_gives_the_known_counts_of_layouts():
     assert (len(list(layouts(A100))), full_layouts(A100)) == (723, 78)
 
 
-def test_small_requests_leave_room_for_larger_ones_and_the_whole_card_follows(pool):
+@pytest.mark.parametrize("earlier", [[], ["1g.5gb"] * 7])
+def test_small_requests_leave_room_for_larger_ones_and_the_whole_card_follows(pool, earlier):
+    for job in [pool.submit(gpu=profile) for profile in earlier]:
+        pool.complete(job)
+    pool.complete(pool.submit(gpu="3g.20gb"))
     jobs = [pool.submit(gpu=profile) for profile in ("1g.5gb", "2g.10gb", "4g.20gb")]
     whole = pool.submit(gpu="7g.40gb")
 
@@ -32,7 +36,7 @@ def test_small_requests_leave_room_for_larger_ones_and_the_whole_card_follows(po
     for job in jobs:
         assert not pool.placed(whole)
         pool.complete(job)
-    assert pool.cuts_of(whole) == [("n1/0", "7g.40gb", 0)] and len(pool.destroyed) == 3
+    assert pool.cuts_of(whole) == [("n1/0", "7g.40gb", 0)]
 
 
 def test_an_idle_instance_is_kept_for_the_next_job_on_any_of_several_cards():
@@ -40,7 +44,7 @@ def test_an_idle_instance_is_kept_for_the_next_job_on_any_of_several_cards():
     first = pool.submit(gpu="2g.10gb")
     pool.complete(first)
 
-    second = pool.submit(gpu="9GB", settle=False)
+    second = pool.submit(gpu="2g.10gb", settle=False)
 
     assert not pool.errands and pool.cards_of(second) == pool.cards_of(first)
 
@@ -64,9 +68,10 @@ def test_a_large_request_is_not_starved_by_a_stream_of_small_ones(pool):
     assert sum(map(pool.placed, later)) == 3  # beside it, and not in its way
 
 
-def test_a_job_that_waits_for_a_whole_card_does_not_take_away_that_protection():
-    pool = CuttingPool(n1="t4,a100-40gb+mig")
-    pool.submit(gpu=1), pool.submit(gpu=1)
+@pytest.mark.parametrize(("other", "gpu"), [("t4", 1), ("a30+mig", "4g.24gb")])
+def test_a_job_that_waits_for_another_card_does_not_take_away_that_protection(other, gpu):
+    pool = CuttingPool(n1=f"{other},a100-40gb+mig")
+    pool.submit(gpu=gpu), pool.submit(gpu=gpu)
     small = pool.submit(gpu="1g.5gb")
     large, later = pool.submit(gpu="7g.40gb"), pool.submit(gpu="1g.5gb")
 

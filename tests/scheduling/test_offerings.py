@@ -81,7 +81,9 @@ def test_a_job_waits_for_the_cap_and_a_gang_is_not_passed():
 
     assert pool.why_waiting(gang) == f"the offering small has a cap of 2; held by job {first}"
     assert pool.why_waiting(later) == f"job {gang}, ahead of it, waits for the cap of small"
-    assert pool.placed(pool.submit(gpu="1GB"))
+    assert pool.count("small") == (1, 1) and pool.placed(pool.submit(gpu="1GB"))
+    with pytest.raises(Conflict, match="a job waits for its cap"):
+        pool.borrow("small")
     assert pool.cards_of(pool.submit(gpu="small", ranks=2, device_policy="cuda-preferred")) == []
     pool.complete(first)
     assert pool.placed(gang) and not pool.placed(later)
@@ -98,6 +100,15 @@ def test_a_range_of_ranks_stops_at_the_cap_and_both_lists_of_models_hold():
     assert len(pool.cards_of(pool.submit(gpu="old", ranks="1:4"))) == 3
     with pytest.raises(BadRequest, match="the offering old allows only t4"):
         pool.submit(gpu="old", gpu_model="a30")
+
+
+def test_one_lease_can_take_an_offering_of_two_shares_twice_from_two_cards():
+    pool = CuttingPool(n1="t4:2")
+    pool.offer("shares", gpu="4GB", count=2)
+
+    pool.borrow("shares", times=2)
+
+    assert pool.count("shares") == (2, 3)
 
 
 def test_a_wrong_name_lists_the_near_ones():

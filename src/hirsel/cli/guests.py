@@ -58,7 +58,7 @@ def detach(guest: str, as_json: bool, **options: Any) -> None:
         show_json(answer)
         return
     for device in answer["unplugged"]:
-        say(f"took {device}, which is another guest's, out of the definition of {quoted(answer['guest'])}")
+        say(f"took {device}, which it has no lease for, out of the definition of {quoted(answer['guest'])}")
     for view in answer["leases"]:
         say(released(view))
     if not answer["leases"] and not answer["unplugged"]:

@@ -22,9 +22,10 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "control": ("cancel", "retry", "update", "hold", "resume"),
     },
     "The pool": {"pool": ("status", "doctor", "clear", "prune"), "lifecycle": ("up", "down")},
-    "Offerings and guests": {
+    "Offerings, guests and pods": {
         "offerings": ("offerings", "offering", "lease", "release", "leases"),
         "guests": ("vm",),
+        "kubernetes": ("kube-plugin",),
     },
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
@@ -44,7 +45,7 @@ class _Commands(click.Group):
                 return None
             ctx.fail(f"unknown command {quoted(cmd_name)}{did_you_mean(cmd_name, _MODULES)}")
         command: click.Command = getattr(
-            importlib.import_module(f"hirsel.cli.{_MODULES[cmd_name]}"), cmd_name
+            importlib.import_module(f"hirsel.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
         )
         return command
 

@@ -91,7 +91,7 @@ job_options = _together(
     click.option("--stall-after", metavar="DURATION", help="Restart it if its steps stand still this long."),
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="[--] COMMAND..."),
 )
-node_options = _together(
+machine_options = _together(
     click.option("--config", metavar="FILE", help="A TOML config. [default: ~/.config/hirsel/config.toml]"),
     click.option("--name", help="This node's name. [default: its host name]"),
     click.option("--cpus", metavar="N", help="The CPUs to offer."),
@@ -101,6 +101,9 @@ node_options = _together(
         metavar="MODEL[+mig|+vgpu][:COUNT],...",
         help="Offer simulated cards, as in a100-80gb:2.",
     ),
+)
+node_options = _together(
+    machine_options,
     click.option("--foreground", is_flag=True, help="Stay in the foreground, as under systemd."),
 )
 

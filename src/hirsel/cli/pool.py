@@ -52,15 +52,18 @@ def _status_lines(report: View) -> Iterator[str]:
             p["pid"],
             p["user"] or "unknown",
             _size(p["memory_bytes"]),
-            p["job"] or "foreign",
+            p["job"] or p["pod"] or "foreign",
             p["command"],
         )
         for node, card in cards
         for p in card["processes"]
     ]
+    if pods := [_pod_row(node, card, pod) for node, card in cards for pod in card["pods"]]:
+        yield ""
+        yield from table([("NODE", "CARD", "POD", "RESOURCE", "MEMORY", "USED", "NOTE"), *pods])
     if processes:
         yield ""
-        yield from table([("NODE", "CARD", "PID", "USER", "MEMORY", "JOB", "COMMAND"), *processes])
+        yield from table([("NODE", "CARD", "PID", "USER", "MEMORY", "HOLDER", "COMMAND"), *processes])
     yield ""
     yield f"{report['tasks']['running']:,} running, {report['tasks']['queued']:,} queued"
     if allocation := report["allocation"]:
@@ -104,6 +107,19 @@ def _card_row(node: str, card: View) -> tuple[object, ...]:
         _reading(card["power_watts"], " W"),
         cut(",".join(card["jobs"] + card["leases"]), 30) or None,
         "ok" if card["healthy"] else f"unhealthy: {card['problem']}",
+    )
+
+
+def _pod_row(node: str, card: View, pod: View) -> tuple[object, ...]:
+    name, note = f"{pod['namespace']}/{pod['name']}", "over its share" * pod["over_share"]
+    return (
+        node,
+        card["index"],
+        name,
+        pod["resource"],
+        _size(pod["memory_bytes"]),
+        _size(pod["used_bytes"]),
+        note,
     )
 
 

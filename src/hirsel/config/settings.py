@@ -12,6 +12,7 @@ from msgspec import structs
 
 from hirsel.config.defaults import check_defaults
 from hirsel.config.files import plain_keys, read_config
+from hirsel.config.kubernetes import parse_kubernetes
 from hirsel.home.layout import default_config_path
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.devices import DeviceSettings
@@ -64,6 +65,8 @@ class Settings:
     node: NodeSettings
     pool: PoolSettings
     devices: DeviceSettings
+    kubernetes: dict[str, Any] = field(default_factory=dict)
+    """Checked, but left as it is written, for the plugin's own flags to outrank."""
 
 
 def parse_name(value: object, what: str) -> str:
@@ -179,7 +182,11 @@ def load_settings(flags: dict[str, Any]) -> Settings:
         keep_back=node.keep_back,
         deadline=node.probe_deadline,
     )
-    return Settings(node, pool, devices)
+    try:
+        parse_kubernetes(kubernetes := tables.get("kubernetes", {}))
+    except BadRequest as error:
+        raise BadRequest(f"{path}: [kubernetes] {error}") from None
+    return Settings(node, pool, devices, kubernetes)
 
 
 def _offerings(tables: dict[str, Any], path: str) -> tuple[Offering, ...]:

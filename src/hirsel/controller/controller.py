@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from hirsel.config.settings import PoolSettings
+from hirsel.controller.pods import Pods
 from hirsel.controller.sessions import Sessions
 from hirsel.controller.store import Store
 from hirsel.home.layout import Home
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 class Controller:
     def __init__(self, home: Home, settings: PoolSettings, store: Store, own_node: str) -> None:
         self.home, self.settings, self.store, self.own_node = home, settings, store, own_node
-        self.sessions = Sessions()
+        self.sessions, self.pods = Sessions(), Pods()
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
         self.allocation: str | None = None

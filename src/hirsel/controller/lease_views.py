@@ -16,7 +16,7 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.offerings import catalogue, counts, free_rooms
 from hirsel.scheduling.rooms import is_model
 from hirsel.scheduling.state import PoolState
-from hirsel.scheduling.strays import sharers, strays_of
+from hirsel.scheduling.strays import dead_in, sharers, strays_of
 
 _VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
 
@@ -97,7 +97,11 @@ def loan_view(state: PoolState, loan: Loan) -> View:
 
 def _device(lease: Lease, node: NodeLedger) -> View:
     address = lease.address if lease.bus == "pci" else None
-    return slice_view(lease, node) | {"pci_address": address, "hostdev": hostdev_xml(lease)}
+    return slice_view(lease, node) | {
+        "start": lease.start,
+        "pci_address": address,
+        "hostdev": hostdev_xml(lease),
+    }
 
 
 def guest_views(state: PoolState) -> list[View]:
@@ -137,6 +141,8 @@ def _devices_of(node: NodeLedger, guest: Guest, seen: bool) -> Iterator[View]:
         for device, offering in theirs.items():
             if guest.holds(device) and device not in listed:
                 yield _row(guest, device, offering, None, _shared(node, guest, device))
+    for lease in dead_in(node, guest):
+        yield _row(guest, lease.uuid, None, None, "there is no such vGPU; `hirsel vm detach` takes it out")
 
 
 def _shared(node: NodeLedger, guest: Guest, device: str) -> str:
@@ -144,7 +150,7 @@ def _shared(node: NodeLedger, guest: Guest, device: str) -> str:
     return others and f"it is also in the definition of {others}"
 
 
-def _row(guest: Guest, device: str, offering: str, lease: str | None, problem: str) -> View:
+def _row(guest: Guest, device: str, offering: str | None, lease: str | None, problem: str) -> View:
     return {
         "device": device,
         "offering": offering,

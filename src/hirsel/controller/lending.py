@@ -21,6 +21,7 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.state import PoolState
 
 PATIENCE = 60.0
+UNNAMED = "unnamed"
 
 
 async def look(
@@ -74,13 +75,19 @@ async def find_guest(
 def earlier_loan(state: PoolState, event: events.Borrowed) -> Loan | None:
     """The loan that the same request made before, known by its token, or by its holder and UUID."""
     for loan in state.loans.values():
-        again = loan.holder == event.holder and any(lease.uuid == event.uuid for lease in loan.leases)
+        has_uuid = any(lease.uuid == event.uuid for lease in loan.leases)
+        again = has_uuid and loan.holder == event.holder != UNNAMED
         if loan.guest is None and (again or (event.token is not None and loan.token == event.token)):
-            if loan.offering != event.offering or loan.state == "returning":
-                what = "is being released" if loan.state == "returning" else f"is of {loan.offering}"
-                raise Conflict(
-                    f"that {'UUID' if again else 'token'} is taken by lease {loan.name}, which {what}"
-                )
+            taken = f"that {'UUID' if again else 'token'} is taken by lease {loan.name}"
+            if loan.state == "returning":
+                raise Conflict(f"{taken}, which is being released")
+            same = (loan.offering, loan.holder, len(loan.places)) == (
+                event.offering,
+                event.holder,
+                event.times,
+            )
+            if not same or event.node not in (None, loan.node) or (event.uuid and not has_uuid):
+                raise Conflict(f"{taken}, which was asked for differently; `hirsel leases` shows it")
             return loan
     return None
 
@@ -122,6 +129,8 @@ async def made(controller: Controller, wanted: Loan | events.Borrowed) -> Loan:
             f"node {node} has not finished making lease {loan.name}, and will go on when it can\n"
             f"`hirsel leases` shows how far it is, and `hirsel release {loan.name}` calls it off."
         )
+    if loan.problem:
+        raise HirselError(f"lease {loan.name} is held, but is not whole: {loan.problem}")
     return loan
 
 

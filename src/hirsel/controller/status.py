@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 
@@ -11,8 +12,9 @@ import hirsel
 from hirsel.controller.controller import Controller
 from hirsel.controller.lease_views import guest_views, offering_views
 from hirsel.controller.views import View, cpus, task_counts
-from hirsel.model.cards import GpuProcess
+from hirsel.model.cards import Finding, GpuProcess
 from hirsel.model.mpi import INSTALL_PRRTE
+from hirsel.model.pods import PodUse
 from hirsel.model.records import card_of
 from hirsel.model.text import quoted
 from hirsel.scheduling.accounts import CardAccount
@@ -39,7 +41,7 @@ def pool_status(controller: Controller) -> View:
         },
         "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
         "paused": state.term.paused,
-        "nodes": [_node(state, node) for node in nodes],
+        "nodes": [_node(state, node, controller.pods.on(node.id)) for node in nodes],
         "offerings": offering_views(state),
         "tasks": {"queued": tasks["queued"], "running": tasks["running"]},
     }
@@ -67,7 +69,17 @@ def findings(controller: Controller) -> list[View]:
                 notes.append(
                     {"level": "warning", "subject": f"lease {loan.name}", "text": text, "advice": None}
                 )
+        for pod in controller.pods.on(node.id):
+            if pod.overrun:
+                advice = "Pods are never stopped for that. Ask its owner to request more, or to use less."
+                notes.append(
+                    {"level": "warning", "subject": f"pod {pod.pod}", "text": pod.overrun, "advice": advice}
+                )
         found += [{"node": node.name} | note for note in notes]
+    for offering in offering_views(controller.pool.state):
+        if not offering["nodes"]:
+            note = Finding("warning", f"offering {offering['name']}", f"no card can give {offering['gives']}")
+            found.append({"node": None} | msgspec.structs.asdict(note))
     for guest in guest_views(controller.pool.state):
         for device in guest["gpus"]:
             if device["problem"] and device["lease"] is None:
@@ -87,7 +99,7 @@ def findings(controller: Controller) -> list[View]:
     return found
 
 
-def _node(state: PoolState, node: NodeLedger) -> View:
+def _node(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> View:
     info = node.record.info
     millicpus, memory_bytes = node.held()
     holders: dict[str, dict[str, None]] = {}
@@ -113,14 +125,16 @@ def _node(state: PoolState, node: NodeLedger) -> View:
         "memory_bytes": info.memory_bytes,
         "leased_memory_bytes": memory_bytes,
         "gpus": [
-            _card(state, a, list(holders.get(a.card.uuid, ())), node.keeper is not None)
+            _card(state, a, list(holders.get(a.card.uuid, ())), pods, node.keeper is not None)
             | {"leases": list(loans.get(a.card.uuid, ()))}
             for a in node.accounts()
         ],
     }
 
 
-def _card(state: PoolState, account: CardAccount, jobs: list[str], current: bool) -> View:
+def _card(
+    state: PoolState, account: CardAccount, jobs: list[str], pods: Sequence[PodUse], current: bool
+) -> View:
     card = account.card
     readings = {
         "used_bytes": card.used_bytes,
@@ -149,11 +163,17 @@ def _card(state: PoolState, account: CardAccount, jobs: list[str], current: bool
         "vgpus": [{"device": vgpu.device, "type": vgpu.type} for vgpu in card.vgpus],
         "simulated": card.simulated,
         "jobs": jobs,
-        "processes": [_process(state, process) for process in card.processes if current],
+        "pods": [_pod(pod) for pod in pods if pod.card_uuid == card.uuid],
+        "processes": [_process(state, process, pods) for process in card.processes if current],
     }
 
 
-def _process(state: PoolState, process: GpuProcess) -> View:
+def _pod(pod: PodUse) -> View:
+    fields = ("namespace", "name", "container", "resource", "leases", "memory_bytes", "used_bytes")
+    return {field: getattr(pod, field) for field in fields} | {"over_share": pod.overrun is not None}
+
+
+def _process(state: PoolState, process: GpuProcess, pods: Sequence[PodUse]) -> View:
     job = None
     if process.ticket is not None and (task := state.tickets.get(process.ticket)):
         job = str(task.job) if state.jobs[task.job].job.spec.array is None else f"{task.job}.{task.index}"
@@ -163,5 +183,6 @@ def _process(state: PoolState, process: GpuProcess) -> View:
         "command": process.command,
         "memory_bytes": process.memory_bytes,
         "job": job,
+        "pod": next((pod.pod for pod in pods if process.pid in pod.pids), None),
         "rank": process.rank,
     }

@@ -115,7 +115,7 @@ class Head:
         routes = [
             route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
         ]
-        api = http_server([*routes, ("POST", "/v1/down", self._bring_down)])
+        api = http_server([*routes, ("POST", "/v1/down", self._bring_down), *machine.routes()])
 
         async def open_up() -> None:
             while not agent.joined.is_set():

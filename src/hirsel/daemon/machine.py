@@ -12,6 +12,8 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 import hirsel
 from hirsel.config.settings import Settings
 from hirsel.daemon.process import Starter
@@ -19,6 +21,7 @@ from hirsel.home.files import lock_holder, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folder
 from hirsel.model.errors import HirselError
+from hirsel.model.pods import OwnNode
 from hirsel.model.records import NodeInfo
 from hirsel.node.keeper_link import KeeperLink
 from hirsel.node.probe import Probe
@@ -27,6 +30,8 @@ from hirsel.node.steward import Steward
 
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
+
+    from hirsel.controller.api.http import Route
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +69,17 @@ class Machine:
             overrun_after=node.overrun_after,
             foreign_tolerance=node.foreign_tolerance,
         )
+
+    def routes(self) -> list[Route]:
+        """What a node answers by itself, whether or not there is a controller."""
+        return [
+            ("GET", "/v1/own-node", self._own_node),
+            ("POST", "/v1/own-node/restore", lambda _: asyncio.shield(self.steward.restore())),
+        ]
+
+    async def _own_node(self, _: object) -> Any:
+        name = self.settings.node.name or default_name(self.home)
+        return msgspec.to_builtins(OwnNode(self.node, name, await self.steward.last_cards()))
 
     def save_options(self, flags: dict[str, Any], listen: str | None = None) -> None:
         options = {"flags": flags, "foreground": self.starter.foreground, "listen": listen}

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import hirsel
 from hirsel.client.endpoints import member_endpoint, read_membership
 from hirsel.client.http import Connection
-from hirsel.controller.api.http import Call, http_server
+from hirsel.controller.api.http import Call, Route, http_server
 from hirsel.controller.views import View
 from hirsel.daemon.machine import Machine
 from hirsel.engine.servers import MemberSecurity, make_worker
@@ -48,9 +48,11 @@ class Member:
             if not self._machine.starter.patient:
                 await self._agent.joined.wait()
             self._machine.save_options(self._machine.flags)
-            await self._machine.serve_socket(
-                NODE_SOCKET, http_server([("POST", "/v1/down", self._bring_down)])
-            )
+            routes: list[Route] = [
+                ("POST", "/v1/down", self._bring_down),
+                *self._machine.routes(),
+            ]
+            await self._machine.serve_socket(NODE_SOCKET, http_server(routes))
 
         try:
             await self._machine.until_stopped(

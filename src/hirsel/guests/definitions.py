@@ -34,11 +34,13 @@ def parse_domains(output: str) -> Iterator[ElementTree.Element]:
 
 def devices_of(domain: ElementTree.Element) -> tuple[str, ...]:
     """The UUIDs of its mediated devices, and the addresses of its PCI host devices."""
-    devices = [each.get("uuid", "").lower() for each in domain.iterfind(_sources("mdev"))]
+    devices = [
+        each.get("uuid", "").lower() for each in domain.iterfind(_sources("mdev", "[@model='vfio-pci']"))
+    ]
     for each in domain.iterfind(_sources("pci")):
         devices.append("{:04x}:{:02x}:{:02x}.{:x}".format(*(int(each.get(p, "0"), 16) for p in _PCI_PARTS)))
     return tuple(devices)
 
 
-def _sources(kind: str) -> str:
-    return f"devices/hostdev[@type='{kind}']/source/address"
+def _sources(kind: str, more: str = "") -> str:
+    return f"devices/hostdev[@type='{kind}']{more}/source/address"

@@ -24,6 +24,10 @@ class Hung(Unavailable):
     pass
 
 
+class NotInstalled(Unavailable):
+    pass
+
+
 class Libvirt:
     def __init__(self, uri: str | None) -> None:
         self.uri = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or "qemu:///system"
@@ -84,7 +88,7 @@ class Libvirt:
                 start_new_session=True,  # with no terminal, it cannot ask for a password
             )
         except FileNotFoundError:
-            raise Unavailable("virsh is not installed; it comes with libvirt's client package") from None
+            raise NotInstalled("virsh is not installed; it comes with libvirt's client package") from None
         except subprocess.TimeoutExpired:
             raise Hung(f"libvirt at {printable(self.uri)} gave no answer within {DEADLINE:g} s") from None
         except OSError as error:

@@ -40,6 +40,8 @@ class Home:
         self.keeper_journal = os.path.join(self.host, "keeper.journal")
         self.card_faults = os.path.join(self.host, "card-faults.json")
         self.device_journal = os.path.join(self.host, "devices.json")
+        self.plugin_lock = os.path.join(self.host, "kubernetes.lock")
+        self.plugin_slots = os.path.join(self.host, "kubernetes.json")
         self.logs = os.path.join(self.host, "logs")
         self.progress = os.path.join(self.host, "progress")
         self.sockets = os.path.join(self.host, "run")

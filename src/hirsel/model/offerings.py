@@ -63,7 +63,7 @@ def _slice(given: Mapping[str, Any]) -> GpuRequest:
     if "vgpu" in given:
         if not re.fullmatch(r"[-a-z0-9_.]{1,128}", kind := str(given["vgpu"]).strip().lower()):
             raise BadRequest(f"vgpu {quoted(given['vgpu'])} is not a type's id, such as nvidia-357")
-        return GpuRequest(vgpu=kind)
+        return GpuRequest(vgpu=f"nvidia-{kind}" if kind.isdecimal() else kind)
     gpu = parse_gpu(given["gpu"])
     if gpu and gpu.offering == PASSTHROUGH_OFFERING:
         return GpuRequest(passthrough=True)

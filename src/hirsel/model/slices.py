@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from msgspec import Struct
 
 
@@ -18,7 +16,7 @@ class MigInstance(Struct, frozen=True):
     @property
     def owns_its_memory(self) -> bool:
         """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
-        return re.match(r"[0-9]+c\.", self.profile) is None
+        return "c." not in self.profile[:4]
 
 
 class Cut(Struct, frozen=True, omit_defaults=True):

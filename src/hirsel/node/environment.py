@@ -6,15 +6,12 @@ import re
 import zlib
 from collections.abc import Mapping
 
+from hirsel.model.caps import caps_for
 from hirsel.model.cards import Card
 from hirsel.model.messages import Start
 from hirsel.model.records import Lease
-from hirsel.model.units import MIB
 from hirsel.model.variables import STEP_VARIABLES
 from hirsel.node.keeper.protocol import RankSetup
-
-CONTEXT_BYTES = 512 * MIB
-"""A CUDA context takes 300 to 430 MiB that no framework counts towards its cap."""
 
 _RANK_VARIABLES = re.compile(
     rb"RANK|WORLD_SIZE|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
@@ -67,11 +64,10 @@ def rank_setups(
         fraction = None
         share = place.leases[0] if place.leases else None
         if share and share.kind == "share" and (card := cards.get(share.card_uuid)):
-            cap = max(share.memory_bytes - CONTEXT_BYTES, share.memory_bytes // 2)
-            fraction = max(int(cap / card.total_bytes * 10_000), 1) / 10_000
-            defaults |= {"CUPY_GPU_MEMORY_LIMIT": str(cap), "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-            if b"XLA_CLIENT_MEM_FRACTION" not in base:  # JAX raises if it finds both
-                defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(fraction)
+            fraction, caps = caps_for(share.memory_bytes, card.total_bytes)
+            defaults |= caps
+            if b"XLA_CLIENT_MEM_FRACTION" in base:  # JAX raises if it finds both
+                del defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"]
         env = base | {name.encode(): value.encode() for name, value in added.items()}
         for name, value in defaults.items():
             add_default(env, name.encode(), value.encode())

@@ -28,10 +28,10 @@ def dispatch(state: PoolState) -> None:
     earlier, state.reservations = state.reservations, []
     for entry, places in take_prepared(state) if state.preparations else ():
         _start(state, entry, places)
+    capped = state.capped = set()
     if state.closing or state.term.paused:
         return
     stuck: set[Needs] = set()
-    capped: set[str | None] = set()
     cards_wanted = cpus_wanted = False
     for job_id in state.queue.in_turn(stuck):
         entry = state.jobs[job_id]
@@ -57,21 +57,34 @@ def dispatch(state: PoolState) -> None:
         elif reservation := _reservation_for(state, entry, nodes, earlier):
             cpus_wanted |= reservation.keeps_cpus
             cards_wanted |= needs.gpu is not None
-            rivals = (other for other in state.reservations if _kind(other) == _kind(reservation))
+            rivals = (other for other in state.reservations if _are_rivals(state, other, reservation))
             if not any(node.id in other.places for other in rivals for node in nodes):
                 state.reservations.append(reservation)
 
 
-def _kind(reservation: Reservation) -> tuple[bool, bool, bool]:
+def _are_rivals(state: PoolState, first: Reservation, second: Reservation) -> bool:
+    """A job that waits for other cards, as of another model, must not leave the second to starve."""
+    if _kind(first.needs) != _kind(second.needs):
+        return False
+    if not (gpu := first.needs.gpu) or (
+        gpu == second.needs.gpu and first.needs.models == second.needs.models
+    ):
+        return True
+    for node, places in second.places.items():
+        usable = {room.card.uuid for room in state.nodes[node].room_ever().usable(first.needs, gpu)}
+        if not places[0].leases or any(x.card_uuid in usable for one in places for x in one.leases):
+            return True
+    return False
+
+
+def _kind(needs: Needs) -> tuple[bool, bool]:
     """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them.
 
     Jobs that need several places at once are a kind of their own, or a long sweep that waits for some
-    other node would leave them to starve. So are jobs that wait for MIG instances, which lie on other cards.
+    other node would leave them to starve.
     """
-    needs = reservation.needs
-    leases = (lease for places in reservation.places.values() for lease in places[0].leases)
     several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
-    return _needs_cards(needs), several, any(lease.kind == "mig" for lease in leases)
+    return _needs_cards(needs), several
 
 
 def _needs_cards(needs: Needs) -> bool:

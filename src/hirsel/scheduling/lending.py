@@ -14,7 +14,7 @@ from hirsel.model.text import quoted
 from hirsel.scheduling import events
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.loans import order_loans, save_loan
-from hirsel.scheduling.offerings import catalogue, counts, free_rooms, holders, offering_named
+from hirsel.scheduling.offerings import catalogue, counts, free_rooms, free_under_cap, holders, offering_named
 from hirsel.scheduling.placement import place
 from hirsel.scheduling.reasons import card_troubles
 from hirsel.scheduling.rooms import Room
@@ -48,11 +48,12 @@ def on_borrowed(state: PoolState, event: events.Borrowed) -> None:
         raise Unavailable(f"node {state.nodes[event.node].name} {obstacle}")
     rooms = [room for room in free_rooms(state) if event.node in (None, room.info.id)]
     rooms = [room for room in rooms if len(state.nodes[room.info.id].loans) < MAX_LOANS]
-    left = state.cap_left(gpu)
+    left = free_under_cap(state, gpu)
     places = None
     if left is None or left >= event.times:
-        needs = Needs(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=gpu.cards == 1)
-        places = _with_uuid(state, event, needs, rooms) if event.uuid else place(needs, rooms)
+        roomy = [room for room in rooms if room.count(gpu) >= event.times]
+        needs = Needs(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=True)
+        places = _with_uuid(state, event, needs, rooms) if event.uuid else place(needs, roomy)
     if not places:
         raise Conflict(_why_full(state, name, gpu, event, rooms))
     loan = Loan(
@@ -120,14 +121,15 @@ def _existing(node: NodeLedger, event: events.Borrowed, gpu: GpuRequest) -> Leas
 def _why_full(state: PoolState, name: str, gpu: GpuRequest, event: events.Borrowed, rooms: list[Room]) -> str:
     nodes = [node for node in state.members() if event.node in (None, node.id)]
     total, by_node = counts(state, gpu, rooms)
-    capped = (left := state.cap_left(gpu)) is not None and left < event.times
+    capped = (left := free_under_cap(state, gpu)) is not None and left < event.times
     used, most = total if event.node is None or capped else by_node[event.node]
     where = "" if event.node is None or capped else f" on {nodes[0].name}"
     state_of_it = (
         "has no room" if not most else "is full" if used == most else f"has too little room for {event.times}"
     )
     parts = [
-        f"{name} {state_of_it}{where}: {used} / {most}" + ", which is its cap" * (capped and used == most)
+        f"{name} {state_of_it}{where}: {used} / {most}"
+        + ", which is its cap" * (capped and state.cap_left(gpu) == 0)
     ]
     who = (
         [each for node in state.members() for each in holders(node, gpu)]
@@ -137,6 +139,8 @@ def _why_full(state: PoolState, name: str, gpu: GpuRequest, event: events.Borrow
     if who := list(dict.fromkeys(who)):
         more = f", and {len(who) - _MOST_NAMED} more" if len(who) > _MOST_NAMED else ""
         parts.append(f"held by {', '.join(who[:_MOST_NAMED])}{more}")
+    if gpu.offering in state.capped:
+        parts.append("a job waits for its cap")
     if kept := [str(each.job) for each in state.reservations if not gpu.for_guests]:
         parts.append(f"room is kept for job {' and job '.join(kept)}")
     parts += [f"node {node.name} {node.obstacle}" for node in nodes if node.obstacle]

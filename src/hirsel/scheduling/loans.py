@@ -59,11 +59,16 @@ def _hear(state: PoolState, node: NodeLedger, loan: Loan, report: LoanReport) ->
     if places != loan.places:
         loan.places = places
         save_loan(state, loan)
+    if (name := next((g.name for g in node.guests if g.uuid == loan.guest), loan.holder)) != loan.holder:
+        loan.holder = name
+        save_loan(state, loan)
     match loan.state, report.stage:
         case "returning", "returned":
             _delete(state, loan)
         case "making", "ready":
             _turn(state, loan, "held")
+        case "making", "failed" if loan.version:  # it was only being mended
+            _turn(state, loan, "held", report.problem)
         case "making", "failed":
             loan.refusal = report.problem
             _turn(state, loan, "returning")

@@ -93,10 +93,14 @@ def free_rooms(state: PoolState) -> list[Room]:
     return state.rooms_for((node for node in state.members() if not node.obstacle), _LAST_TURN)
 
 
+def free_under_cap(state: PoolState, gpu: GpuRequest) -> int | None:
+    return 0 if gpu.offering in state.capped else state.cap_left(gpu)
+
+
 def counts(state: PoolState, gpu: GpuRequest, rooms: list[Room]) -> tuple[Count, dict[str, Count]]:
     """For the pool, and for each node by its id."""
     free = {room.info.id: room.count(gpu) for room in rooms}
-    left = state.cap_left(gpu)
+    left = free_under_cap(state, gpu)
 
     def count(used: int, more: int) -> Count:
         return Count(used, used + (more if left is None else min(more, left)))

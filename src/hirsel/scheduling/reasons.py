@@ -283,7 +283,8 @@ def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
             if card.problem:
                 troubles.append(f"{where} is unhealthy")
             elif card.cut_problem:
-                troubles.append(f"{where} cannot be cut: {card.cut_problem}")
+                verb = "given" if card.for_guests == "whole" else "cut"
+                troubles.append(f"{where} cannot be {verb}: {card.cut_problem}")
             elif account.lent and not card.for_guests:
                 troubles.append(
                     f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"

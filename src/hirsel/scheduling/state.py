@@ -105,6 +105,8 @@ class PoolState:
         self.tickets: dict[int, Task] = {}
         self.offerings: dict[str, Offering] = {}
         """The named ones."""
+        self.capped: set[str | None] = set()
+        """Those whose cap a job waits for. What is left of it is kept for that job."""
         self.loans: dict[int, Loan] = {}
         self.preparations: dict[int, Preparation] = {}
         self.last_preparation = 0

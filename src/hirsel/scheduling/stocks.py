@@ -118,7 +118,7 @@ def _plan(
 ) -> tuple[tuple[MigProfile, int, bool], ...]:
     """Each next instance's profile and start, and whether it is there already.
 
-    An idle instance is kept. A new one goes where the most full layouts stay within reach.
+    It goes where the most full layouts stay within reach, and among such places, where an idle one stands.
     """
     choices = []
     for profile in wanted:
@@ -128,8 +128,8 @@ def _plan(
             if (cuttable or cut in idle) and not any(map(cut.clashes, busy)):
                 merit = (
                     (cut.mask & mask_of(leaving)).bit_count(),
-                    cut not in idle,
                     -full_layouts(profiles, mask_of(busy) | cut.mask),
+                    cut not in idle,
                     -profile.compute_slices,
                     sum(map(cut.clashes, idle)),
                     -cut.start,
@@ -153,7 +153,12 @@ class GuestStock(Stock):
 
     def offers(self, gpu: GpuRequest) -> Iterator[Offer]:
         card = self.card
-        if gpu.passthrough and card.for_guests == "whole" and self.is_free(card.pci_address or ""):
+        if (
+            gpu.passthrough
+            and card.for_guests == "whole"
+            and not card.cut_problem
+            and self.is_free(card.pci_address or "")
+        ):
             size, address = card.memory_bytes, card.pci_address
             lease = Lease(
                 card.uuid, card.uuid, "whole", size, bus="pci", address=address, card_address=address

@@ -6,9 +6,11 @@ import uuid
 from typing import cast
 from urllib.parse import unquote
 
+import msgspec
+
 from hirsel.controller import lending
 from hirsel.controller.api.http import Call, Route
-from hirsel.controller.api.pool import node_named
+from hirsel.controller.api.pool import NODE, node_named
 from hirsel.controller.controller import Controller
 from hirsel.controller.lease_views import guest_views, loan_view, offering_views
 from hirsel.controller.views import View
@@ -18,10 +20,11 @@ from hirsel.model.limits import MAX_OFFERING_COUNT
 from hirsel.model.loans import HolderKind, Loan, parse_loan_id
 from hirsel.model.offerings import parse_offering
 from hirsel.model.options import check_names, parse_text
+from hirsel.model.pods import PodUse
 from hirsel.model.text import quoted
 from hirsel.scheduling import events
 from hirsel.scheduling.lending import loan_request
-from hirsel.scheduling.strays import strays_of
+from hirsel.scheduling.strays import dead_in, strays_of
 
 OFFERING, LEASE = "/v1/offerings/([^/]+)", "/v1/leases/([^/]+)"
 
@@ -39,6 +42,7 @@ class LeaseRoutes:
             ("POST", "/v1/leases", self.lease),
             ("GET", LEASE, self.show),
             ("POST", LEASE + "/release", self.release),
+            ("POST", NODE + "/pods", self.pods),
             ("GET", "/v1/guests", self.guests),
             ("POST", "/v1/guests/attach", self.attach),
             ("POST", "/v1/guests/detach", self.detach),
@@ -74,7 +78,9 @@ class LeaseRoutes:
         if kind not in ("other", "kubernetes"):
             raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
         node = node_named(controller, name).id if (name := _text(call, "node")) else None
-        event = self._request(call, cast(HolderKind, kind), _text(call, "holder") or "unnamed", node, None)
+        event = self._request(
+            call, cast(HolderKind, kind), _text(call, "holder") or lending.UNNAMED, node, None
+        )
         event.token = _text(call, "token")
         if event.uuid:
             await lending.look(controller, None)
@@ -84,7 +90,24 @@ class LeaseRoutes:
     async def release(self, call: Call) -> View:
         if (loan := self._loan(call)) is None:
             return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
+        if pods := sorted(
+            {use.pod for use in self._controller.pods.on(loan.node) if loan.name in use.leases}
+        ):
+            raise Conflict(
+                f"lease {loan.name} is held by pod {pods[0]}; lower the count that the plugin offers"
+            )
         return (await lending.give_back(self._controller, [loan]))[0]
+
+    async def pods(self, call: Call) -> View:
+        """A node's device plugin says what its pods hold, and is told its leases."""
+        controller = self._controller
+        node = node_named(controller, call.target)
+        try:
+            controller.pods.hear(node.id, msgspec.convert(call.fields.get("pods"), list[PodUse]))
+        except msgspec.ValidationError as error:
+            raise BadRequest(f"pods is wrong: {error}") from None
+        loans = (loan for loan in node.loans.values() if loan.kind == "kubernetes")
+        return {"leases": [loan_view(controller.pool.state, loan) for loan in loans]}
 
     async def guests(self, call: Call) -> View:
         await lending.look(self._controller, None)
@@ -123,7 +146,8 @@ class LeaseRoutes:
             name, _ = loan_request(controller.pool.state, name, for_guest=True)
         loans = [loan for loan in loans if loan.offering == (name or loan.offering).lower()]
         loans = [loan for loan in loans if device is None or any(x.uuid == device for x in loan.leases)]
-        strays = [lease for lease, _ in strays_of(node, guest) if not name and device in (None, lease.uuid)]
+        strays = [*(lease for lease, _ in strays_of(node, guest)), *dead_in(node, guest)]
+        strays = [lease for lease in strays if not name and device in (None, lease.uuid)]
         if strays:
             await lending.look(controller, node, (guest.uuid, strays))
         return {

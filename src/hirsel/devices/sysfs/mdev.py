@@ -44,7 +44,16 @@ class MdevMonitor(Monitor):
         folder = (free or parents)[0] / _TYPES
         types = [kind for name in files.names(folder) if (kind := _read_type(folder / name))]
         if sriov:  # each function takes one, and the limit is the type's however many functions there are
-            types = [replace(kind, available=len(free) if kind.available else 0) for kind in types]
+            whole = max((kind.memory_bytes or 0 for kind in types), default=0)
+            types = [
+                replace(
+                    kind,
+                    available=len(free) if kind.available else 0,
+                    max_instances=kind.max_instances
+                    or (whole // kind.memory_bytes if kind.memory_bytes else None),
+                )
+                for kind in types
+            ]
         return replace(
             files.blank_card(self.seed, key, types),
             for_guests="mdev",
@@ -55,6 +64,10 @@ class MdevMonitor(Monitor):
                 (files.write_problem(folder / name / "create") for name in files.names(folder)), None
             ),
         )
+
+    def notes(self, card: Card) -> tuple[str, ...]:
+        unsure = card.functions is not None and any(kind.max_instances is None for kind in card.vgpu_types)
+        return ("does not say how many vGPUs it holds, so its counts may be too high",) * unsure
 
     def change(self, key: str, change: Change) -> None:
         if isinstance(change, RemoveVgpu):

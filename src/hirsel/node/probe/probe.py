@@ -33,6 +33,10 @@ _MONITOR_ADVICE = "Look for errors in `dmesg`. If the driver is only slow, raise
 _PROBE_ADVICE = "Look at the pool's log and at `dmesg`. The probe is tried again by itself."
 
 
+class Refused(HirselError):
+    """A change was turned down, and so is known not to have been made."""
+
+
 class Probe:
     """The cards of this node. `seed` identifies the node, and `state_file` keeps uncleared faults.
 
@@ -86,17 +90,17 @@ class Probe:
             self.changes += 1
             reader, found = self._reader, self._health.changer_of(card)
             if card.problem or found is None or reader is None or reader.busy or reader.failure:
-                raise HirselError(
-                    f"card {card.index} cannot be changed: {card.problem or 'it does not answer'}"
-                )
+                raise Refused(f"card {card.index} cannot be changed: {card.problem or 'it does not answer'}")
             reader.ask(replace(self._round, only=found[0], change=(found[1], change)))
             await reader.finish()
             failures = [each for each in reader.take_results() if isinstance(each, Failed)]
             if reader.failure:
                 failures.append(_failure_of(reader))
                 self._blame(reader)
-            if failures or self._closed:
-                raise HirselError(failures[0].text if failures else "the agent is stopping")
+            if reader.failure or self._closed:
+                raise HirselError(failures[-1].text if failures else "the agent is stopping")
+            if failures:
+                raise Refused(failures[0].text)
 
     def clear(self, uuid: str) -> None:
         """Forget a card's fault and its back-off. If it is still sick, the next read finds that anew."""

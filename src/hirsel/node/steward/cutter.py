@@ -14,7 +14,7 @@ from hirsel.model.cards import Card, selects
 from hirsel.model.errors import HirselError
 from hirsel.model.records import Lease
 from hirsel.model.slices import Cut
-from hirsel.node.probe import Probe
+from hirsel.node.probe.probe import Probe, Refused
 from hirsel.node.steward.journal import Journal, Made
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
@@ -80,7 +80,11 @@ class Cutter:
         entries.instances = [made for made in entries.instances if (made.card, made.start) not in gone]
         entries.instances.append(Made(card.uuid, cut.profile, cut.start))
         await asyncio.to_thread(self._journal.save)
-        await self._probe.change(card, MakeInstance(cut))
+        try:
+            await self._probe.change(card, MakeInstance(cut))
+        except Refused:  # whatever stands there now is someone else's
+            entries.instances.pop()
+            raise
 
 
 def _as_found(made: Made, card: Card) -> Made | None:

@@ -45,6 +45,9 @@ class Journal:
             raise HirselError(f"{path} is damaged; restore it from a backup, or delete it") from None
         if self.entries.boot != boot_id():  # instances do not outlast a reboot
             self.entries.boot, self.entries.instances = boot_id(), []
+            for loan in self.entries.loans:  # nor do vGPUs, and anyone may make the next on a function
+                functions = {f"make {lease.device}" for lease in loan.leases if lease.bus == "pci"}
+                self.entries.deeds.get(loan.id, set()).difference_update(functions)
         self._saved = self._encoded()
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from hirsel.devices.changes import MakeVgpu, RemoveVgpu
 from hirsel.model.cards import Card
@@ -13,7 +13,7 @@ from hirsel.model.loans import Loan, LoanReport, Stage
 from hirsel.model.records import Lease, card_of
 from hirsel.model.slices import Vgpu
 from hirsel.model.text import quoted
-from hirsel.node.probe import Probe
+from hirsel.node.probe.probe import Probe, Refused
 from hirsel.node.steward.cutter import Cutter
 from hirsel.node.steward.journal import Journal
 from hirsel.node.steward.watch import GuestWatch
@@ -24,10 +24,16 @@ Cards = Callable[[], Awaitable[Sequence[Card]]]
 
 class Lender:
     def __init__(
-        self, probe: Probe, journal: Journal, cutter: Cutter, watch: GuestWatch, cards: Cards
+        self,
+        probe: Probe,
+        journal: Journal,
+        cutter: Cutter,
+        watch: GuestWatch,
+        cards: Cards,
+        spares: Sequence[str],
     ) -> None:
         self._probe, self._journal, self._cutter = probe, journal, cutter
-        self._watch, self._cards = watch, cards
+        self._watch, self._cards, self._spares = watch, cards, spares
         self._settled: dict[int, LoanReport] = {}
         """The last word on loans that are not touched again until the controller changes them."""
 
@@ -41,12 +47,12 @@ class Lender:
         entries.libvirt = {id: uri for id, uri in entries.libvirt.items() if id in kept}
         self._settled = {id: report for id, report in self._settled.items() if id in kept}
 
-    async def restore(self) -> dict[int, str]:
-        """Make again what held loans lack, as after a reboot, and return the problem of any that failed."""
+    async def restore(self, loans: Iterable[Loan]) -> dict[int, str]:
+        """Make again what these loans lack, as after a reboot, and return the problem of any that failed."""
         problems = {}
-        for loan in self._journal.entries.loans:
+        for loan in loans:
             try:
-                for lease in loan.leases if loan.state == "held" else ():
+                for lease in loan.leases:
                     await self._make(loan, lease)
             except HirselError as error:
                 problems[loan.id] = str(error)
@@ -101,15 +107,23 @@ class Lender:
             if card.instance_at(lease.profile, lease.start) is None:
                 await self._cutter.make(card, lease)
         elif lease.kind == "vgpu":
-            deed, found = f"make {lease.device}", _vgpu_at(card, lease)
-            if found is None:
-                if loan.state == "making" and not lease.borrowed:
-                    await self._intend(loan, deed)
+            await self._make_vgpu(loan, lease, card)
+
+    async def _make_vgpu(self, loan: Loan, lease: Lease, card: Card) -> None:
+        deed, found = f"make {lease.device}", _vgpu_at(card, lease)
+        if found is None:
+            if lease.device not in self._spares:
+                await self._intend(loan, deed)
+            try:
                 await self._probe.change(card, MakeVgpu(_vgpu_of(lease)))
-            elif found.type != lease.profile or not (
-                lease.borrowed or loan.state == "held" or deed in self._deeds(loan)
-            ):
-                raise HirselError(f"someone else has made a vGPU of {found.type} as {lease.device}")
+            except Refused:  # whatever appears under that name is someone else's
+                self._deeds(loan).discard(deed)
+                await asyncio.to_thread(self._journal.save)
+                raise
+        elif found.type == lease.profile and lease.bus == "mdev" and loan.version and not lease.borrowed:
+            self._deeds(loan).add(deed)  # a UUID that has once been made for a loan is its own for good
+        elif found.type != lease.profile or not (lease.borrowed or deed in self._deeds(loan)):
+            raise HirselError(f"someone else has made a vGPU of {found.type} as {lease.device}")
 
     async def _take_back(self, loan: Loan) -> tuple[Stage, str | None]:
         """Devices go first where they can, so that a failure leaves the guest as it was."""

@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from hirsel.config.settings import NodeSettings
 from hirsel.home.layout import Home
-from hirsel.model.cards import Card, Finding, Survey
+from hirsel.model.cards import Card, Finding, Survey, selects
 from hirsel.model.errors import HirselError
 from hirsel.model.messages import Lend, Look, Looked, Prepare, Reading
 from hirsel.model.records import card_of
+from hirsel.model.text import quoted
 from hirsel.node.probe import Probe
 from hirsel.node.steward.cutter import Cutter
 from hirsel.node.steward.journal import Journal
@@ -30,21 +31,26 @@ Errand = Prepare | Lend | Look
 class Steward:
     def __init__(self, home: Home, settings: NodeSettings, probe: Probe) -> None:
         self.probe, self.every = probe, settings.probe_every
-        self._spares = settings.vgpus
+        self._spares, self._hand_over = settings.vgpus, settings.hand_over
         self._journal = Journal(home.device_journal)
         self._cutter = Cutter(probe, self._journal, settings.hand_over)
         self._watch = GuestWatch(settings.libvirt)
-        self._lender = Lender(probe, self._journal, self._cutter, self._watch, self._cards)
+        self._lender = Lender(probe, self._journal, self._cutter, self._watch, self._cards, self._spares)
         self._working = asyncio.Lock()
         self._rounds: set[asyncio.Task[tuple[Reading, list[Looked]]]] = set()
         self._survey, self._survey_after = Survey(), -1
         self._ended_at: float | None = None
+        self._last_cards: tuple[Card, ...] | None = None
 
     async def round(self, errands: Sequence[Errand] = ()) -> tuple[Reading, list[Looked]]:
         task = asyncio.create_task(self._round(errands))
         self._rounds.add(task)
         task.add_done_callback(self._rounds.discard)
         return await asyncio.shield(task)
+
+    async def last_cards(self) -> tuple[Card, ...]:
+        """As the last round left them, when what is lent had been put back."""
+        return (await self.round())[0].survey.cards if self._last_cards is None else self._last_cards
 
     async def keep_loans(self) -> None:
         """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
@@ -55,11 +61,12 @@ class Steward:
             await asyncio.sleep(max(self.every, 1.0))
 
     async def restore(self) -> dict[str, str | None]:
-        """Only make again the vGPUs that are lent, writing nothing else. Gives each holder's problem."""
-        entries = self._journal.entries
-        entries.loans = [loan for loan in entries.loans if loan.state == "held" and loan.leases[0].bus]
-        problems = await self._lender.restore()
-        return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in entries.loans}
+        """Only make again the vGPUs that are lent, without asking libvirt. Gives each lease's problem."""
+        async with self._working:
+            self._survey_after = -1
+            loans = [x for x in self._journal.entries.loans if x.state != "returning" and x.leases[0].bus]
+            problems = await self._lender.restore(loans)
+            return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in loans}
 
     async def _round(self, errands: Sequence[Errand]) -> tuple[Reading, list[Looked]]:
         async with self._working:
@@ -67,7 +74,9 @@ class Steward:
             for errand in errands:
                 if isinstance(errand, Lend):
                     self._lender.take(errand.loans)
-            problems = await self._lender.restore()
+            problems = await self._lender.restore(
+                [x for x in self._journal.entries.loans if x.state == "held"]
+            )
             preparing = [errand for errand in errands if isinstance(errand, Prepare)]
             for errand in preparing:
                 await self._prepare(errand)
@@ -76,9 +85,9 @@ class Steward:
                 await self._watch.look(insist=bool(looks))
             looked = [Looked(look.call, await self._unplug(look)) for look in looks]
             loans = await self._lender.carry_out(problems)
-            cards = await self._cards()
+            cards = tuple(map(self._watch.withheld, await self._cards()))
             findings = (*self._survey.findings, *self._findings(cards), *await self._save())
-            self._ended_at = time.monotonic()
+            self._ended_at, self._last_cards = time.monotonic(), cards
             return Reading(
                 Survey(cards, findings),
                 guests=self._watch.guests,
@@ -136,6 +145,11 @@ class Steward:
             if card.cut_problem and card.mig_profiles:
                 text = f"cannot be cut: {card.cut_problem}"
                 yield Finding("warning", f"card {card.index}", text, "It is tried again by itself.")
+        for selector in self._hand_over:
+            if not any(card.mig_mode and selects(selector, card) for card in cards):
+                yield Finding(
+                    "warning", "[node] hand_over", f"{quoted(selector)} matches no card in MIG mode"
+                )
         present = {vgpu.device for card in cards for vgpu in card.vgpus}
         for device in self._spares:
             if device not in present:

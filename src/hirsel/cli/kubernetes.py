@@ -1,0 +1,60 @@
+"""The Kubernetes device plugin."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import Any
+
+import click
+
+from hirsel.cli.lifecycle import node_flags, own_home
+from hirsel.cli.options import given, machine_options, pool_option, the_pool
+from hirsel.cli.printing import say
+from hirsel.home.files import read_json
+from hirsel.model.errors import HirselError
+
+
+@click.command(name="kube-plugin")
+@click.option(
+    "--offer", metavar="NAME=COUNT", multiple=True, help="In place of the config's. COUNT may be all."
+)
+@click.option("--resource", metavar="NAME=RESOURCE", multiple=True, help="As in gpu=nvidia.com/gpu.")
+@click.option("--memory-unit", metavar="SIZE", help="One unit of gpu-memory. [default: 1GiB]")
+@click.option("--cdi", is_flag=True, help="Also name each device for CDI.")
+@click.option("--plugin-dir", metavar="DIR", help="[default: /var/lib/kubelet/device-plugins]")
+@click.option("--pod-resources", metavar="SOCKET", help="[default: ../pod-resources/kubelet.sock from there]")
+@machine_options
+@pool_option
+def kube_plugin(offer: tuple[str, ...], resource: tuple[str, ...], **options: Any) -> None:
+    """Offer slices to Kubernetes, as a device plugin.
+
+    It stays in the foreground, and starts a private pool if this node has none.
+    """
+    from hirsel.config.kubernetes import KEYS, as_table, parse_kubernetes
+    from hirsel.config.settings import load_settings
+
+    if not all(map(_is_installed, ("grpc", "google.protobuf"))):
+        raise HirselError("the device plugin needs gRPC; install it with `pip install 'hirsel[kubernetes]'`")
+    # Both are read when gRPC is imported. The pool is started by exec, and its troubles are told here.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    from hirsel.kubernetes.plugin import Plugin
+
+    pool = the_pool()
+    home = own_home(pool)
+    own = given({key: options.pop(key) for key in KEYS if key in options})
+    flags = node_flags(options)
+    table = load_settings((read_json(home.daemon_options) or {}).get("flags", {}) | flags).kubernetes | own
+    if offer:
+        table["offer"] = as_table(offer, "--offer", "gpu=2")
+    renamed = as_table(resource, "--resource", "gpu=nvidia.com/gpu")
+    table["names"] = parse_kubernetes(table).names | {name.lower(): to for name, to in renamed.items()}
+    Plugin(home, pool, parse_kubernetes(table), say).run(flags)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False

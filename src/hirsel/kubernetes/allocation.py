@@ -1,0 +1,103 @@
+"""What a list of ids gives a container. It depends on the ids alone: no pod is ever guessed. No I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from hirsel.kubernetes.shelf import Shelf
+from hirsel.kubernetes.slots import Slice, Slot
+from hirsel.model.caps import caps_for
+from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.text import quoted
+from hirsel.model.units import MIB, format_size
+
+MARK = "HIRSEL_ALLOCATION"
+"""Names a container's resource and one of its ids, by which its processes are known on a card."""
+
+
+def slots_of(shelf: Shelf, resource: str, ids: Sequence[str]) -> dict[Slot, int]:
+    """How many of these ids lie in each slot."""
+    if not ids:
+        raise BadRequest(f"the list of ids of {resource} is empty")
+    if len(set(ids)) < len(ids):
+        raise BadRequest(f"the id {quoted(Counter(ids).most_common(1)[0][0])} of {resource} is repeated")
+    try:
+        counts = Counter(map(shelf.by_id(resource).__getitem__, ids))
+    except KeyError as error:
+        raise BadRequest(f"{quoted(error.args[0])} is not an id of {resource}") from None
+    return {shelf.slots[name]: counts[name] for name in sorted(counts)}
+
+
+def prefer(shelf: Shelf, resource: str, available: list[str], required: list[str], size: int) -> list[str]:
+    """All on one card if they can be, and then on the fullest that holds them."""
+    free: Counter[str] = Counter()
+    for slot, count in slots_of(shelf, resource, available).items():
+        free[slot.slices[0].card_uuid] += count
+    begun = {slot.slices[0].card_uuid for slot in slots_of(shelf, resource, required)} if required else set()
+    chosen, taken, by_id = list(required), set(required), shelf.by_id(resource)
+    cards = sorted(free, key=lambda c: (c not in begun, free[c] < size, abs(free[c] - size), c))
+    for card in cards:
+        names = {name for name, slot in shelf.slots.items() if slot.slices[0].card_uuid == card}
+        there = (id for id in available if by_id[id] in names and id not in taken)
+        chosen += islice(there, max(0, size - len(chosen)))
+    if len(chosen) != size or size < 1:
+        raise BadRequest(f"{size} ids of {resource} cannot be chosen from those given")
+    return chosen
+
+
+def check_usable(shelf: Shelf, slots: Sequence[Slot], replied: bool = False) -> None:
+    """`replied` is for a container that is about to start on the last reply for these slots."""
+    for slot in slots:
+        if slot.problem:
+            raise Conflict(f"this node cannot give {slot.resource} now: {slot.problem}")
+        if shelf.has_changed(slot) if replied else shelf.is_stale(slot):
+            raise Conflict(
+                f"the MIG instance behind {slot.resource} was made again, as after a reboot, "
+                "and has a new UUID; delete the pod that holds it, and create it again"
+            )
+
+
+def check_one_card(counts: dict[Slot, int]) -> None:
+    if len(counts) > 1 and (unit := max(slot.unit for slot in counts)):
+        resource, asked = next(iter(counts)).resource, sum(counts.values())
+        raise Conflict(
+            f"no one card of this node has {asked} units ({format_size(asked * unit * MIB)}) "
+            f"of {resource} free, though several do together; ask for {max(counts.values())} or fewer, "
+            "ask for a whole card, or create the pod again when others have ended"
+        )
+
+
+def slices_of(counts: dict[Slot, int]) -> list[Slice]:
+    """One for each device. Shares of the same card add up."""
+    slices: dict[str, Slice] = {}
+    for slot, count in counts.items():
+        for each in slot.slices:
+            if slot.unit:
+                each = replace(each, kind="share", memory_bytes=count * slot.unit * MIB)
+            earlier = slices[each.uuid].memory_bytes if each.uuid in slices else 0
+            slices[each.uuid] = replace(each, memory_bytes=earlier + each.memory_bytes)
+    return list(slices.values())
+
+
+def variables(resource: str, ids: Sequence[str], slices: list[Slice], torch_cap: bool) -> dict[str, str]:
+    uuids = ",".join(each.uuid for each in slices)
+    found = {
+        "NVIDIA_VISIBLE_DEVICES": uuids,
+        "HIRSEL_GPU_UUIDS": uuids,
+        "HIRSEL_GPU_MEMORY": ",".join(str(each.memory_bytes) for each in slices),
+        "HIRSEL_DEVICE": "cpu" if slices[0].simulated else "cuda:0",
+        MARK: f"{resource} {min(ids)}",
+    }
+    # One cap holds for every card that a framework sees.
+    if shares := [
+        caps_for(x.memory_bytes, x.card_bytes) for x in slices if x.kind == "share" and x.card_bytes
+    ]:
+        caps = min(shares, key=lambda each: each.fraction)
+        found |= caps.variables
+        if torch_cap:
+            found["PYTORCH_CUDA_ALLOC_CONF"] = f"per_process_memory_fraction:{caps.fraction:g}"
+    return found

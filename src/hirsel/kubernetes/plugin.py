@@ -1,0 +1,111 @@
+"""Runs the device plugin: one thread keeps the sockets registered, and another the shelf supplied."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from hirsel.client.launch import launch
+from hirsel.client.pool import Pool
+from hirsel.config.kubernetes import KubernetesSettings
+from hirsel.home.files import try_lock
+from hirsel.home.layout import Home
+from hirsel.home.prepare import make_folders
+from hirsel.kubernetes.desk import Desk
+from hirsel.kubernetes.endpoint import Endpoint, socket_path
+from hirsel.kubernetes.pods import PodWatch
+from hirsel.kubernetes.resources import resources_of
+from hirsel.kubernetes.service import Service
+from hirsel.kubernetes.supply import Supply
+from hirsel.model.errors import BadRequest, Conflict, HirselError
+
+_TEND_EVERY = 0.1
+"""After a reboot the kubelet gives plugins about a second to register, and then rejects their pods."""
+_SUPPLY_EVERY = 1.0
+
+
+class Plugin:
+    def __init__(
+        self, home: Home, pool: Pool, settings: KubernetesSettings, say: Callable[[str], None]
+    ) -> None:
+        self._home, self._pool, self._settings, self._say = home, pool, settings, say
+        resources = resources_of(settings)
+        socket_path(settings.plugin_dir, "")
+        make_folders(home)
+        if try_lock(home.plugin_lock) is None:
+            raise Conflict(f"a device plugin already runs in {home.path}")
+        self._desk = Desk(resources, home.plugin_slots)
+        if not resources:
+            raise BadRequest(
+                "nothing is offered to Kubernetes; use --offer gpu=all, or `offer` under [kubernetes]\n"
+                "To give everything back to the pool, offer a count of 0."
+            )
+        self._supply = Supply(home, pool, self._desk, PodWatch(settings.pod_resources), self._tell)
+        self._endpoints: dict[str, Endpoint] = {}
+        self._told: dict[str, str] = {}
+        self._stopping = threading.Event()
+        self._failure: BaseException | None = None
+
+    def run(self, flags: dict[str, Any]) -> None:
+        """Until a signal. `flags` are for the pool or the agent, if none runs here. The leases stay."""
+        started = launch(self._home, {"flags": flags, "patient": True})
+        self._supply.check()
+        self._supply.round()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._stopping.set())
+        threading.Thread(target=self._keep_supplied, args=(started,), daemon=True).start()
+        try:
+            while not self._stopping.is_set():
+                self._tend()
+                self._stopping.wait(_TEND_EVERY)
+        finally:
+            for endpoint in self._endpoints.values():
+                endpoint.close()
+        if self._failure:
+            raise self._failure
+
+    def _tend(self) -> None:
+        with self._desk.changed:
+            names = sorted(self._desk.shelf.names() | self._endpoints.keys())
+        problem = None
+        for name in names:
+            if name not in self._endpoints:
+                self._endpoints[name] = Endpoint(
+                    Service(name, self._desk, self._settings), self._settings.plugin_dir
+                )
+            try:
+                if self._endpoints[name].tend():
+                    self._say(f"registered {name}, with {len(self._desk.shelf.by_id(name)):,} ids")
+            except HirselError as error:
+                problem = problem or str(error)
+        self._tell("kubelet", problem)
+
+    def _keep_supplied(self, own_pool: bool) -> None:
+        try:
+            while not self._stopping.wait(_SUPPLY_EVERY):
+                try:
+                    # Nobody else looks after a pool that was started for the plugin.
+                    if (
+                        own_pool
+                        and not os.path.exists(self._home.membership)
+                        and self._pool.location.fate() == "crashed"
+                    ):
+                        with contextlib.suppress(HirselError):
+                            launch(self._home, {})
+                    self._supply.round()
+                except HirselError as error:
+                    self._tell("disk", str(error))
+        except BaseException as error:  # a defect must not leave a plugin that looks well and hears nothing
+            self._failure = error
+            self._stopping.set()
+
+    def _tell(self, topic: str, text: str | None) -> None:
+        if text is None:
+            self._told.pop(topic, None)
+        elif self._told.get(topic) != text:
+            self._told[topic] = text
+            self._say(text)

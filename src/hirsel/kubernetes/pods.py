@@ -1,0 +1,100 @@
+"""Which pod holds which ids, from the kubelet's pod-resources API, and what each uses of its cards."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import grpc
+
+from hirsel.kubernetes import allocation
+from hirsel.kubernetes.endpoint import identity_of
+from hirsel.kubernetes.protocol import call, pod_resources
+from hirsel.kubernetes.shelf import Shelf
+from hirsel.model.cards import Card, GpuProcess
+from hirsel.model.errors import Unavailable
+from hirsel.model.pods import PodUse
+
+WARM_UP = 15.0
+"""A kubelet that has just started lists no pod until the API server has told it of them."""
+
+
+class Holder(NamedTuple):
+    namespace: str
+    name: str
+    container: str
+    resource: str
+    ids: frozenset[str]
+
+
+class PodWatch:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._kubelet: tuple[int, int] | None = None
+        self._warm_at = 0.0
+
+    def holders(self, resources: set[str]) -> tuple[list[Holder], bool]:
+        """The containers that hold any of these resources, and whether the list is sure to be whole."""
+        kubelet, request = identity_of(self._path), pod_resources.ListPodResourcesRequest()
+        try:
+            listed = call(
+                self._path, "/v1.PodResourcesLister/List", request, pod_resources.ListPodResourcesResponse, 5
+            )
+        except grpc.RpcError:
+            self._kubelet = None
+            raise Unavailable(
+                f"{self._path} does not answer; until it does, no pod is shown, and no used slot goes back"
+            ) from None
+        held: dict[tuple[str, str, str, str], set[str]] = {}
+        for pod in listed.pod_resources:
+            for container in pod.containers:
+                for each in container.devices:
+                    if each.resource_name in resources:
+                        key = pod.namespace, pod.name, container.name, each.resource_name
+                        held.setdefault(key, set()).update(each.device_ids)
+        now = time.monotonic()
+        if kubelet != self._kubelet or kubelet != identity_of(self._path):
+            self._kubelet, self._warm_at = kubelet, now + WARM_UP
+        elif held:  # it has heard from the API server, which tells of all pods at once
+            self._warm_at = min(self._warm_at, now + 1)
+        return [Holder(*key, frozenset(ids)) for key, ids in sorted(held.items())], now >= self._warm_at
+
+
+def marked_processes(cards: Sequence[Card]) -> dict[tuple[str, str, str], list[GpuProcess]]:
+    """The processes of pods, by the resource and id that their container was marked with, and by card."""
+    found: dict[tuple[str, str, str], list[GpuProcess]] = {}
+    start = f"{allocation.MARK}=".encode()
+    for card in cards:
+        for process in card.processes:
+            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/environ", "rb") as file:
+                marks = [entry for entry in file.read().split(b"\0") if entry.startswith(start)]
+                for mark in marks[:1]:
+                    resource, _, id = mark[len(start) :].decode(errors="replace").partition(" ")
+                    found.setdefault((resource, id, card.uuid), []).append(process)
+    return found
+
+
+def uses(
+    shelf: Shelf, holders: Sequence[Holder], marked: dict[tuple[str, str, str], list[GpuProcess]]
+) -> Iterator[PodUse]:
+    for holder in holders:
+        if not (ids := list(holder.ids & shelf.by_id(holder.resource).keys())):
+            continue
+        counts = allocation.slots_of(shelf, holder.resource, ids)
+        slices = allocation.slices_of(counts)
+        for card in dict.fromkeys(each.card_uuid for each in slices):
+            processes = marked.get((holder.resource, min(holder.ids), card), [])
+            sizes = [process.memory_bytes for process in processes if process.memory_bytes is not None]
+            yield PodUse(
+                namespace=holder.namespace,
+                name=holder.name,
+                container=holder.container,
+                resource=holder.resource,
+                card_uuid=card,
+                leases=tuple(slot.lease for slot in counts if any(x.card_uuid == card for x in slot.slices)),
+                memory_bytes=sum(each.memory_bytes for each in slices if each.card_uuid == card),
+                used_bytes=sum(sizes) if sizes else None,
+                pids=tuple(process.pid for process in processes),
+            )

@@ -1,0 +1,106 @@
+"""What is advertised, what may be in a pod's hands, and what can go back to the pool. No I/O, no clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from hirsel.kubernetes.resources import Resource
+from hirsel.kubernetes.slots import Slot
+
+LAG = 3.0
+"""Seconds that the kubelet may take to list an id that it has just allocated, or to hear that one is gone."""
+
+
+class Saved(Struct):
+    """What the plugin serves from when it starts with no controller."""
+
+    format: int = 1
+    boot: str = ""
+    slots: list[Slot] = []
+    given: set[str] = set()
+    """The slots that a pod may hold."""
+    replies: dict[str, tuple[str, ...]] = {}
+    """By slot: the UUIDs in the last reply for it. The kubelet keeps that reply, even through a reboot."""
+
+
+class Shelf:
+    def __init__(self, resources: Sequence[Resource], saved: Saved) -> None:
+        self.resources = {resource.key: resource for resource in resources}
+        self.given, self.replies = set(saved.given), dict(saved.replies)
+        self.slots: dict[str, Slot] = {}
+        self._by_id: dict[str, dict[str, str]] = {}
+        self._held: set[str] = set()
+        self._given_at: dict[str, float] = {}
+        self._surplus: dict[str, float] = {}
+        """Slots that are not wanted any more, each since when."""
+        self.stock(saved.slots, fresh={slot.lease for slot in saved.slots}, now=0.0)
+
+    def stock(self, slots: Iterable[Slot], fresh: set[str], now: float) -> None:
+        """These are all the slots. One that is neither known nor `fresh` may be in a pod's hands already."""
+        before, self.slots = self.slots, {slot.name: slot for slot in slots}
+        for name, slot in self.slots.items():
+            if name not in before and slot.lease not in fresh:
+                self.given.add(name)
+        if before.keys() != self.slots.keys():
+            self._by_id = {}
+            for name, slot in self.slots.items():
+                self._by_id.setdefault(slot.resource, {}).update(dict.fromkeys(slot.ids(), name))
+        self._choose_surplus(now)
+
+    def names(self) -> set[str]:
+        return {resource.name for resource in self.resources.values()} | self._by_id.keys()
+
+    def by_id(self, resource: str) -> dict[str, str]:
+        """The name of each id's slot."""
+        return self._by_id.get(resource, {})
+
+    def listing(self, resource: str) -> tuple[tuple[str, bool], ...]:
+        """Each slot's name, and whether new pods may have it."""
+        return tuple(
+            (name, not (slot.problem or self.is_stale(slot) or name in self._surplus))
+            for name, slot in sorted(self.slots.items())
+            if slot.resource == resource
+        )
+
+    def is_stale(self, slot: Slot) -> bool:
+        """A pod may hold it with the UUID of a MIG instance that has since been made again."""
+        return slot.name in self.given and self.has_changed(slot)
+
+    def has_changed(self, slot: Slot) -> bool:
+        return self.replies.get(slot.name, slot.uuids) != slot.uuids
+
+    def give(self, slots: Iterable[Slot], now: float) -> None:
+        for slot in slots:
+            self.given.add(slot.name)
+            self.replies[slot.name], self._given_at[slot.name] = slot.uuids, now
+
+    def hear(self, held: Iterable[tuple[str, str]], complete: bool, asked_at: float) -> None:
+        """The resources and ids that pods hold. Only a `complete` list shows that a slot is unused."""
+        self._held = {name for resource, id in held if (name := self.by_id(resource).get(id))}
+        self.given |= self._held
+        for name in list(self.given) if complete else ():
+            if name not in self._held and self._given_at.get(name, -LAG) + LAG <= asked_at:
+                self.given.remove(name)
+
+    def take_back(self, now: float) -> list[Slot]:
+        """Remove the surplus slots that no pod holds, and that the kubelet has had time to stop choosing."""
+        names = {
+            name for name, since in self._surplus.items() if name not in self.given and since + LAG <= now
+        }
+        self.replies = {name: uuids for name, uuids in self.replies.items() if name not in names}
+        gone = [self.slots[name] for name in sorted(names)]
+        self.stock([slot for name, slot in self.slots.items() if name not in names], set(), now)
+        return gone
+
+    def _choose_surplus(self, now: float) -> None:
+        surplus = []
+        for key in {slot.key for slot in self.slots.values()}:
+            count = self.resources[key].count if key in self.resources else 0
+            slots = [slot for slot in self.slots.values() if slot.key == key]
+            slots.sort(
+                key=lambda s: (s.name not in self._held, s.name not in self.given, bool(s.problem), s.number)
+            )
+            surplus += slots[count:] if count is not None else []
+        self._surplus = {slot.name: self._surplus.get(slot.name, now) for slot in surplus}

@@ -1,0 +1,18 @@
+import pytest
+
+from rigs.plugins import Plugin
+
+
+@pytest.fixture
+def new_plugin(tmp_path):
+    """Starts the real command. A traceback in its output fails the test."""
+    plugins = []
+
+    def start(home, folder, *words):
+        plugins.append(Plugin(home, folder, words, tmp_path / f"plugin{len(plugins)}.log"))
+        return plugins[-1]
+
+    yield start
+    for plugin in plugins:
+        plugin.kill()
+        assert "Traceback" not in plugin.log(), plugin.log()
