@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from hirsel.model.units import GIB
-from rigs.kubernetes import ApiError
+from rigs.kubernetes import PODS, ApiError
 from rigs.needs import need_root
 from rigs.nvml import FakeNvml
 from rigs.pools import TAG, eventually
@@ -49,6 +49,8 @@ def test_twenty_pods_get_their_own_memory_or_wait_whatever_is_killed(cluster, ho
 
     def settled():
         """Every pod runs, or is too large for what is left."""
+        statuses = [pod["status"] for pod in cluster.api("GET", PODS)["items"]]
+        assert not [status.get("message") for status in statuses if status["phase"] == "Failed"]
         now = running(cluster)
         left = 79 - sum(asked[name] for name in now)
         return all(name in now or size > left for name, size in asked.items()) and now
@@ -62,7 +64,6 @@ def test_twenty_pods_get_their_own_memory_or_wait_whatever_is_killed(cluster, ho
             assert container.env["NVIDIA_VISIBLE_DEVICES"] == card
             assert container.env["HIRSEL_GPU_MEMORY"] == str(asked[name] * GIB)
         assert sum(asked[name] for name in now) <= 79 and len(now) < len(asked)
-        assert all(cluster.pod(name)["status"]["phase"] != "Failed" for name in asked)
         assert len({container.env["HIRSEL_ALLOCATION"] for container in now.values()}) == len(now)
         eventually(
             lambda: (
@@ -71,14 +72,18 @@ def test_twenty_pods_get_their_own_memory_or_wait_whatever_is_killed(cluster, ho
         )
         doomed = [name for name in asked if name not in now] + list(now)[3:]
         for name in doomed:
-            cluster.api("DELETE", f"/api/v1/namespaces/default/pods/{name}")
+            cluster.api("DELETE", f"{PODS}/{name}")
         for name in doomed:
             del asked[name]
-        eventually(lambda: len(cluster.api("GET", "/api/v1/namespaces/default/pods")["items"]) == len(asked))
+        eventually(lambda: len(cluster.api("GET", PODS)["items"]) == len(asked))
 
     twenty_more("first")
     cluster.kill_kubelet()
     cluster.start_kubelet(awaiting=[MEMORY])
+    # Until it has taken in its first pods, a kubelet still counts the ids of deleted ones as taken.
+    cluster.create_pod("plain")
+    cluster.until_running("plain")
+    cluster.delete_pod("plain")
     twenty_more("second")
     plugin.kill()
     eventually(lambda: cluster.allocatable() == {MEMORY: 0})

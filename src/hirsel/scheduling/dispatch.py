@@ -39,19 +39,19 @@ def dispatch(state: PoolState) -> None:
             state.queue.discard(job_id)
             continue
         needs = entry.job.spec.needs
-        nodes = state.candidates(needs)
         # A gang that waits for its offering's cap is not passed by lone ranks that would keep it full.
         if capped and needs.gpu and needs.gpu.offering in capped and not needs.gpu_optional:
             stuck.add(needs)
             continue
-        blocked = _start_what_fits(state, entry, nodes)
+        blocked = _start_what_fits(state, entry)
         # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
         if not cpus_wanted and not (cards_wanted and needs.gpu):
             _send_ahead(state, entry)
         if not blocked:
             continue
         stuck.add(needs)
-        if needs.gpu and not needs.gpu_optional and within_cap(state, needs, len(nodes)) is None:
+        nodes = state.candidates(needs)
+        if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
             capped.add(needs.gpu.offering)
             cards_wanted = True
         elif reservation := _reservation_for(state, entry, nodes, earlier):
@@ -91,12 +91,12 @@ def _needs_cards(needs: Needs) -> bool:
     return needs.gpu is not None and not needs.gpu_optional
 
 
-def _start_what_fits(state: PoolState, entry: OpenJob, nodes: list[NodeLedger]) -> bool:
+def _start_what_fits(state: PoolState, entry: OpenJob) -> bool:
     """Start tasks until none is left or allowed, or return True because the next has no room."""
     job = entry.job
     while entry.wants_places and not entry.throttled:
-        needs = within_cap(state, job.spec.needs, len(nodes))
-        places = needs and place(needs, state.rooms_for(nodes, turn_of(job)))
+        needs = within_cap(state, job.spec.needs)
+        places = needs and state.packer.place(needs, state.limited_rooms(turn_of(job)))
         if not places:
             return True
         if not prepare(state, entry, places):

@@ -78,12 +78,12 @@ def with_offering(state: PoolState, spec: JobSpec) -> JobSpec:
     return replace(spec, needs=needs)
 
 
-def within_cap(state: PoolState, needs: Needs, nodes: int) -> Needs | None:
+def within_cap(state: PoolState, needs: Needs) -> Needs | None:
     """What a job may have of its needs under its offering's cap, or `None` if it must wait."""
     left = state.cap_left(needs.gpu)
     if left is None:
         return needs
-    if left < (nodes if needs.each_node else needs.ranks):
+    if left < (len(state.candidates(needs)) if needs.each_node else needs.ranks):
         return without_gpu(needs) if needs.gpu_optional else None
     return replace(needs, most_ranks=min(needs.most_ranks, left)) if needs.most_ranks else needs
 

@@ -89,7 +89,7 @@ def why_capped(state: PoolState, job: Job) -> str | None:
         theirs = other.spec.needs
         if theirs.gpu is None or theirs.gpu.offering != name or turn_of(other) > turn_of(job):
             continue
-        if within_cap(state, theirs, len(state.candidates(theirs))) is None:
+        if within_cap(state, theirs) is None:
             if other is not job and theirs != needs:
                 return f"job {other.id}, ahead of it, waits for the cap of {name}"
             cap = f"the offering {name} has a cap of {state.offerings[name].cap}"

@@ -15,9 +15,10 @@ from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, Place, Task
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.scheduling.ledger import Holding, NodeLedger, Turn
+from hirsel.scheduling.packer import Packer
 from hirsel.scheduling.queue import Queue, turn_of
 from hirsel.scheduling.reservation import Reservation
-from hirsel.scheduling.rooms import Room, is_allowed
+from hirsel.scheduling.rooms import Room
 
 
 @dataclass(slots=True)
@@ -101,6 +102,7 @@ class PoolState:
     def __init__(self, last_ticket: int) -> None:
         self.now = 0.0
         self.nodes: dict[str, NodeLedger] = {}
+        self.packer = Packer(self.nodes)
         self.jobs: dict[int, OpenJob] = {}
         self.tickets: dict[int, Task] = {}
         self.offerings: dict[str, Offering] = {}
@@ -130,22 +132,15 @@ class PoolState:
         return node
 
     def members(self) -> list[NodeLedger]:
-        return [
-            node for node in self.nodes.values() if not node.record.removed and not node.record.info.bystander
-        ]
+        return self.packer.members()
 
     def candidates(self, needs: Needs) -> list[NodeLedger]:
-        """The nodes that a job may use now."""
-        nodes = [node for node in self.members() if is_allowed(node.record.info, needs.on)]
-        if needs.needs_dvm and not all(node.record.info.prrte for node in nodes):
-            able = [node for node in nodes if node.record.info.prrte]
-            lacking = any(node.in_service and not node.record.info.prrte for node in nodes)
-            nodes = [] if needs.each_node and lacking else able
-        if needs.each_node:
-            # A node that is only briefly away must not be left out without a word.
-            nodes = [node for node in nodes if node.in_service]
-            return [] if any(node.obstacle for node in nodes) else nodes
-        return [node for node in nodes if not node.obstacle]
+        return self.packer.candidates(needs)
+
+    def limited_rooms(self, turn: Turn) -> dict[str, Room]:
+        """By node, where room is kept for jobs ahead."""
+        nodes = {node for reservation in self.reservations for node in reservation.places}
+        return {room.info.id: room for room in self.rooms_for(map(self.nodes.__getitem__, nodes), turn)}
 
     def rooms_for(self, nodes: Iterable[NodeLedger], turn: Turn) -> list[Room]:
         """What is free on these nodes, less what is kept for jobs ahead."""
