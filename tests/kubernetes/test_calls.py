@@ -60,7 +60,9 @@ def test_memory_is_preferred_on_the_fullest_card_and_refused_across_two(home, fo
     variables, _ = plugin.allocate(MEMORY, second[:20])
     assert variables["HIRSEL_GPU_MEMORY"] == str(2000 * MIB)
     assert variables["NVIDIA_VISIBLE_DEVICES"] in {card["uuid"] for card in home.node()["gpus"]}
-    with pytest.raises(grpc.RpcError, match=r"no one card of this node has 35 units .* ask for 30 or fewer"):
+    with pytest.raises(
+        grpc.RpcError, match=r"no one card that this pod can use has 35 units .* ask for 30 or fewer"
+    ):
         plugin.allocate(MEMORY, plugin.prefer(MEMORY, second[:30] + third[:12], 35))
 
 
@@ -83,7 +85,7 @@ def test_a_pod_gets_the_memory_variables_of_a_job_with_the_same_share(home, fold
     assert plugin.allocate("hirsel/share-4gb", ids)[0]["HIRSEL_GPU_MEMORY"] == str(8 * GIB)
 
 
-def test_bad_ids_get_an_error_and_the_plugin_lives_on(home, folder, new_plugin):
+def test_bad_ids_get_an_error_and_the_plugin_lives_on(home, new_home, folder, new_plugin):
     plugin = new_plugin(
         home, folder, "--simulate", "t4:2", "--offer", "gpu=2", "--resource", "gpu=nvidia.com/gpu"
     )
@@ -99,7 +101,9 @@ def test_bad_ids_get_an_error_and_the_plugin_lives_on(home, folder, new_plugin):
 
     given = plugin.allocate("nvidia.com/gpu", ids)[0]["NVIDIA_VISIBLE_DEVICES"]
     assert set(given.split(",")) == {card["uuid"] for card in home.node()["gpus"]}
-    assert "already runs" in home.refused("kube-plugin", "--plugin-dir", folder, "--offer", "gpu=1")
+    for each in (home, new_home()):
+        assert "already runs" in each.refused("kube-plugin", "--plugin-dir", folder, "--offer", "gpu=1")
+    assert "a pod may hold it" in home.refused("release", "L1")
 
 
 @pytest.mark.parametrize(
@@ -111,6 +115,8 @@ def test_bad_ids_get_an_error_and_the_plugin_lives_on(home, folder, new_plugin):
         (("--offer", "1g.5gb+me=1"), "'hirsel/mig-1g.5gb+me' is not a legal resource name"),
         (("--offer", "gpu=1", "--resource", "gpu=kubernetes.io/gpu"), "is not a legal resource name"),
         (("--offer", "1g.5gb=1", "--offer", "mig-1g.5gb=2"), "would both be the resource"),
+        (("--offer", "50%=1"), "'50%' is no offering"),
+        (("--offer", "gpu=1", "--resource", "gpus=nvidia.com/gpu"), "'gpus', which is not offered"),
         (("--offer", "1g.6gb=1"), "did you mean 1g.5gb?"),
         (("--offer", "nvidia-357=1"), "only a guest can use"),
         (("--offer", "gpu-memory=8", "--memory-unit", "1MiB"), "--memory-unit 8MiB fits"),

@@ -133,6 +133,23 @@ def test_lowering_a_count_takes_back_only_unused_slots(cluster, home, new_plugin
     assert list(running(cluster)) == ["b"]
 
 
+def test_a_slot_that_only_an_init_container_holds_is_not_taken_back(cluster, home, new_plugin):
+    plugin = new_plugin(home, cluster.plugin_dir, "--simulate", "t4:2", "--offer", "gpu=2")
+    plain = {"name": "main", "image": "none.invalid/image:1"}
+    first = plain | {"name": "first", "resources": {"limits": {"hirsel/gpu": "1"}}}
+    spec = {"initContainers": [first], "containers": [plain], "automountServiceAccountToken": False}
+    cluster.api("POST", PODS, {"metadata": {"name": "a"}, "spec": spec | {"dnsPolicy": "Default"}})
+    held = eventually(lambda: running(cluster))["a"].env["NVIDIA_VISIBLE_DEVICES"]
+    plugin.kill()
+
+    plugin = new_plugin(home, cluster.plugin_dir, "--offer", "gpu=0")
+
+    plugin.says("back to the pool")
+    assert [lease["gpus"][0]["uuid"] for lease in home.json("leases")] == [held]
+    cluster.delete_pod("a")
+    eventually(lambda: not home.json("leases"))
+
+
 def test_a_sick_cards_ids_come_back_when_it_is_cleared(cluster, nvml, real, new_plugin):
     card, _ = nvml.add_card(), nvml.add_card()
     new_plugin(real, cluster.plugin_dir, "--offer", "gpu=2")

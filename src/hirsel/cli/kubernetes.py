@@ -40,6 +40,7 @@ def kube_plugin(offer: tuple[str, ...], resource: tuple[str, ...], **options: An
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     from hirsel.kubernetes.plugin import Plugin
+    from hirsel.kubernetes.resources import check_renamed
 
     pool = the_pool()
     home = own_home(pool)
@@ -50,7 +51,8 @@ def kube_plugin(offer: tuple[str, ...], resource: tuple[str, ...], **options: An
         table["offer"] = as_table(offer, "--offer", "gpu=2")
     renamed = as_table(resource, "--resource", "gpu=nvidia.com/gpu")
     table["names"] = parse_kubernetes(table).names | {name.lower(): to for name, to in renamed.items()}
-    Plugin(home, pool, parse_kubernetes(table), say).run(flags)
+    check_renamed(settings := parse_kubernetes(table), renamed)
+    Plugin(home, pool, settings, say).run(flags)
 
 
 def _is_installed(module: str) -> bool:

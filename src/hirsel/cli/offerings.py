@@ -109,13 +109,14 @@ def lease(offering: str, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@click.option("--force", is_flag=True, help="Even one that Kubernetes holds.")
 @reporting
-def release(ids: tuple[str, ...], as_json: bool) -> None:
+def release(ids: tuple[str, ...], force: bool, as_json: bool) -> None:
     """End leases, and remove the vGPUs made for them."""
     pool = the_pool()
     views = []
     for id in ids:
-        views.append(pool.release(id))
+        views.append(pool.release(id, force))
         if not as_json:
             say(released(views[-1]))
     if as_json:

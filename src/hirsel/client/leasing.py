@@ -34,8 +34,8 @@ class Leasing(ABC):
         """Take a slice until it is released. `options` are those of `hirsel lease`."""
         return self._post("/v1/leases", {"offering": offering} | options)
 
-    def release(self, id: str) -> View:
-        return self._post(f"/v1/leases/{_word(id)}/release", {})
+    def release(self, id: str, force: bool = False) -> View:
+        return self._post(f"/v1/leases/{_word(id)}/release", {"force": force})
 
     def leases(self) -> list[View]:
         return list(self.request("GET", "/v1/leases")["leases"])

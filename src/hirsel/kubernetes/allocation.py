@@ -65,9 +65,10 @@ def check_one_card(counts: dict[Slot, int]) -> None:
     if len(counts) > 1 and (unit := max(slot.unit for slot in counts)):
         resource, asked = next(iter(counts)).resource, sum(counts.values())
         raise Conflict(
-            f"no one card of this node has {asked} units ({format_size(asked * unit * MIB)}) "
+            f"no one card that this pod can use has {asked} units ({format_size(asked * unit * MIB)}) "
             f"of {resource} free, though several do together; ask for {max(counts.values())} or fewer, "
-            "ask for a whole card, or create the pod again when others have ended"
+            "ask for a whole card, or create the pod again when others have ended; "
+            "an init container chooses the card, so it should ask for as much as the largest container"
         )
 
 

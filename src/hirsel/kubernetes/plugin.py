@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import threading
@@ -35,7 +36,11 @@ class Plugin:
         self._home, self._pool, self._settings, self._say = home, pool, settings, say
         resources = resources_of(settings)
         socket_path(settings.plugin_dir, "")
+        if os.path.exists(home.host) and os.stat(home.host).st_uid != os.geteuid():
+            raise Conflict(f"the pool in {home.path} is another user's; run its agent and the plugin as root")
         make_folders(home)
+        self._folder_lock: int | None = None
+        self._claim_folder()
         if try_lock(home.plugin_lock) is None:
             raise Conflict(f"a device plugin already runs in {home.path}")
         self._desk = Desk(resources, home.plugin_slots)
@@ -44,7 +49,9 @@ class Plugin:
                 "nothing is offered to Kubernetes; use --offer gpu=all, or `offer` under [kubernetes]\n"
                 "To give everything back to the pool, offer a count of 0."
             )
-        self._supply = Supply(home, pool, self._desk, PodWatch(settings.pod_resources), self._tell)
+        self._supply = Supply(
+            home, pool, self._desk, PodWatch(settings.pod_resources, settings.plugin_dir), self._tell
+        )
         self._endpoints: dict[str, Endpoint] = {}
         self._told: dict[str, str] = {}
         self._stopping = threading.Event()
@@ -53,11 +60,16 @@ class Plugin:
     def run(self, flags: dict[str, Any]) -> None:
         """Until a signal. `flags` are for the pool or the agent, if none runs here. The leases stay."""
         started = launch(self._home, {"flags": flags, "patient": True})
-        self._supply.check()
-        self._supply.round()
+        if started and not os.path.exists(self._home.membership):
+            self._say(f"started a private pool in {self._home.path}, as none ran there")
+        if resuming := bool(self._desk.shelf.slots):  # pods may be waiting, so the pool is asked later
+            self._supply.hear_node(patience=1.0)
+        else:
+            self._supply.check()
+            self._supply.round()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stopping.set())
-        threading.Thread(target=self._keep_supplied, args=(started,), daemon=True).start()
+        threading.Thread(target=self._keep_supplied, args=(started, resuming), daemon=True).start()
         try:
             while not self._stopping.is_set():
                 self._tend()
@@ -68,7 +80,21 @@ class Plugin:
         if self._failure:
             raise self._failure
 
+    def _claim_folder(self) -> None:
+        """Two plugins with different homes would offer the same cards, and replace each other's sockets."""
+        if self._folder_lock is None:
+            try:
+                self._folder_lock = os.open(self._settings.plugin_dir, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.flock(self._folder_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Conflict(
+                    f"a device plugin of Hirsel already runs in {self._settings.plugin_dir}"
+                ) from None
+            except OSError:
+                pass  # the kubelet has yet to make it
+
     def _tend(self) -> None:
+        self._claim_folder()
         with self._desk.changed:
             names = sorted(self._desk.shelf.names() | self._endpoints.keys())
         problem = None
@@ -84,8 +110,11 @@ class Plugin:
                 problem = problem or str(error)
         self._tell("kubelet", problem)
 
-    def _keep_supplied(self, own_pool: bool) -> None:
+    def _keep_supplied(self, own_pool: bool, unchecked: bool) -> None:
         try:
+            if unchecked:
+                self._supply.check()
+                self._supply.round()
             while not self._stopping.wait(_SUPPLY_EVERY):
                 try:
                     # Nobody else looks after a pool that was started for the plugin.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -30,8 +32,8 @@ class Holder(NamedTuple):
 
 
 class PodWatch:
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, plugin_dir: str) -> None:
+        self._path, self.plugin_dir = path, plugin_dir
         self._kubelet: tuple[int, int] | None = None
         self._warm_at = 0.0
 
@@ -60,6 +62,22 @@ class PodWatch:
         elif held:  # it has heard from the API server, which tells of all pods at once
             self._warm_at = min(self._warm_at, now + 1)
         return [Holder(*key, frozenset(ids)) for key, ids in sorted(held.items())], now >= self._warm_at
+
+
+def recorded_ids(folder: str) -> list[tuple[str, str]] | None:
+    """The resources and ids in the kubelet's own record, or `None` if that is not in the form known.
+
+    Unlike the API, it has init containers, and is whole from the kubelet's start. It keeps a pod that has
+    ended until a plugin next sends its list.
+    """
+    try:
+        with open(os.path.join(folder, "kubelet_internal_checkpoint"), "rb") as file:
+            entries = json.load(file)["Data"]["PodDeviceEntries"] or ()
+        return [
+            (each["ResourceName"], id) for each in entries for ids in each["DeviceIDs"].values() for id in ids
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
 
 
 def marked_processes(cards: Sequence[Card]) -> dict[tuple[str, str, str], list[GpuProcess]]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hirsel.config.kubernetes import KubernetesSettings
-from hirsel.model.errors import BadRequest
+from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.options import parse_gpu
 from hirsel.model.spec import WHOLE_CARD_OFFERING
 from hirsel.model.text import quoted
@@ -48,15 +48,27 @@ def resources_of(settings: KubernetesSettings) -> list[Resource]:
     return list(resources.values())
 
 
+def check_renamed(settings: KubernetesSettings, renamed: Iterable[str]) -> None:
+    offered = {_spelled(asked)[1] for asked in settings.offer}
+    for name in renamed:
+        if offered and _spelled(name.lower())[1] not in offered:
+            raise BadRequest(
+                f"--resource names {quoted(name)}, which is not offered{did_you_mean(name, offered)}"
+            )
+
+
 def _spelled(asked: str) -> tuple[str, str]:
     """The offering as the pool knows it, and its resource's name after the slash. Either may be given."""
     text = asked.removeprefix("hirsel/").replace("gpu_memory", MEMORY)
     if text in (MEMORY, WHOLE_CARD_OFFERING):
         return WHOLE_CARD_OFFERING, text
     text = re.sub(r"^(mig|share)-(?=[0-9])", "", text)
-    gpu = parse_gpu(text)
+    try:
+        gpu = parse_gpu(text)
+    except BadRequest:
+        gpu = None
     if gpu is None or (gpu.whole and not gpu.offering):
-        raise BadRequest(f"{quoted(asked)} is no offering; whole cards are offered like gpu=2")
+        raise BadRequest(f"{quoted(asked)} is no offering; write gpu=2, 10GB=4, 1g.10gb=7 or the like")
     if gpu.memory_bytes:
         if gpu.memory_bytes % MIB:
             raise BadRequest(f"the share {quoted(asked)} must be a whole number of MiB")

@@ -57,11 +57,11 @@ class Service:
             self.watchers += context.add_callback(leave)
         while True:
             with desk.changed:
-                while context.is_active() and desk.shelf.listing(self.resource) == sent:
+                while context.is_active() and (desk.shelf.edition, desk.shelf.listing(self.resource)) == sent:
                     desk.changed.wait()
-                sent = desk.shelf.listing(self.resource)
+                sent = desk.shelf.edition, desk.shelf.listing(self.resource)
                 slots = [
-                    (desk.shelf.slots[name], "Healthy" if sound else "Unhealthy") for name, sound in sent
+                    (desk.shelf.slots[name], "Healthy" if sound else "Unhealthy") for name, sound in sent[1]
                 ]
             if not context.is_active():
                 return

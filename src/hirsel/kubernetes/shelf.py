@@ -13,6 +13,10 @@ LAG = 3.0
 """Seconds that the kubelet may take to list an id that it has just allocated, or to hear that one is gone."""
 
 
+Ids = Iterable[tuple[str, str]]
+"""Each with its resource."""
+
+
 class Saved(Struct):
     """What the plugin serves from when it starts with no controller."""
 
@@ -31,6 +35,8 @@ class Shelf:
         self.given, self.replies = set(saved.given), dict(saved.replies)
         self.slots: dict[str, Slot] = {}
         self._by_id: dict[str, dict[str, str]] = {}
+        self.edition = 0
+        """Goes up to have the list sent again, which makes the kubelet bring its record up to date."""
         self._held: set[str] = set()
         self._given_at: dict[str, float] = {}
         self._surplus: dict[str, float] = {}
@@ -76,13 +82,21 @@ class Shelf:
             self.given.add(slot.name)
             self.replies[slot.name], self._given_at[slot.name] = slot.uuids, now
 
-    def hear(self, held: Iterable[tuple[str, str]], complete: bool, asked_at: float) -> None:
-        """The resources and ids that pods hold. Only a `complete` list shows that a slot is unused."""
-        self._held = {name for resource, id in held if (name := self.by_id(resource).get(id))}
-        self.given |= self._held
-        for name in list(self.given) if complete else ():
-            if name not in self._held and self._given_at.get(name, -LAG) + LAG <= asked_at:
+    def hear(self, listed: Ids, recorded: Ids, complete: bool, asked_at: float) -> None:
+        """What pods hold, by the kubelet's API and by its record. Only a `complete` word shows a slot unused."""
+        self._held, kept = self._slots_with(listed), self._slots_with(recorded)
+        for name in self._held | kept:
+            self.given.add(name)
+            self.replies.setdefault(name, self.slots[name].uuids)
+        for name in self.given - self._held - kept if complete else ():
+            if self._given_at.get(name, -LAG) + LAG <= asked_at:
                 self.given.remove(name)
+        self.edition += any(
+            name in self._surplus or self.is_stale(self.slots[name]) for name in kept - self._held
+        )
+
+    def _slots_with(self, ids: Ids) -> set[str]:
+        return {name for resource, id in ids if (name := self.by_id(resource).get(id))}
 
     def take_back(self, now: float) -> list[Slot]:
         """Remove the surplus slots that no pod holds, and that the kubelet has had time to stop choosing."""

@@ -14,7 +14,7 @@ from hirsel.client.launch import own_endpoint
 from hirsel.client.pool import Pool
 from hirsel.home.layout import Home
 from hirsel.kubernetes.desk import Desk
-from hirsel.kubernetes.pods import Holder, PodWatch, marked_processes, uses
+from hirsel.kubernetes.pods import Holder, PodWatch, marked_processes, recorded_ids, uses
 from hirsel.kubernetes.protocol import MAX_MESSAGE_BYTES
 from hirsel.kubernetes.resources import Resource, check_unit
 from hirsel.kubernetes.slots import Slot, as_found, slot_of, token_for
@@ -38,7 +38,7 @@ class Supply:
 
     def check(self) -> None:
         """Refuse what can never work on this node, before anything is leased."""
-        self._hear_node()
+        self.hear_node()
         if (node := self._node) is None:
             return
         sizes = sorted((card.memory_bytes for card in node.cards if card.undivided), reverse=True)
@@ -74,7 +74,7 @@ class Supply:
         )
 
     def round(self) -> None:
-        self._hear_node()
+        self.hear_node()
         self._hear_kubelet()
         if self._node is None:
             return
@@ -85,11 +85,11 @@ class Supply:
         else:
             self._tell("pool", None)
 
-    def _hear_node(self) -> None:
+    def hear_node(self, patience: float = _PATIENCE) -> None:
         try:
             with contextlib.closing(Connection(own_endpoint(self._home))) as connection:
                 self._node = msgspec.convert(
-                    connection.request("GET", "/v1/own-node", None, _PATIENCE), OwnNode
+                    connection.request("GET", "/v1/own-node", None, patience), OwnNode
                 )
         except HirselError:
             self._tell("agent", "this node's agent does not answer, so the cards' health is as last seen")
@@ -105,8 +105,10 @@ class Supply:
             self._tell("pods", str(error))
             return
         self._tell("pods", None)
+        listed = ((each.resource, id) for each in self._holders for id in each.ids)
+        recorded = recorded_ids(self._pods.plugin_dir)
         with self._desk.changing() as shelf:
-            shelf.hear(((each.resource, id) for each in self._holders for id in each.ids), complete, asked_at)
+            shelf.hear(listed, recorded or (), complete or recorded is not None, asked_at)
 
     def _use(self) -> list[PodUse]:
         marked = marked_processes(self._node.cards if self._node else ())
@@ -127,7 +129,7 @@ class Supply:
         with self._desk.changing() as shelf:
             unused = shelf.take_back(time.monotonic())
         for slot in unused:
-            self._pool.release(slot.lease)
+            self._pool.release(slot.lease, force=True)
             self._tell(slot.lease, f"gave {slot.stem} of {slot.resource} back to the pool")
         known = [slot for slot, _ in every if slot.lease not in {each.lease for each in unused}]
         for resource in self._resources:
@@ -153,7 +155,7 @@ class Supply:
                 return
             have += 1
             if slot := slot_of(lease):
-                self._hear_node()  # which knows the new instance
+                self.hear_node()  # which knows the new instance
                 self._stock([*self._desk.shelf.slots.values(), slot], fresh=slot.lease)
 
     def _stock(self, slots: list[Slot], fresh: str = "") -> None:

@@ -169,6 +169,11 @@ def on_offered(state: PoolState, event: events.Offered) -> None:
 def _check_new(state: PoolState, offering: Offering, before: Offering | None) -> None:
     if before is None and offering.name in catalogue(state):
         raise Conflict(f"the name {offering.name} belongs to an offering that Hirsel finds by itself")
+    pods = any(loan.kind == "kubernetes" and loan.offering == offering.name for loan in state.loans.values())
+    if pods and (before is None or before.gpu != offering.gpu):
+        raise Conflict(
+            f"Kubernetes holds {offering.name}, whose slots must be alike; give the new one another name"
+        )
     if before is None and len(state.offerings) >= MAX_OFFERINGS:
         raise BadRequest(f"the pool has {MAX_OFFERINGS:,} named offerings, which is the limit")
     if (part := offering.gpu.profile or offering.gpu.vgpu) and not state.term.paused:

@@ -90,11 +90,14 @@ class LeaseRoutes:
     async def release(self, call: Call) -> View:
         if (loan := self._loan(call)) is None:
             return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
-        if pods := sorted(
-            {use.pod for use in self._controller.pods.on(loan.node) if loan.name in use.leases}
-        ):
+        if loan.kind == "kubernetes" and not call.flag("force"):
+            pod = next(
+                (use.pod for use in self._controller.pods.on(loan.node) if loan.name in use.leases), None
+            )
             raise Conflict(
-                f"lease {loan.name} is held by pod {pods[0]}; lower the count that the plugin offers"
+                f"lease {loan.name} is "
+                + (f"held by pod {pod}" if pod else "Kubernetes', and a pod may hold it")
+                + "\nLower the count that the plugin offers. If the plugin is gone for good, use --force."
             )
         return (await lending.give_back(self._controller, [loan]))[0]
 
