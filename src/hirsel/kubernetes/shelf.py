@@ -83,7 +83,7 @@ class Shelf:
             self.replies[slot.name], self._given_at[slot.name] = slot.uuids, now
 
     def hear(self, listed: Ids, recorded: Ids, complete: bool, asked_at: float) -> None:
-        """What pods hold, by the kubelet's API and by its record. Only a `complete` word shows a slot unused."""
+        """What pods hold, by the kubelet's API and its record. Only if `complete` is a slot shown unused."""
         self._held, kept = self._slots_with(listed), self._slots_with(recorded)
         for name in self._held | kept:
             self.given.add(name)
