@@ -12,6 +12,7 @@ from rigs.mpi import mpi_program  # noqa: F401
 from rigs.pools import Gate, Home, end_tagged
 from rigs.slurm import slurm  # noqa: F401
 from rigs.sysfs import sysfs  # noqa: F401
+from rigs.team import team  # noqa: F401
 
 
 @pytest.fixture

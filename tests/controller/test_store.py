@@ -26,7 +26,10 @@ def test_a_store_of_the_first_format_is_brought_up_to_date(home):
     home.hirsel("wait", job)
     home.hirsel("down")
     with contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store:
-        store.executescript("DROP TABLE loans; DROP TABLE offerings; PRAGMA user_version = 1")
+        store.executescript(
+            "".join(f"DROP TABLE {name};" for name in ("loans", "offerings", "tokens", "quotas", "usage"))
+        )
+        store.executescript("ALTER TABLE jobs DROP COLUMN user; PRAGMA user_version = 1")
 
     home.hirsel("up", "--simulate", "t4")
 

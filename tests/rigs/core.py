@@ -54,9 +54,9 @@ def pool_of(*nodes):
     return pool
 
 
-def submitted(job, **options):
+def submitted(job, user="ada", modest=False, **options):
     """`options` are those of `hirsel submit`."""
-    return events.Submitted(job, "ada", build_spec(options, f"job{job}"))
+    return events.Submitted(job, user, replace(build_spec(options, f"job{job}"), modest=modest))
 
 
 def stranger(size, user="bob", **fields):
@@ -218,7 +218,17 @@ def _copy(record, kind):
     return msgpack.decode(msgpack.encode(record), type=kind)
 
 
+def _check_users(pool):
+    state, held = pool.core.state, Counter()
+    for entry in state.jobs.values():
+        held[entry.job.user] += sum(grant.load.millicards for grant in entry.grants.values())
+    for preparation in state.preparations.values():
+        held[preparation.user] += preparation.load.millicards
+    assert +held == +Counter({name: user.held.millicards for name, user in state.users.items()})
+
+
 def check(pool):
+    _check_users(pool)
     _check_leases(pool)
     _check_no_task_is_lost(pool)
     _check_store_agrees(pool)

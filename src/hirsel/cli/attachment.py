@@ -41,7 +41,7 @@ def exit_status(job: View) -> int:
     return 128 + signal.SIGTERM if stopped else HirselError.exit_status
 
 
-def _in_background(work: Callable[..., object], *arguments: object) -> None:
+def in_background(work: Callable[..., object], *arguments: object) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
@@ -55,15 +55,17 @@ class Attachment:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_signal)
 
-    def follow(self, job: Job, feeds: bool, **choices: Any) -> int:
+    def follow(self, job: Job, feeds: bool, tied: bool = False, **choices: Any) -> int:
         self._job = job
+        if tied:
+            in_background(_hold_tether, job)
         if self._signals:  # it came while the job was being submitted
-            _in_background(self._cancel, None)
+            in_background(self._cancel, None)
         if feeds:
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-            _in_background(_Feeder(job).run)
+            in_background(Feeder(job).run)
         if self._owns and not stat.S_ISREG(os.fstat(1).st_mode):
-            _in_background(self._watch_stdout)
+            in_background(self._watch_stdout)
         reached = self._owns
         try:
             for answer in job.output(follow=True, **choices):
@@ -104,7 +106,7 @@ class Attachment:
                 if first
                 else f"killing job {self._job.id}"
             )
-            _in_background(self._cancel, None if first else 0)
+            in_background(self._cancel, None if first else 0)
 
     def _cancel(self, grace: float | None) -> None:
         assert self._job is not None
@@ -134,7 +136,19 @@ def _is_hang_up() -> bool:
     return not one_pipe and _is_closed(2, 100)
 
 
-class _Feeder:
+def _hold_tether(job: Job) -> None:
+    while True:
+        with (
+            contextlib.suppress(HirselError, OSError),
+            contextlib.closing(Connection(job.pool.location)) as line,
+        ):
+            line.request("POST", path_of(job.id) + "/tether", {})
+            line.socket.settimeout(None)
+            line.socket.recv(1)
+        time.sleep(0.2)
+
+
+class Feeder:
     """Sends standard input on a connection of its own, by which the controller knows that it is there."""
 
     def __init__(self, job: Job) -> None:

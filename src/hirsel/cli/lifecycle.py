@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 from collections import Counter
 from typing import Any
@@ -17,7 +18,7 @@ from hirsel.client.pool import LONG_POLL, Pool
 from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
-from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.errors import BadRequest, Conflict, Denied
 from hirsel.model.text import counted, printable
 from hirsel.model.units import format_cpus
 from hirsel.slurm.allocation import Allocation
@@ -26,6 +27,8 @@ from hirsel.slurm.record import is_slurms, may_still_run
 
 def own_home(pool: Pool) -> Home:
     if pool.location.home is None:
+        if not pool.location.named:
+            raise Denied("only root starts and stops a shared pool; for one of your own, set HIRSEL_HOME")
         raise BadRequest(f"{pool.location.socket} is not a pool's home; name a folder, or set HIRSEL_HOME")
     return pool.location.home
 
@@ -54,6 +57,8 @@ def bring_up(pool: Pool, flags: dict[str, Any], foreground: bool, as_json: bool,
             f"Hirsel already runs in {home.path}, and was not started with this {' or '.join(other)}\n"
             "Stop it first: `hirsel down --keep-jobs` leaves its jobs running."
         )
+    if choices.get("shared") not in (None, os.path.exists(home.shared_mark)):
+        raise Conflict(f"Hirsel already runs in {home.path}; stop it first, with `hirsel down --keep-jobs`")
     status = pool.status()
     if as_json:
         show_json(status)
@@ -64,6 +69,8 @@ def bring_up(pool: Pool, flags: dict[str, Any], foreground: bool, as_json: bool,
             cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
             cpus = format_cpus(round(node["cpus"] * 1000))
             say(f"node {node['name']} is {'up' if started else 'already up'}, with {cpus} and {cards}")
+    if os.path.exists(home.shared_mark):
+        say("the pool is shared: every user of its machines can submit jobs, which run as that user")
     if status["controller"]["address"] and not os.path.exists(home.membership) and not status["allocation"]:
         say(f"the pool listens on {status['controller']['address']}; `hirsel invite` lets a machine join")
 
@@ -85,9 +92,18 @@ def _node_id(home: Home) -> str:
     default=None,
     help="Outside an allocation, set the home aside for one; or inside one, use only this machine.",
 )
+@click.option(
+    "--shared/--private", default=None, help="As root, serve every user of its machines; or no longer."
+)
 @reporting
 def up(
-    foreground: bool, take_over: bool, until_idle: bool, slurm: bool | None, as_json: bool, **options: Any
+    shared: bool | None,
+    foreground: bool,
+    take_over: bool,
+    until_idle: bool,
+    slurm: bool | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Start the pool, or this joined node.
 
@@ -110,6 +126,7 @@ def up(
         as_json and not until_idle,
         take_over=take_over,
         slurm=slurm,
+        shared=shared,
     )
     if until_idle:
         _run_until_idle(pool, as_json)
@@ -149,7 +166,8 @@ def bring_down(pool: Pool, request: dict[str, Any]) -> dict[str, Any] | None:
     """`None` if nothing was running."""
     home = own_home(pool)
     if not is_running(home):
-        if lock_holder(home.keeper_lock) is None or request.get("keep_jobs"):
+        locks = [home.keeper_lock, *glob.glob(glob.escape(home.user_locks) + "/*")]
+        if not any(map(lock_holder, locks)) or request.get("keep_jobs"):
             record = read_json(home.controller_record) or {}
             elsewhere = record.get("host", home.hostname) != home.hostname and record["state"] == "running"
             if elsewhere and is_slurms(record):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -15,6 +15,7 @@ from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_lines, table
 from hirsel.cli.wording import View
 from hirsel.client.pool import LONG_POLL
+from hirsel.home.users import own_name
 from hirsel.model.text import printable
 from hirsel.model.units import format_duration, format_size, parse_duration
 
@@ -34,11 +35,24 @@ def jobs(id: str | None, everything: bool, failed: bool, state: str | None, as_j
     if as_json:
         show_json(listed)
     elif listed:
-        show_lines(table([("ID", "NAME", "STATE", "TIME", "GPU", "NODE", "NOTE"), *map(_row, listed)]))
+        show_lines(_table(listed))
     elif state or everything:
         say(f"there are no {state + ' ' if state else ''}{'tasks' if id else 'jobs'}")
     else:
         say("no job is queued or running; --all lists those that have ended")
+
+
+def _table(listed: Sequence[View]) -> list[str]:
+    rows = [("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", "NOTE"), *map(_row, listed)]
+    all_mine = {job["user"] for job in listed} == {own_name()}
+    return table([(row[0], *row[2:]) for row in rows] if all_mine else rows)
+
+
+def _estimate(job: View) -> str | None:
+    if (at := job["estimated_start"]) is None:
+        return None
+    wait = at - time.time()
+    return "it should start shortly" if wait < 1 else f"it should start within {format_duration(wait)}"
 
 
 def _row(job: View) -> tuple[object, ...]:
@@ -48,10 +62,14 @@ def _row(job: View) -> tuple[object, ...]:
     if job["ranks"]:
         gpu = gpus and f"{len(gpus)} x " * (len(gpus) > 1) + format_size(gpus[0]["memory_bytes"])
     note = "; ".join(
-        filter(None, [wording.tally(job.get("tasks", {})), job["reason"], *job.get("warnings", ())])
+        filter(
+            None,
+            [wording.tally(job.get("tasks", {})), job["reason"], _estimate(job), *job.get("warnings", ())],
+        )
     )
     return (
         job["id"],
+        job["user"],
         cut(job.get("line") or job["name"], 40),
         "held" if job["held"] and job["state"] == "queued" else job["state"],
         _run_time(job),
@@ -82,8 +100,12 @@ def show(id: str, as_json: bool) -> None:
 def _facts(job: View) -> Iterator[tuple[str, object]]:
     yield from (("job", job["id"]), ("name", job["name"]), ("user", job["user"]))
     yield "state", job["state"] + " (held)" * job["held"]
-    yield from (("reason", job["reason"]), ("exit code", job["exit_code"]))
-    yield from (("command", shlex.join(job["command"])), ("line", job.get("line")), ("folder", job["cwd"]))
+    yield from (("reason", job["reason"]), ("estimate", _estimate(job)), ("exit code", job["exit_code"]))
+    yield from (
+        ("command", shlex.join(job["command"]) or None),
+        ("line", job.get("line")),
+        ("folder", job["cwd"]),
+    )
     yield from (("asked for", wording.asked_for(job["request"])), ("rules", wording.rules(job["request"])))
     if "tasks" in job:
         yield "tasks", f"{job['array']}: {wording.tally(job['tasks'])}"
@@ -102,7 +124,7 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
     yield "peak RAM", usage.get("peak_ram_bytes") and format_size(usage["peak_ram_bytes"])
     yield from (("warning", warning) for warning in job.get("warnings", ()))
     yield "step", job.get("step")
-    if job.get("checkpoint_step") is not None:
+    if job.get("checkpoint_step") is not None and job["checkpoint_dir"]:
         yield "checkpoint", f"step {job['checkpoint_step']:,} in {job['checkpoint_dir']}"
     for attempt in job.get("attempts", ()):
         if job["attempt"] > 1 or not job["ranks"] or attempt["resumed_step"] is not None:

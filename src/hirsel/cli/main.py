@@ -16,7 +16,7 @@ from hirsel.model.errors import HirselError, did_you_mean
 from hirsel.model.text import quoted
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run jobs": {"running": ("run", "submit", "attach", "logs")},
+    "Run jobs": {"running": ("run", "submit", "attach", "logs"), "terminal": ("shell",)},
     "Follow and control them": {
         "looking": ("jobs", "show", "wait"),
         "control": ("cancel", "retry", "update", "hold", "resume"),
@@ -27,6 +27,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "guests": ("vm",),
         "kubernetes": ("kube-plugin",),
     },
+    "A team": {"team": ("usage", "quota", "token")},
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
 }

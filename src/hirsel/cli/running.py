@@ -14,14 +14,14 @@ from hirsel.cli.transcript import JsonTranscript, Transcript
 from hirsel.client.pool import Pool
 from hirsel.client.submission import submission
 
-_OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
+OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
 _rank_option = click.option("--rank", type=click.IntRange(0), help="Only this rank's output, with no prefix.")
 _tail_option = click.option(
     "--tail", type=click.IntRange(0), metavar="N", help="Begin N lines before the end."
 )
 
 
-def _submitters_environment() -> dict[bytes, bytes]:
+def submitters_environment() -> dict[bytes, bytes]:
     """Python adds LC_CTYPE to its own environment in the C locale, and the job must not get that."""
     env = dict(os.environb)
     if b"LC_CTYPE" in env:
@@ -32,7 +32,7 @@ def _submitters_environment() -> dict[bytes, bytes]:
     return {name: value for name, value in env.items() if name}
 
 
-def _reach(pool: Pool, body: dict[str, Any]) -> None:
+def reach(pool: Pool, body: dict[str, Any]) -> None:
     def check() -> None:
         from hirsel.model.submission import parse_submission
 
@@ -41,30 +41,33 @@ def _reach(pool: Pool, body: dict[str, Any]) -> None:
     pool.reach(start=True, before_starting=check)  # a mistyped option is no reason to start a pool
 
 
-@click.command(context_settings=_OPTIONS_END_AT_COMMAND)
+@click.command(context_settings=OPTIONS_END_AT_COMMAND)
 @job_options
 @click.option("--no-stdin", is_flag=True, help="Leave standard input unread.")
+@click.option("--tied", is_flag=True, help="Cancel the job if this command ends, however it does.")
 @click.option("-q", "--quiet", is_flag=True, help="Say nothing but warnings, unless the job fails.")
 @_rank_option
 @pool_option
-def run(command: tuple[str, ...], no_stdin: bool, quiet: bool, rank: int | None, **options: Any) -> int:
+def run(
+    command: tuple[str, ...], no_stdin: bool, tied: bool, quiet: bool, rank: int | None, **options: Any
+) -> int:
     """Run a job and stream its output.
 
     It waits for room, and exits with the job's own status. Ctrl-C cancels the job, and a second Ctrl-C
     kills it. A hang-up only detaches. A pool is started if none runs.
     """
     pool = the_pool()
-    body = submission(command, None, _submitters_environment(), given(options))
+    body = submission(command, None, submitters_environment(), given(options))
     feeds = not no_stdin and body["lines"] is None and "array" not in body["options"] and has_input()
-    _reach(pool, body)
+    reach(pool, body)
     attachment = Attachment(Transcript(rank, narrate=not quiet, warn=True), owns=True)
-    job, warnings = pool.send(body | {"attached": True, "stdin": feeds})
+    job, warnings = pool.send(body | {"attached": True, "stdin": feeds, "tied": tied})
     for warning in warnings:
         say(f"warning: {warning}")
-    return attachment.follow(job, feeds, rank=rank)
+    return attachment.follow(job, feeds, tied, rank=rank)
 
 
-@click.command(context_settings=_OPTIONS_END_AT_COMMAND)
+@click.command(context_settings=OPTIONS_END_AT_COMMAND)
 @job_options
 @reporting
 def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -73,8 +76,8 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     Once the id is printed, the job is on disk. A pool is started if none runs.
     """
     pool = the_pool()
-    body = submission(command, None, _submitters_environment(), given(options))
-    _reach(pool, body)
+    body = submission(command, None, submitters_environment(), given(options))
+    reach(pool, body)
     job, warnings = pool.send(body)
     for warning in warnings:
         say(f"warning: {warning}")

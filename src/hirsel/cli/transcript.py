@@ -48,16 +48,16 @@ class Transcript:
                 self._write(stream, b"[%d] %s\n" % (rank, rest) if rest else b"")
             self._partial.clear()
             if self._narrate and attempt and attempt["reason"] and not answer["done"]:
-                say(f"job {answer['id']}, attempt {attempt['attempt']}: {attempt['reason']}")
+                self._say(f"job {answer['id']}, attempt {attempt['attempt']}: {attempt['reason']}")
 
     def finish(self, job: View) -> None:
         usage = job.get("usage") or {}
         used = [text] if usage.get("peak_gpu_memory_bytes") and (text := wording.gpu_usage(usage)) else []
         if job["state"] != "succeeded":
             culprit = wording.last_lines(job) if len(job["ranks"]) > 1 else []
-            say("\n".join([wording.ending(job), *culprit, *used, *wording.retry_hint(job)]))
+            self._say("\n".join([wording.ending(job), *culprit, *used, *wording.retry_hint(job)]))
         elif used and self._narrate:
-            say(f"job {job['id']} succeeded; {used[0]}")
+            self._say(f"job {job['id']} succeeded; {used[0]}")
 
     def _tell_of_start(self, name: str, job: View, attempt: View | None) -> None:
         if attempt and attempt["started_at"] is not None:
@@ -67,17 +67,17 @@ class Transcript:
             gist = re.sub(r"[0-9.]+( \wi?B)?", "", job["reason"])  # free memory changes all the time
             if gist != self._waiting:
                 self._waiting = gist
-                say(f"job {name}{' is queued' * (job['state'] == 'queued')}: {job['reason']}")
+                self._say(f"job {name}{' is queued' * (job['state'] == 'queued')}: {job['reason']}")
 
     def _announce(self, source: tuple[str, int], in_array: bool) -> None:
         if source != self._source and self._headings and (source[1] > 1 or in_array):
-            say(f"job {source[0]}" + f", attempt {source[1]}" * (source[1] > 1))
+            self._say(f"job {source[0]}" + f", attempt {source[1]}" * (source[1] > 1))
         self._source = source
 
     def _once(self, text: str, key: str | None = None) -> None:
         if (key or text) not in self._said:
             self._said.add(key or text)
-            say(text)
+            self._say(text)
 
     def _print(self, chunk: dict[str, Any], merge: bool) -> None:
         rank, stream, data = chunk["rank"], chunk["stream"], chunk["data"]
@@ -90,6 +90,9 @@ class Transcript:
             self._partial[rank, stream] = rest
             data = b"".join(b"[%d] %s" % (rank, line) for line in lines)
         self._write(stream, data)
+
+    def _say(self, text: str) -> None:
+        say(text)
 
     def _write(self, stream: str, data: bytes) -> None:
         write(_DESCRIPTORS[stream], data)

@@ -94,10 +94,10 @@ class TlsEndpoint:
 
 
 class InvitedEndpoint(TlsEndpoint):
-    def __init__(self, invitation: Invitation) -> None:
+    def __init__(self, invitation: Invitation, as_bearer: bool = False) -> None:
         from hirsel.trust import tls
 
-        super().__init__(invitation.addresses, tls.enrolling_context())
+        super().__init__(invitation.addresses, tls.enrolling_context(tls.API if as_bearer else tls.ENROL))
         self._fingerprint = invitation.fingerprint
 
     def _check(self, connection: ssl.SSLSocket) -> None:
@@ -105,7 +105,7 @@ class InvitedEndpoint(TlsEndpoint):
 
         if tls.fingerprint(connection.getpeercert(True) or b"") != self._fingerprint:
             connection.close()
-            raise ConnectionError("its fingerprint is not the invitation's, so another pool answers there")
+            raise ConnectionError("its fingerprint is not the one expected, so another pool answers there")
 
 
 def read_membership(home: Home) -> dict[str, Any]:

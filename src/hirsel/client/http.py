@@ -6,6 +6,7 @@ state their length, so the little of HTTP that is needed is here.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import select
@@ -26,6 +27,8 @@ class Endpoint(Protocol):
 class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self.socket = endpoint.open()
+        token = getattr(endpoint, "token", None)
+        self._headers = "Host: hirsel\r\n" + (f"Authorization: Bearer {token}\r\n" if token else "")
 
     @property
     def broken(self) -> bool:
@@ -40,12 +43,13 @@ class Connection:
             raise BadRequest(
                 f"the request has {len(data):,} bytes; the limit is {MAX_REQUEST_BYTES >> 20} MiB"
             )
-        head = f"{method} {path} HTTP/1.1\r\nHost: hirsel\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n\r\n"
         try:
             self.socket.settimeout(timeout)
-            self.socket.sendall(
-                head.encode() + data, socket.MSG_NOSIGNAL * (type(self.socket) is socket.socket)
-            )
+            with contextlib.suppress(BrokenPipeError):  # a refusal does not wait for the whole request
+                self.socket.sendall(
+                    head.encode() + data, socket.MSG_NOSIGNAL * (type(self.socket) is socket.socket)
+                )
             succeeded, answer = self._receive()
         except TimeoutError:
             raise Unavailable(f"the controller gave no answer within {timeout:g} s") from None

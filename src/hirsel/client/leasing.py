@@ -25,17 +25,17 @@ class Leasing(ABC):
 
     def add_offering(self, name: str, **fields: Any) -> View:
         """`fields` are the options of `hirsel offering add`."""
-        return self._post(f"/v1/offerings/{_word(name)}", fields)
+        return self._post(f"/v1/offerings/{path_word(name)}", fields)
 
     def remove_offering(self, name: str) -> None:
-        self._post(f"/v1/offerings/{_word(name)}/remove", {})
+        self._post(f"/v1/offerings/{path_word(name)}/remove", {})
 
     def lease(self, offering: str, **options: Any) -> View:
         """Take a slice until it is released. `options` are those of `hirsel lease`."""
         return self._post("/v1/leases", {"offering": offering} | options)
 
     def release(self, id: str, force: bool = False) -> View:
-        return self._post(f"/v1/leases/{_word(id)}/release", {"force": force})
+        return self._post(f"/v1/leases/{path_word(id)}/release", {"force": force})
 
     def leases(self) -> list[View]:
         return list(self.request("GET", "/v1/leases")["leases"])
@@ -54,7 +54,7 @@ class Leasing(ABC):
         return dict(self.request("POST", path, body, None))
 
 
-def _word(text: str) -> str:
+def path_word(text: str) -> str:
     from urllib.parse import quote
 
     return quote(str(text), safe="", errors="backslashreplace") or "%20"

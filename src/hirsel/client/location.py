@@ -7,15 +7,21 @@ import os
 import time
 from socket import socket as Socket
 
-from hirsel.client.endpoints import SocketEndpoint, member_endpoint, owner_endpoint, read_membership
+from hirsel.client.endpoints import (
+    InvitedEndpoint,
+    SocketEndpoint,
+    member_endpoint,
+    owner_endpoint,
+    read_membership,
+)
 from hirsel.home.files import lock_holder, read_json
-from hirsel.home.layout import API_SOCKET, Home, default_home
+from hirsel.home.layout import API_SOCKET, SHARED_HOME, SHARED_SOCKET, Home, default_home
 from hirsel.model.errors import BadRequest, Unavailable
 from hirsel.model.text import quoted_path
 from hirsel.slurm.record import is_ours, is_slurms, may_still_run
 
-SHARED_SOCKET = "/run/hirsel/api.sock"
 _LONGEST_START = 180.0
+_SHARED_IS_DOWN = "this machine's shared pool is down; root starts it with `hirsel up`"
 
 
 class NotRunning(Unavailable):
@@ -40,10 +46,34 @@ class Location:
             self.home = Home(named)
         elif not named and (os.environ.get("HIRSEL_HOME") or not os.path.lexists(SHARED_SOCKET)):
             self.home = default_home(os.environ)
+        elif not named and os.geteuid() == 0 and os.path.isdir(SHARED_HOME):
+            self.home = Home(os.path.realpath(SHARED_HOME))
+        self.token: str | None = None
+        self._bearer: InvitedEndpoint | None = None
+        if word := os.environ.get("HIRSEL_TOKEN"):
+            self._bear(word)
+
+    def _bear(self, word: str) -> None:
+        from hirsel.trust.invitation import parse_token, token_word
+
+        try:
+            token = parse_token(word)
+        except BadRequest as error:
+            raise BadRequest(f"HIRSEL_TOKEN: {error}") from None
+        self.token = token_word(token)
+        if token.addresses and not self.named:
+            self.home, self._bearer = None, InvitedEndpoint(token, as_bearer=True)
 
     def open(self) -> Socket:
+        if self._bearer:
+            return self._bearer.open()
         if (home := self.home) is None:
-            return SocketEndpoint(self.socket).open()
+            try:
+                return SocketEndpoint(self.socket).open()
+            except Unavailable:
+                if self.named:
+                    raise
+                raise Unavailable(_SHARED_IS_DOWN) from None
         with contextlib.suppress(Unavailable):
             return SocketEndpoint(home.socket(API_SOCKET)).open()
         if os.path.exists(home.membership):
@@ -75,6 +105,8 @@ class Location:
                 raise BetweenAllocations(f"the pool in {home.path} has no allocation")
             if not is_ours(record):
                 raise Unavailable(f"the controller in allocation {record['slurm']['job']} does not answer")
+        if os.path.exists(home.shared_mark) and record.get("state") != "running":
+            raise Unavailable(_SHARED_IS_DOWN)
         raise NotRunning(f"no pool is running in {home.path}; `hirsel up` starts one")
 
     def fate(self) -> str | None:

@@ -86,6 +86,10 @@ class Pool(Leasing):
         status: dict[str, Any] = self.request("GET", "/v1/status")
         return status
 
+    def usage(self, since: str | float | None = None) -> dict[str, Any]:
+        """GPU-hours by user, as `hirsel usage --json` prints them."""
+        return dict(self.request("GET", "/v1/usage", {"since": since}))
+
     def wait(self, jobs: Iterable[Job | str | int], timeout: float | None = None) -> list[JobInfo]:
         """Wait for several jobs, and return how each ended."""
         handles = [job if isinstance(job, Job) else self.job(job) for job in jobs]

@@ -12,7 +12,7 @@ from hirsel.model.limits import MAX_CONFIG_BYTES, MAX_REQUEST_BYTES
 from hirsel.model.text import quoted, quoted_path
 from hirsel.model.units import format_size
 
-_TABLES = ("node", "monitors", "pool", "job", "offerings", "kubernetes")
+_TABLES = ("node", "monitors", "pool", "job", "offerings", "kubernetes", "quotas")
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -65,8 +65,11 @@ def read_config(path: str) -> dict[str, dict[str, Any]]:
             raise BadRequest(f"{path}: {quoted(name)} must be under a heading: [node], [pool] or [job]")
         if name not in _TABLES:
             raise BadRequest(f"{path}: unknown table {quoted(name)}{did_you_mean(name, _TABLES)}")
-    # The keys under [offerings] are names, in which a dash stays a dash.
-    return {name: table if name == "offerings" else plain_keys(table, path) for name, table in tables.items()}
+    # The keys under these two are names, in which a dash stays a dash.
+    return {
+        name: table if name in ("offerings", "quotas") else plain_keys(table, path)
+        for name, table in tables.items()
+    }
 
 
 def _hint(message: str, text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -20,8 +21,9 @@ from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.guests import parse_uuid
 from hirsel.model.limits import MAX_OFFERINGS
 from hirsel.model.offerings import Offering, parse_offering
-from hirsel.model.options import parse_text
+from hirsel.model.options import parse_flag, parse_text
 from hirsel.model.pci import pci_address
+from hirsel.model.team import Policy, Quota, parse_quota
 from hirsel.model.text import printable, quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
@@ -58,6 +60,19 @@ class PoolSettings:
     dvm_idle: float = 300.0
     dvm_patience: float = 20.0
     offerings: tuple[Offering, ...] = ()
+    shared: bool | None = None
+    admins: tuple[str, ...] = ()
+    allow_mpi: bool = False
+    default_time: float | None = None
+    max_time: float | None = None
+    half_life: float = Policy().half_life
+    idle_warn: float | None = None
+    idle_end: float | None = None
+    quotas: tuple[Quota, ...] = ()
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.half_life, self.idle_warn, self.idle_end)
 
 
 @dataclass(frozen=True)
@@ -113,6 +128,10 @@ def _address(value: object, what: str) -> str:
         raise BadRequest(f"{what} {quoted(value)} must be one of this node's IP addresses") from None
 
 
+def _flag(value: object, what: str) -> bool:
+    return parse_flag({what: value}, what)
+
+
 def _size(value: object, what: str) -> int:
     return parse_size(str(value), what)
 
@@ -149,6 +168,14 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
     "listen": lambda value, what: format_address(*parse_address(value, what)),
     "requeue_after": _seconds(1),
     "keep_for": _seconds(0),
+    "shared": _flag,
+    "admins": _words,
+    "allow_mpi": _flag,
+    "default_time": _seconds(1),
+    "max_time": _seconds(1),
+    "half_life": _seconds(1),
+    "idle_warn": _seconds(0.1),
+    "idle_end": _seconds(0.1),
     "dvm_idle": _seconds(0),
     "dvm_patience": _seconds(1),
     "keep_jobs": lambda value, what: parse_integer(value, what, 0, 10**9),
@@ -165,7 +192,14 @@ def load_settings(flags: dict[str, Any]) -> Settings:
     pool = PoolSettings(**_parse(tables.get("pool", {}), _POOL, f"{path}: [pool] "))
     node = replace(node, **_parse({key: flags[key] for key in flags if key in _NODE}, _NODE, "--"))
     pool = replace(pool, **_parse({key: flags[key] for key in flags if key in _POOL}, _POOL, "--"))
-    pool = replace(pool, offerings=_offerings(tables.get("offerings", {}), path))
+    pool = replace(
+        pool,
+        offerings=_offerings(tables.get("offerings", {}), path),
+        quotas=_quotas(tables.get("quotas", {}), path),
+    )
+    for less, more in (("default_time", "max_time"), ("idle_warn", "idle_end")):
+        if (getattr(pool, less) or 0) > (getattr(pool, more) or math.inf):
+            raise BadRequest(f"{path}: [pool] {less} is longer than {more}")
     options = {}
     for monitor, table in tables.get("monitors", {}).items():
         if not isinstance(table, dict):
@@ -204,6 +238,18 @@ def _offerings(tables: dict[str, Any], path: str) -> tuple[Offering, ...]:
             raise BadRequest(f"{path}: the offering {offering.name} is defined twice, in two spellings")
         offerings[offering.name] = structs.replace(offering, configured=True)
     return tuple(offerings.values())
+
+
+def _quotas(tables: dict[str, Any], path: str) -> tuple[Quota, ...]:
+    quotas = []
+    for user, table in tables.items():
+        if not isinstance(table, dict):
+            raise BadRequest(f"{path}: {quoted(user)} must be under a heading such as [quotas.default]")
+        try:
+            quotas.append(structs.replace(parse_quota(user, plain_keys(table, path)), configured=True))
+        except BadRequest as error:
+            raise BadRequest(f"{path}: [quotas.{printable(user[:80])}] {error}") from None
+    return tuple(quotas)
 
 
 def _parse(

@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
+from tornado.iostream import IOStream
 
 from hirsel.config.settings import PoolSettings
 from hirsel.controller.pods import Pods
 from hirsel.controller.sessions import Sessions
 from hirsel.controller.store import Store
 from hirsel.home.layout import Home
+from hirsel.home.users import users_folder
 from hirsel.model import indices
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
 from hirsel.model.messages import Order, Start
@@ -24,14 +26,19 @@ from hirsel.model.records import Job, Task
 from hirsel.model.refs import Ref
 from hirsel.model.submission import Submission
 from hirsel.scheduling.events import Event
-from hirsel.scheduling.pool import Pool
+from hirsel.scheduling.pool import Pool, Team
 
 logger = logging.getLogger(__name__)
 
 
 class Controller:
-    def __init__(self, home: Home, settings: PoolSettings, store: Store, own_node: str) -> None:
+    def __init__(
+        self, home: Home, settings: PoolSettings, store: Store, own_node: str, shared: bool = False
+    ) -> None:
         self.home, self.settings, self.store, self.own_node = home, settings, store, own_node
+        self.shared = shared
+        self.tethers: dict[int, IOStream | None] = {}
+        """The jobs that are tied to their submitters, each with the connection that holds it."""
         self.sessions, self.pods = Sessions(), Pods()
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
@@ -55,7 +62,15 @@ class Controller:
         gone = {node.info.id for node in nodes if node.removed}
         loans = [loan for loan in self.store.loans() if loan.node not in gone]
         offerings = (*self.store.offerings(), *self.settings.offerings)
-        return Pool(nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings)
+        self.tethers = {job.id: self.tethers.get(job.id) for job in jobs if job.spec.tied}
+        policy, now = self.settings.policy, time.time()
+        team = Team(
+            policy,
+            (*self.store.quotas(), *self.settings.quotas),
+            self.store.hours(now - 8 * policy.half_life),
+            now,
+        )
+        return Pool(nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings, team)
 
     def note(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""
@@ -106,9 +121,7 @@ class Controller:
         self.after_commit()
         if changes and self._watchers:
             for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
-                for watcher in self._watchers.pop(job, ()):
-                    if not watcher.done():
-                        watcher.set_result(None)
+                self.wake(job)
 
     def _start_over(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
@@ -131,8 +144,8 @@ class Controller:
     def key_of(self, ticket: int) -> str:
         return hmac.digest(self.store.secret, b"%d" % ticket, "sha256").hex()[:32]
 
-    async def change(self, job: int | None, timeout: float) -> None:
-        """Wait until the job (or any, for `None`) changes, or the time is up."""
+    async def change(self, job: int | None, timeout: float) -> bool:
+        """Wait until the job (or any, for `None`) changes, or else the time is up."""
         watcher = asyncio.get_running_loop().create_future()
         watchers = self._watchers.setdefault(job, set())
         watchers.add(watcher)
@@ -143,6 +156,18 @@ class Controller:
             if not watchers and self._watchers.get(job) is watchers:
                 del self._watchers[job]
         self.catch_up()
+        return watcher.done()
+
+    def wake(self, job: int | None) -> None:
+        for watcher in self._watchers.pop(job, ()):
+            if not watcher.done():
+                watcher.set_result(None)
+
+    def checkpoints_of(self, user: str | None) -> str:
+        """Where, on the controller's node, jobs keep checkpoints that have no folder of their own."""
+        return (
+            os.path.join(users_folder(self.own_node), user, "checkpoints") if user else self.home.checkpoints
+        )
 
     def shared_logs(self, node: str) -> str | None:
         """The folder of a node's logs, if that is within this home and so can be read without the node."""

@@ -40,7 +40,19 @@ _LOANS = """
 CREATE TABLE loans (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE offerings (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 """
-_STEPS = (_FIRST, _LOANS)
+_TEAM = """
+ALTER TABLE jobs ADD COLUMN user TEXT;
+CREATE TABLE tokens (
+    digest BLOB PRIMARY KEY, id TEXT NOT NULL, user TEXT NOT NULL, name TEXT,
+    made_at REAL NOT NULL, expires_at REAL
+);
+CREATE TABLE quotas (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE usage (
+    hour INTEGER, user TEXT, leased REAL NOT NULL, idle REAL NOT NULL, outside REAL NOT NULL,
+    weight REAL NOT NULL, PRIMARY KEY (hour, user)
+) WITHOUT ROWID;
+"""
+_STEPS = (_FIRST, _LOANS, _TEAM)
 """Each takes a store from one version to the next."""
 VERSION = len(_STEPS)
 

@@ -1,4 +1,4 @@
-"""The pool's one TCP port. Nothing that a caller sends is read until its certificate is found good.
+"""The pool's one TCP port. Nothing reaches Dask until the caller's certificate is found good.
 
 Dask's own TLS listener admits any certificate that the authority ever signed, and unpickles what
 comes. This one checks the list of members first, and only then hands the stream to the scheduler.
@@ -25,6 +25,7 @@ from tornado.netutil import bind_sockets
 from tornado.tcpserver import TCPServer
 
 from hirsel.controller.api.http import Call, Route, http_server
+from hirsel.controller.callers import Callers
 from hirsel.controller.plugin import ControllerPlugin
 from hirsel.controller.roster import Roster
 from hirsel.model.addresses import format_address, parse_address
@@ -43,10 +44,11 @@ async def _tell_removed(call: Call) -> None:
 
 
 class Door(TCPServer):
-    def __init__(self, authority: Authority, roster: Roster, listen: str) -> None:
+    def __init__(self, authority: Authority, roster: Roster, callers: Callers, listen: str) -> None:
         context = tls.server_context(authority.certificate, authority.server_key)
         super().__init__(ssl_options=context, max_buffer_size=int(MAX_BUFFER_SIZE))
-        self.authority, self._roster = authority, roster
+        self.authority, self._roster, self._callers = authority, roster, callers
+        callers.on_bearer = self._welcome
         self.host, port = parse_address(listen, "--listen")
         try:
             self._bound = bind_sockets(port, self.host, backlog=1024)
@@ -122,14 +124,24 @@ class Door(TCPServer):
             if purpose == tls.DASK:
                 await self._hand_to_dask(stream, address, node)
             else:
+                self._callers.trust(stream)
                 self._api.handle_stream(stream, address)
         elif purpose == tls.ENROL:
             stream.max_buffer_size = 8 * _STRANGER_BYTES
             self._enrolment.handle_stream(stream, address)
         elif certificate and purpose == tls.API:
             self._removed.handle_stream(stream, address)
+        elif (
+            purpose in (tls.API, None) and not certificate
+        ):  # the API reads no body before it has seen a token
+            self._api.handle_stream(stream, address)
         else:
             self._turn_away(stream)
+
+    def _welcome(self, stream: IOStream) -> None:
+        if stream in self._strangers:
+            del self._strangers[stream]
+            self._members[stream] = ""
 
     def _member(self, certificate: bytes | None) -> str | None:
         if certificate is None:

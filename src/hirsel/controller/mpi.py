@@ -14,7 +14,8 @@ from hirsel.dvm.machine import Dvm
 from hirsel.dvm.plugin import DvmPlugin
 from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
-from hirsel.home.files import read_json, write_json
+from hirsel.home.files import read_json, remove_file, write_json
+from hirsel.home.users import make_passable, users_folder
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
 from hirsel.model.mpi import placeholder
@@ -24,33 +25,39 @@ from hirsel.scheduling.orders import layout_of, nodes_of
 from hirsel.scheduling.reports import awaits_wiring
 
 logger = logging.getLogger(__name__)
-_RECORD = "dvm.json"
 _TRIES = 3
+
+
+def user_sites(controller: Controller) -> str:
+    return os.path.join(users_folder(controller.own_node), ".dvm")
 
 
 class PoolSite:
     slurm = False
 
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
+    def __init__(self, controller: Controller, user: str | None) -> None:
+        self._controller, self.user = controller, user
         self.own_host: str | None = controller.own_node
         settings = controller.settings
         patience = settings.dvm_patience
         self.plugin = DvmPlugin(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
-        self._folders = os.path.join(controller.home.host, "dvm")
+        self._folders = (
+            os.path.join(user_sites(controller), user) if user else os.path.join(controller.home.host, "dvm")
+        )
         self._daemons: dict[str, set[str]] = {}
         """The nodes on which each DVM is known to have a daemon."""
         self._problems: dict[str, str] = {}
         self._needed: set[str] = set()
         self._wiring: dict[int, asyncio.Task[None]] = {}
         self._adopting: asyncio.Task[None] | None = None
-        controller.after_commit = self._wire_what_is_ready
 
     async def hosts(self) -> dict[str, int]:
         nodes = (n for n in self._controller.pool.state.members() if n.keeper and n.record.info.prrte)
         return {node.id: max(1, node.record.info.millicpus // 1000) for node in nodes if not node.leaving}
 
     def new_folder(self, dvm: str) -> str:
+        if self.user:
+            make_passable(self._folders)
         os.makedirs(folder := os.path.join(self._folders, dvm), 0o700)
         return folder
 
@@ -59,7 +66,9 @@ class PoolSite:
         if node not in self._controller.sessions.by_node:
             raise DvmError(f"node {self._name(node)} was lost")
         self._daemons.setdefault(dvm.name, set()).add(node)
-        self._controller.order(node, m.StartDaemon(dvm.name, arguments, None if host else dvm.folder))
+        self._controller.order(
+            node, m.StartDaemon(dvm.name, arguments, None if host else dvm.folder, self.user)
+        )
 
     def problem(self, dvm: Dvm) -> str | None:
         return self._problems.get(dvm.name)
@@ -81,30 +90,29 @@ class PoolSite:
             if not self._daemons.get(dvm.name, set()) & sessions.keys():
                 break
             await asyncio.sleep(0.01)
+        remove_file(self._record(dvm.name))
         self._daemons.pop(dvm.name, None)
         self._problems.pop(dvm.name, None)
         self._needed.discard(dvm.name)
 
     async def close(self) -> None:
         """End every DVM on which no job runs."""
-        self._controller.after_commit = lambda: None
         for task in self._wiring.values():
             task.cancel()
         await asyncio.gather(*self._wiring.values(), return_exceptions=True)
         await self.plugin.close(spare=[name for name in self.plugin.running if self._tasks_on(name)])
 
-    def on_joined(self, node: str, daemons: list[str]) -> None:
+    def on_joined(self, node: str, daemons: list[str]) -> list[str]:
+        """Returns those of the node's daemons that are this site's."""
         for name, nodes in self._daemons.items():
             if node in nodes and name not in daemons:
                 self.on_daemon_ended(node, m.DaemonEnded(name))
         if node == self._controller.own_node and self._adopting is None:
             self._daemons = {name: {node} for name in daemons if os.path.exists(self._record(name))}
             self._adopting = asyncio.create_task(self._adopt())
-        for name in daemons:
-            if name in self._daemons:
-                self._daemons[name].add(node)
-            else:
-                self._controller.order(node, m.StopDaemon(name))
+        for name in (ours := [name for name in daemons if name in self._daemons]):
+            self._daemons[name].add(node)
+        return ours
 
     def on_daemon_ended(self, node: str, news: m.DaemonEnded) -> None:
         if news.dvm in self._daemons:
@@ -123,12 +131,12 @@ class PoolSite:
                 await self.plugin.adopt(name, record["hosts"], folder, record["shared"])
             else:
                 shutil.rmtree(folder, ignore_errors=True)
+                remove_file(self._record(name))
 
-    def _wire_what_is_ready(self) -> None:
-        unwired = self._controller.pool.state.unwired
-        while unwired:
-            if (ticket := unwired.pop()) not in self._wiring:
-                self._wiring[ticket] = asyncio.create_task(self._wire(ticket))
+    def wire(self, ticket: int) -> None:
+        self._adopting = self._adopting or asyncio.create_task(self._adopt())
+        if ticket not in self._wiring:
+            self._wiring[ticket] = asyncio.create_task(self._wire(ticket))
 
     async def _wire(self, ticket: int) -> None:
         controller, problem, alone = self._controller, "", False
@@ -167,7 +175,8 @@ class PoolSite:
         return [task for task in tasks if task.attempt.wiring and task.attempt.wiring.dvm == dvm]
 
     def _record(self, dvm: str) -> str:
-        return os.path.join(self._folders, dvm, _RECORD)
+        """Beside the DVM's folder, which may be a user's."""
+        return os.path.join(self._folders, f".{dvm}.json")
 
     def _name(self, node: str) -> str:
         return self._controller.pool.state.nodes[node].name

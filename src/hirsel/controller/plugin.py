@@ -14,8 +14,8 @@ from distributed.comm import Comm
 from distributed.comm.inproc import InProc
 
 from hirsel.controller.controller import Controller
-from hirsel.controller.mpi import PoolSite
 from hirsel.controller.sessions import Session
+from hirsel.controller.sites import Sites
 from hirsel.engine.link import OPERATION, Link
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
@@ -33,7 +33,7 @@ _PAUSE = 3.0
 class ControllerPlugin(SchedulerPlugin):
     name = "hirsel-controller"
 
-    def __init__(self, controller: Controller, site: PoolSite) -> None:
+    def __init__(self, controller: Controller, site: Sites) -> None:
         self._controller, self._site = controller, site
         self.certified: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
         """The node whose certificate each comm from outside was opened with."""

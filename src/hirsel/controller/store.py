@@ -20,6 +20,7 @@ from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, State, Task
 from hirsel.model.spec import Command
 from hirsel.model.submission import Submission
+from hirsel.model.team import Quota
 from hirsel.scheduling.state import Changes
 
 _LINES_IN_A_ROW = 256
@@ -55,7 +56,7 @@ class Store:
                 _add_command(sql, *new)
             sql.execute("REPLACE INTO meta VALUES ('last_ticket', ?)", (last_ticket,))
             sql.executemany(
-                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 [
                     (
                         j.id,
@@ -66,6 +67,7 @@ class Store:
                         j.failed,
                         j.cancelled,
                         _encode(j),
+                        j.user,
                     )
                     for j in changes.jobs.values()
                 ],
@@ -80,6 +82,13 @@ class Store:
             )
             _put(sql, "loans", changes.loans)
             _put(sql, "offerings", changes.offerings)
+            _put(sql, "quotas", changes.quotas)
+            for hour, user, tally in changes.usage:
+                sql.execute(
+                    "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE SET "
+                    "leased = leased + ?3, idle = idle + ?4, outside = outside + ?5, weight = weight + ?6",
+                    (hour, user, tally.leased, tally.idle, tally.outside, tally.weight),
+                )
             if changes.loans:
                 last = max(*changes.loans, self.number("last_loan"))
                 sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
@@ -90,6 +99,21 @@ class Store:
     def offerings(self) -> list[Offering]:
         rows = self._sql.execute("SELECT record FROM offerings")
         return [msgpack.decode(record, type=Offering) for (record,) in rows]
+
+    def quotas(self) -> list[Quota]:
+        return [msgpack.decode(row[0], type=Quota) for row in self._sql.execute("SELECT record FROM quotas")]
+
+    def usage(self, since: float) -> dict[str, tuple[float, float, float]]:
+        """Each user's card-seconds from the start of that hour: leased, idle, and outside any lease."""
+        query = "SELECT user, sum(leased), sum(idle), sum(outside) FROM usage WHERE hour >= ? GROUP BY user"
+        rows = self._sql.execute(query, (since // 3600,))
+        return {user: (leased, idle, outside) for user, leased, idle, outside in rows if leased or outside}
+
+    def hours(self, since: float) -> list[tuple[int, str, float]]:
+        """The weight that each user gained in each hour."""
+        return list(
+            self._sql.execute("SELECT hour, user, weight FROM usage WHERE hour >= ?", (since // 3600,))
+        )
 
     def nodes(self) -> list[Node]:
         rows = self._sql.execute("SELECT record FROM nodes")
@@ -139,12 +163,14 @@ class Store:
         )
         return [index for (index,) in self._sql.execute(query, (job, limit))]
 
-    def ended_since(self, since: float, attached_since: float) -> Iterator[tuple[int, int, int, int]]:
+    def ended_since(
+        self, since: float, attached_since: float, user: str | None
+    ) -> Iterator[tuple[int, int, int, int]]:
         """Each such job's id, and its succeeded, failed and cancelled tasks."""
         return self._sql.execute(
             "SELECT id, succeeded, failed, cancelled FROM jobs "
-            "WHERE ended_at > ? AND (NOT attached OR ended_at > ?)",
-            (since, attached_since),
+            "WHERE ended_at > ?1 AND (NOT attached OR ended_at > ?2) AND (?3 IS NULL OR user = ?3)",
+            (since, attached_since, user),
         )
 
     def line(self, job: int, index: int) -> bytes:

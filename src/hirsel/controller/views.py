@@ -39,6 +39,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "cwd": readable(command.cwd),
         "held": job.held,
         "request": _request(job.spec),
+        "estimated_start": controller.pool.estimated_start(job.id),
     }
     if task is None:
         return view | _array(controller, job)
@@ -47,7 +48,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
     if command.each_line:
         view["line"] = readable(controller.store.line(job.id, task.index))
     folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
-    view["checkpoint_dir"] = os.path.join(controller.home.checkpoints, readable(folder))
+    view["checkpoint_dir"] = os.path.join(controller.checkpoints_of(command.user), readable(folder))
     return view | _task(controller, job, task)
 
 

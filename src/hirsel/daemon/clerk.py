@@ -51,7 +51,9 @@ class Clerk:
                 respond, target = find_route(routes, method, call.target)
             except NotFound:
                 raise Conflict("this needs a running pool, and no allocation is running") from None
-            answer = await respond(Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream))
+            answer = await respond(
+                Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream, call.caller)
+            )
         finally:
             self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)
         news = not isinstance(answer, dict) or any(map(answer.get, ("done", "idle", "more", "chunks")))

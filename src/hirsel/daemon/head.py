@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from hirsel.controller.api.http import Call, http_server
+from hirsel.controller.api.access import guarded
+from hirsel.controller.api.http import Call, admitting, http_server
 from hirsel.controller.api.jobs import JobRoutes
 from hirsel.controller.api.leases import LeaseRoutes
 from hirsel.controller.api.members import MemberRoutes
@@ -18,18 +19,22 @@ from hirsel.controller.api.output import OutputRoutes
 from hirsel.controller.api.pool import PoolRoutes
 from hirsel.controller.api.shards import ShardRoutes
 from hirsel.controller.api.stdin import StdinRoutes
+from hirsel.controller.api.team import TeamRoutes
 from hirsel.controller.api.waiting import WaitRoutes
+from hirsel.controller.callers import Callers
 from hirsel.controller.closing import wind_down
 from hirsel.controller.controller import Controller
 from hirsel.controller.database import Database
-from hirsel.controller.mpi import PoolSite
 from hirsel.controller.plugin import ControllerPlugin
 from hirsel.controller.pruning import keep_tidy
 from hirsel.controller.roster import Roster
+from hirsel.controller.sites import Sites
 from hirsel.controller.store import Store
+from hirsel.controller.tokens import Tokens
 from hirsel.controller.views import View
 from hirsel.daemon.claim import Claim
 from hirsel.daemon.machine import Machine
+from hirsel.daemon.sharing import open_shared_socket
 from hirsel.daemon.tenancy import Tenancy
 from hirsel.engine.servers import make_scheduler, make_worker
 from hirsel.home.layout import API_SOCKET
@@ -37,6 +42,7 @@ from hirsel.model.addresses import format_address
 from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.node.agent import Agent
 from hirsel.node.plugin import AgentPlugin
+from hirsel.scheduling import events
 
 if TYPE_CHECKING:
     from hirsel.controller.door import Door
@@ -49,9 +55,9 @@ class Head:
         self._machine, self._claim = machine, claim
         self._database = Database(machine.home.store)
         self._roster = Roster(self._database)
-        self._controller = Controller(
-            machine.home, machine.settings.pool, Store(self._database), machine.node
-        )
+        settings, shared = machine.settings.pool, os.path.exists(machine.home.shared_mark)
+        self._controller = Controller(machine.home, settings, Store(self._database), machine.node, shared)
+        self._callers = Callers(Tokens(self._database), settings.admins, shared)
         self._tenancy = Tenancy(claim.allocation, self._controller) if claim.allocation else None
         self._door = self._make_door(listened)
         self._listen = format_address(self._door.host, self._door.port) if self._door else None
@@ -73,7 +79,7 @@ class Head:
         from hirsel.controller.door import Door
         from hirsel.trust.authority import Authority
 
-        return Door(Authority(self._machine.home), self._roster, listen)
+        return Door(Authority(self._machine.home), self._roster, self._callers, listen)
 
     async def serve(self) -> None:
         machine, controller = self._machine, self._controller
@@ -82,6 +88,7 @@ class Head:
         try:
             await self._run()
         finally:
+            controller.note(events.Tallied())
             controller.catch_up()
             controller.sessions.drop_all()
             self._database.close()
@@ -92,11 +99,12 @@ class Head:
 
     async def _run(self) -> None:
         machine, controller = self._machine, self._controller
-        site = PoolSite(controller)
+        site = Sites(controller)
         self._site = site
         plugin = ControllerPlugin(controller, site)
-        scheduler = make_scheduler(plugin, site.plugin)
+        scheduler = make_scheduler(plugin, site.own.plugin)
         await scheduler
+        site.start(scheduler)
         info, tenancy = machine.info(), self._tenancy
         if tenancy:  # it only holds `prte`; a node of the allocation gets an agent of its own, this one too
             info = replace(info, name=f"controller@{info.name}", bystander=True)
@@ -111,11 +119,15 @@ class Head:
             WaitRoutes(controller),
             ShardRoutes(controller),
             LeaseRoutes(controller),
+            TeamRoutes(controller, self._callers, self._whereabouts),
         )
         routes = [
             route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
         ]
-        api = http_server([*routes, ("POST", "/v1/down", self._bring_down), *machine.routes()])
+        routes += [("POST", "/v1/down", self._bring_down), *machine.routes()]
+        api = http_server(guarded(controller, routes), identify=self._callers.identify)
+
+        sockets = contextlib.ExitStack()
 
         async def open_up() -> None:
             while not agent.joined.is_set():
@@ -129,8 +141,10 @@ class Head:
                 await tenancy.move_in(
                     lambda: members.new_invitation(_AGENTS_INVITED_FOR, self._addresses)[0], machine.flags
                 )
+            if controller.shared:
+                sockets.callback(open_shared_socket(machine.home, admitting(api, self._callers.meet)).close)
             gc.freeze()  # what Dask's import made never dies, so no collection need walk it
-            serving = machine.serve_socket(API_SOCKET, api)
+            serving = machine.serve_socket(API_SOCKET, api, self._callers.meet)
             await (machine.until_stopped(serving, tenancy.stay()) if tenancy else serving)
 
         try:
@@ -140,13 +154,23 @@ class Head:
                 plugin.keep_time(),
                 keep_tidy(controller),
                 stdin.close_abandoned(),
+                stdin.cancel_untethered(),
+                *([machine.keeper.keep_alive()] if controller.shared else []),
             )
         finally:
+            sockets.close()
             await site.close()
             await agent_plugin.teardown(worker)
             if self._door:
                 self._door.stop()
             await api.close_all_connections()
+
+    def _whereabouts(self) -> tuple[list[str], str]:
+        return (
+            (self._door.addresses(), self._door.authority.server_fingerprint)
+            if self._door
+            else ([], "0" * 64)
+        )
 
     async def _bring_down(self, call: Call) -> View:
         # A caller that gives up must not leave the pool half down.

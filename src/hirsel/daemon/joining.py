@@ -13,6 +13,7 @@ from hirsel.client.endpoints import InvitedEndpoint, member_endpoint, read_membe
 from hirsel.client.http import Connection
 from hirsel.config.settings import load_settings
 from hirsel.daemon.machine import default_name
+from hirsel.daemon.sharing import stop_sharing
 from hirsel.devices import check_settings
 from hirsel.home.files import lock_holder, read_json, write_file, write_json
 from hirsel.home.layout import Home
@@ -22,7 +23,7 @@ from hirsel.model.versions import PROTOCOL
 from hirsel.trust.authority import fingerprint_of, new_key
 from hirsel.trust.invitation import Invitation
 
-_VERSIONS = {"protocol": PROTOCOL, "version": hirsel.__version__}
+KNOCK = {"protocol": PROTOCOL, "version": hirsel.__version__, "root": os.geteuid() == 0}
 
 
 def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | None:
@@ -43,7 +44,7 @@ def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | No
     endpoint = InvitedEndpoint(invitation)
     with contextlib.closing(Connection(endpoint)) as connection:
         request = {"secret": invitation.secret, "node": node, "name": name, "public_key": public_key}
-        answer = connection.request("POST", "/v1/enrol", request | _VERSIONS)
+        answer = connection.request("POST", "/v1/enrol", request | KNOCK)
     kept = set_aside(home, whole=not ours) if stranger else None
     make_folders(home)
     write_file(home.node_id, node.encode())
@@ -60,7 +61,7 @@ def _still_a_member(home: Home, invitation: Invitation, name: str) -> bool:
         write_json(home.membership, membership := membership | {"addresses": addresses[:16]})
     try:
         with contextlib.closing(Connection(member_endpoint(home, membership))) as connection:
-            connection.request("POST", "/v1/knock", _VERSIONS | {"name": name})
+            connection.request("POST", "/v1/knock", KNOCK | {"name": name})
     except Removed:
         return False
     except Unavailable:
@@ -96,6 +97,7 @@ def set_aside(home: Home, whole: bool) -> str:
         paths += [*glob.glob(glob.escape(home.store) + "*"), home.controller_record, home.authority]
         paths.append(home.checkpoints)
     remove_socket_folder(home)
+    stop_sharing(home)
     try:
         os.makedirs(os.path.join(kept, "hosts"), 0o700)
         for path in filter(os.path.exists, paths):

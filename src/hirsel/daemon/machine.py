@@ -17,13 +17,13 @@ import msgspec
 import hirsel
 from hirsel.config.settings import Settings
 from hirsel.daemon.process import Starter
-from hirsel.home.files import lock_holder, write_json
+from hirsel.home.files import remove_file, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folder
 from hirsel.model.errors import HirselError
 from hirsel.model.pods import OwnNode
 from hirsel.model.records import NodeInfo
-from hirsel.node.keeper_link import KeeperLink
+from hirsel.node.keepers import Keepers
 from hirsel.node.probe import Probe
 from hirsel.node.resources import usable_memory, usable_millicpus
 from hirsel.node.steward import Steward
@@ -31,7 +31,7 @@ from hirsel.node.steward import Steward
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
 
-    from hirsel.controller.api.http import Route
+    from hirsel.controller.api.http import Meet, Route
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Machine:
         self.node = node_id(home)
         self.stopping = asyncio.Event()
         make_socket_folder(home)
-        self.keeper = KeeperLink(home)
+        self.keeper = Keepers(home)
         self.keeper.warm_up()
         self.probe = Probe(settings.devices, self.node, Path(home.card_faults), home.host)
         self.steward = Steward(home, settings.node, self.probe)
@@ -103,11 +103,11 @@ class Machine:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def serve_socket(self, name: str, server: HTTPServer) -> None:
+    async def serve_socket(self, name: str, server: HTTPServer, meet: Meet | None = None) -> None:
         """Declare the daemon ready, and serve until the home is deleted."""
-        from hirsel.controller.api.http import OwnerSocket
+        from hirsel.controller.api.http import owner_socket
 
-        socket = OwnerSocket(self.home.socket(name), server)
+        socket = owner_socket(self.home.socket(name), server, meet)
         self.starter.ready()
         lock = os.stat(self.home.daemon_lock)
         try:
@@ -115,17 +115,18 @@ class Machine:
                 if not os.path.exists(socket.path):  # a cleaner of /tmp took it
                     socket.close()
                     make_socket_folder(self.home)
-                    socket = OwnerSocket(self.home.socket(name), server)
+                    socket = owner_socket(self.home.socket(name), server, meet)
                 await asyncio.sleep(2)
             logger.warning("stopping, because %s was deleted", self.home.path)
         finally:
             socket.close()
+            remove_file(socket.path)
 
     async def release(self) -> None:
         """Leave nothing behind but a keeper that still has ranks."""
         with contextlib.suppress(HirselError, OSError):
             await self.keeper.dismiss()
-            if lock_holder(self.home.keeper_lock) is None:
+            if not self.keeper.any_runs():
                 remove_socket_folder(self.home)
 
 

@@ -6,25 +6,24 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 import time
 
 import distributed
 from msgspec.structs import replace
 
-import hirsel
 from hirsel.client.endpoints import member_endpoint, read_membership
 from hirsel.client.http import Connection
-from hirsel.controller.api.http import Call, Route, http_server
+from hirsel.controller.api.http import Call, PeerSocket, Route, http_server
 from hirsel.controller.views import View
+from hirsel.daemon.joining import KNOCK
 from hirsel.daemon.machine import Machine
+from hirsel.daemon.sharing import Relay, open_shared_socket, settle_sharing, stop_sharing
 from hirsel.engine.servers import MemberSecurity, make_worker
-from hirsel.home.files import lock_holder, read_json
+from hirsel.home.files import read_json
 from hirsel.home.layout import NODE_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
 from hirsel.model.text import counted
-from hirsel.model.versions import PROTOCOL
 from hirsel.node.agent import Agent
 from hirsel.node.plugin import AgentPlugin
 from hirsel.trust import tls
@@ -42,8 +41,11 @@ class Member:
         self._security = MemberSecurity(tls.member_context(tls.DASK, membership["authority"], home.node_key))
         self._agent = Agent(home, machine.info(), machine.steward, machine.keeper)
         self._leaving: asyncio.Task[None] | None = None
+        self._shared: PeerSocket | None = None
 
     async def serve(self) -> None:
+        self._share(os.path.exists(self._machine.home.shared_mark))
+
         async def open_up() -> None:
             if not self._machine.starter.patient:
                 await self._agent.joined.wait()
@@ -62,7 +64,7 @@ class Member:
                 open_up(),
             )
         except Removed:
-            self._end_ranks()  # they were written off before it could be removed
+            self._machine.keeper.end_ranks()  # they were written off before it could be removed
             raise
 
     async def _stay_linked(self) -> None:
@@ -82,19 +84,21 @@ class Member:
                     logger.warning("%s; trying again", complaint := str(error))
             await asyncio.sleep(0.5)
 
-    def _knock(self) -> tuple[str, tuple[str, int], str]:
-        """This node's address on the route to the controller, the controller's, and its version of Dask."""
+    def _knock(self) -> tuple[str, tuple[str, int], View]:
+        """This node's address on the route to the controller, the controller's, and its answer."""
         # `hirsel join` with a new invitation tells a running agent where the controller has moved.
         addresses = (read_json(self._machine.home.membership) or {}).get("addresses")
         if addresses and set(addresses) != set(self._endpoint.addresses):
             self._endpoint.addresses = addresses
-        knock = {"name": self._agent.info.name, "protocol": PROTOCOL, "version": hirsel.__version__}
+        knock = {"name": self._agent.info.name} | KNOCK
         with contextlib.closing(Connection(self._endpoint)) as connection:
             answer = connection.request("POST", "/v1/knock", knock, 5)
-            return connection.socket.getsockname()[0], connection.socket.getpeername()[:2], answer["dask"]
+            return connection.socket.getsockname()[0], connection.socket.getpeername()[:2], answer
 
     async def _link_once(self) -> None:
-        own, controller, dask = await asyncio.to_thread(self._knock)
+        own, controller, answer = await asyncio.to_thread(self._knock)
+        dask = answer["dask"]
+        self._share(answer["shared"])
         address = self._machine.settings.node.address or own
         self._agent.info = replace(self._agent.info, address=address, controller_address=controller[0])
         plugin = AgentPlugin(self._agent)
@@ -114,6 +118,16 @@ class Member:
         finally:
             await plugin.teardown(worker)
             await worker.discard()
+
+    def _share(self, shared: bool) -> None:
+        home = self._machine.home
+        if shared and self._shared is None:
+            settle_sharing(home, True)
+            self._shared = open_shared_socket(home, Relay(self._endpoint).serve)
+        elif not shared and self._shared is not None:
+            self._shared.close()
+            self._shared = None
+            stop_sharing(home)
 
     async def _bring_down(self, call: Call) -> View:
         jobs = [] if call.flag("keep_jobs") else await self._running_jobs()
@@ -135,13 +149,9 @@ class Member:
         if not keep_jobs:
             self._agent.take_leave()
         if busy:
-            self._end_ranks()
+            self._machine.keeper.end_ranks()
             while await self._running_jobs():
                 await asyncio.sleep(0.1)
         asyncio.get_running_loop().call_later(
             0.1, self._machine.stopping.set
         )  # once its last reports are out
-
-    def _end_ranks(self) -> None:
-        if keeper := lock_holder(self._machine.home.keeper_lock):
-            os.kill(keeper, signal.SIGTERM)

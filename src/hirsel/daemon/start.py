@@ -17,6 +17,7 @@ from hirsel.daemon.process import Starter
 from hirsel.devices import check_settings
 from hirsel.home.files import read_json
 from hirsel.home.layout import Home
+from hirsel.model.errors import BadRequest
 from hirsel.slurm.allocation import Allocation
 
 
@@ -31,6 +32,13 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
         flags |= {"slurm": False} if request.get("slurm") is False else {}
         allocation = Allocation.here() if flags.get("slurm", True) else None
         claim = Claim(home, bool(request.get("take_over")), allocation)
+        shared = settings.pool.shared if request.get("shared") is None else request["shared"]
+        if allocation and shared:
+            raise BadRequest("a pool inside a Slurm allocation cannot be shared")
+        if shared is not None:
+            from hirsel.daemon.sharing import settle_sharing
+
+            settle_sharing(home, shared)
         if allocation:  # the cards are the agents' to watch
             settings = replace(settings, devices=structs.replace(settings.devices, monitors=()))
     machine = Machine(home, settings, flags, starter)

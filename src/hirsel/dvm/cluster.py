@@ -31,6 +31,7 @@ class ClusterSite:
         self._scheduler = scheduler
         self._allocation = Allocation.here()
         self.slurm = self._allocation is not None
+        self.user: str | None = None
         self.own_host: str | None = socket.gethostname()
         self._host_of: dict[str, str] = {}
         self._starters: dict[str, list[str]] = {}

@@ -14,6 +14,7 @@ from typing import Protocol
 from hirsel.dvm import prrte
 from hirsel.dvm.prrte import DvmError
 from hirsel.dvm.tool_link import Layout, ToolLink
+from hirsel.home.users import account_of
 
 _BOOT_SECONDS = 60.0
 
@@ -25,6 +26,8 @@ class Site(Protocol):
     """`prte` learns the hosts from a Slurm allocation, and starts its daemons itself."""
     own_host: str | None
     """The host that this process is on."""
+    user: str | None
+    """Whom the DVM runs as, if not as this process's own user."""
 
     async def hosts(self) -> dict[str, int]:
         """The hosts that a DVM should span now, with their slots."""
@@ -69,15 +72,21 @@ class Dvm:
     async def boot(self) -> None:
         folder, site = Path(self.folder), self._site
         (folder / prrte.RSH_FILE).write_text(prrte.RSH)
+        if site.user:  # from here on, nothing in the folder is trusted
+            account = account_of(site.user)
+            for path in (folder / prrte.RSH_FILE, folder):
+                os.chown(path, account.uid, account.gid)
         slots = None if site.slurm else {self._names[host]: count for host, count in self.hosts.items()}
         await site.start(self, None, prrte.head_arguments(slots))
         unstarted = [] if site.slurm else [host for host in self.hosts if host != site.own_host]
         deadline, log = time.monotonic() + _BOOT_SECONDS, folder / prrte.LOG_FILE
-        while not log.exists() or b"DVM ready" not in log.read_bytes():
-            calls = {h: call for h in unstarted if (call := folder / f"{self._names[h]}.call").exists()}
+        while "DVM ready" not in prrte.read_left(log):
+            calls = {
+                h: call for h in unstarted if (call := prrte.read_left(folder / f"{self._names[h]}.call"))
+            }
             unstarted = [host for host in unstarted if host not in calls]
             await asyncio.gather(
-                *(site.start(self, host, prrte.daemon_arguments(c.read_text())) for host, c in calls.items())
+                *(site.start(self, host, prrte.daemon_arguments(c)) for host, c in calls.items())
             )
             if problem := self.problem:
                 raise DvmError(f"the DVM did not start: {problem}")
@@ -90,10 +99,12 @@ class Dvm:
         await self.connect()
 
     async def connect(self) -> None:
-        self.uri = Path(self.folder, prrte.URI_FILE).read_text().partition("\n")[0]
+        self.uri = prrte.read_left(Path(self.folder, prrte.URI_FILE)).partition("\n")[0]
         found = prrte.require_prrte()
         library = await asyncio.to_thread(found.library)
-        self._tool = ToolLink(library, self.uri, found.environment(self.folder), self._patience)
+        self._tool = ToolLink(
+            library, self.uri, found.environment(self.folder), self._patience, self._site.user
+        )
         await self._tool.connected()
 
     @property

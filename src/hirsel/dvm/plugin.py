@@ -49,10 +49,7 @@ class DvmPlugin(SchedulerPlugin):
         self._closed = False
 
     async def start(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._booting, self._stirred = asyncio.Lock(), asyncio.Event()
-        self.site: Site = self._given_site or self._serve_tasks(scheduler)
-        self._watcher = asyncio.create_task(self._watch())
+        self.begin(scheduler)
         if self._given_site is None and await self.site.hosts():
             try:
                 async with self.shared():
@@ -60,6 +57,13 @@ class DvmPlugin(SchedulerPlugin):
             except BaseException:
                 await self.close()
                 raise
+
+    def begin(self, scheduler: Scheduler) -> None:
+        """All of the start that a plugin with a site of its own needs."""
+        self._scheduler = scheduler
+        self._booting, self._stirred = asyncio.Lock(), asyncio.Event()
+        self.site: Site = self._given_site or self._serve_tasks(scheduler)
+        self._watcher = asyncio.create_task(self._watch())
 
     def _serve_tasks(self, scheduler: Scheduler) -> Site:
         from hirsel.dvm.cluster import ClusterSite

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import stat
 import sys
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -106,12 +107,19 @@ def rank_defaults() -> dict[bytes, bytes]:
     return {b"OMPI_MCA_schizo": b"^orte", b"HOME": os.fsencode(os.path.expanduser("~"))}
 
 
-def last_words(log: str) -> str:
-    """The gist of what a daemon printed."""
+def read_left(path: str | os.PathLike[str], most: int = 2**16) -> str:
+    """The end of a file that a daemon has left, or nothing. The daemon may be another user's."""
     try:
-        with open(log, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 1000))
-            text = file.read().decode(errors="replace")
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            found = os.fstat(file.fileno())
+            if not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
+                return ""
+            file.seek(max(0, found.st_size - most))
+            return file.read(most).decode(errors="replace")
     except OSError:
         return ""
-    return " ".join(re.sub(r"-{10,}|DVM ready", " ", text).split())[-400:]
+
+
+def last_words(log: str) -> str:
+    """The gist of what a daemon printed."""
+    return " ".join(re.sub(r"-{10,}|DVM ready", " ", read_left(log, 1000)).split())[-400:]

@@ -1,4 +1,4 @@
-"""`python -m hirsel.dvm.tool LIBRARY URI`: makes PMIx calls for its parent, which can then give up on them.
+"""`python -m hirsel.dvm.tool LIBRARY URI [USER]`: makes PMIx calls that its parent can give up on.
 
 Requests and answers are lines of JSON on standard input, which is a socket. Jobs outlive this process.
 """
@@ -14,6 +14,7 @@ import threading
 from typing import Any
 
 from hirsel.dvm import pmix
+from hirsel.home.users import account_of, become
 
 _LAST_CALLS = 1.0
 _SHARED: pmix.Attributes = {"pmix.bindto": "none", "pmix.mapby": ":OVERSUBSCRIBE"}
@@ -76,5 +77,7 @@ class Server:
 
 
 if __name__ == "__main__":
-    Server().serve(*sys.argv[1:])
+    if sys.argv[3:]:
+        become(account_of(sys.argv[3]))
+    Server().serve(*sys.argv[1:3])
     os._exit(0)

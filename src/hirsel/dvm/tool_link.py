@@ -19,7 +19,9 @@ Layout = Sequence[tuple[str, int]]
 
 
 class ToolLink:
-    def __init__(self, library: str, uri: str, env: dict[str, str], patience: float) -> None:
+    def __init__(
+        self, library: str, uri: str, env: dict[str, str], patience: float, user: str | None = None
+    ) -> None:
         self.endings: dict[str, asyncio.Future[int]] = {}
         """The jobs that are followed, each with its status to come."""
         self._patience = patience
@@ -30,7 +32,7 @@ class ToolLink:
         with theirs:
             # Not asyncio's own subprocesses, which need a loop on the main thread.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "hirsel.dvm.tool", library, uri],
+                [sys.executable, "-P", "-m", "hirsel.dvm.tool", library, uri, *([user] if user else [])],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

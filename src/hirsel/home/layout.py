@@ -12,12 +12,18 @@ from collections.abc import Mapping
 API_SOCKET = "api.sock"
 NODE_SOCKET = "node.sock"
 KEEPER_SOCKET = "keeper.sock"
+SHARED_SOCKET = "/run/hirsel/api.sock"
+SHARED_HOME = "/run/hirsel/home"
+"""A link, by which root finds the home behind the shared socket."""
 
 
 class Home:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
         self.hostname = os.uname().nodename
+        self.reached_at = self.path
+        """What a rank gives `Pool` to reach the controller."""
+        self.shared_mark = os.path.join(self.path, "shared")
         self.store = os.path.join(self.path, "pool.db")
         self.controller_lock = os.path.join(self.path, "controller.lock")
         self.controller_record = os.path.join(self.path, "controller.json")
@@ -37,6 +43,7 @@ class Home:
         self.membership = os.path.join(self.host, "membership.json")
         self.node_key = os.path.join(self.host, "node.pem")
         self.keeper_lock = os.path.join(self.host, "keeper.lock")
+        self.user_locks = os.path.join(self.host, "keepers")
         self.keeper_journal = os.path.join(self.host, "keeper.journal")
         self.card_faults = os.path.join(self.host, "card-faults.json")
         self.device_journal = os.path.join(self.host, "devices.json")

@@ -71,6 +71,9 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nvlink_peers: tuple[str, ...] = ()
     """The UUIDs of the cards that NVLink joins it to, directly or through a switch."""
     processes: tuple[GpuProcess, ...] = ()
+    promised_bytes: int = 0
+    """Leased by other pools on this machine, as are these instances. The agent sets both."""
+    promised_instances: tuple[str, ...] = ()
 
     @property
     def healthy(self) -> bool:

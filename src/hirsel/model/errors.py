@@ -35,6 +35,18 @@ class Conflict(BadRequest):
     http_status = 409
 
 
+class Denied(BadRequest):
+    """The caller may not do that."""
+
+    code = "denied"
+    http_status = 403
+
+
+class Unidentified(Denied):
+    code = "unidentified"
+    http_status = 401
+
+
 class Unavailable(HirselError):
     """The pool, or the node that is needed, does not answer."""
 
@@ -64,7 +76,7 @@ class StoreFailed(HirselError):
 
 def error_for(code: str, message: str) -> HirselError:
     """Rebuild an error that crossed a socket."""
-    kinds = (BadRequest, NotFound, Conflict, Unavailable, Moved, Removed, StoreFailed)
+    kinds = (BadRequest, NotFound, Conflict, Denied, Unidentified, Unavailable, Moved, Removed, StoreFailed)
     return next((kind for kind in kinds if kind.code == code), HirselError)(message)
 
 

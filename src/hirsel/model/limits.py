@@ -23,4 +23,6 @@ MAX_OFFERING_COUNT = 256
 """Slices that one holder gets by an offering, and times that one lease takes it."""
 MAX_LOANS = 4_096
 """Leases on one node that are not jobs'."""
+MAX_TOKENS = 100
+"""Of one user."""
 MAX_SHARD_READ = 4 * 2**20

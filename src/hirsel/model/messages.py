@@ -81,6 +81,7 @@ class StartDaemon(Message):
     dvm: str
     arguments: list[str]
     folder: str | None = None
+    user: str | None = None
 
 
 class StopDaemon(Message):
@@ -182,6 +183,8 @@ class ReadLogs(Message):
     attempt: int
     reads: list[LogRead]
     budget: int
+    user: str | None = None
+    """Whose rights they are read with, if not the agent's own."""
 
 
 ShardAct = Literal["list", "read", "remove"]
@@ -195,6 +198,7 @@ class AskShards(Message):
     """The run that lists, the file to read, or the checkpoint to remove."""
     offset: int = 0
     size: int = 0
+    user: str | None = None
 
 
 class Feed(Message):
@@ -205,6 +209,8 @@ class Feed(Message):
     offset: int
     data: bytes
     last: bool
+    size: tuple[int, int] | None = None
+    """The rows and columns that its terminal is to have."""
 
 
 class Ready(Message):
@@ -231,6 +237,8 @@ class Started(Message):
     pid: int
     at: float
     logs: tuple[LogFile | None, LogFile | None] = (None, None)
+    by: str | None = None
+    """Set where this may be a user's own word, which counts only for their own jobs."""
 
 
 class Ended(Message):
@@ -239,6 +247,7 @@ class Ended(Message):
     ticket: int
     rank: int
     exit: Exit
+    by: str | None = None
 
 
 class Returned(Message):

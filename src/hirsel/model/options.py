@@ -76,6 +76,7 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
         changes["name"] = parse_text(given["name"], "--name")
     if "time" in given:
         changes["time_limit"] = _time_limit(given["time"])
+        changes["endless"] = changes["time_limit"] is None
     if "grace" in given:
         changes["grace"] = parse_duration(given["grace"], "--grace")
     if "retries" in given:

@@ -18,7 +18,7 @@ from hirsel.model.units import MIB
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
-StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort", "stall"]
+StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort", "stall", "idle"]
 """Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own.
 
 `mpi` is a world that broke or could not be made, and `abort` is an `MPI_Abort` heard through PMI.

@@ -112,6 +112,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     needs: Needs = Needs()
     time_limit: float | None = None
+    endless: bool = False
+    """It asked for no time limit, so the pool's default is not for it."""
     grace: float = 60.0
     retries: int | None = None
     """`None` leaves it to whether the job has checkpoints."""
@@ -123,6 +125,10 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     array: Runs | None = None
     max_parallel: int | None = None
     preemptible: bool = False
+    modest: bool = False
+    """Its priority was not set by an administrator, so a high one passes only the same user's jobs."""
+    tied: bool = False
+    """It is cancelled when its submitter goes away."""
     own_dvm: bool = False
     launcher: bool = False
     """The command runs once, as rank 0, and starts the other ranks itself."""
@@ -146,6 +152,10 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     resume_from: tuple[int, int | None] | None = None
     """The job, and perhaps the task of it, whose folder that is."""
     each_line: bool = False
+    user: str | None = None
+    """Whom it runs as, if that is not the pool's owner."""
+    terminal: tuple[int, int] | None = None
+    """It runs on a terminal, of so many rows and columns."""
 
     def checkpoints(self, job: int, index: int | None) -> bytes:
         folder = self.checkpoint_dir or b"%d" % job

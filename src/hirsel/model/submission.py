@@ -20,7 +20,19 @@ from hirsel.model.spec import Command, JobSpec
 from hirsel.model.text import quoted, readable
 from hirsel.model.units import format_size, parse_integer
 
-_FIELDS = ("command", "cwd", "env", "umask", "options", "lines", "attached", "stdin", "token")
+_FIELDS = (
+    "command",
+    "cwd",
+    "env",
+    "umask",
+    "options",
+    "lines",
+    "attached",
+    "stdin",
+    "token",
+    "tied",
+    "terminal",
+)
 _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
 
 
@@ -67,15 +79,29 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         error=error,
         checkpoint_dir=checkpoint_dir,
         each_line=lines is not None,
+        terminal=parse_terminal(body.get("terminal")),
     )
     stdin = _typed(body, "stdin", bool, False) and spec.array is None
-    spec = replace(spec, attached=_typed(body, "attached", bool, False), stdin=stdin)
+    spec = replace(
+        spec,
+        attached=_typed(body, "attached", bool, False),
+        stdin=stdin,
+        tied=_typed(body, "tied", bool, False),
+    )
     token = _typed(body, "token", str, "")
     if not re.fullmatch(r"[-\w]{0,128}", token, re.ASCII):
         raise BadRequest("token must be at most 128 letters, digits and dashes")
     if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
         raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
     return Submission(spec, command, lines, token or None, None if earlier is None else parse_ref(earlier))
+
+
+def parse_terminal(value: object) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise BadRequest(f"a terminal's size is its rows and its columns, not {quoted(value)}")
+    return parse_integer(value[0], "rows", 1, 2**15), parse_integer(value[1], "columns", 1, 2**15)
 
 
 def _typed(body: dict[str, Any], field: str, kind: type, default: Any) -> Any:

@@ -6,7 +6,7 @@ import hirsel
 from hirsel.model.errors import Conflict
 from hirsel.model.text import printable
 
-PROTOCOL = 1
+PROTOCOL = 2
 """Between controller and agents. Raised only for a change that an older peer would misread."""
 
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
+import random
 import socket
 import time
-from collections.abc import Callable, Coroutine
-from functools import partial
+from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
@@ -23,16 +22,17 @@ from msgspec.structs import replace
 
 from hirsel.dvm.prrte import find_prrte
 from hirsel.engine.link import Link
-from hirsel.home import logs
 from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
+from hirsel.node import notices
 from hirsel.node.cores import prefer_cores
 from hirsel.node.environment import rank_setups
+from hirsel.node.files import FileOrder, Files
 from hirsel.node.keeper import protocol
-from hirsel.node.keeper_link import KeeperLink
+from hirsel.node.keepers import Keepers
 from hirsel.node.owners import Owners
 from hirsel.node.steward.steward import Errand, Steward
 
@@ -44,7 +44,7 @@ SILENCE = 20.0
 
 
 class Agent:
-    def __init__(self, home: Home, info: NodeInfo, steward: Steward, keeper: KeeperLink) -> None:
+    def __init__(self, home: Home, info: NodeInfo, steward: Steward, keeper: Keepers) -> None:
         self.info = info
         self.joined = asyncio.Event()
         """Set once the controller has first accepted the node."""
@@ -53,8 +53,7 @@ class Agent:
         self._owners = Owners()
         self._last: m.Reading | None = None
         self._link: Link | None = None
-        self._calls = itertools.count(1)
-        self._asked: dict[int, asyncio.Future[protocol.Identified]] = {}
+        self._files = Files(home)
         self._chores: set[asyncio.Task[None]] = set()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
@@ -108,15 +107,15 @@ class Agent:
 
     async def _relay_reports(self, held: list[m.News]) -> None:
         while True:
-            batch = await self._keeper.receive()
-            news: list[m.News] = held if self._link is None else []
-            for message in batch:
-                if isinstance(message, protocol.Identified):
-                    if (asked := self._asked.get(message.call)) and not asked.done():
-                        asked.set_result(message)
-                elif not isinstance(message, protocol.Greeting):
-                    news.append(message)
-            self._report(news)
+            words = await self._keeper.receive()
+            news: list[m.News] = [each for each in words if not isinstance(each, protocol.Contested)]
+            if len(news) < len(words) and self._last is not None:  # or the task would be sent straight back
+                await asyncio.sleep(random.random() * 0.05)  # two pools that both gave way must not tie again
+                cards = notices.with_notices(self.info.id, self._last.survey.cards)
+                news.insert(
+                    0, replace(self._last, survey=replace(self._last.survey, cards=cards), prepared=())
+                )
+            held.extend(news) if self._link is None else self._report(news)
 
     async def _obey(self, link: Link) -> None:
         while True:
@@ -134,18 +133,15 @@ class Agent:
                 setups = rank_setups(order, self.info.name, cards, os.environb)
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
-                return protocol.Launch(replace(order, command=replace(order.command, env={})), setups)
+                sizes = notices.sizes_of(cards.values(), [x for p in order.places.values() for x in p.leases])
+                return protocol.Launch(replace(order, command=replace(order.command, env={})), setups, sizes)
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
             case m.Pulse():
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
-            case m.ReadLogs():
-                self._spin_off(self._answer(partial(self._read_logs, order)))
-            case m.AskShards():
-                self._spin_off(self._answer(partial(self._serve_shards, order)))
-            case m.Forget():
-                self._spin_off(asyncio.to_thread(logs.forget_logs, self._home.logs, order.jobs))
+            case m.ReadLogs() | m.AskShards() | m.Forget():
+                self._spin_off(self._answer(order))
             case m.ClearFault():
                 self._steward.probe.clear(order.card_uuid)
                 self._stale.set()
@@ -163,20 +159,11 @@ class Agent:
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
 
-    async def _answer(self, work: Callable[[], m.News]) -> None:
-        """From a thread, and only on the link that asked, since call numbers mean nothing on another."""
+    async def _answer(self, order: FileOrder) -> None:
+        """Only on the link that asked, since call numbers mean nothing on another."""
         link = self._link
-        answer = await asyncio.to_thread(work)
-        if link is self._link:
+        if (answer := await self._files.run(order)) and link is self._link:
             self._report([answer])
-
-    def _read_logs(self, order: m.ReadLogs) -> m.LogsRead:
-        return m.LogsRead(order.call, logs.read_logs(self._home.logs, order))
-
-    def _serve_shards(self, order: m.AskShards) -> m.Shards:
-        from hirsel.node import shards  # it loads NumPy, which most agents never need
-
-        return shards.serve(self._home.checkpoints, order)
 
     async def _beat(self) -> None:
         # No clock is read, so that a pause of this process is not taken for the controller's.
@@ -201,7 +188,8 @@ class Agent:
     async def _reading(self, reading: m.Reading) -> m.Reading:
         survey = reading.survey
         if pids := [process.pid for card in survey.cards for process in card.processes]:
-            survey = self._owners.fill_in(survey, (await self._identify(pids)).ranks)
+            survey = self._owners.fill_in(survey, (await self._keeper.identify(pids))[0])
+        survey = replace(survey, cards=notices.with_notices(self.info.id, survey.cards))
         problem = shortage(self._home.logs)
         self._last = replace(
             reading, survey=survey, disk_problem=problem, leaving=self._leaving, prrte=self._has_prrte()
@@ -212,20 +200,11 @@ class Agent:
         self._prrte = self._prrte or find_prrte() is not None
         return self._prrte
 
-    async def _identify(self, pids: list[int]) -> protocol.Identified:
-        call = next(self._calls)
-        self._asked[call] = asyncio.get_running_loop().create_future()
-        self._keeper.send([protocol.Identify(call, pids)])
-        try:
-            return await self._asked[call]
-        finally:
-            del self._asked[call]
-
     async def running_jobs(self) -> list[int] | None:
         """`None` while there is no link, and so no connection to the keeper either."""
         if self._link is not None:
             with contextlib.suppress(TimeoutError):
-                return (await asyncio.wait_for(self._identify([]), 2)).jobs
+                return (await asyncio.wait_for(self._keeper.identify([]), 4))[1]
         return None
 
     def take_leave(self) -> None:

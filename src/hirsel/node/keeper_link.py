@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ import msgspec
 
 from hirsel.home.files import lock_holder
 from hirsel.home.layout import KEEPER_SOCKET, Home
+from hirsel.home.users import UserHome
 from hirsel.model.errors import HirselError
 from hirsel.node.keeper import protocol
 
@@ -25,6 +27,7 @@ def start_keeper(home: Home) -> subprocess.Popen[bytes] | None:
         return None
     with open(home.daemon_log, "ab") as log:
         command = [sys.executable, "-P", "-m", "hirsel.node.keeper", home.path]
+        command += [home.user] if isinstance(home, UserHome) else []
         return subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
@@ -32,39 +35,37 @@ def start_keeper(home: Home) -> subprocess.Popen[bytes] | None:
 
 class KeeperLink:
     def __init__(self, home: Home) -> None:
-        self._home = home
+        self.home = home
         self._child: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     def warm_up(self) -> None:
         """Start a keeper unless one runs or is starting."""
         if self._child is None or self._child.poll() is not None:
-            self._child = start_keeper(self._home)
+            self._child = start_keeper(self.home)
 
-    async def keep_alive(self) -> None:
+    def revive(self) -> None:
         """Replace a keeper that was killed, even with no controller in reach.
 
         Nothing would freeze its ranks, so they must be ended, which the next keeper does as it starts.
         """
-        while True:
-            await asyncio.sleep(1)
-            # One that exits by itself removes its socket.
-            if self._streams is None and os.path.exists(self._home.socket(KEEPER_SOCKET)):
-                self.warm_up()
+        # The agent's own removes its socket when it exits by itself.
+        if self._streams is None and os.path.exists(self.home.socket(KEEPER_SOCKET)):
+            self.warm_up()
 
     async def open(self, start: bool = True) -> protocol.Greeting:
         deadline, pause = time.monotonic() + _PATIENCE, 0.005
         while True:
             try:
-                self._streams = await asyncio.open_unix_connection(self._home.socket(KEEPER_SOCKET))
-                (greeting,) = await self.receive()
+                self._streams = await asyncio.open_unix_connection(self.home.socket(KEEPER_SOCKET))
+                (greeting,) = await self._first_word()
                 break
             except (OSError, EOFError):
                 self.close()
                 if not start:
                     raise
                 if time.monotonic() > deadline:
-                    raise HirselError(f"the keeper does not start; see {self._home.daemon_log}") from None
+                    raise HirselError(f"the keeper does not start; see {self.home.daemon_log}") from None
                 self.warm_up()
                 await asyncio.sleep(pause := min(pause * 1.3, 0.5))
         assert isinstance(greeting, protocol.Greeting)
@@ -74,6 +75,16 @@ class KeeperLink:
                 f"speaks version {protocol.VERSION}; it exits when those jobs have ended"
             )
         return greeting
+
+    async def _first_word(self) -> list[protocol.FromKeeper]:
+        """A user who keeps their keeper stopped loses it, and with it their ranks."""
+        try:
+            async with asyncio.timeout(_PATIENCE / 2 if isinstance(self.home, UserHome) else None):
+                return await self.receive()
+        except TimeoutError:
+            if pid := lock_holder(self.home.keeper_lock):
+                os.kill(pid, signal.SIGKILL)
+            raise
 
     async def receive(self) -> list[protocol.FromKeeper]:
         assert self._streams is not None
@@ -92,9 +103,9 @@ class KeeperLink:
 
     async def running_jobs(self) -> list[int]:
         """Asks on a connection of its own, which displaces the agent's."""
-        if lock_holder(self._home.keeper_lock) is None:
+        if lock_holder(self.home.keeper_lock) is None:
             return []
-        aside = KeeperLink(self._home)
+        aside = KeeperLink(self.home)
         try:
             await aside.open(start=False)
             aside.send([protocol.Identify(0, [])])
@@ -112,10 +123,10 @@ class KeeperLink:
         """Have an idle keeper exit, and wait until it has."""
         self.close()
         starting = self._child is not None and self._child.poll() is None
-        if (starting or lock_holder(self._home.keeper_lock)) and not (await self.open()).tickets:
+        if (starting or lock_holder(self.home.keeper_lock)) and not (await self.open()).tickets:
             self.send([protocol.Quit()])
             deadline = time.monotonic() + 5
-            while lock_holder(self._home.keeper_lock) is not None and time.monotonic() < deadline:
+            while lock_holder(self.home.keeper_lock) is not None and time.monotonic() < deadline:
                 await asyncio.sleep(0.005)
             if self._child is not None and time.monotonic() < deadline:
                 await asyncio.to_thread(self._child.wait)

@@ -50,6 +50,8 @@ class CardAccount:
         self.leased_bytes = self.lent_bytes + sum(lease.memory_bytes for _, lease in self.granted)
         if (self.card.used_bytes or self.card.processes) and not self.card.for_guests:
             self._count_use(grant_of, tolerance)
+        if self.card.promised_bytes:  # whose processes are among the strangers
+            self.foreign_bytes, self.disturbed = max(self.foreign_bytes, self.card.promised_bytes), True
         if self.card.instances:
             self._count_instances(grant_of)
 
@@ -64,7 +66,7 @@ class CardAccount:
 
     def _count_instances(self, grant_of: GrantOf) -> None:
         leased, lent = {lease.uuid for lease in self.leases}, {lease.uuid for lease in self.lent}
-        used, foreign = set(), set()
+        used, foreign = set(), set(self.card.promised_instances)
         for process in self.card.processes:
             if process.instance is None:
                 continue
@@ -111,7 +113,7 @@ def card_rooms(account: CardAccount, tolerance: int, drained: bool) -> Iterator[
             card,
             free_bytes=card.memory_bytes - foreign - taken,
             whole=not taken and not account.disturbed,
-            slack_bytes=foreign if foreign <= tolerance else 0,
+            slack_bytes=foreign if foreign <= tolerance and not card.promised_bytes else 0,
             load=account.leased_bytes / max(1, card.memory_bytes) if drained else 0.0,
         )
     elif card.for_guests is None:

@@ -1,194 +1,214 @@
-"""One pass over the queue: start what fits, and keep room for the first that does not."""
+"""One pass over the queue, in turn: start what fits, evict for what may, and keep room for the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import heapq
+import math
 
 from msgspec.structs import replace
 
 from hirsel.model import indices
-from hirsel.model.records import Attempt, Exit, Place, Rank, Task
+from hirsel.model.records import Job, Place
 from hirsel.model.spec import Needs
+from hirsel.scheduling import backfill, preemption
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.offerings import within_cap
-from hirsel.scheduling.orders import order_start
-from hirsel.scheduling.placement import only_gpu, place
+from hirsel.scheduling.placement import without_gpu
 from hirsel.scheduling.preparation import prepare, take_prepared
-from hirsel.scheduling.queue import turn_of
-from hirsel.scheduling.reservation import Reservation
-from hirsel.scheduling.state import Grant, OpenJob, PoolState
+from hirsel.scheduling.reservation import Reservation, limited_rooms
+from hirsel.scheduling.starts import send_ahead, start
+from hirsel.scheduling.state import OpenJob, PoolState
 from hirsel.scheduling.term import too_late
+from hirsel.scheduling.turns import (
+    Standing,
+    is_beyond,
+    least_load,
+    outranks,
+    over_quota,
+    standing_of,
+    turn_of,
+)
+from hirsel.scheduling.users import Load, load_of, total
 
-AHEAD_SECONDS = 0.06
-"""How much work is queued at a keeper, so that short tasks need not wait for the controller."""
-MOST_AHEAD = 64
+_MOST_EVICTIONS = 64
+"""In one pass. The victims' ends bring on the next."""
 
 
 def dispatch(state: PoolState) -> None:
     earlier, state.reservations = state.reservations, []
     for entry, places in take_prepared(state) if state.preparations else ():
-        _start(state, entry, places)
-    capped = state.capped = set()
-    if state.closing or state.term.paused:
-        return
-    stuck: set[Needs] = set()
-    cards_wanted = cpus_wanted = False
-    for job_id in state.queue.in_turn(stuck):
-        entry = state.jobs[job_id]
-        if too_late(state, entry.job.spec):  # it is lined up again if it, or the allocation, changes
-            state.queue.discard(job_id)
-            continue
-        needs = entry.job.spec.needs
+        start(state, entry, places)
+    state.capped, state.rationed, state.beyond = set(), {}, set()
+    if not state.closing and not state.term.paused:
+        _Pass(state, earlier).run()
+
+
+class _Pass:
+    def __init__(self, state: PoolState, earlier: list[Reservation]) -> None:
+        self._state, self._earlier = state, earlier
+        self._cards_wanted = self._cpus_wanted = False
+        self._full: set[Needs] = set()
+        """What has been found to fit nowhere, whatever is kept."""
+        self._judged: set[Needs] = set()
+        """What has been given room to wait for, or refused it."""
+        self._standings: dict[int, Standing] = {}
+        """Of the jobs that room is kept for."""
+        self._promised: dict[str, Load] = {}
+        """What each user is about to get by eviction."""
+        self._evictions = 0
+
+    def run(self) -> None:
+        state = self._state
+        firsts = [state.jobs[first].job for first in state.queue.firsts()]
+        rivalry = len({job.user for job in firsts}) > 1
+        heads = [turn_of(state, job) for job in firsts]
+        heapq.heapify(heads)
+        while heads:
+            turn = heapq.heappop(heads)
+            entry = state.jobs[turn[-1]]
+            if (
+                (now := turn_of(state, entry.job)) > turn and heads and now > heads[0]
+            ):  # its user has had more
+                heapq.heappush(heads, now)
+            elif (following := self._serve(entry, now[0], one=rivalry)) is not None:
+                heapq.heappush(heads, turn_of(state, state.jobs[following].job))
+
+    def _serve(self, entry: OpenJob, standing: Standing, one: bool) -> int | None:
+        """Returns the job of its line to try next, if any. With `one`, others get a look after each task."""
+        state, job, needs = self._state, entry.job, entry.job.spec.needs
+        if too_late(state, job.spec):  # it is lined up again if it, or the allocation, changes
+            state.queue.discard(job.id)
+            return state.queue.after(job)
         # A gang that waits for its offering's cap is not passed by lone ranks that would keep it full.
-        if capped and needs.gpu and needs.gpu.offering in capped and not needs.gpu_optional:
-            stuck.add(needs)
-            continue
-        blocked = _start_what_fits(state, entry)
-        # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
-        if not cpus_wanted and not (cards_wanted and needs.gpu):
-            _send_ahead(state, entry)
-        if not blocked:
-            continue
-        stuck.add(needs)
-        nodes = state.candidates(needs)
-        if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
-            capped.add(needs.gpu.offering)
-            cards_wanted = True
-        elif reservation := _reservation_for(state, entry, nodes, earlier):
-            cpus_wanted |= reservation.keeps_cpus
-            cards_wanted |= needs.gpu is not None
-            rivals = (other for other in state.reservations if _are_rivals(state, other, reservation))
-            if not any(node.id in other.places for other in rivals for node in nodes):
-                state.reservations.append(reservation)
-
-
-def _are_rivals(state: PoolState, first: Reservation, second: Reservation) -> bool:
-    """A job that waits for other cards, as of another model, must not leave the second to starve."""
-    if _kind(first.needs) != _kind(second.needs):
-        return False
-    if not (gpu := first.needs.gpu) or (
-        gpu == second.needs.gpu and first.needs.models == second.needs.models
-    ):
-        return True
-    for node, places in second.places.items():
-        usable = {room.card.uuid for room in state.nodes[node].room_ever().usable(first.needs, gpu)}
-        if not places[0].leases or any(x.card_uuid in usable for one in places for x in one.leases):
-            return True
-    return False
-
-
-def _kind(needs: Needs) -> tuple[bool, bool]:
-    """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them.
-
-    Jobs that need several places at once are a kind of their own, or a long sweep that waits for some
-    other node would leave them to starve.
-    """
-    several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
-    return _needs_cards(needs), several
-
-
-def _needs_cards(needs: Needs) -> bool:
-    return needs.gpu is not None and not needs.gpu_optional
-
-
-def _start_what_fits(state: PoolState, entry: OpenJob) -> bool:
-    """Start tasks until none is left or allowed, or return True because the next has no room."""
-    job = entry.job
-    while entry.wants_places and not entry.throttled:
-        needs = within_cap(state, job.spec.needs)
-        places = needs and state.packer.place(needs, state.limited_rooms(turn_of(job)))
-        if not places:
-            return True
-        if not prepare(state, entry, places):
-            _start(state, entry, places)
-    return False
-
-
-def _start(state: PoolState, entry: OpenJob, places: Sequence[Place]) -> None:
-    job = entry.job
-    grant = Grant(state.last_ticket + 1, places, job.spec.needs)
-    state.open_grant(entry, grant)
-    job.nodes.update(place.node for place in places)
-    order_start(state, job, [_give(state, entry, grant, ahead=False)])
-    state.save_job(entry)
-
-
-def _send_ahead(state: PoolState, entry: OpenJob) -> None:
-    spec = entry.job.spec
-    # After a crash nobody knows whether a task sent ahead had begun, which --no-requeue cannot bear.
-    if entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
-        return
-    if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
-        return
-    waiting = entry.job.unfinished - len(entry.live)
-    depth = min(MOST_AHEAD, int(AHEAD_SECONDS / max(entry.pace, 1e-4)), waiting // max(1, len(entry.grants)))
-    for grant in entry.grants.values():
-        if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
-            continue
-        tasks: list[Task] = []
-        while len(grant.tickets) <= depth and entry.has_tasks_to_give:
-            tasks.append(_give(state, entry, grant, ahead=True))
-        if tasks:
-            order_start(state, entry.job, tasks)
-            state.save_job(entry)
-
-
-def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
-    if grant.needs != needs or needs.widest > 1 or needs.each_node:
-        return False
-    node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
-    if node.obstacle or (needs.gpu and not leases):
-        return False
-    room = node.room_now()
-    if room.millicpus < 0 or room.memory_bytes < 0:  # the node has come back with less to offer
-        return False
-    if not leases:
-        return True
-    sound = {uuid for account in node.accounts() for uuid in account.sound_slices()}
-    return all(lease.uuid in sound for lease in leases)
-
-
-def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:
-    job = entry.job
-    if entry.again:
-        _, task = entry.again.popitem(0)
-    else:
-        task = Task(job=job.id, index=job.fresh[0][0])
-        indices.remove(job.fresh, task.index)
-    state.last_ticket += 1
-    attempt = Attempt(
-        number=len(task.attempts) + 1,
-        ticket=state.last_ticket,
-        grant=grant.id,
-        ranks=[Rank(place=place, keeper=state.nodes[place.node].keeper or "") for place in grant.places],
-        ahead=ahead,
-        released=len(grant.places) == 1 or job.spec.launcher,
-    )
-    for rank in attempt.ranks[1:] if job.spec.launcher else ():
-        rank.vacant, rank.exit = True, Exit(at=state.now, code=0)
-    task.attempts.append(attempt)
-    state.track(entry, task)
-    state.save_task(task)
-    return task
-
-
-def _reservation_for(
-    state: PoolState, entry: OpenJob, nodes: list[NodeLedger], earlier: list[Reservation]
-) -> Reservation | None:
-    """`None` if the job waits for something other than the pool's own jobs."""
-    job, needs, turn = entry.job, entry.job.spec.needs, turn_of(entry.job)
-    drained = [node.room_drained() for node in nodes]
-    # Room that moved from pass to pass would never empty.
-    reservation = next((r for r in earlier if (r.job, r.turn, r.needs) == (job.id, turn, needs)), None)
-    moved = reservation is not None and needs.each_node and len(reservation.places) != len(nodes)
-    if reservation is None or moved or not reservation.still_fits(drained):
-        if (places := place(replace(needs, most_ranks=None), drained)) is None:
+        if state.capped and needs.gpu and needs.gpu.offering in state.capped and not needs.gpu_optional:
             return None
-        by_node: dict[str, list[Place]] = {}
-        for one in places:
-            by_node.setdefault(one.node, []).append(one)
-        reservation = Reservation(job.id, turn, needs, by_node)
-    reservation.keeps_cpus = (
-        not _needs_cards(needs) or place(only_gpu(needs), state.rooms_for(nodes, turn)) is not None
-    )
-    return reservation
+        while entry.wants_places and not entry.throttled and (places := self._places_for(job, standing)):
+            if self._has_lost_standing(job, standing, places):
+                return job.id
+            if not prepare(state, entry, places):
+                start(state, entry, places)
+            if one and entry.wants_places:
+                return job.id
+        blocked = entry.wants_places and not entry.throttled
+        rationed = not job.spec.preemptible and (job.user, needs) in state.rationed
+        # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
+        if not self._cpus_wanted and not (self._cards_wanted and needs.gpu) and not rationed:
+            send_ahead(state, entry)
+        if blocked and (rationed or not self._make_way(entry, standing)):
+            return None
+        return state.queue.after(job)
+
+    def _has_lost_standing(self, job: Job, standing: Standing, places: list[Place]) -> bool:
+        """It must wait its turn as what it will be once it runs, or it would start only to be evicted."""
+        state = self._state
+        if not job.spec.preemptible or standing.beyond_quota or not state.quota_of(job.user):
+            return False
+        if lost := is_beyond(state, job, load_of(state.nodes, places)):
+            state.beyond.add((job.user, job.spec.needs))
+        return lost
+
+    def _places_for(self, job: Job, standing: Standing) -> list[Place] | None:
+        state, needs = self._state, within_cap(self._state, job.spec.needs)
+        if needs is None or self._is_rationed(job, least_load(needs)) or needs in self._full:
+            return None
+        ahead = [each for each in state.reservations if self._could_delay(job, standing, each)]
+        limited = limited_rooms(state.nodes, ahead)
+        while (places := state.packer.place(needs, limited)) and state.quota_of(job.user):
+            if not over_quota(state, job, load := load_of(state.nodes, places)):
+                break
+            if len(places) > needs.ranks and needs.most_ranks:
+                needs = replace(needs, most_ranks=len(places) - 1)
+            elif needs.gpu_optional:
+                needs = without_gpu(needs)
+            else:
+                self._is_rationed(job, load)
+                return None
+        if not places and not limited:
+            self._full.add(needs)
+        return places
+
+    def _is_rationed(self, job: Job, load: Load) -> bool:
+        if self._state.quotas and (part := over_quota(self._state, job, load)):
+            self._state.rationed[job.user, job.spec.needs] = part
+            return True
+        return False
+
+    def _could_delay(self, job: Job, standing: Standing, reservation: Reservation) -> bool:
+        state, spec = self._state, job.spec
+        if reservation.start is not None:
+            return state.now + (spec.time_limit or math.inf) + spec.grace > reservation.start
+        waiter = state.jobs[reservation.job].job
+        return not (spec.preemptible and outranks(waiter, self._standings[waiter.id], job, standing))
+
+    def _make_way(self, entry: OpenJob, standing: Standing) -> bool:
+        """For a job that does not fit. Says whether all its tasks have places coming."""
+        state, job, needs = self._state, entry.job, entry.job.spec.needs
+        if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
+            state.capped.add(needs.gpu.offering)
+            self._cards_wanted = True
+            return False
+        victims = preemption.victims_for(state, job, standing) if state.preemptible else {}
+        if needs in self._judged and not victims:
+            return False
+        nodes = state.candidates(needs)
+        planned = self._evict(entry, standing, nodes, victims) if victims else 0
+        if not planned and needs not in self._judged:
+            self._judged.add(needs)
+            self._reserve(job, standing, nodes, set(victims))
+        return planned == _tasks_wanting(entry)
+
+    def _evict(
+        self,
+        entry: OpenJob,
+        standing: Standing,
+        nodes: list[NodeLedger],
+        victims: dict[int, preemption.Victim],
+    ) -> int:
+        """Returns for how many of its tasks room is being made."""
+        state, job, planned = self._state, entry.job, 0
+        promised, gpu = self._promised.setdefault(job.user, Load()), job.spec.needs.gpu
+        left = state.cap_left(gpu)
+        while planned < _tasks_wanting(entry) and self._evictions < _MOST_EVICTIONS:
+            if (eviction := preemption.plan(state, job, nodes, victims)) is None:
+                break
+            load = total(promised, load_of(state.nodes, eviction.places))
+            if over_quota(state, job, load) or (
+                gpu and left is not None and load.offerings[gpu.offering or ""] > left
+            ):
+                break
+            if job.spec.preemptible and not standing.beyond_quota and is_beyond(state, job, load):
+                standing = standing_of(job, beyond_quota=True)  # as it would be once it ran
+                victims = preemption.victims_for(state, job, standing)
+                continue
+            promised.add(load_of(state.nodes, eviction.places))
+            self._keep(job, standing, preemption.carry_out(state, job, eviction))
+            planned, self._evictions = planned + 1, self._evictions + 1
+        return planned
+
+    def _reserve(self, job: Job, standing: Standing, nodes: list[NodeLedger], evictable: set[int]) -> None:
+        state = self._state
+        if (reservation := backfill.untimed(state, job, nodes, self._earlier)) is None:
+            return
+        places = [place for each in reservation.places.values() for place in each]
+        if state.quotas and self._is_rationed(job, load_of(state.nodes, places)):
+            self._judged.discard(job.spec.needs)
+        elif backfill.has_rival(state, reservation, nodes):
+            self._want(reservation)
+        else:
+            reservation.leaving = evictable
+            self._keep(job, standing, backfill.timed(state, job, nodes, evictable) or reservation)
+
+    def _keep(self, job: Job, standing: Standing, reservation: Reservation) -> None:
+        self._state.reservations.append(reservation)
+        self._standings[job.id] = standing
+        self._want(reservation)
+
+    def _want(self, reservation: Reservation) -> None:
+        self._cpus_wanted |= reservation.keeps_cpus
+        self._cards_wanted |= reservation.needs.gpu is not None
+
+
+def _tasks_wanting(entry: OpenJob) -> int:
+    tasks = indices.count(entry.job.fresh) + len(entry.again or ()) - entry.preparing
+    limit = entry.job.spec.max_parallel
+    return tasks if limit is None else min(tasks, limit - len(entry.grants) - entry.preparing)

@@ -10,6 +10,7 @@ from hirsel.model.messages import Hello, Reading, Report
 from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, State, Task, Wiring
 from hirsel.model.spec import JobSpec
+from hirsel.model.team import Quota
 
 
 @dataclass(slots=True)
@@ -166,6 +167,19 @@ class Remade:
     loan: int
 
 
+@dataclass(slots=True)
+class Rationed:
+    """An administrator has set a user's quota, or with `None` removed it."""
+
+    user: str
+    quota: Quota | None
+
+
+@dataclass(slots=True)
+class Tallied:
+    """The users' tallies are to be stored now."""
+
+
 Event = (
     Submitted
     | Cancelled
@@ -189,4 +203,6 @@ Event = (
     | Borrowed
     | GivenBack
     | Remade
+    | Rationed
+    | Tallied
 )

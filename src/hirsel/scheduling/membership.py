@@ -19,6 +19,7 @@ from hirsel.scheduling.preparation import on_answered
 from hirsel.scheduling.reports import end_rank, on_reading, on_reports
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.term import stop_what_is_due
+from hirsel.scheduling.usage import store_if_due
 
 
 def margin(freeze_after: float) -> float:
@@ -134,6 +135,7 @@ def on_left(state: PoolState, event: events.Left) -> None:
 
 def on_ticked(state: PoolState, event: events.Ticked) -> None:
     stop_what_is_due(state)
+    store_if_due(state)
     for node in state.members():
         if node.keeper is not None or node.record.info.local:
             continue

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,12 +15,11 @@ from hirsel.model.records import Lease, Place
 from hirsel.model.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest, JobSpec, Needs
 from hirsel.model.text import printable, quoted
 from hirsel.scheduling import events
-from hirsel.scheduling.ledger import NodeLedger, Turn
+from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.placement import without_gpu
 from hirsel.scheduling.rooms import Room
 from hirsel.scheduling.state import PoolState
 
-_LAST_TURN = cast(Turn, (math.inf, 0))
 _MOST_NAMED = 8
 
 
@@ -90,7 +88,7 @@ def within_cap(state: PoolState, needs: Needs) -> Needs | None:
 
 def free_rooms(state: PoolState) -> list[Room]:
     """What a new request could have: what is free, less what is kept for the jobs that wait."""
-    return state.rooms_for((node for node in state.members() if not node.obstacle), _LAST_TURN)
+    return state.rooms_for(node for node in state.members() if not node.obstacle)
 
 
 def free_under_cap(state: PoolState, gpu: GpuRequest) -> int | None:

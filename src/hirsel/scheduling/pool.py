@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from hirsel.model.loans import Loan
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, Task
 from hirsel.model.spec import Needs
-from hirsel.scheduling import events, lending, loans, membership, offerings, reports, requests, term
+from hirsel.model.team import Policy, Quota
+from hirsel.scheduling import (
+    events,
+    lending,
+    loans,
+    membership,
+    offerings,
+    reports,
+    requests,
+    term,
+    turns,
+    usage,
+)
 from hirsel.scheduling.dispatch import dispatch
 from hirsel.scheduling.orders import nodes_of
-from hirsel.scheduling.queue import turn_of
 from hirsel.scheduling.reasons import why_capped, why_no_room
 from hirsel.scheduling.state import Changes, Grant, OpenJob, PoolState
 
@@ -45,7 +57,17 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Borrowed: lending.on_borrowed,
     events.GivenBack: loans.on_given_back,
     events.Remade: loans.on_remade,
+    events.Rationed: turns.on_rationed,
+    events.Tallied: usage.on_tallied,
 }
+
+
+class Team(NamedTuple):
+    policy: Policy = Policy()
+    quotas: Iterable[Quota] = ()
+    hours: Iterable[tuple[int, str, float]] = ()
+    """The weight that each user gained in each past hour."""
+    now: float = 0.0
 
 
 class Pool:
@@ -57,10 +79,17 @@ class Pool:
         last_ticket: int = 0,
         loans: Iterable[Loan] = (),
         offerings: Iterable[Offering] = (),
+        team: Team | None = None,
     ) -> None:
         """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost."""
         state = self.state = PoolState(last_ticket)
         self._reasons: dict[tuple[Needs, int], str] = {}
+        state.policy, quotas, hours, state.now = team or Team()
+        state.quotas, state.tallied_at = {quota.user: quota for quota in quotas}, state.now
+        for hour, user, weight in hours:
+            state.user(user).recent += weight * 0.5 ** (
+                max(0, state.now - (hour + 1) * 3600) / state.policy.half_life
+            )
         for node in nodes:
             state.add_node(node)
         for loan in loans:
@@ -117,13 +146,37 @@ class Pool:
             return "its MIG instance is being made"
         if entry.throttled:
             return f"at most {job.spec.max_parallel} of its tasks may run at once"
-        turn = turn_of(job)
+        if part := not job.spec.preemptible and state.rationed.get((job.user, job.spec.needs)):
+            return f"it would pass the quota of {job.user}, which is {part}; --preemptible lifts that"
+        ahead = list(takewhile(lambda reservation: reservation.job != job.id, state.reservations))
+        if stopping := self._making_way(job.id):
+            return f"waits for job {' and job '.join(map(str, stopping[:5]))} to stop and make way"
         if reason := why_capped(state, job):
             return reason
-        key = job.spec.needs, sum(reservation.turn < turn for reservation in state.reservations)
+        key = job.spec.needs, len(ahead)
         if key not in self._reasons:
-            self._reasons[key] = why_no_room(state, job.spec.needs, turn)
+            self._reasons[key] = why_no_room(state, job.spec.needs, ahead)
         return self._reasons[key]
+
+    def estimated_start(self, job_id: int) -> float | None:
+        """The latest that a waiting job should start, where time limits or an eviction tell."""
+        state = self.state
+        start = next((each.start for each in state.reservations if each.job == job_id), None)
+        graces = (state.jobs[other].job.spec.grace for other in self._making_way(job_id))
+        return None if start is None else start + max(graces, default=0.0)
+
+    def _making_way(self, job_id: int) -> list[int]:
+        """The jobs that are being stopped, and whose places are all that it waits for."""
+        state, jobs = self.state, set()
+        for reservation in state.reservations:
+            if reservation.job == job_id and reservation.start is not None and reservation.start <= state.now:
+                for node, places in reservation.places.items():
+                    cards = {lease.card_uuid for place in places for lease in place.leases}
+                    for (grant, _), holding in state.nodes[node].holdings.items():
+                        near = not cards or any(lease.card_uuid in cards for lease in holding.place.leases)
+                        if grant in reservation.leaving and near:
+                            jobs.add(holding.job)
+        return sorted(jobs)
 
     def how_it_goes(self, task: Task) -> str | None:
         """What there is to say of a task with an attempt under way."""

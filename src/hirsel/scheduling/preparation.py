@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from hirsel.model.messages import Prepare
 from hirsel.model.records import Lease, Place, card_of
 from hirsel.scheduling.ledger import Holding, NodeLedger
-from hirsel.scheduling.queue import turn_of
 from hirsel.scheduling.state import OpenJob, PoolState, Preparation
 from hirsel.scheduling.term import too_late
+from hirsel.scheduling.users import load_of
 
 
 def bound(node: NodeLedger, lease: Lease) -> Lease | None:
@@ -37,12 +37,15 @@ def prepare(state: PoolState, entry: OpenJob, places: Sequence[Place]) -> bool:
                 lacking.setdefault(place.node, []).append(lease)
     if not lacking:
         return False
-    job = entry.job
+    job, load, firm = entry.job, load_of(state.nodes, places), not entry.job.spec.preemptible
     state.last_preparation = number = state.last_preparation + 1
-    state.preparations[number] = Preparation(number, job.id, job.spec.needs, places, set(lacking))
+    state.preparations[number] = Preparation(
+        number, job.id, job.spec.needs, places, set(lacking), job.user, load, firm
+    )
+    state.user(job.user).take(load, firm, state.now)
     entry.preparing += 1
     for rank, place in enumerate(places):
-        state.nodes[place.node].preparing[number, rank] = Holding(job.id, turn_of(job), place)
+        state.nodes[place.node].preparing[number, rank] = Holding(job.id, (0, 0), place)
         state.nodes[place.node].forget_sums()
     for node, leases in lacking.items():
         state.order(node, Prepare(number, leases))
@@ -60,6 +63,7 @@ def take_prepared(state: PoolState) -> Iterator[tuple[OpenJob, list[Place]]]:
     """Free the places of each preparation that is over, and yield those that its job can start on."""
     for preparation in [each for each in state.preparations.values() if not each.waiting]:
         del state.preparations[preparation.id]
+        state.user(preparation.user).take(preparation.load, preparation.firm, state.now, -1)
         for rank, place in enumerate(preparation.places):
             del state.nodes[place.node].preparing[preparation.id, rank]
             state.nodes[place.node].forget_sums()

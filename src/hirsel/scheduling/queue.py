@@ -1,35 +1,56 @@
-"""The order of waiting jobs: by priority, and then by age.
+"""The waiting jobs, in lines.
 
-Jobs with equal needs stand in one line. When its first cannot start, none of them can, so a pass
-over the queue costs the same however many wait.
+One user's jobs with equal needs and like time limits stand in one line, by priority and then by age. When its
+first cannot start, none of them is tried, so a pass over the queue costs the same however many wait.
 """
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterator
+import math
+from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
 from hirsel.model.records import Job
-from hirsel.model.spec import Needs
-from hirsel.scheduling.ledger import Turn
+from hirsel.model.spec import JobSpec, Needs
+
+Spot = tuple[int, int, int]
+"""A job's place in its line. It ends with the job's id."""
 
 
-def turn_of(job: Job) -> Turn:
-    return -job.spec.priority, job.id
+class Line(NamedTuple):
+    user: str
+    needs: Needs
+    preemptible: bool
+    length: int | None
+    """Time limits within a factor of two are alike. A short job may pass where a long one may not."""
+
+
+def pool_priority(spec: JobSpec) -> int:
+    """Its priority against other users' jobs."""
+    return min(spec.priority, 0) if spec.modest else spec.priority
+
+
+def spot_of(job: Job) -> Spot:
+    return -pool_priority(job.spec), -job.spec.priority, job.id
+
+
+def line_of(job: Job) -> Line:
+    spec = job.spec
+    length = None if spec.time_limit is None else math.frexp(spec.time_limit + spec.grace)[1]
+    return Line(job.user, spec.needs, spec.preemptible, length)
 
 
 class Queue:
     def __init__(self) -> None:
-        self._lines: dict[Needs, SortedList[Turn]] = {}
-        self._entries: dict[int, tuple[Needs, Turn]] = {}
+        self._lines: dict[Line, SortedList[Spot]] = {}
+        self._entries: dict[int, tuple[Line, Spot]] = {}
 
     def __contains__(self, job: int) -> bool:
         return job in self._entries
 
     def put(self, job: Job) -> None:
-        entry = job.spec.needs, turn_of(job)
+        entry = line_of(job), spot_of(job)
         if self._entries.get(job.id) != entry:
             self.discard(job.id)
             self._entries[job.id] = entry
@@ -45,17 +66,10 @@ class Queue:
                 del self._lines[entry[0]]
 
     def firsts(self) -> list[int]:
-        """The first job of each line, in order."""
-        return [turn[1] for turn in sorted(line[0] for line in self._lines.values())]
+        return [line[0][-1] for line in self._lines.values()]
 
-    def in_turn(self, stuck: set[Needs]) -> Iterator[int]:
-        """The jobs in order. The caller may discard the one in hand, or add its needs to `stuck`."""
-        heads = [(line[0], needs) for needs, line in self._lines.items()]
-        heapq.heapify(heads)
-        while heads:
-            turn, needs = heapq.heappop(heads)
-            yield turn[1]
-            if needs not in stuck and (line := self._lines.get(needs)):
-                at = line.bisect_right(turn)
-                if at < len(line):
-                    heapq.heappush(heads, (line[at], needs))
+    def after(self, job: Job) -> int | None:
+        """The next in its line, whether or not it still stands there itself."""
+        line = self._lines.get(line_of(job))
+        at = line.bisect_right(spot_of(job)) if line else 0
+        return line[at][-1] if line and at < len(line) else None

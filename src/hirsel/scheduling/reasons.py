@@ -13,12 +13,13 @@ from hirsel.model.slices import MigInstance
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.text import counted, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
-from hirsel.scheduling.ledger import NodeLedger, Turn
+from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.offerings import held_by, within_cap
 from hirsel.scheduling.placement import only_gpu, place, without_gpu
-from hirsel.scheduling.queue import turn_of
+from hirsel.scheduling.reservation import Reservation
 from hirsel.scheduling.rooms import CardRoom, Room, allows, is_allowed, is_model, model_words
 from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.turns import turn_of
 
 
 def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
@@ -85,9 +86,10 @@ def why_capped(state: PoolState, job: Job) -> str | None:
     if needs.gpu is None or needs.gpu_optional or state.cap_left(needs.gpu) is None:
         return None
     name = needs.gpu.offering or ""
-    for other in (state.jobs[first].job for first in state.queue.firsts() if state.jobs[first].wants_places):
+    firsts = (state.jobs[first].job for first in state.queue.firsts() if state.jobs[first].wants_places)
+    for other in sorted(firsts, key=lambda other: turn_of(state, other)):
         theirs = other.spec.needs
-        if theirs.gpu is None or theirs.gpu.offering != name or turn_of(other) > turn_of(job):
+        if theirs.gpu is None or theirs.gpu.offering != name or turn_of(state, other) > turn_of(state, job):
             continue
         if within_cap(state, theirs) is None:
             if other is not job and theirs != needs:
@@ -207,7 +209,7 @@ def _wrong_kind(gpu: GpuRequest, cards: list[CardRoom]) -> str:
     return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
 
 
-def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
+def why_no_room(state: PoolState, needs: Needs, ahead: Sequence[Reservation]) -> str:
     nodes = state.candidates(needs)
     allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
     if needs.each_node:
@@ -227,14 +229,10 @@ def why_no_room(state: PoolState, needs: Needs, turn: Turn) -> str:
         return str(refusal).partition("\n")[0]
     rooms = [node.room_now() for node in nodes]
     if place(needs, rooms) is not None:
-        ahead = sorted(
-            (reservation.turn, reservation.job)
-            for reservation in state.reservations
-            if reservation.turn < turn and any(node.id in reservation.places for node in nodes)
-        )
-        if not ahead:
+        jobs = dict.fromkeys(each.job for each in ahead if any(node.id in each.places for node in nodes))
+        if not jobs:
             return "it is about to start"
-        return f"the free room is kept for job {' and job '.join(str(job) for _, job in ahead)}, ahead of it"
+        return f"the free room is kept for job {' and job '.join(map(str, list(jobs)[:5]))}, ahead of it"
     if needs.gpu_optional:
         needs = without_gpu(needs)
     if needs.each_node:
@@ -285,6 +283,10 @@ def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
             elif card.cut_problem:
                 verb = "given" if card.for_guests == "whole" else "cut"
                 troubles.append(f"{where} cannot be {verb}: {card.cut_problem}")
+            elif card.promised_bytes:
+                troubles.append(
+                    f"{format_size(card.promised_bytes)} of {where} is leased by another pool there"
+                )
             elif account.lent and not card.for_guests:
                 troubles.append(
                     f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"

@@ -15,6 +15,7 @@ from hirsel.scheduling.loans import on_loan_reports
 from hirsel.scheduling.orders import nodes_of, order_stop, release
 from hirsel.scheduling.preparation import on_answered
 from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.usage import sample
 from hirsel.scheduling.verdict import is_clean
 from hirsel.scheduling.watchdog import watch
 
@@ -28,11 +29,17 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         if isinstance(report, Reading):
             on_reading(state, node, report)
             continue
+        task = state.tickets.get(report.ticket)
+        if (
+            task
+            and isinstance(report, Started | Ended)
+            and report.by not in (None, state.jobs[task.job].job.user)
+        ):
+            continue
         if isinstance(report, Ended):
             exits.append((report.ticket, report.rank))
         elif isinstance(report, Returned) and report.disk_problem:
             node.disk_problem = report.disk_problem
-        task = state.tickets.get(report.ticket)
         if task is None or not _is_its_own(node, task, report):
             continue
         if isinstance(report, Started):
@@ -55,7 +62,7 @@ def _is_its_own(node: NodeLedger, task: Task, report: Report) -> bool:
     """A keeper that served another pool may remember tickets which here name other attempts."""
     ranks = task.attempt.ranks
     if isinstance(report, Started | Ended):
-        return report.rank < len(ranks) and ranks[report.rank].place.node == node.id
+        return 0 <= report.rank < len(ranks) and ranks[report.rank].place.node == node.id
     return any(rank.place.node == node.id for rank in ranks)
 
 
@@ -78,6 +85,7 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
         on_answered(state, node, reading.prepared)
     on_loan_reports(state, node, reading.loans)
     watch(state, node)
+    sample(state, node)
 
 
 def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> None:

@@ -14,11 +14,13 @@ from hirsel.scheduling.offerings import with_offering
 from hirsel.scheduling.orders import nodes_of, order_stop
 from hirsel.scheduling.reasons import refuse_the_impossible
 from hirsel.scheduling.state import OpenJob, PoolState
+from hirsel.scheduling.turns import refuse_beyond_quota
 
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:
     spec = with_offering(state, event.spec)
     refuse_the_impossible(state, spec.needs)
+    refuse_beyond_quota(state, event.user, spec)
     fresh = list(event.spec.array or [(0, 1, 1)])
     job = Job(
         id=event.id,
@@ -74,7 +76,13 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         new = with_offering(state, new)
     if new.needs != old.needs:
         refuse_the_impossible(state, new.needs)
+    if (new.needs, new.preemptible) != (old.needs, old.preemptible):
+        refuse_beyond_quota(state, entry.job.user, new)
+    for grant in entry.grants.values():
+        state.charge(entry.job, grant, -1)
     entry.job.spec = new
+    for grant in entry.grants.values():
+        state.charge(entry.job, grant, 1)
     _recall(state, entry)
     if (new.time_limit, new.grace) != (old.time_limit, old.grace):
         for task in entry.live.values():

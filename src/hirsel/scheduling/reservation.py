@@ -1,40 +1,49 @@
-"""Keeps room for a job that waits, so that smaller jobs behind it cannot starve it.
+"""Room that is kept for a job that waits. Jobs behind it may pass it only if they cannot delay it.
 
-Jobs behind it may together hold only what it will not need. So it starts, at the latest, when the
-ranks that were there before it have ended.
+Where time limits tell when it can start, a job that will have ended by then may use anything. Otherwise jobs
+behind it may together hold only what it will not need, unless it can evict them.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from hirsel.model.records import Place
 from hirsel.model.spec import Needs
-from hirsel.scheduling.ledger import NodeLedger, Turn
+from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.rooms import Room
 
 
 @dataclass(slots=True)
 class Reservation:
     job: int
-    turn: Turn
     needs: Needs
     places: dict[str, list[Place]]
     """By node."""
-    keeps_cpus: bool = False
-    """CPUs and RAM are kept only once the cards are there; until then they would idle for nothing."""
+    last_ticket: int
+    """When it was made. Later grants have passed it."""
+    start: float | None = None
+    """The latest that it will start, if that can be told."""
+    leaving: set[int] = field(default_factory=set)
+    """The grants that will have gone by then, or that it can evict."""
+    keeps_cpus: bool = True
+    """With no start in sight, CPUs and RAM are kept only once the cards are there, or they would idle."""
 
     def still_fits(self, drained: Iterable[Room]) -> bool:
         rooms = {room.info.id: room for room in drained}
         return all(node in rooms and self._holds(rooms[node], places) for node, places in self.places.items())
 
-    def limit(self, node: NodeLedger, room: Room) -> Room:
-        """What is left of `room` for a job behind this one."""
-        if (wanted := self.places.get(node.id)) is None:
-            return room
-        claims = wanted + [holding.place for holding in node.job_holdings() if holding.turn > self.turn]
+    def limit(self, node: NodeLedger, room: Room, others: list[Place]) -> Room:
+        """What is left of `room` for a job behind this one. `others` are kept there for jobs ahead of it."""
+        wanted = self.places[node.id]
+        claims = wanted + others + [holding.place for holding in node.preparing.values()]
+        claims += [
+            holding.place
+            for (grant, _), holding in node.holdings.items()
+            if grant not in self.leaving and (self.start is not None or grant > self.last_ticket)
+        ]
         kept, claimed = _bytes_by_card(wanted), _bytes_by_card(claims)
         spare = {c.uuid: c.free_bytes - claimed[c.uuid] for c in node.room_drained().cards}
         cards = [
@@ -63,6 +72,25 @@ class Reservation:
             and sum(place.memory_bytes for place in places) <= room.memory_bytes
             and all(count <= shares.get(uuid, 0) for uuid, count in wanted.items())
         )
+
+
+def by_node(places: Iterable[Place]) -> dict[str, list[Place]]:
+    grouped: dict[str, list[Place]] = {}
+    for place in places:
+        grouped.setdefault(place.node, []).append(place)
+    return grouped
+
+
+def limited_rooms(nodes: dict[str, NodeLedger], reservations: Iterable[Reservation]) -> dict[str, Room]:
+    """By node, what these reservations leave where they keep any."""
+    rooms: dict[str, Room] = {}
+    kept: dict[str, list[Place]] = {}
+    for reservation in reservations:
+        for id, places in reservation.places.items():
+            others = kept.setdefault(id, [])
+            rooms[id] = reservation.limit(nodes[id], rooms.get(id) or nodes[id].room_now(), others)
+            others += places if reservation.start is not None else []
+    return rooms
 
 
 def _bytes_by_card(places: list[Place]) -> Counter[str]:

@@ -14,11 +14,13 @@ from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, Place, Task
 from hirsel.model.spec import GpuRequest, Needs
-from hirsel.scheduling.ledger import Holding, NodeLedger, Turn
+from hirsel.model.team import DEFAULT_USER, Policy, Quota
+from hirsel.scheduling.ledger import Holding, NodeLedger
 from hirsel.scheduling.packer import Packer
-from hirsel.scheduling.queue import Queue, turn_of
-from hirsel.scheduling.reservation import Reservation
+from hirsel.scheduling.queue import Queue
+from hirsel.scheduling.reservation import Reservation, limited_rooms
 from hirsel.scheduling.rooms import Room
+from hirsel.scheduling.users import Load, Tally, User, load_of
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class Grant:
     needs: Needs | None
     """What it was placed for; `None` if it takes no more tasks."""
     tickets: set[int] = field(default_factory=set)
+    load: Load = field(default_factory=Load)
 
 
 @dataclass(slots=True)
@@ -42,6 +45,9 @@ class Preparation:
     places: Sequence[Place]
     waiting: set[str]
     """The nodes that have yet to answer."""
+    user: str
+    load: Load
+    firm: bool
 
 
 @dataclass(slots=True)
@@ -84,9 +90,14 @@ class Changes:
     nodes: dict[str, Node] = field(default_factory=dict)
     loans: dict[int, Loan | None] = field(default_factory=dict)
     offerings: dict[str, Offering | None] = field(default_factory=dict)
+    quotas: dict[str, Quota | None] = field(default_factory=dict)
+    usage: list[tuple[int, str, Tally]] = field(default_factory=list)
+    """To be added to a user's hour."""
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.tasks or self.nodes or self.loans or self.offerings)
+        return bool(
+            self.jobs or self.tasks or self.nodes or self.loans or self.offerings or self.quotas or self.usage
+        )
 
 
 @dataclass(slots=True)
@@ -109,6 +120,22 @@ class PoolState:
         """The named ones."""
         self.capped: set[str | None] = set()
         """Those whose cap a job waits for. What is left of it is kept for that job."""
+        self.rationed: dict[tuple[str, Needs], str] = {}
+        """The part of a user's quota that their jobs with these needs wait for."""
+        self.beyond: set[tuple[str, Needs]] = set()
+        """Preemptible needs that were found, once placed, to pass their user's quota."""
+        self.policy = Policy()
+        self.quotas: dict[str, Quota] = {}
+        self.users: dict[str, User] = {}
+        self.tallied_at = 0.0
+        self.read_at: dict[str, float] = {}
+        """By node."""
+        self.busy_at: dict[int, float] = {}
+        """By ticket: when any of its slices was last seen in use."""
+        self.preemptible: dict[int, int] = {}
+        """The job of each grant that may be evicted."""
+        self.imagined: dict[str, tuple[Room, dict[object, Room]]] = {}
+        """By node: its room now, and the rooms that have been worked out from that."""
         self.loans: dict[int, Loan] = {}
         self.preparations: dict[int, Preparation] = {}
         self.last_preparation = 0
@@ -137,21 +164,18 @@ class PoolState:
     def candidates(self, needs: Needs) -> list[NodeLedger]:
         return self.packer.candidates(needs)
 
-    def limited_rooms(self, turn: Turn) -> dict[str, Room]:
-        """By node, where room is kept for jobs ahead."""
-        nodes = {node for reservation in self.reservations for node in reservation.places}
-        return {room.info.id: room for room in self.rooms_for(map(self.nodes.__getitem__, nodes), turn)}
+    def rooms_for(self, nodes: Iterable[NodeLedger]) -> list[Room]:
+        """What is free on these nodes, less what is kept for the jobs that wait."""
+        limited = limited_rooms(self.nodes, self.reservations)
+        return [limited.get(node.id) or node.room_now() for node in nodes]
 
-    def rooms_for(self, nodes: Iterable[NodeLedger], turn: Turn) -> list[Room]:
-        """What is free on these nodes, less what is kept for jobs ahead."""
-        ahead = [reservation for reservation in self.reservations if reservation.turn < turn]
-        rooms = []
-        for node in nodes:
-            room = node.room_now()
-            for reservation in ahead:
-                room = reservation.limit(node, room)
-            rooms.append(room)
-        return rooms
+    def user(self, name: str) -> User:
+        if name not in self.users:
+            self.users[name] = User(self.policy.half_life, self.now)
+        return self.users[name]
+
+    def quota_of(self, user: str) -> Quota | None:
+        return self.quotas.get(user) or self.quotas.get(DEFAULT_USER)
 
     def cap_left(self, gpu: GpuRequest | None) -> int | None:
         """How many more holders its offering allows, if that has a cap."""
@@ -191,8 +215,16 @@ class PoolState:
 
     def open_grant(self, entry: OpenJob, grant: Grant) -> None:
         entry.grants[grant.id] = grant
+        grant.load = load_of(self.nodes, grant.places)
+        self.charge(entry.job, grant, 1)
         for rank, place in enumerate(grant.places):
-            self.nodes[place.node].hold(grant.id, rank, Holding(entry.job.id, turn_of(entry.job), place))
+            self.nodes[place.node].hold(grant.id, rank, Holding(entry.job.id, (0, 0), place))
+
+    def charge(self, job: Job, grant: Grant, sign: int) -> None:
+        self.user(job.user).take(grant.load, not job.spec.preemptible, self.now, sign)
+        self.preemptible.pop(grant.id, None)
+        if job.spec.preemptible and sign > 0:
+            self.preemptible[grant.id] = job.id
 
     def track(self, entry: OpenJob, task: Task) -> None:
         attempt = task.attempt
@@ -207,8 +239,10 @@ class PoolState:
         grant.tickets.remove(attempt.ticket)
         if not grant.tickets:
             del entry.grants[grant.id]
+            self.charge(entry.job, grant, -1)
             for rank, place in enumerate(grant.places):
                 self.nodes[place.node].release(grant.id, rank)
+        self.busy_at.pop(attempt.ticket, None)
         for key in [key for key in self.over_since if key[0] == attempt.ticket]:
             del self.over_since[key]
         if attempt.warnings:  # it was charged for memory that it did not hold

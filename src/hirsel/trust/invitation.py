@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hirsel.model.errors import BadRequest
 
 _PREFIX = "hirsel1"
+_TOKEN_PREFIX, _NOWHERE = "hirseltoken1", "-"
 _SECRET = 20
 _FINGERPRINT = 32
 _LONGEST = 2048
@@ -26,6 +27,21 @@ class Invitation(NamedTuple):
         # Base 32 has no character that a shell, a chat program or a double click treats specially.
         body = bytes.fromhex(self.fingerprint + self.secret) + " ".join(self.addresses).encode()
         return _PREFIX + base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
+
+
+def token_word(token: Invitation) -> str:
+    """A token is made like an invitation, so that its bearer can find the pool and be sure of it."""
+    return _TOKEN_PREFIX + token._replace(addresses=token.addresses or [_NOWHERE]).word().removeprefix(
+        _PREFIX
+    )
+
+
+def parse_token(text: str) -> Invitation:
+    word = text.strip().lower()[:_LONGEST]
+    token = _decode(_PREFIX + word.removeprefix(_TOKEN_PREFIX)) if word.startswith(_TOKEN_PREFIX) else None
+    if token is None:
+        raise BadRequest("that is not a whole token; `hirsel token create` prints one")
+    return token._replace(addresses=[address for address in token.addresses if address != _NOWHERE])
 
 
 def new_secret() -> str:

@@ -31,9 +31,9 @@ def member_context(purpose: str, authority: str, key_file: str) -> ssl.SSLContex
     return context
 
 
-def enrolling_context() -> ssl.SSLContext:
+def enrolling_context(purpose: str = ENROL) -> ssl.SSLContext:
     """Verifies nothing: the caller must compare the fingerprint before it sends a byte."""
-    context = _context(ssl.PROTOCOL_TLS_CLIENT, [ENROL])
+    context = _context(ssl.PROTOCOL_TLS_CLIENT, [purpose])
     context.verify_mode = ssl.CERT_NONE
     return context
 

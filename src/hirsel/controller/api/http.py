@@ -1,4 +1,4 @@
-"""JSON over HTTP, on Dask's own Tornado. Callers have been identified before a request is read."""
+"""JSON over HTTP, on Dask's own Tornado. The caller is identified before a body is read."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from tornado import httputil, web
 from tornado.httpserver import HTTPServer
 from tornado.iostream import IOStream
 
 from hirsel.home.files import remove_file
+from hirsel.home.users import own_name
 from hirsel.model.errors import BadRequest, HirselError, NotFound
 from hirsel.model.limits import MAX_REQUEST_BYTES
 from hirsel.model.text import quoted
@@ -25,6 +27,26 @@ from hirsel.model.units import format_size, parse_duration, parse_integer
 
 logger = logging.getLogger(__name__)
 _LONGEST_WAIT = 60.0
+_MOST_CONNECTIONS = 256
+"""Of one user other than the pool's owner."""
+
+
+class Caller(NamedTuple):
+    name: str
+    admin: bool
+    owner: bool
+    """The pool itself runs as this user."""
+
+
+Identify = Callable[[IOStream, str | None], Caller]
+"""From a connection and a request's Authorization header. It raises for a stranger."""
+Meet = Callable[[IOStream, int], None]
+"""Told the uid behind a new connection."""
+
+
+def only_the_owner(stream: IOStream, authorization: str | None) -> Caller:
+    """For a server that nobody else can reach."""
+    return Caller(own_name(), admin=True, owner=True)
 
 
 @dataclass(slots=True)
@@ -34,6 +56,7 @@ class Call:
     fields: dict[str, Any]
     """The query and the JSON body together."""
     stream: IOStream
+    caller: Caller
 
     def flag(self, name: str) -> bool:
         value = self.fields.get(name) or False
@@ -69,12 +92,18 @@ def find_route(
 
 @web.stream_request_body
 class _Handler(web.RequestHandler):
-    def initialize(self, routes: Sequence[Route], limit: int) -> None:
-        self._routes, self._limit = routes, limit
+    def initialize(self, routes: Sequence[Route], limit: int, identify: Identify) -> None:
+        self._routes, self._limit, self._identify = routes, limit, identify
         self._body = bytearray()
         self._work: asyncio.Task[Any] | None = None
 
     def prepare(self) -> None:
+        self._stream = self.request.connection.stream  # type: ignore[union-attr]
+        try:
+            self._caller = self._identify(self._stream, self.request.headers.get("Authorization"))
+        except HirselError as error:
+            self._refuse(error, error.http_status)
+            return
         length = self.request.headers.get("Content-Length", "0")
         if length.isdecimal() and (len(length) > 18 or int(length) > self._limit):
             self._refuse(
@@ -98,8 +127,7 @@ class _Handler(web.RequestHandler):
     async def _answer(self) -> None:
         try:
             answer, target = find_route(self._routes, self.request.method or "", self.request.path)
-            stream = self.request.connection.stream  # type: ignore[union-attr]
-            self._reply(await answer(Call(target, self._fields(), stream)))
+            self._reply(await answer(Call(target, self._fields(), self._stream, self._caller)))
         except HirselError as error:
             self._refuse(error, error.http_status)
         except Exception as error:
@@ -132,10 +160,15 @@ class _Handler(web.RequestHandler):
         return None
 
 
-def http_server(routes: Sequence[Route], limit: int = MAX_REQUEST_BYTES, **timeouts: Any) -> HTTPServer:
+def http_server(
+    routes: Sequence[Route],
+    limit: int = MAX_REQUEST_BYTES,
+    identify: Identify = only_the_owner,
+    **timeouts: Any,
+) -> HTTPServer:
     """A server that listens nowhere; it is handed streams."""
     application = web.Application(
-        [(".*", _Handler, {"routes": routes, "limit": limit})], log_function=_no_log
+        [(".*", _Handler, {"routes": routes, "limit": limit, "identify": identify})], log_function=_no_log
     )
     return HTTPServer(application, max_body_size=limit, **timeouts)
 
@@ -144,31 +177,51 @@ def _no_log(handler: web.RequestHandler | httputil.HTTPServerRequest) -> None:
     pass
 
 
-class OwnerSocket:
-    """A Unix socket that serves this process's user alone, whatever becomes of the file's mode."""
+class PeerSocket:
+    """A Unix socket that tells `serve` the uid behind each connection, as the kernel gives it."""
 
-    def __init__(self, path: str, server: HTTPServer) -> None:
-        self.path, self._server = path, server
+    def __init__(self, path: str, mode: int, serve: Callable[[socket.socket, int], None]) -> None:
+        self.path, self._serve = path, serve
         remove_file(path)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(path)
-        os.chmod(path, 0o600)
+        os.chmod(path, mode)
         self._socket.listen(1024)
         self._socket.setblocking(False)
         asyncio.get_running_loop().add_reader(self._socket, self._accept)
 
     def _accept(self) -> None:
         try:
-            connection, address = self._socket.accept()
+            connection, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
         _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if uid == os.geteuid():
-            self._server.handle_stream(IOStream(connection), address)
-        else:
-            connection.close()
+        self._serve(connection, uid)
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket)
         self._socket.close()
-        remove_file(self.path)
+
+
+def admitting(server: HTTPServer, meet: Meet | None) -> Callable[[socket.socket, int], None]:
+    streams: dict[int, WeakSet[IOStream]] = {}
+
+    def serve(connection: socket.socket, uid: int) -> None:
+        theirs = streams.setdefault(uid, WeakSet())
+        if uid != os.geteuid() and sum(not each.closed() for each in theirs) >= _MOST_CONNECTIONS:
+            connection.close()
+            return
+        theirs.add(stream := IOStream(connection))
+        if meet:
+            meet(stream, uid)
+        server.handle_stream(stream, ("", 0))
+
+    return serve
+
+
+def owner_socket(path: str, server: HTTPServer, meet: Meet | None) -> PeerSocket:
+    """It serves this process's user alone, whatever becomes of the file's mode."""
+    admit = admitting(server, meet)
+    return PeerSocket(
+        path, 0o600, lambda peer, uid: admit(peer, uid) if uid == os.geteuid() else peer.close()
+    )

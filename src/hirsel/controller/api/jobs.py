@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import os
-import pwd
+import math
 from collections.abc import Iterable
 from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from hirsel.controller.api.http import Call, Route
+from hirsel.controller.api.http import Call, Caller, Route
 from hirsel.controller.controller import Controller
 from hirsel.controller.views import View, view_of
 from hirsel.home.disks import shortage
 from hirsel.model import indices
-from hirsel.model.errors import BadRequest, Conflict, StoreFailed, Unavailable, did_you_mean
+from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable, did_you_mean
 from hirsel.model.launchers import launcher_warnings
 from hirsel.model.options import update_spec
 from hirsel.model.records import Job, State, Task
@@ -23,6 +22,7 @@ from hirsel.model.refs import parse_ref
 from hirsel.model.spec import JobSpec
 from hirsel.model.submission import Submission, parse_submission
 from hirsel.model.text import quoted
+from hirsel.model.units import format_duration
 from hirsel.scheduling import events
 from hirsel.scheduling.recovery import has_checkpoint
 
@@ -33,7 +33,7 @@ _FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 class JobRoutes:
     def __init__(self, controller: Controller) -> None:
-        self._controller, self._user = controller, _own_name()
+        self._controller = controller
 
     def routes(self) -> list[Route]:
         return [
@@ -50,22 +50,44 @@ class JobRoutes:
 
     async def submit(self, call: Call) -> View:
         controller, submission = self._controller, parse_submission(call.fields)
+        caller = call.caller
+        if not caller.owner:
+            command = replace(submission.command, user=caller.name)
+            submission = submission._replace(
+                command=command, token=submission.token and f"{caller.name} {submission.token}"
+            )
         job_id = controller.store.job_with_token(submission.token) if submission.token else None
         if job_id is None:
             self._check_open()
-            submission = self._with_earlier_folder(submission)
+            submission = self._with_earlier_folder(submission, caller)
+            spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
             job_id = int(controller.store.number("last_job")) + 1
-            event = events.Submitted(
-                job_id, self._user, submission.spec, self._outcomes(submission.spec, True)
-            )
+            event = events.Submitted(job_id, caller.name, spec, self._outcomes(spec, True))
             controller.carry_out(event, (job_id, submission))
+            if spec.tied:
+                controller.tethers[job_id] = None
         spec, argv = submission.spec, submission.command.argv
         return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
 
-    def _with_earlier_folder(self, submission: Submission) -> Submission:
+    def _within_rules(self, spec: JobSpec, caller: Caller, new: bool) -> JobSpec:
+        controller = self._controller
+        if spec.needs.mpi and controller.shared and not controller.settings.allow_mpi:
+            raise Denied(
+                "--mpi is off in this shared pool, because PRRTE opens ports that authenticate nobody\n"
+                "An administrator who accepts that can set allow_mpi = true under [pool]."
+            )
+        default, longest = controller.settings.default_time, controller.settings.max_time
+        if new and spec.time_limit is None and not spec.endless:
+            spec = replace(spec, time_limit=default or longest)
+        if longest and (spec.time_limit or math.inf) > longest and not (caller.admin and not new):
+            raise BadRequest(f"the longest time limit in this pool is {format_duration(longest)}")
+        return spec
+
+    def _with_earlier_folder(self, submission: Submission, caller: Caller) -> Submission:
         if (ref := submission.resume_from) is None:
             return submission
         job, task = self._controller.resolve(ref)
+        check_is_own(caller._replace(admin=False), job)
         if (job.spec.array is not None and ref.task is None) != (submission.spec.array is not None):
             raise BadRequest(
                 f"--resume-from {ref}: an array resumes from a whole array, and only an array does"
@@ -126,7 +148,7 @@ class JobRoutes:
     async def cancel(self, call: Call) -> View:
         ref = parse_ref(call.target)
         self._controller.resolve(ref)
-        reason = f"it was cancelled by {self._user}"
+        reason = f"it was cancelled by {call.caller.name}"
         self._controller.carry_out(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
         return await self.show(call)
 
@@ -148,13 +170,18 @@ class JobRoutes:
         if count:
             self._check_open()
             if job.outcome:  # whoever followed it and fed it has gone
-                job.spec = replace(job.spec, attached=False, stdin=False)
+                job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
             controller.carry_out(events.Retried(job, tasks, skipped, self._outcomes(job.spec, False)))
         return await self.show(call) | {"retried": count}
 
     async def update(self, call: Call) -> View:
         job = self._whole_job(call, "updated")
-        self._controller.carry_out(events.Updated(job, update_spec(job.spec, call.fields)))
+        spec = update_spec(job.spec, call.fields)
+        if call.fields.get("priority") is not None:
+            spec = replace(spec, modest=not call.caller.admin)
+        if spec.time_limit != job.spec.time_limit:
+            spec = self._within_rules(spec, call.caller, new=False)
+        self._controller.carry_out(events.Updated(job, spec))
         return await self.show(call)
 
     async def _hold(self, call: Call, held: bool) -> View:
@@ -169,11 +196,9 @@ class JobRoutes:
         return self._controller.job(ref.job)
 
 
-def _own_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return str(os.geteuid())
+def check_is_own(caller: Caller, job: Job) -> None:
+    if job.user != caller.name and not caller.admin:
+        raise Denied(f"job {job.id} belongs to {job.user}")
 
 
 def _state(call: Call) -> State | None:

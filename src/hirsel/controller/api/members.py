@@ -72,7 +72,13 @@ class MemberRoutes:
         """Asked before Dask is spoken, because Dask would fail with no word of why."""
         peer = f"node {name}" if (name := call.fields.get("name")) else "this node"
         check_protocol(peer, call.fields.get("protocol"), call.fields.get("version"))
-        return {"version": hirsel.__version__, "dask": distributed.__version__}
+        if self._controller.shared and call.fields.get("root") is False:
+            raise Conflict("this pool is shared, and runs each job as its submitter; join it as root")
+        return {
+            "version": hirsel.__version__,
+            "dask": distributed.__version__,
+            "shared": self._controller.shared,
+        }
 
     async def enrol(self, call: Call) -> View:
         from hirsel.trust.authority import fingerprint_of

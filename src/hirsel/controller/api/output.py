@@ -65,7 +65,8 @@ class OutputRoutes:
                 return answer | {"cursor": msgspec.to_builtins(reader.cursor)}
             if reader.is_current():
                 pause = min(pause * 1.5, _SLOWEST_POLL) if answer["attempt"] else 1.0
-                await self._controller.change(reader.ref.job, min(pause, left))
+                if await self._controller.change(reader.ref.job, min(pause, left)) and answer["attempt"]:
+                    pause = 0.004  # as when a key has been pressed, and its echo is about to come
 
 
 class _Reader:
@@ -159,16 +160,21 @@ class _Reader:
         by_node = self._reads(attempt)
         budget = _BUDGET // max(1, len(by_node))
         index = None if job.spec.array is None else task.index
+        user = self._controller.store.command(job.id).user
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
             controller = self._controller
-            if node not in controller.sessions.by_node and (logs := controller.shared_logs(node)):
+            if (
+                node not in controller.sessions.by_node
+                and not user
+                and (logs := controller.shared_logs(node))
+            ):
                 order = ReadLogs(0, job.id, index, attempt.number, reads, budget)
                 return await asyncio.to_thread(read_logs, logs, order)
             await self._let_rejoin(node)
             try:
                 reply = await self._controller.sessions.ask(
-                    node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget)
+                    node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget, user)
                 )
             except Unavailable:
                 holder = self._controller.pool.state.nodes[node]

@@ -22,7 +22,7 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import nodes_of
 from hirsel.scheduling.recovery import latest_saved
 
-_ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
+ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
 _PATIENCE = 30.0
 _AT_ONCE = 4
 """Reads share each node's link with its heartbeats, which must not queue behind many of them."""
@@ -35,9 +35,9 @@ class ShardRoutes:
 
     def routes(self) -> list[Route]:
         return [
-            ("POST", _ATTEMPT, self.holders),
-            ("POST", _ATTEMPT + "/read", self.read),
-            ("POST", _ATTEMPT + "/remove", self.remove),
+            ("POST", ATTEMPT, self.holders),
+            ("POST", ATTEMPT + "/read", self.read),
+            ("POST", ATTEMPT + "/remove", self.remove),
         ]
 
     async def holders(self, call: Call) -> View:
@@ -88,9 +88,12 @@ class ShardRoutes:
         return {}
 
     async def _ask(self, call: Call, node: str, act: ShardAct) -> Shards:
-        (_, folder), name = self._admit(call), _text(call, "name")
+        (task, folder), name = self._admit(call), _text(call, "name")
+        user = self._controller.store.command(task.job).user
         offset, size = call.integer("offset", 0), call.integer("size", 0, 0, MAX_SHARD_READ)
-        asking = self._controller.sessions.ask(node, lambda n: AskShards(n, folder, act, name, offset, size))
+        asking = self._controller.sessions.ask(
+            node, lambda n: AskShards(n, folder, act, name, offset, size, user)
+        )
         try:
             answer: Shards = await asyncio.wait_for(asking, _PATIENCE)
         except TimeoutError:

@@ -1,4 +1,4 @@
-"""Passes a submitter's standard input to rank 0, and closes it if the submitter goes away."""
+"""Passes a submitter's standard input to rank 0, and minds what a submitter who goes away leaves."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from hirsel.controller.views import View
 from hirsel.model.errors import BadRequest
 from hirsel.model.messages import Feed
 from hirsel.model.refs import parse_ref
+from hirsel.model.submission import parse_terminal
+from hirsel.scheduling import events
 
 _PATIENCE = 10.0
 """How long input stays open with no feeder, which may be finding a restarted controller."""
@@ -26,7 +28,7 @@ class StdinRoutes:
         self._feeders: dict[int, IOStream] = {}
 
     def routes(self) -> list[Route]:
-        return [("POST", JOB + "/stdin", self.feed)]
+        return [("POST", JOB + "/stdin", self.feed), ("POST", JOB + "/tether", self.tether)]
 
     async def feed(self, call: Call) -> View:
         """Answers with how much the rank has taken, or `None` once it takes no more."""
@@ -36,17 +38,42 @@ class StdinRoutes:
         except (ValueError, TypeError):
             raise BadRequest("data must be base64") from None
         offset, last = call.integer("offset", 0), call.flag("last")
-        self._feeders[job_id] = call.stream
+        if (size := parse_terminal(call.fields.get("size"))) is None:
+            self._feeders[job_id] = call.stream
         while (job := controller.job(job_id)).spec.stdin and not job.outcome:
             attempts = controller.task(job, 0).attempts
             if attempts and attempts[0].ended_at is not None:
                 break
             if attempts and (first := attempts[0]).ranks[0].pid is not None:
                 node = first.ranks[0].place.node
-                fed = await controller.sessions.ask(node, lambda n: Feed(n, first.ticket, offset, data, last))
+                fed = await controller.sessions.ask(
+                    node, lambda n: Feed(n, first.ticket, offset, data, last, size)
+                )
+                controller.wake(job_id)
                 return {"offset": fed.offset}
             await controller.change(job_id, 60)
         return {"offset": None}
+
+    async def tether(self, call: Call) -> View:
+        """The job lives as long as this connection does."""
+        if (job := parse_ref(call.target).job) in self._controller.tethers:
+            self._controller.tethers[job] = call.stream
+        return {}
+
+    async def cancel_untethered(self) -> None:
+        controller, loose_since = self._controller, dict[int, float]()
+        while True:
+            await asyncio.sleep(1)
+            jobs, now = controller.pool.state.jobs, time.monotonic()
+            tethers = controller.tethers = {job: to for job, to in controller.tethers.items() if job in jobs}
+            loose_since = {
+                job: loose_since.get(job, now) for job, to in tethers.items() if not to or to.closed()
+            }
+            for job, since in loose_since.items():
+                # After a restart of the controller, a submitter needs time to find it again.
+                if now - since >= (_PATIENCE / 4 if tethers[job] else 3 * _PATIENCE):
+                    del tethers[job]
+                    controller.note(events.Cancelled(job, reason="the command that it was tied to has ended"))
 
     async def close_abandoned(self) -> None:
         alone_since: dict[int, float] = {}

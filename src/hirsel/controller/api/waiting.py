@@ -6,11 +6,13 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterator
 
 from hirsel.controller.api.http import Call, Route
 from hirsel.controller.controller import Controller
 from hirsel.controller.views import View, task_counts, view_of
 from hirsel.model.errors import BadRequest, StoreFailed
+from hirsel.model.records import Job
 from hirsel.model.refs import Ref, parse_ref
 
 _MOST_LISTED = 20
@@ -68,27 +70,35 @@ class WaitRoutes:
         return job.outcome is not None if task is None else task.state not in ("queued", "running")
 
     async def _wait_for_all(self, call: Call) -> View:
-        """Jobs that ended since the last such wait count too, so that a quick failure is not missed."""
+        """The caller's own. Those that ended since the last such wait count too, so no failure is missed."""
         controller, deadline = self._controller, call.deadline()
+        user = call.caller.name if controller.shared else None
+        mark = "waited_at" if call.caller.owner else f"waited_at {user}"
+
+        def open_jobs() -> Iterator[Job]:
+            return (
+                entry.job for entry in controller.pool.state.jobs.values() if user in (None, entry.job.user)
+            )
+
         match call.fields.get("since"):
             case [int() | float() as since, int() | float() as began]:
                 pass
             case _:
-                since, began = controller.store.number("waited_at"), time.time()
-        while controller.pool.state.jobs and (left := deadline - asyncio.get_running_loop().time()) > 0:
+                since, began = controller.store.number(mark), time.time()
+        while any(open_jobs()) and (left := deadline - asyncio.get_running_loop().time()) > 0:
             await controller.change(None, left)
         counts: Counter[str] = Counter()
         unsuccessful = []
-        for job, succeeded, failed, cancelled in controller.store.ended_since(since, began):
+        for job, succeeded, failed, cancelled in controller.store.ended_since(since, began, user):
             counts.update({"succeeded": succeeded, "failed": failed, "cancelled": cancelled})
             if failed or cancelled:
                 unsuccessful.append(Ref(job))
-        for entry in controller.pool.state.jobs.values():
-            counts.update(task_counts(controller, entry.job))
-        unfinished = [Ref(job) for job in controller.pool.state.jobs]
+        for each in open_jobs():
+            counts.update(task_counts(controller, each))
+        unfinished = [Ref(each.id) for each in open_jobs()]
         if not unfinished:
             with contextlib.suppress(StoreFailed):
-                controller.store.set_number("waited_at", time.time())
+                controller.store.set_number(mark, time.time())
         return self._progress(counts, unsuccessful, unfinished) | {"since": [since, began]}
 
     def _progress(self, counts: Counter[str], unsuccessful: list[Ref], unfinished: list[Ref]) -> View:

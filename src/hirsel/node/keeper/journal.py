@@ -13,6 +13,7 @@ import time
 
 import msgspec
 
+from hirsel.home.files import boot_id
 from hirsel.model.messages import Ended, Message, Started
 from hirsel.model.records import Exit, Halt
 from hirsel.node.keeper import processes, protocol
@@ -30,11 +31,6 @@ class Began(Message):
     started: Started
     birth: int
     cgroup: str | None = None
-
-
-def boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read().strip()
 
 
 class Journal:

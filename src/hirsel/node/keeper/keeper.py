@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import socket
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 from hirsel.model import messages as m
 from hirsel.model.records import Exit, Halt, LogFile
+from hirsel.node import notices
 from hirsel.node.environment import add_default
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper.families import identify
@@ -22,6 +24,7 @@ from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.spawn import CannotStart, NoRoomForLogs, Spawner, arguments, find_program, free_port
 from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.keeper.watch import Watch
 
 AHEAD_EXPIRY = 0.25
@@ -57,6 +60,8 @@ class Keeper:
         """Tasks that have not started, by grant."""
         self._ports: dict[int, int] = {}
         """The rendezvous port of each grant."""
+        self._notices: dict[int, list[socket.socket]] = {}
+        """Each grant's advisory leases."""
         self._freeze_at = math.inf
 
     @property
@@ -115,7 +120,8 @@ class Keeper:
             case protocol.Identify():
                 running = self.supervisor.running
                 jobs = sorted({rank.start.job for rank in running})
-                self._tell(protocol.Identified(order.call, identify(order.pids, running), jobs))
+                ranks, idle = identify(order.pids, running), self.idle and not self._journal.ended
+                self._tell(protocol.Identified(order.call, ranks, jobs, tuple(self._tickets()), idle))
             case protocol.Quit():
                 self.dismissed = True
             case _:
@@ -165,6 +171,8 @@ class Keeper:
                 del self._lines[grant]
         for grant in [grant for grant in self._ports if grant not in busy and grant not in self._lines]:
             del self._ports[grant]
+            for notice in self._notices.pop(grant, ()):
+                notice.close()
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
         for warning in self._signs.step(self.supervisor.running):
             self._tell(warning)
@@ -192,6 +200,9 @@ class Keeper:
             try:
                 if start.grant not in self._ports:
                     self._ports[start.grant] = free_port(self._ports.values())
+                if launch.sizes and not self._post_notices(launch):
+                    self._never_started(waiting, Halt("fault", "another pool took its card"), contested=True)
+                    continue
                 if not waiting.released:
                     find_program(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
                     if start.mpi:
@@ -204,6 +215,16 @@ class Keeper:
                 self._tell(self._ready(waiting))
         for setup in launch.setups.values():
             setup.env[b"MASTER_PORT"] = b"%d" % self._ports.get(start.grant, 0)
+
+    def _post_notices(self, launch: Launch) -> bool:
+        grant = launch.start.grant
+        if grant not in self._notices:
+            leases = (lease for place in launch.start.places.values() for lease in place.leases)
+            node = next(iter(launch.start.places.values())).node
+            if (posted := notices.post(node, leases, launch.sizes)) is None:
+                return False
+            self._notices[grant] = posted
+        return True
 
     def _release(self, go: m.Go) -> None:
         self._worlds.release(go)
@@ -240,6 +261,10 @@ class Keeper:
         stdin = next((rank.stdin for rank in self.supervisor.of_ticket(feed.ticket) if rank.stdin), None)
         if stdin is None:
             self._tell(m.Fed(feed.call, None))
+        elif feed.size:
+            if isinstance(stdin, Terminal):
+                stdin.resize(feed.size)
+            self._tell(m.Fed(feed.call, 0))
         else:
             stdin.pending = feed
             if answer := stdin.flow():
@@ -263,6 +288,8 @@ class Keeper:
                     self._end_unstarted(waiting, numbers[at:], Exit(at=time.time(), halt=halt))
                 return at > 0
             self.supervisor.running.append(rank)
+            if isinstance(rank.stdin, Terminal):
+                rank.stdin.watch(self.watch)
             started = m.Started(
                 ticket, number, rank.pid, time.time(), (_chosen(rank.logs[0]), _chosen(rank.logs[1]))
             )
@@ -273,7 +300,9 @@ class Keeper:
                     self._tell(warning)
         return True
 
-    def _never_started(self, waiting: Waiting, halt: Halt) -> None:
+    def _never_started(self, waiting: Waiting, halt: Halt, contested: bool = False) -> None:
+        if contested:
+            self._tell(protocol.Contested())
         if waiting.launch.start.world_size == 1:
             self._tell(m.Returned(waiting.task.ticket))
         else:

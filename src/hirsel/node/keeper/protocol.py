@@ -29,6 +29,8 @@ class RankSetup(Struct):
 class Launch(m.Message):
     start: m.Start
     setups: dict[int, RankSetup]
+    sizes: dict[str, int] = msgspec.field(default_factory=dict)
+    """What each slice holds that another pool on this machine could promise too."""
 
 
 class Identify(m.Message):
@@ -48,17 +50,24 @@ class Greeting(m.Message):
     daemons: tuple[str, ...] = ()
 
 
+class Contested(m.Message):
+    """Another pool has the memory of the task that is about to be given back."""
+
+
 class Identified(m.Message):
     call: int
     ranks: dict[int, tuple[int, int]]
     """The ticket and rank of each pid that belongs to one."""
     jobs: list[int]
     """Every job that has a rank running."""
+    tickets: tuple[int, ...] = ()
+    idle: bool = False
+    """It holds nothing, and all that it has reported is stored."""
 
 
 _PassedOn = m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
 ToKeeper = Launch | _PassedOn | Identify | Quit
-FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified
+FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified | Contested
 
 
 def clock() -> float:

@@ -9,12 +9,14 @@ import os
 import select
 import signal
 import socket
+import sys
 
 import msgspec
 
 from hirsel.home.files import remove_file, try_lock
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import node_id
+from hirsel.home.users import UserHome, account_of, become
 from hirsel.node.keeper import processes, protocol
 from hirsel.node.keeper.journal import Journal
 from hirsel.node.keeper.keeper import Keeper
@@ -36,19 +38,40 @@ def serve(home: Home) -> None:
         return
     processes.become_subreaper()
     # Every keeper of this node marks alike, so each can find what the one before it left.
-    digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home))).digest()
+    user = home.user if isinstance(home, UserHome) else ""
+    digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home) + user)).digest()
+    listener = _listen(path := home.socket(KEEPER_SOCKET))
+    if user:
+        _shed_the_log()
+        become(account_of(user))
+        os.environ.pop("TMPDIR", None)
     mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
     journal = Journal(home.keeper_journal)
     journal.take_over(mark_base)
-    Server(home, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
+    Server(None if user else path, listener, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
     journal.rewrite()
 
 
+def _listen(path: str) -> socket.socket:
+    remove_file(path)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen()
+    return listener
+
+
+def _shed_the_log() -> None:
+    """The pool's log is root's, and nothing that a user's keeper starts may inherit it."""
+    sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    os.dup2(null, 2)
+
+
 class Server:
-    def __init__(self, home: Home, keeper: Keeper) -> None:
-        self._keeper = keeper
-        self._home = home
-        self._listener = self._listen()
+    def __init__(self, path: str | None, listener: socket.socket, keeper: Keeper) -> None:
+        """A user's keeper has no `path`, since it can no longer reach its socket's folder."""
+        self._keeper, self._path, self._listener = keeper, path, listener
         self._agent: socket.socket | None = None
         self._inbox, self._unsent = bytearray(), bytearray()
         self._wanted_at = clock()
@@ -63,22 +86,11 @@ class Server:
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
-    @property
-    def _path(self) -> str:
-        return self._home.socket(KEEPER_SOCKET)
-
     def _on_sigcont(self, *_: object) -> None:
         self._keeper.supervisor.continued_at = clock()
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
-
-    def _listen(self) -> socket.socket:
-        remove_file(self._path)
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(self._path)
-        listener.listen()
-        return listener
 
     def run(self) -> None:
         keeper = self._keeper
@@ -105,10 +117,11 @@ class Server:
                 unwanted and not keeper.daemons.running
             ):
                 break
-            if not ready and not self._agent and not os.path.exists(self._path):
+            if not ready and not self._agent and self._path and not os.path.exists(self._path):
                 with contextlib.suppress(OSError):  # a cleaner of /tmp took it; the agent remakes its folder
-                    self._listener = self._listen()
-        remove_file(self._path)
+                    self._listener = _listen(self._path)
+        if self._path:
+            remove_file(self._path)
 
     def _wait(self) -> set[int]:
         keeper, poll = self._keeper, select.poll()

@@ -23,6 +23,7 @@ from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.stdin import Stdin
+from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.keeper.torch_cap import cap_torch
 
 DEFAULT_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
@@ -30,6 +31,9 @@ _PORTS = range(20_000, 29_400)
 """Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
 _FIELD = re.compile(rb"\{(index|line)\}")
 _LAUNCHER_FIELD = re.compile(rb"\{(hostfile|ranks)\}")
+
+
+Actions = list[tuple[int | str, ...]]
 
 
 class CannotStart(Exception):
@@ -119,19 +123,26 @@ class Spawner:
             env[b"HIRSEL_PROGRESS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}")
         cgroup = Cgroup(f"{self._cgroups}/hirsel-{self._mark:x}") if self._cgroups else None
         opened: list[int] = []
-        stdin, source = None, self._null
+        stdin: Stdin | None = None
+        source = self._null
         cores = (
             _free_cores(setup.cores, start.places[number].millicpus // 1000, running) if setup.cores else ()
         )
         umask = os.umask(command.umask)
         try:
             logs = self._open_logs(start, command, task, number, env, opened)
-            actions = [(os.POSIX_SPAWN_DUP2, opened[0], 1), (os.POSIX_SPAWN_DUP2, opened[-1], 2)]
-            if start.stdin and number == 0:
-                source, sink = os.pipe()
-                opened.append(source)
-                stdin = Stdin(sink)
-            actions.append((os.POSIX_SPAWN_DUP2, source, 0))
+            actions: Actions = [(os.POSIX_SPAWN_DUP2, opened[0], 1), (os.POSIX_SPAWN_DUP2, opened[-1], 2)]
+            if start.stdin and number == 0 and command.terminal:
+                stdin = terminal = _new_terminal(opened[0], command.terminal)
+                # Opened by the new session's leader, it becomes the controlling terminal.
+                actions = [(os.POSIX_SPAWN_OPEN, 0, terminal.path, os.O_RDWR, 0)]
+                actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+            else:
+                if start.stdin and number == 0:
+                    source, sink = os.pipe()
+                    opened.append(source)
+                    stdin = Stdin(sink)
+                actions.append((os.POSIX_SPAWN_DUP2, source, 0))
             if start.hosts is not None:
                 hostfile = self._write_hostfile(start, task, [host for host, _ in start.hosts])
                 env[b"HIRSEL_HOSTFILE"] = path = os.fsencode(hostfile)
@@ -192,7 +203,9 @@ class Spawner:
         if command.resume_from:
             env[b"HIRSEL_RESUME_FROM"] = b"%d" % command.resume_from[0]
         if task.key:
-            env[b"HIRSEL_CHECKPOINT_ACCESS"] = os.fsencode(f"{task.ticket}:{task.key}:{self._home.path}")
+            env[b"HIRSEL_CHECKPOINT_ACCESS"] = os.fsencode(
+                f"{task.ticket}:{task.key}:{self._home.reached_at}"
+            )
         env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
         env[processes.MARK_VARIABLE] = b"%d" % self._mark
 
@@ -233,6 +246,13 @@ class Spawner:
         return logs[0], None if merged else logs[1]
 
 
+def _new_terminal(log: int, size: tuple[int, int]) -> Terminal:
+    try:
+        return Terminal(log, size)
+    except OSError as error:
+        raise CannotStart(125, f"no terminal can be opened: {error.strerror}") from None
+
+
 def _free_cores(preferred: Sequence[int], count: int, running: Sequence[Rank]) -> tuple[int, ...]:
     taken = {core for rank in running for core in rank.cores}
     cores = tuple(core for core in preferred if core not in taken)[:count]
@@ -248,9 +268,7 @@ def _create(path: str | bytes, flags: int, mode: int) -> int:
         return os.open(path, flags, mode)
 
 
-def _posix_spawn(
-    program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: list[tuple[int, int, int]]
-) -> int:
+def _posix_spawn(program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: Actions) -> int:
     try:
         return os.posix_spawn(
             program, argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS

@@ -1,0 +1,115 @@
+"""A real terminal on a slice."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import termios
+import tty
+from typing import Any
+
+import click
+
+from hirsel.cli.attachment import Attachment, Feeder, in_background
+from hirsel.cli.options import changeable_options, given, pool_option, the_pool
+from hirsel.cli.running import OPTIONS_END_AT_COMMAND, reach, submitters_environment
+from hirsel.cli.transcript import Transcript
+from hirsel.cli.wording import View
+from hirsel.client.http import Connection
+from hirsel.client.jobs import Job, path_of
+from hirsel.client.submission import submission
+from hirsel.model.errors import HirselError, Unavailable
+
+_END_OF_INPUT = b"\x04"
+_ALONE = {"ranks": 1, "no_requeue": True, "retries": 0, "launcher": False, "mpi": False, "own_dvm": False}
+
+
+@click.command(context_settings=OPTIONS_END_AT_COMMAND)
+@changeable_options
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[--] [COMMAND]...")
+@pool_option
+def shell(command: tuple[str, ...], **options: Any) -> int:
+    """Open a terminal on a slice, on any node.
+
+    It runs your shell, or COMMAND. The slice is given back when that exits, or this command does.
+    """
+    pool, own = the_pool(), {"name": "shell", "grace": "2s"} | given(options) | _ALONE
+    body = submission(command or [os.environ.get("SHELL") or "/bin/sh"], None, submitters_environment(), own)
+    body["options"] = {
+        name: value for name, value in body["options"].items() if name not in ("output", "error")
+    }
+    body |= {"attached": True, "stdin": True, "tied": True, "terminal": _size()}
+    reach(pool, body)
+    screen = _Screen()
+    attachment = Attachment(screen, owns=True)
+    screen.job, _ = pool.send(body)
+    try:
+        return attachment.follow(screen.job, feeds=False, tied=True)
+    finally:
+        screen.restore()
+
+
+def _size() -> tuple[int, int]:
+    columns, rows = shutil.get_terminal_size()
+    with contextlib.suppress(OSError):
+        columns, rows = os.get_terminal_size(0)
+    return rows or 24, columns or 80
+
+
+class _Keyboard(Feeder):
+    _hung_up = False
+
+    def _read(self, connection: Connection) -> None:
+        if self._hung_up:
+            select.select([connection.socket], [], [])  # nothing more is typed, but the terminal stays open
+            raise Unavailable("the controller hung up")
+        super()._read(connection)
+        if self._ended:
+            self._unsent, self._ended, self._hung_up = _END_OF_INPUT, False, True
+
+
+class _Screen(Transcript):
+    """Until the job runs, the terminal is left as it is, so that Ctrl-C cancels the wait."""
+
+    job: Job
+
+    def __init__(self) -> None:
+        super().__init__(None, narrate=True)
+        self._cooked = termios.tcgetattr(0) if os.isatty(0) else None
+        self._open = False
+
+    def add(self, answer: dict[str, Any]) -> None:
+        if not self._open and answer["attempt"] and answer["attempt"]["started_at"] is not None:
+            self._open = True
+            self._make_raw()
+            signal.signal(signal.SIGWINCH, lambda *_: in_background(self._resize))
+            in_background(self._resize)
+            in_background(_Keyboard(self.job).run)
+        super().add(answer)
+
+    def finish(self, job: View) -> None:
+        self._open = False
+        self.restore()
+        if not (job["reason"] or "").startswith("exited with"):  # a shell's status is its last command's
+            super().finish(job)
+
+    def restore(self) -> None:
+        if self._cooked:
+            with contextlib.suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSADRAIN, self._cooked)
+
+    def _say(self, text: str) -> None:
+        self.restore()
+        super()._say(text)
+        self._make_raw()
+
+    def _make_raw(self) -> None:
+        if self._cooked and self._open:
+            tty.setraw(0, termios.TCSADRAIN)
+
+    def _resize(self) -> None:
+        with contextlib.suppress(HirselError):
+            self.job.pool.request("POST", path_of(self.job.id) + "/stdin", {"size": _size()})

@@ -1,0 +1,70 @@
+"""Who may call which route, and what they see of others' jobs. A route not named is for administrators."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from hirsel.controller.api.http import Call, Caller, Route
+from hirsel.controller.api.jobs import JOB, check_is_own
+from hirsel.controller.api.leases import LEASE
+from hirsel.controller.api.shards import ATTEMPT
+from hirsel.controller.api.team import TOKEN
+from hirsel.controller.controller import Controller
+from hirsel.controller.views import View
+from hirsel.model.errors import Denied
+from hirsel.model.refs import parse_ref
+
+_LOOKS = ("status", "findings", "offerings", "leases", "guests", "jobs", "usage", "quotas", "tokens", "me")
+FOR_ANYONE = {
+    *(("GET", f"/v1/{name}") for name in _LOOKS),
+    *(("GET", path) for path in (JOB, JOB + "/tasks", LEASE)),
+    *(("POST", path) for path in ("/v1/jobs", "/v1/wait", "/v1/tokens", TOKEN + "/revoke")),
+    *(("POST", ATTEMPT + verb) for verb in ("", "/read", "/remove")),  # which ask for the attempt's key
+}
+_VERBS = ("cancel", "retry", "update", "hold", "resume", "output", "stdin", "tether")
+FOR_THE_JOBS_USER = {("POST", f"{JOB}/{verb}") for verb in _VERBS}
+
+_PRIVATE: View = {
+    "command": [],
+    "cwd": None,
+    "line": None,
+    "checkpoint_dir": None,
+    "last_lines": "",
+    "warnings": [],
+}
+
+
+def guarded(controller: Controller, routes: Iterable[Route]) -> list[Route]:
+    def guard(route: tuple[str, str], answer: Callable[[Call], Awaitable[Any]]) -> Route:
+        async def checked(call: Call) -> Any:
+            if call.caller.admin:
+                return await answer(call)
+            if route in FOR_THE_JOBS_USER:
+                check_is_own(call.caller, controller.job(parse_ref(call.target).job))
+            elif route not in FOR_ANYONE:
+                raise Denied(f"only the pool's administrators may do that, and {call.caller.name} is not one")
+            return _seen_by(call.caller, await answer(call))
+
+        return *route, checked
+
+    return [guard((method, path), answer) for method, path, answer in routes]
+
+
+def _seen_by(caller: Caller, answer: Any) -> Any:
+    if isinstance(answer, dict):
+        for job in (answer, *answer.get("jobs", ()), *answer.get("unsuccessful_jobs", ())):
+            if "command" in job and job["user"] != caller.name:
+                _hide(job)
+    return answer
+
+
+def _hide(job: View) -> None:
+    """Why a job ended may quote its paths, so only why it waits is shown."""
+    job.update({key: value for key, value in _PRIVATE.items() if key in job})
+    if job["state"] not in ("queued", "running"):
+        job["reason"] = None
+    for attempt in job.get("attempts", ()):
+        attempt["reason"] = None
+    for rank in job["ranks"]:
+        rank["log_files"] = []

@@ -1,0 +1,70 @@
+"""The room that a node would have if some of its jobs were gone, and when they will be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from hirsel.model.records import Place
+from hirsel.scheduling.ledger import Holding, NodeLedger
+from hirsel.scheduling.rooms import Room
+from hirsel.scheduling.state import PoolState
+
+_MOST_KEPT = 256
+
+
+def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
+    """By grant, the latest that it can end. One that is being stopped counts as ended."""
+    ends = {}
+    for (grant, _), holding in node.holdings.items():
+        if grant not in ends:
+            entry = state.jobs[holding.job]
+            attempts = [state.tickets[ticket].attempt for ticket in entry.grants[grant].tickets]
+            began = max((each.started_at or state.now for each in attempts if not each.halt), default=None)
+            spec = entry.job.spec
+            latest = state.now if began is None else began + (spec.time_limit or math.inf) + spec.grace
+            ends[grant] = max(state.now, latest)
+    return ends
+
+
+def room_without(
+    state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Place] = ()
+) -> Room:
+    """`gone` are grants, and `taken` are places that other jobs will have had by then."""
+    now = node.room_now()
+    if not gone and not taken:
+        return now
+    basis, rooms = state.imagined.get(node.id, (None, {}))
+    if basis is not now or len(rooms) > _MOST_KEPT:
+        state.imagined[node.id] = now, (rooms := {})
+    if (key := (gone, tuple(taken))) not in rooms:
+        rooms[key] = _imagine(state, node, gone, taken).room_now()
+    return rooms[key]
+
+
+def _imagine(state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Place]) -> NodeLedger:
+    cards = []
+    for account in node.accounts():
+        card = account.card
+        if card.used_bytes or card.processes:  # of which only what the pool did not start is still there
+            kept = tuple(
+                each
+                for each in card.processes
+                if each.ticket is None
+                and (each.user is not None or each.instance in account.foreign_instances)
+            )
+            staying = sum(lease.memory_bytes for grant, lease in account.granted if grant not in gone)
+            staying += sum(
+                x.memory_bytes for place in taken for x in place.leases if x.card_uuid == card.uuid
+            )
+            card = replace(
+                card, processes=kept, used_bytes=account.foreign_bytes + account.lent_bytes + staying
+            )
+        cards.append(card)
+    then = NodeLedger(replace(node.record, cards=tuple(cards)), lambda ticket: None)
+    then.holdings = {key: holding for key, holding in node.holdings.items() if key[0] not in gone}
+    then.preparing = node.preparing | {(0, at): Holding(0, (0, 0), place) for at, place in enumerate(taken)}
+    then.loans, then.guests = node.loans, node.guests
+    return then

@@ -1,0 +1,93 @@
+"""Samples how leases are used, at each reading: for the users' tallies, and for the rule on idle leases."""
+
+from __future__ import annotations
+
+from hirsel.model.cards import Card
+from hirsel.model.records import Halt, Lease, Task
+from hirsel.model.units import format_duration
+from hirsel.scheduling import events
+from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.orders import order_stop
+from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.users import Tally, millicards_of
+
+UNKNOWN_USER = ""
+_LONGEST_GAP = 30.0
+_STORE_EVERY = 60.0
+
+
+def sample(state: PoolState, node: NodeLedger) -> None:
+    elapsed = max(0.0, min(state.now - state.read_at.get(node.id, state.now), _LONGEST_GAP))
+    state.read_at[node.id] = state.now
+    for account in node.accounts() if any(card.used_bytes for card in node.record.cards) else ():
+        strangers = [each for each in account.card.processes if each.ticket is None and not each.graphics]
+        listed = sum(each.memory_bytes or 0 for each in strangers)
+        if account.disturbed and listed:
+            part = min(account.foreign_bytes, listed) / listed / max(1, account.card.memory_bytes)
+            for each in strangers:
+                state.user(each.user or UNKNOWN_USER).tally.outside += (
+                    (each.memory_bytes or 0) * part * elapsed
+                )
+    if not node.holdings or not node.record.cards:
+        return
+    cards = {card.uuid: card for card in node.record.cards}
+    for task in state.tasks_on(node):
+        attempt = task.attempt
+        leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
+        if attempt.started_at is None or not leases:
+            continue
+        idle = [lease for lease in leases if _is_idle(cards.get(lease.card_uuid), lease, attempt.ticket)]
+        tally = state.user(state.jobs[task.job].job.user).tally
+        tally.idle += (
+            sum(millicards_of(node, x) for x in idle)
+            / 1000
+            * min(elapsed, max(0, state.now - attempt.started_at))
+        )
+        if state.policy.idle_warn or state.policy.idle_end:
+            _apply_rule(state, task, busy=len(idle) < len(leases))
+
+
+def _is_idle(card: Card | None, lease: Lease, ticket: int) -> bool:
+    """Its card computes nothing, or no process on its slice could be its own. In doubt it is busy."""
+    if card is None or not card.healthy:
+        return False
+    if card.utilization == 0:
+        return True
+    there = [each for each in card.processes if lease.kind != "mig" or each.instance == lease.uuid]
+    if not there:
+        return lease.kind == "mig" or card.used_bytes == 0
+    return all(each.ticket != ticket and each.user is not None for each in there)
+
+
+def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
+    """A gang is idle only while all its slices are, on every node."""
+    attempt, policy = task.attempt, state.policy
+    if busy or attempt.ticket not in state.busy_at:
+        state.busy_at[attempt.ticket] = state.now
+        if attempt.warnings.pop("idle", None):
+            state.save_task(task)
+    idle_for, warn_after = (
+        state.now - state.busy_at[attempt.ticket],
+        policy.idle_warn or (policy.idle_end or 0) / 2,
+    )
+    if policy.idle_end and idle_for >= policy.idle_end and "idle" in attempt.warnings:
+        reason = f"its GPU sat idle for {format_duration(policy.idle_end)}"
+        order_stop(state, task, Halt("idle", reason, state.jobs[task.job].job.spec.grace))
+    elif idle_for >= warn_after and "idle" not in attempt.warnings:
+        fate = f", and it is ended after {format_duration(policy.idle_end)}" if policy.idle_end else ""
+        attempt.warnings["idle"] = f"its GPU has sat idle for {format_duration(warn_after)}{fate}"
+        state.save_task(task)
+
+
+def store_if_due(state: PoolState) -> None:
+    if abs(state.now - state.tallied_at) >= _STORE_EVERY:
+        on_tallied(state, events.Tallied())
+
+
+def on_tallied(state: PoolState, event: events.Tallied) -> None:
+    state.tallied_at = state.now
+    for name, user in state.users.items():
+        user.catch_up(state.now)
+        if user.tally != Tally():
+            state.changes.usage.append((int(state.now // 3600), name, user.tally))
+            user.tally = Tally()
