@@ -4,12 +4,21 @@ TYPE_CHECKING = False  # every process of a pool imports this, and `typing` is s
 if TYPE_CHECKING:
     from hirsel.client.jobs import Job, JobInfo
     from hirsel.client.pool import Pool, connect
-    from hirsel.model.errors import BadRequest, Conflict, HirselError, NotFound, StoreFailed, Unavailable
+    from hirsel.model.errors import (
+        BadRequest,
+        Conflict,
+        Denied,
+        HirselError,
+        NotFound,
+        StoreFailed,
+        Unavailable,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "BadRequest",
     "Conflict",
+    "Denied",
     "HirselError",
     "Job",
     "JobInfo",

@@ -135,8 +135,13 @@ class _Pass:
 
     def _could_delay(self, job: Job, standing: Standing, reservation: Reservation) -> bool:
         state, spec = self._state, job.spec
+        ends_at = state.now + (spec.time_limit or math.inf) + spec.grace
         if reservation.start is not None:
-            return state.now + (spec.time_limit or math.inf) + spec.grace > reservation.start
+            return ends_at > reservation.start
+        # One that waits for the very places of a job ahead of it cannot start before that job does.
+        for first in state.reservations[: state.reservations.index(reservation)]:
+            if first.start is not None and ends_at <= first.start and first.slices() & reservation.slices():
+                return False
         waiter = state.jobs[reservation.job].job
         return not (spec.preemptible and outranks(waiter, self._standings[waiter.id], job, standing))
 

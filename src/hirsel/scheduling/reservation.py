@@ -16,7 +16,7 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.rooms import Room
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Reservation:
     job: int
     needs: Needs
@@ -30,6 +30,11 @@ class Reservation:
     """The grants that will have gone by then, or that it can evict."""
     keeps_cpus: bool = True
     """With no start in sight, CPUs and RAM are kept only once the cards are there, or they would idle."""
+
+    def slices(self) -> set[tuple[str, str]]:
+        """Its cards by node, or for a job with none, the node itself."""
+        places = (place for each in self.places.values() for place in each)
+        return {(x.node, card) for x in places for card in [y.card_uuid for y in x.leases] or [""]}
 
     def still_fits(self, drained: Iterable[Room]) -> bool:
         rooms = {room.info.id: room for room in drained}
