@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from hirsel.model.errors import BadRequest
+from hirsel.model.errors import BadRequest, Conflict
 from hirsel.model.messages import Ended, Progressed, Stop
+from hirsel.model.options import update_spec
 from hirsel.model.records import Exit, Progress
 from hirsel.model.team import parse_quota
 from hirsel.scheduling import events
-from rigs.core import gib, node, pool_of, sent, started, stranger, submitted
+from rigs.core import card, gib, node, pool_of, sent, started, stranger, submitted
 
 HOUR, DAY = 3600.0, 86400.0
 
@@ -209,11 +210,7 @@ def test_evictions_come_to_rest_and_quotas_hold(seed):
         options = {"gpu": dice.choice([1, 0.5, "5GB", "12GB"]), "priority": dice.randrange(3)}
         options |= {"preemptible": dice.random() < 0.8, "time": dice.choice(["none", "1h", "5h"])}
         pool.handle(submitted(job, user=dice.choice(list(quotas)), modest=dice.random() < 0.5, **options))
-        for _ in range(20):
-            if not (halted := [task for task in pool.core.state.tickets.values() if task.attempt.halt]):
-                break
-            pool.end(halted[0].job, code=143)
-        assert not halted, "jobs evict each other in circles"
+        settle(pool)
         assert all(
             user.firm.millicards <= quotas[name] * 1000 for name, user in pool.core.state.users.items()
         )
@@ -247,10 +244,10 @@ def test_no_job_starts_later_than_its_estimate(seed):
 def test_usage_tells_leased_idle_and_outside_hours_apart():
     pool = cards(2)
     run(pool, 1, gpu=0.5)
-    (card,) = pool.cards_of(1)
+    (uuid,) = pool.cards_of(1)
     for seconds, utilization in ((10, 90), (20, 0)):
         pool.now += seconds
-        pool.read(card, pool.process(1, gib(1)), stranger(gib(4)), utilization=utilization)
+        pool.read(uuid, pool.process(1, gib(1)), stranger(gib(4)), utilization=utilization)
 
     pool.core.handle(events.Tallied(), pool.now)
 
@@ -266,3 +263,81 @@ def test_a_users_own_word_counts_only_for_their_own_jobs():
         pool.report("n1", Ended(pool.ticket(1), rank, Exit(at=pool.now, code=0), by=by))
 
     assert pool.task(1).state == "running"
+
+
+def settle(pool):
+    """Victims end, until there are none."""
+    for _ in range(10):
+        if not (halted := [task for task in pool.core.state.tickets.values() if task.attempt.halt]):
+            return
+        pool.end(halted[0].job, halted[0].index, code=143)
+    pytest.fail("jobs are evicted again and again")
+
+
+def test_the_job_that_evicted_gets_the_room_however_the_turns_have_changed():
+    pool = cards(2)
+    ration(pool, "ada", gpus=2)
+    run(pool, 1, user="bob", gpu=1)
+    pool.handle(submitted(2, gpu=2, preemptible=True, priority=1))
+    pool.handle(submitted(3, gpu=1, preemptible=True))
+    pool.handle(submitted(4, user="bob", gpu=1))
+
+    settle(pool)
+
+    assert pool.task(4).under_way
+
+
+def test_cpus_that_are_not_kept_for_a_waiting_job_are_not_evicted_for_it():
+    pool = pool_of(node(cards=[gib(16)], cpus=8))
+    run(pool, 1, gpu=1, cpus=2)
+    pool.handle(submitted(2, gpu=1, cpus=2, priority=5))
+    pool.handle(submitted(3, cpus=2, array="0-2", preemptible=True))
+
+    assert stopped(pool, pool.handle(submitted(4, cpus=4))) == [3, 3]
+    settle(pool)
+    assert pool.task(4).under_way
+
+
+def test_an_update_keeps_nothing_that_was_only_lent():
+    pool = cards(4)
+    ration(pool, "eve", gpus=1)
+    run(pool, 1, gpu=1, time="1h"), run(pool, 2, user="eve", gpu=1, time="1h")
+    run(pool, 3, user="eve", gpu=1, preemptible=True)
+    pool.handle(submitted(4, gpu=4))
+    run(pool, 5, gpu=1, time="10m")
+
+    for job, options, words in (
+        (3, {"preemptible": False}, "pass the quota"),
+        (5, {"time": "7d"}, "delay job 4"),
+    ):
+        record = pool.core.state.jobs[job].job
+        with pytest.raises(Conflict, match=words):
+            pool.handle(events.Updated(record, update_spec(record.spec, options), by_admin=False))
+
+
+def test_tasks_that_are_still_starting_do_not_push_a_reservation_back():
+    pool = cards(2)
+    pool.handle(submitted(1, gpu=1, time="1h", array="0-99"))
+    pool.handle(submitted(2, gpu=2, priority=5))
+
+    assert not started(pool.finish(1, 0)) and started(pool.finish(1, 1)) == [2]
+
+
+def test_a_users_own_sweep_does_not_starve_their_urgent_job_of_quota():
+    pool = cards(8)
+    ration(pool, "ada", gpus=2)
+    pool.handle(submitted(1, gpu=1, array="0-99"))
+    pool.handle(submitted(2, gpu=2, priority=9))
+
+    assert not started(pool.finish(1, 0)) and started(pool.finish(1, 1)) == [2]
+
+
+def test_a_size_goes_to_a_card_on_which_it_is_within_the_quota():
+    pool = pool_of(node(cards=[gib(16), card(gib(80), "A100")]))
+    ration(pool, "ada", gpus=0.5)
+
+    run(pool, 1, gpu="12GB")
+
+    assert pool.cards_of(1) == ["n1/1"]
+    with pytest.raises(BadRequest, match="more than the quota"):
+        pool.handle(submitted(2, gpu="50GB"))

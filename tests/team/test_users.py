@@ -3,13 +3,13 @@
 import json
 import re
 import signal
-import sqlite3
 from pathlib import Path
 
 import psutil
 import pytest
 
 from hirsel.controller.api.access import FOR_ANYONE, FOR_THE_JOBS_USER
+from hirsel.trust.invitation import parse_token
 from rigs.lab import PORT
 from rigs.nvml import FakeNvml
 from rigs.pools import PYTHON, alive, eventually, kill
@@ -155,6 +155,37 @@ def test_jobs_outlive_the_agent_and_one_users_keeper_is_nobody_elses_trouble(tea
     eventually(lambda: not root.host.pids())
 
 
+def test_a_job_stays_in_hand_though_its_account_cannot_be_looked_up(team):
+    root = team.start()
+    alice = team.user("alice")
+    pid = alice.until(alice.submit(*SLEEP), "running")["ranks"][0]["pid"]
+    root.hirsel("down", "--keep-jobs")
+    passwd = team.folder / "a.passwd"
+    passwd.write_text(passwd.read_text().replace("alice:", "alicia:"))
+
+    root.hirsel("up")
+
+    assert (root.show("1")["state"], root.show("1")["attempt"]) == ("running", 1)
+    root.hirsel("cancel", "1")
+    eventually(lambda: not alive(pid))
+
+
+def test_one_users_log_folder_and_leaving_keeper_cost_only_that_user(team):
+    team.start()
+    alice, bob = team.user("alice"), team.user("bob")
+    alice.hirsel("run", "true", umask=0o177)
+    stubborn = alice.until(alice.submit("--grace", "2s", "sh", "-c", "trap '' TERM; sleep 600"), "running")
+    psutil.Process(stubborn["ranks"][0]["pid"]).parent().terminate()
+    alice.hirsel("run", "-n", "2", "true")
+
+    alice.hirsel(
+        "run", "sh", "-c", 'chmod 0 "$(dirname "$(dirname "$(readlink /proc/$$/fd/1)")")"', status=None
+    )
+
+    assert "cannot write its log" in alice.hirsel("run", "true", status=126).stderr
+    bob.hirsel("run", "true")
+
+
 def test_a_token_is_stored_hashed_works_from_elsewhere_and_can_be_revoked(team):
     root = team.start()
     team.machine("laptop", users={"guest": 63001})
@@ -164,8 +195,14 @@ def test_a_token_is_stored_hashed_works_from_elsewhere_and_can_be_revoked(team):
 
     assert away.hirsel("run", "id", "-un", cwd="/").stdout == "alice\n"
 
-    with sqlite3.connect(root.path / "pool.db") as store:
-        assert made["token"][20:60] not in "".join(store.iterdump())
+    stored, secret = (
+        b"".join(path.read_bytes() for path in root.path.glob("pool.db*")),
+        parse_token(made["token"]).secret,
+    )
+    assert b"laptop" in stored
+    assert not any(
+        each in stored for each in (made["token"].encode(), secret.encode(), bytes.fromhex(secret))
+    )
     assert bob.json("token", "list") == [] and "there is no token" in bob.refused(
         "token", "revoke", made["id"]
     )

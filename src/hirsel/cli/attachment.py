@@ -98,7 +98,7 @@ class Attachment:
     def _on_signal(self, number: int, _: object) -> None:
         self._signals.append(number)
         if len(self._signals) > 2:
-            os._exit(128 + number)
+            self._transcript.leave(128 + number)
         if self._job is not None:
             first = len(self._signals) == 1
             say(
@@ -119,7 +119,7 @@ class Attachment:
         """A job that prints nothing more would otherwise never find that nobody reads."""
         _is_closed(1, None)
         if os.isatty(1) or stat.S_ISCHR(os.fstat(1).st_mode) or _is_hang_up():
-            os._exit(_HUNG_UP)
+            self._transcript.leave(_HUNG_UP)
         self._pipe_closed = True
         self._cancel(None)
 

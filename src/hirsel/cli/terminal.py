@@ -9,12 +9,13 @@ import shutil
 import signal
 import termios
 import tty
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from hirsel.cli.attachment import Attachment, Feeder, in_background
 from hirsel.cli.options import changeable_options, given, pool_option, the_pool
+from hirsel.cli.printing import say
 from hirsel.cli.running import OPTIONS_END_AT_COMMAND, reach, submitters_environment
 from hirsel.cli.transcript import Transcript
 from hirsel.cli.wording import View
@@ -44,6 +45,9 @@ def shell(command: tuple[str, ...], **options: Any) -> int:
     body |= {"attached": True, "stdin": True, "tied": True, "terminal": _size()}
     reach(pool, body)
     screen = _Screen()
+    pool.on_notice = screen.on_notice
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, lambda number, _: screen.leave(128 + number))
     attachment = Attachment(screen, owns=True)
     screen.job, _ = pool.send(body)
     try:
@@ -79,7 +83,7 @@ class _Screen(Transcript):
     def __init__(self) -> None:
         super().__init__(None, narrate=True)
         self._cooked = termios.tcgetattr(0) if os.isatty(0) else None
-        self._open = False
+        self._open = self._away = False
 
     def add(self, answer: dict[str, Any]) -> None:
         if not self._open and answer["attempt"] and answer["attempt"]["started_at"] is not None:
@@ -96,6 +100,17 @@ class _Screen(Transcript):
         if not (job["reason"] or "").startswith("exited with"):  # a shell's status is its last command's
             super().finish(job)
 
+    def on_notice(self, text: str) -> None:
+        """While the controller is away, Ctrl-C must reach this command."""
+        self.restore()
+        say(text)
+        self._away = not self._away
+        self._make_raw()
+
+    def leave(self, status: int) -> NoReturn:
+        self.restore()
+        os._exit(status)
+
     def restore(self) -> None:
         if self._cooked:
             with contextlib.suppress(termios.error):
@@ -107,7 +122,7 @@ class _Screen(Transcript):
         self._make_raw()
 
     def _make_raw(self) -> None:
-        if self._cooked and self._open:
+        if self._cooked and self._open and not self._away:
             tty.setraw(0, termios.TCSADRAIN)
 
     def _resize(self) -> None:

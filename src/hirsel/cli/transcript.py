@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from typing import Any
+from typing import Any, NoReturn
 
 from hirsel.cli import wording
 from hirsel.cli.printing import say, show_json, write
@@ -90,6 +91,10 @@ class Transcript:
             self._partial[rank, stream] = rest
             data = b"".join(b"[%d] %s" % (rank, line) for line in lines)
         self._write(stream, data)
+
+    def leave(self, status: int) -> NoReturn:
+        """End the command at once, from any thread."""
+        os._exit(status)
 
     def _say(self, text: str) -> None:
         say(text)

@@ -65,6 +65,7 @@ class PoolSettings:
     allow_mpi: bool = False
     default_time: float | None = None
     max_time: float | None = None
+    max_grace: float = 600.0
     half_life: float = Policy().half_life
     idle_warn: float | None = None
     idle_end: float | None = None
@@ -173,6 +174,7 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
     "allow_mpi": _flag,
     "default_time": _seconds(1),
     "max_time": _seconds(1),
+    "max_grace": _seconds(60),
     "half_life": _seconds(1),
     "idle_warn": _seconds(0.1),
     "idle_end": _seconds(0.1),

@@ -36,7 +36,7 @@ class Controller:
         self, home: Home, settings: PoolSettings, store: Store, own_node: str, shared: bool = False
     ) -> None:
         self.home, self.settings, self.store, self.own_node = home, settings, store, own_node
-        self.shared = shared
+        self.shared, self.allows_mpi = shared, settings.allow_mpi or not shared
         self.tethers: dict[int, IOStream | None] = {}
         """The jobs that are tied to their submitters, each with the connection that holds it."""
         self.sessions, self.pods = Sessions(), Pods()

@@ -11,6 +11,8 @@ from distributed import Scheduler
 from hirsel.controller.controller import Controller
 from hirsel.controller.mpi import PoolSite, user_sites
 from hirsel.model import messages as m
+from hirsel.model.mpi import MPI_IS_OFF
+from hirsel.scheduling import events
 
 
 class Sites:
@@ -51,5 +53,8 @@ class Sites:
     def _wire_what_is_ready(self) -> None:
         state = self._controller.pool.state
         while state.unwired:
-            if task := state.tickets.get(ticket := state.unwired.pop()):
+            ticket = state.unwired.pop()
+            if not self._controller.allows_mpi:  # it was queued before that changed
+                self._controller.note(events.Unwirable(ticket, MPI_IS_OFF))
+            elif task := state.tickets.get(ticket):
                 self._site_of(self._controller.store.command(task.job).user).wire(ticket)

@@ -24,3 +24,9 @@ def placeholder(ticket: int, secret: int) -> list[str]:
 def status_of_abort(code: int) -> int:
     """An exit status keeps only the low byte of `MPI_Abort`'s code, but must be 0 only for a code of 0."""
     return code % 256 or int(code != 0)
+
+
+MPI_IS_OFF = (
+    "--mpi is off in this shared pool, because PRRTE opens ports that authenticate nobody; "
+    "an administrator who accepts that can set allow_mpi = true under [pool]"
+)

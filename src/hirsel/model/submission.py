@@ -55,6 +55,7 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         _bytes(name, "a variable's name"): _bytes(value, f"the variable {quoted(name)}")
         for name, value in _typed(body, "env", dict, {}).items()
     }
+    env.pop(b"HIRSEL_TOKEN", None)  # the store must never hold one
     for name in env:
         if not name or b"=" in name:
             raise BadRequest(f"{quoted(readable(name))} cannot be a variable's name")

@@ -68,7 +68,9 @@ class Keepers:
             line = self._users[user] = _Line(KeeperLink(UserHome(self._home, user)), user)
             try:
                 greetings.append(await self._greet(line))
-            except HirselError:  # as when the account has been deleted, which ends its ranks' leases
+            except HirselError:  # as when the account has been deleted
+                if lock_holder(line.link.home.keeper_lock):
+                    raise OSError(f"the keeper of {user} does not answer") from None
                 del self._users[user]
             else:
                 line.pump = asyncio.create_task(self._pump(line))
@@ -199,7 +201,8 @@ class Keepers:
     async def _greet(self, line: _Line) -> protocol.Greeting:
         home = line.link.home
         assert isinstance(home, UserHome)
-        home.make(await asyncio.to_thread(account_of, home.user))
+        if lock_holder(home.keeper_lock) is None:  # one that runs is heard whatever has become of the account
+            home.make(await asyncio.to_thread(account_of, home.user))
         greeting = await line.link.open()
         line.tickets.update(greeting.tickets)
         line.daemons.update(greeting.daemons)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hirsel.model.records import Job, Place
-from hirsel.model.spec import Needs
+from hirsel.model.spec import GpuRequest, Needs
 from hirsel.scheduling.future import ends_on, room_without
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.placement import only_gpu, place
@@ -17,8 +17,8 @@ from hirsel.scheduling.reservation import Reservation, by_node
 from hirsel.scheduling.state import PoolState
 
 
-def kept_on(state: PoolState, node: NodeLedger) -> list[Place]:
-    return [place for reservation in state.reservations for place in reservation.places.get(node.id, ())]
+def kept_on(node: NodeLedger, ahead: Sequence[Reservation]) -> list[Place]:
+    return [place for reservation in ahead for place in reservation.kept(node.id)]
 
 
 def timed(state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: set[int]) -> Reservation | None:
@@ -31,7 +31,9 @@ def timed(state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: se
         return frozenset(grant for grant, end in ends[node].items() if end <= at or grant in evictable)
 
     def places_at(at: float) -> list[Place] | None:
-        return place(needs, [room_without(state, n, gone(n.id, at), kept_on(state, n)) for n in nodes])
+        return place(
+            needs, [room_without(state, n, gone(n.id, at), kept_on(n, state.reservations)) for n in nodes]
+        )
 
     if not times or places_at(times[-1]) is None:
         return None
@@ -65,6 +67,23 @@ def has_rival(state: PoolState, second: Reservation, nodes: Sequence[NodeLedger]
         _kind(first.needs) == _kind(second.needs)
         and any(node.id in first.places for node in nodes)
         and _could_use(state, first.needs, second)
+        for first in state.reservations
+    )
+
+
+def surely_has_rival(state: PoolState, needs: Needs, nodes: Sequence[NodeLedger]) -> bool:
+    """As `has_rival`, where that can be told without working out which places it would wait for."""
+
+    def any_card(gpu: GpuRequest | None) -> bool:
+        return gpu is None or (gpu.memory_bytes is None and gpu.profile is None)
+
+    return any(
+        _kind(first.needs) == _kind(needs)
+        and any_card(needs.gpu)
+        and any_card(first.needs.gpu)
+        and not first.needs.models
+        and not (first.needs.gpu and first.needs.gpu.models)
+        and any(node.id in first.places for node in nodes)
         for first in state.reservations
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections import Counter
 
 from msgspec.structs import replace
 
@@ -23,15 +24,16 @@ from hirsel.scheduling.turns import (
     Standing,
     is_beyond,
     least_load,
+    on_larger_cards,
     outranks,
     over_quota,
     standing_of,
     turn_of,
 )
-from hirsel.scheduling.users import Load, load_of, total
+from hirsel.scheduling.users import Load, excess, load_of, total
 
 _MOST_EVICTIONS = 64
-"""In one pass. The victims' ends bring on the next."""
+"""Under way at once. The victims' ends bring on the next."""
 
 
 def dispatch(state: PoolState) -> None:
@@ -55,10 +57,16 @@ class _Pass:
         """Of the jobs that room is kept for."""
         self._promised: dict[str, Load] = {}
         """What each user is about to get by eviction."""
-        self._evictions = 0
+        self._planned: Counter[int] = Counter()
+        """For how many tasks of each job."""
+        self._quota_kept: dict[str, Load] = {}
+        """For each user's first job that waits for their quota, so that their later ones cannot starve it."""
 
     def run(self) -> None:
         state = self._state
+        for reservation in self._earlier:
+            if reservation.evicted:
+                self._follow_up(reservation)
         firsts = [state.jobs[first].job for first in state.queue.firsts()]
         rivalry = len({job.user for job in firsts}) > 1
         heads = [turn_of(state, job) for job in firsts]
@@ -73,6 +81,37 @@ class _Pass:
             elif (following := self._serve(entry, now[0], one=rivalry)) is not None:
                 heapq.heappush(heads, turn_of(state, state.jobs[following].job))
 
+    def _follow_up(self, reservation: Reservation) -> None:
+        """Start a job on the places that were emptied for it, or keep them while its victims stop."""
+        state, entry = self._state, self._state.jobs.get(reservation.job)
+        if entry is None or reservation.job not in state.queue or entry.job.spec.needs != reservation.needs:
+            return
+        job, nodes = entry.job, [state.nodes[node] for node in reservation.places]
+        places = [place for each in reservation.places.values() for place in each]
+        load = load_of(state.nodes, places)
+        if self._unplanned(entry) < 1 or any(node.obstacle for node in nodes) or too_late(state, job.spec):
+            return
+        if over_quota(state, job, load) or within_cap(state, job.spec.needs) is None:
+            return
+        if reservation.still_fits(node.room_now() for node in nodes):
+            if not prepare(state, entry, places):
+                start(state, entry, places)
+        elif any(grant in reservation.leaving for node in nodes for grant, _ in node.holdings):
+            reservation.start = state.now
+            self._promise(job, turn_of(state, job)[0], reservation, load)
+
+    def _promise(self, job: Job, standing: Standing, reservation: Reservation, load: Load) -> None:
+        self._promised.setdefault(job.user, Load()).add(load)
+        self._planned[job.id] += 1
+        self._keep(job, standing, reservation)
+
+    def _unplanned(self, entry: OpenJob) -> int:
+        """Its tasks that could start, and have no places coming."""
+        tasks = indices.count(entry.job.fresh) + len(entry.again or ()) - entry.preparing
+        if (limit := entry.job.spec.max_parallel) is not None:
+            tasks = min(tasks, limit - len(entry.grants) - entry.preparing)
+        return tasks - self._planned[entry.job.id]
+
     def _serve(self, entry: OpenJob, standing: Standing, one: bool) -> int | None:
         """Returns the job of its line to try next, if any. With `one`, others get a look after each task."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
@@ -86,7 +125,7 @@ class _Pass:
             if self._has_lost_standing(job, standing, places):
                 return job.id
             if not prepare(state, entry, places):
-                start(state, entry, places)
+                start(state, entry, places, passing=bool(state.reservations))
             if one and entry.wants_places:
                 return job.id
         blocked = entry.wants_places and not entry.throttled
@@ -114,10 +153,14 @@ class _Pass:
         ahead = [each for each in state.reservations if self._could_delay(job, standing, each)]
         limited = limited_rooms(state.nodes, ahead)
         while (places := state.packer.place(needs, limited)) and state.quota_of(job.user):
-            if not over_quota(state, job, load := load_of(state.nodes, places)):
+            if not over_quota(
+                state, job, load := load_of(state.nodes, places), self._quota_kept.get(job.user)
+            ):
                 break
             if len(places) > needs.ranks and needs.most_ranks:
                 needs = replace(needs, most_ranks=len(places) - 1)
+            elif roomier := on_larger_cards(state, needs, places):
+                needs = roomier
             elif needs.gpu_optional:
                 needs = without_gpu(needs)
             else:
@@ -128,14 +171,20 @@ class _Pass:
         return places
 
     def _is_rationed(self, job: Job, load: Load) -> bool:
-        if self._state.quotas and (part := over_quota(self._state, job, load)):
+        if self._state.quotas and (
+            part := over_quota(self._state, job, load, self._quota_kept.get(job.user))
+        ):
+            if not excess(self._state.quota_of(job.user), Load(), load):
+                self._quota_kept.setdefault(job.user, load)
             self._state.rationed[job.user, job.spec.needs] = part
             return True
         return False
 
-    def _could_delay(self, job: Job, standing: Standing, reservation: Reservation) -> bool:
+    def _could_delay(
+        self, job: Job, standing: Standing, reservation: Reservation, after: float = 0.0
+    ) -> bool:
         state, spec = self._state, job.spec
-        ends_at = state.now + (spec.time_limit or math.inf) + spec.grace
+        ends_at = state.now + after + (spec.time_limit or math.inf) + spec.grace
         if reservation.start is not None:
             return ends_at > reservation.start
         # One that waits for the very places of a job ahead of it cannot start before that job does.
@@ -154,13 +203,14 @@ class _Pass:
             return False
         victims = preemption.victims_for(state, job, standing) if state.preemptible else {}
         if needs in self._judged and not victims:
-            return False
+            return self._unplanned(entry) < 1
         nodes = state.candidates(needs)
-        planned = self._evict(entry, standing, nodes, victims) if victims else 0
-        if not planned and needs not in self._judged:
+        if victims:
+            self._evict(entry, standing, nodes, victims)
+        if not self._planned[job.id] and needs not in self._judged:
             self._judged.add(needs)
             self._reserve(job, standing, nodes, set(victims))
-        return planned == _tasks_wanting(entry)
+        return self._unplanned(entry) < 1
 
     def _evict(
         self,
@@ -168,30 +218,28 @@ class _Pass:
         standing: Standing,
         nodes: list[NodeLedger],
         victims: dict[int, preemption.Victim],
-    ) -> int:
-        """Returns for how many of its tasks room is being made."""
-        state, job, planned = self._state, entry.job, 0
-        promised, gpu = self._promised.setdefault(job.user, Load()), job.spec.needs.gpu
-        left = state.cap_left(gpu)
-        while planned < _tasks_wanting(entry) and self._evictions < _MOST_EVICTIONS:
-            if (eviction := preemption.plan(state, job, nodes, victims)) is None:
+    ) -> None:
+        state, job, gpu = self._state, entry.job, entry.job.spec.needs.gpu
+        left, grace = state.cap_left(gpu), max(victim.job.spec.grace for victim in victims.values())
+        while self._unplanned(entry) > 0 and self._planned.total() < _MOST_EVICTIONS:
+            ahead = [each for each in state.reservations if self._could_delay(job, standing, each, grace)]
+            if (eviction := preemption.plan(state, job, nodes, victims, ahead)) is None:
                 break
-            load = total(promised, load_of(state.nodes, eviction.places))
-            if over_quota(state, job, load) or (
-                gpu and left is not None and load.offerings[gpu.offering or ""] > left
-            ):
+            own = load_of(state.nodes, eviction.places)
+            load = total(self._promised.get(job.user, Load()), own)
+            capped = gpu and left is not None and load.offerings[gpu.offering or ""] > left
+            if capped or over_quota(state, job, load, self._quota_kept.get(job.user)):
                 break
             if job.spec.preemptible and not standing.beyond_quota and is_beyond(state, job, load):
                 standing = standing_of(job, beyond_quota=True)  # as it would be once it ran
                 victims = preemption.victims_for(state, job, standing)
                 continue
-            promised.add(load_of(state.nodes, eviction.places))
-            self._keep(job, standing, preemption.carry_out(state, job, eviction))
-            planned, self._evictions = planned + 1, self._evictions + 1
-        return planned
+            self._promise(job, standing, preemption.carry_out(state, job, eviction), own)
 
     def _reserve(self, job: Job, standing: Standing, nodes: list[NodeLedger], evictable: set[int]) -> None:
         state = self._state
+        if backfill.surely_has_rival(state, job.spec.needs, nodes):
+            return
         if (reservation := backfill.untimed(state, job, nodes, self._earlier)) is None:
             return
         places = [place for each in reservation.places.values() for place in each]
@@ -211,9 +259,3 @@ class _Pass:
     def _want(self, reservation: Reservation) -> None:
         self._cpus_wanted |= reservation.keeps_cpus
         self._cards_wanted |= reservation.needs.gpu is not None
-
-
-def _tasks_wanting(entry: OpenJob) -> int:
-    tasks = indices.count(entry.job.fresh) + len(entry.again or ()) - entry.preparing
-    limit = entry.job.spec.max_parallel
-    return tasks if limit is None else min(tasks, limit - len(entry.grants) - entry.preparing)

@@ -40,6 +40,7 @@ class Held:
 class Updated:
     job: Job
     spec: JobSpec
+    by_admin: bool = True
 
 
 @dataclass(slots=True)

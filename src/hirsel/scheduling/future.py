@@ -22,7 +22,12 @@ def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
         if grant not in ends:
             entry = state.jobs[holding.job]
             attempts = [state.tickets[ticket].attempt for ticket in entry.grants[grant].tickets]
-            began = max((each.started_at or state.now for each in attempts if not each.halt), default=None)
+            # From its order and not its start, or an estimate would slide while tasks keep starting.
+            opened = entry.grants[grant].opened_at
+            starts = (
+                (each.started_at or state.now) if each.ahead else opened for each in attempts if not each.halt
+            )
+            began = max(starts, default=None)
             spec = entry.job.spec
             latest = state.now if began is None else began + (spec.time_limit or math.inf) + spec.grace
             ends[grant] = max(state.now, latest)

@@ -106,7 +106,9 @@ class Pool:
                 continue
             if task.attempt.grant not in entry.grants:
                 places = [rank.place for rank in task.attempt.ranks]
-                state.open_grant(entry, Grant(task.attempt.grant, places, None))
+                state.open_grant(
+                    entry, Grant(task.attempt.grant, places, None, task.attempt.started_at or state.now)
+                )
             state.track(entry, task)
         for entry in state.jobs.values():
             state.line_up(entry)

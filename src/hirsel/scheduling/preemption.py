@@ -55,7 +55,11 @@ def _cost(state: PoolState, grant: Grant, standing: Standing) -> float:
 
 
 def plan(
-    state: PoolState, job: Job, nodes: Sequence[NodeLedger], victims: dict[int, Victim]
+    state: PoolState,
+    job: Job,
+    nodes: Sequence[NodeLedger],
+    victims: dict[int, Victim],
+    ahead: list[Reservation],
 ) -> Eviction | None:
     """Jobs that are being stopped already cost nothing, so a plan may have no victim."""
     needs = replace(job.spec.needs, most_ranks=None)
@@ -64,7 +68,7 @@ def plan(
 
     def places_without(chosen: set[int], among: Sequence[NodeLedger]) -> list[Place] | None:
         gone = ((node, frozenset(going[node.id] | (chosen & grants[node.id]))) for node in among)
-        return place(needs, [room_without(state, node, each, kept_on(state, node)) for node, each in gone])
+        return place(needs, [room_without(state, node, each, kept_on(node, ahead)) for node, each in gone])
 
     def pared(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
         """Take them all, and then spare each that can be spared, the dearest first."""
@@ -105,5 +109,11 @@ def carry_out(state: PoolState, job: Job, eviction: Eviction) -> Reservation:
         for ticket in sorted(victim.grant.tickets):
             order_stop(state, state.tickets[ticket], halt)
     return Reservation(
-        job.id, job.spec.needs, by_node(eviction.places), state.last_ticket, state.now, eviction.leaving
+        job.id,
+        job.spec.needs,
+        by_node(eviction.places),
+        state.last_ticket,
+        state.now,
+        eviction.leaving,
+        evicted=True,
     )

@@ -23,7 +23,7 @@ class Line(NamedTuple):
     needs: Needs
     preemptible: bool
     length: int | None
-    """Time limits within a factor of two are alike. A short job may pass where a long one may not."""
+    """Time limits within a quarter of each other are alike. A short job may pass where a long one may not."""
 
 
 def pool_priority(spec: JobSpec) -> int:
@@ -37,7 +37,7 @@ def spot_of(job: Job) -> Spot:
 
 def line_of(job: Job) -> Line:
     spec = job.spec
-    length = None if spec.time_limit is None else math.frexp(spec.time_limit + spec.grace)[1]
+    length = None if spec.time_limit is None else math.ceil(math.log(spec.time_limit + spec.grace, 1.25))
     return Line(job.user, spec.needs, spec.preemptible, length)
 
 

@@ -143,7 +143,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     state.save_task(task)
     if entry.job.started_at is None:
         entry.job.started_at = at
-        state.save_job(entry)
+        state.changes.jobs[entry.job.id] = entry.job  # which frees nothing, so no pass is due
 
 
 def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:

@@ -14,7 +14,7 @@ from hirsel.scheduling.offerings import with_offering
 from hirsel.scheduling.orders import nodes_of, order_stop
 from hirsel.scheduling.reasons import refuse_the_impossible
 from hirsel.scheduling.state import OpenJob, PoolState
-from hirsel.scheduling.turns import refuse_beyond_quota
+from hirsel.scheduling.turns import refuse_beyond_quota, refuse_unfair_update
 
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:
@@ -78,6 +78,8 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         refuse_the_impossible(state, new.needs)
     if (new.needs, new.preemptible) != (old.needs, old.preemptible):
         refuse_beyond_quota(state, entry.job.user, new)
+    if not event.by_admin:
+        refuse_unfair_update(state, entry, new)
     for grant in entry.grants.values():
         state.charge(entry.job, grant, -1)
     entry.job.spec = new

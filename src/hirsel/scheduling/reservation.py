@@ -28,8 +28,14 @@ class Reservation:
     """The latest that it will start, if that can be told."""
     leaving: set[int] = field(default_factory=set)
     """The grants that will have gone by then, or that it can evict."""
+    evicted: bool = False
+    """Its places were emptied for it, so they are its own whatever becomes of the turns meanwhile."""
     keeps_cpus: bool = True
     """With no start in sight, CPUs and RAM are kept only once the cards are there, or they would idle."""
+
+    def kept(self, node: str) -> list[Place]:
+        places = self.places.get(node, [])
+        return places if self.keeps_cpus else [Place(node, 0, 0, place.leases) for place in places]
 
     def slices(self) -> set[tuple[str, str]]:
         """Its cards by node, or for a job with none, the node itself."""

@@ -15,9 +15,9 @@ AHEAD_SECONDS = 0.06
 MOST_AHEAD = 64
 
 
-def start(state: PoolState, entry: OpenJob, places: Sequence[Place]) -> None:
+def start(state: PoolState, entry: OpenJob, places: Sequence[Place], passing: bool = False) -> None:
     job = entry.job
-    grant = Grant(state.last_ticket + 1, places, job.spec.needs)
+    grant = Grant(state.last_ticket + 1, places, job.spec.needs, state.now, passing)
     state.open_grant(entry, grant)
     job.nodes.update(place.node for place in places)
     order_start(state, job, [_give(state, entry, grant, ahead=False)])

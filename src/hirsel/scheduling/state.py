@@ -31,6 +31,9 @@ class Grant:
     places: Sequence[Place]
     needs: Needs | None
     """What it was placed for; `None` if it takes no more tasks."""
+    opened_at: float
+    passing: bool = False
+    """It began while room was kept for a job ahead of it."""
     tickets: set[int] = field(default_factory=set)
     load: Load = field(default_factory=Load)
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from hirsel.model.cards import Card
 from hirsel.model.errors import BadRequest, Conflict, NotFound
-from hirsel.model.records import Job
+from hirsel.model.records import Job, Place
 from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, Needs
 from hirsel.model.text import quoted
 from hirsel.scheduling import events
 from hirsel.scheduling.queue import pool_priority
-from hirsel.scheduling.state import Grant, PoolState
+from hirsel.scheduling.rooms import allows
+from hirsel.scheduling.state import Grant, OpenJob, PoolState
 from hirsel.scheduling.users import Load, excess, total
 
 
@@ -44,9 +49,30 @@ def is_beyond(state: PoolState, job: Job, load: Load) -> bool:
     return excess(state.quota_of(job.user), state.user(job.user).held, load) is not None
 
 
-def over_quota(state: PoolState, job: Job, load: Load) -> str | None:
+def over_quota(state: PoolState, job: Job, load: Load, kept: Load | None = None) -> str | None:
     """The part of its user's quota that keeps the job from taking this. A preemptible job has none."""
-    return None if job.spec.preemptible else excess(state.quota_of(job.user), state.user(job.user).firm, load)
+    firm = state.user(job.user).firm
+    return (
+        None
+        if job.spec.preemptible
+        else excess(state.quota_of(job.user), total(firm, kept) if kept else firm, load)
+    )
+
+
+def on_larger_cards(state: PoolState, needs: Needs, places: list[Place]) -> Needs | None:
+    """The same size is a smaller part of a larger card, and so of a quota."""
+    if needs.gpu is None or needs.gpu.memory_bytes is None or not places[0].leases:
+        return None
+    used = {lease.card_uuid for place in places for lease in place.leases}
+    cards = _cards_for(state, needs)
+    least = min((card.memory_bytes for card in cards if card.uuid in used), default=0)
+    models = tuple(sorted({card.model for card in cards if card.memory_bytes > least}))
+    narrowed = replace(needs, models=models)
+    return narrowed if models and len(_cards_for(state, narrowed)) < len(cards) else None
+
+
+def _cards_for(state: PoolState, needs: Needs) -> list[Card]:
+    return [card for node in state.members() for card in node.record.cards if allows(needs, card)]
 
 
 def least_load(needs: Needs) -> Load:
@@ -60,11 +86,40 @@ def least_load(needs: Needs) -> Load:
 
 
 def refuse_beyond_quota(state: PoolState, user: str, spec: JobSpec) -> None:
-    if not spec.preemptible and (part := excess(state.quota_of(user), Load(), least_load(spec.needs))):
+    if spec.preemptible or (quota := state.quota_of(user)) is None:
+        return
+    needs = (
+        replace(spec.needs, ranks=len(state.candidates(spec.needs))) if spec.needs.each_node else spec.needs
+    )
+    load, gpu = least_load(needs), needs.gpu
+    if load.millicards and gpu and gpu.memory_bytes:
+        largest = max((card.memory_bytes for card in _cards_for(state, needs)), default=0)
+        load.millicards *= max(1, 1000 * gpu.memory_bytes // largest) if largest else 1
+    if part := excess(quota, Load(), load):
         raise BadRequest(
             f"the job needs more than the quota of {user}, which is {part}\n"
             "With --preemptible it may use idle GPUs beyond that."
         )
+
+
+def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None:
+    """A running job must not keep, by an update, what it was given only because it would not keep it."""
+    job, grants = entry.job, entry.grants.values()
+    firmed = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
+    if part := excess(state.quota_of(job.user), state.user(job.user).firm, firmed):
+        raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
+    longer = (new.time_limit or math.inf) + new.grace - ((job.spec.time_limit or 0) + job.spec.grace)
+    for reservation in state.reservations if job.spec.time_limit and longer > 0 else ():
+        ends = (
+            x.opened_at + (new.time_limit or math.inf) + new.grace
+            for x in grants
+            if x.passing and x.id in reservation.leaving
+        )
+        if reservation.start is not None and any(end > reservation.start for end in ends):
+            raise Conflict(
+                f"job {job.id} started early because it would not delay job {reservation.job}, "
+                "and then it would; an administrator can extend it"
+            )
 
 
 def evictable(state: PoolState) -> Iterator[tuple[Standing, Job, Grant]]:

@@ -44,7 +44,7 @@ def sample(state: PoolState, node: NodeLedger) -> None:
             * min(elapsed, max(0, state.now - attempt.started_at))
         )
         if state.policy.idle_warn or state.policy.idle_end:
-            _apply_rule(state, task, busy=len(idle) < len(leases))
+            _apply_rule(state, task, busy=len(idle) < len(leases) or elapsed >= _LONGEST_GAP)
 
 
 def _is_idle(card: Card | None, lease: Lease, ticket: int) -> bool:
@@ -60,7 +60,7 @@ def _is_idle(card: Card | None, lease: Lease, ticket: int) -> bool:
 
 
 def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
-    """A gang is idle only while all its slices are, on every node."""
+    """A gang is idle only while all its slices are. A time with no readings counts as busy."""
     attempt, policy = task.attempt, state.policy
     if busy or attempt.ticket not in state.busy_at:
         state.busy_at[attempt.ticket] = state.now

@@ -16,6 +16,7 @@ from hirsel.home.disks import shortage
 from hirsel.model import indices
 from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable, did_you_mean
 from hirsel.model.launchers import launcher_warnings
+from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.options import update_spec
 from hirsel.model.records import Job, State, Task
 from hirsel.model.refs import parse_ref
@@ -69,12 +70,16 @@ class JobRoutes:
         spec, argv = submission.spec, submission.command.argv
         return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
 
+    def _check_mpi(self, spec: JobSpec) -> None:
+        if spec.needs.mpi and not self._controller.allows_mpi:
+            raise Denied(MPI_IS_OFF)
+
     def _within_rules(self, spec: JobSpec, caller: Caller, new: bool) -> JobSpec:
         controller = self._controller
-        if spec.needs.mpi and controller.shared and not controller.settings.allow_mpi:
-            raise Denied(
-                "--mpi is off in this shared pool, because PRRTE opens ports that authenticate nobody\n"
-                "An administrator who accepts that can set allow_mpi = true under [pool]."
+        self._check_mpi(spec)
+        if spec.grace > controller.settings.max_grace and not caller.admin:
+            raise BadRequest(
+                f"the longest grace time in this pool is {format_duration(controller.settings.max_grace)}"
             )
         default, longest = controller.settings.default_time, controller.settings.max_time
         if new and spec.time_limit is None and not spec.endless:
@@ -169,6 +174,7 @@ class JobRoutes:
             raise Conflict(f"job {call.target} has not ended{hint}")
         if count:
             self._check_open()
+            self._check_mpi(job.spec)
             if job.outcome:  # whoever followed it and fed it has gone
                 job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
             controller.carry_out(events.Retried(job, tasks, skipped, self._outcomes(job.spec, False)))
@@ -179,9 +185,9 @@ class JobRoutes:
         spec = update_spec(job.spec, call.fields)
         if call.fields.get("priority") is not None:
             spec = replace(spec, modest=not call.caller.admin)
-        if spec.time_limit != job.spec.time_limit:
+        if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
             spec = self._within_rules(spec, call.caller, new=False)
-        self._controller.carry_out(events.Updated(job, spec))
+        self._controller.carry_out(events.Updated(job, spec, call.caller.admin))
         return await self.show(call)
 
     async def _hold(self, call: Call, held: bool) -> View:

@@ -155,10 +155,12 @@ class Keeper:
             if rank.stdin and (answer := rank.stdin.flow()):
                 self._tell(answer)
         busy = {rank.start.grant for rank in self.supervisor.running}
+        # Tasks that were given back at once would come straight back, for as long as the ranks take to stop.
+        gone = self.leaving and not busy and not self.daemons.running
         for grant, line in list(self._lines.items()):
-            while line and (line[0].expires_at <= clock() or self.leaving):
+            while line and (line[0].expires_at <= clock() or gone):
                 self._never_started(line.popleft(), Halt("fault", "its node was shut down"))
-            while line and line[0].released and grant not in busy and not fenced:
+            while line and line[0].released and grant not in busy and not fenced and not self.leaving:
                 try:
                     if not self._worlds.wire(line[0].task.ticket, line[0].launch):
                         break

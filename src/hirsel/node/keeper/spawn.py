@@ -15,6 +15,7 @@ from collections.abc import Container, Sequence
 
 from hirsel.home.layout import Home
 from hirsel.home.logs import chosen_log, own_log
+from hirsel.home.users import UserHome
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.spec import Command
 from hirsel.model.text import printable, readable
@@ -186,11 +187,26 @@ class Spawner:
         """One line for each rank, a form that every MPI reads. It is kept, and pruned, with the logs."""
         path = f"{self._home.logs}/{start.job}/{task.ticket}.hosts"
         try:
-            with open(_create(path, os.O_TRUNC, 0o600), "w") as file:
+            with open(self._create_own(path), "w") as file:
                 file.writelines(f"{host}\n" for host in hosts)
         except OSError as error:
-            raise NoRoomForLogs(f"{self._home.logs}: {error.strerror}") from None
+            raise self._no_logs(error) from None
         return path
+
+    def _create_own(self, path: str) -> int:
+        """Whatever the job's umask is."""
+        umask = os.umask(0o077)
+        try:
+            return _create(path, os.O_TRUNC, 0o600)
+        finally:
+            os.umask(umask)
+
+    def _no_logs(self, error: OSError) -> Exception:
+        """What one user has done to their own folder, or their disk quota, is no fault of the node's."""
+        problem = f"{self._home.logs}: {error.strerror}"
+        if isinstance(self._home, UserHome) and error.errno != errno.ENOSPC:
+            return CannotStart(126, f"cannot write its log in {problem}")
+        return NoRoomForLogs(problem)
 
     def _add_task_variables(
         self, env: dict[bytes, bytes], start: Start, command: Command, task: TaskOrder
@@ -225,9 +241,9 @@ class Spawner:
                 index = task.index if start.array else None
                 own = own_log(self._home.logs, start.job, index, task.attempt, number, stream)
                 try:
-                    opened.append(_create(own, os.O_TRUNC, 0o600))
+                    opened.append(self._create_own(own))
                 except OSError as error:
-                    raise NoRoomForLogs(f"{self._home.logs}: {error.strerror}") from None
+                    raise self._no_logs(error) from None
                 logs.append(Log(own, 0))
                 continue
             values = {b"job": start.job, b"id": start.job, b"index": task.index}
