@@ -46,6 +46,8 @@ class NodeLedger:
         self.loans: dict[int, Loan] = {}
         self.guests: tuple[Guest, ...] = ()
         self.guest_problem: str | None = None
+        self.watchers: list[Callable[[], None]] = []
+        """Each is called whenever the room may have changed."""
         self._grant_of = grant_of
         self._accounts: list[CardAccount] | None = None
         self._rooms: dict[str, Room] = {}
@@ -94,12 +96,12 @@ class NodeLedger:
         self.record.cards = cards
         self._accounts = None
         if changed := self._free() != before:
-            self._rooms.clear()
+            self._forget_rooms()
         return changed
 
     def forget_sums(self) -> None:
         self._accounts = None
-        self._rooms.clear()
+        self._forget_rooms()
 
     def places(self) -> Iterator[Place]:
         """Everything that is held here, by anyone."""
@@ -159,6 +161,11 @@ class NodeLedger:
         """The thousandths of a CPU, and the bytes of RAM, that ranks hold."""
         places = [holding.place for holding in self.job_holdings()]
         return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
+
+    def _forget_rooms(self) -> None:
+        self._rooms.clear()
+        for watcher in self.watchers:
+            watcher()
 
     def _slices(self, drained: bool) -> tuple[list[CardRoom], list[Stock]]:
         working = [account for account in self.accounts() if account.card.healthy]
