@@ -29,6 +29,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
+    "Planning": {"simulate": ("simulate",)},
 }
 _MODULES = {
     name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
