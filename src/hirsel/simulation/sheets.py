@@ -19,6 +19,7 @@ MAX_FILE_BYTES = 256 * MIB
 _HEADER_WITHIN = 20
 _NUMBER = re.compile(r"\+?[0-9]{1,20}(\.[0-9]{1,20})?([eE]\+?[0-9]{1,2})?")
 _MAYBE_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_TOTALS = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -33,6 +34,8 @@ class Row:
     def name(self, column: str) -> str:
         if not self.text(column):
             raise self.error(column, "it is empty")
+        if _TOTALS.fullmatch(self.text(column)):
+            raise self.error(column, "this looks like a row of totals; delete it, or give it another name")
         return self.text(column)
 
     def whole(self, column: str, most: int) -> int:
@@ -70,7 +73,7 @@ def read_rows(path: str, required: Sequence[str], optional: Sequence[str], most:
             raise BadRequest(f"{path}, row {header_line}: there are two columns called {column}")
     columns = {column: header.index(column) for column in (*required, *optional) if column in header}
     count = 0
-    for line, cells in _records(path, text, delimiter):
+    for line, cells in _records(path, text, delimiter, strict=True):
         if line <= header_line or not any(cells):
             continue
         if any(cells[len(header) :]):
@@ -89,7 +92,7 @@ def _find_header(path: str, text: str, required: Sequence[str]) -> tuple[str, in
     rows = (
         (delimiter, line, [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells])
         for delimiter in ",;\t|"
-        for line, cells in islice(_records(path, text, delimiter), _HEADER_WITHIN)
+        for line, cells in islice(_records(path, text, delimiter, strict=False), _HEADER_WITHIN)
     )
     best = max(rows, key=lambda row: len(set(required).intersection(row[2])), default=(",", 1, []))
     if missing := [column for column in required if column not in best[2]]:
@@ -97,8 +100,9 @@ def _find_header(path: str, text: str, required: Sequence[str]) -> tuple[str, in
     return best
 
 
-def _records(path: str, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
+def _records(path: str, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 1
     try:
         for cells in reader:
             if cells:
