@@ -86,13 +86,15 @@ class Packer:
 
     def _place_lone(self, needs: Needs, limited: Mapping[str, Room]) -> list[Place] | None:
         nodes, rankings = self._census.nodes, self._current_rankings()
-        rooms = [room for id, room in limited.items() if _is_open(self._nodes[id], needs)]
+        rooms = [
+            room for id, room in limited.items() if room.capacity(needs) and _is_open(self._nodes[id], needs)
+        ]
         found = []
         if best := rankings.best(
             needs, lambda at: nodes[at].id not in limited and _is_open(nodes[at], needs)
         ):
             found.append((best[0], nodes[best[1]].room_now()))
-        if shapes := {shape_of(room): room for room in reversed(rooms) if room.capacity(needs)}:
+        if shapes := {shape_of(room): room for room in reversed(rooms)}:
             found += [(score, shapes[shape]) for shape, score in rankings.scores(needs, shapes).items()]
         chosen = min(found, key=lambda each: each[0], default=None)
         if needs.gpu and needs.gpu.memory_bytes is not None and self._census.with_slices:

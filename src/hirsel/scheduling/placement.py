@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -55,7 +54,7 @@ def _widest(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
 def _spread(needs: Needs, rooms: Sequence[Room]) -> list[Place] | None:
     rooms = [room for room in rooms if room.capacity(needs)]
     if len(rooms) > 1:
-        rooms.sort(key=lambda room: _tightness(needs, room))
+        rooms.sort(key=lambda room: room.tightness(needs))
     counts = _counts(needs, rooms)
     if counts is None:
         return None
@@ -88,12 +87,3 @@ def _counts(needs: Needs, rooms: list[Room]) -> list[int] | None:
 def _even(ranks: int, nodes: int) -> list[int]:
     each, extra = divmod(ranks, nodes)
     return [each + 1] * extra + [each] * (nodes - extra)
-
-
-def _tightness(needs: Needs, room: Room) -> tuple[Any, ...]:
-    """Fill what is already in use, so that whole cards and whole nodes stay free for large jobs."""
-    whole_cards = sum(card.whole for card in room.cards)
-    if needs.gpu is None:
-        return room.load, bool(room.cards), whole_cards, room.millicpus
-    best = room.usable(needs, needs.gpu)[0]
-    return room.load, best.order, whole_cards, room.millicpus

@@ -82,6 +82,7 @@ class Room:
     stocks: list[Stock] = field(default_factory=list)
     load: float = 0.0
     _capacities: dict[Needs, int] = field(default_factory=dict, init=False)
+    _tightnesses: dict[Needs, tuple[Any, ...]] = field(default_factory=dict, init=False)
 
     def capacity(self, needs: Needs) -> int:
         """How many of the job's ranks fit, taking its GPU as required."""
@@ -99,6 +100,16 @@ class Room:
                 self._capacities.clear()
             ranks = self._capacities[needs] = max(ranks, 0)
         return ranks
+
+    def tightness(self, needs: Needs) -> tuple[Any, ...]:
+        """The lower is filled first, so that whole cards and nodes stay free. A rank must fit."""
+        if (tightness := self._tightnesses.get(needs)) is None:
+            first = self.usable(needs, needs.gpu)[0].order if needs.gpu else bool(self.cards)
+            whole_cards = sum(card.whole for card in self.cards)
+            if len(self._tightnesses) > 1000:
+                self._tightnesses.clear()
+            tightness = self._tightnesses[needs] = self.load, first, whole_cards, self.millicpus
+        return tightness
 
     def matching(self, needs: Needs) -> list[CardRoom]:
         return [room for room in self.cards if allows(needs, room.card)]
