@@ -24,7 +24,7 @@ from hirsel.scheduling.state import PoolState
 def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
     """Raise unless the job would fit in this pool with every node up and every card free."""
     _check_cap(state, needs)
-    if state.term.paused:
+    if state.term.paused or state.packer.admits_ever(needs):
         return
     members = state.members()
     nodes = [node for node in members if is_allowed(node.record.info, needs.on)]

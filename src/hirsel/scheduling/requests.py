@@ -28,6 +28,7 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
         size=indices.count(fresh),
         fresh=fresh,
     )
+    state.packer.learn(spec.needs, job.size)
     entry = state.jobs[job.id] = OpenJob(job)
     if reason := _failed_dependency(job, event.outcomes):
         cancel_waiting(state, entry, reason)
