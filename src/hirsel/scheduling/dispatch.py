@@ -67,19 +67,30 @@ class _Pass:
         for reservation in self._earlier:
             if reservation.evicted:
                 self._follow_up(reservation)
-        firsts = [state.jobs[first].job for first in state.queue.firsts()]
+        behind = {first: others for first, *others in state.queue.firsts_by_needs()}
+        firsts = [state.jobs[first].job for first in behind]
         rivalry = len({job.user for job in firsts}) > 1
         heads = [turn_of(state, job) for job in firsts]
         heapq.heapify(heads)
         while heads:
             turn = heapq.heappop(heads)
             entry = state.jobs[turn[-1]]
-            if (
-                (now := turn_of(state, entry.job)) > turn and heads and now > heads[0]
-            ):  # its user has had more
+            now = turn_of(state, entry.job)
+            if now > turn and heads and now > heads[0]:  # its user has had more
                 heapq.heappush(heads, now)
-            elif (following := self._serve(entry, now[0], one=rivalry)) is not None:
-                heapq.heappush(heads, turn_of(state, state.jobs[following].job))
+                continue
+            following = self._serve(entry, now[0], one=rivalry)
+            others = behind.pop(entry.job.id, [])
+            if following is not None:
+                others.append(following)
+            elif self._is_hopeless(entry.job.spec.needs):
+                continue
+            for other in others:
+                heapq.heappush(heads, turn_of(state, state.jobs[other].job))
+
+    def _is_hopeless(self, needs: Needs) -> bool:
+        """No time limit, however short, would let a job with these needs start or be given room."""
+        return needs in self._full and needs in self._judged and not self._state.preemptible
 
     def _follow_up(self, reservation: Reservation) -> None:
         """Start a job on the places that were emptied for it, or keep them while its victims stop."""
@@ -166,7 +177,7 @@ class _Pass:
             else:
                 self._is_rationed(job, load)
                 return None
-        if not places and not limited:
+        if not places and not (limited and state.packer.place(needs, {})):
             self._full.add(needs)
         return places
 

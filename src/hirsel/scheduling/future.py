@@ -70,6 +70,6 @@ def _imagine(state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Se
         cards.append(card)
     then = NodeLedger(replace(node.record, cards=tuple(cards)), lambda ticket: None)
     then.holdings = {key: holding for key, holding in node.holdings.items() if key[0] not in gone}
-    then.preparing = node.preparing | {(0, at): Holding(0, (0, 0), place) for at, place in enumerate(taken)}
+    then.preparing = node.preparing | {(0, at): Holding(0, place) for at, place in enumerate(taken)}
     then.loans, then.guests = node.loans, node.guests
     return then

@@ -16,13 +16,9 @@ from hirsel.scheduling.accounts import NO_GRANT, CardAccount, card_rooms, stock_
 from hirsel.scheduling.rooms import CardRoom, Room
 from hirsel.scheduling.stocks import Stock
 
-Turn = tuple[int, int]
-"""A job's place in the queue: the lower goes first."""
-
 
 class Holding(NamedTuple):
     job: int
-    turn: Turn
     place: Place
 
 

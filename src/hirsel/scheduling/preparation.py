@@ -45,7 +45,7 @@ def prepare(state: PoolState, entry: OpenJob, places: Sequence[Place]) -> bool:
     state.user(job.user).take(load, firm, state.now)
     entry.preparing += 1
     for rank, place in enumerate(places):
-        state.nodes[place.node].preparing[number, rank] = Holding(job.id, (0, 0), place)
+        state.nodes[place.node].preparing[number, rank] = Holding(job.id, place)
         state.nodes[place.node].forget_sums()
     for node, leases in lacking.items():
         state.order(node, Prepare(number, leases))

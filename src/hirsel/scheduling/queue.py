@@ -7,6 +7,7 @@ first cannot start, none of them is tried, so a pass over the queue costs the sa
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from sortedcontainers import SortedList
@@ -67,6 +68,13 @@ class Queue:
 
     def firsts(self) -> list[int]:
         return [line[0][-1] for line in self._lines.values()]
+
+    def firsts_by_needs(self) -> list[list[int]]:
+        """The firsts of the lines that differ only in their time limits, each set in turn."""
+        alike: defaultdict[tuple[str, Needs, bool], list[Spot]] = defaultdict(list)
+        for line, spots in self._lines.items():
+            alike[line[:3]].append(spots[0])
+        return [[spot[-1] for spot in sorted(spots)] for spots in alike.values()]
 
     def after(self, job: Job) -> int | None:
         """The next in its line, whether or not it still stands there itself."""

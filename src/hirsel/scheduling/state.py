@@ -221,7 +221,7 @@ class PoolState:
         grant.load = load_of(self.nodes, grant.places)
         self.charge(entry.job, grant, 1)
         for rank, place in enumerate(grant.places):
-            self.nodes[place.node].hold(grant.id, rank, Holding(entry.job.id, (0, 0), place))
+            self.nodes[place.node].hold(grant.id, rank, Holding(entry.job.id, place))
 
     def charge(self, job: Job, grant: Grant, sign: int) -> None:
         self.user(job.user).take(grant.load, not job.spec.preemptible, self.now, sign)
