@@ -40,7 +40,7 @@ def serve(home: Home) -> None:
     # Every keeper of this node marks alike, so each can find what the one before it left.
     user = home.user if isinstance(home, UserHome) else ""
     digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home) + user)).digest()
-    listener = _listen(path := home.socket(KEEPER_SOCKET))
+    listener = _listen(home.socket(KEEPER_SOCKET))
     if user:
         _shed_the_log()
         become(account_of(user))
@@ -48,7 +48,7 @@ def serve(home: Home) -> None:
     mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
     journal = Journal(home.keeper_journal)
     journal.take_over(mark_base)
-    Server(None if user else path, listener, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
+    Server(None if user else home, listener, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
     journal.rewrite()
 
 
@@ -69,9 +69,9 @@ def _shed_the_log() -> None:
 
 
 class Server:
-    def __init__(self, path: str | None, listener: socket.socket, keeper: Keeper) -> None:
-        """A user's keeper has no `path`, since it can no longer reach its socket's folder."""
-        self._keeper, self._path, self._listener = keeper, path, listener
+    def __init__(self, home: Home | None, listener: socket.socket, keeper: Keeper) -> None:
+        """A user's keeper has no `home`, since it can no longer reach its socket's folder."""
+        self._keeper, self._home, self._listener = keeper, home, listener
         self._agent: socket.socket | None = None
         self._inbox, self._unsent = bytearray(), bytearray()
         self._wanted_at = clock()
@@ -85,6 +85,11 @@ class Server:
         for number in (signal.SIGHUP, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    @property
+    def _path(self) -> str | None:
+        """It changes when a cleaner of /tmp has taken the socket's folder."""
+        return self._home.socket(KEEPER_SOCKET) if self._home else None
 
     def _on_sigcont(self, *_: object) -> None:
         self._keeper.supervisor.continued_at = clock()
