@@ -23,6 +23,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/mig.py
 	$(BIN)/python benchmarks/device_plugin.py
+	$(BIN)/python benchmarks/long_queue.py
 	$(if $(TRACES),$(BIN)/python benchmarks/packing.py $(TRACES))
 
 $(VENV)/.has-%: pyproject.toml

@@ -105,7 +105,7 @@ def test_an_update_changes_only_what_it_names():
 
     updated = update_spec(spec_of(**options), {"gpu": "20GB", "time": "none", "priority": None})
 
-    assert updated == spec_of(**options | {"gpu": "20GB", "time": None})
+    assert updated == spec_of(**options | {"gpu": "20GB", "time": "none"})
 
 
 @pytest.mark.parametrize(("options", "message"), [({}, "nothing to update"), ({"ranks": 2}, "'ranks'")])

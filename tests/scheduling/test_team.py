@@ -121,6 +121,49 @@ def test_a_small_job_passes_only_if_it_cannot_delay_the_large_one():
     assert not started(pool.finish(5, seconds=HOUR)) and started(pool.finish(1, seconds=HOUR)) == [2]
 
 
+def order_of_starts(pool, running):
+    order = []
+    while starts := started(pool.end(running)):
+        (running,) = starts
+        pool.run(running)
+        order.append(running)
+    return order
+
+
+@pytest.mark.parametrize(
+    ("limit", "later_by", "order"),
+    [
+        ("1d", HOUR, [2, 4, 3]),
+        ("1d", 2 * DAY, [2, 3, 4]),
+        ("none", 6 * DAY, [2, 4, 3]),
+        ("none", 8 * DAY, [2, 3, 4]),
+        ("90d", 8 * DAY, [2, 3, 4]),
+        ("1h", 0, [2, 3, 4]),
+    ],
+)
+def test_a_short_job_goes_before_a_long_one_just_ahead_of_it_unless_room_is_kept(limit, later_by, order):
+    pool = cards(1)
+    run(pool, 1, gpu=1)
+    pool.handle(submitted(2, gpu=1, time=limit))
+    pool.handle(submitted(3, gpu=1, time=limit))
+    pool.now += later_by
+    pool.handle(submitted(4, gpu=1, time="1h"))
+
+    assert order_of_starts(pool, 1) == order
+
+
+def test_a_gang_does_not_pass_older_jobs_by_having_room_kept_behind_them():
+    pool = cards(2)
+    run(pool, 1, gpu=2)
+    for job, count in enumerate((1, 1, 1, 2), 2):
+        pool.now += 1
+        pool.handle(submitted(job, gpu=count))
+
+    assert started(pool.end(1)) == [2, 3]
+    pool.run(2), pool.run(3)
+    assert started(pool.end(2)) == [4]
+
+
 def test_the_reservation_goes_where_room_is_sure_soonest():
     pool = cards(2, nodes=2)
     run(pool, 1, gpu=1, on="n1")
@@ -225,8 +268,8 @@ def test_no_job_starts_later_than_its_estimate(seed):
             assert pool.now <= promised.get(job, pool.now)
             pool.run(job)
             ends[job] = pool.now + pool.jobs[job].spec.time_limit * dice.random()
-        if waiting := [job for job in pool.core.state.jobs if job not in ends]:
-            promised.setdefault(min(waiting), pool.core.estimated_start(min(waiting)))
+        if first := pool.core.state.called:
+            promised.setdefault(first, pool.core.estimated_start(first))
 
     for job in range(1, 41):
         note(

@@ -43,6 +43,7 @@ def dispatch(state: PoolState) -> None:
     state.capped, state.rationed, state.beyond = set(), {}, set()
     if not state.closing and not state.term.paused:
         _Pass(state, earlier).run()
+    state.called = state.reservations[0].job if state.reservations else None
 
 
 class _Pass:
@@ -67,7 +68,7 @@ class _Pass:
         for reservation in self._earlier:
             if reservation.evicted:
                 self._follow_up(reservation)
-        behind = {first: others for first, *others in state.queue.firsts_by_needs()}
+        behind = {first: others for first, *others in state.queue.firsts_by_needs(state.called)}
         firsts = [state.jobs[first].job for first in behind]
         rivalry = len({job.user for job in firsts}) > 1
         heads = [turn_of(state, job) for job in firsts]

@@ -15,8 +15,12 @@ from sortedcontainers import SortedList
 from hirsel.model.records import Job
 from hirsel.model.spec import JobSpec, Needs
 
-Spot = tuple[int, int, int]
+Spot = tuple[int, int, float, int]
 """A job's place in its line. It ends with the job's id."""
+
+MOST_YIELD = 7 * 24 * 3600.0
+"""For how long a job with a long time limit, or none, lets shorter ones go first."""
+_STEP = 1.25
 
 
 class Line(NamedTuple):
@@ -33,13 +37,21 @@ def pool_priority(spec: JobSpec) -> int:
 
 
 def spot_of(job: Job) -> Spot:
-    return -pool_priority(job.spec), -job.spec.priority, job.id
+    return -pool_priority(job.spec), -job.spec.priority, due_at(job), job.id
+
+
+def due_at(job: Job) -> float:
+    """Its end, had it started at once. Going first saves a short job more than it costs a long one."""
+    length = _length_of(job.spec)
+    return job.submitted_at + (MOST_YIELD if length is None else min(_STEP**length, MOST_YIELD))
+
+
+def _length_of(spec: JobSpec) -> int | None:
+    return None if spec.time_limit is None else math.ceil(math.log(spec.time_limit + spec.grace, _STEP))
 
 
 def line_of(job: Job) -> Line:
-    spec = job.spec
-    length = None if spec.time_limit is None else math.ceil(math.log(spec.time_limit + spec.grace, 1.25))
-    return Line(job.user, spec.needs, spec.preemptible, length)
+    return Line(job.user, job.spec.needs, job.spec.preemptible, _length_of(job.spec))
 
 
 class Queue:
@@ -69,11 +81,12 @@ class Queue:
     def firsts(self) -> list[int]:
         return [line[0][-1] for line in self._lines.values()]
 
-    def firsts_by_needs(self) -> list[list[int]]:
-        """The firsts of the lines that differ only in their time limits, each set in turn."""
-        alike: defaultdict[tuple[str, Needs, bool], list[Spot]] = defaultdict(list)
+    def firsts_by_needs(self, apart: int | None) -> list[list[int]]:
+        """The firsts of lines that differ only in time limit, each set in turn, and `apart` by itself."""
+        alike: defaultdict[object, list[Spot]] = defaultdict(list)
         for line, spots in self._lines.items():
-            alike[line[:3]].append(spots[0])
+            first = spots[0]
+            alike[first if first[-1] == apart else line[:3]].append(first)
         return [[spot[-1] for spot in sorted(spots)] for spots in alike.values()]
 
     def after(self, job: Job) -> int | None:

@@ -127,6 +127,8 @@ class PoolState:
         """The part of a user's quota that their jobs with these needs wait for."""
         self.beyond: set[tuple[str, Needs]] = set()
         """Preemptible needs that were found, once placed, to pass their user's quota."""
+        self.called: int | None = None
+        """The first job that room is kept for. It yields to no later one, however short."""
         self.policy = Policy()
         self.quotas: dict[str, Quota] = {}
         self.users: dict[str, User] = {}

@@ -15,7 +15,7 @@ from hirsel.model.records import Job, Place
 from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, Needs
 from hirsel.model.text import quoted
 from hirsel.scheduling import events
-from hirsel.scheduling.queue import pool_priority
+from hirsel.scheduling.queue import due_at, pool_priority
 from hirsel.scheduling.rooms import allows
 from hirsel.scheduling.state import Grant, OpenJob, PoolState
 from hirsel.scheduling.users import Load, excess, total
@@ -29,7 +29,7 @@ class Standing(NamedTuple):
     preemptible: bool
 
 
-Turn = tuple[Standing, float, int, int]
+Turn = tuple[Standing, float, int, float, int]
 
 
 def standing_of(job: Job, beyond_quota: bool) -> Standing:
@@ -42,7 +42,8 @@ def turn_of(state: PoolState, job: Job) -> Turn:
     beyond = job.spec.preemptible and (
         (job.user, job.spec.needs) in state.beyond or is_beyond(state, job, least_load(job.spec.needs))
     )
-    return standing_of(job, beyond), user.weight(state.now), -job.spec.priority, job.id
+    due = job.submitted_at if job.id == state.called else due_at(job)
+    return standing_of(job, beyond), user.weight(state.now), -job.spec.priority, due, job.id
 
 
 def is_beyond(state: PoolState, job: Job, load: Load) -> bool:
@@ -108,14 +109,15 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
     firmed = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
     if part := excess(state.quota_of(job.user), state.user(job.user).firm, firmed):
         raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
-    longer = (new.time_limit or math.inf) + new.grace - ((job.spec.time_limit or 0) + job.spec.grace)
-    for reservation in state.reservations if job.spec.time_limit and longer > 0 else ():
-        ends = (
-            x.opened_at + (new.time_limit or math.inf) + new.grace
+    before, after = ((spec.time_limit or math.inf) + spec.grace for spec in (job.spec, new))
+    for reservation in state.reservations:
+        if reservation.start is not None and any(
+            x.passing
+            and (x.id in reservation.leaving or x.id > reservation.last_ticket)
+            and any(place.node in reservation.places for place in x.places)
+            and x.opened_at + before <= reservation.start < x.opened_at + after
             for x in grants
-            if x.passing and x.id in reservation.leaving
-        )
-        if reservation.start is not None and any(end > reservation.start for end in ends):
+        ):
             raise Conflict(
                 f"job {job.id} started early because it would not delay job {reservation.job}, "
                 "and then it would; an administrator can extend it"
