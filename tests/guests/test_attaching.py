@@ -1,6 +1,7 @@
 """Guests of a real libvirtd get vGPUs from a stand-in sysfs."""
 
 import errno
+import json
 
 import pytest
 
@@ -67,6 +68,10 @@ def test_after_a_reboot_the_same_devices_come_back_with_no_pool_and_no_libvirt(a
 
     assert sysfs.vgpus() == before and len(before) == 2
     sysfs.reboot()
+    (journal,) = any_host.path.glob("hosts/*/devices.json")
+    entries = json.loads(journal.read_text())
+    entries["loans"][0] |= {"state": "making", "version": 0}  # as if it had stopped before it heard more
+    journal.write_text(json.dumps(entries))
     any_host.hirsel("up")
     assert sysfs.vgpus() == before and [each["state"] for each in any_host.json("leases")] == ["held"]
 

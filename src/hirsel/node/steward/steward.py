@@ -16,6 +16,7 @@ from hirsel.config.settings import NodeSettings
 from hirsel.home.layout import Home
 from hirsel.model.cards import Card, Finding, Survey, selects
 from hirsel.model.errors import HirselError
+from hirsel.model.loans import Loan
 from hirsel.model.messages import Lend, Look, Looked, Prepare, Reading
 from hirsel.model.records import card_of
 from hirsel.model.text import quoted
@@ -74,9 +75,7 @@ class Steward:
             for errand in errands:
                 if isinstance(errand, Lend):
                     self._lender.take(errand.loans)
-            problems = await self._lender.restore(
-                [x for x in self._journal.entries.loans if x.state == "held"]
-            )
+            problems = await self._lender.restore(filter(self._should_be_there, self._journal.entries.loans))
             preparing = [errand for errand in errands if isinstance(errand, Prepare)]
             for errand in preparing:
                 await self._prepare(errand)
@@ -95,6 +94,11 @@ class Steward:
                 loans=loans,
                 prepared=tuple(errand.id for errand in preparing),
             ), looked
+
+    def _should_be_there(self, loan: Loan) -> bool:
+        """The agent may have stopped after it made a vGPU, and before it heard that the lease was held."""
+        starting = self._ended_at is None
+        return loan.state == "held" or (starting and loan.state == "making" and bool(loan.leases[0].bus))
 
     def _has_guests(self) -> bool:
         return any(loan.guest for loan in self._journal.entries.loans)
