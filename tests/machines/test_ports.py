@@ -60,7 +60,8 @@ def test_only_a_member_gets_anything_from_the_one_port(lab, gate):
     )
 
     assert '"nodes"' in member["http/1.1"] and member["dask"].endswith("Scheduler")
-    assert nobody[""] == nobody["http/1.1"] == nobody["dask"] == ""
+    assert nobody[""] == nobody["dask"] == ""
+    assert nobody["http/1.1"].startswith("HTTP/1.1 401") and '"nodes"' not in nobody["http/1.1"]
     assert not any(foreign.values())
     assert "was removed" in removed["http/1.1"] and removed["dask"] == ""
     for answer in (nobody["hirsel-enrol"], removed["hirsel-enrol"]):
