@@ -8,7 +8,6 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from hirsel.model import indices
 from hirsel.model.records import Job, Place
 from hirsel.model.spec import Needs
 from hirsel.scheduling import backfill, preemption
@@ -99,7 +98,7 @@ class _Pass:
         if entry is None or reservation.job not in state.queue or entry.job.spec.needs != reservation.needs:
             return
         job, nodes = entry.job, [state.nodes[node] for node in reservation.places]
-        places = [place for each in reservation.places.values() for place in each]
+        places = reservation.all_places()
         load = load_of(state.nodes, places)
         if self._unplanned(entry) < 1 or any(node.obstacle for node in nodes) or too_late(state, job.spec):
             return
@@ -119,7 +118,7 @@ class _Pass:
 
     def _unplanned(self, entry: OpenJob) -> int:
         """Its tasks that could start, and have no places coming."""
-        tasks = indices.count(entry.job.fresh) + len(entry.again or ()) - entry.preparing
+        tasks = entry.unplaced
         if (limit := entry.job.spec.max_parallel) is not None:
             tasks = min(tasks, limit - len(entry.grants) - entry.preparing)
         return tasks - self._planned[entry.job.id]
@@ -254,7 +253,7 @@ class _Pass:
             return
         if (reservation := backfill.untimed(state, job, nodes, self._earlier)) is None:
             return
-        places = [place for each in reservation.places.values() for place in each]
+        places = reservation.all_places()
         if state.quotas and self._is_rationed(job, load_of(state.nodes, places)):
             self._judged.discard(job.spec.needs)
         elif backfill.has_rival(state, reservation, nodes):

@@ -124,6 +124,9 @@ class NodeLedger:
             self._accounts = list(accounts.values())
         return self._accounts
 
+    def sound_slices(self) -> set[str]:
+        return {uuid for account in self.accounts() for uuid in account.sound_slices()}
+
     def room_now(self) -> Room:
         if "now" not in self._rooms:
             info = self.record.info

@@ -164,8 +164,10 @@ class Pool:
         """The latest that a waiting job should start, where time limits or an eviction tell."""
         state = self.state
         start = next((each.start for each in state.reservations if each.job == job_id), None)
+        if start is None:
+            return None
         graces = (state.jobs[other].job.spec.grace for other in self._making_way(job_id))
-        return None if start is None else start + max(graces, default=0.0)
+        return start + max(graces, default=0.0)
 
     def _making_way(self, job_id: int) -> list[int]:
         """The jobs that are being stopped, and whose places are all that it waits for."""

@@ -76,7 +76,7 @@ def take_prepared(state: PoolState) -> Iterator[tuple[OpenJob, list[Place]]]:
 
 
 def _as_made(node: NodeLedger, place: Place) -> Place | None:
-    sound = {uuid for account in node.accounts() for uuid in account.sound_slices()}
+    sound = node.sound_slices()
     leases = tuple(made for lease in place.leases if (made := bound(node, lease)) and made.uuid in sound)
     return None if node.obstacle or len(leases) < len(place.leases) else replace(place, leases=leases)
 

@@ -33,13 +33,16 @@ class Reservation:
     keeps_cpus: bool = True
     """With no start in sight, CPUs and RAM are kept only once the cards are there, or they would idle."""
 
+    def all_places(self) -> list[Place]:
+        return [place for each in self.places.values() for place in each]
+
     def kept(self, node: str) -> list[Place]:
         places = self.places.get(node, [])
         return places if self.keeps_cpus else [Place(node, 0, 0, place.leases) for place in places]
 
     def slices(self) -> set[tuple[str, str]]:
         """Its cards by node, or for a job with none, the node itself."""
-        places = (place for each in self.places.values() for place in each)
+        places = self.all_places()
         return {(x.node, card) for x in places for card in [y.card_uuid for y in x.leases] or [""]}
 
     def still_fits(self, drained: Iterable[Room]) -> bool:

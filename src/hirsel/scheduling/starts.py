@@ -55,7 +55,7 @@ def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
         return False
     if not leases:
         return True
-    sound = {uuid for account in node.accounts() for uuid in account.sound_slices()}
+    sound = node.sound_slices()
     return all(lease.uuid in sound for lease in leases)
 
 

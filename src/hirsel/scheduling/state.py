@@ -70,10 +70,13 @@ class OpenJob:
         return bool(self.job.fresh or self.again)
 
     @property
+    def unplaced(self) -> int:
+        """Its queued tasks for which no places are being prepared."""
+        return indices.count(self.job.fresh) + len(self.again or ()) - self.preparing
+
+    @property
     def wants_places(self) -> bool:
-        if not self.preparing:
-            return self.has_tasks_to_give
-        return indices.count(self.job.fresh) + len(self.again or ()) > self.preparing
+        return self.unplaced > 0 if self.preparing else self.has_tasks_to_give
 
     @property
     def throttled(self) -> bool:

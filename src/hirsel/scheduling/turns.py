@@ -37,7 +37,7 @@ def standing_of(job: Job, beyond_quota: bool) -> Standing:
 
 
 def turn_of(state: PoolState, job: Job) -> Turn:
-    """By standing, then the user who has had least, then that user's own priorities, and then age."""
+    """By standing, then the user who has had least, then that user's own priorities, and then `due_at`."""
     user = state.user(job.user)
     beyond = job.spec.preemptible and (
         (job.user, job.spec.needs) in state.beyond or is_beyond(state, job, least_load(job.spec.needs))

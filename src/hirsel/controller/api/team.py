@@ -12,7 +12,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views import View
 from hirsel.model.errors import BadRequest, Denied, NotFound
 from hirsel.model.options import check_names, parse_text
-from hirsel.model.team import DEFAULT_USER, Quota, parse_quota, parse_user
+from hirsel.model.team import Quota, parse_quota, parse_user
 from hirsel.model.text import quoted
 from hirsel.scheduling import events
 from hirsel.scheduling.offerings import offering_named
@@ -99,7 +99,7 @@ class TeamRoutes:
             totals.keys() | {name for name, each in state.users.items() if each.held.millicards}
         ):
             leased, idle, outside = totals.get(user, (0.0, 0.0, 0.0))
-            quota = state.quotas.get(user) or state.quotas.get(DEFAULT_USER)
+            quota = state.quota_of(user)
             views.append(
                 {
                     "user": user or None,
