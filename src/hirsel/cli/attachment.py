@@ -22,7 +22,8 @@ from hirsel.cli.transcript import Transcript
 from hirsel.cli.wording import View
 from hirsel.client.http import Connection
 from hirsel.client.jobs import Job, path_of
-from hirsel.client.location import NotRunning
+from hirsel.client.line import Line
+from hirsel.client.location import Location, NotRunning
 from hirsel.model.errors import HirselError, Unavailable
 
 _HUNG_UP = 128 + signal.SIGHUP
@@ -46,8 +47,8 @@ def in_background(work: Callable[..., object], *arguments: object) -> None:
 
 
 class Attachment:
-    def __init__(self, transcript: Transcript, owns: bool) -> None:
-        self._transcript, self._owns = transcript, owns
+    def __init__(self, line: Line, transcript: Transcript, owns: bool) -> None:
+        self._line, self._transcript, self._owns = line, transcript, owns
         self._job: Job | None = None
         self._signals: list[int] = []
         self._pipe_closed = False
@@ -58,12 +59,12 @@ class Attachment:
     def follow(self, job: Job, feeds: bool, tied: bool = False, **choices: Any) -> int:
         self._job = job
         if tied:
-            in_background(_hold_tether, job)
+            in_background(_hold_tether, self._line.location, job.id)
         if self._signals:  # it came while the job was being submitted
             in_background(self._cancel, None)
         if feeds:
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-            in_background(Feeder(job).run)
+            in_background(Feeder(self._line.location, job.id).run)
         if self._owns and not stat.S_ISREG(os.fstat(1).st_mode):
             in_background(self._watch_stdout)
         reached = self._owns
@@ -111,7 +112,7 @@ class Attachment:
     def _cancel(self, grace: float | None) -> None:
         assert self._job is not None
         try:
-            self._job.pool.persist("POST", path_of(self._job.id) + "/cancel", {"grace": grace})
+            self._line.persist("POST", path_of(self._job.id) + "/cancel", {"grace": grace})
         except HirselError as error:
             say(f"cannot cancel job {self._job.id}: {error}")
 
@@ -136,29 +137,29 @@ def _is_hang_up() -> bool:
     return not one_pipe and _is_closed(2, 100)
 
 
-def _hold_tether(job: Job) -> None:
+def _hold_tether(location: Location, id: str) -> None:
     while True:
         with (
             contextlib.suppress(HirselError, OSError),
-            contextlib.closing(Connection(job.pool.location)) as line,
+            contextlib.closing(Connection(location)) as tether,
         ):
-            line.request("POST", path_of(job.id) + "/tether", {})
-            line.socket.settimeout(None)
-            line.socket.recv(1)
+            tether.request("POST", path_of(id) + "/tether", {})
+            tether.socket.settimeout(None)
+            tether.socket.recv(1)
         time.sleep(0.2)
 
 
 class Feeder:
     """Sends standard input on a connection of its own, by which the controller knows that it is there."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, location: Location, id: str) -> None:
+        self._location, self._id = location, id
         self._offset, self._unsent, self._ended = 0, b"", False
 
     def run(self) -> None:
         while True:
             try:
-                with contextlib.closing(Connection(self._job.pool.location)) as connection:
+                with contextlib.closing(Connection(self._location)) as connection:
                     while self._send(connection):
                         self._read(connection)
                 return
@@ -170,7 +171,7 @@ class Feeder:
     def _send(self, connection: Connection) -> bool:
         data = binascii.b2a_base64(self._unsent, newline=False).decode()
         body = {"offset": self._offset, "data": data, "last": self._ended}
-        taken = connection.request("POST", path_of(self._job.id) + "/stdin", body, None)["offset"]
+        taken = connection.request("POST", path_of(self._id) + "/stdin", body, None)["offset"]
         self._offset, self._unsent = self._offset + len(self._unsent), b""
         return taken is not None and not self._ended
 

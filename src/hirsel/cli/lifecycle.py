@@ -14,7 +14,8 @@ from hirsel.cli.options import given, node_options, reporting, the_pool
 from hirsel.cli.printing import say, show_json
 from hirsel.client.http import Connection
 from hirsel.client.launch import await_exit, daemon_command, is_running, launch, own_endpoint
-from hirsel.client.pool import LONG_POLL, Pool
+from hirsel.client.line import LONG_POLL
+from hirsel.client.pool import InnerPool
 from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
@@ -25,7 +26,7 @@ from hirsel.slurm.allocation import Allocation
 from hirsel.slurm.record import is_slurms, may_still_run
 
 
-def own_home(pool: Pool) -> Home:
+def own_home(pool: InnerPool) -> Home:
     if pool.location.home is None:
         if not pool.location.named:
             raise Denied("only root starts and stops a shared pool; for one of your own, set HIRSEL_HOME")
@@ -44,7 +45,7 @@ def node_flags(options: dict[str, Any]) -> dict[str, Any]:
     return flags
 
 
-def bring_up(pool: Pool, flags: dict[str, Any], foreground: bool, as_json: bool, **choices: Any) -> None:
+def bring_up(pool: InnerPool, flags: dict[str, Any], foreground: bool, as_json: bool, **choices: Any) -> None:
     home = own_home(pool)
     request = {"flags": flags, "foreground": foreground, **choices}
     if foreground:
@@ -143,9 +144,9 @@ def _set_aside_for_slurm(home: Home) -> None:
     )
 
 
-def _run_until_idle(pool: Pool, as_json: bool) -> None:
+def _run_until_idle(pool: InnerPool, as_json: bool) -> None:
     while True:
-        if (left := pool.persist("POST", "/v1/idle", {"wait": LONG_POLL}))["idle"]:
+        if (left := pool.line.persist("POST", "/v1/idle", {"wait": LONG_POLL}))["idle"]:
             with contextlib.suppress(Conflict):  # a job has come meanwhile
                 bring_down(pool, {})
                 break
@@ -162,7 +163,7 @@ def _run_until_idle(pool: Pool, as_json: bool) -> None:
         say("\n".join([f"the pool is down; still queued for the next `hirsel up`: {remain}", *lines, *more]))
 
 
-def bring_down(pool: Pool, request: dict[str, Any]) -> dict[str, Any] | None:
+def bring_down(pool: InnerPool, request: dict[str, Any]) -> dict[str, Any] | None:
     """`None` if nothing was running."""
     home = own_home(pool)
     if not is_running(home):

@@ -14,7 +14,7 @@ from hirsel.cli import wording
 from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_lines, table
 from hirsel.cli.wording import View
-from hirsel.client.pool import LONG_POLL
+from hirsel.client.line import LONG_POLL
 from hirsel.home.users import own_name
 from hirsel.model.text import printable
 from hirsel.model.units import format_duration, format_size, parse_duration
@@ -146,7 +146,7 @@ def wait(ids: tuple[str, ...], everything: bool, timeout: str | None, as_json: b
         raise click.UsageError("name the jobs to wait for, or pass --all")
     pool, limit = the_pool(), None if timeout is None else parse_duration(timeout, "--timeout")
     watched = os.isatty(2)
-    reports = pool.progress(None if everything else list(ids), limit, 0.25 if watched else LONG_POLL)
+    reports = pool.line.progress(None if everything else list(ids), limit, 0.25 if watched else LONG_POLL)
     try:
         for report in _with_bar(reports) if watched else reports:
             last = report

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from hirsel.cli.printing import say
-from hirsel.client.pool import Pool
+from hirsel.client.pool import InnerPool
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,9 +26,9 @@ def _remember_pool(ctx: click.Context, _: click.Parameter, value: str | None) ->
     ctx.meta["pool"] = value or ctx.meta.get("pool")
 
 
-def the_pool() -> Pool:
-    pool = Pool(click.get_current_context().meta.get("pool"))
-    pool.on_notice = say
+def the_pool() -> InnerPool:
+    pool = InnerPool(click.get_current_context().meta.get("pool"))
+    pool.line.on_notice = say
     return pool
 
 

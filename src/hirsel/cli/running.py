@@ -11,7 +11,7 @@ from hirsel.cli.attachment import Attachment, has_input
 from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.cli.transcript import JsonTranscript, Transcript
-from hirsel.client.pool import Pool
+from hirsel.client.line import Line
 from hirsel.client.submission import submission
 
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
@@ -32,13 +32,13 @@ def submitters_environment() -> dict[bytes, bytes]:
     return {name: value for name, value in env.items() if name}
 
 
-def reach(pool: Pool, body: dict[str, Any]) -> None:
+def reach(line: Line, body: dict[str, Any]) -> None:
     def check() -> None:
         from hirsel.model.submission import parse_submission
 
         parse_submission(body)
 
-    pool.reach(start=True, before_starting=check)  # a mistyped option is no reason to start a pool
+    line.reach(start=True, before_starting=check)  # a mistyped option is no reason to start a pool
 
 
 @click.command(context_settings=OPTIONS_END_AT_COMMAND)
@@ -59,12 +59,12 @@ def run(
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
     feeds = not no_stdin and body["lines"] is None and "array" not in body["options"] and has_input()
-    reach(pool, body)
-    attachment = Attachment(Transcript(rank, narrate=not quiet, warn=True), owns=True)
-    job, warnings = pool.send(body | {"attached": True, "stdin": feeds, "tied": tied})
+    reach(pool.line, body)
+    attachment = Attachment(pool.line, Transcript(rank, narrate=not quiet, warn=True), owns=True)
+    id, warnings = pool.line.submit(body | {"attached": True, "stdin": feeds, "tied": tied})
     for warning in warnings:
         say(f"warning: {warning}")
-    return attachment.follow(job, feeds, tied, rank=rank)
+    return attachment.follow(pool.job(id), feeds, tied, rank=rank)
 
 
 @click.command(context_settings=OPTIONS_END_AT_COMMAND)
@@ -77,14 +77,14 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
-    reach(pool, body)
-    job, warnings = pool.send(body)
+    reach(pool.line, body)
+    id, warnings = pool.line.submit(body)
     for warning in warnings:
         say(f"warning: {warning}")
     if as_json:
-        show_json(job.show())
+        show_json(pool.job(id).show())
     else:
-        show_lines([job.id])
+        show_lines([id])
 
 
 @click.command()
@@ -97,8 +97,9 @@ def attach(id: str, rank: int | None, tail: int | None) -> int:
 
     Ctrl-C only detaches; `hirsel cancel` ends the job.
     """
-    attachment = Attachment(Transcript(rank, narrate=True), owns=False)
-    return attachment.follow(the_pool().job(id), False, rank=rank, tail=tail, latest=True)
+    pool = the_pool()
+    attachment = Attachment(pool.line, Transcript(rank, narrate=True), owns=False)
+    return attachment.follow(pool.job(id), False, rank=rank, tail=tail, latest=True)
 
 
 @click.command()

@@ -20,7 +20,8 @@ from hirsel.cli.running import OPTIONS_END_AT_COMMAND, reach, submitters_environ
 from hirsel.cli.transcript import Transcript
 from hirsel.cli.wording import View
 from hirsel.client.http import Connection
-from hirsel.client.jobs import Job, path_of
+from hirsel.client.jobs import path_of
+from hirsel.client.line import Line
 from hirsel.client.submission import submission
 from hirsel.model.errors import HirselError, Unavailable
 
@@ -43,15 +44,15 @@ def shell(command: tuple[str, ...], **options: Any) -> int:
         name: value for name, value in body["options"].items() if name not in ("output", "error")
     }
     body |= {"attached": True, "stdin": True, "tied": True, "terminal": _size()}
-    reach(pool, body)
-    screen = _Screen()
-    pool.on_notice = screen.on_notice
+    reach(pool.line, body)
+    screen = _Screen(pool.line)
+    pool.line.on_notice = screen.on_notice
     for number in (signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda number, _: screen.leave(128 + number))
-    attachment = Attachment(screen, owns=True)
-    screen.job, _ = pool.send(body)
+    attachment = Attachment(pool.line, screen, owns=True)
+    screen.id, _ = pool.line.submit(body)
     try:
-        return attachment.follow(screen.job, feeds=False, tied=True)
+        return attachment.follow(pool.job(screen.id), feeds=False, tied=True)
     finally:
         screen.restore()
 
@@ -78,10 +79,11 @@ class _Keyboard(Feeder):
 class _Screen(Transcript):
     """Until the job runs, the terminal is left as it is, so that Ctrl-C cancels the wait."""
 
-    job: Job
+    id: str
 
-    def __init__(self) -> None:
+    def __init__(self, line: Line) -> None:
         super().__init__(None, narrate=True)
+        self._line = line
         self._cooked = termios.tcgetattr(0) if os.isatty(0) else None
         self._open = self._away = False
 
@@ -91,7 +93,7 @@ class _Screen(Transcript):
             self._make_raw()
             signal.signal(signal.SIGWINCH, lambda *_: in_background(self._resize))
             in_background(self._resize)
-            in_background(_Keyboard(self.job).run)
+            in_background(_Keyboard(self._line.location, self.id).run)
         super().add(answer)
 
     def finish(self, job: View) -> None:
@@ -127,4 +129,4 @@ class _Screen(Transcript):
 
     def _resize(self) -> None:
         with contextlib.suppress(HirselError):
-            self.job.pool.request("POST", path_of(self.job.id) + "/stdin", {"size": _size()})
+            self._line.request("POST", path_of(self.id) + "/stdin", {"size": _size()})

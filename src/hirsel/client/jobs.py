@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import binascii
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from hirsel.client.line import LONG_POLL, Line
 from hirsel.client.submission import plain_options
 from hirsel.model.errors import Unavailable
 from hirsel.model.refs import parse_ref
-
-if TYPE_CHECKING:
-    from hirsel.client.pool import Pool
 
 
 def path_of(id: str) -> str:
@@ -33,23 +31,33 @@ class JobInfo(dict[str, Any]):
             raise AttributeError(f"a job has no field {name!r}") from None
 
 
+def await_ends(line: Line, ids: list[str], timeout: float | None) -> list[JobInfo]:
+    for _ in line.progress(ids, timeout):
+        pass
+    return [JobInfo(line.persist("GET", path_of(id))) for id in ids]
+
+
 class Job:
-    def __init__(self, pool: Pool, id: str) -> None:
-        self.pool, self.id = pool, str(parse_ref(id))
+    """Made by `Pool.submit` and `Pool.job`."""
+
+    id: str
+
+    def __init__(self, line: Line, id: str) -> None:
+        self._line, self.id = line, str(parse_ref(id))
 
     def __repr__(self) -> str:
         return f"<hirsel.Job {self.id}>"
 
     def show(self) -> JobInfo:
-        return JobInfo(self.pool.request("GET", path_of(self.id)))
+        return JobInfo(self._line.request("GET", path_of(self.id)))
 
     def tasks(self, state: str | None = None) -> list[JobInfo]:
         """An array's tasks."""
-        return list(self.pool.pages(path_of(self.id) + "/tasks", {"state": state}))
+        return list(map(JobInfo, self._line.pages(path_of(self.id) + "/tasks", {"state": state})))
 
     def wait(self, timeout: float | None = None) -> JobInfo:
         """Wait for its end, across restarts of the controller. Raises `TimeoutError`."""
-        return self.pool.wait([self], timeout)[0]
+        return await_ends(self._line, [self.id], timeout)[0]
 
     def cancel(self, grace: str | float | None = None) -> JobInfo:
         """Begin to stop it. It has ended once `wait` returns."""
@@ -82,8 +90,8 @@ class Job:
 
     def output(self, *, follow: bool = False, **choices: Any) -> Iterator[dict[str, Any]]:
         """Its output in chunks of bytes, each batch with the job's state; see `/output` in the HTTP API."""
-        path, body = path_of(self.id) + "/output", choices | {"follow": follow, "wait": 15}
-        call = self.pool.persist if follow else self.pool.request
+        path, body = path_of(self.id) + "/output", choices | {"follow": follow, "wait": LONG_POLL}
+        call = self._line.persist if follow else self._line.request
         while True:
             answer = call("POST", path, body)
             for chunk in answer["chunks"]:
@@ -94,4 +102,4 @@ class Job:
             body["cursor"] = answer["cursor"]
 
     def _do(self, verb: str, **fields: Any) -> JobInfo:
-        return JobInfo(self.pool.request("POST", f"{path_of(self.id)}/{verb}", plain_options(fields)))
+        return JobInfo(self._line.request("POST", f"{path_of(self.id)}/{verb}", plain_options(fields)))

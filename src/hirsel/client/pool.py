@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from hirsel.client.endpoints import ClerkEndpoint
-from hirsel.client.http import PATIENCE, Connection
-from hirsel.client.jobs import Job, JobInfo, path_of
-from hirsel.client.launch import launch
+from hirsel.client.http import PATIENCE
+from hirsel.client.jobs import Job, JobInfo, await_ends
 from hirsel.client.leasing import Leasing
-from hirsel.client.location import BetweenAllocations, Location, NotRunning
+from hirsel.client.line import Line
 from hirsel.client.submission import Word, submission
-from hirsel.model.errors import Moved, Unavailable
-
-LONG_POLL = 15.0
 
 
 def connect(pool: str | os.PathLike[str] | None = None, *, start: bool = True) -> Pool:
@@ -25,18 +19,13 @@ def connect(pool: str | os.PathLike[str] | None = None, *, start: bool = True) -
     `pool` is a home folder or a socket. Without it, `HIRSEL_POOL` and `HIRSEL_HOME` are looked at.
     """
     handle = Pool(pool)
-    handle.reach(start)
+    handle._line.reach(start)
     return handle
 
 
 class Pool(Leasing):
     def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
-        self.location = Location(pool)
-        self.on_notice: Callable[[str], None] = lambda text: None
-        """Told when the controller is lost, and when it is found again."""
-        self._idle: list[Connection] = []
-        self._pid = os.getpid()
-        self._found = False
+        self._line = Line(pool)
 
     def __enter__(self) -> Self:
         return self
@@ -44,12 +33,8 @@ class Pool(Leasing):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, (self.location.home.path if self.location.home else self.location.socket,)
-
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._line.close()
 
     def submit(
         self,
@@ -60,26 +45,20 @@ class Pool(Leasing):
         **options: Any,
     ) -> Job:
         """Queue a job. `options` are those of `hirsel submit`; `env` replaces this process's environment."""
-        job, warnings = self.send(submission(command, cwd, env, options))
+        id, warnings = self._line.submit(submission(command, cwd, env, options))
         if warnings:
             from warnings import warn
 
             warn("; ".join(warnings), stacklevel=2)
-        return job
-
-    def send(self, body: dict[str, Any]) -> tuple[Job, list[str]]:
-        """Submit. The body's token makes it safe to send again when the answer is lost."""
-        deadline = time.monotonic() + 30
-        answer = self.persist("POST", "/v1/jobs", body, deadline)
-        return Job(self, answer["id"]), answer["warnings"]
+        return self.job(id)
 
     def job(self, id: str | int) -> Job:
         """A job or a task, by its id."""
-        return Job(self, str(id))
+        return Job(self._line, str(id))
 
     def jobs(self, *, all: bool = False, state: str | None = None) -> list[JobInfo]:
         """Jobs that have not ended, or all, or those in one state."""
-        return list(self.pages("/v1/jobs", {"all": all, "state": state}))
+        return list(map(JobInfo, self._line.pages("/v1/jobs", {"all": all, "state": state})))
 
     def status(self) -> dict[str, Any]:
         """Nodes, cards and offerings, as `hirsel status --json` prints them."""
@@ -93,108 +72,16 @@ class Pool(Leasing):
     def wait(self, jobs: Iterable[Job | str | int], timeout: float | None = None) -> list[JobInfo]:
         """Wait for several jobs, and return how each ended."""
         handles = [job if isinstance(job, Job) else self.job(job) for job in jobs]
-        for _ in self.progress([job.id for job in handles], timeout):
-            pass
-        return [JobInfo(self.persist("GET", path_of(job.id))) for job in handles]
-
-    def progress(
-        self, ids: list[str] | None, timeout: float | None = None, every: float = LONG_POLL
-    ) -> Iterator[dict[str, Any]]:
-        """Counts of tasks, until these jobs (or all, for `None`) have ended. Raises `TimeoutError`."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        body: dict[str, Any] = {"jobs": ids, "all": ids is None}
-        while True:
-            wait = every if deadline is None else max(0.0, min(every, deadline - time.monotonic()))
-            answer = self.persist("POST", "/v1/wait", body | {"wait": wait}, deadline)
-            yield answer
-            if answer["done"]:
-                return
-            if deadline is not None and time.monotonic() >= deadline:
-                raise TimeoutError(f"still unfinished after {timeout:g} s")
-            body["since"] = answer.get("since")
-
-    def pages(self, path: str, filters: dict[str, Any]) -> Iterator[JobInfo]:
-        after = None
-        while True:
-            page = self.request("GET", path, filters | {"after": after})
-            yield from map(JobInfo, page["jobs"])
-            if (after := page["next"]) is None:
-                return
-
-    def reach(self, start: bool, before_starting: Callable[[], object] = lambda: None) -> None:
-        """Make sure that the pool is there, if need be by starting it."""
-        try:
-            self._idle.append(Connection(self.location))
-        except NotRunning as error:
-            from hirsel.slurm.allocation import Allocation
-
-            between = isinstance(error, BetweenAllocations)
-            if start and not self.location.named and (not between or Allocation.here()):
-                before_starting()
-                self._launch()
-            elif not between:
-                raise
-        self._found = True
-
-    def _launch(self) -> None:
-        assert self.location.home is not None
-        self.close()
-        launch(self.location.home, {})
+        return await_ends(self._line, [job.id for job in handles], timeout)
 
     def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
         """One call to the HTTP API."""
-        connection = self._connection()
-        self._found = True
-        try:
-            answer = connection.request(method, path, body, timeout)
-        except Moved:
-            connection.close()
-            time.sleep(0.1)
-            return self.request(method, path, body, timeout)
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.append(connection)
-        return answer
+        return self._line.request(method, path, body, timeout)
 
-    def persist(self, method: str, path: str, body: Any = None, deadline: float | None = None) -> Any:
-        """A call that is safe to repeat, repeated while the controller is away.
 
-        A pool that crashed is started again. One that was brought down, or never answered, is an error.
-        """
-        lost, pause = False, 0.05
-        while True:
-            try:
-                answer = self.request(method, path, body)
-            except Unavailable as error:
-                fate = self.location.fate() if isinstance(error, NotRunning) else None
-                late = deadline is not None and time.monotonic() > deadline
-                if fate != "crashed" and (fate == "down" or late or not self._found):
-                    raise
-                if not lost:
-                    self.on_notice("lost the controller; jobs run on, and this waits for it")
-                lost = True
-                time.sleep(pause := min(pause * 2, 1.0))
-                if fate == self.location.fate() == "crashed":
-                    self._launch()
-            else:
-                if lost:
-                    self.on_notice("reconnected")
-                return answer
+class InnerPool(Pool):
+    """A `Pool` as Hirsel's own commands hold it, with what lies beneath the public methods."""
 
-    def _connection(self) -> Connection:
-        if self._pid != os.getpid():  # those are the parent's
-            self._pid, self._idle = os.getpid(), []
-        while True:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                break
-            if not connection.broken:
-                return connection
-            connection.close()
-        try:
-            return Connection(self.location)
-        except BetweenAllocations:
-            assert self.location.home is not None
-            return Connection(ClerkEndpoint(self.location.home))
+    def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(pool)
+        self.line, self.location = self._line, self._line.location

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from hirsel.client.pool import Pool
+from hirsel.client.pool import InnerPool
 from hirsel.config.settings import load_settings
 from hirsel.daemon.logind import logout_finding
 from hirsel.daemon.machine import default_name
@@ -27,7 +27,7 @@ from hirsel.node.probe import Probe
 from hirsel.node.steward.watch import GuestWatch
 
 
-def examine(pool: Pool, config: str | None) -> list[dict[str, Any]]:
+def examine(pool: InnerPool, config: str | None) -> list[dict[str, Any]]:
     home = pool.location.home
     own: list[Finding] = []
     theirs: list[dict[str, Any]] = []

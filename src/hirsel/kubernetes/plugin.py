@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hirsel.client.launch import launch
-from hirsel.client.pool import Pool
+from hirsel.client.pool import InnerPool
 from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
@@ -31,7 +31,7 @@ _SUPPLY_EVERY = 1.0
 
 class Plugin:
     def __init__(
-        self, home: Home, pool: Pool, settings: KubernetesSettings, say: Callable[[str], None]
+        self, home: Home, pool: InnerPool, settings: KubernetesSettings, say: Callable[[str], None]
     ) -> None:
         self._home, self._pool, self._settings, self._say = home, pool, settings, say
         resources = resources_of(settings)

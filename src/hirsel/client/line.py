@@ -1,0 +1,140 @@
+"""The line to a pool's controller: it keeps connections for reuse, and outlasts a restart."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hirsel.client.endpoints import ClerkEndpoint
+from hirsel.client.http import PATIENCE, Connection
+from hirsel.client.launch import launch
+from hirsel.client.location import BetweenAllocations, Location, NotRunning
+from hirsel.model.errors import Moved, Unavailable
+
+LONG_POLL = 15.0
+_SUBMIT_PATIENCE = 30.0
+
+
+class Line:
+    def __init__(self, pool: str | os.PathLike[str] | None) -> None:
+        self.location = Location(pool)
+        self.on_notice: Callable[[str], None] = lambda text: None
+        """Told when the controller is lost, and when it is found again."""
+        self._idle: list[Connection] = []
+        self._pid = os.getpid()
+        self._found = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Line, (self.location.home.path if self.location.home else self.location.socket,)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    def submit(self, body: dict[str, Any]) -> tuple[str, list[str]]:
+        """The job's id, and warnings. The body's token makes it safe to send again if the answer is lost."""
+        answer = self.persist("POST", "/v1/jobs", body, time.monotonic() + _SUBMIT_PATIENCE)
+        return answer["id"], answer["warnings"]
+
+    def progress(
+        self, ids: list[str] | None, timeout: float | None = None, every: float = LONG_POLL
+    ) -> Iterator[dict[str, Any]]:
+        """Counts of tasks, until these jobs (or all, for `None`) have ended. Raises `TimeoutError`."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        body: dict[str, Any] = {"jobs": ids, "all": ids is None}
+        while True:
+            wait = every if deadline is None else max(0.0, min(every, deadline - time.monotonic()))
+            answer = self.persist("POST", "/v1/wait", body | {"wait": wait}, deadline)
+            yield answer
+            if answer["done"]:
+                return
+            if deadline is not None and time.monotonic() >= deadline:
+                raise TimeoutError(f"still unfinished after {timeout:g} s")
+            body["since"] = answer.get("since")
+
+    def pages(self, path: str, filters: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        after = None
+        while True:
+            page = self.request("GET", path, filters | {"after": after})
+            yield from page["jobs"]
+            if (after := page["next"]) is None:
+                return
+
+    def reach(self, start: bool, before_starting: Callable[[], object] = lambda: None) -> None:
+        """Make sure that the pool is there, if need be by starting it."""
+        try:
+            self._idle.append(Connection(self.location))
+        except NotRunning as error:
+            from hirsel.slurm.allocation import Allocation
+
+            between = isinstance(error, BetweenAllocations)
+            if start and not self.location.named and (not between or Allocation.here()):
+                before_starting()
+                self._launch()
+            elif not between:
+                raise
+        self._found = True
+
+    def _launch(self) -> None:
+        assert self.location.home is not None
+        self.close()
+        launch(self.location.home, {})
+
+    def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
+        connection = self._connection()
+        self._found = True
+        try:
+            answer = connection.request(method, path, body, timeout)
+        except Moved:
+            connection.close()
+            time.sleep(0.1)
+            return self.request(method, path, body, timeout)
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return answer
+
+    def persist(self, method: str, path: str, body: Any = None, deadline: float | None = None) -> Any:
+        """A call that is safe to repeat, repeated while the controller is away.
+
+        A pool that crashed is started again. One that was brought down, or never answered, is an error.
+        """
+        lost, pause = False, 0.05
+        while True:
+            try:
+                answer = self.request(method, path, body)
+            except Unavailable as error:
+                fate = self.location.fate() if isinstance(error, NotRunning) else None
+                late = deadline is not None and time.monotonic() > deadline
+                if fate != "crashed" and (fate == "down" or late or not self._found):
+                    raise
+                if not lost:
+                    self.on_notice("lost the controller; jobs run on, and this waits for it")
+                lost = True
+                time.sleep(pause := min(pause * 2, 1.0))
+                if fate == self.location.fate() == "crashed":
+                    self._launch()
+            else:
+                if lost:
+                    self.on_notice("reconnected")
+                return answer
+
+    def _connection(self) -> Connection:
+        if self._pid != os.getpid():  # those are the parent's
+            self._pid, self._idle = os.getpid(), []
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                break
+            if not connection.broken:
+                return connection
+            connection.close()
+        try:
+            return Connection(self.location)
+        except BetweenAllocations:
+            assert self.location.home is not None
+            return Connection(ClerkEndpoint(self.location.home))
