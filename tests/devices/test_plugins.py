@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from hirsel.devices import check_settings
+from hirsel.devices.registry import check_settings
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest
 from rigs.probing import health, said

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from hirsel.devices import check_settings, pci_address
+from hirsel.devices import pci_address
+from hirsel.devices.registry import check_settings
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest
 
@@ -56,7 +57,7 @@ def test_wrong_simulated_cards_are_refused(cards, words):
 def test_checking_does_not_even_import_the_binding():
     script = """
 import sys
-from hirsel.devices import check_settings
+from hirsel.devices.registry import check_settings
 from hirsel.model.devices import DeviceSettings
 check_settings(DeviceSettings(monitors=("nvml",), options={"nvml": {"fault_xids": [13]}}))
 assert "pynvml" not in sys.modules

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hirsel.model.cards import MigInstance
 from hirsel.model.errors import BadRequest
+from hirsel.model.slices import MigInstance
 from rigs.core import card, gib, mib, node, pool_of, started, stranger, submitted
 
 INSTANCES = (

@@ -58,8 +58,9 @@ class Checkpointer:
         copies: int = 2,
         timeout: str | float = "30m",
     ) -> None:
-        self.state, self.path = checked_state(state), checked_path(path)
+        self._state, self._path = checked_state(state), checked_path(path)
         self.resumed: Resumed | None = None
+        """What `maybe_resume` last returned, also when `steps` called it."""
         self._pace = Pace(every, time.monotonic())
         keep, copies = checked_count(keep, "keep", 1, 10**9), checked_count(copies, "copies", 1, MAX_COPIES)
         seconds, comm = checked_timeout(timeout), find(comm)
@@ -69,7 +70,7 @@ class Checkpointer:
             # The program's thread and the writer's each need a line of their own.
             self._front = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
             self._back = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
-            self._site = Site(self._front, self.path)
+            self._site = Site(self._front, self._path)
             held.callback(self._site.release)
             self._saver = Saver(
                 self._front, self._back, self._site, keep, copies, self._progress, self._stats
@@ -174,7 +175,7 @@ class Checkpointer:
         """Restore the newest checkpoint that is whole for all ranks. `None` means that none exists."""
         self.wait()
         site = self._site
-        self.resumed = resumed = resume(self._front, site.disks, site.sources, self.state, site.damaged)
+        self.resumed = resumed = resume(self._front, site.disks, site.sources, self._state, site.damaged)
         self._start = resumed.step if resumed else 0
         self._pace.restart(self._start, time.monotonic())
         if resumed:
@@ -182,13 +183,13 @@ class Checkpointer:
             self._stats["resumed_step"], self._stats["resume_seconds"] = resumed.step, resumed.seconds
             self._stats["bytes_read"] = resumed.bytes_read
         elif (site.owner.attempt > 1 or "HIRSEL_RESUME_FROM" in os.environ) and self._front.rank == 0:
-            warn(f"attempt {site.owner.attempt} starts afresh: {quoted_path(self.path)} holds no checkpoint")
+            warn(f"attempt {site.owner.attempt} starts afresh: {quoted_path(self._path)} holds no checkpoint")
         return resumed
 
     def save(self, step: int) -> None:
         """Copy the state and return, leaving the writing to the background. Waits for the save before."""
         self._check_open()
-        self._saver.start(self.state, step := checked_count(step, "step", 0, MAX_STEP))
+        self._saver.start(self._state, step := checked_count(step, "step", 0, MAX_STEP))
         self._pace.restart(step, time.monotonic())
 
     def wait(self) -> bool:

@@ -22,21 +22,22 @@ class Sharded(Generic[T]):
 
     def __init__(self, value: T, global_shape: Sequence[int], offset: Sequence[int]) -> None:
         self.value, self.global_shape, self.offset = value, global_shape, offset
-        self.geometry()
+        geometry_of(self)
 
-    def geometry(self) -> tuple[tuple[int, ...], Box]:
-        """The global shape, and this rank's box in it."""
-        shape = getattr(self.value, "shape", None)
-        if shape is None:
-            raise BadRequest(f"Sharded takes an array or a tensor, not {type(self.value).__name__}")
-        try:
-            whole = tuple(map(operator.index, self.global_shape))
-            box = Box(tuple(map(operator.index, self.offset)), tuple(shape))
-        except TypeError:
-            raise BadRequest("Sharded's global_shape and offset need one whole number per axis") from None
-        if not box.lies_in(whole):
-            raise BadRequest(f"a shard of shape {box.shape} at offset {box.start} does not lie in {whole}")
-        return whole, box
+
+def geometry_of(mark: Sharded[Any]) -> tuple[tuple[int, ...], Box]:
+    """The global shape, and this rank's box in it."""
+    shape = getattr(mark.value, "shape", None)
+    if shape is None:
+        raise BadRequest(f"Sharded takes an array or a tensor, not {type(mark.value).__name__}")
+    try:
+        whole = tuple(map(operator.index, mark.global_shape))
+        box = Box(tuple(map(operator.index, mark.offset)), tuple(shape))
+    except TypeError:
+        raise BadRequest("Sharded's global_shape and offset need one whole number per axis") from None
+    if not box.lies_in(whole):
+        raise BadRequest(f"a shard of shape {box.shape} at offset {box.start} does not lie in {whole}")
+    return whole, box
 
 
 class PerRank(Generic[T]):

@@ -33,18 +33,19 @@ class Sampler:
         self, data: Sized | int, batch_size: int, *, shuffle: bool = True, seed: int = 0, comm: Any = None
     ) -> None:
         self._rank, self._ranks = place_in(find(comm))
-        self.samples = checked_count(
+        self._samples = checked_count(
             len(data) if isinstance(data, Sized) else data, "the data's length", 1, 2**62
         )
         self.batch_size = checked_count(batch_size, "batch_size, over all ranks,", self._ranks, 2**31)
-        self.shuffle, self.seed = bool(shuffle), checked_count(seed, "seed", 0, 2**63 - 1)
-        self.position = 0
+        self._shuffle, self._seed = bool(shuffle), checked_count(seed, "seed", 0, 2**63 - 1)
+        self._position = 0
         """How many samples all the ranks have taken, over all epochs."""
         self._order: tuple[tuple[int, int], NDArray[Any]] | None = None
 
     @property
     def epoch(self) -> int:
-        return self.position // self.samples
+        """How many epochs are complete."""
+        return self._position // self._samples
 
     def __iter__(self) -> Sampler:
         if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.utils.data"):
@@ -56,22 +57,22 @@ class Sampler:
 
     def __next__(self) -> list[int]:
         """This rank's indices for the next step."""
-        indices = self._indices(self.position)
-        self.position += self.batch_size
+        indices = self._indices(self._position)
+        self._position += self.batch_size
         return indices
 
     def _indices(self, position: int) -> list[int]:
         places = np.arange(position + self._rank, position + self.batch_size, self._ranks)
-        epochs, indices = np.divmod(places, self.samples)
-        for epoch in range(epochs[0], epochs[-1] + 1) if self.shuffle else ():
+        epochs, indices = np.divmod(places, self._samples)
+        for epoch in range(epochs[0], epochs[-1] + 1) if self._shuffle else ():
             indices[epochs == epoch] = self._permutation(epoch)[indices[epochs == epoch]]
         return indices.tolist()  # type: ignore[no-any-return]
 
     def _permutation(self, epoch: int) -> NDArray[Any]:
-        if self._order is None or self._order[0] != (self.seed, epoch):
+        if self._order is None or self._order[0] != (self._seed, epoch):
             # NumPy promises that RandomState's stream never changes, which it does not for Generator's.
-            generator = np.random.RandomState([*divmod(self.seed, 2**32), *divmod(epoch, 2**32)])
-            self._order = (self.seed, epoch), generator.permutation(self.samples)
+            generator = np.random.RandomState([*divmod(self._seed, 2**32), *divmod(epoch, 2**32)])
+            self._order = (self._seed, epoch), generator.permutation(self._samples)
         return self._order[1]
 
     def batches(self, dataset: Any, **options: Any) -> Iterator[Any]:
@@ -84,7 +85,7 @@ class Sampler:
             raise BadRequest("batches that arrive out of order cannot be resumed; leave in_order alone")
         start = _StartWorker(options.pop("worker_init_fn", None))
         while True:
-            expected, seed = self.position, self.seed
+            expected, seed = self._position, self._seed
             orders = (
                 (int(checksum(f"{seed} {position} {self._rank}".encode()), 16) >> 1, self._indices(position))
                 for position in itertools.count(expected, self.batch_size)
@@ -98,23 +99,23 @@ class Sampler:
                 **options,
             )
             for batch in loader:
-                self.position = expected = expected + self.batch_size
+                self._position = expected = expected + self.batch_size
                 yield batch
-                if (self.position, self.seed) != (expected, seed):  # it was resumed meanwhile
+                if (self._position, self._seed) != (expected, seed):  # it was resumed meanwhile
                     break
 
     def state_dict(self) -> dict[str, int]:
         return {
-            "position": self.position,
-            "samples": self.samples,
-            "seed": self.seed,
-            "shuffle": self.shuffle,
+            "position": self._position,
+            "samples": self._samples,
+            "seed": self._seed,
+            "shuffle": self._shuffle,
         }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        if state["samples"] != self.samples:
-            raise BadRequest(f"the data has {self.samples:,} samples, and had {state['samples']:,}")
-        self.position, self.seed, self.shuffle = state["position"], state["seed"], bool(state["shuffle"])
+        if state["samples"] != self._samples:
+            raise BadRequest(f"the data has {self._samples:,} samples, and had {state['samples']:,}")
+        self._position, self._seed, self._shuffle = state["position"], state["seed"], bool(state["shuffle"])
 
 
 class _Seeded:

@@ -11,7 +11,7 @@ import shutil
 
 from hirsel.controller.controller import Controller
 from hirsel.dvm.machine import Dvm
-from hirsel.dvm.plugin import DvmPlugin
+from hirsel.dvm.plugin import Fleet
 from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
 from hirsel.home.files import read_json, remove_file, write_json
@@ -40,7 +40,7 @@ class PoolSite:
         self.own_host: str | None = controller.own_node
         settings = controller.settings
         patience = settings.dvm_patience
-        self.plugin = DvmPlugin(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
+        self.plugin = Fleet(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
         self._folders = (
             os.path.join(user_sites(controller), user) if user else os.path.join(controller.home.host, "dvm")
         )

@@ -15,7 +15,7 @@ from hirsel.client.pool import InnerPool
 from hirsel.config.settings import load_settings
 from hirsel.daemon.logind import logout_finding
 from hirsel.daemon.machine import default_name
-from hirsel.devices import check_settings
+from hirsel.devices.registry import check_settings
 from hirsel.home.disks import is_networked, shortage
 from hirsel.home.files import lock_holder, read_json
 from hirsel.home.layout import Home

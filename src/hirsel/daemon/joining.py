@@ -14,7 +14,7 @@ from hirsel.client.http import Connection
 from hirsel.config.settings import load_settings
 from hirsel.daemon.machine import default_name
 from hirsel.daemon.sharing import stop_sharing
-from hirsel.devices import check_settings
+from hirsel.devices.registry import check_settings
 from hirsel.home.files import lock_holder, read_json, write_file, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, node_id, remove_socket_folder

@@ -14,7 +14,7 @@ from hirsel.config.settings import load_settings
 from hirsel.daemon.claim import Claim
 from hirsel.daemon.machine import Machine
 from hirsel.daemon.process import Starter
-from hirsel.devices import check_settings
+from hirsel.devices.registry import check_settings
 from hirsel.home.files import read_json
 from hirsel.home.layout import Home
 from hirsel.model.errors import BadRequest

@@ -33,16 +33,37 @@ class DvmPlugin(SchedulerPlugin):
     idempotent = True
 
     def __init__(
+        self, idle: str | float = "5m", patience: str | float = "20s", give_up_after: str | float = "5m"
+    ) -> None:
+        self._fleet = Fleet(idle, patience, give_up_after, None, registered_as=self)
+
+    async def start(self, scheduler: Scheduler) -> None:
+        await self._fleet.start(scheduler)
+
+    async def before_close(self, *_: Any, **__: Any) -> None:
+        await self._fleet.close()
+
+    async def close(self) -> None:
+        await self._fleet.close()
+
+
+class Fleet(SchedulerPlugin):
+    """The DVMs behind a `DvmPlugin`. A pool registers one directly, with a site of its own."""
+
+    name = DvmPlugin.name
+
+    def __init__(
         self,
-        idle: str | float = "5m",
-        patience: str | float = "20s",
-        give_up_after: str | float = "5m",
-        site: Site | None = None,
+        idle: str | float,
+        patience: str | float,
+        give_up_after: str | float,
+        site: Site | None,
+        registered_as: SchedulerPlugin | None = None,
     ) -> None:
         self._idle = parse_duration(idle, "idle")
         self._patience = parse_duration(patience, "patience")
         self._give_up_after = parse_duration(give_up_after, "give_up_after")
-        self._given_site = site
+        self._given_site, self._registered_as = site, registered_as or self
         self.current: Dvm | None = None
         self.running: dict[str, Dvm] = {}
         self._chores: set[asyncio.Task[Any]] = set()
@@ -172,7 +193,7 @@ class DvmPlugin(SchedulerPlugin):
                 self._stirred.clear()
                 await self._stirred.wait()
             await asyncio.sleep(_LOOK_EVERY)
-            registered, was = self._scheduler.plugins.get(self.name) is self, registered
+            registered, was = self._scheduler.plugins.get(self.name) is self._registered_as, registered
             if was and not registered:  # Dask does not tell a plugin that it has been removed
                 self._closer = asyncio.create_task(self.close())
                 return

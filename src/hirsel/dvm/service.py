@@ -16,11 +16,11 @@ from hirsel.dvm.slots import Slots
 from hirsel.dvm.tool_link import Layout
 
 if TYPE_CHECKING:
-    from hirsel.dvm.plugin import DvmPlugin
+    from hirsel.dvm.plugin import Fleet
 
 
 class Service:
-    def __init__(self, plugin: DvmPlugin, address: Callable[[], str]) -> None:
+    def __init__(self, plugin: Fleet, address: Callable[[], str]) -> None:
         self._plugin, self._address = plugin, address
         self._slots = Slots()
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()

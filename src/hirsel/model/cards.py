@@ -8,8 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hirsel.model.pci import pci_address
-from hirsel.model.slices import Cut, MigProfile, Vgpu, VgpuType
-from hirsel.model.slices import MigInstance as MigInstance
+from hirsel.model.slices import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -11,7 +11,7 @@ from hirsel.checkpoint.format import dtypes
 from hirsel.checkpoint.format.boxes import strides_of
 from hirsel.checkpoint.format.shard import checksum
 from hirsel.checkpoint.format.tree import shown
-from hirsel.checkpoint.marks import Sharded
+from hirsel.checkpoint.marks import Sharded, geometry_of
 from hirsel.checkpoint.state import tensors
 from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.storage.memory import bytes_at
@@ -32,7 +32,7 @@ def describe(value: Any, name: str) -> Local | None:
             return tensors.describe(value, torch)
         if not isinstance(value, Sharded):
             return None
-        shape, box = value.geometry()
+        shape, box = geometry_of(value)
     except (Unstorable, BadRequest) as error:
         raise Unstorable(f"cannot save {shown(name)}: {error}") from None
     if (local := describe(value.value, name)) is None or local.box is not None:
