@@ -17,14 +17,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python benchmarks/one_machine.py
-	$(BIN)/python benchmarks/many_machines.py
-	$(BIN)/python benchmarks/allocation.py
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/mig.py
-	$(BIN)/python benchmarks/device_plugin.py
-	$(BIN)/python benchmarks/long_queue.py
-	$(if $(TRACES),$(BIN)/python benchmarks/packing.py $(TRACES))
+	@$(BIN)/python benchmarks/all.py $(if $(TRACES),--traces $(TRACES)) $(ARGS)
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -1,68 +1,175 @@
-"""What the benchmarks share: throw-away pools, timing, and the table of results."""
+"""What the benchmarks share: rounds, rows of the table, and running each benchmark apart from the rest.
+
+A benchmark is a function that prints rows with `compare` or `limit`. Its file ends by handing it to `main`,
+and is named in `all.py`.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import argparse
 import os
 import platform
+import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import traceback
+from collections.abc import Callable, Sequence
+from multiprocessing import get_context
+from statistics import median
+from typing import NamedTuple, NoReturn, TypeVar
 
-import psutil
-
-BIN = Path(sys.executable).parent
-Benchmark = Callable[..., None]
-
-
-def hirsel(*words: str) -> str:
-    command = [BIN / "hirsel", *words]
-    return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
-    ).stdout
+T = TypeVar("T")
+QUICK = "--quick" in sys.argv
+"""Everything is small, to see that it runs. The figures then mean nothing."""
+CRASHED = 3
+"""The exit status of a file whose table has a row for each crash."""
 
 
-@contextlib.contextmanager
-def fresh_home() -> Iterator[Path]:
-    """A home that no config of the user's reaches. Its pool is brought down afterwards."""
-    with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
-        os.environ.pop("HIRSEL_POOL", None)
-        os.environ.update(HIRSEL_HOME=f"{folder}/home", XDG_CONFIG_HOME=folder)
-        try:
-            yield Path(folder)
-        finally:
-            hirsel("down", "--force", "--grace", "0")
+class CannotRun(Exception):
+    """This machine lacks something, which the benchmark's row names."""
 
 
-def seconds(*command: str | Path) -> float:
+class Target(NamedTuple):
+    """Of the ratio Hirsel / baseline, or of its inverse where that is named `faster`."""
+
+    text: str
+    holds: Callable[[float], bool] | None = None
+    inverse: bool = False
+
+
+NO_TARGET = Target("")
+
+
+def at_least(ratio: float) -> Target:
+    return Target(f"{ratio:g}x or more", lambda found: found >= ratio)
+
+
+def within(ratio: float) -> Target:
+    return Target(f"within {ratio:g}x", lambda found: found <= ratio)
+
+
+def faster(ratio: float) -> Target:
+    """For times."""
+    return Target("faster" if ratio == 1 else f"{ratio:g}x faster", lambda found: found >= ratio, True)
+
+
+def size(full: T, quick: T) -> T:
+    return quick if QUICK else full
+
+
+def interleave(rounds: int, *entrants: Callable[[], T]) -> list[list[T]]:
+    """Call each in turn, round after round, and return what each gave."""
+    results = [[entrant() for entrant in entrants] for _ in range(size(rounds, min(rounds, 2)))]
+    return [list(column) for column in zip(*results, strict=True)]
+
+
+def milliseconds(action: Callable[[], object]) -> float:
     began = time.perf_counter()
-    subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    return time.perf_counter() - began
+    action()
+    return (time.perf_counter() - began) * 1000
 
 
-def cpu_percent(processes: Iterable[psutil.Process], span: float) -> float:
-    """Of one core, from the scheduler's own count of nanoseconds."""
-    processes = list(processes)
-
-    def used() -> int:
-        threads = (path for process in processes for path in Path(f"/proc/{process.pid}/task").iterdir())
-        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
-
-    before, began = used(), time.perf_counter()
-    time.sleep(span)
-    return (used() - before) / 1e7 / (time.perf_counter() - began)
+def figure(value: float, unit: str = "") -> str:
+    """To three digits or more. A unit brings its own space, as " ms" does."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}{unit}"
 
 
-def chosen(*benchmarks: Benchmark) -> list[Benchmark]:
-    """Begin the table, and return those that the command line names, or else all."""
-    cores = len(os.sched_getaffinity(0))
-    print(f"{platform.machine()}, {cores} cores, Python {platform.python_version()}\n")
-    print("| Measure | Hirsel | Baseline | Target | Met |\n|---|---|---|---|---|")
-    return [each for each in benchmarks if each.__name__ in sys.argv[1:] or not sys.argv[1:]]
+def spread(values: Sequence[float], unit: str) -> str:
+    middle, least, most = figure(median(values), unit), figure(min(values)), figure(max(values))
+    return middle if len(values) == 1 else f"{middle} ({least} to {most})"
 
 
-def row(measure: str, ours: str, baseline: str, target: str, met: bool) -> None:
-    print(f"| {measure} | {ours} | {baseline} | {target} | {'yes' if met else 'NO'} |", flush=True)
+def compare(
+    measure: str, ours: Sequence[float], peer: str, theirs: Sequence[float], unit: str, target: Target
+) -> None:
+    """A row from one value a round on each side. The median of the rounds' ratios is judged."""
+    ratios = [b / a if target.inverse else a / b for a, b in zip(ours, theirs, strict=True)]
+    row(
+        measure,
+        figure(median(ours), unit),
+        f"{peer}: {figure(median(theirs), unit)}",
+        spread(ratios, "x faster" if target.inverse else "x"),
+        target.text,
+        target.holds and target.holds(median(ratios)),
+    )
+
+
+def limit(measure: str, ours: Sequence[float], unit: str, under: float) -> None:
+    """A row for what has no peer."""
+    row(measure, spread(ours, unit), "", "", f"under {under:,g}{unit}", median(ours) < under)
+
+
+def row(measure: str, ours: str, baseline: str, ratio: str, target: str, met: bool | None) -> None:
+    _cells(measure, ours, baseline, ratio, target, {True: "met", False: "**missed**", None: ""}[met])
+
+
+def no_row(name: str, verdict: str, why: str) -> None:
+    """Stands in for the rows that a benchmark did not give."""
+    _cells(f"`{name}`", why[-200:], "", "", "", f"**{verdict}**")
+
+
+def _cells(*cells: str) -> None:
+    print("|", " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in cells), "|", flush=True)
+
+
+def begin_table() -> None:
+    machine = f"{platform.machine()}, {len(os.sched_getaffinity(0))} cores, load {os.getloadavg()[0]:.1f}"
+    print(f"{machine}, Python {platform.python_version()}{size('', ', at sizes too small to judge by')}\n")
+    _cells("Measure", "Hirsel", "Baseline", "Ratio: median (range)", "Target", "Verdict")
+    print("|---" * 6 + "|", flush=True)
+
+
+def arguments() -> argparse.ArgumentParser:
+    """The command line that every file has. Add to it, and give it to `main`."""
+    parser = argparse.ArgumentParser(
+        description=sys.modules["__main__"].__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--quick", action="store_true", help="use small sizes, to see that all runs")
+    parser.add_argument("--times", action="store_true", help="say on stderr how long each benchmark took")
+    parser.add_argument("--rows-only", action="store_true", help="leave out the table's head")
+    return parser
+
+
+options = argparse.Namespace()
+"""The command line, once `main` has read it."""
+
+
+def main(*benchmarks: Callable[[], None], parser: argparse.ArgumentParser | None = None) -> NoReturn:
+    """Run those that the command line names, or else all, each in a process of its own."""
+    parser, known = parser or arguments(), {each.__name__: each for each in benchmarks}
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}; by default all")
+    parser.parse_intermixed_args(namespace=options)
+    if unknown := set(options.names).difference(known):
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(known)}")
+    if not options.rows_only:
+        begin_table()
+    signal.signal(signal.SIGINT, lambda *_: options.names.clear())  # the child hears it too, and tidies up
+    options.names, status = options.names or list(known), 0
+    for name in options.names:
+        title, began = f"{os.path.basename(sys.argv[0]).removesuffix('.py')}.{name}", time.monotonic()
+        child = get_context("fork").Process(target=_attempt, args=(title, known[name]))
+        child.start()
+        child.join()
+        if child.exitcode not in (0, CRASHED):
+            no_row(title, "crashed", f"its process ended with status {child.exitcode}")
+        status = CRASHED if child.exitcode else status
+        if options.times:
+            print(f"{title} took {time.monotonic() - began:.0f} s", file=sys.stderr)
+    sys.exit(status)
+
+
+def _attempt(title: str, benchmark: Callable[[], None]) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        benchmark()
+    except CannotRun as error:
+        no_row(title, "not run", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        if isinstance(error, subprocess.CalledProcessError):
+            print(error.stderr, file=sys.stderr)
+        no_row(title, "crashed", f"{type(error).__name__}: {error}")
+        sys.exit(CRASHED)

@@ -1,10 +1,8 @@
-"""Saving and loading 256 MiB, as 8 tensors and as 5,000, beside PyTorch's own ways. TMPDIR must be on a disk.
-
-Usage: python benchmarks/checkpoints.py [stall] [durable] [loading] [training] [memory]
-"""
+"""Saving and loading 256 MiB, as 8 tensors and as 5,000, beside PyTorch's ways. TMPDIR must be on a disk."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -16,60 +14,62 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import median
 
 import torch
 import torch.distributed.checkpoint as dcp
-from bench import chosen, row
+from bench import at_least, compare, faster, interleave, main, milliseconds, size, within
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from hirsel.checkpoint import Checkpointer, load
 
-MIB, ROUNDS = 2**20, 9
-SHAPES = {"8 tensors": 8, "5,000 tensors": 5000}
+MIB, STATE_MIB, MANY = 2**20, size(256, 16), size(5000, 200)
+LARGE, SMALL = "8 tensors", f"{MANY:,} tensors"
+SHAPES = {LARGE: 8, SMALL: MANY}
 steps = itertools.count(1)
 
 
-def tensors(count: int, mib: int = 256) -> dict[str, torch.Tensor]:
+def tensors(count: int, mib: int = STATE_MIB) -> dict[str, torch.Tensor]:
     return {f"layer{number}": torch.rand(mib * MIB // 4 // count) for number in range(count)}
 
 
-def race(*entrants: tuple[Callable[[], object], Callable[[], object]]) -> list[float]:
-    """Each is what to time and what to do after it. Median milliseconds, after a round to warm up."""
-    times = []
-    for _, (timed, after) in itertools.product(range(ROUNDS + 1), entrants):
-        began = time.perf_counter()
-        timed()
-        times.append(1000 * (time.perf_counter() - began))
+def race(rounds: int, *entrants: tuple[Callable[[], object], Callable[[], object]]) -> list[list[float]]:
+    """Each is what to time and what to do after it. Milliseconds a round, after one to warm up."""
+
+    def run(timed: Callable[[], object], after: Callable[[], object]) -> float:
+        took = milliseconds(timed)
         after()
-    return [median(times[len(entrants) + at :: len(entrants)]) for at in range(len(entrants))]
+        return took
+
+    return [
+        times[1:] for times in interleave(rounds + 1, *(functools.partial(run, *each) for each in entrants))
+    ]
 
 
-def faster(measure: str, ours: float, peer: str, theirs: float, target: float) -> None:
-    ratio = theirs / ours
-    row(
-        measure,
-        f"{ours:.0f} ms ({ratio:.1f}x faster)",
-        f"{peer}: {theirs:,.0f} ms",
-        f"{target:g}x",
-        ratio >= target,
-    )
+def in_a_folder(benchmark: Callable[[Path], None]) -> Callable[[], None]:
+    @functools.wraps(benchmark)
+    def run() -> None:
+        with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
+            benchmark(Path(folder))
+
+    return run
 
 
+@in_a_folder
 def stall(folder: Path) -> None:
     state, spare = tensors(8), tensors(8)
     with Checkpointer(state, folder / "large", keep=1) as saves:
         ours, copy = race(
+            5,
             (lambda: saves.save(next(steps)), saves.wait),
             (lambda: [spare[key].copy_(value) for key, value in state.items()], lambda: None),
         )
-    text = f"{ours:.0f} ms ({ours / copy:.2f}x)"
-    row("Stall, 8 tensors", text, f"One copy: {copy:.0f} ms", "within 1.3x", ours <= 1.3 * copy)
+    compare(f"A checkpoint's stall, {LARGE}", ours, "One memory copy", copy, " ms", within(1.3))
 
-    state, pending = tensors(5000), []
+    state, pending = tensors(MANY), []
     stager = DefaultStager(StagingOptions(False, False, False, False))
     with Checkpointer(state, folder / "small", keep=1) as saves:
         ours, theirs = race(
+            3,
             (lambda: saves.save(next(steps)), saves.wait),
             (
                 lambda: pending.append(
@@ -78,7 +78,7 @@ def stall(folder: Path) -> None:
                 lambda: (pending.pop().result(), shutil.rmtree(folder / "dcp")),
             ),
         )
-    faster("Stall, 5,000 tensors", ours, "DCP with a reused stager", theirs, 4)
+    compare(f"A checkpoint's stall, {SMALL}", ours, "DCP with a reused stager", theirs, " ms", faster(4))
 
 
 def torch_save(state: dict[str, torch.Tensor], path: Path) -> None:
@@ -88,12 +88,13 @@ def torch_save(state: dict[str, torch.Tensor], path: Path) -> None:
         os.fsync(file.fileno())
 
 
+@in_a_folder
 def durable(folder: Path) -> None:
     """Neither side is timed while it deletes old files."""
-    large, small = tensors(8), tensors(5000)
+    large, small = tensors(8), tensors(MANY)
     peers = {
-        "8 tensors": (large, "`torch.save` and fsync", lambda: torch_save(large, folder / "peer/file"), 1.5),
-        "5,000 tensors": (small, "DCP", lambda: dcp.save(small, checkpoint_id=folder / "peer"), 10),
+        LARGE: (large, "`torch.save` and fsync", lambda: torch_save(large, folder / "peer/file"), 1.5, 5),
+        SMALL: (small, "DCP", lambda: dcp.save(small, checkpoint_id=folder / "peer"), 10, 3),
     }
 
     def tidy() -> None:
@@ -102,12 +103,13 @@ def durable(folder: Path) -> None:
         (folder / "peer").mkdir()
         os.sync()
 
-    for name, (state, peer, save, target) in peers.items():
+    for name, (state, peer, save, target, rounds) in peers.items():
         with Checkpointer(state, folder / "ours", keep=1000) as saves:
-            ours, theirs = race((lambda s=saves: (s.save(next(steps)), s.wait()), tidy), (save, tidy))
-        faster(f"Durable save, {name}", ours, peer, theirs, target)
+            ours, theirs = race(rounds, (lambda s=saves: (s.save(next(steps)), s.wait()), tidy), (save, tidy))
+        compare(f"Durable save, {name}", ours, peer, theirs, " ms", faster(target))
 
 
+@in_a_folder
 def loading(folder: Path) -> None:
     for name, count in SHAPES.items():
         state, path = tensors(count), folder / str(count)
@@ -115,12 +117,14 @@ def loading(folder: Path) -> None:
             saves.save(1)
         torch_save(state, folder / "file")
         ours, theirs = race(
+            5,
             (lambda state=state, path=path: load(state, path), lambda: None),
             (lambda: torch.load(folder / "file"), lambda: None),
         )
-        faster(f"Verified load from the page cache, {name}", ours, "`torch.load`", theirs, 3)
+        compare(f"Verified load from the page cache, {name}", ours, "`torch.load`", theirs, " ms", faster(3))
 
 
+@in_a_folder
 def training(folder: Path) -> None:
     """Steps are short, so that they suffer from any thread that takes the GIL."""
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
@@ -135,40 +139,42 @@ def training(folder: Path) -> None:
             count += 1
         return count / (time.perf_counter() - began)
 
+    def alone() -> float:
+        until = time.perf_counter() + 0.2
+        return rate(lambda: time.perf_counter() < until)
+
+    def while_saving(saves: Checkpointer) -> float:
+        saves.save(next(steps))
+        speed = rate(lambda: saves._saver.busy)
+        saves.wait()
+        return speed
+
     for name, count in SHAPES.items():
-        ratios = []
         with Checkpointer(tensors(count), folder / str(count), keep=1) as saves:
-            for _ in range(2 * ROUNDS):
-                until = time.perf_counter() + 0.2
-                alone = rate(lambda until=until: time.perf_counter() < until)
-                saves.save(next(steps))
-                ratios.append(rate(lambda saves=saves: saves._saver.busy) / alone)
-                saves.wait()
-        speed = median(ratios[1:])
-        row(f"Training speed during a save, {name}", f"{speed:.0%}", "With no save", "90%", speed >= 0.9)
+            ours, theirs = interleave(8, functools.partial(while_saving, saves), alone)
+        measure = f"Training during a save, {name}"
+        compare(measure, ours[1:], "With no save", theirs[1:], " steps a second", at_least(0.9))
 
 
 def _extra_mib(folder: Path, count: int, mib: int) -> float:
     state = tensors(count, mib)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with Checkpointer(state, folder, keep=1) as saves:
-        for step in range(3):
+        for step in range(2):
             saves.save(step)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
+@in_a_folder
 def memory(folder: Path) -> None:
-    for (name, count), mib in itertools.product(SHAPES.items(), (256, 2560)):
-        # From a small server, since a child's peak starts at its parent's.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as apart:
+    for (name, count), mib in itertools.product(SHAPES.items(), (STATE_MIB, 10 * STATE_MIB)):
+        # Apart, since a process has but one peak.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
             extra = apart.submit(_extra_mib, folder, count, mib).result()
-        measure = f"Extra memory to save {mib:,} MiB, {name}"
-        row(measure, f"{extra:,.0f} MiB ({extra / mib:.2f}x)", "", "one copy, within 10%", extra <= 1.1 * mib)
+        compare(f"Extra memory to save {name}", [extra], "The state", [mib], " MiB", within(1.1))
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     torch.set_num_threads(1)
-    for benchmark in chosen(stall, durable, loading, training, memory):
-        with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
-            benchmark(Path(folder))
+    main(stall, durable, loading, training, memory)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import random
-import statistics
 import subprocess
-import time
 from collections.abc import Callable
+from statistics import median
 
-from bench import BIN, chosen, fresh_home, row
+from bench import compare, interleave, limit, main, milliseconds, size, within
+from pools import BIN, fresh_home
 
 from hirsel.kubernetes.endpoint import socket_path
 from hirsel.kubernetes.protocol import dial, plugin
 
-SERVICE, ROUNDS, UNITS = "/v1beta1.DevicePlugin/", 300, 400
+SERVICE, EACH_ROUND, UNITS = "/v1beta1.DevicePlugin/", size(50, 5), 400
 
 
 def allocation() -> None:
@@ -44,36 +44,18 @@ def measure(path: str) -> None:
         taken = plugin.AllocateRequest(
             container_requests=[{"devices_ids": prefer().container_responses[0].deviceIDs}]
         )
-        calls = {
-            "empty": stub("GetDevicePluginOptions", plugin.Empty(), plugin.DevicePluginOptions),
-            "prefer": prefer,
-            "allocate": stub("Allocate", taken, plugin.AllocateResponse),
-        }
-        times: dict[str, list[float]] = {name: [] for name in calls}
-        for _ in range(ROUNDS):
-            for name, call in calls.items():
-                began = time.perf_counter()
-                call()
-                times[name].append((time.perf_counter() - began) * 1000)
-    empty, preferring, allocating = map(statistics.median, times.values())
-    row(
-        f"The list of {len(ids):,} ids",
-        f"{len(listed) / 1024:.0f} KiB",
-        "",
-        "Under 1 MiB",
-        len(listed) < 2**20,
-    )
-    both = preferring + allocating
-    ours = f"{preferring:.2f} + {allocating:.2f} ms ({both / empty:.1f}x)"
-    row(
-        f"Preferring and allocating {UNITS} of them",
-        ours,
-        f"An empty call: {empty:.2f} ms",
-        "Under 20x",
-        both < 20 * empty,
+        allocate = stub("Allocate", taken, plugin.AllocateResponse)
+        empty = stub("GetDevicePluginOptions", plugin.Empty(), plugin.DevicePluginOptions)
+
+        def typical(call: Callable[[], object]) -> float:
+            return median(milliseconds(call) for _ in range(EACH_ROUND))
+
+        ours, theirs = interleave(5, lambda: typical(prefer) + typical(allocate), lambda: typical(empty))
+    limit(f"The device plugin's list of {len(ids):,} ids", [len(listed) / 1024], " KiB", 1024)
+    compare(
+        f"Preferring and allocating {UNITS} of them", ours, "An empty gRPC call", theirs, " ms", within(20)
     )
 
 
 if __name__ == "__main__":
-    for benchmark in chosen(allocation):
-        benchmark()
+    main(allocation)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import random
-import statistics
-import time
+from collections.abc import Callable
+from pathlib import Path
 
-from bench import chosen, fresh_home, hirsel, row
+from bench import compare, interleave, main, milliseconds, size, within
+from pools import client, fresh_home, hirsel
+from stores import copy_last_job
 
-import hirsel as api
 from hirsel.devices.simulated.cards import new_card
 from hirsel.model.cards import Survey
 from hirsel.model.messages import Ended, Hello, Reading, Start, Started
@@ -17,7 +19,7 @@ from hirsel.model.records import Exit, NodeInfo
 from hirsel.scheduling import events
 from hirsel.scheduling.pool import Pool
 
-SHORT, LONG, MEASURED = 1_000, 100_000, 1_000
+SHORT, LONG, EACH_ROUND = size((1_000, 100_000, 60), (100, 1_000, 10))
 SHAPES = [{"gpu": gpu, "time": limit} for gpu in (1, 2, "10GB", 0.5) for limit in ("1h", "8h")]
 
 
@@ -59,38 +61,38 @@ class Core:
         self.submit()
 
 
+def _race(measure: str, long: Callable[[], object], short: Callable[[], object]) -> None:
+    def mean(action: Callable[[], object]) -> float:
+        return milliseconds(lambda: [action() for _ in range(EACH_ROUND)]) / EACH_ROUND
+
+    ours, theirs = interleave(5, lambda: mean(long), lambda: mean(short))
+    compare(f"{measure}, with {LONG:,} queued", ours, f"With {SHORT:,}", theirs, " ms", within(2))
+
+
 def scheduling() -> None:
-    cores, times = [Core(SHORT), Core(LONG)], [[], []]
-    for _ in range(MEASURED):
-        for core, taken in zip(cores, times, strict=True):
-            began = time.perf_counter()
-            core.turn_over()
-            taken.append((time.perf_counter() - began) * 1000)
-    report("Ending one job, submitting one and scheduling", *map(statistics.mean, times))
+    _race("Ending one job, submitting one and scheduling", Core(LONG).turn_over, Core(SHORT).turn_over)
+
+
+def _queue(folder: Path, length: int) -> Callable[[], object]:
+    """Start a pool whose one card is taken, and return how to queue one more job for it.
+
+    The queue is one job that was really submitted, and copies of its rows (see `stores.py`).
+    """
+    hirsel("up", "--simulate", "t4", folder=folder)
+    pool = client(folder)
+    submit = functools.partial(pool.submit, ["sleep", "1d"], env={"PATH": "/usr/bin:/bin"}, gpu=1)
+    submit(), submit()
+    hirsel("down", "--keep-jobs", folder=folder)
+    copy_last_job(folder, length)
+    hirsel("up", "--simulate", "t4", folder=folder)
+    assert next(pool.progress(None, every=0))["tasks"]["queued"] >= length - 1
+    return submit
 
 
 def submitting() -> None:
-    with fresh_home():
-        hirsel("up", "--simulate", "t4")
-        with api.connect() as pool:
-
-            def submit(count: int) -> float:
-                began = time.perf_counter()
-                for _ in range(count):
-                    pool.submit(["sleep", "1d"], env={"PATH": "/usr/bin:/bin"}, gpu=1)
-                return (time.perf_counter() - began) * 1000 / count
-
-            submit(SHORT - MEASURED // 2)
-            short = submit(MEASURED)
-            submit(LONG - SHORT - MEASURED)
-            report("One durable submission through the API", short, submit(MEASURED))
-
-
-def report(measure: str, short: float, long: float) -> None:
-    ours = f"{long:.2f} ms with {LONG:,} queued ({long / short:.2f}x)"
-    row(measure, ours, f"With {SHORT:,}: {short:.2f} ms", "Within 2x", long <= 2 * short)
+    with fresh_home() as long, fresh_home() as short:
+        _race("One durable submission through the API", _queue(long, LONG), _queue(short, SHORT))
 
 
 if __name__ == "__main__":
-    for benchmark in chosen(scheduling, submitting):
-        benchmark()
+    main(scheduling, submitting)

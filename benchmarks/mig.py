@@ -4,15 +4,14 @@ It compares instances made on demand with whole cards only, and with the best fi
 finds for each trace, in hindsight. No GPU is involved, so the jobs' speeds are a model.
 """
 
-import argparse
 import functools
 import heapq
 import itertools
 import math
 import random
-import statistics
 from typing import NamedTuple
 
+from bench import NO_TARGET, Target, arguments, at_least, compare, main, options, size
 from msgspec.structs import replace
 
 from hirsel.devices.changes import MakeInstance, RemoveInstance
@@ -25,7 +24,7 @@ from hirsel.model.records import Exit, Lease, NodeInfo
 from hirsel.scheduling import events
 from hirsel.scheduling.pool import Pool
 
-CARDS, JOBS, BACKLOG = 8, 600, 24
+CARDS, JOBS, BACKLOG = 8, size(600, 40), 24
 SECONDS_TO_CHANGE = 5.0
 """To make or to destroy one instance. A node does one at a time."""
 MEDIAN_SECONDS = 600.0
@@ -58,8 +57,8 @@ class Job(NamedTuple):
 
 def trace(mix: str, seed: int) -> list[Job]:
     dice, phases = random.Random(seed), MIXES[mix]
-    sizes = [size for phase in phases for size in dice.choices(list(KINDS), phase, k=JOBS // len(phases))]
-    return [Job(size, dice.lognormvariate(math.log(MEDIAN_SECONDS), 0.7)) for size in sizes]
+    sizes = [kind for phase in phases for kind in dice.choices(list(KINDS), phase, k=JOBS // len(phases))]
+    return [Job(kind, dice.lognormvariate(math.log(MEDIAN_SECONDS), 0.7)) for kind in sizes]
 
 
 class Replay:
@@ -69,7 +68,7 @@ class Replay:
         self.jobs, self.whole, self.pool = jobs, whole, Pool()
         self.cards = {card.uuid: replace(card, index=at) for at, card in enumerate(cards)}
         self.now = self.node_free_at = 0.0
-        self.waiting = self.changes = 0
+        self.waiting = 0
         self._due: list[tuple[float, int, Prepare | Ended]] = []
         self._order = itertools.count()
 
@@ -108,7 +107,6 @@ class Replay:
         for _, order in orders:
             if isinstance(order, Prepare):
                 changes = sum(len(self._changes(lease)) for lease in order.leases)
-                self.changes += changes
                 self.node_free_at = max(self.now, self.node_free_at) + changes * SECONDS_TO_CHANGE
                 heapq.heappush(self._due, (self.node_free_at, next(self._order), order))
             elif isinstance(order, Start):
@@ -159,30 +157,22 @@ def best_fixed(jobs: list[Job]) -> float:
         best = better
 
 
-def spread(ratios: list[float]) -> str:
-    return f"{statistics.mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument(
-        "--no-search", action="store_true", help="leave out the fixed layouts, which are slow"
-    )
-    args = parser.parse_args()
-    print("| Mix | On demand, jobs an hour | Changes a job | Against whole cards | Against the best fixed |")
-    print("|---|---|---|---|---|")
+def throughput() -> None:
     for mix in MIXES:
-        rates, changes, to_whole, to_fixed = [], [], [], []
-        for seed in range(args.seeds):
-            jobs = trace(mix, seed)
-            rates.append((replay := Replay(jobs, a100s("mig"))).jobs_an_hour())
-            changes.append(replay.changes / len(jobs))
-            to_whole.append(rates[-1] / Replay(jobs, a100s(""), whole=True).jobs_an_hour())
-            to_fixed.append(math.nan if args.no_search else rates[-1] / best_fixed(jobs))
-        rate, change = statistics.mean(rates), statistics.mean(changes)
-        print(f"| {mix} | {rate:.1f} | {change:.2f} | {spread(to_whole)} | {spread(to_fixed)} |", flush=True)
+        traces = [trace(mix, seed) for seed in range(options.seeds)]
+        ours = [Replay(jobs, a100s("mig")).jobs_an_hour() for jobs in traces]
+        whole = [Replay(jobs, a100s(""), whole=True).jobs_an_hour() for jobs in traces]
+        measure, unit = f"MIG on demand, {mix}", " jobs an hour"
+        compare(measure, ours, "Whole cards only", whole, unit, at_least(1.3))
+        if not options.no_search:
+            target = Target("above 1x", lambda ratio: ratio > 1) if len(MIXES[mix]) > 1 else NO_TARGET
+            compare("The same", ours, "The best fixed layout", list(map(best_fixed, traces)), unit, target)
 
 
 if __name__ == "__main__":
-    main()
+    parser = arguments()
+    parser.add_argument("--seeds", type=int, default=size(3, 1))
+    parser.add_argument(
+        "--no-search", action="store_true", help="leave out the fixed layouts, which are slow"
+    )
+    main(throughput, parser=parser)

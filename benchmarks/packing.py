@@ -3,14 +3,12 @@
 FOLDER holds `data/csv/` of github.com/hkust-adsl/kubernetes-scheduler-simulator. No GPU is involved.
 """
 
-import argparse
 import random
 import statistics
-import sys
 import time
 from pathlib import Path
 
-from bench import chosen, row
+from bench import CannotRun, arguments, compare, figure, main, options, row, size, within
 from packing_baselines import Fgd, first_come_waits, first_fit
 
 from hirsel.model.spec import JobSpec
@@ -32,74 +30,83 @@ PUBLISHED_FGD = {
 FILL = 130
 
 
-def nodes_in(folder: Path) -> list[TraceNode]:
-    return read_nodes(str(folder / "openb_node_list_gpu_node.csv"))
+def all_nodes() -> list[TraceNode]:
+    if not options.folder:
+        raise CannotRun("needs the traces: `make bench TRACES=FOLDER`")
+    return read_nodes(str(Path(options.folder, "openb_node_list_gpu_node.csv")))
 
 
-def jobs_in(folder: Path, trace: str, timed: bool = False) -> list[TraceJob]:
-    return read_jobs(str(folder / f"openb_pod_list_{trace}.csv"), timed)
+def jobs_in(trace: str, timed: bool = False) -> list[TraceJob]:
+    return read_jobs(str(Path(options.folder, f"openb_pod_list_{trace}.csv")), timed)
 
 
 def allocated(nodes: list[TraceNode], jobs: list[TraceJob]) -> float:
     return allocation_percent(fill(nodes, jobs), count_cards(nodes))
 
 
-def compare(measure: str, ours: float, fgd: float, margin: float | None) -> None:
-    target = "none" if margin is None else f"above FGD {margin:+g}" if margin else "above FGD"
-    met = margin is None or ours > fgd + margin
-    row(measure, f"{ours:.2f}% ({ours - fgd:+.2f})", f"FGD {fgd:.2f}%", target, met)
+def against_fgd(measure: str, ours: list[float], fgd: list[float], margin: float | None) -> None:
+    """From a percentage for each seed or trace. The targets are in points, and of the means."""
+    mine, theirs = statistics.fmean(ours), statistics.fmean(fgd)
+    ratios = [a / b for a, b in zip(ours, fgd, strict=True)]
+    row(
+        f"GPU allocated, {measure}",
+        f"{mine:.2f}% ({mine - theirs:+.2f})",
+        f"FGD: {theirs:.2f}%",
+        f"{statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})",
+        "" if margin is None else f"above FGD {margin:+g}" if margin else "above FGD",
+        None if margin is None else mine > theirs + margin,
+    )
 
 
-def large(args: argparse.Namespace) -> None:
+def large() -> None:
     """Against FGD's published figures."""
-    nodes, seeds, means = nodes_in(args.folder), args.seeds or 10, []
+    nodes, seeds, means = all_nodes(), options.seeds or size(10, 1), []
     for trace, published in PUBLISHED_FGD.items():
-        jobs = jobs_in(args.folder, trace)
+        jobs = jobs_in(trace)
         each = [allocated(nodes, arrivals(jobs, count_cards(nodes), FILL, seed)) for seed in range(seeds)]
         means.append(statistics.fmean(each))
-        compare(f"{len(nodes):,} nodes, {seeds} seeds: `{trace}`", means[-1], published, -0.3)
-    compare("Mean of the traces", statistics.fmean(means), statistics.fmean(PUBLISHED_FGD.values()), 0)
+        against_fgd(f"{len(nodes):,} nodes, {seeds} seeds: `{trace}`", each, [published] * seeds, -0.3)
+    against_fgd(f"{len(nodes):,} nodes: all those traces", means, list(PUBLISHED_FGD.values()), 0)
 
 
-def small(args: argparse.Namespace) -> None:
+def small() -> None:
     """Each seed draws 8 nodes and the arrivals, and both policies get the same."""
-    every, seeds, means = nodes_in(args.folder), args.seeds or 100, []
+    every, seeds, means = all_nodes(), options.seeds or size(100, 2), []
     for trace in PUBLISHED_FGD:
-        jobs, pairs = jobs_in(args.folder, trace), []
+        jobs, pairs = jobs_in(trace), []
         fgd = Fgd(jobs)
         for seed in range(seeds):
             nodes = sorted(random.Random(f"nodes {seed}").sample(every, 8))
             coming = arrivals(jobs, count_cards(nodes), FILL, seed)
             pairs.append((allocated(nodes, coming), fgd.allocation_percent(nodes, coming)))
-        means.append([statistics.fmean(column) for column in zip(*pairs, strict=True)])
-        compare(f"8 nodes, {seeds} seeds: `{trace}`", *means[-1], 1 if trace == "default" else None)
-    compare("Mean of the traces", *(statistics.fmean(column) for column in zip(*means, strict=True)), 0)
+        ours, theirs = map(list, zip(*pairs, strict=True))
+        means.append((statistics.fmean(ours), statistics.fmean(theirs)))
+        against_fgd(f"8 nodes, {seeds} seeds: `{trace}`", ours, theirs, 1 if trace == "default" else None)
+    against_fgd("8 nodes: all those traces", *map(list, zip(*means, strict=True)), 0)
 
 
-def timed(args: argparse.Namespace) -> None:
-    nodes, jobs = nodes_in(args.folder)[: args.first_nodes], jobs_in(args.folder, "default", timed=True)
+def timed() -> None:
+    nodes, jobs = all_nodes()[: options.first_nodes], jobs_in("default", timed=True)
+    jobs = size(jobs, jobs[:300])
     ours, theirs = waits(list(replay(nodes, jobs, limit_factor=3))), first_come_waits(nodes, jobs)
     for name, wait, baseline, most in (
         ("mean", ours.mean, statistics.fmean(theirs), 0.5),
         ("longest", ours.longest, max(theirs), 2),
     ):
-        row(
-            f"Timed `default`, first {len(nodes)} nodes, {len(theirs):,} jobs: {name} wait",
-            f"{wait / 3600:,.1f} h",
-            f"first come, first served {baseline / 3600:,.1f} h",
-            f"at most {most:g}x",
-            wait <= most * baseline,
+        measure = (
+            f"The {name} wait of `default` in time, {len(theirs):,} jobs on its first {len(nodes)} nodes"
         )
+        compare(measure, [wait / 3600], "First come, first served", [baseline / 3600], " h", within(most))
 
 
-def speed(args: argparse.Namespace) -> None:
+def speed() -> None:
     """Over the jobs that one fill places. First fit is timed on the same states, and its answer dropped."""
-    nodes = nodes_in(args.folder)
+    nodes = all_nodes()
     for trace in ("default", "gpuspec33"):
         cluster, ours, theirs = Cluster(nodes), [], []
         packer = cluster.pool.state.packer
         members = packer.members()
-        for number, job in enumerate(arrivals(jobs_in(args.folder, trace), count_cards(nodes), FILL, 0), 1):
+        for number, job in enumerate(arrivals(jobs_in(trace), count_cards(nodes), FILL, 0), 1):
             began = time.perf_counter()
             places = packer.place(job.needs, {})
             placed = time.perf_counter()
@@ -113,8 +120,9 @@ def speed(args: argparse.Namespace) -> None:
         row(
             f"One placement among {count_cards(nodes):,} GPUs, `{trace}`: median (99th percentile)",
             milliseconds(ours),
-            f"first fit {milliseconds(theirs)}",
-            "1 ms",
+            f"First fit: {milliseconds(theirs)}",
+            figure(statistics.median(ours) / statistics.median(theirs), "x"),
+            "under 1 ms",
             statistics.median(ours) <= 1e-3,
         )
 
@@ -123,21 +131,9 @@ def milliseconds(seconds: list[float]) -> str:
     return f"{statistics.median(seconds) * 1e3:.2f} ms ({statistics.quantiles(seconds, n=100)[-1] * 1e3:.1f})"
 
 
-def main() -> None:
-    benchmarks = large, small, timed, speed
-    names = [each.__name__ for each in benchmarks]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(names)}; by default all")
+if __name__ == "__main__":
+    parser = arguments()
+    parser.add_argument("folder", metavar="FOLDER")
     parser.add_argument("--seeds", type=int, help="in place of 10 for large, and 100 for small")
     parser.add_argument("--first-nodes", type=int, default=8, help="for timed")
-    args = parser.parse_args()
-    if unknown := set(args.rows).difference(names):
-        parser.error(f"there is no row {min(unknown)}; choose from {', '.join(names)}")
-    sys.argv[1:] = args.rows  # where `chosen` looks
-    for benchmark in chosen(*benchmarks):
-        benchmark(args)
-
-
-if __name__ == "__main__":
-    main()
+    main(large, small, timed, speed, parser=parser)

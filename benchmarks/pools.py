@@ -1,0 +1,125 @@
+"""Throw-away pools for the benchmarks, and the ways to time them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from bench import CannotRun, milliseconds
+
+from hirsel import connect
+from hirsel.client.pool import Pool
+
+BIN = Path(sys.executable).parent
+_MIB_A_NODE = 40
+
+
+def hirsel(*words: str, folder: Path | None = None) -> str:
+    """Run the command on the pool in `folder`, by default that of the innermost `fresh_home`."""
+    env = os.environ | {"HIRSEL_HOME": str(folder / "home")} if folder else None
+    return subprocess.run(
+        [BIN / "hirsel", *words],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=True,
+        env=env,
+    ).stdout
+
+
+def client(folder: Path) -> Pool:
+    return connect(folder / "home", start=False)
+
+
+@contextlib.contextmanager
+def fresh_home() -> Iterator[Path]:
+    """A folder with a `home` that no config of the user's reaches. Its pool is brought down afterwards."""
+    with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder, mock.patch.dict(os.environ):
+        os.environ.pop("HIRSEL_POOL", None)
+        os.environ.update(HIRSEL_HOME=f"{folder}/home", XDG_CONFIG_HOME=folder)
+        try:
+            yield Path(folder)
+        finally:
+            hirsel("down", "--force", "--grace", "0")
+
+
+@contextlib.contextmanager
+def joined_nodes(count: int, *options: str) -> Iterator[Path]:
+    """A `fresh_home` whose pool is up, with those options of `hirsel up` and `count` more nodes of 8 cards.
+
+    They are real Dask workers with simulated cards, joined over TLS on loopback. It is an error if one is
+    ever lost.
+    """
+    if psutil.virtual_memory().available < count * _MIB_A_NODE * 2**20:
+        raise CannotRun(f"{count} nodes need {count * _MIB_A_NODE / 1024:.0f} GiB of free memory")
+    with fresh_home() as folder:
+        hirsel("up", "--listen", "127.0.0.1:0", *options)
+        command = [sys.executable, Path(__file__).with_name("many_nodes.py"), folder, str(count)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as farm:
+            print(hirsel("invite").strip(), file=farm.stdin, flush=True)
+            assert farm.stdout.readline() == "joined\n", "the nodes did not join"
+            yield folder
+            nodes = json.loads(hirsel("status", "--json", folder=folder))["nodes"]
+            assert sum(node["state"] == "up" and len(node["gpus"]) == 8 for node in nodes) >= count
+            assert " left" not in next(folder.glob("home/hosts/*/hirsel.log")).read_text(), "a node was lost"
+
+
+def controller(folder: Path | None = None) -> psutil.Process:
+    return psutil.Process(json.loads(hirsel("status", "--json", folder=folder))["controller"]["pid"])
+
+
+def logs_of(folder: Path, job: str) -> list[Path]:
+    """The standard output of each of its tasks, on the controller's node or on `joined_nodes`."""
+    return [log for logs in folder.glob(f"*/hosts/*/logs/{job}") for log in logs.rglob("*.out")]
+
+
+def rate_by_logs(began: float, logs: list[Path], count: int) -> float:
+    """Jobs a second, from `began` until the last log file was made. No runner's way of waiting counts."""
+    assert len(logs) == count, f"{len(logs)} logs of {count} jobs"
+    return count / (max(log.stat().st_mtime for log in logs) - began)
+
+
+def array_rate(folder: Path, tasks: int) -> float:
+    """Jobs a second of an array of `true`, from its submission to the running pool in `folder`."""
+    with client(folder) as pool:
+        began = time.time()
+        job = pool.submit(["true"], array=range(tasks))
+        assert job.wait().state == "succeeded"
+    return rate_by_logs(began, logs_of(folder, job.id), tasks)
+
+
+def separate_rate(folder: Path, count: int) -> float:
+    """The same for separate jobs, submitted one after another by one thread."""
+    with client(folder) as pool:
+        began = time.time()
+        jobs = [pool.submit(["true"]) for _ in range(count)]
+        assert all(job.state == "succeeded" for job in pool.wait(jobs))
+    return rate_by_logs(began, [log for job in jobs for log in logs_of(folder, job.id)], count)
+
+
+def command_ms(*command: str | Path) -> float:
+    return milliseconds(
+        lambda: subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    )
+
+
+def cpu_percent(processes: Iterable[psutil.Process], span: float) -> float:
+    """Of one core, from the scheduler's own count of nanoseconds."""
+    processes = list(processes)
+
+    def used() -> int:
+        threads = (path for process in processes for path in Path(f"/proc/{process.pid}/task").iterdir())
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
+
+    before, began = used(), time.perf_counter()
+    time.sleep(span)
+    return (used() - before) / 1e7 / (time.perf_counter() - began)
