@@ -1,4 +1,4 @@
-"""The recipes of docs/pytorch.md. The jobs ask for no card, so a machine's real ones stay hidden."""
+"""The recipes of docs/machines.md. The jobs ask for no card, so a machine's real ones stay hidden."""
 
 import re
 

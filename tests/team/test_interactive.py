@@ -63,7 +63,7 @@ def test_a_shell_reads_a_pipe_and_ends_with_its_command(home):
 
 
 def test_the_manuals_jupyter_kernel_holds_a_slice_only_while_it_lives(home):
-    manual = (Path(__file__).parents[2] / "docs/team.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/jobs.md").read_text()
     (folder := home.folder / "kernels/slice").mkdir(parents=True)
     (folder / "kernel.json").write_text(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
     home.hirsel("up", "--simulate", "t4", "--name", "gpu1")

@@ -1,0 +1,21 @@
+"""The manual's commands that are parsed and not run, each with the reason."""
+
+import re
+
+UNRUN = {
+    r"^make test": "it would run this test",
+    r"^make demo": "tests/examples/test_digits.py runs its script",
+    r"^python3 -m venv|^pip install": "tests/packaging installs, in environments of its own",
+    r"^hirsel kube-plugin": "it runs until stopped, beside a kubelet, as in tests/kubernetes",
+    r"^(loginctl|systemctl) ": "they would change this machine's systemd",
+    r"examples/(ddp|lightning|accelerate)/train.py": (
+        "with --gpu they would find a machine's real cards; tests/examples runs them without"
+    ),
+    r"^python submit.py": "they are slow, and tests/examples/test_federated.py runs both",
+    r"accelerate launch --multi_gpu": "it needs real cards",
+    r"--launcher .* (mpiexec -f|srun) ": "they need MPICH's launcher as `mpiexec`, or an allocation",
+}
+
+
+def is_run(command):
+    return not any(re.search(pattern, command.text) for pattern in UNRUN)
