@@ -168,8 +168,8 @@ def _extra_mib(folder: Path, count: int, mib: int) -> float:
 @in_a_folder
 def memory(folder: Path) -> None:
     for (name, count), mib in itertools.product(SHAPES.items(), (STATE_MIB, 10 * STATE_MIB)):
-        # Apart, since a process has but one peak.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
+        # From a small server, since a child's peak starts at its parent's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as apart:
             extra = apart.submit(_extra_mib, folder, count, mib).result()
         compare(f"Extra memory to save {name}", [extra], "The state", [mib], " MiB", within(1.1))
 

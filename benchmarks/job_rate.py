@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from bench import at_least, compare, interleave, main, size, within
-from job_rate_peers import AT_ONCE, CLOCK, HyperQueue, hyperqueue, spawn_rate, start_ms
+from job_rate_peers import AT_ONCE, CLOCK, hyperqueue, spawn_rate, start_ms
 from pools import array_rate, client, fresh_home, hirsel, logs_of, separate_rate
 
 TASKS, JOBS, STARTS = size(5000, 200), size(1000, 50), size(15, 3)
@@ -31,7 +31,7 @@ def array() -> None:
     with hyperqueue() as peer, warm_pool() as folder:
         theirs, ours, bare = interleave(
             3,
-            lambda: peer(HyperQueue.array_rate, TASKS),
+            lambda: peer.array_rate(TASKS),
             lambda: array_rate(folder, TASKS),
             lambda: spawn_rate(TASKS),
         )
@@ -42,9 +42,7 @@ def array() -> None:
 
 def separate() -> None:
     with hyperqueue() as peer, warm_pool() as folder:
-        ours, theirs = interleave(
-            3, lambda: separate_rate(folder, JOBS), lambda: peer(HyperQueue.separate_rate, JOBS)
-        )
+        ours, theirs = interleave(3, lambda: separate_rate(folder, JOBS), lambda: peer.separate_rate(JOBS))
     measure = f"{JOBS:,} separate jobs through the Python API"
     compare(measure, ours, "HyperQueue", theirs, " a second", at_least(1.5))
 
@@ -61,7 +59,7 @@ def start() -> None:
         ours, theirs = interleave(
             5,
             lambda: median(our_start() for _ in range(STARTS)),
-            lambda: median(peer(HyperQueue.start_ms) for _ in range(STARTS)),
+            lambda: median(peer.start_ms() for _ in range(STARTS)),
         )
     compare("Submit to start, by the job's own clock", ours, "HyperQueue", theirs, " ms", within(1))
 

@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import io
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 from bench import CannotRun
 from pools import rate_by_logs
 
 AT_ONCE = 2
-_numbers = itertools.count()
+CLOCK = ["date", "+%s.%N"]
+"""A file's times are too coarse for one start, since they move only with the kernel's tick."""
+_SERVER = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import hyperqueue
+cluster = hyperqueue.cluster_start(sys.argv[2])
+cluster.add_worker(int(sys.argv[3]))
+print("\\nready", flush=True)
+sys.stdin.read()
+cluster.stop()
+"""
 
 
 def spawn_rate(count: int) -> float:
@@ -52,24 +64,13 @@ def start_ms(began: float, find_log: Callable[[], Path | None]) -> float:
     raise TimeoutError("the job printed nothing")
 
 
-CLOCK = ["date", "+%s.%N"]
-"""A file's times are too coarse for one start, since they move only with the kernel's tick."""
-
-
 class HyperQueue:
-    """A server with no journal and one worker, as its makers' wheel runs them: threads of the caller's.
-
-    So its client pays for no other process, and it stores nothing.
-    """
+    """Its Python API, on the server that keeps its files in `folder`."""
 
     def __init__(self, folder: str) -> None:
-        from hyperqueue import LocalCluster
-        from hyperqueue.cluster import WorkerConfig
+        from hyperqueue import Client
 
-        self.folder, self.cluster = Path(folder), LocalCluster(server_dir=folder)
-        self.cluster.start_worker(WorkerConfig(cores=AT_ONCE))
-        self.client = self.cluster.client()
-        self.start_ms()  # to warm up
+        self.folder, self.client, self._names = Path(folder), Client(folder), itertools.count()
 
     def _job(self, command: list[str], folder: Path, names: range) -> object:
         from hyperqueue import Job
@@ -84,7 +85,9 @@ class HyperQueue:
         logs = Path(tempfile.mkdtemp(dir=self.folder))
         jobs = [self._job(["true"], logs, range(first, first + each)) for first in range(0, count, each)]
         began = time.time()
-        self.client.wait_for_jobs([self.client.submit(job) for job in jobs])
+        submitted = [self.client.submit(job) for job in jobs]
+        with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
+            self.client.wait_for_jobs(submitted)
         return rate_by_logs(began, list(logs.glob("*.out")), count)
 
     def array_rate(self, count: int) -> float:
@@ -94,41 +97,31 @@ class HyperQueue:
         return self._rate(count, 1)
 
     def start_ms(self) -> float:
-        name = next(_numbers)
+        name = next(self._names)
         job = self._job(CLOCK, self.folder, range(name, name + 1))
         began = time.time()
         self.client.submit(job)
         return start_ms(began, lambda: self.folder / f"{name}.out")
 
 
-_running: list[HyperQueue] = []
-
-
-def _begin(folder: str) -> None:
-    for descriptor in (1, 2):  # its banner and progress bars
-        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-    _running.append(HyperQueue(folder))
-
-
-def _call(method: Callable[..., float], *values: int) -> float:
-    return method(_running[0], *values)
-
-
-def _end() -> None:
-    _running.pop().cluster.stop()
-
-
 @contextlib.contextmanager
-def hyperqueue() -> Iterator[Callable[..., float]]:
-    """Gives a way to call methods of a `HyperQueue` that has a process to itself."""
-    if not importlib.util.find_spec("hyperqueue"):
+def hyperqueue() -> Iterator[HyperQueue]:
+    """A warm server with no journal, and one worker, from its makers' wheel.
+
+    The worker forks for every task, so a large process slows it. To come near to the stand-alone binary, the
+    wheel's compiled part runs alone, in a Python that loads nothing else, and the client is apart from it.
+    """
+    if not (package := importlib.util.find_spec("hyperqueue")):
         raise CannotRun("needs HyperQueue: `pip install 'hirsel[bench]'`")
-    with (
-        tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder,
-        ProcessPoolExecutor(1, get_context("fork")) as apart,
-    ):
-        apart.submit(_begin, folder).result()
-        try:
-            yield lambda method, *values: apart.submit(_call, method, *values).result()
-        finally:
-            apart.submit(_end).result()
+    with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
+        command = [sys.executable, "-S", "-c", _SERVER, Path(package.origin).parent, folder, str(AT_ONCE)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, text=True, **pipes) as server:
+            if "ready\n" not in server.stdout:
+                raise RuntimeError("HyperQueue's server did not start")
+            peer = HyperQueue(folder)
+            peer.start_ms()
+            try:
+                yield peer
+            finally:
+                server.communicate()
