@@ -1,5 +1,6 @@
 import pytest
 
+from hirsel.config.kubernetes import parse_kubernetes
 from hirsel.config.settings import NodeSettings, PoolSettings, load_settings
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest
@@ -132,3 +133,25 @@ def test_a_wrong_offering_is_named(tmp_path, text, words):
         load_settings({"config": str(path)})
 
     assert words in str(refusal.value)
+
+
+def test_the_plugins_flags_outrank_only_what_they_name(config):
+    config.write_text(
+        """
+        [kubernetes]
+        offer = { gpu = 2, 1g.10gb = "all" }
+        names = { gpu = "lab/gpu", 1g.10gb = "lab/small" }
+        plugin_dir = "/one/plugins"
+        cdi = true
+        """
+    )
+    configured = load_settings({}).kubernetes
+    flags = {"names": {"GPU": "nvidia.com/gpu"}, "plugin_dir": "/two/plugins"}
+
+    settings = parse_kubernetes(flags, configured)
+
+    assert (settings.offer, settings.cdi) == ({"gpu": 2, "1g.10gb": None}, True)
+    assert settings.names == {"gpu": "nvidia.com/gpu", "1g.10gb": "lab/small"}
+    assert configured.pod_resources_socket == "/one/pod-resources/kubelet.sock"
+    assert settings.pod_resources_socket == "/two/pod-resources/kubelet.sock"
+    assert parse_kubernetes({"offer": {"gpu": "1"}}, configured).offer == {"gpu": 1}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hirsel.cli.printing import say, show_json, show_lines, table, write
+from hirsel.cli.printing import redraw, say, show_json, show_lines, table
 from hirsel.model.errors import NotFound
 from hirsel.model.text import counted, quoted_path
 from hirsel.model.units import format_size
@@ -37,13 +37,13 @@ class _Meter:
         self._due = now + self._interval
         text = f"{self._verb} {format_size(done)} of {format_size(total)} ({100 * done // max(total, 1)}%)"
         if self._is_terminal:
-            write(2, f"\r\x1b[K{text}".encode())
+            redraw(text)
         else:
             say(text)
 
     def close(self) -> None:
         if self._is_terminal:
-            write(2, b"\r\x1b[K")
+            redraw("")
 
 
 @click.group()

@@ -11,7 +11,7 @@ import click
 from hirsel.cli.lifecycle import node_flags, own_home
 from hirsel.cli.options import given, machine_options, pool_option, the_pool
 from hirsel.cli.printing import say
-from hirsel.home.files import read_json
+from hirsel.home.records import saved_flags
 from hirsel.model.errors import HirselError
 
 
@@ -46,12 +46,11 @@ def kube_plugin(offer: tuple[str, ...], resource: tuple[str, ...], **options: An
     home = own_home(pool)
     own = given({key: options.pop(key) for key in KEYS if key in options})
     flags = node_flags(options)
-    table = load_settings((read_json(home.daemon_options) or {}).get("flags", {}) | flags).kubernetes | own
+    configured = load_settings(saved_flags(home) | flags).kubernetes
     if offer:
-        table["offer"] = as_table(offer, "--offer", "gpu=2")
-    renamed = as_table(resource, "--resource", "gpu=nvidia.com/gpu")
-    table["names"] = parse_kubernetes(table).names | {name.lower(): to for name, to in renamed.items()}
-    check_renamed(settings := parse_kubernetes(table), renamed)
+        own["offer"] = as_table(offer, "--offer", "gpu=2")
+    own["names"] = as_table(resource, "--resource", "gpu=nvidia.com/gpu")
+    check_renamed(settings := parse_kubernetes(own, configured), own["names"])
     Plugin(home, pool, settings, say).run(flags)
 
 

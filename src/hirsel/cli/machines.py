@@ -6,7 +6,6 @@ import os
 import re
 import time
 from typing import Any
-from urllib.parse import quote
 
 import click
 
@@ -14,8 +13,9 @@ from hirsel.cli.lifecycle import bring_down, bring_up, node_flags, own_home
 from hirsel.cli.options import node_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.client.endpoints import read_membership
+from hirsel.client.leasing import path_word
 from hirsel.config.files import read_text
-from hirsel.home.files import read_json
+from hirsel.home.records import saved_flags
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted, quoted
 from hirsel.trust.invitation import Invitation, parse_invitation
@@ -71,10 +71,8 @@ def join(words: tuple[str, ...], foreground: bool, as_json: bool, **options: Any
         read_membership(home)
     else:
         invitation = _invitation(" ".join(words))  # a shell splits a word that was folded
-        earlier = (
-            (read_json(home.daemon_options) or {}).get("flags", {}) if os.path.exists(home.membership) else {}
-        )
-        flags = earlier | flags
+        if os.path.exists(home.membership):
+            flags = saved_flags(home) | flags
         if kept := enrol(home, invitation, flags):
             say(f"the jobs and logs of this home's earlier pool are now in {kept}")
     bring_up(pool, flags, foreground, as_json)
@@ -117,8 +115,7 @@ def _node_command(verb: str, help: str, outcome: str) -> None:
     @click.argument("name")
     @reporting
     def command(name: str, as_json: bool) -> None:
-        path = f"/v1/nodes/{quote(name, safe='', errors='replace')}/{verb}"
-        answer = the_pool().request("POST", path)
+        answer = the_pool().request("POST", f"/v1/nodes/{path_word(name)}/{verb}")
         if as_json:
             show_json(answer)
         else:

@@ -32,6 +32,11 @@ def say(text: str) -> None:
         write(2, _encoded("hirsel: " + "\n        ".join(map(printable, text.split("\n"))) + "\n"))
 
 
+def redraw(text: str) -> None:
+    """Replace the line of progress on a terminal's standard error. No text wipes it."""
+    write(2, _encoded(f"\r\x1b[K{text}"))
+
+
 def show_lines(lines: Iterable[str]) -> None:
     write(1, _encoded("".join(printable(line) + "\n" for line in lines)))
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from hirsel.cli.attachment import Attachment, has_input
+from hirsel.cli.attachment import Attachment
+from hirsel.cli.feeder import has_input
 from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.cli.transcript import JsonTranscript, Transcript

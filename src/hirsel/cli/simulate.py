@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from hirsel.cli.printing import show_json, show_lines, table, write
+from hirsel.cli.printing import redraw, show_json, show_lines, table
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted, quoted_path
 from hirsel.model.units import format_duration
@@ -175,9 +175,9 @@ def _gather(items: Iterable[Item], total: int, label: str = "") -> list[Item]:
             done.append(item)
             if (now := time.monotonic()) >= due:
                 due = now + 0.1
-                write(2, f"\r\x1b[K{label}{len(done):,} of {counted(total, 'job')}".encode())
+                redraw(f"{label}{len(done):,} of {counted(total, 'job')}")
     finally:
-        write(2, b"\r\x1b[K")
+        redraw("")
     return done
 
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 import click
 
-from hirsel.cli.attachment import Attachment, Feeder, in_background
+from hirsel.cli.attachment import Attachment, in_background
+from hirsel.cli.feeder import Feeder
 from hirsel.cli.options import changeable_options, given, pool_option, the_pool
 from hirsel.cli.printing import say
 from hirsel.cli.running import OPTIONS_END_AT_COMMAND, reach, submitters_environment

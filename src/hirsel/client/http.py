@@ -77,3 +77,11 @@ class Connection:
 
     def close(self) -> None:
         self.socket.close()
+
+
+def ask(
+    endpoint: Endpoint, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE
+) -> Any:
+    """One request, on a connection of its own."""
+    with contextlib.closing(Connection(endpoint)) as connection:
+        return connection.request(method, path, body, timeout)

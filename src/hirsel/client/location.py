@@ -16,6 +16,7 @@ from hirsel.client.endpoints import (
 )
 from hirsel.home.files import lock_holder, read_json
 from hirsel.home.layout import API_SOCKET, SHARED_HOME, SHARED_SOCKET, Home, default_home
+from hirsel.home.records import is_elsewhere
 from hirsel.model.errors import BadRequest, Unavailable
 from hirsel.model.text import quoted_path
 from hirsel.slurm.record import is_ours, is_slurms, may_still_run
@@ -79,7 +80,7 @@ class Location:
         if os.path.exists(home.membership):
             return member_endpoint(home, read_membership(home)).open()
         record = read_json(home.controller_record) or {}
-        elsewhere = record.get("host", home.hostname) != home.hostname and record.get("state") != "down"
+        elsewhere = is_elsewhere(home, record) and record.get("state") != "down"
         if elsewhere and is_slurms(record):
             try:
                 return owner_endpoint(home, record["addresses"]).open()

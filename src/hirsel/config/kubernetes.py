@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hirsel.model.errors import BadRequest
@@ -25,39 +25,31 @@ class KubernetesSettings:
     cdi: bool = False
     torch_cap: bool = False
     plugin_dir: str = "/var/lib/kubelet/device-plugins"
-    pod_resources: str = "/var/lib/kubelet/pod-resources/kubelet.sock"
+    pod_resources: str | None = None
+
+    @property
+    def pod_resources_socket(self) -> str:
+        beside = os.path.join(os.path.dirname(self.plugin_dir), "pod-resources", "kubelet.sock")
+        return self.pod_resources or beside
 
 
-def parse_kubernetes(table: Mapping[str, Any]) -> KubernetesSettings:
+def parse_kubernetes(table: Mapping[str, Any], base: KubernetesSettings) -> KubernetesSettings:
+    """What the table sets outranks `base`. Of `names`, it outranks only those that it gives."""
     check_names(table, KEYS)
-    unit = parse_size(str(table.get("memory_unit", "1GiB")), "memory_unit")
-    if unit < MIB or unit % MIB:
-        raise BadRequest(f"memory_unit {quoted(table['memory_unit'])} must be a whole number of MiB")
-    folder = os.path.abspath(_path(table.get("plugin_dir", KubernetesSettings.plugin_dir), "plugin_dir"))
-    beside = os.path.join(os.path.dirname(folder), "pod-resources", "kubelet.sock")
-    return KubernetesSettings(
-        offer={name: _count(name, count) for name, count in _pairs(table, "offer").items()},
-        names={
-            name: parse_text(text, f"the name of {name}") for name, text in _pairs(table, "names").items()
-        },
-        memory_unit=unit,
-        cdi=parse_flag(table, "cdi"),
-        torch_cap=parse_flag(table, "torch_cap"),
-        plugin_dir=folder,
-        pod_resources=os.path.abspath(_path(table.get("pod_resources", beside), "pod_resources")),
-    )
+    changes: dict[str, Any] = {key: parse_flag(table, key) for key in ("cdi", "torch_cap") if key in table}
+    changes |= {key: _path(table[key], key) for key in ("plugin_dir", "pod_resources") if key in table}
+    if "memory_unit" in table:
+        changes["memory_unit"] = _unit(table["memory_unit"])
+    if "offer" in table:
+        changes["offer"] = {name: _count(name, count) for name, count in _pairs(table, "offer").items()}
+    names = {name: parse_text(text, f"the name of {name}") for name, text in _pairs(table, "names").items()}
+    return replace(base, names=base.names | names, **changes)
 
 
-def as_table(words: Sequence[str], flag: str, example: str) -> dict[str, str]:
-    """From flags such as `--offer gpu=2`."""
-    table: dict[str, str] = {}
-    for word in words:
-        name, equals, value = (part.strip() for part in word.partition("="))
-        if not (name and equals):
-            raise BadRequest(f"{flag} {quoted(word)} must be written like {example}")
-        if table.setdefault(name, value) != value:
-            raise BadRequest(f"{flag} names {quoted(name)} twice")
-    return table
+def _unit(value: object) -> int:
+    if (unit := parse_size(str(value), "memory_unit")) < MIB or unit % MIB:
+        raise BadRequest(f"memory_unit {quoted(value)} must be a whole number of MiB")
+    return unit
 
 
 def _pairs(table: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -87,4 +79,16 @@ def _count(name: str, count: object) -> int | None:
 def _path(value: object, what: str) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise BadRequest(f"{what} {quoted(value)} must be a path")
-    return os.path.expanduser(value)
+    return os.path.abspath(os.path.expanduser(value))
+
+
+def as_table(words: Sequence[str], flag: str, example: str) -> dict[str, str]:
+    """From flags such as `--offer gpu=2`."""
+    table: dict[str, str] = {}
+    for word in words:
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if not (name and equals):
+            raise BadRequest(f"{flag} {quoted(word)} must be written like {example}")
+        if table.setdefault(name, value) != value:
+            raise BadRequest(f"{flag} names {quoted(name)} twice")
+    return table

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from hirsel.config.defaults import check_defaults
 from hirsel.config.files import plain_keys, read_config
-from hirsel.config.kubernetes import parse_kubernetes
+from hirsel.config.kubernetes import KubernetesSettings, parse_kubernetes
 from hirsel.home.layout import default_config_path
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.devices import DeviceSettings
@@ -81,8 +81,7 @@ class Settings:
     node: NodeSettings
     pool: PoolSettings
     devices: DeviceSettings
-    kubernetes: dict[str, Any] = field(default_factory=dict)
-    """Checked, but left as it is written, for the plugin's own flags to outrank."""
+    kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
 
 
 def parse_name(value: object, what: str) -> str:
@@ -219,7 +218,7 @@ def load_settings(flags: dict[str, Any]) -> Settings:
         deadline=node.probe_deadline,
     )
     try:
-        parse_kubernetes(kubernetes := tables.get("kubernetes", {}))
+        kubernetes = parse_kubernetes(tables.get("kubernetes", {}), KubernetesSettings())
     except BadRequest as error:
         raise BadRequest(f"{path}: [kubernetes] {error}") from None
     return Settings(node, pool, devices, kubernetes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import getpass
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +16,10 @@ from hirsel.daemon.logind import logout_finding
 from hirsel.daemon.machine import default_name
 from hirsel.devices.registry import check_settings
 from hirsel.home.disks import is_networked, shortage
-from hirsel.home.files import lock_holder, read_json
+from hirsel.home.files import lock_holder
 from hirsel.home.layout import Home
+from hirsel.home.records import saved_flags
+from hirsel.home.users import own_name
 from hirsel.model.cards import Finding
 from hirsel.model.errors import HirselError
 from hirsel.model.text import counted
@@ -53,7 +54,7 @@ def examine(pool: InnerPool, config: str | None) -> list[dict[str, Any]]:
 
 
 def _probe(home: Home, config: str | None) -> tuple[Finding, ...]:
-    flags = {"config": config} if config else (read_json(home.daemon_options) or {}).get("flags", {})
+    flags = {"config": config} if config else saved_flags(home)
     settings = load_settings(flags)
     check_settings(settings.devices)
     probe = Probe(settings.devices, home.hostname)
@@ -82,15 +83,8 @@ def _machine(home: Home) -> Iterator[Finding]:
         yield Finding("ok", "home", home.path)
     pid = lock_holder(home.keeper_lock) or os.getpid()
     cgroup = Path(f"/proc/{pid}/cgroup")
-    yield logout_finding(_user(), cgroup.read_text() if cgroup.exists() else "")
+    yield logout_finding(own_name(), cgroup.read_text() if cgroup.exists() else "")
     if delegated := delegated_cgroup(pid):
         yield Finding("ok", "processes", f"each rank gets a cgroup of its own, under {delegated}")
     else:
         yield Finding("ok", "processes", "a rank's processes are found by their tree and a mark")
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return str(os.getuid())

@@ -10,7 +10,7 @@ from typing import Any
 
 import hirsel
 from hirsel.client.endpoints import InvitedEndpoint, member_endpoint, read_membership
-from hirsel.client.http import Connection
+from hirsel.client.http import ask
 from hirsel.config.settings import load_settings
 from hirsel.daemon.machine import default_name
 from hirsel.daemon.sharing import stop_sharing
@@ -18,6 +18,7 @@ from hirsel.devices.registry import check_settings
 from hirsel.home.files import lock_holder, read_json, write_file, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, node_id, remove_socket_folder
+from hirsel.home.records import is_elsewhere
 from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
 from hirsel.model.versions import PROTOCOL
 from hirsel.trust.authority import fingerprint_of, new_key
@@ -42,9 +43,8 @@ def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | No
     node = os.urandom(6).hex() if stranger or not os.path.exists(home.node_id) else node_id(home)
     key, public_key = new_key()
     endpoint = InvitedEndpoint(invitation)
-    with contextlib.closing(Connection(endpoint)) as connection:
-        request = {"secret": invitation.secret, "node": node, "name": name, "public_key": public_key}
-        answer = connection.request("POST", "/v1/enrol", request | KNOCK)
+    request = {"secret": invitation.secret, "node": node, "name": name, "public_key": public_key}
+    answer = ask(endpoint, "POST", "/v1/enrol", request | KNOCK)
     kept = set_aside(home, whole=not ours) if stranger else None
     make_folders(home)
     write_file(home.node_id, node.encode())
@@ -60,8 +60,7 @@ def _still_a_member(home: Home, invitation: Invitation, name: str) -> bool:
     if set(addresses) != set(membership["addresses"]):  # the controller has moved
         write_json(home.membership, membership := membership | {"addresses": addresses[:16]})
     try:
-        with contextlib.closing(Connection(member_endpoint(home, membership))) as connection:
-            connection.request("POST", "/v1/knock", KNOCK | {"name": name})
+        ask(member_endpoint(home, membership), "POST", "/v1/knock", KNOCK | {"name": name})
     except Removed:
         return False
     except Unavailable:
@@ -78,7 +77,7 @@ def _holds_controller(home: Home, invitation: Invitation) -> bool:
 
 def _check_unused(home: Home, ours: bool) -> None:
     record = read_json(home.controller_record) or {}
-    elsewhere = record.get("host", home.hostname) != home.hostname
+    elsewhere = is_elsewhere(home, record)
     if ours and not elsewhere:
         raise Conflict("this machine is that pool's controller; run `hirsel join` on the machine to be added")
     if lock_holder(home.daemon_lock) or lock_holder(home.keeper_lock):

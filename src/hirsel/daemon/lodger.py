@@ -16,16 +16,16 @@ import sys
 import time
 from typing import Any
 
-from hirsel.client.http import Connection
+from hirsel.client.http import ask
 from hirsel.client.launch import daemon_command, own_endpoint
 from hirsel.daemon.joining import enrol
-from hirsel.home.files import lock_holder
+from hirsel.home.files import lock_holder, remove_file
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, remove_socket_folder
 from hirsel.model.errors import HirselError
 from hirsel.model.units import MIB, parse_cpus, parse_size
 from hirsel.node.keeper.processes import become_subreaper, send_signal
-from hirsel.slurm.offers import Offer, visible_cards
+from hirsel.slurm.allotments import Allotment, visible_cards
 from hirsel.trust.invitation import parse_invitation
 
 _QUICK_DEATHS = 5
@@ -37,29 +37,30 @@ def main(pools: Home) -> None:
     name = os.environ["SLURMD_NODENAME"]
     with open(0, "rb", buffering=0, closefd=False) as source:
         orders = json.loads(source.readline())
-    flags = _settle(name, Offer(*orders["offers"][name]), orders["flags"])
+    flags = _settle(name, Allotment(*orders["allotments"][name]), orders["flags"])
     home = Home(os.path.join(pools.nodes, name))
     make_folders(home)
     with contextlib.suppress(FileExistsError):  # a job finds its checkpoints whichever node it is on
         os.symlink(pools.checkpoints, home.checkpoints)
     enrol(home, parse_invitation(orders["invitation"]), flags)
-    with contextlib.suppress(FileNotFoundError):  # they were another allocation's
-        os.unlink(home.daemon_options)
+    remove_file(home.daemon_options)  # they were another allocation's
     try:
         _keep_agent(home, flags)
     finally:
         _leave(home)
 
 
-def _settle(name: str, offer: Offer, given: dict[str, Any]) -> dict[str, Any]:
-    cards = visible_cards(offer, os.environ.get("CUDA_VISIBLE_DEVICES"), "simulate" in given)
+def _settle(name: str, allotment: Allotment, given: dict[str, Any]) -> dict[str, Any]:
+    cards = visible_cards(allotment, os.environ.get("CUDA_VISIBLE_DEVICES"), "simulate" in given)
     if cards is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = cards
     own = {key: value for key, value in given.items() if key != "listen"} | {"name": name}
-    if "cpus" not in own or parse_cpus(own["cpus"], "--cpus") > 1000 * offer.cpus:
-        own["cpus"] = str(offer.cpus)
-    if offer.memory_mib and ("mem" not in own or parse_size(own["mem"], "--mem") > offer.memory_mib * MIB):
-        own["mem"] = f"{offer.memory_mib}M"
+    if "cpus" not in own or parse_cpus(own["cpus"], "--cpus") > 1000 * allotment.cpus:
+        own["cpus"] = str(allotment.cpus)
+    if allotment.memory_mib and (
+        "mem" not in own or parse_size(own["mem"], "--mem") > allotment.memory_mib * MIB
+    ):
+        own["mem"] = f"{allotment.memory_mib}M"
     return own
 
 
@@ -67,9 +68,8 @@ def _keep_agent(home: Home, flags: dict[str, Any]) -> None:
     """Until told to stop: by a line or the end of standard input, or by SIGTERM."""
     woken, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(ring)
-    for number in (signal.SIGTERM, signal.SIGCHLD):
+    for number in (signal.SIGTERM, signal.SIGCHLD, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    signal.signal(signal.SIGINT, lambda *_: None)
     command, deaths = daemon_command(home, {"flags": flags, "foreground": True}), 0
     while deaths < _QUICK_DEATHS:
         began = time.monotonic()
@@ -77,11 +77,8 @@ def _keep_agent(home: Home, flags: dict[str, Any]) -> None:
             agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         while (status := agent.poll()) is None:
             if 0 in select.select([0, woken], [], [])[0] or signal.SIGTERM in os.read(woken, 4096):
-                with (
-                    contextlib.suppress(HirselError),
-                    contextlib.closing(Connection(own_endpoint(home))) as own,
-                ):
-                    own.request("POST", "/v1/down", {"force": True}, None)
+                with contextlib.suppress(HirselError):
+                    ask(own_endpoint(home), "POST", "/v1/down", {"force": True}, None)
                     agent.wait()
                 agent.terminate()
                 agent.wait()

@@ -14,7 +14,7 @@ from typing import Any
 from hirsel.controller.controller import Controller
 from hirsel.scheduling import events
 from hirsel.slurm.allocation import Allocation, SlurmError
-from hirsel.slurm.offers import offers
+from hirsel.slurm.allotments import allotments
 from hirsel.slurm.step import STOP, Step
 
 logger = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ class Tenancy:
     async def move_in(self, invite: Callable[[], str], flags: dict[str, Any]) -> None:
         """Return once the nodes have joined."""
         controller, step = self._controller, self._step
-        nodes = await asyncio.to_thread(offers, self.allocation, os.environ)
+        nodes = await asyncio.to_thread(allotments, self.allocation, os.environ)
         if not self.resumed:
             command = [sys.executable, "-P", "-m", "hirsel.daemon.lodger", controller.home.path]
-            orders = {"invitation": invite(), "flags": flags, "offers": nodes}
+            orders = {"invitation": invite(), "flags": flags, "allotments": nodes}
             await asyncio.to_thread(step.start, len(nodes), command, orders)
         await self._learn_the_end()
         deadline = time.monotonic() + (10 if self.resumed else _JOIN_SECONDS)

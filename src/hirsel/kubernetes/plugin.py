@@ -50,7 +50,7 @@ class Plugin:
                 "To give everything back to the pool, offer a count of 0."
             )
         self._supply = Supply(
-            home, pool, self._desk, PodWatch(settings.pod_resources, settings.plugin_dir), self._tell
+            home, pool, self._desk, PodWatch(settings.pod_resources_socket, settings.plugin_dir), self._tell
         )
         self._endpoints: dict[str, Endpoint] = {}
         self._told: dict[str, str] = {}

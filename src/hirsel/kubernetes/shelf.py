@@ -9,6 +9,7 @@ from msgspec import Struct
 from hirsel.kubernetes.resources import Resource
 from hirsel.kubernetes.slots import Slot
 
+FORMAT = 1
 LAG = 3.0
 """Seconds that the kubelet may take to list an id that it has just allocated, or to hear that one is gone."""
 
@@ -20,7 +21,7 @@ Ids = Iterable[tuple[str, str]]
 class Saved(Struct):
     """What the plugin serves from when it starts with no controller."""
 
-    format: int = 1
+    format: int = FORMAT
     boot: str = ""
     slots: list[Slot] = []
     given: set[str] = set()

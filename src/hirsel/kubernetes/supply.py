@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 
-from hirsel.client.http import Connection
+from hirsel.client.http import ask
 from hirsel.client.launch import own_endpoint
 from hirsel.client.pool import Pool
 from hirsel.home.layout import Home
@@ -87,13 +86,11 @@ class Supply:
 
     def hear_node(self, patience: float = _PATIENCE) -> None:
         try:
-            with contextlib.closing(Connection(own_endpoint(self._home))) as connection:
-                self._node = msgspec.convert(
-                    connection.request("GET", "/v1/own-node", None, patience), OwnNode
-                )
+            answer = ask(own_endpoint(self._home), "GET", "/v1/own-node", None, patience)
         except HirselError:
             self._tell("agent", "this node's agent does not answer, so the cards' health is as last seen")
             return
+        self._node = msgspec.convert(answer, OwnNode)
         self._tell("agent", None)
         self._stock(list(self._desk.shelf.slots.values()))
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from hirsel.slurm.allocation import Allocation, ask
 
 
-class Offer(NamedTuple):
+class Allotment(NamedTuple):
     cpus: int
     memory_mib: int | None
     """`None` where Slurm knows nothing of memory."""
-    slurm_has_gpus: bool
+    slurm_has_cards: bool
     """Slurm hands out this node's GPUs, so the allocation has only those that it names."""
     whole_node: bool
 
 
-def offers(allocation: Allocation, environ: Mapping[str, str]) -> dict[str, Offer]:
+def allotments(allocation: Allocation, environ: Mapping[str, str]) -> dict[str, Allotment]:
     cpus, granted = allocation.cpus(), _granted_memory(allocation.job)
     listing = ask(
         "sinfo", "--noheader", "--all", "--Node", f"--nodes={','.join(cpus)}", "--format=%N %c %m %G"
@@ -29,7 +29,9 @@ def offers(allocation: Allocation, environ: Mapping[str, str]) -> dict[str, Offe
         _, all_cpus, all_memory, gres = nodes.get(name, (name, "0", "0", "gpu"))
         # Where memory is not something that Slurm counts, the request is all there is to go by.
         memory = granted.get(name) or _asked_memory(environ, count) or int(all_memory)
-        found[name] = Offer(count, memory if memory > 1 else None, "gpu" in gres, count >= int(all_cpus) > 0)
+        found[name] = Allotment(
+            count, memory if memory > 1 else None, "gpu" in gres, count >= int(all_cpus) > 0
+        )
     return found
 
 
@@ -49,8 +51,8 @@ def _asked_memory(environ: Mapping[str, str], cpus: int) -> int:
     return 0
 
 
-def visible_cards(offer: Offer, named: str | None, simulated: bool) -> str | None:
+def visible_cards(allotment: Allotment, named: str | None, simulated: bool) -> str | None:
     """An agent's `CUDA_VISIBLE_DEVICES`, given the one that Slurm set for its step."""
-    if named is not None or ((offer.whole_node or simulated) and not offer.slurm_has_gpus):
+    if named is not None or ((allotment.whole_node or simulated) and not allotment.slurm_has_cards):
         return named
     return ""
