@@ -1,5 +1,6 @@
 """Placement that minds fragments: what it prefers, and that it never refuses what fits."""
 
+import contextlib
 import random
 
 import pytest
@@ -7,12 +8,13 @@ from msgspec.structs import replace
 
 from hirsel.devices.simulated.cards import new_card
 from hirsel.model.errors import BadRequest
-from hirsel.model.options import build_spec
+from hirsel.model.options import build_spec, parse_gpu
 from hirsel.model.spec import GpuRequest, Needs
-from hirsel.scheduling import events
+from hirsel.scheduling import backfill, events
 from hirsel.scheduling.mix import MEMORY, MOST_KINDS, Mix
 from hirsel.scheduling.placement import place
-from hirsel.scheduling.rooms import Room
+from hirsel.scheduling.rooms import CardRoom, Room, allows
+from hirsel.scheduling.shapes import card_shape
 from rigs.core import card, check_fits, gib, mib, node, pool_of, stranger, submitted
 
 
@@ -161,3 +163,40 @@ def test_a_node_that_is_gone_admits_nothing():
     assert not packer.admits_ever(needs_of(gpu="40GB"))
     with pytest.raises(BadRequest):
         pool.handle(submitted(1, gpu="40GB"))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cards_shape_serves_exactly_what_its_room_does(seed):
+    dice, answers = random.Random(seed), set()
+    for _ in range(500):
+        size, slack = dice.choice([gib(16), gib(16) - 7, 1]), dice.choice([0, 1, mib(200)])
+        gpu = parse_gpu(dice.choice([1, 2, 0.001, 0.25, 0.5, "1MB", "8GB", "16GB"]))
+        edge = gpu.bytes_on(size) - dice.choice([0, slack])
+        free = dice.choice([edge - 1, edge, edge + 1, -slack, 0, size, dice.randint(-size, size)])
+        room = CardRoom(card(size, dice.choice(["Tesla T4", "A10"])), free, dice.random() < 0.5, slack)
+        gpu = replace(gpu, models=dice.choice([(), (), ("t4",)]))
+        needs = Needs(gpu=gpu, models=dice.choice([(), (), ("t4",), ("a10",)]))
+
+        serves = card_shape(room).serves(gpu, needs.models)
+
+        assert serves == (allows(needs, room.card) and room.shares(gpu) > 0), (room, needs)
+        answers.add(serves)
+    assert answers == {True, False}
+
+
+def test_a_rival_that_is_sure_is_one_when_the_places_are_worked_out():
+    sure = 0
+    for seed in range(5):
+        dice, names = random.Random(seed), ["n0", "n1", "n2"]
+        pool = pool_of(*(random_node(dice, name) for name in names))
+        state = pool.core.state
+        for job in range(1, 60):
+            with contextlib.suppress(BadRequest):
+                pool.handle(submitted(job, **random_options(dice, names), ranks=dice.choice([1, 1, 2])))
+        for job in (entry.job for entry in state.jobs.values() if entry.wants_places):
+            nodes = state.candidates(job.spec.needs)
+            if backfill.surely_has_rival(state, job.spec.needs, nodes):
+                sure += 1
+                reservation = backfill.untimed(state, job, nodes, [])
+                assert reservation is None or backfill.has_rival(state, reservation, nodes), (seed, job)
+    assert sure > 20

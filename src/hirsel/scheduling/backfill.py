@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -63,29 +63,26 @@ def untimed(
 
 def has_rival(state: PoolState, second: Reservation, nodes: Sequence[NodeLedger]) -> bool:
     """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them."""
-    return any(
-        _kind(first.needs) == _kind(second.needs)
-        and any(node.id in first.places for node in nodes)
-        and _could_use(state, first.needs, second)
-        for first in state.reservations
-    )
+    return any(_could_use(state, first, second) for first in _kept_for(state, second.needs, nodes))
 
 
 def surely_has_rival(state: PoolState, needs: Needs, nodes: Sequence[NodeLedger]) -> bool:
     """As `has_rival`, where that can be told without working out which places it would wait for."""
-
-    def any_card(gpu: GpuRequest | None) -> bool:
-        return gpu is None or (gpu.memory_bytes is None and gpu.profile is None)
-
-    return any(
-        _kind(first.needs) == _kind(needs)
-        and any_card(needs.gpu)
-        and any_card(first.needs.gpu)
-        and not first.needs.models
-        and not (first.needs.gpu and first.needs.gpu.models)
-        and any(node.id in first.places for node in nodes)
-        for first in state.reservations
+    return _is_unsized(needs.gpu) and any(
+        _is_unsized(first.gpu) and not first.models and not (first.gpu and first.gpu.models)
+        for first in _kept_for(state, needs, nodes)
     )
+
+
+def _kept_for(state: PoolState, needs: Needs, nodes: Sequence[NodeLedger]) -> Iterator[Needs]:
+    """The needs of the same kind that room is kept for on any of these nodes."""
+    for first in state.reservations:
+        if _kind(first.needs) == _kind(needs) and any(node.id in first.places for node in nodes):
+            yield first.needs
+
+
+def _is_unsized(gpu: GpuRequest | None) -> bool:
+    return gpu is None or (gpu.memory_bytes is None and gpu.profile is None)
 
 
 def _could_use(state: PoolState, needs: Needs, other: Reservation) -> bool:

@@ -30,7 +30,7 @@ class Census:
         self.groups: dict[Shape, Group] = {}
         """Oldest first."""
         self.last_serial = 0
-        self.with_gpus: set[int] = set()
+        self.with_cards: set[int] = set()
         self.with_slices: set[int] = set()
         self._group_of: dict[int, Group] = {}
         self._changed: set[int] = set()
@@ -54,7 +54,7 @@ class Census:
     def _regroup(self, at: int) -> None:
         room = self.nodes[at].room_now()
         shape = shape_of(room)
-        (self.with_gpus.add if shape.has_gpus else self.with_gpus.discard)(at)
+        (self.with_cards.add if shape.has_cards else self.with_cards.discard)(at)
         (self.with_slices.add if has_slices(room) else self.with_slices.discard)(at)
         if old := self._group_of.get(at):
             if old.shape == shape:

@@ -15,20 +15,12 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.offerings import within_cap
 from hirsel.scheduling.placement import without_gpu
 from hirsel.scheduling.preparation import prepare, take_prepared
+from hirsel.scheduling.quotas import is_beyond, least_load, on_larger_cards, over_quota
 from hirsel.scheduling.reservation import Reservation, limited_rooms
 from hirsel.scheduling.starts import send_ahead, start
 from hirsel.scheduling.state import OpenJob, PoolState
 from hirsel.scheduling.term import too_late
-from hirsel.scheduling.turns import (
-    Standing,
-    is_beyond,
-    least_load,
-    on_larger_cards,
-    outranks,
-    over_quota,
-    standing_of,
-    turn_of,
-)
+from hirsel.scheduling.turns import Standing, outranks, standing_of, turn_of
 from hirsel.scheduling.users import Load, excess, load_of, total
 
 _MOST_EVICTIONS = 64

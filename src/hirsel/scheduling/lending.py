@@ -14,7 +14,15 @@ from hirsel.model.text import quoted
 from hirsel.scheduling import events
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.loans import order_loans, save_loan
-from hirsel.scheduling.offerings import catalogue, counts, free_rooms, free_under_cap, holders, offering_named
+from hirsel.scheduling.offerings import (
+    catalogue,
+    counts,
+    free_rooms,
+    free_under_cap,
+    holders,
+    holders_in_words,
+    offering_named,
+)
 from hirsel.scheduling.placement import place
 from hirsel.scheduling.reasons import card_troubles
 from hirsel.scheduling.rooms import Room
@@ -136,9 +144,8 @@ def _why_full(state: PoolState, name: str, gpu: GpuRequest, event: events.Borrow
         if capped
         else _on_its_cards(nodes, gpu)
     )
-    if who := list(dict.fromkeys(who)):
-        more = f", and {len(who) - _MOST_NAMED} more" if len(who) > _MOST_NAMED else ""
-        parts.append(f"held by {', '.join(who[:_MOST_NAMED])}{more}")
+    if held := holders_in_words(who, _MOST_NAMED):
+        parts.append(held)
     if gpu.offering in state.capped:
         parts.append("a job waits for its cap")
     if kept := [str(each.job) for each in state.reservations if not gpu.for_guests]:

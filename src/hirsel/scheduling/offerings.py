@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -118,9 +118,13 @@ def holders(node: NodeLedger, gpu: GpuRequest) -> Iterator[str]:
 
 
 def held_by(state: PoolState, *requests: GpuRequest) -> str | None:
-    names = list(dict.fromkeys(who for n in state.members() for gpu in requests for who in holders(n, gpu)))
-    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"held by {', '.join(names[:_MOST_NAMED])}{more}" if names else None
+    return holders_in_words(who for n in state.members() for gpu in requests for who in holders(n, gpu))
+
+
+def holders_in_words(who: Iterable[str], most: int = _MOST_NAMED) -> str | None:
+    names = list(dict.fromkeys(who))
+    more = f", and {len(names) - most} more" if len(names) > most else ""
+    return f"held by {', '.join(names[:most])}{more}" if names else None
 
 
 def _times(place: Place, gpu: GpuRequest) -> int:

@@ -82,7 +82,7 @@ class Packer:
         if not _is_lone(needs) or (gpu and (not has_shape(gpu) or (needs.share_cards and gpu.cards > 1))):
             return False
         self._census.update()
-        return bool(self._census.with_gpus)
+        return bool(self._census.with_cards)
 
     def _place_lone(self, needs: Needs, limited: Mapping[str, Room]) -> list[Place] | None:
         nodes, rankings = self._census.nodes, self._current_rankings()
@@ -111,13 +111,13 @@ class Packer:
         if (
             self._rankings is None
             or self._rankings.appraiser.kinds is not kinds
-            or self._ranked_nodes != len(census.with_gpus)
+            or self._ranked_nodes != len(census.with_cards)
         ):
             from hirsel.scheduling.fragments import Appraiser  # a pool with no GPU needs no NumPy
 
             sizes = [card.memory_bytes for node in self.members() for card in node.record.cards]
             self._rankings = Rankings(census, Appraiser(kinds, sum(sizes) // max(1, len(sizes))))
-            self._ranked_nodes = len(census.with_gpus)
+            self._ranked_nodes = len(census.with_cards)
         return self._rankings
 
 

@@ -18,10 +18,10 @@ from hirsel.scheduling import (
     loans,
     membership,
     offerings,
+    quotas,
     reports,
     requests,
     term,
-    turns,
     usage,
 )
 from hirsel.scheduling.dispatch import dispatch
@@ -57,7 +57,7 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Borrowed: lending.on_borrowed,
     events.GivenBack: loans.on_given_back,
     events.Remade: loans.on_remade,
-    events.Rationed: turns.on_rationed,
+    events.Rationed: quotas.on_rationed,
     events.Tallied: usage.on_tallied,
 }
 
@@ -84,8 +84,8 @@ class Pool:
         """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost."""
         state = self.state = PoolState(last_ticket)
         self._reasons: dict[tuple[Needs, int], str] = {}
-        state.policy, quotas, hours, state.now = team or Team()
-        state.quotas, state.tallied_at = {quota.user: quota for quota in quotas}, state.now
+        state.policy, rations, hours, state.now = team or Team()
+        state.quotas, state.tallied_at = {quota.user: quota for quota in rations}, state.now
         for hour, user, weight in hours:
             state.user(user).recent += weight * 0.5 ** (
                 max(0, state.now - (hour + 1) * 3600) / state.policy.half_life

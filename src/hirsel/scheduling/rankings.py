@@ -24,7 +24,7 @@ class Score(NamedTuple):
     """The lower is better."""
 
     loss: int
-    has_gpus: bool
+    has_cards: bool
     cards: tuple[CardShape, ...]
     """Those to take."""
     millicpus: int
@@ -66,7 +66,7 @@ class Rankings:
             return {}
         self.appraiser.forget_if_over(2 * len(self._census.nodes) + 2048)
         return {
-            shape: Score(choice.loss, shape.has_gpus, choice.cards, shape.millicpus)
+            shape: Score(choice.loss, shape.has_cards, choice.cards, shape.millicpus)
             for (shape, _), choice in zip(options, self.appraiser.choose(needs, options), strict=True)
         }
 

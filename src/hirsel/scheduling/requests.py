@@ -12,9 +12,10 @@ from hirsel.scheduling import events
 from hirsel.scheduling.endings import cancel_waiting, count_finished, dependency_reason, finish_task, settle
 from hirsel.scheduling.offerings import with_offering
 from hirsel.scheduling.orders import nodes_of, order_stop
-from hirsel.scheduling.reasons import refuse_the_impossible
+from hirsel.scheduling.quotas import refuse_beyond_quota
+from hirsel.scheduling.refusals import refuse_the_impossible
 from hirsel.scheduling.state import OpenJob, PoolState
-from hirsel.scheduling.turns import refuse_beyond_quota, refuse_unfair_update
+from hirsel.scheduling.turns import refuse_unfair_update
 
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:

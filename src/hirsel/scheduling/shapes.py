@@ -35,7 +35,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     memory_bytes: int
     cards: tuple[CardShape, ...]
     """In order, and without those that are full."""
-    has_gpus: bool
+    has_cards: bool
 
     def holds(self, needs: Needs) -> bool:
         """It has the CPUs and the RAM for one rank."""
@@ -52,8 +52,8 @@ def shape_of(room: Room) -> Shape:
         for card in room.cards
         if not card.instance and (card.whole or card.free_bytes + card.slack_bytes > 0)
     ]
-    has_gpus = bool(room.cards or room.stocks)
-    return Shape(max(0, room.millicpus), max(0, room.memory_bytes), tuple(sorted(cards)), has_gpus)
+    has_cards = bool(room.cards or room.stocks)
+    return Shape(max(0, room.millicpus), max(0, room.memory_bytes), tuple(sorted(cards)), has_cards)
 
 
 def has_slices(room: Room) -> bool:

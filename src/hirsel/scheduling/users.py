@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ CPUS_TO_A_CARD = 100
 """So many CPUs weigh as one card, which lets jobs with no GPU take turns too."""
 LOOK_AHEAD = 600.0
 """What is held now weighs as if it had been held this many seconds more, so that turns alternate at once."""
+_LN_2 = math.log(2)
 
 
 @dataclass(slots=True)
@@ -116,6 +118,3 @@ class User:
             self.tally.weight += self.held.weight * elapsed
             self.tally.leased += self.held.millicards / 1000 * elapsed
         self.at = now
-
-
-_LN_2 = 0.6931471805599453
