@@ -70,6 +70,20 @@ def test_errors_are_exceptions_that_name_the_cause(pool):
         pool.submit("python train.py")
     with pytest.raises(hirsel.NotFound):
         pool.job(5).wait()
+    with pytest.raises(hirsel.BadRequest, match="a list of jobs"):
+        pool.wait("12")
+    with pytest.raises(hirsel.BadRequest, match="not 'err'"):
+        pool.job(5).logs("err")
+
+
+def test_a_pool_that_a_token_names_is_the_same_one_after_pickling(home, monkeypatch):
+    home.hirsel("up", "--cpus", "1", "--listen", "127.0.0.1:0")
+    monkeypatch.setenv("HIRSEL_TOKEN", home.hirsel("token", "create").stdout.strip())
+    monkeypatch.delenv("HIRSEL_POOL", raising=False)
+    monkeypatch.setenv("HIRSEL_HOME", str(home.folder / "another"))
+
+    with hirsel.connect(start=False) as pool, pickle.loads(pickle.dumps(pool)) as copy:
+        assert copy.status()["controller"]["pid"] == pool.status()["controller"]["pid"]
 
 
 def test_threads_share_one_handle(pool):

@@ -12,7 +12,7 @@ from hirsel.checkpoint.format.manifest import Manifest, Shard, decode_manifest
 from hirsel.checkpoint.format.names import MANIFEST, generation_named, shard_name
 from hirsel.checkpoint.format.shard import MAX_BLOCK, checksum
 from hirsel.checkpoint.loading.fetch import flaw_in_size, read_manifest
-from hirsel.checkpoint.storage.catalog import Found, catalog
+from hirsel.checkpoint.storage.catalog import Found, catalog, where
 from hirsel.checkpoint.storage.inventory import listed
 from hirsel.checkpoint.storage.memory import Buffer
 from hirsel.checkpoint.storage.sources import Folder
@@ -87,9 +87,6 @@ class Folders:
         now = catalog([listed(source, source.name, [], 0) for source in self.sources])
         return all(each.unfinished for each in now if each.generation == found.generation)
 
-    def _where(self, place: int) -> str:
-        return f" in {self.places[place].name}" if len(self.places) > 1 else ""
-
     def _manifest(self, found: Found, problems: list[str]) -> Manifest | None:
         manifest = None
         for place, files in found.files.items():
@@ -102,7 +99,7 @@ class Folders:
                 tree.decode(read.tree)
                 manifest = read
             except Damaged as error:
-                problems.append(f"{error}{self._where(place)}")
+                problems.append(f"{error}{where(self.places, place)}")
         return manifest
 
     def _shards_are_whole(
@@ -123,7 +120,7 @@ class Folders:
                         else (None, set())
                     )
                 if flaw:
-                    problems.append(f"{name}{self._where(place)} {flaw}")
+                    problems.append(f"{name}{where(self.places, place)} {flaw}")
                 lacking &= bad
             whole = whole and not lacking
         return whole

@@ -8,8 +8,9 @@ from typing import Any
 
 from hirsel.client.line import LONG_POLL, Line
 from hirsel.client.submission import plain_options
-from hirsel.model.errors import Unavailable
+from hirsel.model.errors import BadRequest, Unavailable
 from hirsel.model.refs import parse_ref
+from hirsel.model.text import quoted
 
 
 def path_of(id: str) -> str:
@@ -78,6 +79,8 @@ class Job:
 
     def logs(self, stream: str = "stdout", *, rank: int | None = None, tail: int | None = None) -> str:
         """What it has written so far to `stdout` or `stderr`, rank after rank."""
+        if stream not in ("stdout", "stderr"):
+            raise BadRequest(f"a job's streams are 'stdout' and 'stderr', not {quoted(stream)}")
         parts: dict[tuple[str, int, int], bytearray] = {}
         for answer in self.output(rank=rank, tail=tail):
             if answer["problems"]:

@@ -27,7 +27,7 @@ class Line:
         self._found = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Line, (self.location.home.path if self.location.home else self.location.socket,)
+        return Line, (self.location.spelled(),)
 
     def close(self) -> None:
         while self._idle:
@@ -83,19 +83,23 @@ class Line:
         launch(self.location.home, {})
 
     def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
-        connection = self._connection()
-        self._found = True
-        try:
-            answer = connection.request(method, path, body, timeout)
-        except Moved:
-            connection.close()
-            time.sleep(0.1)
-            return self.request(method, path, body, timeout)
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.append(connection)
-        return answer
+        deadline = None
+        while True:
+            connection = self._connection()
+            self._found = True
+            try:
+                answer = connection.request(method, path, body, timeout)
+            except Moved:
+                connection.close()
+                if time.monotonic() > (deadline := deadline or time.monotonic() + PATIENCE):
+                    raise
+                time.sleep(0.1)
+            except BaseException:
+                connection.close()
+                raise
+            else:
+                self._idle.append(connection)
+                return answer
 
     def persist(self, method: str, path: str, body: Any = None, deadline: float | None = None) -> Any:
         """A call that is safe to repeat, repeated while the controller is away.

@@ -54,6 +54,10 @@ class Location:
         if word := os.environ.get("HIRSEL_TOKEN"):
             self._bear(word)
 
+    def spelled(self) -> str | None:
+        """What another process gives `Location` to find the same pool. With a token, that says where."""
+        return None if self._bearer else self.home.path if self.home else self.socket
+
     def _bear(self, word: str) -> None:
         from hirsel.trust.invitation import parse_token, token_word
 

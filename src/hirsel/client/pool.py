@@ -11,6 +11,7 @@ from hirsel.client.jobs import Job, JobInfo, await_ends
 from hirsel.client.leasing import Leasing
 from hirsel.client.line import Line
 from hirsel.client.submission import Word, submission
+from hirsel.model.errors import BadRequest
 
 
 def connect(pool: str | os.PathLike[str] | None = None, *, start: bool = True) -> Pool:
@@ -71,6 +72,8 @@ class Pool(Leasing):
 
     def wait(self, jobs: Iterable[Job | str | int], timeout: float | None = None) -> list[JobInfo]:
         """Wait for several jobs, and return how each ended."""
+        if isinstance(jobs, str | bytes) or not isinstance(jobs, Iterable):  # "12" is not jobs 1 and 2
+            raise BadRequest("wait takes a list of jobs or ids; for one job, use job.wait()")
         handles = [job if isinstance(job, Job) else self.job(job) for job in jobs]
         return await_ends(self._line, [job.id for job in handles], timeout)
 

@@ -32,6 +32,11 @@ def checksum(data: bytes | memoryview, seed: int = 0) -> str:
     return digest.hexdigest()
 
 
+def as_vote(checksum: str) -> int:
+    """60 bits of it, so that both it and its negative fit in a ballot."""
+    return int(checksum[:15], 16)
+
+
 def entries(tensors: Iterable[tuple[str, str, tuple[int, ...], int, int]]) -> bytes:
     """The members of a header, for tensors given as name, type, shape, offset and size."""
     members = {}

@@ -25,8 +25,7 @@ from hirsel.checkpoint.format.names import MANIFEST, shard_name
 from hirsel.checkpoint.format.shard import MAX_BLOCK, checksum
 from hirsel.checkpoint.loading.reads import Block, Reads
 from hirsel.checkpoint.ranks.channel import Channel
-from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS
-from hirsel.checkpoint.storage.catalog import Found, Place
+from hirsel.checkpoint.storage.catalog import Found, Place, where
 from hirsel.checkpoint.storage.memory import Buffer, in_threads
 from hirsel.checkpoint.storage.sources import NOT_A_FILE, Source
 from hirsel.model.units import format_size
@@ -66,15 +65,10 @@ class Fetcher:
     ) -> None:
         self._channel, self._places, self._sources, self._found = channel, places, sources, found
         self._name, self._shards = found.generation.name, found.shards()
-        # Later than the other ranks give up, so that they find this one absent and name it.
-        self._timeout = channel.timeout + 2 * ROLL_CALL_SECONDS * (channel.size > 1)
         self._flaws: dict[int, dict[Copy, str]] = defaultdict(dict)
         self.repaired: list[str] = []
         self.bytes_read = 0
         self.manifest = self._fetch_manifest()
-
-    def _where(self, place: int) -> str:
-        return f" in {self._places[place].name}" if len(self._places) > 1 else ""
 
     def _fetch_manifest(self) -> Manifest:
         channel, bodies, flaws = self._channel, list[bytes](), list[str]()
@@ -84,12 +78,14 @@ class Fetcher:
                 source, size = self._sources[self._places[index].source], self._found.files[index][MANIFEST]
                 bodies.append(read_manifest(source, self._name, size))
             except Damaged as error:
-                flaws.append(f"{error}{self._where(index)}")
+                flaws.append(f"{error}{where(self._places, index)}")
 
         with channel.together("reading a manifest"):
             for index, files in self._found.files.items():
                 if MANIFEST in files and not bodies and channel.rank == min(self._places[index].ranks or [0]):
-                    in_threads(read, [index], self._timeout, f"reading the manifest of {self._name}")
+                    in_threads(
+                        read, [index], self._channel.stall_limit, f"reading the manifest of {self._name}"
+                    )
         if not (heard := channel.first("sharing a manifest", bodies[0] if bodies else None)):
             heard = channel.first("sharing a manifest's flaws", "; ".join(flaws).encode() or None)
             raise Damaged(heard[1].decode() if heard else "the manifest is missing")
@@ -140,7 +136,7 @@ class Fetcher:
         return sorted(copies, key=lambda c: (self._channel.rank not in seen_by[c[0]], not seen_by[c[0]]))
 
     def _blame(self, rank: int, copy: Copy, flaw: str) -> None:
-        self._flaws[rank].setdefault(copy, f"{copy[1]}{self._where(copy[0])} {flaw}")
+        self._flaws[rank].setdefault(copy, f"{copy[1]}{where(self._places, copy[0])} {flaw}")
 
     def _server(self, place: int) -> int:
         ranks, rank = self._places[place].ranks, self._channel.rank
@@ -166,7 +162,9 @@ class Fetcher:
                 self._blame(block.rank, pair[1], f"cannot be read: {cause(error)}")
             failed.append(block)
 
-        in_threads(read, blocks, self._timeout, f"rank {self._channel.rank}'s reading of {self._name}")
+        in_threads(
+            read, blocks, self._channel.stall_limit, f"rank {self._channel.rank}'s reading of {self._name}"
+        )
         return failed
 
     def _exchange(self, asks: dict[int, list[tuple[Block, Copy]]]) -> list[Block]:

@@ -10,7 +10,7 @@ import msgspec
 from hirsel.checkpoint.errors import Damaged, Mismatch
 from hirsel.checkpoint.format import tree
 from hirsel.checkpoint.format.manifest import Manifest, Record
-from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.format.shard import as_vote, checksum
 from hirsel.checkpoint.format.tree import ObjectRef, OwnRef, shown
 from hirsel.checkpoint.loading.arrays import Pourer, SavedArrays, template_of
 from hirsel.checkpoint.loading.changes import Changes
@@ -124,7 +124,7 @@ class Restoration:
         if len(self._manifest.shards) > 1:
             return set(alike)
         states = [self._generators[name].get() if name in self._generators else None for name in alike]
-        prints = [int(checksum(repr(state).encode())[:15], 16) for state in states]
+        prints = [as_vote(checksum(repr(state).encode())) for state in states]
         return {name for name, same in zip(alike, channel.alike(prints), strict=True) if same}
 
     def _restore_generator(self, name: str, generator: Generator, alike: bool) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hirsel.checkpoint import errors
 from hirsel.checkpoint.errors import CheckpointError, RankLost, cause, some
-from hirsel.checkpoint.ranks.wire import Messages, Silence, Wire
+from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, Silence, Wire
 from hirsel.model.units import GIB, format_duration
 
 _BALLOT = 12
@@ -37,6 +37,8 @@ class Channel:
     def __init__(self, wire: Wire, timeout: float) -> None:
         self._wire, self.timeout = wire, timeout
         self.rank, self.size = wire.rank, wire.size
+        self.stall_limit = timeout + 2 * ROLL_CALL_SECONDS * (self.size > 1)
+        """For this rank's own work: later than the others give up, so they find it absent and name it."""
         self.allows_threads = wire.allows_threads
         self.doing = "starting"
         self.idle_since: float | None = time.monotonic()

@@ -12,7 +12,7 @@ import numpy as np
 from hirsel.checkpoint.errors import Unstorable, some, warn
 from hirsel.checkpoint.format import tree
 from hirsel.checkpoint.format.boxes import Box
-from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.format.shard import as_vote, checksum
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.saving.plan import Share, assign, disagreement
 from hirsel.checkpoint.state import arrays
@@ -38,7 +38,7 @@ class Agreement:
 
     def reach(self, capture: Capture, encoded_tree: bytes, step: int) -> None:
         channel, slots = self._channel, capture.shared.slots
-        digest = int(checksum(encoded_tree)[:15], 16)
+        digest = as_vote(checksum(encoded_tree))
         changed, high, low, last, first = channel.vote(
             "comparing the ranks' states", slots != self._slots, digest, -digest, step, -step
         )

@@ -13,7 +13,6 @@ from hirsel.checkpoint.errors import RankLost, SaveFailed, warn
 from hirsel.checkpoint.format.shard import checksum
 from hirsel.checkpoint.progress import Progress
 from hirsel.checkpoint.ranks.channel import Channel
-from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS
 from hirsel.checkpoint.saving.agreement import Agreement
 from hirsel.checkpoint.saving.commit import Snapshot, commit
 from hirsel.checkpoint.saving.staging import Staging
@@ -103,8 +102,7 @@ class Saver:
             return None
         if pending.done.is_set():
             return None if isinstance(pending.error, SaveFailed) else pending.error
-        # Later than the other ranks give up, so that they find this one absent and name it.
-        limit = self._back.timeout + 2 * ROLL_CALL_SECONDS * (self._back.size > 1)
+        limit = self._back.stall_limit
         if (since := self._back.idle_since) and time.monotonic() > max(since, pending.handed_over) + limit:
             return RankLost(
                 f"rank {self._back.rank} has been stalled for over {format_duration(self._back.timeout)} "

@@ -9,7 +9,7 @@ import numpy as np
 from hirsel.checkpoint.errors import Unstorable
 from hirsel.checkpoint.format import dtypes
 from hirsel.checkpoint.format.boxes import strides_of
-from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.format.shard import as_vote, checksum
 from hirsel.checkpoint.format.tree import shown
 from hirsel.checkpoint.marks import Sharded, geometry_of
 from hirsel.checkpoint.state import tensors
@@ -90,4 +90,4 @@ def fingerprints(arrays: list[Local]) -> list[int]:
         copy(over(data, local, local.shape), local.value)
         return checksum(data)
 
-    return [int(fingerprint(local)[:15], 16) for local in arrays]
+    return [as_vote(fingerprint(local)) for local in arrays]

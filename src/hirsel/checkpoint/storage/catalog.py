@@ -22,6 +22,11 @@ class Place(msgspec.Struct):
     failure: str | None
 
 
+def where(places: Sequence[Place], index: int) -> str:
+    """To follow a file's name in a message, if there is more than one place that it could be in."""
+    return f" in {places[index].name}" if len(places) > 1 else ""
+
+
 @dataclass
 class Found:
     generation: Generation

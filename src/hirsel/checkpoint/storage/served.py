@@ -13,7 +13,7 @@ from hirsel.checkpoint.errors import CheckpointError, some, warn
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.storage.lock import Owner, in_use
 from hirsel.checkpoint.storage.sources import Source
-from hirsel.client.pool import Pool
+from hirsel.client.line import Line
 from hirsel.model.errors import HirselError, Unavailable
 from hirsel.model.limits import MAX_SHARD_READ
 
@@ -21,16 +21,16 @@ _PATIENCE = 120.0
 """For a controller or an agent that is being restarted."""
 
 
-class _Line:
-    def __init__(self, access: str, within: str) -> None:
-        self._ticket, key, home = access.split(":", 2)
-        self._pool, self._fields = Pool(home), {"key": key, "within": within}
+class _Access:
+    def __init__(self, word: str, within: str) -> None:
+        self._ticket, key, home = word.split(":", 2)
+        self._line, self._fields = Line(home), {"key": key, "within": within}
 
     def ask(self, route: str, patience: float, **fields: Any) -> Any:
         path, deadline = f"/v1/attempts/{self._ticket}/checkpoints{route}", time.monotonic() + patience
         while True:
             try:
-                return self._pool.request("POST", path, self._fields | fields, 2 * _PATIENCE)
+                return self._line.request("POST", path, self._fields | fields, 2 * _PATIENCE)
             except HirselError as error:
                 if not isinstance(error, Unavailable) or time.monotonic() >= deadline:
                     raise OSError(errno.EIO, str(error)) from None
@@ -40,9 +40,9 @@ class _Line:
 class Served:
     """One node's copy. It is listed once, since no rank of this run writes there."""
 
-    def __init__(self, line: _Line, node: dict[str, Any]) -> None:
+    def __init__(self, access: _Access, node: dict[str, Any]) -> None:
         self.name = f"node {node['name']}"
-        self._line, self._node, self._problem = line, node["id"], node["problem"]
+        self._access, self._node, self._problem = access, node["id"], node["problem"]
         self._files: dict[str, int] = node["files"]
 
     def files(self) -> dict[str, int]:
@@ -57,7 +57,7 @@ class Served:
             part = into[first : first + MAX_SHARD_READ]
             began = time.monotonic()
             try:
-                part[:] = self._line.ask(
+                part[:] = self._access.ask(
                     "/read", _PATIENCE, node=self._node, name=file, offset=offset + first, size=len(part)
                 )
             except OSError as error:
@@ -68,17 +68,17 @@ class Served:
     def remove(self, generation: str) -> None:
         rest = {file: size for file, size in self._files.items() if not file.startswith(f"{generation}/")}
         if len(rest) < len(self._files):
-            self._line.ask("/remove", 0, node=self._node, name=generation)
+            self._access.ask("/remove", 0, node=self._node, name=generation)
             self._files = rest
 
 
 def further_sources(channel: Channel, path: str, run: str = "") -> list[Source]:
     """The same on every rank. Rank 0 removes their old checkpoints, and any rank reads from them."""
-    line, nodes = _line_for(path), []
+    access, nodes = _access_for(path), []
     with channel.together("asking the pool which nodes hold checkpoints"):
-        if line and channel.rank == 0:
+        if access and channel.rank == 0:
             try:
-                nodes = line.ask("", channel.timeout, name=run)["nodes"]
+                nodes = access.ask("", channel.timeout, name=run)["nodes"]
             except OSError as error:
                 raise CheckpointError(f"cannot ask the pool for checkpoints: {error.strerror}") from None
             for node in nodes if run else ():
@@ -91,18 +91,18 @@ def further_sources(channel: Channel, path: str, run: str = "") -> list[Source]:
         "sharing the nodes that hold checkpoints", json.dumps(nodes).encode() if nodes else None
     )
     with channel.together("reaching the pool"):
-        if heard and not line:
+        if heard and not access:
             raise CheckpointError(
                 "this rank's folder is not within its HIRSEL_CHECKPOINT_DIR, as rank 0's is"
             )
-    return [Served(line, node) for node in json.loads(heard[1])] if heard and line else []
+    return [Served(access, node) for node in json.loads(heard[1])] if heard and access else []
 
 
-def _line_for(path: str) -> _Line | None:
-    access, folder = os.environ.get("HIRSEL_CHECKPOINT_ACCESS"), os.environ.get("HIRSEL_CHECKPOINT_DIR")
-    if access and folder:
+def _access_for(path: str) -> _Access | None:
+    word, folder = os.environ.get("HIRSEL_CHECKPOINT_ACCESS"), os.environ.get("HIRSEL_CHECKPOINT_DIR")
+    if word and folder:
         within = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
         if within.split("/")[0] != "..":
             with contextlib.suppress(ValueError):
-                return _Line(access, within)
+                return _Access(word, within)
     return None
