@@ -14,6 +14,7 @@ from hirsel.model.options import check_names
 from hirsel.model.text import quoted
 from hirsel.model.units import parse_integer
 
+QUOTA_FIELDS = ("gpus", "offerings")
 DEFAULT_USER = "default"
 """Its quota holds for each user who has none of their own."""
 
@@ -44,7 +45,7 @@ def parse_user(value: object) -> str:
 
 
 def parse_quota(user: str, fields: Mapping[str, Any]) -> Quota:
-    check_names(fields, ("gpus", "offerings"))
+    check_names(fields, QUOTA_FIELDS)
     gpus, offerings = fields.get("gpus"), fields.get("offerings") or {}
     if gpus is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,3})?", str(gpus).strip()):
         raise BadRequest(f"gpus {quoted(gpus)} must be a number of cards, such as 4 or 0.5")
