@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import time
 from pathlib import Path
 
 from bench import compare, interleave, main, milliseconds, size, within
@@ -22,9 +23,10 @@ def _accept(tasks: int) -> tuple[float, float]:
             pool.submit(["true"], array=range(2)).wait()
             jobs = []
             took = milliseconds(lambda: jobs.append(pool.submit(["sleep", "1d"], array=range(tasks))))
-            for answer in pool.progress([jobs[0].id], timeout=60, every=0.05):
-                if answer["tasks"].get("running"):
-                    break
+            deadline = time.monotonic() + 60
+            while jobs[0].show().state != "running":
+                assert time.monotonic() < deadline, "the array did not start"
+                time.sleep(0.01)
             assert sum(jobs[0].show()["tasks"].values()) == tasks
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{controller().pid}/status").read_text())
     return took, int(peak[1]) / 1024

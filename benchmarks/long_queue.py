@@ -85,7 +85,7 @@ def _queue(folder: Path, length: int) -> Callable[[], object]:
     hirsel("down", "--keep-jobs", folder=folder)
     copy_last_job(folder, length)
     hirsel("up", "--simulate", "t4", folder=folder)
-    assert next(pool.progress(None, every=0))["tasks"]["queued"] >= length - 1
+    assert pool.job(length).show().state == "queued"
     return submit
 
 

@@ -16,8 +16,7 @@ from unittest import mock
 import psutil
 from bench import CannotRun, milliseconds
 
-from hirsel import connect
-from hirsel.client.pool import Pool
+from hirsel import Pool, connect
 
 BIN = Path(sys.executable).parent
 _MIB_A_NODE = 40
