@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from docs.manual import PAGES
 
 from hirsel.model.pci import pci_address
 from hirsel.model.units import GIB, MIB
@@ -25,7 +26,9 @@ def test_the_monitor_agrees_with_nvidia_smi(pool, card):
     assert ours["driver_version"] == card["driver_version"]
     assert abs(ours["memory_bytes"] / MIB - (int(card["memory.total"]) - int(card["memory.reserved"]))) <= 2
     assert ours["healthy"] and not ours["simulated"] and ours["foreign_bytes"] < 256 * MIB
-    assert 0 < ours["temperature_celsius"] < 110 and 0 < ours["power_watts"] < 2 * ours["power_limit_watts"]
+    assert 0 < ours["temperature_celsius"] < 110
+    if "N/A" not in card["power.limit"]:  # as it is on some laptops
+        assert 0 < ours["power_watts"] < 2 * float(card["power.limit"])
     assert not [each for each in pool.json("doctor")["findings"] if each["level"] == "error"]
 
 
@@ -34,7 +37,7 @@ def test_two_shares_run_at_once_and_a_whole_card_waits_for_them(pool, card, gate
     whole = pool.submit("--gpu", "1", *HOLD, 1, gate.path)
 
     def both_hold():
-        used = {each["job"]: each["memory_bytes"] for each in seen(pool)["processes"]}
+        used = {each["job"]: each["memory_bytes"] or 0 for each in seen(pool)["processes"]}
         return all(used.get(job, 0) > GIB for job in shares)
 
     eventually(both_hold)
@@ -46,7 +49,8 @@ def test_two_shares_run_at_once_and_a_whole_card_waits_for_them(pool, card, gate
     assert [pool.logs(job) for job in (*shares, whole)] == [f"holding {card['uuid']}\n"] * 3
 
 
-def test_a_job_that_fills_pytorchs_cap_is_within_its_share(pool, gate):
+@pytest.mark.parametrize("behind_a_shell", [False, True])
+def test_a_job_that_fills_pytorchs_cap_is_within_its_share(pool, gate, behind_a_shell):
     """The cap must leave room for the CUDA context, which PyTorch does not count."""
     fill = """
 import os, sys, time, torch
@@ -56,17 +60,21 @@ try:
     while sum(each.nbytes for each in held) < 8 * 2**30:
         held.append(torch.ones(2**24, dtype=torch.uint8, device="cuda"))
 except torch.OutOfMemoryError:
-    print("capped", flush=True)
+    print(torch.cuda.memory_reserved(), flush=True)
 while not os.path.exists(sys.argv[1]):
     time.sleep(0.05)
 """
-    job = pool.submit("--gpu", "4GB", PYTHON, "-c", fill, gate.path)
+    command = (PYTHON, "-c", fill)
+    if behind_a_shell:  # where Hirsel sets no cap, and the manual says how to
+        (own_cap,) = (b.text for b in PAGES["docs/jobs.md"].blocks if b.heading == "Shares")
+        command = ("sh", "-c", '"$@"', "sh", PYTHON, "-c", own_cap + fill)
+    job = pool.submit("--gpu", "4GB", *command, gate.path)
 
-    eventually(lambda: "capped" in pool.logs(job))
+    reserved = int(eventually(lambda: pool.logs(job)))
     used = eventually(
-        lambda: [p["memory_bytes"] for p in seen(pool)["processes"] if p["memory_bytes"] > 3 * GIB]
+        lambda: [n for p in seen(pool)["processes"] if (n := p["memory_bytes"] or 0) > reserved]
     )
-    assert used[0] <= 4 * GIB
+    assert 3 * GIB < reserved < used[0] <= 4 * GIB
     gate.open()
     assert pool.ended(job)["state"] == "succeeded"
 
@@ -95,12 +103,13 @@ def test_a_strangers_process_keeps_the_card_from_being_given_whole(pool, gate):
 @pytest.mark.parametrize(
     ("backend", "ranks"), [("none", ()), ("nccl", ("-n", "1:1")), ("gloo", ("-n", "2", "--share-cards"))]
 )
-def test_a_killed_job_resumes_cuda_tensors_to_the_same_bits(pool, backend, ranks):
+def test_a_share_trains_and_when_killed_resumes_cuda_tensors_to_the_same_bits(pool, backend, ranks):
     straight = pool.submit("--gpu", "3GB", *ranks, *TRAIN, -1, backend)
     killed = pool.submit("--gpu", "3GB", "--grace", "1s", *ranks, *TRAIN, 35, backend)
 
     ended = [pool.ended(job) for job in (straight, killed)]
 
     assert [(each["state"], each["attempt"]) for each in ended] == [("succeeded", 1), ("succeeded", 2)], ended
+    assert 0 < ended[0]["usage"]["peak_gpu_memory_bytes"] <= len(ended[0]["ranks"]) * 3 * GIB
     first, second = (pool.logs(job, "--rank", "0").splitlines() for job in (straight, killed))
     assert second[-2:] == ["resumed from 30", first[-1]]

@@ -26,6 +26,17 @@ odd = {
     "transposed": torch.zeros(64, 48, device=device).T,
     "scalar": torch.zeros((), dtype=torch.int64, device=device),
 }
+held_out = torch.randn(256, 512, device=device)
+
+
+@torch.no_grad()
+def held_out_loss():
+    loss = nn.functional.mse_loss(network.eval()(held_out), held_out).item()
+    network.train()
+    return loss
+
+
+untrained = held_out_loss()
 with Checkpointer({"model": model, "optimizer": optimizer, "odd": odd}, every=10) as checkpoints:
     if resumed := checkpoints.maybe_resume():
         print(f"resumed from {resumed.step}")
@@ -39,6 +50,7 @@ with Checkpointer({"model": model, "optimizer": optimizer, "odd": odd}, every=10
         optimizer.step()
         for tensor in odd.values():
             tensor += (torch.rand(tensor.shape, device=device) * 5).to(tensor.dtype)
+assert held_out_loss() < 0.8 * untrained, (untrained, held_out_loss())
 tensors = [*network.parameters(), *odd.values()]
 print(hashlib.sha256(b"".join(each.detach().float().cpu().numpy().tobytes() for each in tensors)).hexdigest())
 if backend != "none":
