@@ -13,10 +13,10 @@ class MigInstance(Struct, frozen=True):
     start: int | None = None
     """The first memory slice of its cut. Only a privileged agent knows it."""
 
-    @property
-    def owns_its_memory(self) -> bool:
-        """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
-        return "c." not in self.profile[:4]
+
+def owns_its_memory(instance: MigInstance) -> bool:
+    """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
+    return "c." not in instance.profile[:4]
 
 
 class Cut(Struct, frozen=True, omit_defaults=True):
@@ -28,13 +28,10 @@ class Cut(Struct, frozen=True, omit_defaults=True):
     ours: bool = False
     """Hirsel may destroy it. The agent sets this."""
 
-    @property
-    def mask(self) -> int:
-        return ((1 << self.size) - 1) << self.start
-
     def clashes(self, other: Cut) -> bool:
         """They overlap, or both want the card's one set of media engines."""
-        return bool(self.mask & other.mask) or ("+me" in self.profile and "+me" in other.profile)
+        overlap = self.start < other.start + other.size and other.start < self.start + self.size
+        return overlap or ("+me" in self.profile and "+me" in other.profile)
 
 
 class MigProfile(Struct, frozen=True):
@@ -44,15 +41,6 @@ class MigProfile(Struct, frozen=True):
     """In memory slices."""
     starts: tuple[int, ...]
     most: int
-
-    @property
-    def plain(self) -> bool:
-        """A variant, such as `1g.5gb+me`, is made only for whoever names it."""
-        return self.name.endswith("gb")
-
-    @property
-    def compute_slices(self) -> int:
-        return int(self.name.partition("g")[0])
 
     def at(self, start: int) -> Cut:
         return Cut(self.name, start, self.size)

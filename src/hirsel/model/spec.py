@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from hirsel.model.indices import Runs
-from hirsel.model.slices import MigInstance
+from hirsel.model.slices import MigInstance, owns_its_memory
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
 
@@ -55,7 +55,7 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
 
     def is_met_by(self, instance: MigInstance) -> bool:
         if self.memory_bytes is not None:
-            return instance.owns_its_memory and self.memory_bytes <= instance.memory_bytes
+            return owns_its_memory(instance) and self.memory_bytes <= instance.memory_bytes
         return self.profile == instance.profile
 
     def describe(self) -> str:

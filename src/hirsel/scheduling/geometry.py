@@ -8,10 +8,23 @@ from functools import lru_cache
 from hirsel.model.slices import Cut, MigProfile
 
 
+def is_plain(profile: MigProfile) -> bool:
+    """A variant, such as `1g.5gb+me`, is made only for whoever names it."""
+    return profile.name.endswith("gb")
+
+
+def compute_slices(profile: MigProfile) -> int:
+    return int(profile.name.partition("g")[0])
+
+
+def slices_of(cut: Cut) -> int:
+    return ((1 << cut.size) - 1) << cut.start
+
+
 def mask_of(cuts: Iterable[Cut]) -> int:
     mask = 0
     for cut in cuts:
-        mask |= cut.mask
+        mask |= slices_of(cut)
     return mask
 
 
@@ -28,7 +41,7 @@ def full_layouts(profiles: tuple[MigProfile, ...], taken: int = 0) -> int:
 
 
 def _placements(profiles: tuple[MigProfile, ...]) -> list[int]:
-    return [profile.at(start).mask for profile in profiles if profile.plain for start in profile.starts]
+    return [slices_of(each.at(start)) for each in profiles if is_plain(each) for start in each.starts]
 
 
 def _grown(placements: list[int], used: int) -> Iterator[int]:

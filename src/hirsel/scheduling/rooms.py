@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from hirsel.model.cards import Card
 from hirsel.model.records import Lease, NodeInfo, Place
-from hirsel.model.slices import MigInstance
+from hirsel.model.slices import MigInstance, owns_its_memory
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.scheduling.stocks import Offer, Stock
 
@@ -52,7 +52,7 @@ class CardRoom:
         if self.offer:
             return self.offer.lease
         if instance := self.instance:
-            start = instance.start if instance.owns_its_memory else None
+            start = instance.start if owns_its_memory(instance) else None
             return Lease(
                 self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated, instance.profile, start
             )

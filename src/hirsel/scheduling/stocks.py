@@ -11,7 +11,7 @@ from hirsel.model.cards import Card
 from hirsel.model.records import Lease
 from hirsel.model.slices import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 from hirsel.model.spec import GpuRequest
-from hirsel.scheduling.geometry import full_layouts, mask_of
+from hirsel.scheduling.geometry import compute_slices, full_layouts, is_plain, mask_of, slices_of
 
 
 class Offer(NamedTuple):
@@ -73,7 +73,7 @@ class MigStock(Stock):
             uuid = instance.uuid if instance else f"{card.uuid}/{profile.name}@{start}"
             lease = Lease(uuid, card.uuid, "mig", profile.memory_bytes, card.simulated, profile.name, start)
             order = max(order, (-taken, not kept))
-            load = max(load, (profile.at(start).mask & leaving).bit_count() / profile.size)
+            load = max(load, (slices_of(profile.at(start)) & leaving).bit_count() / profile.size)
             yield Offer(lease, order, load)
 
     def kinds(self) -> list[MigInstance]:
@@ -103,7 +103,7 @@ class MigStock(Stock):
 def _profiles_for(profiles: tuple[MigProfile, ...], gpu: GpuRequest) -> tuple[MigProfile, ...]:
     if gpu.memory_bytes is None:
         return tuple(profile for profile in profiles if profile.name == gpu.profile)
-    large = [profile for profile in profiles if profile.plain and profile.memory_bytes >= gpu.memory_bytes]
+    large = [each for each in profiles if is_plain(each) and each.memory_bytes >= gpu.memory_bytes]
     return tuple(profile for profile in large if profile.size == min(each.size for each in large))
 
 
@@ -127,10 +127,10 @@ def _plan(
         for cut in map(profile.at, profile.starts):
             if (cuttable or cut in idle) and not any(map(cut.clashes, busy)):
                 merit = (
-                    (cut.mask & mask_of(leaving)).bit_count(),
-                    -full_layouts(profiles, mask_of(busy) | cut.mask),
+                    (slices_of(cut) & mask_of(leaving)).bit_count(),
+                    -full_layouts(profiles, mask_of(busy) | slices_of(cut)),
                     cut not in idle,
-                    -profile.compute_slices,
+                    -compute_slices(profile),
                     sum(map(cut.clashes, idle)),
                     -cut.start,
                 )
