@@ -1,0 +1,48 @@
+"""The client against a stand-in for a controller that is handing the pool over."""
+
+import itertools
+import json
+import socketserver
+import threading
+
+import pytest
+
+import hirsel
+from hirsel.client import line
+
+MOVED = 503, {"error": {"code": "moved", "message": "the pool is starting in allocation 7"}}
+
+
+@pytest.fixture
+def pool_that_answers(tmp_path, monkeypatch):
+    monkeypatch.delenv("HIRSEL_TOKEN", raising=False)
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self):
+            while self.rfile.readline().strip():
+                pass
+            status, answer = next(server.answers)
+            body = json.dumps(answer).encode()
+            self.wfile.write(b"HTTP/1.1 %d -\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))
+
+    with socketserver.UnixStreamServer("api.sock", Handler) as server, hirsel.Pool("./api.sock") as pool:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+        def answering(answers):
+            server.answers = iter(answers)
+            return pool
+
+        yield answering
+        server.shutdown()
+
+
+def test_a_call_is_made_again_once_the_pool_has_moved(pool_that_answers):
+    assert pool_that_answers([MOVED, MOVED, (200, {"nodes": []})]).status() == {"nodes": []}
+
+
+def test_a_pool_that_never_finishes_moving_is_unavailable(pool_that_answers, monkeypatch):
+    monkeypatch.setattr(line, "PATIENCE", 0.2)
+
+    with pytest.raises(hirsel.Unavailable, match="starting in allocation 7"):
+        pool_that_answers(itertools.repeat(MOVED)).status()
