@@ -6,28 +6,37 @@ import functools
 import re
 import time
 from pathlib import Path
+from statistics import median
 
 from bench import compare, interleave, main, milliseconds, size, within
 from pools import array_rate, client, controller, fresh_home, hirsel, separate_rate
 from stores import copy_last_job
 
+from hirsel import Pool
+
 FEW, MANY = 1_000, 1_000_000
 HISTORY, TASKS, JOBS = size((100_000, 1000, 200), (2000, 100, 20))
 
 
+def _accept_ms(pool: Pool, tasks: int) -> float:
+    """Until the array is stored. It is then seen to run, and cancelled."""
+    began = time.perf_counter()
+    job = pool.submit(["sleep", "1d"], array=range(tasks))
+    took = time.perf_counter() - began
+    while job.show().state != "running":
+        assert time.perf_counter() < began + 60, "the array did not start"
+        time.sleep(0.01)
+    job.cancel(grace=0)
+    assert job.wait()["tasks"]["cancelled"] == tasks
+    return took * 1000
+
+
 def _accept(tasks: int) -> tuple[float, float]:
-    """The milliseconds until a new pool has stored the array, and the controller's peak MiB once it runs."""
+    """In a new pool, the median milliseconds for a few such arrays, and then the controller's peak MiB."""
     with fresh_home() as folder:
         hirsel("up", "--cpus", "2")
         with client(folder) as pool:
-            pool.submit(["true"], array=range(2)).wait()
-            jobs = []
-            took = milliseconds(lambda: jobs.append(pool.submit(["sleep", "1d"], array=range(tasks))))
-            deadline = time.monotonic() + 60
-            while jobs[0].show().state != "running":
-                assert time.monotonic() < deadline, "the array did not start"
-                time.sleep(0.01)
-            assert sum(jobs[0].show()["tasks"].values()) == tasks
+            took = median(_accept_ms(pool, tasks) for _ in range(size(15, 3)))
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{controller().pid}/status").read_text())
     return took, int(peak[1]) / 1024
 
