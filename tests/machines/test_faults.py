@@ -238,6 +238,20 @@ def test_the_ranks_of_a_killed_keeper_are_ended_even_with_no_controller_in_reach
     job.succeeds(attempts=2)
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "paused"])
+def test_ranks_stop_in_time_when_their_node_has_neither_agent_nor_keeper(lab, gate, number):
+    _, b = lab.pool("ab", "--cpus", "1", requeue_after=2)
+    job = started_off_the_controller(lab, gate)
+
+    for process in (*b.processes("daemon"), *b.processes("node.keeper")):
+        process.send_signal(number)
+
+    job.until_it_runs(attempt=2)
+    assert not alive(job.pids["b"]) if number == signal.SIGKILL else job.frozen_on("b")
+    gate.open()
+    job.succeeds(attempts=2)
+
+
 def test_clocks_may_differ_by_years(lab, new_gate):
     libraries = glob.glob("/usr/lib*/**/faketime/libfaketimeMT.so.1") + glob.glob(
         "/usr/lib*/faketime/*MT.so.1"

@@ -16,6 +16,7 @@ from hirsel.node import notices
 from hirsel.node.environment import add_default
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper.families import identify
+from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
 from hirsel.node.keeper.mpi.signs import Signs
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
@@ -62,7 +63,7 @@ class Keeper:
         """The rendezvous port of each grant."""
         self._notices: dict[int, list[socket.socket]] = {}
         """Each grant's advisory leases."""
-        self._freeze_at = math.inf
+        self._fence = Fence()
 
     @property
     def idle(self) -> bool:
@@ -90,9 +91,8 @@ class Keeper:
 
     def next_deadline(self) -> float:
         expiries = [line[0].expires_at for line in self._lines.values()]
-        freeze_at = self._freeze_at if self._freeze_at > clock() else math.inf
-        parts = (self.supervisor, self._worlds, self._signs, self._follower)
-        return min(freeze_at, *expiries, *(part.next_deadline() for part in parts))
+        parts = (self.supervisor, self._worlds, self._signs, self._follower, self._fence)
+        return min(*expiries, *(part.next_deadline() for part in parts))
 
     def obey(self, order: protocol.ToKeeper) -> None:
         match order:
@@ -114,7 +114,7 @@ class Keeper:
             case m.Retime():
                 self._retime(order)
             case m.Pulse():
-                self._freeze_at = order.clock + order.freeze_after
+                self._fence.move(order.clock + order.freeze_after, self.supervisor.running)
             case m.Feed():
                 self._feed(order)
             case protocol.Identify():
@@ -140,7 +140,7 @@ class Keeper:
             self.supervisor.stop([rank], halt)
 
     def step(self) -> None:
-        fenced = clock() >= self._freeze_at
+        fenced = self._fence.reached
         if fenced:
             self.supervisor.freeze()
         if fenced and self.leaving:  # a frozen rank can make no use of its grace time
@@ -289,6 +289,7 @@ class Keeper:
                     halt = Halt("fault", f"a node had no room for logs ({error})")
                     self._end_unstarted(waiting, numbers[at:], Exit(at=time.time(), halt=halt))
                 return at > 0
+            self._fence.guard(rank)
             self.supervisor.running.append(rank)
             if isinstance(rank.stdin, Terminal):
                 rank.stdin.watch(self.watch)
@@ -317,6 +318,7 @@ class Keeper:
             self._tell(ended)
 
     def _ended(self, rank: Rank) -> None:
+        self._fence.release(rank)
         if rank.stdin:
             rank.stdin.close()
             if answer := rank.stdin.flow():
