@@ -15,6 +15,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 from rigs.needs import need, need_root
 from rigs.pools import eventually
@@ -99,9 +100,13 @@ class Host(_Namespaces):
         self.prefix = ("sh", "-c", enter, "sh", f"TMPDIR={tmp}")
         """Goes before a command, to run it on this host under the same pid."""
 
-    def hide(self, folder):
+    def hide(self, folder, options="defaults"):
         """From now on, this host sees an empty disk of its own in the folder's place."""
-        self.run("mount", "--no-mtab", "-t", "tmpfs", "private", folder)
+        self.run("mount", "--no-mtab", "-t", "tmpfs", "-o", options, "private", folder)
+
+    def seen_here(self, path):
+        """A way from outside to what this host has at that path."""
+        return Path(f"/proc/{self.pid}/root{path}")
 
     def listening_ports(self):
         lines = self.run("cat", "/proc/net/tcp", "/proc/net/tcp6").splitlines()
@@ -143,22 +148,22 @@ class Network:
         eventually(lambda: "state UP" in host.run("ip", "link", "show", INTERFACE))
         return host
 
-    def partition(self, side, other_side=None):
+    def partition(self, side, other_side=None, name="partition"):
         """Drop every packet between two groups of hosts, or between one group and all the rest."""
         other_side = other_side or [host for host in self._hosts if host not in side]
         for hosts, strangers in ((side, other_side), (other_side, side)):
             # On arrival, because a sender is told when its own rules drop a packet.
             rules = (
-                "add table ip partition\n"
-                "add chain ip partition input { type filter hook input priority 0; }\n"
-                f"add rule ip partition input ip saddr {{ {', '.join(h.address for h in strangers)} }} drop\n"
+                f"add table ip {name}\n"
+                f"add chain ip {name} input {{ type filter hook input priority 0; }}\n"
+                f"add rule ip {name} input ip saddr {{ {', '.join(h.address for h in strangers)} }} drop\n"
             )
             for host in hosts:
                 host.run("nft", "-f", "-", input=rules)
 
-    def heal(self):
+    def heal(self, name="partition"):
         for host in self._hosts:
-            host.run("nft", "-f", "-", input="add table ip partition\ndelete table ip partition\n")
+            host.run("nft", "-f", "-", input=f"add table ip {name}\ndelete table ip {name}\n")
 
     def close(self):
         self._cleanup.close()

@@ -1,0 +1,39 @@
+"""`python -m soak`, as root in tests/: a soak of any length."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from soak.figures import figures
+from soak.judge import judge
+from soak.plan import plan
+from soak.runner import Soak
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m soak")
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--gap", type=float, default=1.2, help="mean seconds between two faults")
+    options = parser.parse_args()
+    folder, began = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")), time.monotonic()
+    print(f"the record and the logs are in {folder}, which is kept if a check fails", flush=True)
+    soak = Soak(folder, options.seed)
+    evidence = soak.run(plan(options.faults, options.seed, options.gap))
+    for name, value in (
+        figures(evidence, soak.struck) | {"seconds": round(time.monotonic() - began)}
+    ).items():
+        print(f"{name}: {value}")
+    for check, found in (complaints := judge(evidence)).items():
+        print(f"FAILED {check}, {len(found)} times:", *found[:10], sep="\n  ")
+    if complaints or len(soak.struck) < options.faults:
+        return 1
+    shutil.rmtree(folder)
+    print("every check passed")
+    return 0
+
+
+sys.exit(main())

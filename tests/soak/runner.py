@@ -1,0 +1,116 @@
+"""One soak: warm up, strike while the users work, let the pool drain, bring it down, and gather evidence."""
+
+import contextlib
+import json
+import time
+from collections import defaultdict
+
+import psutil
+from soak import remains
+from soak.faults import Faults
+from soak.judge import Evidence
+from soak.record import Record
+from soak.testbed import HOSTS, Testbed
+from soak.workload import Workload
+
+from hirsel.model.errors import HirselError
+
+_SAMPLE_EVERY = 5.0
+
+
+class Soak:
+    """`folder` must have a short path, for the sockets in it. `patience` bounds each wait for the pool."""
+
+    def __init__(self, folder, seed, env=None, patience=240):
+        self._folder, self._patience = folder, patience
+        self._bed, self._record = Testbed(folder, env or {}), Record(folder / "record")
+        self._workload = Workload(self._bed, self._record, seed)
+        self._memory, self._sampled_at = defaultdict(list), 0.0
+        self.struck = []
+
+    def run(self, faults):
+        with self._bed as bed, contextlib.ExitStack() as ending:
+            bed.set_up()
+            ending.callback(self._keep_logs)
+            ending.callback(self._workload.stop)
+            self._finish(self._workload.one_of_each)
+            self._sample()
+            self._workload.start()
+            self._strike(faults)
+            self._workload.stop()
+            self._until(lambda: bed.nodes_up() == len(HOSTS) and not self._workload.busy and self._drained())
+            assert not self._workload.errors, self._workload.errors
+            self._finish(self._workload.whole_cards)
+            self._sample()
+            unsuccessful = self._unsuccessful()
+            left = self._once_none(lambda: remains.in_an_idle_pool(bed))
+            for machine in bed.machines.values():  # the controller first, which stops the DVM
+                machine.retire()
+                machine.home.hirsel("down", "--force", status=None)
+            lives = self._record.lives()
+            for kind, found in self._once_none(lambda: remains.after_down(bed, lives)).items():
+                left[kind] = left.get(kind, []) + found
+            cards = {m.cards[0].uuid: m.cards[0].total_bytes for m in bed.machines.values()}
+            logs = {name: machine.log() for name, machine in bed.machines.items()}
+            accepted = self._workload.accepted
+            return Evidence(lives, accepted, cards, left, dict(self._memory), unsuccessful, logs)
+
+    def _strike(self, faults):
+        """A fault that finds no victim waits for one, while those after it go ahead."""
+        harm, coming, due, undoing = Faults(self._bed), list(faults), [], []
+        struck_at = next_at = time.monotonic()
+        with (self._folder / "faults.log").open("w", buffering=1) as log:
+            while undoing or ((coming or due) and time.monotonic() - struck_at < self._patience):
+                time.sleep(0.2)
+                while coming and next_at + coming[0].gap <= time.monotonic():
+                    next_at += coming[0].gap
+                    due.append(coming.pop(0))
+                for fault in {each.kind: each for each in reversed(due)}.values():
+                    if hit := harm.strike(fault):
+                        due.remove(fault)
+                        self.struck.append(fault)
+                        undoing.append(((struck_at := time.monotonic()) + fault.lasts, hit[1]))
+                        print(time.strftime("%T"), fault.kind, "on", hit[0], f"{fault.lasts:.1f}s", file=log)
+                for entry in [entry for entry in undoing if entry[0] <= time.monotonic()]:
+                    undoing.remove(entry)
+                    entry[1]()
+                if time.monotonic() - self._sampled_at > _SAMPLE_EVERY:
+                    self._sample()
+
+    def _sample(self):
+        self._sampled_at = time.monotonic()
+        for name, machine in self._bed.machines.items():
+            for role in ("daemon", "keeper", "probe"):
+                for process in machine.processes(role)[:1]:
+                    with contextlib.suppress(psutil.Error):
+                        self._memory[f"{role} on {name}"].append(process.memory_info().rss)
+
+    def _finish(self, submit):
+        with self._bed.api() as pool:
+            submit(pool)
+        self._until(self._drained)
+
+    def _drained(self):
+        with contextlib.suppress(HirselError), self._bed.api() as pool:
+            return not pool.jobs()
+        return False
+
+    def _until(self, check, patience=None):
+        """What has not come by then is for the judge to miss."""
+        deadline = time.monotonic() + (patience or self._patience)
+        while not check() and time.monotonic() < deadline:
+            time.sleep(0.3)
+
+    def _once_none(self, find):
+        self._until(lambda: not any(find().values()), self._patience / 6)
+        return find()
+
+    def _unsuccessful(self):
+        with self._bed.api() as pool:
+            jobs = [pool.job(job.id).show() for job in pool.jobs(all=True) if job.state != "succeeded"]
+            (self._folder / "pool.json").write_text(json.dumps({"jobs": jobs, **pool.status()}, indent=1))
+        return {job.name: f"{job.state}: {job.reason}" for job in jobs}
+
+    def _keep_logs(self):
+        for name, machine in self._bed.machines.items():
+            (self._folder / f"{name}.log").write_text(machine.log())
