@@ -10,8 +10,10 @@ a name: each is held by a process, which kills all that is in it once the test, 
 """
 
 import contextlib
+import glob
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -51,6 +53,7 @@ class _Namespaces:
         )
         assert self._holder.stdout.readline() == b"ready\n"
         self.pid = self._holder.pid
+        self._scratch = set()
         self._network = os.readlink(f"/proc/{self.pid}/ns/net")
         self._enter = ("nsenter", f"--target={self.pid}", "--net", "--uts", "--mount")
 
@@ -77,6 +80,7 @@ class _Namespaces:
 
         def none_left():
             left = self.pids()
+            self._scratch.update(*map(_scratch_of, left))
             for number, pid in itertools.product((signal.SIGSTOP, signal.SIGKILL), left):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
@@ -89,6 +93,17 @@ class _Namespaces:
             self.kill_everything()
         finally:
             self._holder.communicate()
+        for top, prefix in itertools.product(("/tmp", "/dev/shm"), self._scratch):
+            for folder in glob.glob(f"{top}/{prefix}*"):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _scratch_of(pid):
+    """How a DVM daemon's keeper names its folders. Only that keeper's successor would clear them away."""
+    with contextlib.suppress(OSError):
+        variables = Path(f"/proc/{pid}/environ").read_text(errors="replace")
+        return re.findall(r"\0HIRSEL_PLACEHOLDERS=/tmp/(hirsel-mpi-[0-9a-f]+-)", variables)
+    return []
 
 
 class Host(_Namespaces):

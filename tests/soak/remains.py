@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import shutil
 
 import psutil
 
@@ -22,16 +23,26 @@ def in_an_idle_pool(bed):
 
 def after_down(bed, lives):
     machines = bed.machines.values()
-    keepers = {life.deeds["began"].get("mark", 0) >> 32 for life in lives}
-    scratch = [f"{top}/hirsel-mpi-{keeper:x}-*" for top in ("/tmp", "/dev/shm") for keeper in keepers]
     files = {machine.name: list((machine.disk / "hosts").rglob("*")) for machine in machines}
     return {
         "process": [each for machine in machines for each in _described(machine)],
         "socket": [f"port {port} on {m.name}" for m in machines for port in m.host.listening_ports()]
         + [f"{path.name} on {name}" for name, paths in files.items() for path in paths if path.is_socket()],
-        "file": [path for pattern in scratch for path in glob.glob(pattern)]
+        "file": _scratch(lives)
         + [f"{p.name} on {name}" for name, paths in files.items() for p in paths if p.suffix == ".partial"],
     }
+
+
+def clear_scratch(lives):
+    for folder in _scratch(lives):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _scratch(lives):
+    """The hosts share /tmp and /dev/shm with the machine. A rank's mark says how its keeper names things."""
+    keepers = {life.deeds["began"].get("mark", 0) >> 32 for life in lives}
+    patterns = (f"{top}/hirsel-mpi-{keeper:x}-*" for top in ("/tmp", "/dev/shm") for keeper in keepers)
+    return [path for pattern in patterns for path in glob.glob(pattern)]
 
 
 def _described(machine):

@@ -50,6 +50,7 @@ class Soak:
             lives = self._record.lives()
             for kind, found in self._once_none(lambda: remains.after_down(bed, lives)).items():
                 left[kind] = left.get(kind, []) + found
+            ending.callback(remains.clear_scratch, lives)
             cards = {m.cards[0].uuid: m.cards[0].total_bytes for m in bed.machines.values()}
             logs = {name: machine.log() for name, machine in bed.machines.items()}
             accepted = self._workload.accepted

@@ -1,4 +1,4 @@
-"""Three test hosts, each with a small disk, stand-in cards, and a daemon that is restarted as systemd would."""
+"""Three test hosts, each with a small disk, stand-in cards, and a daemon that is restarted when it ends."""
 
 import contextlib
 import os
