@@ -80,9 +80,7 @@ DEFECTS = {
     "account": Defect(
         "a job that exits with 0 counts as stopped",
         "scheduling/verdict.py",
-        {
-            'if not exits:\n        return Verdict("succeeded",': 'if not exits:\n        return Verdict("stopped",'
-        },
+        {'Verdict("succeeded", exit_code=0)\n    exits.sort': 'Verdict("stopped")\n    exits.sort'},
     ),
     "traceback": Defect(
         "the controller trips over a node that leaves",

@@ -65,7 +65,7 @@ class Steward:
         """Only make again the vGPUs that are lent, without asking libvirt. Gives each lease's problem."""
         async with self._working:
             self._survey_after = -1
-            loans = [x for x in self._journal.entries.loans if x.state != "returning" and x.leases[0].bus]
+            loans = list(filter(_is_for_a_guest, self._journal.entries.loans))
             problems = await self._lender.restore(loans)
             return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in loans}
 
@@ -96,9 +96,7 @@ class Steward:
             ), looked
 
     def _should_be_there(self, loan: Loan) -> bool:
-        """The agent may have stopped after it made a vGPU, and before it heard that the lease was held."""
-        starting = self._ended_at is None
-        return loan.state == "held" or (starting and loan.state == "making" and bool(loan.leases[0].bus))
+        return loan.state == "held" or (self._ended_at is None and _is_for_a_guest(loan))
 
     def _has_guests(self) -> bool:
         return any(loan.guest for loan in self._journal.entries.loans)
@@ -160,3 +158,8 @@ class Steward:
                 yield Finding(
                     "warning", "[node] vgpus", f"there is no vGPU {device}", "Make it, or unlist it."
                 )
+
+
+def _is_for_a_guest(loan: Loan) -> bool:
+    """Even one still being made: the agent may have stopped before it heard that the lease was held."""
+    return loan.state != "returning" and bool(loan.leases[0].bus)
