@@ -60,10 +60,9 @@ class Faults:
         return lambda: [_send(victim, signal.SIGCONT) for victim in victims if not _stopped_again(victim)]
 
     def _cut(self, machine, what, dice):
-        """From both other hosts, or from one."""
         network, name = self._bed.network, f"cut{next(self._cuts)}"
         others = [other.host for other in self._bed.machines.values() if other is not machine]
-        network.partition([machine.host], dice.sample(others, dice.choice((1, 2, 2))), name)
+        network.partition([machine.host], dice.sample(others, 1) if what == "link" else others, name)
         return lambda: network.heal(name)
 
     def _fill(self, machine, what, dice):

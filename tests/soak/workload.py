@@ -19,6 +19,7 @@ AT_ONCE = {
     "mig": 3,
     "array": 1,
     "gang": 2,
+    "lasting": 1,
     "mpi": 2,
     "checkpointing": 1,
     "checkpointing-mpi": 1,
@@ -36,6 +37,7 @@ def _draw(kind, dice):
         "mig": (steps, {"gpu": choice(PROFILES)}),
         "array": (choice((0, 10)), {"array": _ARRAY, "max_parallel": 2}),
         "gang": (steps, {"ranks": 3, "nodes": choice((2, 3)), "gpu": choice((None, "1g.5gb"))}),
+        "lasting": (400, {"each_node": True}),
         "mpi": (choice((5, 30)), {"mpi": True, "ranks": 3, "nodes": choice((2, 3))}),
         "checkpointing": (choice((60, 100)), {}),
         "checkpointing-mpi": (choice((60, 100)), {"mpi": True, "own_dvm": choice((False, True))} | shape),
@@ -83,6 +85,7 @@ class Workload:
 
     def stop(self):
         self._stopping.set()
+        (self._bed.folder / "calm").touch()
 
     @property
     def busy(self):

@@ -35,6 +35,13 @@ def idle():
         time.sleep(STEP)
 
 
+def lasting():
+    """It is there to be cut off, and ends early once the faults have."""
+    for _ in range(steps):
+        if not os.path.exists(f"{env['SOAK_MACHINES']}/calm"):
+            time.sleep(STEP)
+
+
 def stubborn():
     """It outlasts its grace time, and leaves a process behind in a session of its own."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -104,5 +111,5 @@ say(
     at=time.time(),
 )
 threading.Thread(target=beat, daemon=True).start()
-work = {"stubborn": stubborn, "mpi": mpi, "checkpointing": checkpointing, "checkpointing-mpi": checkpointing}
-say("finished", result=work.get(kind, idle)())
+work = {each.__name__: each for each in (lasting, stubborn, mpi, checkpointing)}
+say("finished", result=work.get(kind.removesuffix("-mpi"), idle)())
