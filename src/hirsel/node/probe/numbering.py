@@ -71,7 +71,8 @@ def _merged(group: list[Report]) -> Report:
     fields = asdict(lead.card)
     for other in others:
         fields |= {name: value for name, value in asdict(other.card).items() if fields[name] in (None, ())}
-    heard = [report for report in group if not report.monitor_down] or group
+    # One monitor's word will do, but no other can say what vGPUs a card holds.
+    heard = [report for report in group if not report.monitor_down or report.card.for_guests] or group
     worst = next((report for report in heard if not report.card.healthy), heard[0])
     fields["problem"] = worst.card.problem
     notes = tuple(note for report in group for note in report.notes)

@@ -62,6 +62,11 @@ class Probe:
         self._reading = asyncio.Lock()
         self._closed = settings.monitors == ()
 
+    @property
+    def sees_all(self) -> bool:
+        """If not, a card that the last reading lacks may be there all the same."""
+        return not self._health.sick()
+
     def start(self) -> None:
         """Begin the first round, so that it overlaps the caller's own start. Needs no event loop."""
         self._begin_round()

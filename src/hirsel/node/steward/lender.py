@@ -112,6 +112,7 @@ class Lender:
     async def _make_vgpu(self, loan: Loan, lease: Lease, card: Card) -> None:
         deed, found = f"make {lease.device}", _vgpu_at(card, lease)
         if found is None:
+            self._check_known(card, lease)
             if lease.device not in self._spares:
                 await self._intend(loan, deed)
             try:
@@ -151,10 +152,16 @@ class Lender:
         if f"make {lease.device}" not in self._deeds(loan):
             return
         card = card_of(lease, await self._cards())
-        if card and card.problem:  # what it holds is not known
-            raise HirselError(f"card {card.index} is unhealthy: {card.problem}")
+        self._check_known(card, lease)
         if card and (found := _vgpu_at(card, lease)) and found.type == lease.profile:
             await self._probe.change(card, RemoveVgpu(found))
+
+    def _check_known(self, card: Card | None, lease: Lease) -> None:
+        """Raise unless a vGPU that the reading lacks is truly not there."""
+        if card and card.problem:
+            raise HirselError(f"card {card.index} is unhealthy: {card.problem}")
+        if not (card and card.for_guests) and not self._probe.sees_all:
+            raise HirselError(f"its card {lease.card_address or lease.card_uuid} cannot be read")
 
     def _is_intact(self, loan: Loan) -> bool:
         """Its holder could go on with it, as if it had never been given back."""

@@ -1,0 +1,110 @@
+"""While a card cannot be read, nothing is concluded from what it seems to hold. Its vGPUs would leak."""
+
+import asyncio
+import contextlib
+import sys
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from hirsel.config.settings import NodeSettings
+from hirsel.home.layout import Home
+from hirsel.model.cards import Card
+from hirsel.model.devices import DeviceSettings
+from hirsel.model.loans import Loan
+from hirsel.model.messages import Lend
+from hirsel.model.records import Lease, Place
+from hirsel.node.probe import Probe
+from hirsel.node.probe.health import Report
+from hirsel.node.probe.numbering import arranged
+from hirsel.node.steward import Steward
+from rigs.sysfs import V100
+
+CARD = "0000:3b:00.0"
+UUID = "4b20d080-1b54-4048-85b3-a6a62d165c01"
+LEASE = Lease(UUID, "", "vgpu", 1, profile="nvidia-357", bus="mdev", address=CARD, card_address=CARD)
+MAKING = Loan(
+    id=1, node="n", offering="", places=(Place("n", 0, leases=(LEASE,)),), kind="other", holder="", made_at=0
+)
+HELD, RETURNING = replace(MAKING, state="held", version=1), replace(MAKING, state="returning", version=2)
+
+
+@pytest.fixture
+def new_steward(sysfs, tmp_path, monkeypatch):
+    sysfs.add_mdev_card(CARD, V100)
+    monkeypatch.setenv("HIRSEL_SYSFS", str(sysfs.path))
+    home = Home(tmp_path)
+    home.device_journal = str(tmp_path / "devices.json")
+    with contextlib.ExitStack() as probes:
+
+        def make():
+            probe = probes.enter_context(contextlib.closing(Probe(DeviceSettings(monitors=("mdev",)), "")))
+            return Steward(home, NodeSettings(libvirt="none"), probe)
+
+        yield make
+
+
+def break_the_probe(patch):
+    patch.setattr(sys, "executable", "/bin/false")
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "hirsel.node.probe.child" in child.cmdline():
+                child.kill()
+
+
+async def stage_of(loan, steward):
+    reading, _ = await steward.round([Lend([loan])])
+    return reading.loans[0].stage
+
+
+async def release(steward):
+    while not any(card.healthy for card in (await steward.round())[0].survey.cards):
+        await asyncio.sleep(0.1)
+    assert await stage_of(replace(RETURNING, version=4), steward) == "returned"
+
+
+def test_a_vgpu_is_still_its_loans_if_the_probe_fails_just_after_making_it(new_steward, sysfs, monkeypatch):
+    steward = new_steward()
+    change = steward.probe.change
+
+    async def story():
+        await steward.round()
+        with monkeypatch.context() as patch:
+
+            async def change_and_break(*arguments):
+                await change(*arguments)
+                break_the_probe(patch)
+
+            patch.setattr(steward.probe, "change", change_and_break)
+            assert await stage_of(MAKING, steward) == "ready"
+            await stage_of(HELD, steward)
+            assert await stage_of(RETURNING, steward) != "returned"
+        await release(steward)
+
+    asyncio.run(story())
+    assert sysfs.vgpus() == {}
+
+
+def test_an_agent_that_has_yet_to_see_a_card_does_not_take_it_to_be_gone(new_steward, sysfs, monkeypatch):
+    async def story():
+        assert await stage_of(MAKING, new_steward()) == "ready"
+        with monkeypatch.context() as patch:
+            break_the_probe(patch)
+            restarted = new_steward()
+            assert await stage_of(RETURNING, restarted) != "returned"
+        await release(restarted)
+
+    asyncio.run(story())
+    assert sysfs.vgpus() == {}
+
+
+@pytest.mark.parametrize(("down", "healthy"), [("nvml", True), ("mdev", False)])
+def test_a_card_for_guests_is_healthy_only_while_the_monitor_of_its_vgpus_is(down, healthy):
+    card = Card(uuid="GPU-1", model="V100", memory_bytes=1, total_bytes=1, pci_address=CARD)
+    cards = {"nvml": card, "mdev": replace(card, uuid="PCI-1", for_guests="mdev")}
+    cards[down] = replace(cards[down], problem="its monitor is down")
+
+    (merged,) = arranged([Report(monitor=m, card=c, monitor_down=m == down) for m, c in cards.items()])
+
+    assert merged.card.healthy == healthy
