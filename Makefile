@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits/demo.py
@@ -18,6 +18,9 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	@$(BIN)/python benchmarks/all.py $(if $(TRACES),--traces $(TRACES)) $(ARGS)
+
+soak: $(VENV)/.has-test
+	cd tests && $(abspath $(BIN))/python -m soak $(ARGS)
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

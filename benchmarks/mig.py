@@ -1,7 +1,8 @@
 """Replays seeded mixes of jobs on eight A100s through the real scheduler, on a simulated clock.
 
 It compares instances made on demand with whole cards only, and with the best fixed layout that a search
-finds for each trace, in hindsight. No GPU is involved, so the jobs' speeds are a model.
+finds for each trace, in hindsight. That search takes many minutes, so what it found is kept here, and only
+replayed. No GPU is involved, so the jobs' speeds are a model.
 """
 
 import functools
@@ -9,9 +10,10 @@ import heapq
 import itertools
 import math
 import random
+import sys
 from typing import NamedTuple
 
-from bench import NO_TARGET, Target, arguments, at_least, compare, main, options, size
+from bench import NO_TARGET, Target, arguments, at_least, compare, main, no_row, options, size
 from msgspec.structs import replace
 
 from hirsel.devices.changes import MakeInstance, RemoveInstance
@@ -47,6 +49,13 @@ LAYOUTS = (
     (("2g.10gb", 0), ("2g.10gb", 2), ("2g.10gb", 4), ("1g.10gb", 6)),
     (*(("1g.5gb", at) for at in range(6)), ("1g.10gb", 6)),
 )
+FOUND: dict[tuple[str, int], tuple[int, ...]] = {
+    ("steady, mostly small", 0): (0, 0, 1, 1, 6, 6, 7, 7),
+    ("shifting", 0): (0, 0, 0, 1, 2, 2, 2, 3),
+    ("shifting", 1): (0, 0, 0, 0, 1, 2, 2, 3),
+    ("shifting", 2): (0, 0, 0, 1, 2, 4, 5, 6),
+}
+"""Each card's layout, by mix and seed. `--search` prints these; run it when the model changes."""
 
 
 class Job(NamedTuple):
@@ -132,29 +141,37 @@ def a100s(mode: str) -> list[Card]:
     return [new_card("a100-40gb", mode, at, "") for at in range(CARDS)]
 
 
-def best_fixed(jobs: list[Job]) -> float:
+def fixed_rate(jobs: list[Job], choice: tuple[int, ...]) -> float:
+    cards = []
+    for card, layout in zip(a100s("mig"), choice, strict=True):
+        for profile, start in LAYOUTS[layout]:
+            card = changed(card, MakeInstance(card.profile(profile).at(start)))
+        cards.append(replace(card, mig_profiles=(), cuts=()))
+    try:
+        return Replay(jobs, cards).jobs_an_hour()
+    except BadRequest:  # some job fits no instance
+        return 0.0
+
+
+def search(jobs: list[Job]) -> tuple[int, ...]:
     """Climbs from an even start, changing one card's layout at a time, until no change helps."""
-
-    @functools.cache
-    def rate(choice: tuple[int, ...]) -> float:
-        cards = []
-        for card, layout in zip(a100s("mig"), choice, strict=True):
-            for profile, start in LAYOUTS[layout]:
-                card = changed(card, MakeInstance(card.profile(profile).at(start)))
-            cards.append(replace(card, mig_profiles=(), cuts=()))
-        try:
-            return Replay(jobs, cards).jobs_an_hour()
-        except BadRequest:  # some job fits no instance
-            return 0.0
-
+    rate = functools.cache(functools.partial(fixed_rate, jobs))
     best = (0, 0, 1, 1, 2, 4, 6, 7)
     while True:
         others = itertools.product(range(CARDS), range(len(LAYOUTS)))
         near = sorted({tuple(sorted((*best[:at], new, *best[at + 1 :]))) for at, new in others})
         random.Random(0).shuffle(near)
         if (better := next((each for each in near if rate(each) > rate(best)), None)) is None:
-            return rate(best)
+            return best
         best = better
+
+
+def fixed_layouts(mix: str, traces: list[list[Job]]) -> dict[int, tuple[int, ...]]:
+    """By seed. Without `--search`, only those that are known."""
+    for seed, jobs in enumerate(traces) if options.search else ():
+        FOUND[mix, seed] = search(jobs)
+        print(f"{(mix, seed)}: {FOUND[mix, seed]},", file=sys.stderr)
+    return {seed: FOUND[mix, seed] for seed in range(len(traces)) if (mix, seed) in FOUND}
 
 
 def throughput() -> None:
@@ -164,15 +181,21 @@ def throughput() -> None:
         whole = [Replay(jobs, a100s(""), whole=True).jobs_an_hour() for jobs in traces]
         measure, unit = f"MIG on demand, {mix}", " jobs an hour"
         compare(measure, ours, "Whole cards only", whole, unit, at_least(1.3))
-        if not options.no_search:
-            target = Target("above 1x", lambda ratio: ratio > 1) if len(MIXES[mix]) > 1 else NO_TARGET
-            compare("The same", ours, "The best fixed layout", list(map(best_fixed, traces)), unit, target)
+        if options.no_search:
+            continue
+        if not (layouts := fixed_layouts(mix, traces)):
+            no_row("mig.throughput", "not run", f"no fixed layout is known for {mix!r}; use --search")
+            continue
+        target = Target("above 1x", lambda ratio: ratio > 1) if len(MIXES[mix]) > 1 else NO_TARGET
+        fixed = [fixed_rate(traces[seed], layout) for seed, layout in layouts.items()]
+        measure = f"The same, on {len(layouts)} of those {len(traces)} traces"
+        compare(measure, [ours[seed] for seed in layouts], "The best fixed layout", fixed, unit, target)
 
 
 if __name__ == "__main__":
     parser = arguments()
     parser.add_argument("--seeds", type=int, default=size(3, 1))
-    parser.add_argument(
-        "--no-search", action="store_true", help="leave out the fixed layouts, which are slow"
-    )
+    layouts = parser.add_mutually_exclusive_group()
+    layouts.add_argument("--search", action="store_true", help="look for the best fixed layouts anew")
+    layouts.add_argument("--no-search", action="store_true", help="leave out the fixed layouts")
     main(throughput, parser=parser)

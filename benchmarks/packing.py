@@ -27,6 +27,7 @@ PUBLISHED_FGD = {
     "multigpu20": 95.65,
     "multigpu50": 97.18,
 }
+TRACES = size(list(PUBLISHED_FGD), ["default"])
 FILL = 130
 
 
@@ -61,18 +62,22 @@ def against_fgd(measure: str, ours: list[float], fgd: list[float], margin: float
 def large() -> None:
     """Against FGD's published figures."""
     nodes, seeds, means = all_nodes(), options.seeds or size(10, 1), []
-    for trace, published in PUBLISHED_FGD.items():
+    for trace in TRACES:
         jobs = jobs_in(trace)
         each = [allocated(nodes, arrivals(jobs, count_cards(nodes), FILL, seed)) for seed in range(seeds)]
         means.append(statistics.fmean(each))
-        against_fgd(f"{len(nodes):,} nodes, {seeds} seeds: `{trace}`", each, [published] * seeds, -0.3)
-    against_fgd(f"{len(nodes):,} nodes: all those traces", means, list(PUBLISHED_FGD.values()), 0)
+        against_fgd(
+            f"{len(nodes):,} nodes, {seeds} seeds: `{trace}`", each, [PUBLISHED_FGD[trace]] * seeds, -0.3
+        )
+    against_fgd(
+        f"{len(nodes):,} nodes: all those traces", means, [PUBLISHED_FGD[trace] for trace in TRACES], 0
+    )
 
 
 def small() -> None:
     """Each seed draws 8 nodes and the arrivals, and both policies get the same."""
     every, seeds, means = all_nodes(), options.seeds or size(100, 2), []
-    for trace in PUBLISHED_FGD:
+    for trace in TRACES:
         jobs, pairs = jobs_in(trace), []
         fgd = Fgd(jobs)
         for seed in range(seeds):
@@ -102,7 +107,7 @@ def timed() -> None:
 def speed() -> None:
     """Over the jobs that one fill places. First fit is timed on the same states, and its answer dropped."""
     nodes = all_nodes()
-    for trace in ("default", "gpuspec33"):
+    for trace in size(("default", "gpuspec33"), ("default",)):
         cluster, ours, theirs = Cluster(nodes), [], []
         packer = cluster.pool.state.packer
         members = packer.members()
