@@ -122,6 +122,12 @@ def test_a_wrong_command_would_be_noticed(line):
             parse(words)
 
 
+@each_page
+def test_hirsel_is_never_installed_by_name(page):
+    """It is on no index, so that would fetch a stranger's package."""
+    assert not re.findall(r"install ['\"]?hirsel", page.text)
+
+
 def test_nothing_is_excused_that_the_manual_lacks():
     texts = [each.text for page in PAGES.values() for block in page.blocks for each in block.commands()]
 
