@@ -1,11 +1,13 @@
 """The store's file: its version, its failures, and pruning."""
 
 import contextlib
+import getpass
 import resource
 import sqlite3
 
 import psutil
 
+import hirsel
 from hirsel.home.disks import is_networked
 from rigs.pools import eventually
 
@@ -29,11 +31,16 @@ def test_a_store_of_the_first_format_is_brought_up_to_date(home):
         store.executescript(
             "".join(f"DROP TABLE {name};" for name in ("loans", "offerings", "tokens", "quotas", "usage"))
         )
-        store.executescript("ALTER TABLE jobs DROP COLUMN user; PRAGMA user_version = 1")
+        for column in ("user", "folded_name", "started_at"):
+            store.execute(f"ALTER TABLE jobs DROP COLUMN {column}")
+        store.execute("PRAGMA user_version = 1")
 
     home.hirsel("up", "--simulate", "t4")
 
     assert home.show(job)["state"] == "succeeded" and home.json("lease", "--offering", "gpu")["id"] == "L1"
+    with hirsel.connect(home.path) as pool:
+        found = pool.request("GET", "/v1/search", {"text": "TRU", "user": getpass.getuser(), "sort": "time"})
+    assert [each["id"] for each in found["jobs"]] == [job]
 
 
 def test_a_damaged_store_is_named_and_left_alone(home):

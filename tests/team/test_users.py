@@ -40,10 +40,21 @@ def every_route():
     """From the source, so that a new route is tried without being listed here."""
     from unittest.mock import Mock
 
-    from hirsel.controller.api import jobs, leases, members, output, pool, shards, stdin, team, waiting
+    from hirsel.controller.api import (
+        jobs,
+        leases,
+        members,
+        output,
+        pool,
+        shards,
+        stdin,
+        team,
+        waiting,
+        watching,
+    )
     from hirsel.daemon.machine import Machine
 
-    modules = (jobs, leases, members, output, pool, shards, stdin, team, waiting)
+    modules = (jobs, leases, members, output, pool, shards, stdin, team, waiting, watching)
     kinds = [kind for each in modules for name, kind in vars(each).items() if name.endswith("Routes")]
     routes = [route for kind in kinds for route in kind.routes(Mock())] + Machine.routes(Mock())
     return [(method, pattern) for method, pattern, _ in routes] + [("POST", "/v1/down")]

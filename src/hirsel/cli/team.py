@@ -97,6 +97,7 @@ def token() -> None:
 @click.option("--name", help="What it is for.")
 @click.option("--expires", metavar="DURATION", help="[default: never]")
 @click.option("--user", help="For administrators: whom it is for.")
+@click.option("--read-only", is_flag=True, help="It can look, as Prometheus does, and change nothing.")
 @reporting
 def create(as_json: bool, **options: Any) -> None:
     """Print a new token, for HIRSEL_TOKEN or a Bearer header."""
@@ -105,8 +106,9 @@ def create(as_json: bool, **options: Any) -> None:
         show_json(view)
         return
     show_lines([view["token"]])
+    verb = "looks" if view["read_only"] else "acts"
     where = "" if view["addresses"] else "; the pool listens on no port, so it works only on this machine"
-    say(f"token {view['id']} acts as {view['user']}, and is not shown again{where}")
+    say(f"token {view['id']} {verb} as {view['user']}, and is not shown again{where}")
 
 
 @token.command(name="list")
@@ -114,11 +116,21 @@ def create(as_json: bool, **options: Any) -> None:
 def list_tokens(as_json: bool) -> None:
     """Show your tokens, or to an administrator, everyone's."""
     views = the_pool().request("GET", "/v1/tokens")["tokens"]
-    rows = [(x["id"], x["user"], x["name"], _day(x["made_at"]), _day(x["expires_at"])) for x in views]
+    rows = [
+        (
+            x["id"],
+            x["user"],
+            x["name"],
+            _day(x["made_at"]),
+            _day(x["expires_at"]),
+            "look" if x["read_only"] else "act",
+        )
+        for x in views
+    ]
     if as_json:
         show_json(views)
     elif rows:
-        show_lines(table([("ID", "USER", "NAME", "MADE", "EXPIRES"), *rows]))
+        show_lines(table([("ID", "USER", "NAME", "MADE", "EXPIRES", "MAY"), *rows]))
     else:
         say("there are no tokens")
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tornado.iostream import IOStream
 
 from hirsel.config.settings import PoolSettings
+from hirsel.controller.history import History
 from hirsel.controller.pods import Pods
 from hirsel.controller.sessions import Sessions
 from hirsel.controller.store import Store
@@ -39,7 +40,7 @@ class Controller:
         self.shared, self.allows_mpi = shared, settings.allow_mpi or not shared
         self.tethers: dict[int, IOStream | None] = {}
         """The jobs that are tied to their submitters, each with the connection that holds it."""
-        self.sessions, self.pods = Sessions(), Pods()
+        self.sessions, self.pods, self.history = Sessions(), Pods(), History()
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
         self.allocation: str | None = None
@@ -125,11 +126,12 @@ class Controller:
 
     def _start_over(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
-        closing, term = self.pool.state.closing, self.pool.state.term
+        before = self.pool.state
         self._orders = []
         self.sessions.drop_all()
         self.pool = self._load()
-        self.pool.state.closing, self.pool.state.term = closing, term
+        state = self.pool.state
+        state.closing, state.term, state.totals = before.closing, before.term, before.totals
 
     def _complete(self, order: Order) -> Order:
         if isinstance(order, Start):

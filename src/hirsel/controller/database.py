@@ -6,6 +6,9 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Iterator
+from typing import Any
+
+from msgspec import msgpack
 
 import hirsel
 from hirsel.home.disks import disk_size, is_networked, shortage
@@ -52,9 +55,23 @@ CREATE TABLE usage (
     weight REAL NOT NULL, PRIMARY KEY (hour, user)
 ) WITHOUT ROWID;
 """
-_STEPS = (_FIRST, _LOANS, _TEAM)
+_SEARCH = """
+ALTER TABLE tokens ADD COLUMN read_only INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN folded_name TEXT;
+ALTER TABLE jobs ADD COLUMN started_at REAL;
+UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'started_at'),
+    folded_name = casefold(field(record, 'spec', 'name'));
+"""
+_STEPS = (_FIRST, _LOANS, _TEAM, _SEARCH)
 """Each takes a store from one version to the next."""
 VERSION = len(_STEPS)
+
+
+def _field(record: bytes, *path: str) -> Any:
+    value = msgpack.decode(record)
+    for name in path:
+        value = value.get(name)
+    return value
 
 
 class Database:
@@ -81,6 +98,8 @@ class Database:
         self.sql.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._reserve // _PAGE // 2)}")
         self.sql.execute(f"PRAGMA journal_size_limit = {4 * self._reserve}")
         if version < VERSION:
+            self.sql.create_function("field", -1, _field)
+            self.sql.create_function("casefold", 1, str.casefold)
             self.sql.executescript(
                 f"BEGIN; {''.join(_STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
             )

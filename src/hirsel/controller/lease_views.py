@@ -21,10 +21,10 @@ from hirsel.scheduling.strays import dead_in, sharers, strays_of
 _VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
 
 
-def offering_views(state: PoolState) -> list[View]:
+def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
     nodes, rooms, views = sorted(state.members(), key=lambda node: node.name), free_rooms(state), []
     for name, gpu in catalogue(state).items():
-        total, by_node = counts(state, gpu, rooms)
+        total, each = counts(state, gpu, rooms)
         sized = [
             (n, c, size) for n in nodes for c in n.record.cards if (size := _size_on(c, gpu)) is not None
         ]
@@ -48,13 +48,11 @@ def offering_views(state: PoolState) -> list[View]:
                 "cap": named and named.cap,
                 "source": "found" if named is None else "config" if named.configured else "command",
                 "simulated": any(card.simulated for _, card, _ in sized),
-                "nodes": [
-                    {"name": node.name} | by_node[node.id]._asdict()
-                    for node in nodes
-                    if node.id in having or by_node[node.id].max
-                ],
             }
         )
+        if by_node:
+            listed = (node for node in nodes if node.id in having or each[node.id].max)
+            views[-1]["nodes"] = [{"name": node.name} | each[node.id]._asdict() for node in listed]
     return views
 
 

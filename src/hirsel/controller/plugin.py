@@ -54,6 +54,7 @@ class ControllerPlugin(SchedulerPlugin):
                 if session.silent_for > longest_silence and not session.local:
                     session.close()
             controller.note(events.Ticked(None if elapsed > _PAUSE else elapsed))
+            controller.history.sample(controller.pool.state)
 
     async def _serve(self, comm: Comm, worker: str, protocol: int, version: str, **_: Any) -> None:
         controller = self._controller

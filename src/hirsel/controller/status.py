@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
@@ -11,7 +10,8 @@ import msgspec
 import hirsel
 from hirsel.controller.controller import Controller
 from hirsel.controller.lease_views import guest_views, offering_views
-from hirsel.controller.views import View, cpus, task_counts
+from hirsel.controller.slice_views import free_bytes, slices_by_card
+from hirsel.controller.views import View, cpus
 from hirsel.model.cards import Finding, GpuProcess
 from hirsel.model.mpi import INSTALL_PRRTE
 from hirsel.model.pods import PodUse
@@ -25,11 +25,22 @@ from hirsel.scheduling.state import PoolState
 def pool_status(controller: Controller) -> View:
     state = controller.pool.state
     nodes = sorted(state.members(), key=lambda node: node.name)
-    tasks: Counter[str] = Counter()
-    for entry in state.jobs.values():
-        counts = task_counts(controller, entry.job)
-        tasks["queued"] += counts["queued"]
-        tasks["running"] += counts["running"]
+    return heading(controller) | {
+        "nodes": [node_view(controller, node) for node in nodes],
+        "offerings": offering_views(state),
+    }
+
+
+def task_totals(state: PoolState) -> dict[str, int]:
+    running = sum(task.state == "running" for task in state.tickets.values())
+    return {
+        "queued": sum(entry.job.unfinished for entry in state.jobs.values()) - running,
+        "running": running,
+    }
+
+
+def heading(controller: Controller) -> View:
+    state = controller.pool.state
     return {
         "controller": {
             "pid": os.getpid(),
@@ -41,9 +52,7 @@ def pool_status(controller: Controller) -> View:
         },
         "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
         "paused": state.term.paused,
-        "nodes": [_node(state, node, controller.pods.on(node.id)) for node in nodes],
-        "offerings": offering_views(state),
-        "tasks": {"queued": tasks["queued"], "running": tasks["running"]},
+        "tasks": task_totals(state),
     }
 
 
@@ -99,8 +108,9 @@ def findings(controller: Controller) -> list[View]:
     return found
 
 
-def _node(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> View:
-    info = node.record.info
+def node_view(controller: Controller, node: NodeLedger) -> View:
+    state, info, pods = controller.pool.state, node.record.info, controller.pods.on(node.id)
+    slices = slices_by_card(state, node, pods)
     millicpus, memory_bytes = node.held()
     holders: dict[str, dict[str, None]] = {}
     for holding in node.job_holdings():
@@ -126,7 +136,11 @@ def _node(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> View:
         "leased_memory_bytes": memory_bytes,
         "gpus": [
             _card(state, a, list(holders.get(a.card.uuid, ())), pods, node.keeper is not None)
-            | {"leases": list(loans.get(a.card.uuid, ()))}
+            | {
+                "leases": list(loans.get(a.card.uuid, ())),
+                "slices": slices[a.card.uuid],
+                "free_bytes": free_bytes(node, a),
+            }
             for a in node.accounts()
         ],
     }

@@ -56,7 +56,7 @@ class Store:
                 _add_command(sql, *new)
             sql.execute("REPLACE INTO meta VALUES ('last_ticket', ?)", (last_ticket,))
             sql.executemany(
-                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 [
                     (
                         j.id,
@@ -68,6 +68,8 @@ class Store:
                         j.cancelled,
                         _encode(j),
                         j.user,
+                        j.spec.name.casefold(),
+                        j.started_at,
                     )
                     for j in changes.jobs.values()
                 ],

@@ -171,6 +171,7 @@ def _summary(controller: Controller, attempt: Attempt) -> View:
         "resumed_step": progress.resumed,
         "step": progress.reached,
         "checkpoint_step": progress.committed,
+        "checkpoints": [{"at": at, "step": step} for at, step in attempt.commits],
     }
 
 

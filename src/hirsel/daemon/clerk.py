@@ -21,10 +21,14 @@ from hirsel.controller.api.jobs import JobRoutes
 from hirsel.controller.api.leases import LeaseRoutes
 from hirsel.controller.api.output import OutputRoutes
 from hirsel.controller.api.pool import PoolRoutes
+from hirsel.controller.api.team import TeamRoutes
 from hirsel.controller.api.waiting import WaitRoutes
+from hirsel.controller.api.watching import WatchRoutes
+from hirsel.controller.callers import Callers
 from hirsel.controller.controller import Controller
 from hirsel.controller.database import Database
 from hirsel.controller.store import Store
+from hirsel.controller.tokens import Tokens
 from hirsel.home.files import read_json, try_lock, write_json
 from hirsel.home.layout import Home
 from hirsel.model.errors import Conflict, Moved, NotFound, Unavailable
@@ -104,8 +108,11 @@ class Clerk:
             WaitRoutes(controller),
             PoolRoutes(controller),
             LeaseRoutes(controller),
+            WatchRoutes(controller),
         )
-        return database, controller, [route for part in parts for route in part.routes()]
+        team = TeamRoutes(controller, Callers(Tokens(database), (), shared=False), lambda: ([], ""))
+        looks = [route for route in team.routes() if route[0] == "GET"]
+        return database, controller, [route for part in parts for route in part.routes()] + looks
 
     def close(self) -> None:
         if self._desk:

@@ -21,6 +21,7 @@ from hirsel.controller.api.shards import ShardRoutes
 from hirsel.controller.api.stdin import StdinRoutes
 from hirsel.controller.api.team import TeamRoutes
 from hirsel.controller.api.waiting import WaitRoutes
+from hirsel.controller.api.watching import WatchRoutes
 from hirsel.controller.callers import Callers
 from hirsel.controller.closing import wind_down
 from hirsel.controller.controller import Controller
@@ -119,13 +120,19 @@ class Head:
             WaitRoutes(controller),
             ShardRoutes(controller),
             LeaseRoutes(controller),
+            WatchRoutes(controller),
             TeamRoutes(controller, self._callers, self._whereabouts),
         )
         routes = [
             route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
         ]
         routes += [("POST", "/v1/down", self._bring_down), *machine.routes()]
-        api = http_server(guarded(controller, routes), identify=self._callers.identify)
+        routes = guarded(controller, routes)
+        if os.environ.get("HIRSEL_CHECK_API"):
+            from hirsel.controller.contract.checking import checked
+
+            routes = checked(routes)
+        api = http_server(routes, identify=self._callers.identify)
 
         sockets = contextlib.ExitStack()
 

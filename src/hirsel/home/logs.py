@@ -52,7 +52,8 @@ def _read(path: str | bytes, read: LogRead, budget: int) -> LogChunk:
             end = os.fstat(file.fileno()).st_size if read.end is None else read.end
             offset = read.offset
             if read.tail is not None:
-                offset = _start_of_tail(file.fileno(), max(offset, end - _LONGEST_TAIL), end, read.tail)
+                floor = max(offset, end - min(read.tail_bytes or _LONGEST_TAIL, _LONGEST_TAIL))
+                offset = _start_of_tail(file.fileno(), floor, end, read.tail)
             return LogChunk(offset, os.pread(file.fileno(), max(0, min(budget, end - offset)), offset))
     except OSError as error:
         shown = os.fsencode(path).decode("utf-8", "backslashreplace")

@@ -174,6 +174,8 @@ class LogRead(Struct, omit_defaults=True):
     path: bytes | None = None
     tail: int | None = None
     """Begin this many lines before the end, if that is after `offset`."""
+    tail_bytes: int | None = None
+    """The furthest that `tail` goes back."""
 
 
 class ReadLogs(Message):

@@ -209,6 +209,8 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     exit_code: int | None = None
     failed_rank: int | None = None
     progress: Progress | None = None
+    commits: tuple[tuple[float, int], ...] = ()
+    """Its latest checkpoints: when the pool heard of each, and its step."""
     utilization_sum: float = 0.0
     utilization_samples: int = 0
     warnings: dict[str, str] = {}

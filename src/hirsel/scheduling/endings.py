@@ -26,6 +26,7 @@ def end_attempt(state: PoolState, task: Task) -> None:
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
     state.untrack(entry, task)
+    state.totals.attempts[verdict.kind] += 1
     if broke_new_ground(task):
         task.failures = task.requeues = 0
     task.failures += verdict.kind == "failed"
@@ -127,6 +128,7 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
             continue
         job.ended_at, job.held = max(at, job.submitted_at), False
         del state.jobs[job.id]
+        state.totals.jobs[outcome] += 1
         for other in job.awaiting:
             state.dependents.get(other, set()).discard(job.id)
         job.awaiting = set()

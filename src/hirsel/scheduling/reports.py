@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
-from hirsel.model.records import Exit, Halt, Progress, Task
+from hirsel.model.records import Attempt, Exit, Halt, Progress, Task
 from hirsel.scheduling import events
 from hirsel.scheduling.endings import end_attempt, take_back
 from hirsel.scheduling.ledger import NodeLedger, identity
@@ -21,6 +21,7 @@ from hirsel.scheduling.watchdog import watch
 
 BLAMELESS_AFTER = 10.0
 """A gang that fails when one of its nodes has been lost this long is taken to have failed of that."""
+_COMMITS_KEPT = 100
 
 
 def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
@@ -125,9 +126,18 @@ def _warn(state: PoolState, task: Task, text: str) -> None:
 
 def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
     """A step alone is stored only with the next change that matters."""
-    before, task.attempt.progress = task.attempt.progress, progress
+    before = task.attempt.progress
+    _take_progress(state, task.attempt, progress)
     if before is None or (before.committed, before.resumed) != (progress.committed, progress.resumed):
         state.save_task(task)
+
+
+def _take_progress(state: PoolState, attempt: Attempt, progress: Progress) -> None:
+    if progress.committed not in (None, attempt.progress and attempt.progress.committed):
+        assert progress.committed is not None
+        attempt.commits = (*attempt.commits, (state.now, progress.committed))[-_COMMITS_KEPT:]
+        state.totals.checkpoints += 1
+    attempt.progress = progress
 
 
 def _on_started(state: PoolState, task: Task, report: Started) -> None:
@@ -143,6 +153,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     state.save_task(task)
     if entry.job.started_at is None:
         entry.job.started_at = at
+        state.totals.started_after(at - entry.job.submitted_at)
         state.changes.jobs[entry.job.id] = entry.job  # which frees nothing, so no pass is due
 
 
@@ -151,7 +162,8 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
     if attempt.ranks[number].exit is not None:
         return
     attempt.ranks[number].exit = exit
-    attempt.progress = exit.progress or attempt.progress
+    if exit.progress:
+        _take_progress(state, attempt, exit.progress)
     state.save_task(task)
     if exit.warning:
         _warn(state, task, exit.warning)

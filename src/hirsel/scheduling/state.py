@@ -20,6 +20,7 @@ from hirsel.scheduling.packer import Packer
 from hirsel.scheduling.queue import Queue
 from hirsel.scheduling.reservation import Reservation, limited_rooms
 from hirsel.scheduling.rooms import Room
+from hirsel.scheduling.totals import Totals
 from hirsel.scheduling.users import Load, Tally, User, load_of
 
 
@@ -140,6 +141,9 @@ class PoolState:
         """By node."""
         self.busy_at: dict[int, float] = {}
         """By ticket: when any of its slices was last seen in use."""
+        self.idle_since: dict[str, dict[tuple[str, str], float]] = {}
+        """By node, and then by holder and slice: since when it has not been seen in use."""
+        self.totals = Totals()
         self.preemptible: dict[int, int] = {}
         """The job of each grant that may be evicted."""
         self.imagined: dict[str, tuple[Room, dict[object, Room]]] = {}

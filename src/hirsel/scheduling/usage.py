@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from hirsel.model.cards import Card
-from hirsel.model.records import Halt, Lease, Task
+from hirsel.model.records import Halt, Lease, Task, card_of
 from hirsel.model.units import format_duration
 from hirsel.scheduling import events
 from hirsel.scheduling.ledger import NodeLedger
@@ -14,6 +16,7 @@ from hirsel.scheduling.users import Tally, millicards_of
 UNKNOWN_USER = ""
 _LONGEST_GAP = 30.0
 _STORE_EVERY = 60.0
+_NOTABLY_IDLE = 60.0
 
 
 def sample(state: PoolState, node: NodeLedger) -> None:
@@ -28,15 +31,18 @@ def sample(state: PoolState, node: NodeLedger) -> None:
                 state.user(each.user or UNKNOWN_USER).tally.outside += (
                     (each.memory_bytes or 0) * part * elapsed
                 )
-    if not node.holdings or not node.record.cards:
+    before = state.idle_since.pop(node.id, {})
+    if not (node.holdings or node.loans) or not node.record.cards:
         return
     cards = {card.uuid: card for card in node.record.cards}
+    unused = list(_idle_loans(node))
     for task in state.tasks_on(node):
         attempt = task.attempt
         leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
         if attempt.started_at is None or not leases:
             continue
         idle = [lease for lease in leases if _is_idle(cards.get(lease.card_uuid), lease, attempt.ticket)]
+        unused += [(str(attempt.grant), lease.uuid) for lease in idle]
         tally = state.user(state.jobs[task.job].job.user).tally
         tally.idle += (
             sum(millicards_of(node, x) for x in idle)
@@ -45,6 +51,32 @@ def sample(state: PoolState, node: NodeLedger) -> None:
         )
         if state.policy.idle_warn or state.policy.idle_end:
             _apply_rule(state, task, busy=len(idle) < len(leases) or elapsed >= _LONGEST_GAP)
+    state.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}
+
+
+def idle_seconds(state: PoolState, node: NodeLedger, holder: str, lease: Lease) -> int | None:
+    """How long the slice of a grant or a loan has sat idle, if that is long enough to point out."""
+    since = state.idle_since.get(node.id, {}).get((holder, lease.uuid))
+    return round(state.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
+
+
+def idle_slices(state: PoolState, node: NodeLedger) -> int:
+    return sum(_is_notable(state, node, since) for since in state.idle_since.get(node.id, {}).values())
+
+
+def _is_notable(state: PoolState, node: NodeLedger, since: float) -> bool:
+    least = min(_NOTABLY_IDLE, state.policy.idle_warn or _NOTABLY_IDLE)
+    return node.keeper is not None and state.read_at[node.id] - since >= least
+
+
+def _idle_loans(node: NodeLedger) -> Iterator[tuple[str, str]]:
+    """The pool cannot tell a loan's processes, so it goes by the card, or by a guest that is off."""
+    off = {guest.uuid for guest in node.guests if not guest.running}
+    for loan in node.loans.values():
+        for lease in loan.leases:
+            card = card_of(lease, node.record.cards)
+            if loan.guest in off if loan.guest else card and card.utilization == 0 and not card.for_guests:
+                yield loan.name, lease.uuid
 
 
 def _is_idle(card: Card | None, lease: Lease, ticket: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from hirsel.controller.api.http import Call, Caller, Route
 from hirsel.controller.api.jobs import JOB, check_is_own
 from hirsel.controller.api.leases import LEASE
+from hirsel.controller.api.pool import NODE
 from hirsel.controller.api.shards import ATTEMPT
 from hirsel.controller.api.team import TOKEN
 from hirsel.controller.controller import Controller
@@ -18,7 +19,8 @@ from hirsel.model.refs import parse_ref
 _LOOKS = ("status", "findings", "offerings", "leases", "guests", "jobs", "usage", "quotas", "tokens", "me")
 FOR_ANYONE = {
     *(("GET", f"/v1/{name}") for name in _LOOKS),
-    *(("GET", path) for path in (JOB, JOB + "/tasks", LEASE)),
+    *(("GET", f"/v1/{name}") for name in ("overview", "search", "openapi.json")),
+    *(("GET", path) for path in (JOB, JOB + "/tasks", LEASE, NODE, NODE + "/history", "/metrics")),
     *(("POST", path) for path in ("/v1/jobs", "/v1/wait", "/v1/tokens", TOKEN + "/revoke")),
     *(("POST", ATTEMPT + verb) for verb in ("", "/read", "/remove")),  # which ask for the attempt's key
 }
@@ -40,6 +42,8 @@ def guarded(controller: Controller, routes: Iterable[Route]) -> list[Route]:
         async def checked(call: Call) -> Any:
             if call.caller.admin:
                 return await answer(call)
+            if call.caller.read_only and route[0] != "GET":
+                raise Denied("this token is read-only")
             if route in FOR_THE_JOBS_USER:
                 check_is_own(call.caller, controller.job(parse_ref(call.target).job))
             elif route not in FOR_ANYONE:
@@ -53,7 +57,8 @@ def guarded(controller: Controller, routes: Iterable[Route]) -> list[Route]:
 
 def _seen_by(caller: Caller, answer: Any) -> Any:
     if isinstance(answer, dict):
-        for job in (answer, *answer.get("jobs", ()), *answer.get("unsuccessful_jobs", ())):
+        listed = (job for key in ("jobs", "unsuccessful_jobs", "waiting") for job in answer.get(key, ()))
+        for job in (answer, *listed):
             if "command" in job and job["user"] != caller.name:
                 _hide(job)
     return answer

@@ -20,7 +20,7 @@ from tornado.iostream import IOStream
 
 from hirsel.home.files import remove_file
 from hirsel.home.users import own_name
-from hirsel.model.errors import BadRequest, HirselError, NotFound
+from hirsel.model.errors import BadRequest, HirselError, NotFound, did_you_mean
 from hirsel.model.limits import MAX_REQUEST_BYTES
 from hirsel.model.text import quoted
 from hirsel.model.units import format_size, parse_duration, parse_integer
@@ -36,6 +36,14 @@ class Caller(NamedTuple):
     admin: bool
     owner: bool
     """The pool itself runs as this user."""
+    read_only: bool = False
+
+
+class Document(NamedTuple):
+    """An answer that is not JSON."""
+
+    content_type: str
+    body: bytes
 
 
 Identify = Callable[[IOStream, str | None], Caller]
@@ -67,6 +75,17 @@ class Call:
     def integer(self, name: str, default: int, lowest: int = 0, highest: int = 10**18 - 1) -> int:
         value = self.fields.get(name)
         return default if value is None else parse_integer(value, name, lowest, highest)
+
+    def text(self, name: str, longest: int) -> str:
+        value = self.fields.get(name) or ""
+        if not isinstance(value, str) or len(value) > longest:
+            raise BadRequest(f"{name} must be text of at most {longest:,} characters")
+        return value.encode(errors="backslashreplace").decode()
+
+    def choice(self, name: str, choices: tuple[Any, ...]) -> Any:
+        if (value := self.fields.get(name)) is not None and value not in choices:
+            raise BadRequest(f"{quoted(value)} is not a {name}{did_you_mean(str(value), choices)}")
+        return value
 
     def duration(self, name: str) -> float | None:
         value = self.fields.get(name)
@@ -149,12 +168,16 @@ class _Handler(web.RequestHandler):
         self._reply({"error": {"code": error.code, "message": str(error)}})
 
     def _reply(self, value: Any) -> None:
-        if isinstance(value, bytes):
-            self.set_header("Content-Type", "application/octet-stream")
-            self.finish(value)
+        if isinstance(value, Document):
+            self.set_header("Content-Type", value.content_type)
+            self.finish(value.body)
             return
         self.set_header("Content-Type", "application/json")
         self.finish(json.dumps(value, separators=(",", ":")))
+
+    def write_error(self, status_code: int, **_: Any) -> None:
+        """For what Tornado itself refuses, such as another method."""
+        self._refuse(BadRequest(httputil.responses.get(status_code, "refused").lower()), status_code)
 
     def compute_etag(self) -> None:
         return None

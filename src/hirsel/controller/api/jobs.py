@@ -14,7 +14,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views import View, view_of
 from hirsel.home.disks import shortage
 from hirsel.model import indices
-from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable, did_you_mean
+from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable
 from hirsel.model.launchers import launcher_warnings
 from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.options import update_spec
@@ -22,7 +22,6 @@ from hirsel.model.records import Job, State, Task
 from hirsel.model.refs import parse_ref
 from hirsel.model.spec import JobSpec
 from hirsel.model.submission import Submission, parse_submission
-from hirsel.model.text import quoted
 from hirsel.model.units import format_duration
 from hirsel.scheduling import events
 from hirsel.scheduling.recovery import has_checkpoint
@@ -208,7 +207,4 @@ def check_is_own(caller: Caller, job: Job) -> None:
 
 
 def _state(call: Call) -> State | None:
-    state = call.fields.get("state")
-    if state is not None and state not in get_args(State):
-        raise BadRequest(f"{quoted(state)} is not a state{did_you_mean(str(state), get_args(State))}")
-    return cast(State | None, state)
+    return cast(State | None, call.choice("state", get_args(State)))

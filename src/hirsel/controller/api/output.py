@@ -77,6 +77,7 @@ class _Reader:
         self._rank = call.integer("rank", -1)
         self._only = call.integer("attempt", 0, lowest=1)
         self._tail = None if (tail := call.integer("tail", -1)) < 0 else tail
+        self._tail_bytes = call.integer("tail_bytes", 0, lowest=1) or None
         self._latest = call.flag("latest") or self._tail is not None
         job, task = controller.resolve(self.ref)
         self._walks = task is None
@@ -217,7 +218,9 @@ class _Reader:
                 end = rank.exit.log_sizes[stream] if rank.exit and rank.exit.log_sizes else None
                 if end is None or offset < end:
                     tail = self._tail if known is None else None
-                    read = LogRead(number, stream, offset, end, log.path if log else None, tail)
+                    read = LogRead(
+                        number, stream, offset, end, log.path if log else None, tail, self._tail_bytes
+                    )
                     by_node.setdefault(rank.place.node, []).append(read)
         return by_node
 

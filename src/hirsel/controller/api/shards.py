@@ -11,7 +11,7 @@ import os
 import posixpath
 import time
 
-from hirsel.controller.api.http import Call, Route
+from hirsel.controller.api.http import Call, Document, Route
 from hirsel.controller.controller import Controller
 from hirsel.controller.views import View
 from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable
@@ -79,9 +79,10 @@ class ShardRoutes:
             return view | {"problem": str(error)}
         return view | {"files": answer.files, "runs": answer.runs}
 
-    async def read(self, call: Call) -> bytes:
+    async def read(self, call: Call) -> Document:
         async with self._reading:
-            return (await self._ask(call, _text(call, "node"), "read")).data
+            answer = await self._ask(call, _text(call, "node"), "read")
+        return Document("application/octet-stream", answer.data)
 
     async def remove(self, call: Call) -> View:
         await self._ask(call, _text(call, "node"), "remove")

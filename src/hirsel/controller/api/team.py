@@ -55,12 +55,14 @@ class TeamRoutes:
         return {"tokens": [token._asdict() for token in tokens]}
 
     async def make_token(self, call: Call) -> View:
-        check_names(call.fields, ("user", "name", "expires"))
+        check_names(call.fields, ("user", "name", "expires", "read_only"))
         user = parse_user(call.fields.get("user") or call.caller.name)
         if user != call.caller.name and not (call.caller.admin and self._callers.shared):
             raise Denied("only the administrators of a shared pool may make tokens for others")
         name = None if call.fields.get("name") is None else parse_text(call.fields["name"], "--name")
-        token, secret = self._callers.tokens.make(user, name, call.duration("expires"))
+        token, secret = self._callers.tokens.make(
+            user, name, call.duration("expires"), call.flag("read_only")
+        )
         addresses, fingerprint = self._whereabouts()
         word = token_word(Invitation(addresses, fingerprint, secret))
         return token._asdict() | {"token": word, "addresses": addresses}

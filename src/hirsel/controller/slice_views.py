@@ -1,0 +1,133 @@
+"""A card as its slices: who holds each, how much of it they really use, and what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from hirsel.controller.views import View
+from hirsel.model.cards import Card
+from hirsel.model.loans import Loan
+from hirsel.model.pods import PodUse
+from hirsel.model.records import Lease, card_of
+from hirsel.model.spec import GpuRequest
+from hirsel.scheduling.accounts import CardAccount
+from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.usage import idle_seconds
+
+
+def slices_by_card(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
+    found: dict[str, list[View]] = {card.uuid: [] for card in node.record.cards}
+    for uuid, view in (*_of_jobs(state, node), *_of_loans(state, node, pods), *_of_outsiders(node)):
+        found[uuid].append(view)
+    return found
+
+
+def free_bytes(node: NodeLedger, account: CardAccount) -> int:
+    """What could still be given out. On a cut card, that is the most that any one kind of slice would give."""
+    card = account.card
+    if node.obstacle or not card.healthy:
+        return 0
+    if card.undivided:
+        return max(0, card.memory_bytes - account.leased_bytes - account.foreign_bytes - account.excess_bytes)
+    room = node.room_now()
+    fixed = sum(each.free_bytes for each in room.cards if each.card.uuid == card.uuid)
+    kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles if profile.plain]
+    kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [GpuRequest(passthrough=True)]
+    made = (
+        sum(offer.lease.memory_bytes for offer in stock.offers(kind))
+        for stock in room.stocks
+        if stock.card.uuid == card.uuid
+        for kind in kinds
+    )
+    return fixed + max(made, default=0)
+
+
+def _slice(lease: Lease, holder: str, name: str, **known: object) -> View:
+    unknown = dict.fromkeys(("used_bytes", "user", "job", "rank", "lease", "idle_seconds"))
+    sizes = {"kind": lease.kind, "profile": lease.profile, "memory_bytes": lease.memory_bytes}
+    return sizes | {"holder": holder, "name": name} | unknown | known
+
+
+def _of_jobs(state: PoolState, node: NodeLedger) -> Iterator[tuple[str, View]]:
+    cards = {card.uuid: card for card in node.record.cards}
+    granted = [(grant, rank, holding) for (grant, rank), holding in node.holdings.items()]
+    for grant, rank, holding in (*granted, *((None, key[1], each) for key, each in node.preparing.items())):
+        if not holding.place.leases or (entry := state.jobs.get(holding.job)) is None:
+            continue
+        job, tickets = entry.job, set() if grant is None else entry.grants[grant].tickets
+        task = f".{state.tickets[min(tickets)].index}" if tickets and job.spec.array is not None else ""
+        for lease in holding.place.leases:
+            if card := cards.get(lease.card_uuid):
+                yield (
+                    card.uuid,
+                    _slice(
+                        lease,
+                        "job",
+                        job.spec.name,
+                        user=job.user,
+                        job=f"{job.id}{task}",
+                        rank=rank,
+                        used_bytes=_used_by(card, tickets, rank) if node.keeper else None,
+                        idle_seconds=idle_seconds(state, node, str(grant), lease),
+                    ),
+                )
+
+
+def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
+    """Unknown where the card holds memory that cannot be traced to anyone, as inside a container."""
+    own = [each.memory_bytes for each in card.processes if each.ticket in tickets and each.rank == rank]
+    if own:
+        return None if None in own else sum(filter(None, own))
+    traced = all(each.user is not None or each.ticket is not None for each in card.processes)
+    return 0 if card.used_bytes == 0 or (card.processes and traced) else None
+
+
+def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
+    kubernetes: dict[str, list[tuple[Loan, Lease]]] = {}
+    for loan in node.loans.values():
+        for lease in loan.leases:
+            if (card := card_of(lease, node.record.cards)) is None:
+                continue
+            if loan.kind == "kubernetes":
+                kubernetes.setdefault(card.uuid, []).append((loan, lease))
+            else:
+                idle = idle_seconds(state, node, loan.name, lease)
+                yield card.uuid, _slice(lease, loan.kind, loan.holder, lease=loan.name, idle_seconds=idle)
+    for uuid, held in kubernetes.items():  # a pod may have part of one lease, or several
+        left = sum(lease.memory_bytes for _, lease in held)
+        for pod in pods:
+            its = [(loan, lease) for loan, lease in held if loan.name in pod.leases]
+            if pod.card_uuid == uuid and its and left:
+                (loan, lease), size = its[0], min(pod.memory_bytes, left)
+                left -= size
+                view = _slice(lease, "pod", pod.pod, lease=loan.name, used_bytes=pod.used_bytes)
+                yield (
+                    uuid,
+                    view
+                    | {"memory_bytes": size, "idle_seconds": idle_seconds(state, node, loan.name, lease)},
+                )
+        if left:
+            loan, lease = held[-1]
+            yield (
+                uuid,
+                _slice(lease, "kubernetes", "Kubernetes, with no pod", memory_bytes=left, lease=loan.name),
+            )
+
+
+def _of_outsiders(node: NodeLedger) -> Iterator[tuple[str, View]]:
+    """vGPUs and cards that are taken with no lease."""
+    lent = {lease.device for loan in node.loans.values() for lease in loan.leases}
+    for card in node.record.cards:
+        devices = []
+        for vgpu in card.vgpus:
+            size = (kind := card.vgpu_type(vgpu.type)) and kind.memory_bytes
+            devices.append((Lease(vgpu.device, card.uuid, "vgpu", size or 0, profile=vgpu.type), vgpu.spare))
+        if card.for_guests == "whole":
+            devices.append((Lease(card.pci_address or "", card.uuid, "whole", card.memory_bytes), True))
+        for lease, offered in devices:
+            guest = next((guest for guest in node.guests if guest.holds(lease.uuid)), None)
+            if lease.uuid not in lent and guest:
+                yield card.uuid, _slice(lease, "guest", guest.name)
+            elif lease.uuid not in lent and not offered:
+                yield card.uuid, _slice(lease, "other", "made outside the pool")
