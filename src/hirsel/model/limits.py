@@ -25,4 +25,7 @@ MAX_LOANS = 4_096
 """Leases on one node that are not jobs'."""
 MAX_TOKENS = 100
 """Of one user."""
+MAX_PAGE_LENGTH = 200
+"""Nodes in one overview, or jobs in one search."""
+MAX_PAGE_OFFSET = 1_000_000
 MAX_SHARD_READ = 4 * 2**20

@@ -14,10 +14,7 @@ from hirsel.controller.overview import overview
 from hirsel.controller.search import Order, Search, Wanted, search
 from hirsel.controller.status import node_view
 from hirsel.controller.views import View, view_of
-from hirsel.model.limits import MAX_NAME_LENGTH
-
-MOST_ON_A_PAGE = 200
-FURTHEST_PAGE = 1_000_000
+from hirsel.model.limits import MAX_NAME_LENGTH, MAX_PAGE_LENGTH, MAX_PAGE_OFFSET
 
 
 class WatchRoutes:
@@ -76,4 +73,4 @@ class WatchRoutes:
 
 
 def _page(call: Call, usual: int) -> tuple[int, int]:
-    return call.integer("offset", 0, 0, FURTHEST_PAGE), call.integer("limit", usual, 0, MOST_ON_A_PAGE)
+    return call.integer("offset", 0, 0, MAX_PAGE_OFFSET), call.integer("limit", usual, 0, MAX_PAGE_LENGTH)
