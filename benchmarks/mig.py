@@ -13,7 +13,7 @@ import random
 import sys
 from typing import NamedTuple
 
-from bench import NO_TARGET, Target, arguments, at_least, compare, main, no_row, options, size
+from bench import NO_TARGET, Target, arguments, at_least, compare, main, options, size
 from msgspec.structs import replace
 
 from hirsel.devices.changes import MakeInstance, RemoveInstance
@@ -51,6 +51,7 @@ LAYOUTS = (
 )
 FOUND: dict[tuple[str, int], tuple[int, ...]] = {
     ("steady, mostly small", 0): (0, 0, 1, 1, 6, 6, 7, 7),
+    ("steady, even", 0): (0, 0, 0, 0, 1, 2, 2, 6),
     ("shifting", 0): (0, 0, 0, 1, 2, 2, 2, 3),
     ("shifting", 1): (0, 0, 0, 0, 1, 2, 2, 3),
     ("shifting", 2): (0, 0, 0, 1, 2, 4, 5, 6),
@@ -183,9 +184,7 @@ def throughput() -> None:
         compare(measure, ours, "Whole cards only", whole, unit, at_least(1.3))
         if options.no_search:
             continue
-        if not (layouts := fixed_layouts(mix, traces)):
-            no_row("mig.throughput", "not run", f"no fixed layout is known for {mix!r}; use --search")
-            continue
+        layouts = fixed_layouts(mix, traces)
         target = Target("above 1x", lambda ratio: ratio > 1) if len(MIXES[mix]) > 1 else NO_TARGET
         fixed = [fixed_rate(traces[seed], layout) for seed, layout in layouts.items()]
         measure = f"The same, on {len(layouts)} of those {len(traces)} traces"
