@@ -110,7 +110,7 @@ def speed() -> None:
     for trace in size(("default", "gpuspec33"), ("default",)):
         cluster, ours, theirs = Cluster(nodes), [], []
         packer = cluster.pool.state.packer
-        members = packer.members()
+        members = cluster.pool.state.members()
         for number, job in enumerate(arrivals(jobs_in(trace), count_cards(nodes), FILL, 0), 1):
             began = time.perf_counter()
             places = packer.place(job.needs, {})

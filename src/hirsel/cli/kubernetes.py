@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from hirsel.cli.lifecycle import node_flags, own_home
-from hirsel.cli.options import given, machine_options, pool_option, the_pool
+from hirsel.cli.options import as_table, given, machine_options, pool_option, the_pool
 from hirsel.cli.printing import say
 from hirsel.home.records import saved_flags
 from hirsel.model.errors import HirselError
@@ -31,7 +31,7 @@ def kube_plugin(offer: tuple[str, ...], resource: tuple[str, ...], **options: An
 
     It stays in the foreground, and starts a private pool if this node has none.
     """
-    from hirsel.config.kubernetes import KEYS, as_table, parse_kubernetes
+    from hirsel.config.kubernetes import KEYS, parse_kubernetes
     from hirsel.config.settings import load_settings
 
     if not all(map(_is_installed, ("grpc", "google.protobuf"))):

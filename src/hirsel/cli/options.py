@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from hirsel.cli.printing import say
 from hirsel.client.pool import InnerPool
+from hirsel.model.errors import BadRequest
+from hirsel.model.text import quoted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -111,3 +113,15 @@ node_options = _together(
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """Only what was typed, so that the config's defaults can fill in the rest."""
     return {name: value for name, value in options.items() if value not in (None, False, ())}
+
+
+def as_table(words: Sequence[str], flag: str, example: str) -> dict[str, str]:
+    """From flags such as `--offer gpu=2`."""
+    table: dict[str, str] = {}
+    for word in words:
+        name, equals, value = (part.strip() for part in word.partition("="))
+        if not (name and equals):
+            raise BadRequest(f"{flag} {quoted(word)} must be written like {example}")
+        if table.setdefault(name, value) != value:
+            raise BadRequest(f"{flag} names {quoted(name)} twice")
+    return table

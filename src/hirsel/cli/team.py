@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hirsel.cli.options import given, reporting, the_pool
+from hirsel.cli.options import as_table, given, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines, table
 from hirsel.cli.wording import View
 from hirsel.client.leasing import path_word
@@ -57,8 +57,6 @@ def quota() -> None:
 @reporting
 def set_quota(user: str, gpus: str | None, offering: tuple[str, ...], as_json: bool) -> None:
     """Set a user's quota. That of `default` holds for all who have none."""
-    from hirsel.config.kubernetes import as_table
-
     body = {"gpus": gpus, "offerings": as_table(offering, "--offering", "1g.10gb=3")}
     view = the_pool().request("POST", f"/v1/quotas/{path_word(user)}", body)
     show_json(view) if as_json else say(f"{view['user']} may hold {_limits(view)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -80,15 +80,3 @@ def _path(value: object, what: str) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise BadRequest(f"{what} {quoted(value)} must be a path")
     return os.path.abspath(os.path.expanduser(value))
-
-
-def as_table(words: Sequence[str], flag: str, example: str) -> dict[str, str]:
-    """From flags such as `--offer gpu=2`."""
-    table: dict[str, str] = {}
-    for word in words:
-        name, equals, value = (part.strip() for part in word.partition("="))
-        if not (name and equals):
-            raise BadRequest(f"{flag} {quoted(word)} must be written like {example}")
-        if table.setdefault(name, value) != value:
-            raise BadRequest(f"{flag} names {quoted(name)} twice")
-    return table

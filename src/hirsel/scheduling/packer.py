@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from hirsel.model.records import Place
 from hirsel.model.spec import Needs
 from hirsel.scheduling.census import Census
+from hirsel.scheduling.eligibility import candidates, is_member, is_open, members
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.mix import Mix
 from hirsel.scheduling.placement import place, without_gpu
 from hirsel.scheduling.rankings import Rankings
-from hirsel.scheduling.rooms import Room, is_allowed
+from hirsel.scheduling.rooms import Room
 from hirsel.scheduling.shapes import CardShape, card_shape, has_shape, shape_of
 
 _MOST_WITNESSES = 32
@@ -42,29 +43,13 @@ class Packer:
             return False
 
         def holds(node: NodeLedger) -> bool:
-            return _is_member(node) and node.room_ever().capacity(needs) > 0
+            return is_member(node) and node.room_ever().capacity(needs) > 0
 
         if any(map(holds, self._witnesses)):
             return True
         if witness := next(filter(holds, self._nodes.values()), None):
             self._witnesses = [witness, *self._witnesses[: _MOST_WITNESSES - 1]]
         return witness is not None
-
-    def members(self) -> list[NodeLedger]:
-        return [node for node in self._nodes.values() if _is_member(node)]
-
-    def candidates(self, needs: Needs) -> list[NodeLedger]:
-        """The nodes that a job may use now."""
-        nodes = [node for node in self.members() if is_allowed(node.record.info, needs.on)]
-        if needs.needs_dvm and not all(node.record.info.prrte for node in nodes):
-            able = [node for node in nodes if node.record.info.prrte]
-            lacking = any(node.in_service and not node.record.info.prrte for node in nodes)
-            nodes = [] if needs.each_node and lacking else able
-        if needs.each_node:
-            # A node that is only briefly away must not be left out without a word.
-            nodes = [node for node in nodes if node.in_service]
-            return [] if any(node.obstacle for node in nodes) else nodes
-        return [node for node in nodes if not node.obstacle]
 
     def place(self, needs: Needs, limited: Mapping[str, Room]) -> list[Place] | None:
         """`limited` stands in for the room of the few nodes on which some is kept for other jobs."""
@@ -73,7 +58,9 @@ class Packer:
             if places is None and needs.gpu and needs.gpu_optional:
                 return self._place_lone(without_gpu(needs), limited)
             return places
-        return place(needs, [limited.get(node.id) or node.room_now() for node in self.candidates(needs)])
+        return place(
+            needs, [limited.get(node.id) or node.room_now() for node in candidates(self._nodes, needs)]
+        )
 
     def _is_worth_ranking(self, needs: Needs) -> bool:
         gpu = needs.gpu
@@ -87,12 +74,10 @@ class Packer:
     def _place_lone(self, needs: Needs, limited: Mapping[str, Room]) -> list[Place] | None:
         nodes, rankings = self._census.nodes, self._current_rankings()
         rooms = [
-            room for id, room in limited.items() if room.capacity(needs) and _is_open(self._nodes[id], needs)
+            room for id, room in limited.items() if room.capacity(needs) and is_open(self._nodes[id], needs)
         ]
         found = []
-        if best := rankings.best(
-            needs, lambda at: nodes[at].id not in limited and _is_open(nodes[at], needs)
-        ):
+        if best := rankings.best(needs, lambda at: nodes[at].id not in limited and is_open(nodes[at], needs)):
             found.append((best[0], nodes[best[1]].room_now()))
         if shapes := {shape_of(room): room for room in reversed(rooms)}:
             found += [(score, shapes[shape]) for shape, score in rankings.scores(needs, shapes).items()]
@@ -100,7 +85,7 @@ class Packer:
         if needs.gpu and needs.gpu.memory_bytes is not None and self._census.with_slices:
             # A MIG instance can meet a size too, and is given where it is the tighter fit.
             others = (nodes[at] for at in sorted(self._census.with_slices))
-            sliced = [limited.get(node.id) or node.room_now() for node in others if _is_open(node, needs)]
+            sliced = [limited.get(node.id) or node.room_now() for node in others if is_open(node, needs)]
             places = place(replace(needs, gpu_optional=False), [*sliced, chosen[1]] if chosen else sliced)
             if places and any(lease.kind == "mig" for lease in places[0].leases):
                 return places
@@ -115,22 +100,14 @@ class Packer:
         ):
             from hirsel.scheduling.fragments import Appraiser  # a pool with no GPU needs no NumPy
 
-            sizes = [card.memory_bytes for node in self.members() for card in node.record.cards]
+            sizes = [card.memory_bytes for node in members(self._nodes) for card in node.record.cards]
             self._rankings = Rankings(census, Appraiser(kinds, sum(sizes) // max(1, len(sizes))))
             self._ranked_nodes = len(census.with_cards)
         return self._rankings
 
 
-def _is_member(node: NodeLedger) -> bool:
-    return not node.record.removed and not node.record.info.bystander
-
-
 def _is_lone(needs: Needs) -> bool:
     return needs.widest == 1 and not needs.each_node and needs.nodes in (None, 1)
-
-
-def _is_open(node: NodeLedger, needs: Needs) -> bool:
-    return _is_member(node) and not node.obstacle and is_allowed(node.record.info, needs.on)
 
 
 def _take(needs: Needs, room: Room, cards: tuple[CardShape, ...]) -> list[Place]:

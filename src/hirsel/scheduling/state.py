@@ -15,6 +15,7 @@ from hirsel.model.offerings import Offering
 from hirsel.model.records import Job, Node, Place, Task
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.team import DEFAULT_USER, Policy, Quota
+from hirsel.scheduling.eligibility import candidates, members
 from hirsel.scheduling.ledger import Holding, NodeLedger
 from hirsel.scheduling.packer import Packer
 from hirsel.scheduling.queue import Queue
@@ -171,10 +172,10 @@ class PoolState:
         return node
 
     def members(self) -> list[NodeLedger]:
-        return self.packer.members()
+        return members(self.nodes)
 
     def candidates(self, needs: Needs) -> list[NodeLedger]:
-        return self.packer.candidates(needs)
+        return candidates(self.nodes, needs)
 
     def rooms_for(self, nodes: Iterable[NodeLedger]) -> list[Room]:
         """What is free on these nodes, less what is kept for the jobs that wait."""
