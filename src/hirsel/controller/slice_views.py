@@ -11,6 +11,7 @@ from hirsel.model.pods import PodUse
 from hirsel.model.records import Lease, card_of
 from hirsel.model.spec import GpuRequest
 from hirsel.scheduling.accounts import CardAccount
+from hirsel.scheduling.geometry import is_plain
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.usage import idle_seconds
@@ -32,7 +33,7 @@ def free_bytes(node: NodeLedger, account: CardAccount) -> int:
         return max(0, card.memory_bytes - account.leased_bytes - account.foreign_bytes - account.excess_bytes)
     room = node.room_now()
     fixed = sum(each.free_bytes for each in room.cards if each.card.uuid == card.uuid)
-    kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles if profile.plain]
+    kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles if is_plain(profile)]
     kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [GpuRequest(passthrough=True)]
     made = (
         sum(offer.lease.memory_bytes for offer in stock.offers(kind))
