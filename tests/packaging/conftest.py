@@ -147,7 +147,8 @@ def wheel(built_wheel, user):
 def git_url(user):
     """Of the last commit."""
     subprocess.run(["git", "clone", "--quiet", "--no-local", ROOT, user.folder / "clone"], check=True)
-    return f"git+file://{user.own(user.folder / 'clone')}"
+    # Older releases of pip refuse a URL with no host, once an extra is asked for.
+    return f"git+file://localhost{user.own(user.folder / 'clone')}"
 
 
 @pytest.fixture

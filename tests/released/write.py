@@ -92,7 +92,9 @@ def fill_the_pool():
     hirsel("cancel", submit("cancelled", "--after", running, "true"))
     while not hirsel("logs", running):
         time.sleep(0.1)
-    return hirsel("token", "create", "--name", "kept")
+    token = hirsel("token", "create", "--name", "kept")
+    hirsel("token", "create", "--name", "looks", "--read-only", "--expires", "3650d")
+    return token
 
 
 def what_it_says():
