@@ -98,6 +98,7 @@ class Home:
             inherited
             | {
                 TAG: tag,
+                "HIRSEL_CHECK_API": "1",
                 "HIRSEL_HOME": str(self.path),
                 "XDG_CONFIG_HOME": str(folder / "config"),
                 "XDG_STATE_HOME": str(folder / "state"),

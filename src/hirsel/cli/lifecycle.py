@@ -16,6 +16,8 @@ from hirsel.client.http import Connection
 from hirsel.client.launch import await_exit, daemon_command, is_running, launch, own_endpoint
 from hirsel.client.line import LONG_POLL
 from hirsel.client.pool import InnerPool
+from hirsel.dashboard.launch import stop as stop_dashboard
+from hirsel.dashboard.place import Place
 from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
@@ -199,7 +201,9 @@ def down(as_json: bool, **request: Any) -> None:
     """
     if request["force"] and request["keep_jobs"]:
         raise click.UsageError("--force ends running jobs and --keep-jobs leaves them; choose one")
-    answer = bring_down(the_pool(), request)
+    answer = bring_down(pool := the_pool(), request)
+    if not request["keep_jobs"]:
+        stop_dashboard(Place(pool.location))
     if as_json:
         show_json(answer or {})
     elif answer is None:

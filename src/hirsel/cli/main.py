@@ -21,7 +21,12 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "looking": ("jobs", "show", "wait"),
         "control": ("cancel", "retry", "update", "hold", "resume"),
     },
-    "The pool": {"pool": ("status", "doctor", "clear", "prune"), "lifecycle": ("up", "down")},
+    "The pool": {
+        "top": ("status", "top"),
+        "dashboard": ("dashboard",),
+        "pool": ("doctor", "clear", "prune"),
+        "lifecycle": ("up", "down"),
+    },
     "Offerings, guests and pods": {
         "offerings": ("offerings", "offering", "lease", "release", "leases"),
         "guests": ("vm",),
@@ -31,6 +36,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
     "Planning": {"simulate": ("simulate",)},
+    "Your shell": {"completion": ("completion",)},
 }
 _MODULES = {
     name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
@@ -49,6 +55,8 @@ class _Commands(click.Group):
         command: click.Command = getattr(
             importlib.import_module(f"hirsel.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
         )
+        if "_HIRSEL_COMPLETE" in os.environ:
+            importlib.import_module("hirsel.cli.completion").teach(command, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

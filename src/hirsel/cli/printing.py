@@ -41,6 +41,39 @@ def show_lines(lines: Iterable[str]) -> None:
     write(1, _encoded("".join(printable(line) + "\n" for line in lines)))
 
 
+Line = list[tuple[str, str]]
+"""Runs of text, each with a style."""
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 94, "cyan": 36}
+
+
+def wants_colour() -> bool:
+    return os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def styled(line: Line, colour: bool) -> str:
+    runs = ((printable(text), style) for text, style in line if text)
+    return "".join(f"\x1b[{_STYLES[s]}m{text}\x1b[0m" if s and colour else text for text, s in runs).rstrip()
+
+
+def fitted(line: Line, width: int, pad: bool = False) -> Line:
+    """Cut to so many cells, with `~` in the last if anything is lost."""
+    line = [(printable(text), style) for text, style in line]
+    if (length := sum(width_of(text) for text, _ in line)) <= width:
+        return [*line, (" " * (width - length) * pad, "")]
+    from rich.cells import set_cell_size
+
+    kept, left = [], max(0, width - 1)
+    for text, style in line:
+        kept.append((set_cell_size(text, size := min(left, width_of(text))), style))
+        left -= size
+    return [*kept, ("~", "dim")]
+
+
+def show_styled(lines: Iterable[Line]) -> None:
+    colour = wants_colour()
+    write(1, _encoded("".join(styled(line, colour) + "\n" for line in lines)))
+
+
 def show_json(value: Any) -> None:
     write(1, json.dumps(value, indent=2).encode() + b"\n")
 
@@ -48,16 +81,16 @@ def show_json(value: Any) -> None:
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """Columns that line up, with the last left ragged so that a narrow terminal hides nothing."""
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
-            cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
+            cell + " " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True)
         ).rstrip()
         for row in cells
     ]
 
 
-def _width(text: str) -> int:
+def width_of(text: str) -> int:
     if text.isascii():
         return len(text)
     from rich.cells import cell_len

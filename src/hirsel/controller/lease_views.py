@@ -22,7 +22,8 @@ _VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
 
 
 def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
-    nodes, rooms, views = sorted(state.members(), key=lambda node: node.name), free_rooms(state), []
+    nodes, rooms = sorted(state.members(), key=lambda node: node.name), free_rooms(state)
+    views: list[View] = []
     for name, gpu in catalogue(state).items():
         total, each = counts(state, gpu, rooms)
         sized = [

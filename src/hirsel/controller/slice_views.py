@@ -25,7 +25,7 @@ def slices_by_card(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -
 
 
 def free_bytes(node: NodeLedger, account: CardAccount) -> int:
-    """What could still be given out. On a cut card, that is the most that any one kind of slice would give."""
+    """What could still be given out. On a cut card, it is the most that one kind of slice would give."""
     card = account.card
     if node.obstacle or not card.healthy:
         return 0
@@ -44,7 +44,7 @@ def free_bytes(node: NodeLedger, account: CardAccount) -> int:
     return fixed + max(made, default=0)
 
 
-def _slice(lease: Lease, holder: str, name: str, **known: object) -> View:
+def _slice(lease: Lease, holder: str, name: str, /, **known: object) -> View:
     unknown = dict.fromkeys(("used_bytes", "user", "job", "rank", "lease", "idle_seconds"))
     sizes = {"kind": lease.kind, "profile": lease.profile, "memory_bytes": lease.memory_bytes}
     return sizes | {"holder": holder, "name": name} | unknown | known

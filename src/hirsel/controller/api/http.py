@@ -11,6 +11,7 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -177,7 +178,7 @@ class _Handler(web.RequestHandler):
 
     def write_error(self, status_code: int, **_: Any) -> None:
         """For what Tornado itself refuses, such as another method."""
-        self._refuse(BadRequest(httputil.responses.get(status_code, "refused").lower()), status_code)
+        self._refuse(BadRequest(HTTPStatus(status_code).phrase), status_code)
 
     def compute_etag(self) -> None:
         return None

@@ -135,18 +135,19 @@ class JobRoutes:
     async def tasks(self, call: Call) -> View:
         controller, state, after = self._controller, _state(call), call.integer("after", -1)
         job, one = controller.resolve(parse_ref(call.target))
+        limit = call.integer("limit", _PAGE, 1, _PAGE)
         if one is not None:
             page = [one] if state in (None, one.state) else []
         else:
-            page = controller.store.tasks(job.id, state, after, _PAGE)
+            page = controller.store.tasks(job.id, state, after, limit)
             for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
                 if state in (None, theirs):
-                    unrecorded = itertools.islice(indices.each(runs, after), _PAGE)
+                    unrecorded = itertools.islice(indices.each(runs, after), limit)
                     page += [controller.task(job, index) for index in unrecorded]
-            page = sorted(page, key=lambda task: task.index)[:_PAGE]
+            page = sorted(page, key=lambda task: task.index)[:limit]
         return {
             "jobs": [view_of(controller, job, task) for task in page],
-            "next": page[-1].index if len(page) == _PAGE else None,
+            "next": page[-1].index if len(page) == limit and one is None else None,
         }
 
     async def cancel(self, call: Call) -> View:

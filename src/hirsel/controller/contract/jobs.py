@@ -196,10 +196,17 @@ class Submitted(TypedDict):
     warnings: list[str]
 
 
-class Listing(TypedDict, total=False):
-    all: bool
+class Paging(TypedDict, total=False):
     state: State
     after: Annotated[int, Meta(ge=0, description="The `next` of the page before.")]
+
+
+class Listing(Paging, total=False):
+    all: bool
+
+
+class TaskListing(Paging, total=False):
+    limit: Annotated[int, Meta(ge=1, le=1000)]
 
 
 class Jobs(TypedDict):

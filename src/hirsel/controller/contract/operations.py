@@ -37,7 +37,7 @@ OPERATIONS = {
         _get("jobs", "List jobs", jobs.Jobs, jobs.Listing),
         _get("search", "Filter and sort jobs", jobs.Found, jobs.Searching),
         _get("jobs/{job}", "Show a job or a task", jobs.Job),
-        _get("jobs/{job}/tasks", "List the tasks of an array", jobs.Jobs, jobs.Listing),
+        _get("jobs/{job}/tasks", "List the tasks of an array", jobs.Jobs, jobs.TaskListing),
         _post("jobs/{job}/cancel", "Cancel a job or a task", jobs.Job, jobs.Cancelling),
         _post("jobs/{job}/retry", "Run a job again", jobs.Retried, jobs.Retrying),
         _post("jobs/{job}/update", "Change a job", jobs.Job, jobs.Changes),

@@ -1,0 +1,99 @@
+"""Completion in bash, zsh and fish: of commands and flags, and of the pool's own jobs, nodes and offerings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from hirsel.cli.options import the_pool
+from hirsel.cli.printing import write
+from hirsel.cli.wording import View
+from hirsel.model.errors import HirselError
+from hirsel.model.text import printable
+
+_PATIENCE = 2.0
+_Choices = Iterable[tuple[str, str]]
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, jobs and offerings.
+
+    \b
+    eval "$(hirsel completion bash)"    # in ~/.bashrc
+    eval "$(hirsel completion zsh)"     # in ~/.zshrc, after compinit
+    hirsel completion fish | source     # in ~/.config/fish/config.fish
+    """
+    kind = get_completion_class(shell)
+    assert kind is not None
+    script = kind(click.get_current_context().find_root().command, {}, "hirsel", "_HIRSEL_COMPLETE").source()
+    write(1, script.encode())
+
+
+def _ask(path: str, **fields: object) -> View:
+    return dict(the_pool().request("GET", path, fields, _PATIENCE))
+
+
+def _jobs(state: str | None = None) -> _Choices:
+    jobs = _ask("/v1/search", state=state, descending=True, limit=200)["jobs"]
+    return ((job["id"], f"{job['name']}, {job['state']}") for job in jobs)
+
+
+def _nodes() -> _Choices:
+    return ((node["name"], node["state"]) for node in _ask("/v1/status")["nodes"])
+
+
+def _offerings() -> _Choices:
+    return ((each["name"], f"{each['used']} / {each['max']}") for each in _ask("/v1/offerings")["offerings"])
+
+
+def _leases() -> _Choices:
+    return ((each["id"], each["holder"]) for each in _ask("/v1/leases")["leases"])
+
+
+_BY_FLAG: dict[str, Callable[[], _Choices]] = {
+    **dict.fromkeys(("--gpu", "--offering"), _offerings),
+    **dict.fromkeys(("--on", "--node"), _nodes),
+    **dict.fromkeys(("--after", "--after-any", "--resume-from"), _jobs),
+}
+_BY_COMMAND: dict[str, Callable[[], _Choices]] = {
+    **dict.fromkeys(("jobs", "show", "logs", "retry"), _jobs),
+    **dict.fromkeys(("wait", "attach", "cancel", "update", "hold", "resume"), partial(_jobs, "unfinished")),
+    "node": _nodes,
+    "offerings": _offerings,
+    "release": _leases,
+}
+_PATHS = {"FILE", "DIR", "PATH", "PATTERN", "CSV"}
+
+
+def teach(command: click.Command, family: str) -> None:
+    """Say what completes each parameter of a command. It is done only for completion, so it slows nothing."""
+    for inner in getattr(command, "commands", {}).values():
+        teach(inner, family)
+    for parameter in command.params:
+        is_argument = isinstance(parameter, click.Argument)
+        source = _BY_COMMAND.get(family) if is_argument else _BY_FLAG.get(parameter.opts[-1])
+        if source:
+            parameter.shell_complete = partial(_from_pool, source)  # type: ignore[method-assign]
+        elif parameter.metavar in _PATHS or parameter.name in ("command", "file"):
+            if is_argument or not getattr(parameter, "is_flag", False):
+                parameter.shell_complete = _files  # type: ignore[method-assign]
+
+
+def _files(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(incomplete, type="file")]
+
+
+def _from_pool(source: Callable[[], _Choices], ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    try:
+        with ctx.scope(cleanup=False):
+            choices = list(source())
+    except HirselError:
+        return []
+    return [
+        CompletionItem(word, help=printable(about)) for word, about in choices if word.startswith(incomplete)
+    ]

@@ -1,0 +1,182 @@
+"""`hirsel status` and `hirsel top`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+import click
+
+from hirsel.cli import overview
+from hirsel.cli.options import reporting, the_pool
+from hirsel.cli.printing import Line, fitted, show_json, show_styled, styled, wants_colour, write
+from hirsel.cli.wording import View
+from hirsel.client.pool import Pool
+from hirsel.model.errors import HirselError
+from hirsel.model.units import parse_duration
+
+_NODES = 16
+"""On one page of `top`."""
+_PATIENCE = 5.0
+_KEY = re.compile(rb"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
+_LINES = {b"j": 1, b"\x1b[B": 1, b"k": -1, b"\x1b[A": -1, b"g": -(10**9), b"G": 10**9}
+_SCREENS = {b" ": 1, b"\x1b[6~": 1, b"b": -1, b"\x1b[5~": -1}
+_PAGES = {b"n": 1, b"\x1b[C": 1, b"p": -1, b"\x1b[D": -1}
+
+
+@click.command()
+@reporting
+def status(as_json: bool) -> None:
+    """Show nodes, cards, and who uses them."""
+    _still(the_pool(), as_json)
+
+
+def _still(pool: Pool, as_json: bool) -> None:
+    whole = pool.status()
+    if as_json:
+        show_json(whole)
+        return
+    sums, width = (
+        pool.request("GET", "/v1/overview", {"limit": 0}),
+        shutil.get_terminal_size((100, 0)).columns,
+    )
+    legend: list[Line] = [[], [(overview.LEGEND, "dim")]] if sums["totals"]["cards"] else []
+    show_styled(
+        [
+            *overview.summary(sums, width),
+            *overview.attention(sums, len(sums["alerts"]) + len(sums["waiting"])),
+            *overview.nodes(whole["nodes"], width),
+            *legend,
+            *overview.processes(whole["nodes"]),
+        ]
+    )
+
+
+@click.command()
+@click.argument("find", required=False)
+@click.option("--every", metavar="DURATION", default="1s", help="The time between updates. [default: 1s]")
+@reporting
+def top(find: str | None, every: str, as_json: bool) -> None:
+    """Watch the pool live. q quits.
+
+    FIND keeps to the nodes with that in a name, model, holder or user. With no terminal, this is `status`.
+    """
+    pool, pause = the_pool(), max(0.1, parse_duration(every, "--every"))
+    if as_json or not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") == "dumb":
+        _still(pool, as_json)
+        return
+    watch = _Watch(pool, find, pause)
+    with _whole_screen(), contextlib.suppress(KeyboardInterrupt):
+        watch.run()
+
+
+@contextlib.contextmanager
+def _whole_screen() -> Iterator[None]:
+    import termios
+    import tty
+
+    before = termios.tcgetattr(0)
+
+    def enter() -> None:
+        tty.setcbreak(0)
+        write(1, b"\x1b[?1049h\x1b[?25l\x1b[?7l")
+
+    def leave() -> None:
+        with contextlib.suppress(OSError, termios.error):  # the terminal may have gone
+            write(1, b"\x1b[?7h\x1b[?25h\x1b[?1049l")
+            termios.tcsetattr(0, termios.TCSADRAIN, before)
+
+    def suspend(*_: object) -> None:
+        leave()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        enter()
+
+    signal.signal(signal.SIGTSTP, suspend)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    enter()
+    try:
+        yield
+    finally:
+        leave()
+
+
+class _Watch:
+    """The pool is asked on a thread, so that keys work while it does not answer."""
+
+    def __init__(self, pool: Pool, find: str | None, pause: float) -> None:
+        self._pool, self._find, self._pause = pool, find, pause
+        self._page = self._scrolled = 0
+        self._problem: str | None = None
+        self._due = threading.Event()
+        self._fetch()
+
+    def _fetch(self) -> None:
+        fields = {"find": self._find, "offset": self._page * _NODES, "limit": _NODES}
+        self._seen: View = self._pool.request("GET", "/v1/overview", fields, _PATIENCE)
+        self._seen_at, self._problem = time.strftime("%H:%M:%S"), None
+
+    def _keep_fetching(self, tell: int) -> None:
+        while True:
+            self._due.wait(self._pause)
+            self._due.clear()
+            try:
+                self._fetch()
+            except HirselError as error:
+                self._problem = str(error).partition("\n")[0]
+            os.write(tell, b".")
+
+    def run(self) -> None:
+        news, tell = os.pipe()
+        os.set_blocking(tell, False)
+        signal.set_wakeup_fd(tell)
+        signal.signal(signal.SIGWINCH, lambda *_: None)
+        threading.Thread(target=self._keep_fetching, args=(tell,), daemon=True).start()
+        while True:
+            room = self._draw()
+            ready = select.select([0, news], [], [])[0]
+            if news in ready:
+                os.read(news, 1024)
+            for key in _KEY.findall(os.read(0, 1024) or b"q") if 0 in ready else ():
+                if key in (b"q", b"Q", b"\x04"):
+                    return
+                self._press(key.replace(b"\x1bO", b"\x1b["), room)
+
+    def _press(self, key: bytes, room: int) -> None:
+        self._scrolled += _LINES.get(key, 0) + _SCREENS.get(key, 0) * room
+        if key in _PAGES:
+            last = max(0, self._seen["nodes_found"] - 1) // _NODES
+            self._page, self._scrolled = min(max(0, self._page + _PAGES[key]), last), 0
+            self._due.set()
+
+    def _draw(self) -> int:
+        """Gives the number of lines that scroll."""
+        pool, (width, height) = self._seen, os.get_terminal_size(1)
+        width, height = width or 80, height or 24
+        head = list(overview.summary(pool, width))[: max(2, height // 4)]
+        if self._problem:
+            head.insert(0, [(f"connection lost, trying again: {self._problem}", "red")])
+        body = [*overview.attention(pool, max(2, height // 8)), *overview.nodes(pool["nodes"], width)]
+        if self._find and not pool["nodes_found"]:
+            body.append([("no node matches", "dim")])
+        room = max(0, height - len(head) - 1)
+        self._scrolled = min(max(0, self._scrolled), max(0, len(body) - room))
+        shown = body[self._scrolled : self._scrolled + room]
+        pages = -(-pool["nodes_found"] // _NODES)
+        keys = [
+            "q quit",
+            *["j/k scroll"] * (len(body) > room),
+            *[f"n/p page {self._page + 1}/{pages}"] * (pages > 1),
+        ]
+        foot: Line = [("  ".join(keys), "bold"), (f"  {overview.LEGEND}  {self._seen_at}", "dim")]
+        lines, colour = [*head, *shown, *[[]] * (room - len(shown)), foot][:height], wants_colour()
+        text = "\r\n".join("\x1b[2K" + styled(fitted(line, width), colour) for line in lines)
+        write(1, b"\x1b[H" + text.encode(sys.getfilesystemencoding(), "replace"))
+        return room

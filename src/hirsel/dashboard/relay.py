@@ -1,0 +1,94 @@
+"""Passes the page's calls on. However many browsers ask the same, the pool is asked once a second."""
+
+from __future__ import annotations
+
+import asyncio
+import http.client
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from hirsel.client.endpoints import ClerkEndpoint
+from hirsel.client.location import BetweenAllocations, Location
+from hirsel.model.errors import HirselError, Unavailable
+
+FRESH_FOR = 1.0
+_PATIENCE = 20.0
+
+
+class Answer(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+def refusal(error: HirselError) -> Answer:
+    body = json.dumps({"error": {"code": error.code, "message": str(error)}})
+    return Answer(error.http_status, "application/json", body.encode())
+
+
+class Relay:
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._idle: list[http.client.HTTPConnection] = []
+        self._threads = ThreadPoolExecutor(16)
+        self._recent: dict[str, tuple[float, asyncio.Future[Answer]]] = {}
+
+    async def look(self, path: str) -> tuple[Answer, float]:
+        """A recent answer, and the seconds until there will be a newer."""
+        now = time.monotonic()
+        self._recent = {key: (at, x) for key, (at, x) in self._recent.items() if now < at or not x.done()}
+        if path not in self._recent:
+            self._recent[path] = now + FRESH_FOR, self._start("GET", path, b"", self._location.token)
+        stale_at, coming = self._recent[path]
+        return await asyncio.shield(coming), max(0.0, stale_at - time.monotonic())
+
+    async def post(self, path: str, body: bytes) -> Answer:
+        return await self._start("POST", path, body, self._location.token)
+
+    async def look_as(self, token: str, path: str) -> Answer:
+        return await self._start("GET", path, b"", token)
+
+    def forget(self) -> None:
+        self._recent = {}
+
+    def _start(self, method: str, path: str, body: bytes, token: str | None) -> asyncio.Future[Answer]:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        return asyncio.get_running_loop().run_in_executor(
+            self._threads, self._ask, method, path, body, headers
+        )
+
+    def _ask(self, method: str, path: str, body: bytes, headers: dict[str, str]) -> Answer:
+        while True:
+            try:
+                connection, reused = self._idle.pop(), True
+            except IndexError:
+                connection, reused = http.client.HTTPConnection("hirsel"), False
+            try:
+                if not reused:
+                    self._connect(connection)
+                connection.request(method, path, body, headers)
+                response = connection.getresponse()
+                answer = Answer(response.status, response.getheader("Content-Type", ""), response.read())
+            except HirselError as error:
+                return refusal(error)
+            except (OSError, http.client.HTTPException) as error:
+                connection.close()
+                if reused and not isinstance(error, TimeoutError):  # as after a restart of the controller
+                    continue
+                return refusal(Unavailable(f"the controller does not answer: {error}"))
+            if answer.status in (200, 400, 404) and connection.sock:
+                self._idle.append(connection)
+            else:
+                connection.close()
+            return answer
+
+    def _connect(self, connection: http.client.HTTPConnection) -> None:
+        connection.auto_open = False  # its host is only a name for the header
+        try:
+            connection.sock = self._location.open()
+        except BetweenAllocations:
+            assert self._location.home is not None
+            connection.sock = ClerkEndpoint(self._location.home).open()
+        connection.sock.settimeout(_PATIENCE)

@@ -1,0 +1,106 @@
+"""The page's files, and the few routes of the API that it needs. A stolen link cannot start a job."""
+
+from __future__ import annotations
+
+import http
+import re
+from importlib import resources
+from typing import Any
+
+from tornado import web
+
+from hirsel.dashboard.guard import Guard
+from hirsel.dashboard.relay import Answer, Relay, refusal
+from hirsel.model.errors import BadRequest, Denied, HirselError, NotFound, Unidentified
+
+LONGEST_REQUEST = 2**16
+_LOOKS = r"/v1/(status|overview|search|usage|me|offerings|leases|openapi\.json|(jobs|nodes)(/[-\w.]+){0,2})"
+_ACTS = r"/v1/jobs/[0-9.]+/(cancel|output)"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cache-Control": "no-store",
+    "Server": "Hirsel",
+}
+
+
+class _Handler(web.RequestHandler):
+    """A path is known by its end, so that it works whether or not a proxy strips its prefix."""
+
+    def initialize(self, guard: Guard, relay: Relay, files: dict[str, Answer]) -> None:
+        self._guard, self._relay, self._files = guard, relay, files
+
+    def set_default_headers(self) -> None:
+        for name, value in _HEADERS.items():
+            self.set_header(name, value)
+
+    async def get(self) -> None:
+        try:
+            self._guard.check_host(self.request.host)
+            self._send(await self._answer())
+        except HirselError as error:
+            self._send(refusal(error))
+
+    post = get
+
+    async def _answer(self) -> Answer:
+        request = self.request
+        if api := re.fullmatch(r".*(/v1/.+)", request.path):
+            self._guard.check_origin(request.headers)
+            self._guard.check_key(request.headers)
+            return await self._call(api[1])
+        name = request.path.rpartition("/")[2] or "index.html"
+        if request.method == "GET" and name == "metrics":
+            self._guard.check_origin(request.headers)
+            if not (
+                token := re.fullmatch(r"(?i)bearer +([a-z0-9]+)", request.headers.get("Authorization", ""))
+            ):
+                raise Unidentified("metrics need a Bearer token, from `hirsel token create --read-only`")
+            return await self._relay.look_as(token[1], "/metrics")
+        if request.method == "GET" and name in self._files:
+            return self._files[name]
+        raise NotFound("there is no such page; the dashboard's address ends with a slash")
+
+    async def _call(self, path: str) -> Answer:
+        request = self.request
+        if not re.fullmatch(r"[!-~]*", request.query):
+            raise BadRequest("the query must be percent-encoded")
+        if request.method == "GET" and re.fullmatch(_LOOKS, path, re.ASCII):
+            answer, fresh_for = await self._relay.look(f"{path}?{request.query}")
+            self.set_header("X-Fresh-For", f"{fresh_for:.3f}")
+            return answer
+        if request.method == "POST" and (act := re.fullmatch(_ACTS, path)):
+            answer = await self._relay.post(f"{path}?{request.query}", request.body)
+            if act[1] == "cancel":
+                self._relay.forget()
+            return answer
+        raise Denied("through the dashboard you can only look, read logs and cancel")
+
+    def _send(self, answer: Answer) -> None:
+        self.set_status(answer.status)
+        self.set_header("Content-Type", answer.content_type or "application/json")
+        self.finish(answer.body)
+
+    def write_error(self, status_code: int, **_: Any) -> None:
+        self._send(refusal(BadRequest(http.HTTPStatus(status_code).phrase))._replace(status=status_code))
+
+    def compute_etag(self) -> None:
+        return None
+
+
+def application(guard: Guard, relay: Relay) -> web.Application:
+    """The files are read once, so that an upgrade under a running dashboard mixes no releases."""
+    files = {
+        file.name: Answer(200, f"{_TYPES[suffix]}; charset=utf-8", file.read_bytes())
+        for file in (resources.files("hirsel") / "web").iterdir()
+        if (suffix := file.name.rpartition(".")[2]) in _TYPES
+    }
+    parts = {"guard": guard, "relay": relay, "files": files}
+    return web.Application([(".*", _Handler, parts)], log_function=lambda handler: None)

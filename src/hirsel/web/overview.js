@@ -1,0 +1,96 @@
+// What is free, who holds the rest, whether it is really used, and who waits.
+
+import { get } from "./api.js";
+import { cardRow, legend, nodeHead } from "./cards.js";
+import { h } from "./dom.js";
+import { badge, filter, hint, href, jobLink, meter, nodeLink, pageOf, pager, section, table, tile, withCode } from "./parts.js";
+import { askedFor, counted, duration, note, number, sentence, size } from "./words.js";
+
+const NODES = 10;
+const KINDS = { whole: "whole card", share: "share", mig: "MIG", vgpu: "vGPU" };
+
+export const overview = () => ({
+  title: () => "Overview",
+  load: (route) => get("overview", { find: route.fields.find, ...pageOf(route, NODES) }),
+  draw: (pool, route) => [
+    h("h1.unseen", "Overview"),
+    h("div", notes(pool), tiles(pool), advice(pool)),
+    h("div", pool.alerts.length > 0 && section("Needs a look", alerts(pool))),
+    h("div", pool.offerings.length > 0 && section("Offerings", h("div.offerings", pool.offerings.map(offering)))),
+    h("div", pool.waiting.length > 0 && section("Waiting", waiting(pool))),
+    nodes(pool, route),
+  ],
+});
+
+function notes({ allocation, paused, controller, now }) {
+  const left = allocation?.ends_at ? `, which has ${duration(allocation.ends_at - now)} left` : "";
+  const lines = [allocation && `in Slurm allocation ${allocation.job}${left}`, paused?.split(";")[0], controller.problem];
+  return lines.filter(Boolean).map((line) => h("p.hint", withCode(sentence(line))));
+}
+
+function tiles({ totals, tasks }) {
+  const simulated = totals.cards_simulated ? `, ${number(totals.cards_simulated)} simulated` : "";
+  return h(
+    "div.tiles",
+    tile("Free", size(totals.free_bytes), `of ${size(totals.memory_bytes)} on ${counted(totals.cards, "card")}${simulated}`),
+    tile("Leased", size(totals.leased_bytes), `on ${counted(totals.nodes, "node")}`, totals.nodes_lost > 0 && `, ${totals.nodes_lost} lost`),
+    tile("Really used", size(totals.used_bytes), totals.foreign_bytes ? `${size(totals.foreign_bytes)} of it foreign` : "none of it foreign"),
+    tile("Running", h("a", { href: href("jobs", { state: "running" }) }, number(tasks.running)), "jobs and tasks"),
+    tile("Queued", h("a", { href: href("jobs", { state: "queued" }) }, number(tasks.queued)), "jobs and tasks"),
+  );
+}
+
+function advice({ totals, tasks, offerings }) {
+  if (tasks.running || tasks.queued || totals.leased_bytes) return null;
+  if (!totals.cards) return hint("This pool has no GPU. Ask why, or run a job on its CPUs:", "hirsel doctor", "hirsel run python train.py");
+  const first = offerings.find((each) => each.max && !each.for_guests) ?? offerings[0];
+  if (first?.for_guests) return hint("Nothing is leased. Try:", `hirsel vm attach GUEST --offering ${first.name}`);
+  return hint("Nothing is running. Try:", `hirsel run --gpu ${first && first.name !== "gpu" ? first.name : 1} python train.py`);
+}
+
+function alerts(pool) {
+  const rows = pool.alerts.map(({ kind, node, card, job, text }) =>
+    h("li", badge(kind), " ", nodeLink(node), card != null && ` card ${card}`, ": ", job ? jobLink(job, text) : text),
+  );
+  return h("ul.panel.alerts", rows, pool.more_alerts && h("li.quiet", "There are more."));
+}
+
+function offering({ name, kind, memory_bytes, vgpu, count, used, max, simulated }) {
+  const what = [`${count > 1 ? `${count} × ` : ""}${vgpu?.name ?? KINDS[kind]}`, memory_bytes && size(memory_bytes), simulated && "simulated"];
+  return h(
+    "div.offering",
+    { "data-offering": name, class: !max && "none" },
+    h("div.row", h("b", name), h("span.count", { title: "used / max" }, `${used} / ${max}`)),
+    meter(used, max),
+    h("div.quiet", what.filter(Boolean).join(" · ")),
+  );
+}
+
+function waiting({ waiting, now }) {
+  const rows = waiting.map((job) => [
+    jobLink(job.id, `${job.id} ${job.name}`),
+    job.user,
+    askedFor(job.request),
+    duration(now - job.submitted_at),
+    withCode(note(job, now)),
+  ]);
+  return table(["Job", "User", "Asks for", "Since", "Why it waits"], rows);
+}
+
+function nodes(pool, route) {
+  const panels = pool.nodes.map((node) =>
+    h(
+      "div.panel.node",
+      { class: node.state === "lost" && "away", "data-node": node.name },
+      nodeHead(node, h("h3", nodeLink(node.name))),
+      node.gpus.map((card) => cardRow(node, card)),
+    ),
+  );
+  return h(
+    "section",
+    { "aria-label": "Cards" },
+    h("div.tools", h("h2", "Cards"), legend(), filter(route, "find", "Find a node, model or user")),
+    panels.length ? panels : h("p.quiet", route.fields.find ? "No node matches." : "There is no node here."),
+    pager(route, NODES, pool.nodes_found),
+  );
+}

@@ -1,0 +1,68 @@
+// The pieces that several views share. No state is told by colour alone: each has a sign and a word.
+
+import { query } from "./api.js";
+import { h } from "./dom.js";
+import { number, percent } from "./words.js";
+
+const SIGNS = {
+  queued: "◷", held: "‖", running: "▶", succeeded: "✓", failed: "✕", cancelled: "⊘",
+  up: "●", draining: "◐", closed: "◐", lost: "✕", unhealthy: "▲", idle: "◌",
+};
+
+export const href = (path, fields = {}) => `#/${path}${query(fields)}`;
+export const jobLink = (id, ...text) => h("a", { href: href(`jobs/${id}`) }, text.length ? text : id);
+export const nodeLink = (name) => h("a", { href: href(`nodes/${name}`) }, name);
+export const badge = (state, text = state) =>
+  h(`span.badge.${state}`, h("span", { "aria-hidden": "true" }, `${SIGNS[state]}\ufe0e`), " ", text);
+export const jobState = (job) => badge(job.held && job.state === "queued" ? "held" : job.state);
+export const meter = (part, whole) => h("div.meter", h("div", { style: { width: percent(part, whole) } }));
+export const section = (title, ...children) => h("section", { "aria-label": title }, h("h2", title), children);
+export const hint = (text, ...commands) => h("div.hint", h("p", text), commands.map((each) => h("pre", each)));
+export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+
+export const tile = (label, value, ...more) =>
+  h("div.tile", { "data-tile": label }, h("div.label", label), h("div.value", value), h("div.quiet", more));
+
+/** On a phone each row becomes a block, and each cell shows its column's name. */
+export function table(columns, rows) {
+  const named = columns.map((column) => (column.name ? column : { name: column, head: column }));
+  return h(
+    "table",
+    h("thead", h("tr", named.map(({ head, sort }) => h("th", { scope: "col", "aria-sort": sort }, head)))),
+    h("tbody", rows.map((row) => h("tr", row.map((cell, at) => h("td", { "data-name": named[at].name }, cell))))),
+  );
+}
+
+/** Links that each set one field of the view's URL. */
+export function choices(route, field, label, options, usual = "") {
+  const links = Object.entries(options).map(([value, text]) => {
+    const target = href(route.path, { ...route.fields, page: null, [field]: value === usual ? null : value });
+    return h("a", { href: target, "aria-current": value === (route.fields[field] ?? usual) && "true" }, text);
+  });
+  return h("nav.choices", { "aria-label": label }, links);
+}
+
+export function filter(route, field, label) {
+  const oninput = ({ target }) => location.replace(href(route.path, { ...route.fields, page: null, [field]: target.value }));
+  const value = route.fields[field] ?? "";
+  return h("input", { type: "search", "aria-label": label, placeholder: label, maxlength: 200, value, oninput });
+}
+
+export function pageOf(route, limit) {
+  const page = Math.min(Math.max(1, parseInt(route.fields.page, 10) || 1), 20000);
+  return { offset: (page - 1) * limit, limit };
+}
+
+export function pager(route, length, total) {
+  const { offset } = pageOf(route, length);
+  const to = (page, text) => h("a", { href: href(route.path, { ...route.fields, page }) }, text);
+  const [page, last] = [offset / length + 1, Math.max(1, Math.ceil(total / length))];
+  if (page === 1 && last === 1) return null;
+  return h(
+    "nav.pager",
+    { "aria-label": "Pages" },
+    h("span", page > 1 && to(Math.min(page - 1, last), "← Previous")),
+    h("span.quiet", page <= last && `${number(offset + 1)} to ${number(Math.min(offset + length, total))} of ${number(total)}`),
+    h("span", page < last && to(page + 1, "Next →")),
+  );
+}
