@@ -72,6 +72,8 @@ def test_on_one_machine(new_home, tmp_path, new_reader, page, blocks):
     reader = new_reader(lambda *_: home)
 
     for block in blocks:
+        everywhere = [each.text for each in filter(is_run, block.commands()) if "0.0.0.0" in each.text]
+        assert not everywhere, "what listens beyond loopback belongs on test hosts: see SETTINGS"
         starts_a_pool = re.search(r"hirsel (up|run|submit) |hirsel\.connect", block.text)
         if home.processes("daemon") and starts_a_pool and starts_a_pool[1] == "up":
             assert_no_job_fails(home)

@@ -1,5 +1,7 @@
 """A user without root, in a folder outside the checkout, and what they can install from."""
 
+import contextlib
+import http.client
 import importlib.metadata
 import os
 import pwd
@@ -89,6 +91,14 @@ class User(Home):
         assert uid != "0" and int(memory) == 10 * 2**30 and source.startswith(f"{self.folder}/")
         assert self.show("1")["checkpoint_step"] == 2
         assert "simulated" in self.hirsel("status").stdout
+        self._look_at_the_dashboard()
+
+    def _look_at_the_dashboard(self):
+        port, token = self.json("dashboard")["port"], self.json("token", "create", "--read-only")["token"]
+        for path, part in {"/": b"app.js", "/app.js": b"import ", "/metrics": b"hirsel_"}.items():
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                connection.request("GET", path, headers={"Authorization": f"Bearer {token}"})
+                assert part in connection.getresponse().read(), path
 
     def words_for(self, extra):
         """A command that needs it."""

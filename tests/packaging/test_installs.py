@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 SAMPLE = (
     "checkpoint/test_commands.py checkpoint/test_values.py cli/test_jobs.py client config controller "
     "devices/test_nvml.py dvm kubernetes/test_calls.py model node/test_mig_on_demand.py released "
-    "simulation trust examples/test_digits.py::test_the_demo_trains_a_sweep_on_shared_simulated_cards"
+    "packaging/test_wheel.py simulation trust "
+    "examples/test_digits.py::test_the_demo_trains_a_sweep_on_shared_simulated_cards"
 )
 """Between them, these use every dependency."""
 
