@@ -149,7 +149,7 @@ def test_every_file_that_is_shown_is_valid(page, tmp_path):
         elif block.language == "yaml":
             assert yaml.safe_load(block.text)
         else:
-            assert block.language in ("sh", "console", "python", "toml", "csv", "text"), block
+            assert block.language in ("sh", "console", "python", "toml", "csv", "text"), f"untested: {block}"
 
 
 def test_the_reference_has_every_command_with_just_its_flags():
