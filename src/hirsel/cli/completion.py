@@ -1,4 +1,4 @@
-"""Completion in bash, zsh and fish: of commands and flags, and of the pool's own jobs, nodes and offerings."""
+"""Completion in bash, zsh and fish: of commands and flags, and of the pool's jobs, nodes and offerings."""
 
 from __future__ import annotations
 
@@ -80,8 +80,7 @@ def teach(command: click.Command, family: str) -> None:
         if source:
             parameter.shell_complete = partial(_from_pool, source)  # type: ignore[method-assign]
         elif parameter.metavar in _PATHS or parameter.name in ("command", "file"):
-            if is_argument or not getattr(parameter, "is_flag", False):
-                parameter.shell_complete = _files  # type: ignore[method-assign]
+            parameter.shell_complete = _files  # type: ignore[method-assign]
 
 
 def _files(ctx: click.Context, incomplete: str) -> list[CompletionItem]:

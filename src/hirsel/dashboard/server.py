@@ -9,7 +9,7 @@ from typing import Any
 
 from tornado import web
 
-from hirsel.dashboard.guard import Guard
+from hirsel.dashboard.guard import KEY_HEADER, Guard
 from hirsel.dashboard.relay import Answer, Relay, refusal
 from hirsel.model.errors import BadRequest, Denied, HirselError, NotFound, Unidentified
 
@@ -52,11 +52,14 @@ class _Handler(web.RequestHandler):
 
     async def _answer(self) -> Answer:
         request = self.request
-        if api := re.fullmatch(r".*(/v1/.+)", request.path):
+        name = request.path.rpartition("/")[2] or "index.html"
+        api = re.fullmatch(r".*(/v1/.+)", request.path)
+        if request.method == "GET" and name in self._files and KEY_HEADER not in request.headers:
+            return self._files[name]
+        if api and (name != "metrics" or KEY_HEADER in request.headers):
             self._guard.check_origin(request.headers)
             self._guard.check_key(request.headers)
             return await self._call(api[1])
-        name = request.path.rpartition("/")[2] or "index.html"
         if request.method == "GET" and name == "metrics":
             self._guard.check_origin(request.headers)
             if not (
@@ -64,8 +67,6 @@ class _Handler(web.RequestHandler):
             ):
                 raise Unidentified("metrics need a Bearer token, from `hirsel token create --read-only`")
             return await self._relay.look_as(token[1], "/metrics")
-        if request.method == "GET" and name in self._files:
-            return self._files[name]
         raise NotFound("there is no such page; the dashboard's address ends with a slash")
 
     async def _call(self, path: str) -> Answer:

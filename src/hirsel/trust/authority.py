@@ -93,6 +93,8 @@ class Authority:
         )
         if usage is not None:
             builder = builder.add_extension(x509.ExtendedKeyUsage([usage]), critical=True)
+        if usage == ExtendedKeyUsageOID.SERVER_AUTH:  # for clients that insist on a name, as Prometheus does
+            builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("hirsel")]), False)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
 

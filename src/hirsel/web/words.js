@@ -6,10 +6,13 @@ export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 export const reading = (value, unit) => (value == null ? "–" : `${Math.round(value)}${unit}`);
 export const percent = (part, whole) => `${whole ? Math.max(0, Math.min(100, (100 * part) / whole)) : 0}%`;
 
+/** A tie goes to the even digit, as it does in the commands. */
+const tenths = (value) => Number((value % 1 === 0.25 ? value - 0.01 : value).toFixed(1));
+
 export function size(bytes) {
   if (bytes == null) return "–";
   for (const [power, name] of [[40, "TiB"], [30, "GiB"], [20, "MiB"], [10, "KiB"]]) {
-    if (bytes >= 2 ** power) return `${Number((bytes / 2 ** power).toFixed(1))} ${name}`;
+    if (bytes >= 2 ** power) return `${tenths(bytes / 2 ** power)} ${name}`;
   }
   return bytes ? `${bytes} B` : "0";
 }

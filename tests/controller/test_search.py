@@ -1,0 +1,40 @@
+"""Pages of a search, which joins the jobs in memory to those in the store."""
+
+import hirsel
+
+
+def test_pages_in_any_order_hold_each_matching_job_once(home):
+    home.hirsel("up", "--cpus", "1")
+    with hirsel.connect(home.path) as pool:
+        pool.wait(
+            [
+                pool.submit([word], name=name)
+                for word, name in (("true", "Straße"), ("false", "100%"), ("true", "b"))
+            ]
+        )
+        home.until(pool.submit(["sleep", "600"], name="STRASSE").id, "running")
+        pool.submit(["true"], name="a")
+
+        def found(**fields):
+            pages = [
+                pool.request("GET", "/v1/search", fields | {"offset": at, "limit": 2}) for at in (0, 2, 4)
+            ]
+            ids = "".join(job["id"] for page in pages for job in page["jobs"])
+            assert {page["total"] for page in pages} == {len(ids)}
+            return ids
+
+        assert (found(), found(descending=True), found(sort="user")) == ("12345", "54321", "12345")
+        assert (found(sort="name"), found(sort="name", descending=True)) == ("25314", "41352")
+        assert found(sort="state") == "45213" and found(sort="time")[0] == "5"
+        assert (found(text="strasse"), found(text="%"), found(text="3"), found(user="' OR 1 --")) == (
+            "14",
+            "2",
+            "3",
+            "",
+        )
+        assert [found(state=state) for state in ("unfinished", "queued", "running", "failed")] == [
+            "45",
+            "5",
+            "4",
+            "2",
+        ]
