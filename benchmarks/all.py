@@ -17,6 +17,7 @@ FILES = (
     "one_machine",
     "large_store",
     "long_queue",
+    "dashboard",
     "many_machines",
     "allocation",
     "checkpoints",

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import dashboard
 from bench import CannotRun, compare, faster, interleave, limit, main, size
 from pools import BIN, command_ms, controller, cpu_percent, fresh_home, hirsel, joined_nodes
 
@@ -38,16 +39,17 @@ def gang() -> None:
 
 
 def nodes() -> None:
-    with joined_nodes(NODES):
+    with joined_nodes(NODES, "--name", "head", "--cpus", "2") as folder:
         percent = cpu_percent([controller()], size(15, 1))
         table, as_json = interleave(
             5,
             lambda: command_ms(BIN / "hirsel", "status"),
             lambda: command_ms(BIN / "hirsel", "status", "--json"),
         )
-    limit(f"The controller of {NODES} idle nodes of 8 cards", [percent], "% of a core", 25)
-    limit("`hirsel status` in that pool", table, " ms", 500)
-    limit("The same with `--json`", as_json, " ms", 500)
+        limit(f"The controller of {NODES} idle nodes of 8 cards", [percent], "% of a core", 25)
+        limit("`hirsel status` in that pool", table, " ms", 500)
+        limit("The same with `--json`", as_json, " ms", 500)
+        dashboard.at_scale(folder, NODES)  # here, because such a pool takes a minute to make
 
 
 if __name__ == "__main__":

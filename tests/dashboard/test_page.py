@@ -54,8 +54,8 @@ def test_a_vgpu_and_a_job_change_the_open_page_to_the_numbers_of_status(
     status = home.status()
     gpus = status["nodes"][0]["gpus"]
     assert {each["kind"] for each in status["offerings"] if each["used"]} == {"whole", "mig", "vgpu"}
-    counts = [f"{each['used']} / {each['max']}" for each in status["offerings"]]
-    expect(page.locator(".offering .count")).to_have_text(counts)
+    listed = sorted(status["offerings"], key=lambda each: not each["max"])
+    expect(page.locator(".count")).to_have_text([f"{each['used']} / {each['max']}" for each in listed])
     for name, key in (("Free", "free_bytes"), ("Leased", "leased_bytes")):
         expect(tile(page, name)).to_have_text(format_size(sum(card[key] for card in gpus)))
     for card in gpus:

@@ -52,7 +52,7 @@ def summary(pool: View, width: int) -> Iterator[Line]:
 def _offerings(offerings: Sequence[View], width: int) -> Iterator[Line]:
     line: Line = []
     used = 0
-    for each in offerings:
+    for each in sorted(offerings, key=lambda each: not each["max"]):
         name, count = f"{each['name']} ", f"{each['used']} / {each['max']}"
         if line and used + len(name + count) > width:
             yield line

@@ -160,10 +160,15 @@ class _Watch:
         """Gives the number of lines that scroll."""
         pool, (width, height) = self._seen, os.get_terminal_size(1)
         width, height = width or 80, height or 24
-        head = list(overview.summary(pool, width))[: max(2, height // 4)]
+        summary, fixed = list(overview.summary(pool, width)), max(2, height // 4)
+        head = summary[:fixed]
         if self._problem:
             head.insert(0, [(f"connection lost, trying again: {self._problem}", "red")])
-        body = [*overview.attention(pool, max(2, height // 8)), *overview.nodes(pool["nodes"], width)]
+        body = [
+            *summary[fixed:],
+            *overview.attention(pool, max(2, height // 8)),
+            *overview.nodes(pool["nodes"], width),
+        ]
         if self._find and not pool["nodes_found"]:
             body.append([("no node matches", "dim")])
         room = max(0, height - len(head) - 1)

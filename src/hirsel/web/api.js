@@ -45,10 +45,14 @@ async function call(path, options) {
     response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(PATIENCE) });
     answer = await response.json();
   } catch (error) {
-    throw new Refusal(0, error.name === "TimeoutError" ? "it does not answer" : "the dashboard cannot be reached");
+    throw new Refusal(
+      0,
+      error.name === "TimeoutError" ? "it does not answer" : "the dashboard cannot be reached",
+    );
   }
   if (!response.ok) throw new Refusal(response.status, answer.error?.message ?? response.statusText);
-  if (response.headers.has("X-Fresh-For")) staleAt = performance.now() + 1000 * response.headers.get("X-Fresh-For");
+  if (response.headers.has("X-Fresh-For"))
+    staleAt = performance.now() + 1000 * response.headers.get("X-Fresh-For");
   if (answer.now) skew = answer.now - Date.now() / 1000;
   else if (Math.abs(Date.parse(response.headers.get("Date")) / 1000 - poolTime()) > 5) {
     skew = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;

@@ -10,10 +10,22 @@ import { badge, hint, href, withCode } from "./parts.js";
 import { usage } from "./usage.js";
 import { moment, sentence } from "./words.js";
 
-const VIEWS = [[/^$/, overview], [/^jobs$/, jobs], [/^jobs\/([\d.]+)$/, job], [/^nodes\/([-\w.]+)$/, node], [/^usage$/, usage]];
+const VIEWS = [
+  [/^$/, overview],
+  [/^jobs$/, jobs],
+  [/^jobs\/([\d.]+)$/, job],
+  [/^nodes\/([-\w.]+)$/, node],
+  [/^usage$/, usage],
+];
 const TABS = { "": "Overview", jobs: "Jobs", usage: "Usage" };
 const [top, notice, main] = ["top", "notice", "view"].map((id) => document.getElementById(id));
-let route, view, timer, me, heardAt, lost, turn = 0;
+let route,
+  view,
+  timer,
+  me,
+  heardAt,
+  lost,
+  turn = 0;
 
 function navigate() {
   const key = location.hash.match(/^#key=([-\w]+)/);
@@ -62,12 +74,18 @@ async function refresh() {
 
 function drawHeader() {
   const tab = route.path.split("/")[0].replace("nodes", "");
-  const links = Object.entries(TABS).map(([path, name]) => h("a", { href: href(path), "aria-current": path === tab && "page" }, name));
+  const links = Object.entries(TABS).map(([path, name]) =>
+    h("a", { href: href(path), "aria-current": path === tab && "page" }, name),
+  );
   render(
     top,
     h("a.brand", { href: href("") }, h("img", { src: "icon.svg", alt: "" }), "Hirsel"),
     h("nav", { "aria-label": "Views" }, links),
-    h("span.who", me && h("span.quiet", me.user), lost ? badge("lost", "not live") : heardAt && badge("up", "live")),
+    h(
+      "span.who",
+      me && h("span.quiet", me.user),
+      lost ? badge("lost", "not live") : heardAt && badge("up", "live"),
+    ),
   );
   main.classList.toggle("stale", Boolean(lost));
   const since = heardAt ? ` What you see is from ${moment(heardAt)}.` : "";

@@ -13,7 +13,11 @@ function holder(slice) {
 
 function amount(slice) {
   const profile = slice.profile ? ` (${slice.kind === "mig" ? "MIG" : "vGPU"} ${slice.profile})` : "";
-  return (slice.used_bytes == null ? "holds " : `uses ${size(slice.used_bytes)} of `) + size(slice.memory_bytes) + profile;
+  return (
+    (slice.used_bytes == null ? "holds " : `uses ${size(slice.used_bytes)} of `) +
+    size(slice.memory_bytes) +
+    profile
+  );
 }
 
 function part(kind, bytes, card, label, attributes, ...inside) {
@@ -43,22 +47,32 @@ function bar(card) {
 }
 
 function holders(card, most) {
-  const strangers = card.processes.filter((each) => !each.job && !each.pod && each.user).map((each) => each.user);
+  const strangers = card.processes
+    .filter((each) => !each.job && !each.pod && each.user)
+    .map((each) => each.user);
   const more = card.slices.length - most;
   return h(
     "ul.holders",
     card.problem && h("li", badge("unhealthy", `unhealthy: ${card.problem}`)),
-    card.slices.slice(0, most).map((slice) =>
+    card.slices
+      .slice(0, most)
+      .map((slice) =>
+        h(
+          "li",
+          slice.job ? jobLink(slice.job, `${slice.job} ${holder(slice)}`) : h("b", holder(slice)),
+          ` ${amount(slice)} `,
+          slice.used_bytes > slice.memory_bytes && badge("unhealthy", "over its share"),
+          slice.idle_seconds != null && badge("idle", `idle ${duration(slice.idle_seconds)}`),
+        ),
+      ),
+    more > 0 && h("li", `and ${more} more`),
+    card.foreign_bytes > 0 &&
       h(
         "li",
-        slice.job ? jobLink(slice.job, `${slice.job} ${holder(slice)}`) : h("b", holder(slice)),
-        ` ${amount(slice)} `,
-        slice.used_bytes > slice.memory_bytes && badge("unhealthy", "over its share"),
-        slice.idle_seconds != null && badge("idle", `idle ${duration(slice.idle_seconds)}`),
+        h("b", "foreign"),
+        ` ${size(card.foreign_bytes)} `,
+        strangers.length > 0 && `(${[...new Set(strangers)].join(", ")})`,
       ),
-    ),
-    more > 0 && h("li", `and ${more} more`),
-    card.foreign_bytes > 0 && h("li", h("b", "foreign"), ` ${size(card.foreign_bytes)} `, strangers.length > 0 && `(${[...new Set(strangers)].join(", ")})`),
     h("li.unseen", `${size(card.free_bytes)} free`),
   );
 }
@@ -66,23 +80,30 @@ function holders(card, most) {
 export function cardRow(node, card, most = MOST_LISTED) {
   const tags = [card.mig_mode && "MIG", card.for_guests && "for guests", card.simulated && "simulated"];
   const readings = [
-    ["Utilisation", reading(card.utilization, "%")],
-    ["Temperature", reading(card.temperature_celsius, " °C")],
-    ["Power", reading(card.power_watts, " W")],
-  ];
+    ["Utilisation", card.utilization, "% busy"],
+    ["Temperature", card.temperature_celsius, " °C"],
+    ["Power", card.power_watts, " W"],
+  ].filter(([, value]) => value != null);
   return h(
     "div.card",
     { class: !card.healthy && "sick", "data-card": card.uuid },
     h(
       "div.which",
-      h("a", { href: href(`nodes/${node.name}`, { card: card.index }) }, `${card.index} · ${card.model.replace(/^NVIDIA /, "")}`),
+      h(
+        "a",
+        { href: href(`nodes/${node.name}`, { card: card.index }) },
+        `${card.index} · ${card.model.replace(/^NVIDIA /, "")}`,
+      ),
       h("div.quiet", tags.filter(Boolean).join(", ")),
     ),
     h("div.slices", bar(card), holders(card, most)),
     h(
       "div.readings",
       h("div.leased", `${size(card.leased_bytes)} / ${size(card.memory_bytes)}`, h("span.quiet", " leased")),
-      h("div.quiet", readings.map(([name, value]) => h("span", { title: name }, h("span.unseen", `${name} `), value))),
+      h(
+        "div.quiet",
+        readings.map(([title, value, unit]) => h("span", { title }, reading(value, unit))),
+      ),
     ),
   );
 }
@@ -96,14 +117,24 @@ export function nodeHead(node, name) {
     ...labels,
   ];
   const shut = node.state === "up" && node.reason;
-  return h("div.head", name, badge(node.state), shut && badge("closed", node.reason), h("span.quiet", facts.join(" · ")));
+  return h(
+    "div.head",
+    name,
+    badge(node.state),
+    shut && badge("closed", node.reason),
+    h("span.quiet", facts.join(" · ")),
+  );
 }
 
 export const legend = () =>
   h(
     "ul.legend",
     { "aria-hidden": "true" },
-    [["job", "leased"], ["inuse", "really used"], ["unused", "idle"], ["foreign", "foreign"], ["free", "free"]].map(
-      ([kind, text]) => h("li", h(`span.part.${kind}`), text),
-    ),
+    [
+      ["job", "leased"],
+      ["inuse", "really used"],
+      ["unused", "idle"],
+      ["foreign", "foreign"],
+      ["free", "free"],
+    ].map(([kind, text]) => h("li", h(`span.part.${kind}`), text)),
   );

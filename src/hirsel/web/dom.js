@@ -66,9 +66,11 @@ function update(present, node) {
     if (name === "style") present.style.cssText = value;
     else present.setAttribute(name, value);
   }
-  for (const name of Object.keys({ ...present.handlers, ...node.handlers })) present[name] = node.handlers[name] ?? null;
+  for (const name of Object.keys({ ...present.handlers, ...node.handlers }))
+    present[name] = node.handlers[name] ?? null;
   present.handlers = node.handlers;
   const value = node.value;
   render(present, [...node.childNodes]);
-  if (["INPUT", "SELECT"].includes(node.nodeName) && present !== document.activeElement) present.value = value;
+  if (["INPUT", "SELECT"].includes(node.nodeName) && present !== document.activeElement)
+    present.value = value;
 }

@@ -10,7 +10,10 @@ const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 /** As a terminal would leave it: without colours, and with only the last state of a progress bar. */
 function tidied(text) {
-  const lines = text.replace(ESCAPES, "").split("\n").slice(-LINES - 1);
+  const lines = text
+    .replace(ESCAPES, "")
+    .split("\n")
+    .slice(-LINES - 1);
   return visible(lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n"));
 }
 
@@ -33,7 +36,10 @@ export class Log {
       if (answer.done && !answer.problems.length) this.done = version;
       this.show(answer);
     } catch (error) {
-      render(this.status, error.status === 403 ? `You may not read its output: ${error.message}.` : error.message);
+      render(
+        this.status,
+        error.status === 403 ? `You may not read its output: ${error.message}.` : error.message,
+      );
       if (error.status === 403) this.pane.hidden = Boolean((this.done = version));
     } finally {
       this.reading = false;
@@ -42,7 +48,12 @@ export class Log {
 
   async read() {
     const start = !this.cursor && { tail: LINES, tail_bytes: BYTES };
-    const answer = await post(`jobs/${this.job}/output`, { rank: this.rank, follow: true, cursor: this.cursor, ...start });
+    const answer = await post(`jobs/${this.job}/output`, {
+      rank: this.rank,
+      follow: true,
+      cursor: this.cursor,
+      ...start,
+    });
     if (start) this.text = "";
     if (answer.attempt && this.attempt !== answer.attempt.attempt) {
       this.attempt = answer.attempt.attempt;
@@ -67,7 +78,13 @@ export class Log {
       pane.textContent = tidied((this.shown = this.text));
       pane.scrollTop = pane.scrollHeight;
     }
-    const usual = this.text ? ["The end of it. ", h("code", `hirsel logs ${this.job}`), " prints all."] : `It ${done ? "printed nothing" : "has printed nothing yet"}.`;
-    render(this.status, problems.join("; ") || (paused && this.shown !== this.text ? "There is more. Scroll to the end to follow it." : usual));
+    const usual = this.text
+      ? ["The end of it. ", h("code", `hirsel logs ${this.job}`), " prints all."]
+      : `It ${done ? "printed nothing" : "has printed nothing yet"}.`;
+    render(
+      this.status,
+      problems.join("; ") ||
+        (paused && this.shown !== this.text ? "There is more. Scroll to the end to follow it." : usual),
+    );
   }
 }

@@ -16,7 +16,10 @@ export function node(name) {
     async load(route) {
       const span = route.fields.span === "day" ? "day" : "hour";
       const due = past.span !== span || performance.now() - past.at > HISTORY_LASTS;
-      const [now, history] = await Promise.all([get(`nodes/${name}`), due && get(`nodes/${name}/history`, { span })]);
+      const [now, history] = await Promise.all([
+        get(`nodes/${name}`),
+        due && get(`nodes/${name}/history`, { span }),
+      ]);
       if (due) past = { span, at: performance.now(), history };
       return { node: now, history: past.history };
     },
@@ -26,7 +29,8 @@ export function node(name) {
         h(
           "div.tools",
           nodeHead(node, h("h1", one.length ? [nodeLink(node.name), ` card ${one[0].index}`] : node.name)),
-          node.gpus.length > 0 && choices(route, "span", "Period", { hour: "Last hour", day: "Last day" }, "hour"),
+          node.gpus.length > 0 &&
+            choices(route, "span", "Period", { hour: "Last hour", day: "Last day" }, "hour"),
         ),
         (one.length ? one : node.gpus).map((card) => panel(node, card, history)),
       ];
@@ -36,7 +40,12 @@ export function node(name) {
 
 function panel(node, card, history) {
   const past = history.cards.find((each) => each.uuid === card.uuid);
-  const facts = [card.uuid, card.pci_address, card.driver_version && `driver ${card.driver_version}`, card.cuda_version && `CUDA ${card.cuda_version}`];
+  const facts = [
+    card.uuid,
+    card.pci_address,
+    card.driver_version && `driver ${card.driver_version}`,
+    card.cuda_version && `CUDA ${card.cuda_version}`,
+  ];
   const processes = card.processes.map((each) => [
     each.pid,
     each.user ?? "unknown",
@@ -46,15 +55,34 @@ function panel(node, card, history) {
   ]);
   const charts = past && [
     { title: "Utilisation", values: past.utilization, top: 100, format: (value) => reading(value, "%") },
-    { title: "Memory", values: past.used_bytes, ceiling: past.leased_bytes, top: card.memory_bytes, format: size },
-    { title: "Temperature", values: past.temperature_celsius, top: 100, format: (value) => reading(value, " °C") },
-    { title: "Power", values: past.power_watts, top: card.power_limit_watts, format: (value) => reading(value, " W") },
+    {
+      title: "Memory",
+      values: past.used_bytes,
+      ceiling: past.leased_bytes,
+      top: card.memory_bytes,
+      format: size,
+    },
+    {
+      title: "Temperature",
+      values: past.temperature_celsius,
+      top: 100,
+      format: (value) => reading(value, " °C"),
+    },
+    {
+      title: "Power",
+      values: past.power_watts,
+      top: card.power_limit_watts,
+      format: (value) => reading(value, " W"),
+    },
   ];
   return h(
     "div.panel.node",
     { class: node.state === "lost" && "away" },
     cardRow(node, card, Infinity),
-    h("div.charts", charts?.map((each) => chart({ ...each, history }))),
+    h(
+      "div.charts",
+      charts?.map((each) => chart({ ...each, history })),
+    ),
     processes.length > 0 && table(["Pid", "User", "Memory", "Holder", "Command"], processes),
     h("p.quiet", facts.filter(Boolean).join(" · ")),
   );

@@ -3,7 +3,21 @@
 import { get } from "./api.js";
 import { cardRow, legend, nodeHead } from "./cards.js";
 import { h } from "./dom.js";
-import { badge, filter, hint, href, jobLink, meter, nodeLink, pageOf, pager, section, table, tile, withCode } from "./parts.js";
+import {
+  badge,
+  filter,
+  hint,
+  href,
+  jobLink,
+  meter,
+  nodeLink,
+  pageOf,
+  pager,
+  section,
+  table,
+  tile,
+  withCode,
+} from "./parts.js";
 import { askedFor, counted, duration, note, number, sentence, size } from "./words.js";
 
 const NODES = 10;
@@ -16,7 +30,7 @@ export const overview = () => ({
     h("h1.unseen", "Overview"),
     h("div", notes(pool), tiles(pool), advice(pool)),
     h("div", pool.alerts.length > 0 && section("Needs a look", alerts(pool))),
-    h("div", pool.offerings.length > 0 && section("Offerings", h("div.offerings", pool.offerings.map(offering)))),
+    h("div", pool.offerings.length > 0 && section("Offerings: used / max", offerings(pool.offerings))),
     h("div", pool.waiting.length > 0 && section("Waiting", waiting(pool))),
     nodes(pool, route),
   ],
@@ -24,7 +38,11 @@ export const overview = () => ({
 
 function notes({ allocation, paused, controller, now }) {
   const left = allocation?.ends_at ? `, which has ${duration(allocation.ends_at - now)} left` : "";
-  const lines = [allocation && `in Slurm allocation ${allocation.job}${left}`, paused?.split(";")[0], controller.problem];
+  const lines = [
+    allocation && `in Slurm allocation ${allocation.job}${left}`,
+    paused?.split(";")[0],
+    controller.problem,
+  ];
   return lines.filter(Boolean).map((line) => h("p.hint", withCode(sentence(line))));
 }
 
@@ -32,34 +50,81 @@ function tiles({ totals, tasks }) {
   const simulated = totals.cards_simulated ? `, ${number(totals.cards_simulated)} simulated` : "";
   return h(
     "div.tiles",
-    tile("Free", size(totals.free_bytes), `of ${size(totals.memory_bytes)} on ${counted(totals.cards, "card")}${simulated}`),
-    tile("Leased", size(totals.leased_bytes), `on ${counted(totals.nodes, "node")}`, totals.nodes_lost > 0 && `, ${totals.nodes_lost} lost`),
-    tile("Really used", size(totals.used_bytes), totals.foreign_bytes ? `${size(totals.foreign_bytes)} of it foreign` : "none of it foreign"),
-    tile("Running", h("a", { href: href("jobs", { state: "running" }) }, number(tasks.running)), "jobs and tasks"),
-    tile("Queued", h("a", { href: href("jobs", { state: "queued" }) }, number(tasks.queued)), "jobs and tasks"),
+    tile("Free", size(totals.free_bytes), `of ${size(totals.memory_bytes)} of GPU memory`),
+    tile("Leased", size(totals.leased_bytes), `among ${counted(totals.cards, "card")}${simulated}`),
+    tile(
+      "Really used",
+      size(totals.used_bytes),
+      totals.foreign_bytes ? `${size(totals.foreign_bytes)} of it foreign` : "none of it foreign",
+    ),
+    tile(
+      "Running",
+      h("a", { href: href("jobs", { state: "running" }) }, number(tasks.running)),
+      `among ${counted(totals.nodes, "node")}`,
+      totals.nodes_lost > 0 && `, ${totals.nodes_lost} lost`,
+    ),
+    tile(
+      "Queued",
+      h("a", { href: href("jobs", { state: "queued" }) }, number(tasks.queued)),
+      "jobs and tasks",
+    ),
   );
 }
 
 function advice({ totals, tasks, offerings }) {
   if (tasks.running || tasks.queued || totals.leased_bytes) return null;
-  if (!totals.cards) return hint("This pool has no GPU. Ask why, or run a job on its CPUs:", "hirsel doctor", "hirsel run python train.py");
+  if (!totals.cards)
+    return hint(
+      "This pool has no GPU. Ask why, or run a job on its CPUs:",
+      "hirsel doctor",
+      "hirsel run python train.py",
+    );
   const first = offerings.find((each) => each.max && !each.for_guests) ?? offerings[0];
-  if (first?.for_guests) return hint("Nothing is leased. Try:", `hirsel vm attach GUEST --offering ${first.name}`);
-  return hint("Nothing is running. Try:", `hirsel run --gpu ${first && first.name !== "gpu" ? first.name : 1} python train.py`);
+  if (first?.for_guests)
+    return hint("Nothing is leased. Try:", `hirsel vm attach GUEST --offering ${first.name}`);
+  return hint(
+    "Nothing is running. Try:",
+    `hirsel run --gpu ${first && first.name !== "gpu" ? first.name : 1} python train.py`,
+  );
 }
 
 function alerts(pool) {
   const rows = pool.alerts.map(({ kind, node, card, job, text }) =>
-    h("li", badge(kind), " ", nodeLink(node), card != null && ` card ${card}`, ": ", job ? jobLink(job, text) : text),
+    h(
+      "li",
+      badge(kind),
+      " ",
+      nodeLink(node),
+      card != null && ` card ${card}`,
+      ": ",
+      job ? jobLink(job, text) : text,
+    ),
   );
   return h("ul.panel.alerts", rows, pool.more_alerts && h("li.quiet", "There are more."));
 }
 
+/** Those that nobody has and nobody could get take little room. */
+function offerings(all) {
+  const none = all
+    .filter((each) => !each.max)
+    .map(({ name, used, max }) =>
+      h("li", { "data-offering": name }, `${name} `, h("span.count", `${used} / ${max}`)),
+    );
+  return [
+    h("div.offerings", all.filter((each) => each.max).map(offering)),
+    none.length > 0 && h("ul.spent.quiet", h("li", "No room now for"), none),
+  ];
+}
+
 function offering({ name, kind, memory_bytes, vgpu, count, used, max, simulated }) {
-  const what = [`${count > 1 ? `${count} × ` : ""}${vgpu?.name ?? KINDS[kind]}`, memory_bytes && size(memory_bytes), simulated && "simulated"];
+  const what = [
+    `${count > 1 ? `${count} × ` : ""}${vgpu?.name ?? KINDS[kind]}`,
+    memory_bytes && size(memory_bytes),
+    simulated && "simulated",
+  ];
   return h(
     "div.offering",
-    { "data-offering": name, class: !max && "none" },
+    { "data-offering": name },
     h("div.row", h("b", name), h("span.count", { title: "used / max" }, `${used} / ${max}`)),
     meter(used, max),
     h("div.quiet", what.filter(Boolean).join(" · ")),
@@ -74,7 +139,7 @@ function waiting({ waiting, now }) {
     duration(now - job.submitted_at),
     withCode(note(job, now)),
   ]);
-  return table(["Job", "User", "Asks for", "Since", "Why it waits"], rows);
+  return table(["Job", "User", "Asks for", "Waited", "Why it waits"], rows);
 }
 
 function nodes(pool, route) {

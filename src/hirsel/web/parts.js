@@ -5,8 +5,18 @@ import { h } from "./dom.js";
 import { number, percent } from "./words.js";
 
 const SIGNS = {
-  queued: "◷", held: "‖", running: "▶", succeeded: "✓", failed: "✕", cancelled: "⊘",
-  up: "●", draining: "◐", closed: "◐", lost: "✕", unhealthy: "▲", idle: "◌",
+  queued: "◷",
+  held: "‖",
+  running: "▶",
+  succeeded: "✓",
+  failed: "✕",
+  cancelled: "⊘",
+  up: "●",
+  draining: "◐",
+  closed: "◐",
+  lost: "✕",
+  unhealthy: "▲",
+  idle: "◌",
 };
 
 export const href = (path, fields = {}) => `#/${path}${query(fields)}`;
@@ -16,8 +26,14 @@ export const badge = (state, text = state) =>
   h(`span.badge.${state}`, h("span", { "aria-hidden": "true" }, `${SIGNS[state]}\ufe0e`), " ", text);
 export const jobState = (job) => badge(job.held && job.state === "queued" ? "held" : job.state);
 export const meter = (part, whole) => h("div.meter", h("div", { style: { width: percent(part, whole) } }));
-export const section = (title, ...children) => h("section", { "aria-label": title }, h("h2", title), children);
-export const hint = (text, ...commands) => h("div.hint", h("p", text), commands.map((each) => h("pre", each)));
+export const section = (title, ...children) =>
+  h("section", { "aria-label": title }, h("h2", title), children);
+export const hint = (text, ...commands) =>
+  h(
+    "div.hint",
+    h("p", text),
+    commands.map((each) => h("pre", each)),
+  );
 export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
 
 export const tile = (label, value, ...more) =>
@@ -28,8 +44,22 @@ export function table(columns, rows) {
   const named = columns.map((column) => (column.name ? column : { name: column, head: column }));
   return h(
     "table",
-    h("thead", h("tr", named.map(({ head, sort }) => h("th", { scope: "col", "aria-sort": sort }, head)))),
-    h("tbody", rows.map((row) => h("tr", row.map((cell, at) => h("td", { "data-name": named[at].name }, cell))))),
+    h(
+      "thead",
+      h(
+        "tr",
+        named.map(({ head, sort }) => h("th", { scope: "col", "aria-sort": sort }, head)),
+      ),
+    ),
+    h(
+      "tbody",
+      rows.map((row) =>
+        h(
+          "tr",
+          row.map((cell, at) => h("td", { "data-name": named[at].name }, cell)),
+        ),
+      ),
+    ),
   );
 }
 
@@ -43,9 +73,17 @@ export function choices(route, field, label, options, usual = "") {
 }
 
 export function filter(route, field, label) {
-  const oninput = ({ target }) => location.replace(href(route.path, { ...route.fields, page: null, [field]: target.value }));
+  const oninput = ({ target }) =>
+    location.replace(href(route.path, { ...route.fields, page: null, [field]: target.value }));
   const value = route.fields[field] ?? "";
-  return h("input", { type: "search", "aria-label": label, placeholder: label, maxlength: 200, value, oninput });
+  return h("input", {
+    type: "search",
+    "aria-label": label,
+    placeholder: label,
+    maxlength: 200,
+    value,
+    oninput,
+  });
 }
 
 export function pageOf(route, limit) {
@@ -62,7 +100,11 @@ export function pager(route, length, total) {
     "nav.pager",
     { "aria-label": "Pages" },
     h("span", page > 1 && to(Math.min(page - 1, last), "← Previous")),
-    h("span.quiet", page <= last && `${number(offset + 1)} to ${number(Math.min(offset + length, total))} of ${number(total)}`),
+    h(
+      "span.quiet",
+      page <= last &&
+        `${number(offset + 1)} to ${number(Math.min(offset + length, total))} of ${number(total)}`,
+    ),
     h("span", page < last && to(page + 1, "Next →")),
   );
 }

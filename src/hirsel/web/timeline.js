@@ -11,8 +11,10 @@ function story(attempt, now) {
   const last = attempt.checkpoints.at(-1);
   const outcome = attempt.exit_code === 0 ? "succeeded" : "ended";
   const parts = [
-    attempt.started_at && `${duration((attempt.ended_at ?? now) - attempt.started_at)} on ${attempt.nodes.slice(0, 8).join(", ")}`,
-    steps.map(([key, verb]) => `${verb} step ${number(attempt[key])}`).join(", ") + (last ? ` at ${moment(last.at)}` : ""),
+    attempt.started_at &&
+      `${duration((attempt.ended_at ?? now) - attempt.started_at)} on ${attempt.nodes.slice(0, 8).join(", ")}`,
+    steps.map(([key, verb]) => `${verb} step ${number(attempt[key])}`).join(", ") +
+      (last ? ` at ${moment(last.at)}` : ""),
     attempt.reason ?? (attempt.ended_at ? outcome : "under way"),
   ];
   return withCode(parts.filter(Boolean).join("; "));
@@ -31,7 +33,12 @@ export function timeline(job, now) {
           "div.lane",
           { "aria-hidden": "true" },
           h(`div.part.${kind}`, { style: { left: at(from), width: at(start + to - from) } }),
-          marks.map((mark) => h("span.mark", { style: { left: at(mark.at) }, title: `step ${number(mark.step)}, ${moment(mark.at)}` })),
+          marks.map((mark) =>
+            h("span.mark", {
+              style: { left: at(mark.at) },
+              title: `step ${number(mark.step)}, ${moment(mark.at)}`,
+            }),
+          ),
         ),
         h("div.quiet", text),
       ),
@@ -46,7 +53,14 @@ export function timeline(job, now) {
       job.attempts.slice(-50).map((attempt) => {
         const kind = attempt.ended_at && attempt.exit_code !== 0 ? "foreign" : "job";
         const to = attempt.ended_at ?? end;
-        return lane(`Attempt ${attempt.attempt}`, kind, attempt.started_at ?? to, to, story(attempt, now), attempt.checkpoints);
+        return lane(
+          `Attempt ${attempt.attempt}`,
+          kind,
+          attempt.started_at ?? to,
+          to,
+          story(attempt, now),
+          attempt.checkpoints,
+        );
       }),
     ),
     saved > 0 && h("p.quiet", `◆ marks a checkpoint; ${counted(saved, "checkpoint")} shown.`),

@@ -14,11 +14,22 @@ export const usage = () => ({
   load: (route) => get("usage", { since: route.fields.since }),
   draw({ users }, route) {
     const most = Math.max(...users.map((each) => each.gpu_hours + each.outside_gpu_hours));
-    const columns = ["User", "In use, idle and outside leases", "GPU-hours", "Idle", "Outside leases", "GPUs now", "Quota"];
+    const columns = [
+      "User",
+      "In use, idle and outside leases",
+      "GPU-hours",
+      "Idle",
+      "Outside leases",
+      "GPUs now",
+      "Quota",
+    ];
     return [
       h("div.tools", h("h1", "Usage"), choices(route, "since", "Period", PERIODS, "7d")),
       users.length
-        ? table(columns, users.map((each) => row(each, most)))
+        ? table(
+            columns,
+            users.map((each) => row(each, most)),
+          )
         : hint("No GPU was used in this time. Try:", "hirsel run --gpu 1 python train.py"),
     ];
   },
@@ -26,8 +37,13 @@ export const usage = () => ({
 
 function row({ user, gpu_hours, idle_gpu_hours, outside_gpu_hours, gpus_now, quota }, most) {
   const parts = { inuse: gpu_hours - idle_gpu_hours, unused: idle_gpu_hours, foreign: outside_gpu_hours };
-  const bar = Object.entries(parts).map(([kind, value]) => value > 0 && h(`div.part.${kind}`, { style: { width: percent(value, most) } }));
-  const limits = quota && [quota.gpus != null && counted(quota.gpus, "GPU"), ...Object.entries(quota.offerings).map(([name, count]) => `${count} of ${name}`)];
+  const bar = Object.entries(parts).map(
+    ([kind, value]) => value > 0 && h(`div.part.${kind}`, { style: { width: percent(value, most) } }),
+  );
+  const limits = quota && [
+    quota.gpus != null && counted(quota.gpus, "GPU"),
+    ...Object.entries(quota.offerings).map(([name, count]) => `${count} of ${name}`),
+  ];
   return [
     user ? h("a", { href: href("jobs", { user }) }, user) : "(unknown)",
     h("div.bar.slim", { "aria-hidden": "true" }, bar),

@@ -11,7 +11,12 @@ const tenths = (value) => Number((value % 1 === 0.25 ? value - 0.01 : value).toF
 
 export function size(bytes) {
   if (bytes == null) return "–";
-  for (const [power, name] of [[40, "TiB"], [30, "GiB"], [20, "MiB"], [10, "KiB"]]) {
+  for (const [power, name] of [
+    [40, "TiB"],
+    [30, "GiB"],
+    [20, "MiB"],
+    [10, "KiB"],
+  ]) {
     if (bytes >= 2 ** power) return `${tenths(bytes / 2 ** power)} ${name}`;
   }
   return bytes ? `${bytes} B` : "0";
@@ -19,7 +24,11 @@ export function size(bytes) {
 
 export function duration(seconds) {
   const whole = Math.max(0, Math.round(seconds));
-  for (const [large, small, names] of [[86400, 3600, "dh"], [3600, 60, "hm"], [60, 1, "ms"]]) {
+  for (const [large, small, names] of [
+    [86400, 3600, "dh"],
+    [3600, 60, "hm"],
+    [60, 1, "ms"],
+  ]) {
     const rest = Math.floor((whole % large) / small);
     if (whole >= large) return `${Math.floor(whole / large)}${names[0]}${rest ? rest + names[1] : ""}`;
   }
@@ -34,8 +43,12 @@ export function moment(at) {
   return (DAY.format(date) === DAY.format() ? "" : `${DAY.format(date)}, `) + CLOCK.format(date);
 }
 
-export const runTime = (job, now) => (job.started_at ? duration((job.ended_at ?? now) - job.started_at) : "–");
-export const tally = (tasks) => Object.entries(tasks).map(([state, count]) => `${number(count)} ${state}`).join(", ");
+export const runTime = (job, now) =>
+  job.started_at ? duration((job.ended_at ?? now) - job.started_at) : "–";
+export const tally = (tasks) =>
+  Object.entries(tasks)
+    .map(([state, count]) => `${number(count)} ${state}`)
+    .join(", ");
 
 export function askedFor({ gpu, ranks, most_ranks, each_node }) {
   const each = gpu?.replace(/ on one card$/, "") ?? "no GPU";
@@ -46,9 +59,14 @@ export function askedFor({ gpu, ranks, most_ranks, each_node }) {
 /** Why it waits or how it ended, and whatever else there is to say. */
 export function note(job, now) {
   const wait = job.estimated_start - now;
-  const estimate = job.estimated_start && `it should start ${wait < 1 ? "shortly" : `within ${duration(wait)}`}`;
-  return [job.tasks && tally(job.tasks), job.reason, estimate, ...(job.warnings ?? [])].filter(Boolean).join("; ");
+  const estimate =
+    job.estimated_start && `it should start ${wait < 1 ? "shortly" : `within ${duration(wait)}`}`;
+  return [job.tasks && tally(job.tasks), job.reason, estimate, ...(job.warnings ?? [])]
+    .filter(Boolean)
+    .join("; ");
 }
 
 export const shellWords = (words) =>
-  words.map((word) => (/^[-\w@%+=:,./]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`)).join(" ");
+  words
+    .map((word) => (/^[-\w@%+=:,./]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`))
+    .join(" ");
