@@ -104,8 +104,11 @@ def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> N
 
 
 def awaits_wiring(state: PoolState, ticket: int) -> Task | None:
+    """Not until every node has said that it is ready, which it says again after a failed commit."""
     task = state.tickets.get(ticket)
-    return task if task and not task.attempt.released and not task.attempt.halt else None
+    if task is None or task.attempt.released or task.attempt.halt:
+        return None
+    return task if all(rank.port is not None for rank in task.attempt.ranks) else None
 
 
 def on_wired(state: PoolState, event: events.Wired) -> None:
