@@ -147,6 +147,8 @@ def test_a_keeper_freezes_by_itself_and_thaws_an_attempt_that_is_still_current(l
     eventually(lambda: job.frozen_on("b"))
 
     assert not job.frozen_on("a")
+    os.kill(job.pids["b"], signal.SIGCONT)
+    eventually(lambda: job.frozen_on("b"))
     service = b.start("up", "--foreground")
     assert "trying again" in "".join(service.stderr.readline() for _ in range(2))
     assert job.frozen_on("b")

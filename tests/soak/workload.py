@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def _draw(kind, dice):
         "mig": (steps, {"gpu": choice(PROFILES)}),
         "array": (choice((0, 10)), {"array": _ARRAY, "max_parallel": 2}),
         "gang": (steps, {"ranks": 3, "nodes": choice((2, 3)), "gpu": choice((None, "1g.5gb"))}),
-        "lasting": (400, {"each_node": True}),
+        "lasting": (600, {"each_node": True}),
         "mpi": (choice((5, 30)), {"mpi": True, "ranks": 3, "nodes": choice((2, 3))}),
         "checkpointing": (choice((60, 100)), {}),
         "checkpointing-mpi": (choice((60, 100)), {"mpi": True, "own_dvm": choice((False, True))} | shape),
@@ -55,7 +56,8 @@ class Workload:
         name, light = f"{kind}-{next(self._numbers)}", "mpi" not in kind and "checkpointing" not in kind
         home = self._bed.machines["a"].home
         env = {key: value for key, value in home.env.items() if value and key != "HIRSEL_HOME"}
-        env |= {"SOAK_MACHINES": self._bed.folder, "OMPI_MCA_mpi_yield_when_idle": "1"}
+        env |= {"SOAK_MACHINES": self._bed.folder, "SOAK_SUBMITTED_AT": time.monotonic()}
+        env |= {"OMPI_MCA_mpi_yield_when_idle": "1"}
         command = [PYTHON, "-IS" if light else "-P", PROGRAM, self._record.path, name, kind, steps]
         job = pool.submit(command, cwd="/", env=env, name=name, retries=1000, grace=2, **options)
         for task in [f"{name}.{index}" for index in options.get("array", ())] or [name]:

@@ -36,10 +36,10 @@ def idle():
 
 
 def lasting():
-    """It is there to be cut off, and ends early once the faults have."""
-    for _ in range(steps):
-        if not os.path.exists(f"{env['SOAK_MACHINES']}/calm"):
-            time.sleep(STEP)
+    """It is there to be cut off. Its time counts from its submission, or it might never get through."""
+    until = float(env["SOAK_SUBMITTED_AT"]) + steps * STEP
+    while time.monotonic() < until and not os.path.exists(f"{env['SOAK_MACHINES']}/calm"):
+        time.sleep(STEP)
 
 
 def stubborn():

@@ -86,15 +86,15 @@ class Supervisor:
         return ended
 
     def freeze(self) -> None:
-        """Halt every rank that the controller may start again elsewhere."""
-        ranks = [rank for rank in self.running if rank.start.requeue and rank.frozen_at is None]
+        """Halt every rank that the controller may start again elsewhere, even if someone has continued it."""
+        ranks = [rank for rank in self.running if rank.start.requeue]
         stopped: set[int] = set()
         # A process may fork between being found and being stopped.
         while ranks and (moving := set().union(*families(ranks, self.running)) - stopped):
             send_signal(moving, signal.SIGSTOP)
             stopped |= moving
         for rank in ranks:
-            rank.frozen_at = clock()
+            rank.frozen_at = rank.frozen_at or clock()
 
     def thaw(self) -> None:
         ranks = [rank for rank in self.running if rank.frozen_at is not None]
