@@ -5,8 +5,8 @@ from __future__ import annotations
 import msgspec
 from msgspec import Struct
 
-from hirsel.home.files import boot_id, read_json, write_file
-from hirsel.model.errors import HirselError
+from hirsel.home.files import boot_id
+from hirsel.home.versioned import VersionedFile
 from hirsel.model.loans import Loan
 
 FORMAT = 1
@@ -35,29 +35,21 @@ class Entries(Struct):
 
 class Journal:
     def __init__(self, path: str) -> None:
-        self._path = path
-        saved = read_json(path) or {}
-        if saved.get("format", FORMAT) != FORMAT:
-            raise HirselError(f"{path} is from a newer release; upgrade Hirsel")
-        try:
-            self.entries = msgspec.convert(saved, Entries, str_keys=True)
-        except msgspec.ValidationError:
-            raise HirselError(f"{path} is damaged; restore it from a backup, or delete it") from None
+        self._file = VersionedFile(path, Entries, FORMAT, "restore it from a backup, or delete it")
+        self.entries = self._file.found
         if self.entries.boot != boot_id():  # instances do not outlast a reboot
             self.entries.boot, self.entries.instances = boot_id(), []
             for loan in self.entries.loans:  # nor do vGPUs, and anyone may make the next on a function
                 functions = {f"make {lease.device}" for lease in loan.leases if lease.bus == "pci"}
                 self.entries.deeds.get(loan.id, set()).difference_update(functions)
-        self._saved = self._encoded()
+        self._saved = msgspec.json.encode(self.entries)
 
     @property
     def unsaved(self) -> bool:
-        return self._encoded() != self._saved
+        """A new boot alone is no reason to write, so a node that lends nothing has no file."""
+        return msgspec.json.encode(self.entries) != self._saved
 
     def save(self) -> None:
-        if (data := self._encoded()) != self._saved:
-            write_file(self._path, data, lasting=True)
-            self._saved = data
-
-    def _encoded(self) -> bytes:
-        return msgspec.json.encode(self.entries)
+        if self.unsaved:
+            self._file.save(self.entries)
+            self._saved = msgspec.json.encode(self.entries)
