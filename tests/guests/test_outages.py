@@ -1,7 +1,9 @@
-"""While a card cannot be read, nothing is concluded from what it seems to hold. Its vGPUs would leak."""
+"""No vGPU leaks while its card cannot be read, or the journal cannot be written."""
 
 import asyncio
 import contextlib
+import errno
+import os
 import sys
 
 import psutil
@@ -94,6 +96,26 @@ def test_an_agent_that_has_yet_to_see_a_card_does_not_take_it_to_be_gone(new_ste
             restarted = new_steward()
             assert await stage_of(RETURNING, restarted) != "returned"
         await release(restarted)
+
+    asyncio.run(story())
+    assert sysfs.vgpus() == {}
+
+
+def test_a_release_that_the_journal_could_not_take_is_not_undone_later(new_steward, sysfs, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async def story():
+        steward = new_steward()
+        for loan in (MAKING, HELD):
+            assert await stage_of(loan, steward) == "ready"
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", no_room)
+            returned = await stage_of(RETURNING, steward) == "returned"
+
+        restarted = new_steward()
+        await restarted.round()
+        await (restarted.round([Lend([])]) if returned else release(restarted))
 
     asyncio.run(story())
     assert sysfs.vgpus() == {}

@@ -128,6 +128,7 @@ class Lender:
 
     async def _take_back(self, loan: Loan) -> tuple[Stage, str | None]:
         """Devices go first where they can, so that a failure leaves the guest as it was."""
+        await asyncio.to_thread(self._journal.save)  # or the next agent would make them again, for nobody
         deeds = self._deeds(loan)
         plugged = [x for x in loan.leases if loan.refusal is None or f"plug {x.device}" in deeds]
         guest = self._guest(loan) if plugged else None
