@@ -95,7 +95,7 @@ def test_a_trace_with_no_gpu_job_cannot_fill(simulate, tmp_path):
 def test_a_plot_without_matplotlib_names_the_install_command(simulate, tmp_path):
     (tmp_path / "matplotlib.py").write_text("raise ImportError")
 
-    assert "pip install 'hirsel[plot]'" in simulate("--plot", "out.png").stderr
+    assert "-m pip install '" in simulate("--plot", "out.png").stderr
 
 
 @pytest.mark.parametrize("words", [[], ["--timed"]])

@@ -11,6 +11,7 @@ import click
 from hirsel.cli.lifecycle import node_flags, own_home
 from hirsel.cli.options import as_table, given, machine_options, pool_option, the_pool
 from hirsel.cli.printing import say
+from hirsel.home.extras import install_command
 from hirsel.home.records import saved_flags
 from hirsel.model.errors import HirselError
 
@@ -35,7 +36,7 @@ def kube_plugin(offer: tuple[str, ...], resource: tuple[str, ...], **options: An
     from hirsel.config.settings import load_settings
 
     if not all(map(_is_installed, ("grpc", "google.protobuf"))):
-        raise HirselError("the device plugin needs gRPC; install it with `pip install 'hirsel[kubernetes]'`")
+        raise HirselError(f"the device plugin needs gRPC; install it with `{install_command('kubernetes')}`")
     # Both are read when gRPC is imported. The pool is started by exec, and its troubles are told here.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -13,7 +13,7 @@ from hirsel.controller.lease_views import guest_views, offering_views
 from hirsel.controller.slice_views import free_bytes, slices_by_card
 from hirsel.controller.views import View, cpus
 from hirsel.model.cards import Finding, GpuProcess
-from hirsel.model.mpi import INSTALL_PRRTE
+from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.pods import PodUse
 from hirsel.model.records import card_of
 from hirsel.model.text import quoted
@@ -69,7 +69,9 @@ def findings(controller: Controller) -> list[View]:
         if node.keeper:
             text = "PRRTE is installed" if node.record.info.prrte else "there is no PRRTE, which --mpi needs"
             level, hint = (
-                ("ok", None) if node.record.info.prrte else ("note", f"For MPI jobs, {INSTALL_PRRTE}.")
+                ("ok", None)
+                if node.record.info.prrte
+                else ("note", f"For MPI jobs, {how_to_get_prrte(node.record.info.installs_prrte)}.")
             )
             notes.append({"level": level, "subject": "mpi", "text": text, "advice": hint})
         for loan in node.loans.values() if node.keeper else ():

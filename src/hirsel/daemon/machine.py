@@ -17,6 +17,8 @@ import msgspec
 import hirsel
 from hirsel.config.settings import Settings
 from hirsel.daemon.process import Starter
+from hirsel.dvm.prrte import find_prrte
+from hirsel.home.extras import install_command
 from hirsel.home.files import remove_file, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folder
@@ -68,6 +70,7 @@ class Machine:
             stops_overruns=node.overrun == "stop",
             overrun_after=node.overrun_after,
             foreign_tolerance=node.foreign_tolerance,
+            installs_prrte=None if find_prrte() else install_command("mpi"),
         )
 
     def routes(self) -> list[Route]:

@@ -11,8 +11,9 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hirsel.home.extras import install_command
 from hirsel.model.errors import HirselError
-from hirsel.model.mpi import INSTALL_PRRTE
+from hirsel.model.mpi import how_to_get_prrte
 
 OWN_HOST = "localhost"
 """What the DVM calls the machine that `prte` runs on."""
@@ -59,8 +60,12 @@ class Prrte(NamedTuple):
         env = os.environ | {"LD_TRACE_LOADED_OBJECTS": "1"}
         listing = subprocess.run(self.command(True, ["--version"]), env=env, capture_output=True).stdout
         if not (found := re.search(rb"libpmix\S* => (/.*) \(0x", listing)):
-            raise DvmError(f"{self.folder}/prte loads no libpmix, so it cannot be used; {INSTALL_PRRTE}")
+            raise DvmError(f"{self.folder}/prte loads no libpmix, so it cannot be used; {_advice()}")
         return os.fsdecode(found[1])
+
+
+def _advice() -> str:
+    return how_to_get_prrte(install_command("mpi"))
 
 
 def find_prrte() -> Prrte | None:
@@ -76,7 +81,7 @@ def find_prrte() -> Prrte | None:
 
 def require_prrte() -> Prrte:
     if (prrte := find_prrte()) is None:
-        raise DvmError(f"{os.uname().nodename} has no PRRTE; {INSTALL_PRRTE}")
+        raise DvmError(f"{os.uname().nodename} has no PRRTE; {_advice()}")
     return prrte
 
 

@@ -48,6 +48,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The folder of its logs, where a controller that shares its disk can read them without it."""
     prrte: bool = False
     """PRRTE is installed, so it can run `--mpi` ranks."""
+    installs_prrte: str | None = None
+    """The command that would install it there, if it was missing when the agent started."""
     bystander: bool = False
     """It offers nothing and is not listed, as where the controller of a Slurm pool runs."""
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from hirsel.model.errors import BadRequest, did_you_mean
-from hirsel.model.mpi import INSTALL_PRRTE
+from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.slices import MigInstance
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.text import counted, quoted
@@ -77,14 +77,16 @@ def _check_cap(state: PoolState, needs: Needs) -> None:
 
 
 def lack_of_prrte(needs: Needs, nodes: list[NodeLedger]) -> str | None:
-    lacking = [node.name for node in nodes if not node.record.info.prrte]
+    lacking = [node.record.info for node in nodes if not node.record.info.prrte]
     if not needs.needs_dvm or not lacking:
         return None
     able = [node.room_ever() for node in nodes if node.record.info.prrte]
     if not needs.each_node and place(needs, able) is not None:
         return None
-    names = ", ".join(lacking[:5]) + (", ..." if len(lacking) > 5 else "")
-    return f"--mpi needs PRRTE, which is missing on {names}; {INSTALL_PRRTE}"
+    names = ", ".join(info.name for info in lacking[:5]) + (", ..." if len(lacking) > 5 else "")
+    where = f"on {lacking[0].name}, and likewise on the others, " if len(lacking) > 1 else ""
+    advice = how_to_get_prrte(lacking[0].installs_prrte)
+    return f"--mpi needs PRRTE, which is missing on {names}; {where}{advice}"
 
 
 def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[NodeLedger]) -> None:

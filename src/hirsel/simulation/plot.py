@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from hirsel.home.extras import install_command
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted_path
 
@@ -24,7 +25,7 @@ class Plot:
             figures = importlib.import_module("matplotlib.figure")
         except ImportError:
             raise BadRequest(
-                "--plot needs matplotlib; install it with `pip install 'hirsel[plot]'`"
+                f"--plot needs matplotlib; install it with `{install_command('plot')}`"
             ) from None
         self._path = path
         self._figure: Any = figures.Figure(figsize=(8, 5), layout="constrained")
