@@ -103,6 +103,17 @@ def test_a_dvm_that_hangs_is_replaced(lab, mpi_program, tag, victim):
     eventually(lambda: not any(alive(process.pid) for process in before))
 
 
+def test_a_job_waits_out_a_time_in_which_no_dvm_can_start(lab, mpi_program):
+    a = lab.start("--cpus", "2")
+    (obstacle := a.path / "hosts/a/dvm").touch()
+    job = a.submit("--mpi", "-n", "2", mpi_program())
+    eventually(lambda: a.log().count("could not be wired") >= 5)
+
+    obstacle.unlink()
+
+    assert outcome(lab, job) == ("succeeded", 1)
+
+
 def test_a_new_node_gets_a_new_dvm_while_the_old_one_drains(lab, waiter, mpi_program, gate, tag):
     a, _ = lab.pool("ab", "--cpus", "4")
     job = waiter("--each-node")

@@ -8,12 +8,14 @@ import glob
 import logging
 import os
 import shutil
+import time
 
 from hirsel.controller.controller import Controller
 from hirsel.dvm.machine import Dvm
 from hirsel.dvm.plugin import Fleet
 from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
+from hirsel.home.disks import shortage
 from hirsel.home.files import read_json, remove_file, write_json
 from hirsel.home.users import make_passable, users_folder
 from hirsel.model import messages as m
@@ -25,7 +27,8 @@ from hirsel.scheduling.orders import layout_of, nodes_of
 from hirsel.scheduling.reports import awaits_wiring
 
 logger = logging.getLogger(__name__)
-_TRIES = 3
+_TRIES, _PATIENCE, _LONGEST_PAUSE = 4, 60.0, 4.0
+"""Wiring is given up only after both that many tries and that many seconds, as most causes pass."""
 
 
 def user_sites(controller: Controller) -> str:
@@ -139,22 +142,28 @@ class PoolSite:
             self._wiring[ticket] = asyncio.create_task(self._wire(ticket))
 
     async def _wire(self, ticket: int) -> None:
-        controller, problem, alone = self._controller, "", False
+        controller, alone, failures = self._controller, False, 0
         try:
             assert self._adopting is not None
             await asyncio.shield(self._adopting)
-            for tried in range(_TRIES):
-                if (task := awaits_wiring(controller.pool.state, ticket)) is None:
-                    return
-                # A node that the job does not use may be why the last try failed.
-                alone = alone or controller.job(task.job).spec.own_dvm or tried == _TRIES - 1
+            began = time.monotonic()
+            while task := awaits_wiring(controller.pool.state, ticket):
+                # A node that the job does not use may be why the last tries failed.
+                alone = alone or controller.job(task.job).spec.own_dvm or failures >= 2
                 try:
                     await self._place(task, alone)
                     return
                 except HirselError as error:
                     problem, alone = str(error), alone or "did not start" in str(error)
                     logger.warning("job %d could not be wired for MPI: %s", task.job, problem)
-            controller.note(events.Unwirable(ticket, f"its ranks could not be wired for MPI: {problem}"))
+                failures += 1
+                if shortage(controller.home.host):  # other jobs wait for room too
+                    began = time.monotonic()
+                if failures >= _TRIES and time.monotonic() - began > _PATIENCE:
+                    reason = f"its ranks could not be wired for MPI: {problem}"
+                    controller.note(events.Unwirable(ticket, reason))
+                    return
+                await asyncio.sleep(min(0.2 * failures, _LONGEST_PAUSE))
         finally:
             del self._wiring[ticket]
 
