@@ -45,7 +45,7 @@ def link_of(folder: Path) -> str:
 
 
 def view(link: str, path: str, stop: multiprocessing.synchronize.Event) -> None:
-    """Ask as the page does: again as soon as there is a newer answer, and on a job's page, for its log too."""
+    """Ask as the page does: as soon as there is a newer answer, and on a job's page, for its log too."""
     url = urlsplit(link)
     connection, headers = http.client.HTTPConnection(url.netloc), {"X-Hirsel-Key": url.fragment[4:]}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -31,11 +32,20 @@ def submission(
     return {
         "command": [_text(word) for word in command],
         "cwd": _text(folder),
-        "env": {_text(name): _text(value) for name, value in (os.environb if env is None else env).items()},
+        "env": _own_environment()
+        if env is None
+        else {_text(name): _text(value) for name, value in env.items()},
         "umask": _umask(),
         "options": with_defaults(given),
         "lines": None if lines is None else [_text(line) for line in lines],
-        "token": os.urandom(12).hex(),
+        "token": f"{time.time_ns() >> 20:x}{os.urandom(12).hex()}",  # in order, for the store's index
+    }
+
+
+def _own_environment() -> dict[str, str]:
+    return {
+        name.decode("utf-8", "surrogateescape"): value.decode("utf-8", "surrogateescape")
+        for name, value in os.environb.items()
     }
 
 
@@ -76,8 +86,8 @@ def _text(word: Word) -> str:
 
 def _umask() -> int:
     """`os.umask` can read it only by changing it, under other threads' feet."""
-    with open("/proc/self/status", "rb") as file:
-        found = re.search(rb"\nUmask:\s*([0-7]+)", file.read())
+    with open("/proc/self/status", "rb", buffering=0) as file:
+        found = re.search(rb"\nUmask:\s*([0-7]+)", file.read(1024))
     if found:
         return int(found[1], 8)
     os.umask(mask := os.umask(0o077))

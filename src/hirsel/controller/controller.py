@@ -22,14 +22,15 @@ from hirsel.home.layout import Home
 from hirsel.home.users import users_folder
 from hirsel.model import indices
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
-from hirsel.model.messages import Order, Start
+from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
 from hirsel.model.refs import Ref
 from hirsel.model.submission import Submission
-from hirsel.scheduling.events import Event
+from hirsel.scheduling.events import Event, Reported
 from hirsel.scheduling.pool import Pool, Team
 
 logger = logging.getLogger(__name__)
+_UNHURRIED = 0.01
 
 
 class Controller:
@@ -49,7 +50,8 @@ class Controller:
         self.after_commit: Callable[[], None] = lambda: None
         self.pool = self._load()
         self._orders: list[tuple[str, Order]] = []
-        self._commit_due = False
+        self._commit_due = self._hurried = False
+        self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[int | None, set[asyncio.Future[None]]] = {}
 
     def _load(self) -> Pool:
@@ -82,7 +84,25 @@ class Controller:
         except Exception:
             self._start_over()  # a defect must not reach the disk half applied
             raise
-        self._commit_soon()
+        if self._can_wait(event):
+            self._commit_due = True
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_UNHURRIED, self._time_is_up)
+        else:
+            self._commit_soon()
+
+    def _can_wait(self, event: Event) -> bool:
+        """Starts and ends that nothing hangs on share the next commit. Keepers keep them until then."""
+        changes = self.pool.state.changes
+        return (
+            isinstance(event, Reported)
+            and all(isinstance(report, Started | Ended) for report in event.reports)
+            and all(isinstance(order, Stored) for _, order in self._orders)
+            and self._watchers.keys().isdisjoint((None, *changes.jobs, *(job for job, _ in changes.tasks)))
+        )
+
+    def _time_is_up(self) -> None:
+        self._timer = None
+        self.catch_up()
 
     def order(self, node: str, order: Order) -> None:
         """Send an order after those that are waiting for the next commit."""
@@ -101,12 +121,13 @@ class Controller:
                 self._commit()
 
     def _commit_soon(self) -> None:
-        if not self._commit_due:
-            self._commit_due = True
+        self._commit_due = True
+        if not self._hurried:
+            self._hurried = True
             asyncio.get_running_loop().call_soon(self.catch_up)
 
     def _commit(self, new: tuple[int, Submission] | None = None) -> None:
-        self._commit_due = False
+        self._commit_due = self._hurried = False
         if changes := self.pool.take_changes():
             try:
                 self.store.save(changes, self.pool.state.last_ticket, new)
@@ -118,7 +139,7 @@ class Controller:
                 raise
             self.store_problem = None
         orders, self._orders = self._orders, []
-        self.sessions.send([(node, self._complete(order)) for node, order in orders])
+        self.sessions.send([(node, self._complete(order, new)) for node, order in orders])
         self.after_commit()
         if changes and self._watchers:
             for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
@@ -133,9 +154,12 @@ class Controller:
         state = self.pool.state
         state.closing, state.term, state.totals = before.closing, before.term, before.totals
 
-    def _complete(self, order: Order) -> Order:
+    def _complete(self, order: Order, new: tuple[int, Submission] | None) -> Order:
         if isinstance(order, Start):
-            order.command = replace(self.store.command(order.job), env=self.store.environment(order.job))
+            if new and new[0] == order.job:
+                order.command = new[1].command
+            else:
+                order.command = replace(self.store.command(order.job), env=self.store.environment(order.job))
             for task in order.tasks if order.command.each_line else ():
                 task.line = self.store.line(order.job, task.index)
             for task in order.tasks if len(self.pool.state.nodes) > 1 else ():
@@ -180,7 +204,7 @@ class Controller:
     def job(self, job_id: int) -> Job:
         if entry := self.pool.state.jobs.get(job_id):
             return entry.job
-        if job := self.store.job(job_id):
+        if job := self.pool.state.changes.jobs.get(job_id) or self.store.job(job_id):
             return job
         if 0 < job_id <= self.store.number("last_job"):
             raise NotFound(f"job {job_id} ended long enough ago that it was pruned")
@@ -196,7 +220,7 @@ class Controller:
             return Task(
                 job=job.id, index=index, state="cancelled", reason=job.cancel_reason, ended_at=job.ended_at
             )
-        if task := self.store.task(job.id, index):
+        if task := self.pool.state.changes.tasks.get((job.id, index)) or self.store.task(job.id, index):
             return task
         raise NotFound(f"job {job.id} has no task {index}")
 

@@ -15,7 +15,7 @@ from hirsel.home.disks import disk_size, is_networked, shortage
 from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.model.units import MIB
 
-_PAGE = 4096
+_PAGE = 1024
 _FIRST = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE nodes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
@@ -92,6 +92,7 @@ class Database:
                 f"the store {self._path} has format {version}, from a newer release; "
                 f"Hirsel {hirsel.__version__} reads formats up to {VERSION}, so upgrade it"
             )
+        self.sql.execute(f"PRAGMA page_size = {_PAGE}")
         # WAL needs memory shared through the file, which network file systems do not give.
         self.sql.execute(f"PRAGMA journal_mode = {'PERSIST' if is_networked(self._folder) else 'WAL'}")
         self.sql.execute("PRAGMA synchronous = FULL")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -51,20 +52,14 @@ def parse_submission(body: dict[str, Any]) -> Submission:
     argv = tuple(_bytes(word, "an argument") for word in _typed(body, "command", list, []))
     if not argv or not argv[0]:
         raise BadRequest("there is no command to run")
-    env = {
-        _bytes(name, "a variable's name"): _bytes(value, f"the variable {quoted(name)}")
-        for name, value in _typed(body, "env", dict, {}).items()
-    }
-    env.pop(b"HIRSEL_TOKEN", None)  # the store must never hold one
-    for name in env:
-        if not name or b"=" in name:
-            raise BadRequest(f"{quoted(readable(name))} cannot be a variable's name")
+    variables = tuple(_typed(body, "env", dict, {}).items())
+    try:
+        env = _remembered_environment(variables)
+    except TypeError:  # a list or a table among them, which is refused by name
+        env = _environment(variables)
     size = sum(map(len, argv)) + sum(map(len, env)) + sum(map(len, env.values()))
     if size > limits.MAX_COMMAND_BYTES:
-        raise BadRequest(
-            f"the command and its environment take {format_size(size)}; "
-            f"the limit is {format_size(limits.MAX_COMMAND_BYTES)}"
-        )
+        raise _too_large(size)
     cwd = _bytes(body.get("cwd"), "the working directory")
     if not cwd.startswith(b"/"):
         raise BadRequest(f"the working directory {quoted(readable(cwd))} must be an absolute path")
@@ -74,7 +69,7 @@ def parse_submission(body: dict[str, Any]) -> Submission:
     command = Command(
         argv=argv,
         cwd=cwd,
-        env=env,
+        env=dict(env),
         umask=parse_integer(body.get("umask", 0o022), "umask", 0, 0o777),
         output=output,
         error=error,
@@ -95,6 +90,31 @@ def parse_submission(body: dict[str, Any]) -> Submission:
     if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
         raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
     return Submission(spec, command, lines, token or None, None if earlier is None else parse_ref(earlier))
+
+
+def _environment(variables: tuple[tuple[str, object], ...]) -> dict[bytes, bytes]:
+    env = {
+        _bytes(name, "a variable's name"): _bytes(value, f"the variable {quoted(name)}")
+        for name, value in variables
+    }
+    env.pop(b"HIRSEL_TOKEN", None)  # the store must never hold one
+    for name in env:
+        if not name or b"=" in name:
+            raise BadRequest(f"{quoted(readable(name))} cannot be a variable's name")
+    if (size := sum(map(len, env)) + sum(map(len, env.values()))) > limits.MAX_COMMAND_BYTES:
+        raise _too_large(size)
+    return env
+
+
+_remembered_environment = lru_cache(maxsize=2)(_environment)
+"""The jobs of a sweep have the same, and checking it is most of the work."""
+
+
+def _too_large(size: int) -> BadRequest:
+    return BadRequest(
+        f"the command and its environment take {format_size(size)}; "
+        f"the limit is {format_size(limits.MAX_COMMAND_BYTES)}"
+    )
 
 
 def parse_terminal(value: object) -> tuple[int, int] | None:

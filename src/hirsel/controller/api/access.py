@@ -40,6 +40,8 @@ _PRIVATE: View = {
 def guarded(controller: Controller, routes: Iterable[Route]) -> list[Route]:
     def guard(route: tuple[str, str], answer: Callable[[Call], Awaitable[Any]]) -> Route:
         async def checked(call: Call) -> Any:
+            if route != ("POST", "/v1/jobs"):  # which commits before it answers
+                controller.catch_up()
             if call.caller.admin:
                 return await answer(call)
             if call.caller.read_only and route[0] != "GET":

@@ -13,9 +13,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 from weakref import WeakSet
 
-from tornado import httputil, web
+from tornado import httputil
+from tornado.http1connection import HTTP1Connection
 from tornado.httpserver import HTTPServer
 from tornado.iostream import IOStream
 
@@ -27,6 +29,7 @@ from hirsel.model.text import quoted
 from hirsel.model.units import format_size, parse_duration, parse_integer
 
 logger = logging.getLogger(__name__)
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _LONGEST_WAIT = 60.0
 _MOST_CONNECTIONS = 256
 """Of one user other than the pool's owner."""
@@ -110,48 +113,57 @@ def find_route(
     raise NotFound(f"there is no route {method} {quoted(path)}")
 
 
-@web.stream_request_body
-class _Handler(web.RequestHandler):
-    def initialize(self, routes: Sequence[Route], limit: int, identify: Identify) -> None:
-        self._routes, self._limit, self._identify = routes, limit, identify
-        self._body = bytearray()
-        self._work: asyncio.Task[Any] | None = None
+class _Api(httputil.HTTPServerConnectionDelegate):
+    """It leaves out Tornado's web framework, which costs a submission more than the scheduler does."""
 
-    def prepare(self) -> None:
-        self._stream = self.request.connection.stream  # type: ignore[union-attr]
+    def __init__(self, routes: Sequence[Route], limit: int, identify: Identify) -> None:
+        self.routes, self.limit, self.identify = routes, limit, identify
+
+    def start_request(self, server_conn: object, request_conn: httputil.HTTPConnection) -> _Exchange:
+        assert isinstance(request_conn, HTTP1Connection)
+        return _Exchange(self, request_conn)
+
+
+class _Exchange(httputil.HTTPMessageDelegate):
+    def __init__(self, api: _Api, connection: HTTP1Connection) -> None:
+        self._api, self._connection = api, connection
+        self._body = bytearray()
+        self._caller: Caller | None = None
+
+    def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
+        self._method, (self._path, _, self._query) = start_line.method, start_line.path.partition("?")
+        length, limit = headers.get("Content-Length", "0"), self._api.limit
         try:
-            self._caller = self._identify(self._stream, self.request.headers.get("Authorization"))
+            caller = self._api.identify(self._connection.stream, headers.get("Authorization"))
         except HirselError as error:
             self._refuse(error, error.http_status)
             return
-        length = self.request.headers.get("Content-Length", "0")
-        if length.isdecimal() and (len(length) > 18 or int(length) > self._limit):
-            self._refuse(
-                BadRequest(f"the request is larger than the limit of {format_size(self._limit)}"), 413
-            )
+        if length.isdecimal() and (len(length) > 18 or int(length) > limit):
+            self._refuse(BadRequest(f"the request is larger than the limit of {format_size(limit)}"), 413)
+        elif self._method not in ("GET", "POST"):
+            self._refuse(BadRequest("the API takes only GET and POST"), 405)
+        else:
+            self._caller = caller
 
     def data_received(self, chunk: bytes) -> None:
         self._body += chunk
 
-    def on_connection_close(self) -> None:
-        super().on_connection_close()
-        if self._work is not None:
-            self._work.cancel()
+    def finish(self) -> None:
+        if self._caller is not None:
+            self._work = asyncio.create_task(self._answer(self._caller))
+            self._connection.set_close_callback(self._abandon)
 
-    async def get(self) -> None:
-        self._work = asyncio.create_task(self._answer())
-        await asyncio.wait([self._work])
+    def _abandon(self) -> None:
+        self._work.cancel()
 
-    post = get
-
-    async def _answer(self) -> None:
+    async def _answer(self, caller: Caller) -> None:
         try:
-            answer, target = find_route(self._routes, self.request.method or "", self.request.path)
-            self._reply(await answer(Call(target, self._fields(), self._stream, self._caller)))
+            answer, target = find_route(self._api.routes, self._method, self._path)
+            self._reply(await answer(Call(target, self._fields(), self._connection.stream, caller)))
         except HirselError as error:
             self._refuse(error, error.http_status)
         except Exception as error:
-            logger.exception("%s %r failed", self.request.method, self.request.path)
+            logger.exception("%s %r failed", self._method, self._path)
             self._refuse(HirselError(f"the controller failed ({error!r}); its log has the details"), 500)
 
     def _fields(self) -> dict[str, Any]:
@@ -161,27 +173,20 @@ class _Handler(web.RequestHandler):
             raise BadRequest(f"the request is not valid JSON: {error}") from None
         if not isinstance(body, dict):
             raise BadRequest("the request must be a JSON object")
-        query = self.request.query_arguments
-        return {name: values[-1].decode(errors="replace") for name, values in query.items()} | body
+        return dict(parse_qsl(self._query, keep_blank_values=True)) | body if self._query else body
 
     def _refuse(self, error: HirselError, status: int) -> None:
-        self.set_status(status)
-        self._reply({"error": {"code": error.code, "message": str(error)}})
+        self._reply({"error": {"code": error.code, "message": str(error)}}, status)
 
-    def _reply(self, value: Any) -> None:
-        if isinstance(value, Document):
-            self.set_header("Content-Type", value.content_type)
-            self.finish(value.body)
-            return
-        self.set_header("Content-Type", "application/json")
-        self.finish(json.dumps(value, separators=(",", ":")))
-
-    def write_error(self, status_code: int, **_: Any) -> None:
-        """For what Tornado itself refuses, such as another method."""
-        self._refuse(BadRequest(HTTPStatus(status_code).phrase), status_code)
-
-    def compute_etag(self) -> None:
-        return None
+    def _reply(self, value: Any, status: int = 200) -> None:
+        if not isinstance(value, Document):
+            value = Document("application/json", _encode(value).encode())
+        headers = httputil.HTTPHeaders()
+        headers["Content-Type"], headers["Content-Length"] = value.content_type, str(len(value.body))
+        line = httputil.ResponseStartLine("HTTP/1.1", status, HTTPStatus(status).phrase)
+        self._connection.set_close_callback(None)
+        self._connection.write_headers(line, headers, None if self._method == "HEAD" else value.body)
+        self._connection.finish()
 
 
 def http_server(
@@ -191,14 +196,7 @@ def http_server(
     **timeouts: Any,
 ) -> HTTPServer:
     """A server that listens nowhere; it is handed streams."""
-    application = web.Application(
-        [(".*", _Handler, {"routes": routes, "limit": limit, "identify": identify})], log_function=_no_log
-    )
-    return HTTPServer(application, max_body_size=limit, **timeouts)
-
-
-def _no_log(handler: web.RequestHandler | httputil.HTTPServerRequest) -> None:
-    pass
+    return HTTPServer(_Api(routes, limit, identify), max_body_size=limit, **timeouts)
 
 
 class PeerSocket:

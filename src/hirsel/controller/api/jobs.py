@@ -59,6 +59,8 @@ class JobRoutes:
         job_id = controller.store.job_with_token(submission.token) if submission.token else None
         if job_id is None:
             self._check_open()
+            if submission.spec.after or submission.spec.after_any or submission.resume_from:
+                controller.catch_up()
             submission = self._with_earlier_folder(submission, caller)
             spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
             job_id = int(controller.store.number("last_job")) + 1

@@ -32,6 +32,8 @@ AHEAD_EXPIRY = 0.25
 """A task sent ahead is given back if it has not started by then, so it delays nothing for longer."""
 REPORT_DELAY = 0.02
 """While short tasks are lined up, their reports are gathered for this long."""
+START_DELAY = 0.005
+"""So that a very short task's start and end are one message."""
 
 
 @dataclass(slots=True)
@@ -183,11 +185,11 @@ class Keeper:
         if self.leaving and not self.supervisor.running:
             self.daemons.stop_all()
 
-    def _tell(self, message: protocol.FromKeeper, grant: int | None = None) -> None:
+    def _tell(self, message: protocol.FromKeeper, grant: int | None = None, delay: float = 0.0) -> None:
         """Report at once, unless enough tasks are lined up on the grant that nobody is kept waiting."""
         lined_up = grant is not None and len(self._lines.get(grant, ())) > 3
         self.outbox.append(message)
-        self.report_by = min(self.report_by, clock() + REPORT_DELAY if lined_up else 0.0)
+        self.report_by = min(self.report_by, clock() + (REPORT_DELAY if lined_up else delay))
 
     def _accept(self, launch: Launch) -> None:
         start = launch.start
@@ -297,7 +299,7 @@ class Keeper:
                 ticket, number, rank.pid, time.time(), (_chosen(rank.logs[0]), _chosen(rank.logs[1]))
             )
             self._journal.add(Began(started, rank.birth, rank.cgroup.path if rank.cgroup else None))
-            self._tell(started, start.grant)
+            self._tell(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:
                 for warning in self._signs.watch(rank, arguments(start, waiting.task)):
                     self._tell(warning)

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import os
 import resource
+import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -52,6 +53,28 @@ def process(pid: int) -> Process | None:
         return None
     dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
     return Process(pid, int(fields[1]), int(fields[3]), int(fields[19]), dead)
+
+
+class Births:
+    """A new child's birth, from the clock where that is certain: reading it waits for the child's exec."""
+
+    def __init__(self) -> None:
+        self._tick = 10**9 // os.sysconf("SC_CLK_TCK")
+        self._agrees: bool | None = None
+
+    def now(self) -> int:
+        return time.clock_gettime_ns(time.CLOCK_BOOTTIME) // self._tick
+
+    def of(self, pid: int, before: int) -> int:
+        certain = self.now() == before
+        if certain and self._agrees:
+            return before
+        birth = found.birth if (found := process(pid)) else 0
+        if birth and (certain or self._agrees):  # a sandbox or a faked clock may count otherwise
+            self._agrees = self._agrees is not False and before <= birth <= (
+                before if certain else self.now()
+            )
+        return birth
 
 
 def all_processes() -> dict[int, Process]:

@@ -30,6 +30,7 @@ from hirsel.node.keeper.torch_cap import cap_torch
 DEFAULT_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
 _PORTS = range(20_000, 29_400)
 """Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
+_MOST_FOUND = 256
 _FIELD = re.compile(rb"\{(index|line)\}")
 _LAUNCHER_FIELD = re.compile(rb"\{(hostfile|ranks)\}")
 
@@ -101,6 +102,8 @@ class Spawner:
         self._home = home
         self._mark = mark_base
         self._cgroups = delegated_cgroup()
+        self._births = processes.Births()
+        self._found: dict[int, tuple[Launch, bytes, bytes]] = {}
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._checkpoints = os.fsencode(
             os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
@@ -114,7 +117,7 @@ class Spawner:
         command, env = start.command, setup.env
         assert command is not None
         argv = arguments(start, task)
-        program = find_program(argv[0], command, env)
+        program = self._find(launch, argv[0], env)
         if setup.cap_fraction is not None:
             cap_torch(env, program, command.cwd, setup.cap_fraction)
             setup.cap_fraction = None  # the tasks that follow share this environment
@@ -153,6 +156,7 @@ class Spawner:
                 fields = {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)}
                 argv = [_LAUNCHER_FIELD.sub(lambda match: fields[match[0]], word) for word in argv]
             entered = cgroup.entered() if cgroup else contextlib.nullcontext()
+            before = self._births.now()
             with processes.marked(self._mark), processes.pinned(cores), entered:
                 pid = _posix_spawn(program, argv, env, actions)
         except BaseException:
@@ -165,12 +169,11 @@ class Spawner:
             os.umask(umask)
             for descriptor in opened:
                 os.close(descriptor)
-        born = processes.process(pid)
         return Rank(
             key=(task.ticket, number),
             start=start,
             pid=pid,
-            birth=born.birth if born else 0,
+            birth=self._births.of(pid, before),
             mark=self._mark,
             began=clock(),
             logs=logs,
@@ -182,6 +185,21 @@ class Spawner:
             cores=cores,
             progress_file=env.get(b"HIRSEL_PROGRESS"),
         )
+
+    def _find(self, launch: Launch, name: bytes, env: dict[bytes, bytes]) -> bytes:
+        """Tasks that were sent together start within a moment of each other, so PATH is searched once."""
+        start = launch.start
+        assert start.command is not None
+        if (found := self._found.get(start.grant)) and found[0] is launch and found[1] == name:
+            with contextlib.suppress(OSError):
+                os.chdir(start.command.cwd)
+                return found[2]
+        program = find_program(name, start.command, env)
+        if len(start.tasks) > 1:
+            if len(self._found) >= _MOST_FOUND:
+                self._found.clear()
+            self._found[start.grant] = launch, name, program
+        return program
 
     def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
         """One line for each rank, a form that every MPI reads. It is kept, and pruned, with the logs."""
@@ -280,7 +298,10 @@ def _create(path: str | bytes, flags: int, mode: int) -> int:
     try:
         return os.open(path, flags, mode)
     except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            os.mkdir(os.path.dirname(path))
+        except OSError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         return os.open(path, flags, mode)
 
 
