@@ -103,3 +103,16 @@ def test_network_file_systems_are_known_by_the_nearest_mount(tmp_path):
     ]
 
     assert found == [True, False, False]
+
+
+def test_an_end_that_nobody_waits_for_is_stored_and_one_not_yet_stored_can_be_followed(home):
+    home.hirsel("up")
+    with (
+        hirsel.connect(home.path) as pool,
+        contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store,
+    ):
+        job = pool.submit(["true"])
+        for _ in range(100):  # each comes about as the one before it ends
+            job = pool.submit(["true"], after=job)
+
+        eventually(lambda: store.execute("SELECT sum(succeeded) FROM jobs").fetchone() == (101,))

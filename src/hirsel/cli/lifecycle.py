@@ -12,7 +12,7 @@ import click
 
 from hirsel.cli.options import given, node_options, reporting, the_pool
 from hirsel.cli.printing import say, show_json
-from hirsel.client.http import Connection
+from hirsel.client.http import ask
 from hirsel.client.launch import await_exit, daemon_command, is_running, launch, own_endpoint
 from hirsel.client.line import LONG_POLL
 from hirsel.client.pool import InnerPool
@@ -20,7 +20,8 @@ from hirsel.dashboard.launch import stop as stop_dashboard
 from hirsel.dashboard.place import Place
 from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
-from hirsel.home.prepare import make_folders
+from hirsel.home.prepare import make_folders, node_id
+from hirsel.home.records import is_elsewhere, saved_flags
 from hirsel.model.errors import BadRequest, Conflict, Denied
 from hirsel.model.text import counted, printable
 from hirsel.model.units import format_cpus
@@ -54,7 +55,7 @@ def bring_up(pool: InnerPool, flags: dict[str, Any], foreground: bool, as_json: 
         command = daemon_command(home, request)
         os.execv(command[0], command)
     started = launch(home, request)
-    running = (read_json(home.daemon_options) or {}).get("flags", {})
+    running = saved_flags(home)
     if other := [f"--{name}" for name, value in flags.items() if running.get(name) != value]:
         raise Conflict(
             f"Hirsel already runs in {home.path}, and was not started with this {' or '.join(other)}\n"
@@ -67,7 +68,7 @@ def bring_up(pool: InnerPool, flags: dict[str, Any], foreground: bool, as_json: 
         show_json(status)
         return
     for node in status["nodes"]:
-        if node["id"] == _node_id(home) or status["allocation"]:
+        if node["id"] == node_id(home) or status["allocation"]:
             models = Counter("simulated " * card["simulated"] + card["model"] for card in node["gpus"])
             cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
             cpus = format_cpus(round(node["cpus"] * 1000))
@@ -76,11 +77,6 @@ def bring_up(pool: InnerPool, flags: dict[str, Any], foreground: bool, as_json: 
         say("the pool is shared: every user of its machines can submit jobs, which run as that user")
     if status["controller"]["address"] and not os.path.exists(home.membership) and not status["allocation"]:
         say(f"the pool listens on {status['controller']['address']}; `hirsel invite` lets a machine join")
-
-
-def _node_id(home: Home) -> str:
-    with open(home.node_id) as file:
-        return file.read().strip()
 
 
 @click.command()
@@ -172,15 +168,14 @@ def bring_down(pool: InnerPool, request: dict[str, Any]) -> dict[str, Any] | Non
         locks = [home.keeper_lock, *glob.glob(glob.escape(home.user_locks) + "/*")]
         if not any(map(lock_holder, locks)) or request.get("keep_jobs"):
             record = read_json(home.controller_record) or {}
-            elsewhere = record.get("host", home.hostname) != home.hostname and record["state"] == "running"
+            elsewhere = is_elsewhere(home, record) and record["state"] == "running"
             if elsewhere and is_slurms(record):
                 return pool.request("POST", "/v1/down", request, None) if may_still_run(record) else None
             if elsewhere and not os.path.exists(home.membership):
                 raise Conflict(f"the pool runs on {record['host']}; bring it down there")
             return None
         launch(home, {"patient": True})  # jobs may have outlived it, and only it can account for them
-    with contextlib.closing(Connection(own_endpoint(home))) as connection:
-        answer: dict[str, Any] = connection.request("POST", "/v1/down", request, None)
+    answer: dict[str, Any] = ask(own_endpoint(home), "POST", "/v1/down", request, None)
     await_exit(home, answer["pid"])
     return answer
 

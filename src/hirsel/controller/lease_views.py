@@ -24,12 +24,16 @@ _VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
 def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
     nodes, rooms = sorted(state.members(), key=lambda node: node.name), free_rooms(state)
     views: list[View] = []
+    alike: dict[object, tuple[Card, set[str]]] = {}
+    for node in nodes:
+        for card in node.record.cards:
+            alike.setdefault(_make_of(card), (card, set()))[1].add(node.id)
     for name, gpu in catalogue(state).items():
         total, each = counts(state, gpu, rooms)
         sized = [
-            (n, c, size) for n in nodes for c in n.record.cards if (size := _size_on(c, gpu)) is not None
+            (ids, card, size) for card, ids in alike.values() if (size := _size_on(card, gpu)) is not None
         ]
-        having, named = {node.id for node, _, _ in sized}, state.offerings.get(name)
+        having, named = set().union(*(ids for ids, _, _ in sized)), state.offerings.get(name)
         kind = next((card.vgpu_type(gpu.vgpu) for _, card, _ in sized), None)
         views.append(
             {
@@ -55,6 +59,13 @@ def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
             listed = (node for node in nodes if node.id in having or each[node.id].max)
             views[-1]["nodes"] = [{"name": node.name} | each[node.id]._asdict() for node in listed]
     return views
+
+
+def _make_of(card: Card) -> object:
+    """Cards that agree in this give slices of the same sizes."""
+    made = frozenset((each.profile, each.memory_bytes) for each in card.instances)
+    modes = card.mig_mode, card.for_guests, card.simulated
+    return card.model, card.memory_bytes, modes, card.mig_profiles, card.vgpu_types, made
 
 
 def _size_on(card: Card, gpu: GpuRequest) -> int | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import time
 
 from hirsel.controller.database import Database
 from hirsel.model.errors import BadRequest
 from hirsel.model.units import format_duration
+from hirsel.trust.invitation import digest_of
 
 _REMEMBERED = 30 * 86400
 """How long an expired invitation is told apart from a wrong one."""
@@ -21,7 +21,7 @@ class Roster:
         now = time.time()
         with self._database.transaction() as sql:
             sql.execute("DELETE FROM invitations WHERE expires_at < ?", (now - _REMEMBERED,))
-            sql.execute("INSERT INTO invitations VALUES (?, ?, ?)", (_digest(secret), now, now + lifetime))
+            sql.execute("INSERT INTO invitations VALUES (?, ?, ?)", (digest_of(secret), now, now + lifetime))
         return now + lifetime
 
     def revoke_invitations(self) -> int:
@@ -31,7 +31,7 @@ class Roster:
     def check_invitation(self, secret: str, node: str) -> None:
         sql, advice = self._database.sql, "ask for a new one with `hirsel invite`"
         query = "SELECT made_at, expires_at FROM invitations WHERE digest = ?"
-        if (row := sql.execute(query, (_digest(secret),)).fetchone()) is None:
+        if (row := sql.execute(query, (digest_of(secret),)).fetchone()) is None:
             raise BadRequest(f"the invitation is not valid in this pool, or was revoked; {advice}")
         if (late := time.time() - row[1]) >= 0:
             raise BadRequest(f"the invitation expired {format_duration(late)} ago; {advice}")
@@ -53,7 +53,3 @@ class Roster:
 
     def has_members(self) -> bool:
         return bool(self._database.sql.execute("SELECT 1 FROM members WHERE removed_at IS NULL").fetchone())
-
-
-def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="replace")).digest()

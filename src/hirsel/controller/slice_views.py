@@ -9,9 +9,7 @@ from hirsel.model.cards import Card
 from hirsel.model.loans import Loan
 from hirsel.model.pods import PodUse
 from hirsel.model.records import Lease, card_of
-from hirsel.model.spec import GpuRequest
 from hirsel.scheduling.accounts import CardAccount
-from hirsel.scheduling.geometry import is_plain
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.usage import idle_seconds
@@ -25,23 +23,13 @@ def slices_by_card(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -
 
 
 def free_bytes(node: NodeLedger, account: CardAccount) -> int:
-    """What could still be given out. On a cut card, it is the most that one kind of slice would give."""
+    """What could still be given out."""
     card = account.card
     if node.obstacle or not card.healthy:
         return 0
     if card.undivided:
         return max(0, card.memory_bytes - account.leased_bytes - account.foreign_bytes - account.excess_bytes)
-    room = node.room_now()
-    fixed = sum(each.free_bytes for each in room.cards if each.card.uuid == card.uuid)
-    kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles if is_plain(profile)]
-    kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [GpuRequest(passthrough=True)]
-    made = (
-        sum(offer.lease.memory_bytes for offer in stock.offers(kind))
-        for stock in room.stocks
-        if stock.card.uuid == card.uuid
-        for kind in kinds
-    )
-    return fixed + max(made, default=0)
+    return node.room_now().free_on_cut_cards()[card.uuid]
 
 
 def _slice(lease: Lease, holder: str, name: str, /, **known: object) -> View:

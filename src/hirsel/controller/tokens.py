@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import time
 from typing import NamedTuple
 
 from hirsel.controller.database import Database
 from hirsel.model.errors import BadRequest
 from hirsel.model.limits import MAX_TOKENS
-from hirsel.trust.invitation import new_secret, parse_token
+from hirsel.trust.invitation import digest_of, new_secret, parse_token
 
 
 class Token(NamedTuple):
@@ -32,10 +31,10 @@ class Tokens:
             raise BadRequest(f"{user} has {MAX_TOKENS} tokens, which is the limit; revoke some")
         secret, now = new_secret(), time.time()
         expires_at = None if lifetime is None else now + lifetime
-        token = Token(_digest(secret).hex()[:10], user, name, now, expires_at, read_only)
+        token = Token(digest_of(secret).hex()[:10], user, name, now, expires_at, read_only)
         with self._database.transaction() as sql:
             sql.execute("DELETE FROM tokens WHERE expires_at < ?", (now,))
-            sql.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", (_digest(secret), *token))
+            sql.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", (digest_of(secret), *token))
         return token, secret
 
     def of(self, user: str | None) -> list[Token]:
@@ -44,7 +43,7 @@ class Tokens:
 
     def find(self, word: str) -> Token | None:
         with contextlib.suppress(BadRequest):
-            for token in self._select("digest = ?2", _digest(parse_token(word).secret)):
+            for token in self._select("digest = ?2", digest_of(parse_token(word).secret)):
                 return token
         return None
 
@@ -59,7 +58,3 @@ class Tokens:
             (time.time(), value),
         )
         return [Token._make((*row, bool(read_only))) for *row, read_only in rows]
-
-
-def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode()).digest()

@@ -35,7 +35,7 @@ def _thread_number(cpu: int) -> int:
 @functools.cache
 def _cpus(path: str) -> frozenset[int]:
     """A list such as `0-3,8`, or nothing if the kernel does not say."""
-    top = os.environ.get("HIRSEL_SYSFS", "/sys")
+    top = os.environ.get("HIRSEL_SYSFS") or "/sys"
     with contextlib.suppress(OSError, ValueError), open(f"{top}/{path}") as file:
         spans = [part.split("-") for part in file.read().strip().split(",")]
         return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
@@ -82,6 +83,8 @@ class Room:
     stocks: list[Stock] = field(default_factory=list)
     load: float = 0.0
     _capacities: dict[Needs, int] = field(default_factory=dict, init=False)
+    _counts: dict[GpuRequest, int] = field(default_factory=dict, init=False)
+    _free: Counter[str] | None = field(default=None, init=False)
     _tightnesses: dict[Needs, tuple[Any, ...]] = field(default_factory=dict, init=False)
 
     def capacity(self, needs: Needs) -> int:
@@ -131,6 +134,27 @@ class Room:
 
     def count(self, gpu: GpuRequest) -> int:
         """How many holders it could serve, if they asked one after another."""
+        if (count := self._counts.get(gpu)) is None:
+            count = self._counts[gpu] = self._count(gpu)
+        return count
+
+    def free_on_cut_cards(self) -> Counter[str]:
+        """By card, the most bytes that one kind of slice would give."""
+        if self._free is None:
+            self._free = Counter()
+            for each in self.cards:
+                self._free[each.card.uuid] += each.free_bytes
+            for stock in self.stocks:
+                card = stock.card
+                kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles]
+                kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [
+                    GpuRequest(passthrough=True)
+                ]
+                sums = (sum(offer.lease.memory_bytes for offer in stock.offers(kind)) for kind in kinds)
+                self._free[card.uuid] += max(sums)
+        return self._free
+
+    def _count(self, gpu: GpuRequest) -> int:
         cards = self.usable(Needs(gpu=gpu), gpu)
         left = {id(card): card.shares(gpu) for card in cards}
         if gpu.cards == 1 or max(left.values(), default=1) == 1:

@@ -50,6 +50,13 @@ def new_secret() -> str:
     return secrets.token_hex(_SECRET)
 
 
+def digest_of(secret: str) -> bytes:
+    """All that the pool stores of a secret."""
+    import hashlib
+
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
 def parse_invitation(text: str) -> Invitation:
     """Find the invitation in text that a mail or chat program may have folded, quoted or surrounded."""
     text = text.lower()
