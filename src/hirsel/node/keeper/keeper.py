@@ -20,10 +20,11 @@ from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
 from hirsel.node.keeper.mpi.signs import Signs
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
+from hirsel.node.keeper.programs import CannotStart, arguments, find_program
 from hirsel.node.keeper.progress import Follower, take_last_word
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
-from hirsel.node.keeper.spawn import CannotStart, NoRoomForLogs, Spawner, arguments, find_program, free_port
+from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.keeper.watch import Watch

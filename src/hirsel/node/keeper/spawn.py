@@ -8,7 +8,6 @@ import os
 import random
 import re
 import shutil
-import signal
 import socket
 import stat
 from collections.abc import Container, Sequence
@@ -18,38 +17,23 @@ from hirsel.home.logs import chosen_log, own_log
 from hirsel.home.users import UserHome
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.spec import Command
-from hirsel.model.text import printable, readable
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
+from hirsel.node.keeper.programs import Actions, CannotStart, arguments, find_program, run_program, shown
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.keeper.torch_cap import cap_torch
 
-DEFAULT_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
 _PORTS = range(20_000, 29_400)
 """Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
 _MOST_FOUND = 256
-_FIELD = re.compile(rb"\{(index|line)\}")
 _LAUNCHER_FIELD = re.compile(rb"\{(hostfile|ranks)\}")
-
-
-Actions = list[tuple[int | str, ...]]
-
-
-class CannotStart(Exception):
-    def __init__(self, code: int, problem: str) -> None:
-        super().__init__(problem)
-        self.code = code
 
 
 class NoRoomForLogs(Exception):
     """The node's fault, and not the job's."""
-
-
-def _shown(path: bytes) -> str:
-    return printable(readable(path))
 
 
 def free_port(taken: Container[int]) -> int:
@@ -60,41 +44,6 @@ def free_port(taken: Container[int]) -> int:
                 trial.bind(("", port))
                 return port
     raise CannotStart(125, f"no TCP port from {_PORTS[0]} to {_PORTS[-1]} is free")
-
-
-def arguments(start: Start, task: TaskOrder) -> list[bytes]:
-    assert start.command is not None
-    if not start.array:
-        return list(start.command.argv)
-    fields = {b"index": b"%d" % task.index, b"line": b"{line}" if task.line is None else task.line}
-    return [_FIELD.sub(lambda match: fields[match[1]], word) for word in start.command.argv]
-
-
-def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
-    """Enter the job's folder, and look there and on the submitter's PATH as a shell would."""
-    try:
-        os.chdir(command.cwd)
-    except OSError as error:
-        raise CannotStart(126, f"cannot enter the folder {_shown(command.cwd)}: {error.strerror}") from None
-    folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
-    refused = None
-    for folder in folders:
-        path = name if b"/" in name else (folder or b".") + b"/" + name
-        if os.access(path, os.F_OK):
-            if os.access(path, os.X_OK) and os.path.isfile(path):
-                return path
-            if refused is None and (b"/" in name or os.path.isfile(path)):
-                refused = path
-    if refused is not None:
-        raise CannotStart(126, f"{_shown(refused)} is not an executable file")
-    if b"/" in name:
-        raise CannotStart(127, f"there is no program {_shown(name)}")
-    hint = ""
-    if b" " in name:
-        hint = "; for a line of shell, use sh -c '...'"
-    elif os.path.isfile(name):
-        hint = f"; for the file in the job's folder, write ./{_shown(name)}"
-    raise CannotStart(127, f"the program {_shown(name)} is not on the job's PATH{hint}")
 
 
 class Spawner:
@@ -158,7 +107,7 @@ class Spawner:
             entered = cgroup.entered() if cgroup else contextlib.nullcontext()
             before = self._births.now()
             with processes.marked(self._mark), processes.pinned(cores), entered:
-                pid = _posix_spawn(program, argv, env, actions)
+                pid = run_program(program, argv, env, actions)
         except BaseException:
             if stdin:
                 stdin.close()
@@ -273,7 +222,7 @@ class Spawner:
             try:
                 opened.append(_create(path, os.O_NONBLOCK, 0o666))  # a FIFO with no reader must not hang us
             except OSError as error:
-                raise CannotStart(126, f"cannot write {_shown(path)}: {error.strerror}") from None
+                raise CannotStart(126, f"cannot write {shown(path)}: {error.strerror}") from None
             os.set_blocking(opened[-1], True)
             found = os.fstat(opened[-1])
             logs.append(Log(path, found.st_size if stat.S_ISREG(found.st_mode) else 0))
@@ -303,27 +252,3 @@ def _create(path: str | bytes, flags: int, mode: int) -> int:
         except OSError:
             os.makedirs(os.path.dirname(path), exist_ok=True)
         return os.open(path, flags, mode)
-
-
-def _posix_spawn(program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: Actions) -> int:
-    try:
-        return os.posix_spawn(
-            program, argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
-        )
-    except OSError as error:
-        if error.errno == errno.ENOEXEC and b"\0" not in _first_line(program):
-            return _posix_spawn(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, actions)
-        if error.errno == errno.ENOENT:
-            line = _first_line(program)
-            crlf = "; it was saved with Windows line endings" if line.endswith(b"\r") else ""
-            needed = _shown(line[2:].strip(b" ")) if line.startswith(b"#!") else "its loader"
-            raise CannotStart(127, f"{_shown(program)} needs {needed}, which is missing{crlf}") from None
-        raise CannotStart(126, f"cannot run {_shown(program)}: {error.strerror}") from None
-
-
-def _first_line(program: bytes) -> bytes:
-    try:
-        with open(program, "rb") as file:
-            return file.readline(256).rstrip(b"\n")
-    except OSError:
-        return b"\0"

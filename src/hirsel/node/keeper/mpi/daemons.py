@@ -15,8 +15,8 @@ from hirsel.dvm import prrte
 from hirsel.model import messages as m
 from hirsel.model.mpi import PLACEHOLDER_FOLDER
 from hirsel.node.keeper import processes
+from hirsel.node.keeper.programs import DEFAULT_SIGNALS
 from hirsel.node.keeper.protocol import clock
-from hirsel.node.keeper.spawn import DEFAULT_SIGNALS
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.watch import Watch
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.spawn import DEFAULT_SIGNALS
+from hirsel.node.keeper.programs import DEFAULT_SIGNALS
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.watch import Watch
 

@@ -1,0 +1,85 @@
+"""Finds a rank's program and runs it, or says why not as a shell would."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+
+from hirsel.model.messages import Start, TaskOrder
+from hirsel.model.spec import Command
+from hirsel.model.text import printable, readable
+
+DEFAULT_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
+_FIELD = re.compile(rb"\{(index|line)\}")
+Actions = list[tuple[int | str, ...]]
+
+
+class CannotStart(Exception):
+    def __init__(self, code: int, problem: str) -> None:
+        super().__init__(problem)
+        self.code = code
+
+
+def shown(path: bytes) -> str:
+    return printable(readable(path))
+
+
+def arguments(start: Start, task: TaskOrder) -> list[bytes]:
+    assert start.command is not None
+    if not start.array:
+        return list(start.command.argv)
+    fields = {b"index": b"%d" % task.index, b"line": b"{line}" if task.line is None else task.line}
+    return [_FIELD.sub(lambda match: fields[match[1]], word) for word in start.command.argv]
+
+
+def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
+    """Enter the job's folder, and look there and on the submitter's PATH as a shell would."""
+    try:
+        os.chdir(command.cwd)
+    except OSError as error:
+        raise CannotStart(126, f"cannot enter the folder {shown(command.cwd)}: {error.strerror}") from None
+    folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
+    refused = None
+    for folder in folders:
+        path = name if b"/" in name else (folder or b".") + b"/" + name
+        if os.access(path, os.F_OK):
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+            if refused is None and (b"/" in name or os.path.isfile(path)):
+                refused = path
+    if refused is not None:
+        raise CannotStart(126, f"{shown(refused)} is not an executable file")
+    if b"/" in name:
+        raise CannotStart(127, f"there is no program {shown(name)}")
+    hint = ""
+    if b" " in name:
+        hint = "; for a line of shell, use sh -c '...'"
+    elif os.path.isfile(name):
+        hint = f"; for the file in the job's folder, write ./{shown(name)}"
+    raise CannotStart(127, f"the program {shown(name)} is not on the job's PATH{hint}")
+
+
+def run_program(program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: Actions) -> int:
+    try:
+        return os.posix_spawn(
+            program, argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
+        )
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and b"\0" not in _first_line(program):
+            return run_program(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, actions)
+        if error.errno == errno.ENOENT:
+            line = _first_line(program)
+            crlf = "; it was saved with Windows line endings" if line.endswith(b"\r") else ""
+            needed = shown(line[2:].strip(b" ")) if line.startswith(b"#!") else "its loader"
+            raise CannotStart(127, f"{shown(program)} needs {needed}, which is missing{crlf}") from None
+        raise CannotStart(126, f"cannot run {shown(program)}: {error.strerror}") from None
+
+
+def _first_line(program: bytes) -> bytes:
+    try:
+        with open(program, "rb") as file:
+            return file.readline(256).rstrip(b"\n")
+    except OSError:
+        return b"\0"
