@@ -7,12 +7,14 @@ import signal
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import psutil
 
 from hirsel.dashboard.relay import Relay
+from hirsel.home.layout import Home
 from rigs.browser import fetch
 from rigs.pools import PYTHON, alive, eventually
 
@@ -151,3 +153,19 @@ def test_in_a_shared_pool_it_has_tls_and_only_its_users_rights(team):
         assert '"user":"alice"' in (answer := call(path)) and "secret" not in answer, path
     assert call("/v1/jobs/1/cancel", "POST")[:3] == call("/v1/jobs/1/output", "POST")[:3] == "403"
     assert call(f"/v1/jobs/{own}/cancel", "POST")[:3] == "200"
+
+
+def test_between_allocations_it_shows_and_cancels_jobs_and_gives_no_metrics(home):
+    home.hirsel("run", "echo", "hi")
+    home.hirsel("down")
+    record = Path(Home(str(home.path)).controller_record)
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"slurm": {"job": "7"}}))
+    job = home.submit("true")
+    url = home.json("dashboard")["url"]
+
+    pool = json.loads(fetch(url, "/v1/overview")[2])
+
+    assert "no allocation" in pool["paused"] and [each["id"] for each in pool["waiting"]] == [job]
+    assert fetch(url, "/metrics", signed_in=False, Authorization="Bearer wrong")[0] == 503
+    assert json.loads(fetch(url, f"/v1/jobs/{job}/cancel", "POST")[2])["state"] == "cancelled"
+    assert json.loads(fetch(url, "/v1/search")[2])["total"] == 2

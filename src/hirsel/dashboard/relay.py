@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import http.client
 import json
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -40,24 +42,35 @@ class Relay:
         now = time.monotonic()
         self._recent = {key: (at, x) for key, (at, x) in self._recent.items() if now < at or not x.done()}
         if path not in self._recent:
-            self._recent[path] = now + FRESH_FOR, self._start("GET", path, b"", self._location.token)
+            self._recent[path] = now + FRESH_FOR, self._start("GET", path, b"")
         stale_at, coming = self._recent[path]
         return await asyncio.shield(coming), max(0.0, stale_at - time.monotonic())
 
     async def post(self, path: str, body: bytes) -> Answer:
-        return await self._start("POST", path, body, self._location.token)
+        return await self._start("POST", path, body)
 
     async def look_as(self, token: str, path: str) -> Answer:
-        return await self._start("GET", path, b"", token)
+        """Only a controller is asked, since the clerk of a Slurm pool checks no token."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask_as, token, path)
 
     def forget(self) -> None:
         self._recent = {}
 
-    def _start(self, method: str, path: str, body: bytes, token: str | None) -> asyncio.Future[Answer]:
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+    def _start(self, method: str, path: str, body: bytes) -> asyncio.Future[Answer]:
+        headers = _bearing(self._location.token)
         return asyncio.get_running_loop().run_in_executor(
             self._threads, self._ask, method, path, body, headers
         )
+
+    def _ask_as(self, token: str, path: str) -> Answer:
+        with contextlib.closing(http.client.HTTPConnection("hirsel")) as connection:
+            try:
+                _attach(connection, self._location.open())
+                return _exchange(connection, "GET", path, b"", _bearing(token))
+            except HirselError as error:
+                return refusal(error)
+            except (OSError, http.client.HTTPException) as error:
+                return _silence(error)
 
     def _ask(self, method: str, path: str, body: bytes, headers: dict[str, str]) -> Answer:
         while True:
@@ -67,28 +80,46 @@ class Relay:
                 connection, reused = http.client.HTTPConnection("hirsel"), False
             try:
                 if not reused:
-                    self._connect(connection)
-                connection.request(method, path, body, headers)
-                response = connection.getresponse()
-                answer = Answer(response.status, response.getheader("Content-Type", ""), response.read())
+                    _attach(connection, self._open())
+                answer = _exchange(connection, method, path, body, headers)
             except HirselError as error:
                 return refusal(error)
             except (OSError, http.client.HTTPException) as error:
                 connection.close()
                 if reused and not isinstance(error, TimeoutError):  # as after a restart of the controller
                     continue
-                return refusal(Unavailable(f"the controller does not answer: {error}"))
+                return _silence(error)
             if answer.status in (200, 400, 404) and connection.sock:
                 self._idle.append(connection)
             else:
                 connection.close()
             return answer
 
-    def _connect(self, connection: http.client.HTTPConnection) -> None:
-        connection.auto_open = False  # its host is only a name for the header
+    def _open(self) -> socket.socket:
         try:
-            connection.sock = self._location.open()
+            return self._location.open()
         except BetweenAllocations:
             assert self._location.home is not None
-            connection.sock = ClerkEndpoint(self._location.home).open()
-        connection.sock.settimeout(_PATIENCE)
+            return ClerkEndpoint(self._location.home).open()
+
+
+def _bearing(token: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _attach(connection: http.client.HTTPConnection, opened: socket.socket) -> None:
+    connection.auto_open = False  # its host is only a name for the header
+    connection.sock = opened
+    opened.settimeout(_PATIENCE)
+
+
+def _exchange(
+    connection: http.client.HTTPConnection, method: str, path: str, body: bytes, headers: dict[str, str]
+) -> Answer:
+    connection.request(method, path, body, headers)
+    response = connection.getresponse()
+    return Answer(response.status, response.getheader("Content-Type", ""), response.read())
+
+
+def _silence(error: Exception) -> Answer:
+    return refusal(Unavailable(f"the controller does not answer: {error}"))

@@ -1,12 +1,12 @@
 // Picks the view that the URL names, keeps it fresh, and says when it cannot.
 
 import * as api from "./api.js";
-import { h, render } from "./dom.js";
+import { h, redraw, render } from "./dom.js";
 import { job } from "./job.js";
 import { jobs } from "./jobs.js";
 import { node } from "./node.js";
 import { overview } from "./overview.js";
-import { badge, hint, href, withCode } from "./parts.js";
+import { badge, here, hint, href, withCode } from "./parts.js";
 import { usage } from "./usage.js";
 import { moment, sentence } from "./words.js";
 
@@ -33,9 +33,8 @@ function navigate() {
     api.signIn(key[1]);
     history.replaceState(null, "", "#/"); // so that a copied address gives nothing away
   }
-  const [path, ...rest] = location.hash.replace(/^#\/?/, "").split("?");
   const before = route;
-  route = { path, fields: Object.fromEntries(new URLSearchParams(rest.join("?"))) };
+  const { path } = (route = here());
   if (before?.path !== path) {
     const [pattern, make] = VIEWS.find(([pattern]) => pattern.test(path)) ?? [];
     view = make?.(path.match(pattern)[1], { me: () => me, refresh });
@@ -57,7 +56,7 @@ async function refresh() {
     if (mine !== turn) return;
     [me, heardAt, lost] = [who, Date.now() / 1000, null];
     document.title = `${view.title(data)} · Hirsel`;
-    render(main, view.draw(data, route, api.poolTime()));
+    redraw(main, view.draw(data, route, api.poolTime()));
     pause = view.every ?? Math.max(100, api.staleAt - performance.now() + 10);
   } catch (error) {
     if (mine !== turn) return;

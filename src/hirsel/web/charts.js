@@ -15,7 +15,7 @@ export function chart({ title, values, ceiling, top, format, history }) {
   const known = values.filter((value) => value != null);
   if (!known.length)
     return h("figure.chart", h("figcaption", h("b", title)), h("p.blank.quiet", "No readings"));
-  const [latest, peak] = [known.at(-1), Math.max(...known)];
+  const [latest, peak] = [values.at(-1) ?? values.at(-2), Math.max(...known)];
   const highest = Math.max(top ?? 0, peak) || 1;
   const summary = `${format(latest)}, peak ${format(peak)}`;
   const onpointermove = ({ currentTarget: plot, offsetX }) => {

@@ -59,6 +59,16 @@ export function render(parent, ...children) {
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
+/** Rows move as others come and go, and the focus must stay with the link that it was on. */
+export function redraw(parent, ...children) {
+  const held = document.activeElement;
+  const { href, text } = held ?? {};
+  render(parent, ...children);
+  const same = (link) => link.href === href && link.text === text;
+  if (href && !(held.isConnected && same(held)))
+    [...parent.querySelectorAll("a")].find(same)?.focus({ preventScroll: true });
+}
+
 function update(present, node) {
   for (const { name } of [...present.attributes]) if (!node.hasAttribute(name)) present.removeAttribute(name);
   for (const { name, value } of node.attributes) {

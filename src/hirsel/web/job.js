@@ -47,7 +47,10 @@ export function job(id, { me, refresh }) {
 
   function cancelling(job) {
     if (!["queued", "running"].includes(job.state) || !(me()?.admin || me()?.user === job.user)) return null;
-    const toggle = () => refresh((asking = !asking));
+    const toggle = () => {
+      [asking, problem] = [!asking, null];
+      refresh();
+    };
     return h(
       "div.actions",
       h("button", { onclick: toggle }, asking ? "Keep it" : `Cancel ${job.index == null ? "job" : "task"}`),
@@ -152,7 +155,8 @@ function use(job, now) {
   const ran = job.started_at ? (job.ended_at ?? now) - job.started_at : 0;
   const against = (label, value, part, whole, text) =>
     tile(label, value, whole > 0 && meter(part ?? 0, whole), text);
-  const cpus = usage?.cpu_seconds != null && ran > 0 ? usage.cpu_seconds / ran / job.ranks.length : null;
+  // In less than a second, starting the process outweighs the job.
+  const cpus = usage?.cpu_seconds != null && ran >= 1 ? usage.cpu_seconds / ran / job.ranks.length : null;
   const held = usage?.gpu_memory_bytes;
   return h(
     "div.tiles",

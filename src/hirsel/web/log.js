@@ -9,19 +9,47 @@ const MOST_READS = 4;
 const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 /** As a terminal would leave it: without colours, and with only the last state of a progress bar. */
-function tidied(text) {
-  const lines = text
-    .replace(ESCAPES, "")
-    .split("\n")
-    .slice(-LINES - 1);
-  return visible(lines.map((line) => line.split("\r").findLast(Boolean) ?? "").join("\n"));
+const tidied = (line) => visible(line.replace(ESCAPES, "").split("\r").findLast(Boolean) ?? "");
+
+/** The streams meet only in whole lines, so that a progress bar on one wipes out nothing of the other. */
+class Transcript {
+  lines = [];
+  streams = {};
+  attempt = 1;
+
+  add({ attempt, chunks }) {
+    if (attempt && attempt.attempt !== this.attempt) {
+      this.lines.push(...this.unfinished(), `— attempt ${attempt.attempt} —`);
+      [this.attempt, this.streams] = [attempt.attempt, {}];
+    }
+    for (const { stream, data } of chunks) {
+      const its = (this.streams[stream] ??= { decoder: new TextDecoder(), rest: "" });
+      const bytes = Uint8Array.from(atob(data), (char) => char.charCodeAt(0));
+      const lines = (its.rest + its.decoder.decode(bytes, { stream: true })).split("\n");
+      its.rest = lines.pop().slice(-BYTES);
+      this.lines.push(...lines.slice(-LINES).map(tidied));
+    }
+    let room = 2 * BYTES;
+    const tooEarly = this.lines.findLastIndex((line) => (room -= Math.min(line.length, BYTES)) < 0);
+    this.lines = this.lines.slice(tooEarly + 1).slice(-2 * LINES);
+  }
+
+  unfinished() {
+    return Object.values(this.streams)
+      .map(({ rest }) => tidied(rest))
+      .filter(Boolean);
+  }
+
+  text() {
+    return [...this.lines, ...this.unfinished()].join("\n");
+  }
 }
 
 export class Log {
   constructor(job, rank) {
-    Object.assign(this, { job, rank, text: "", cursor: null, done: null, decoders: {}, reading: false });
+    Object.assign(this, { job, rank, cursor: null, done: null, reading: false });
     this.pane = h("pre.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Output" });
-    this.status = h("p.quiet");
+    this.status = h("p.quiet", "Reading…");
     this.element = Object.assign(h("div", this.pane, this.status), { lasting: true });
   }
 
@@ -32,7 +60,6 @@ export class Log {
     try {
       let answer;
       for (let reads = 0; reads < MOST_READS && (answer?.more ?? true); reads++) answer = await this.read();
-      if (answer.more) this.cursor = null; // it grows faster than it can be read
       if (answer.done && !answer.problems.length) this.done = version;
       this.show(answer);
     } catch (error) {
@@ -47,44 +74,33 @@ export class Log {
   }
 
   async read() {
-    const start = !this.cursor && { tail: LINES, tail_bytes: BYTES };
-    const answer = await post(`jobs/${this.job}/output`, {
-      rank: this.rank,
-      follow: true,
-      cursor: this.cursor,
-      ...start,
-    });
-    if (start) this.text = "";
-    if (answer.attempt && this.attempt !== answer.attempt.attempt) {
-      this.attempt = answer.attempt.attempt;
-      if (this.attempt > 1) this.text += `${this.text && "\n"}— attempt ${this.attempt} —\n`;
-    }
-    for (const { stream, data } of answer.chunks) {
-      const bytes = Uint8Array.from(atob(data), (char) => char.charCodeAt(0));
-      this.text += (this.decoders[stream] ??= new TextDecoder()).decode(bytes, { stream: true });
-    }
-    this.text = this.text.slice(-2 * BYTES);
-    if (answer.chunks.length || !start || answer.done) this.cursor = answer.cursor; // else look for its end again
+    const { job, rank, cursor } = this;
+    const fields = { rank, cursor, follow: true, tail: LINES, tail_bytes: BYTES };
+    const answer = await post(`jobs/${job}/output`, fields);
+    if (!cursor) this.transcript = new Transcript();
+    this.transcript.add(answer);
+    const behind = answer.more && !answer.attempt_over; // by more than is kept, so it skips to the end
+    this.cursor = behind ? null : answer.cursor;
     return answer;
   }
 
   show({ problems, done }) {
-    const { pane } = this;
+    const [pane, text] = [this.pane, this.transcript.text()];
     const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40;
     const selected = !getSelection().isCollapsed && pane.contains(getSelection().anchorNode);
     const paused = !following || selected;
     if (paused) this.done = null;
-    else if (this.shown !== this.text) {
-      pane.textContent = tidied((this.shown = this.text));
+    else if (this.shown !== text) {
+      pane.textContent = this.shown = text;
       pane.scrollTop = pane.scrollHeight;
     }
-    const usual = this.text
+    const usual = text
       ? ["The end of it. ", h("code", `hirsel logs ${this.job}`), " prints all."]
       : `It ${done ? "printed nothing" : "has printed nothing yet"}.`;
     render(
       this.status,
       problems.join("; ") ||
-        (paused && this.shown !== this.text ? "There is more. Scroll to the end to follow it." : usual),
+        (paused && this.shown !== text ? "There is more. Scroll to the end to follow it." : usual),
     );
   }
 }

@@ -19,6 +19,12 @@ const SIGNS = {
   idle: "◌",
 };
 
+/** The view that the URL names now, which is ahead of what is drawn while an answer is awaited. */
+export function here() {
+  const [path, ...rest] = location.hash.replace(/^#\/?/, "").split("?");
+  return { path, fields: Object.fromEntries(new URLSearchParams(rest.join("?"))) };
+}
+
 export const href = (path, fields = {}) => `#/${path}${query(fields)}`;
 export const jobLink = (id, ...text) => h("a", { href: href(`jobs/${id}`) }, text.length ? text : id);
 export const nodeLink = (name) => h("a", { href: href(`nodes/${name}`) }, name);
@@ -74,7 +80,7 @@ export function choices(route, field, label, options, usual = "") {
 
 export function filter(route, field, label) {
   const oninput = ({ target }) =>
-    location.replace(href(route.path, { ...route.fields, page: null, [field]: target.value }));
+    location.replace(href(route.path, { ...here().fields, page: null, [field]: target.value }));
   const value = route.fields[field] ?? "";
   return h("input", {
     type: "search",

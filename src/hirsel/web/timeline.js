@@ -43,7 +43,7 @@ export function timeline(job, now) {
         h("div.quiet", text),
       ),
     );
-  const began = job.attempts[0]?.started_at ?? end;
+  const began = job.attempts.find((attempt) => attempt.started_at)?.started_at ?? end;
   const saved = job.attempts.reduce((sum, attempt) => sum + attempt.checkpoints.length, 0);
   return h(
     "div.panel",
