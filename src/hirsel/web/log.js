@@ -35,9 +35,7 @@ class Transcript {
   }
 
   unfinished() {
-    return Object.values(this.streams)
-      .map(({ rest }) => tidied(rest))
-      .filter(Boolean);
+    return ["stdout", "stderr"].map((name) => tidied(this.streams[name]?.rest ?? "")).filter(Boolean);
   }
 
   text() {
