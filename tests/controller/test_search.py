@@ -12,7 +12,7 @@ def test_pages_in_any_order_hold_each_matching_job_once(home):
                 for word, name in (("true", "Straße"), ("false", "100%"), ("true", "b"))
             ]
         )
-        home.until(pool.submit(["sleep", "600"], name="STRASSE").id, "running")
+        home.until(pool.submit(["sleep", "600"], name="STRASSE", array="1-2").id, "running")
         pool.submit(["true"], name="a")
 
         def found(**fields):
@@ -34,7 +34,7 @@ def test_pages_in_any_order_hold_each_matching_job_once(home):
         )
         assert [found(state=state) for state in ("unfinished", "queued", "running", "failed")] == [
             "45",
-            "5",
+            "45",
             "4",
             "2",
         ]

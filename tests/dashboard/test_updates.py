@@ -114,3 +114,25 @@ def test_pods_are_slices_of_what_kubernetes_holds(watched, cards, open_page):
     assert sum(each["memory_bytes"] for each in card["slices"]) == card["leased_bytes"] == 8 * GIB
     tell()
     expect(holders).to_have_text([re.compile("^Kubernetes, with no pod holds 8 GiB"), "8 GiB free"])
+
+
+def test_what_kubernetes_holds_for_no_pod_is_named_by_a_lease_that_no_pod_has(home):
+    home.hirsel("up", "--simulate", "a100-40gb+mig", "--name", "gpu-1")
+    with Pool(home.path) as pool:
+        spare, taken = (
+            pool.request("POST", "/v1/leases", {"offering": name, "kind": "kubernetes"})
+            for name in ("1g.5gb", "3g.20gb")
+        )
+        pod = {
+            "namespace": "ml",
+            "name": "fit",
+            "container": "main",
+            "resource": "hirsel/mig",
+            "leases": [taken["id"]],
+        }
+        pod |= {key: taken["gpus"][0][key] for key in ("card_uuid", "memory_bytes")}
+        pool.request("POST", "/v1/nodes/gpu-1/pods", {"pods": [pod]})
+
+    slices = [(each["holder"], each["profile"], each["lease"]) for each in home.node()["gpus"][0]["slices"]]
+
+    assert slices == [("pod", "3g.20gb", taken["id"]), ("kubernetes", "1g.5gb", spare["id"])]

@@ -51,7 +51,7 @@ def _totals(nodes: list[NodeLedger]) -> View:
             sums["cards_unhealthy"] += not card.healthy
             sums["memory_bytes"] += card.memory_bytes
             sums["leased_bytes"] += account.leased_bytes
-            sums["foreign_bytes"] += account.foreign_bytes
+            sums["foreign_bytes"] += up and account.foreign_bytes
             sums["used_bytes"] += up and (card.used_bytes or 0)
             sums["free_bytes"] += free_bytes(node, account)
     counts = ("nodes_lost", "cards", "cards_simulated", "cards_unhealthy")

@@ -61,8 +61,10 @@ def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
         entries = [each for each in entries if each.job.user == query.user]
     if text:
         entries = [x for x in entries if text in x.job.spec.name.casefold() or text == str(x.job.id)]
-    if query.state in ("queued", "running"):
-        entries = [each for each in entries if _is_running(each) == (query.state == "running")]
+    if query.state == "running":
+        entries = [each for each in entries if _is_running(each)]
+    elif query.state == "queued":  # with the arrays that run, but have tasks that wait
+        entries = [each for each in entries if each.has_tasks_to_give or not _is_running(each)]
     keys: dict[Order, Callable[[OpenJob], Any]] = {
         "id": lambda each: each.job.id,
         "name": lambda each: each.job.spec.name.casefold(),

@@ -97,7 +97,8 @@ def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Ite
                     | {"memory_bytes": size, "idle_seconds": idle_seconds(state, node, loan.name, lease)},
                 )
         if left:
-            loan, lease = held[-1]
+            taken = {name for pod in pods for name in pod.leases}
+            loan, lease = next((each for each in held if each[0].name not in taken), held[-1])
             yield (
                 uuid,
                 _slice(lease, "kubernetes", "Kubernetes, with no pod", memory_bytes=left, lease=loan.name),
