@@ -6,8 +6,10 @@ import resource
 import sqlite3
 
 import psutil
+import pytest
 
 import hirsel
+from hirsel.controller.database import Database
 from hirsel.home.disks import is_networked
 from rigs.pools import eventually
 
@@ -116,3 +118,20 @@ def test_an_end_that_nobody_waits_for_is_stored_and_one_not_yet_stored_can_be_fo
             job = pool.submit(["true"], after=job)
 
         eventually(lambda: store.execute("SELECT sum(succeeded) FROM jobs").fetchone() == (101,))
+
+
+@pytest.mark.parametrize("page", [1024, 4096])
+def test_the_reserve_is_made_once_and_holds_the_log_whatever_the_size_of_a_page(tmp_path, page):
+    with contextlib.closing(sqlite3.connect(tmp_path / "pool.db")) as store:
+        store.executescript(f"PRAGMA page_size = {page}; PRAGMA journal_mode = WAL;")
+    with contextlib.closing(Database(str(tmp_path / "pool.db"))) as database:
+        database.keep_reserve()
+        room, written = (tmp_path / "pool.db-wal").stat().st_size, database.sql.total_changes
+
+        database.keep_reserve()
+
+        assert database.sql.total_changes == written
+        database.sql.execute("PRAGMA synchronous = OFF")
+        for number in range(2 * room // page):
+            database.sql.execute("REPLACE INTO meta VALUES ('number', ?)", (number,))
+        assert (tmp_path / "pool.db-wal").stat().st_size <= room * 1.05

@@ -16,6 +16,7 @@ from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.model.units import MIB
 
 _PAGE = 1024
+"""Of a new store, since a commit writes whole pages. An existing store keeps its own size."""
 _FIRST = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE nodes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
@@ -93,10 +94,11 @@ class Database:
                 f"Hirsel {hirsel.__version__} reads formats up to {VERSION}, so upgrade it"
             )
         self.sql.execute(f"PRAGMA page_size = {_PAGE}")
+        (self._page,) = self.sql.execute("PRAGMA page_size").fetchone()
         # WAL needs memory shared through the file, which network file systems do not give.
         self.sql.execute(f"PRAGMA journal_mode = {'PERSIST' if is_networked(self._folder) else 'WAL'}")
         self.sql.execute("PRAGMA synchronous = FULL")
-        self.sql.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._reserve // _PAGE // 2)}")
+        self.sql.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._reserve // self._page // 2)}")
         self.sql.execute(f"PRAGMA journal_size_limit = {4 * self._reserve}")
         if version < VERSION:
             self.sql.create_function("field", -1, _field)
@@ -123,7 +125,7 @@ class Database:
         (free,) = self.sql.execute("PRAGMA freelist_count").fetchone()
         journals = [self._path + suffix for suffix in ("-wal", "-journal")]
         journal = max((os.path.getsize(path) for path in journals if os.path.exists(path)), default=0)
-        if min(free * _PAGE * 2, journal) >= self._reserve or shortage(self._folder):
+        if min(free * self._page * 2, journal) >= self._reserve or shortage(self._folder):
             return
         with contextlib.suppress(StoreFailed):
             with self.transaction() as sql:
