@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 
 import pytest
@@ -63,3 +64,45 @@ def test_too_large_a_request_is_refused_before_it_is_sent(call):
     status, answer = call("POST", "/v1/jobs", b"", {"Content-Length": str(2**30)})
 
     assert status == 413 and "256 MiB" in answer["error"]["message"]
+
+
+def answers_to(home, data):
+    """All that the pool says until it closes the connection: each status, and the last body."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(60)
+        connection.connect(str(next(home.path.glob("hosts/*/run")).resolve() / "api.sock"))
+        connection.sendall(data)
+        said = b"".join(iter(lambda: connection.recv(2**16), b""))
+    return list(map(int, re.findall(rb"HTTP/1.1 (\d+) ", said))), said.rpartition(b"\r\n\r\n")[2]
+
+
+def request(line, *headers, body=b""):
+    return "\r\n".join((f"{line} HTTP/1.1", "Host: hirsel", *headers, "", "")).encode() + body
+
+
+def test_one_connection_carries_chunked_expected_and_refused_requests(home):
+    home.hirsel("up")
+    job = b'{"command": ["true"], "cwd": "/"}'
+    requests = [
+        request(
+            "POST /v1/jobs", "Transfer-Encoding: chunked", body=b"%x\r\n%s\r\n0\r\n\r\n" % (len(job), job)
+        ),
+        request("GET /v1/nothing"),
+        request("POST /v1/jobs", "Expect: 100-continue", f"Content-Length: {len(job)}", body=job),
+        request("GET /v1/jobs?all=true", "Connection: close"),
+    ]
+
+    statuses, body = answers_to(home, b"".join(requests))
+
+    assert statuses == [200, 404, 100, 200, 200] and len(json.loads(body)["jobs"]) == 2
+    assert answers_to(home, request("HEAD /v1/jobs")) == ([405], b"")
+    assert answers_to(home, request("PUT /v1/jobs", "Expect: 100-continue", "Content-Length: 9"))[0] == [405]
+
+
+@pytest.mark.parametrize("text", ["café", "caf%C3%A9"])
+def test_a_query_is_utf_8_whether_or_not_it_is_escaped(home, text):
+    job = home.submit("--name", "café", "true")
+
+    _, body = answers_to(home, request(f"GET /v1/search?text={text}", "Connection: close"))
+
+    assert [each["id"] for each in json.loads(body)["jobs"]] == [job]

@@ -173,7 +173,8 @@ class _Exchange(httputil.HTTPMessageDelegate):
             raise BadRequest(f"the request is not valid JSON: {error}") from None
         if not isinstance(body, dict):
             raise BadRequest("the request must be a JSON object")
-        return dict(parse_qsl(self._query, keep_blank_values=True)) | body if self._query else body
+        query = self._query.encode("latin-1").decode(errors="replace")  # curl escapes none of it
+        return dict(parse_qsl(query, keep_blank_values=True)) | body if query else body
 
     def _refuse(self, error: HirselError, status: int) -> None:
         self._reply({"error": {"code": error.code, "message": str(error)}}, status)
