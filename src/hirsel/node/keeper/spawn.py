@@ -52,7 +52,8 @@ class Spawner:
         self._mark = mark_base
         self._cgroups = delegated_cgroup()
         self._births = processes.Births()
-        self._found: dict[int, tuple[Launch, bytes, bytes]] = {}
+        self._found: dict[int, tuple[int, bytes, bytes]] = {}
+        """By grant: the first ticket of the tasks last sent, their program's name, and its path."""
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._checkpoints = os.fsencode(
             os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
@@ -66,7 +67,7 @@ class Spawner:
         command, env = start.command, setup.env
         assert command is not None
         argv = arguments(start, task)
-        program = self._find(launch, argv[0], env)
+        program = self._find(start, argv[0], env)
         if setup.cap_fraction is not None:
             cap_torch(env, program, command.cwd, setup.cap_fraction)
             setup.cap_fraction = None  # the tasks that follow share this environment
@@ -135,11 +136,10 @@ class Spawner:
             progress_file=env.get(b"HIRSEL_PROGRESS"),
         )
 
-    def _find(self, launch: Launch, name: bytes, env: dict[bytes, bytes]) -> bytes:
+    def _find(self, start: Start, name: bytes, env: dict[bytes, bytes]) -> bytes:
         """Tasks that were sent together start within a moment of each other, so PATH is searched once."""
-        start = launch.start
         assert start.command is not None
-        if (found := self._found.get(start.grant)) and found[0] is launch and found[1] == name:
+        if (found := self._found.get(start.grant)) and found[:2] == (start.tasks[0].ticket, name):
             with contextlib.suppress(OSError):
                 os.chdir(start.command.cwd)
                 return found[2]
@@ -147,7 +147,7 @@ class Spawner:
         if len(start.tasks) > 1:
             if len(self._found) >= _MOST_FOUND:
                 self._found.clear()
-            self._found[start.grant] = launch, name, program
+            self._found[start.grant] = start.tasks[0].ticket, name, program
         return program
 
     def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
