@@ -89,7 +89,7 @@ def steps() -> None:
 
 def _program(folder: Path) -> str:
     if not (BIN / "mpicc").exists():
-        raise CannotRun("needs Open MPI: `pip install 'hirsel[bench]'`")
+        raise CannotRun("needs Open MPI: `pip install '.[bench]'`")
     # Looking for fabrics adds 1.2 s to every MPI_Init, whoever launches it.
     os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,sm,tcp")
     subprocess.run([BIN / "mpicc", TESTS / "rigs/mpi.c", "-o", folder / "program"], check=True)

@@ -112,7 +112,7 @@ def hyperqueue() -> Iterator[HyperQueue]:
     wheel's compiled part runs alone, in a Python that loads nothing else, and the client is apart from it.
     """
     if not (package := importlib.util.find_spec("hyperqueue")):
-        raise CannotRun("needs HyperQueue: `pip install 'hirsel[bench]'`")
+        raise CannotRun("needs HyperQueue: `pip install '.[bench]'`")
     with tempfile.TemporaryDirectory(prefix="hirsel-bench-") as folder:
         command = [sys.executable, "-S", "-c", _SERVER, Path(package.origin).parent, folder, str(AT_ONCE)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

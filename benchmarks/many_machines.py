@@ -24,7 +24,7 @@ def _until_both_run(*launcher: str | Path, script: Path) -> float:
 
 def gang() -> None:
     if not (BIN / "torchrun").exists():
-        raise CannotRun("needs PyTorch: `pip install 'hirsel[bench]'`")
+        raise CannotRun("needs PyTorch: `pip install '.[bench]'`")
     with fresh_home() as folder:
         script = folder / "stamp.py"
         script.write_text("import os, time\nos.write(1, b'%f\\n' % time.time())\n")

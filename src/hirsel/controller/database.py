@@ -15,7 +15,7 @@ from hirsel.home.disks import disk_size, is_networked, shortage
 from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.model.units import MIB
 
-_PAGE = 1024
+_PAGE = 2048
 """Of a new store, since a commit writes whole pages. An existing store keeps its own size."""
 _FIRST = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
