@@ -22,3 +22,4 @@ def test_every_kind_of_fault_does_no_harm():
 
         assert judge(evidence) == {}, [Path(folder, "faults.log").read_text(), *evidence.logs.values()]
     assert {fault.kind for fault in soak.struck} == WEIGHTS.keys()
+    assert any(life.job.startswith("lease-") for life in evidence.lives)
