@@ -3,7 +3,7 @@
 import re
 
 UNRUN = {
-    r"^make (test|bench|soak)|pytest |benchmarks/": "they are this suite, or benchmarks, which take minutes",
+    r"^make (test|bench|soak)|pytest |benchmarks/|-m soak": "they are tests or benchmarks, and take minutes",
     r"^make demo": "tests/examples/test_digits.py runs its script",
     r"^python3 -m venv|^pip install": "tests/packaging installs, in environments of its own",
     r"^hirsel kube-plugin": "it runs until stopped, beside a kubelet, as in tests/kubernetes",

@@ -71,7 +71,7 @@ class Connection:
         return data[9:10] == b"2", json.loads(data[end + 4 :])
 
     def _more(self) -> bytes:
-        if not (data := self.socket.recv(2**18)):
+        if not (data := self.socket.recv(2**16)):
             raise ConnectionError("it was closed")
         return data
 

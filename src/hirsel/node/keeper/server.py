@@ -151,7 +151,7 @@ class Server:
 
     def _receive(self, agent: socket.socket) -> None:
         try:
-            data = agent.recv(2**18)
+            data = agent.recv(2**16)
         except BlockingIOError:
             return
         except OSError:
