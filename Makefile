@@ -8,7 +8,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
