@@ -66,10 +66,23 @@ def joined_nodes(count: int, *options: str) -> Iterator[Path]:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as farm:
             print(hirsel("invite").strip(), file=farm.stdin, flush=True)
             assert farm.stdout.readline() == "joined\n", "the nodes did not join"
-            yield folder
+            try:
+                yield folder
+            finally:
+                _end_ranks(folder)
             nodes = json.loads(hirsel("status", "--json", folder=folder))["nodes"]
             assert sum(node["state"] == "up" and len(node["gpus"]) == 8 for node in nodes) >= count
             assert " left" not in next(folder.glob("home/hosts/*/hirsel.log")).read_text(), "a node was lost"
+
+
+def _end_ranks(folder: Path) -> None:
+    """While the nodes can still be told, since a keeper with a rank outlives its agent."""
+    with client(folder) as pool:
+        running = pool.request("GET", "/v1/search", {"state": "running", "limit": 1})["total"]
+        if running:
+            hirsel("cancel", "--all", "--grace", "0", folder=folder)
+            while pool.jobs():
+                time.sleep(0.2)
 
 
 def controller(folder: Path | None = None) -> psutil.Process:
