@@ -4,11 +4,13 @@ import shutil
 
 import pytest
 
+from hirsel.model.units import GIB
 from rigs.hosts import Network
 from rigs.kubernetes import cluster, cluster_without_kubelet  # noqa: F401
 from rigs.lab import lab  # noqa: F401
 from rigs.libvirt import libvirt  # noqa: F401
 from rigs.mpi import mpi_program  # noqa: F401
+from rigs.nvml import FakeNvml
 from rigs.pools import Gate, Home, end_tagged
 from rigs.slurm import slurm  # noqa: F401
 from rigs.sysfs import sysfs  # noqa: F401
@@ -57,6 +59,16 @@ def new_gate(tmp_path):
 @pytest.fixture
 def gate(new_gate):
     return new_gate()
+
+
+@pytest.fixture
+def nvml(tmp_path):
+    return FakeNvml(tmp_path)
+
+
+@pytest.fixture
+def cards(nvml):
+    return [nvml.add_card(total_bytes=17 * GIB, reserved_bytes=GIB) for _ in range(2)]
 
 
 @pytest.fixture

@@ -1,18 +1,6 @@
 import pytest
 
-from hirsel.model.units import GIB
 from rigs.browser import browser, open_page  # noqa: F401
-from rigs.nvml import FakeNvml
-
-
-@pytest.fixture
-def nvml(tmp_path):
-    return FakeNvml(tmp_path)
-
-
-@pytest.fixture
-def cards(nvml):
-    return [nvml.add_card(total_bytes=17 * GIB, reserved_bytes=GIB) for _ in range(2)]
 
 
 @pytest.fixture

@@ -6,21 +6,10 @@ import subprocess
 import pytest
 
 from hirsel.model.units import GIB, MIB
-from rigs.nvml import FakeNvml
 from rigs.pools import alive, eventually, text_of
 
 QUICK = '[node]\ncpus = 8\nprobe_every = "0.1s"\noverrun_after = "0.3s"\n'
 VARIABLES = "echo $HIRSEL_DEVICE $CUDA_VISIBLE_DEVICES $NVIDIA_VISIBLE_DEVICES $HIRSEL_GPU_MEMORY"
-
-
-@pytest.fixture
-def nvml(tmp_path):
-    return FakeNvml(tmp_path)
-
-
-@pytest.fixture
-def cards(nvml):
-    return [nvml.add_card(total_bytes=17 * GIB, reserved_bytes=GIB) for _ in range(2)]
 
 
 @pytest.fixture

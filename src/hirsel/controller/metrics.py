@@ -21,6 +21,7 @@ from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.totals import WAIT_BOUNDS
 from hirsel.scheduling.usage import idle_slices
+from hirsel.scheduling.verdict import VerdictKind
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -40,7 +41,6 @@ _READINGS: _Gauges = {
     "temperature_celsius": ("Its temperature.", lambda a: a.card.temperature_celsius),
     "power_watts": ("The power that it draws.", lambda a: a.card.power_watts),
 }
-_VERDICTS = ("succeeded", "failed", "stopped", "fault", "cancelled")
 
 
 class Snapshot(Collector):
@@ -114,7 +114,7 @@ def _jobs(state: PoolState) -> Iterator[Metric]:
     for each in get_args(State)[2:]:
         ended.add_metric((each,), totals.jobs[each])
     attempts = CounterMetricFamily("hirsel_attempts_ended", "Attempts that have ended.", labels=("verdict",))
-    for each in _VERDICTS:
+    for each in get_args(VerdictKind):
         attempts.add_metric((each,), totals.attempts[each])
     saved = CounterMetricFamily("hirsel_checkpoints", "Commits that the pool heard of.", totals.checkpoints)
     yield from (tasks, longest, waits, ended, attempts, saved)

@@ -11,6 +11,7 @@ from hirsel.model.pods import PodUse
 from hirsel.model.records import Lease, card_of
 from hirsel.scheduling.accounts import CardAccount
 from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.offerings import taken_without_lease
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.usage import idle_seconds
 
@@ -106,18 +107,11 @@ def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Ite
 
 
 def _of_outsiders(node: NodeLedger) -> Iterator[tuple[str, View]]:
-    """vGPUs and cards that are taken with no lease."""
-    lent = {lease.device for loan in node.loans.values() for lease in loan.leases}
-    for card in node.record.cards:
-        devices = []
-        for vgpu in card.vgpus:
-            size = (kind := card.vgpu_type(vgpu.type)) and kind.memory_bytes
-            devices.append((Lease(vgpu.device, card.uuid, "vgpu", size or 0, profile=vgpu.type), vgpu.spare))
-        if card.for_guests == "whole":
-            devices.append((Lease(card.pci_address or "", card.uuid, "whole", card.memory_bytes), True))
-        for lease, offered in devices:
-            guest = next((guest for guest in node.guests if guest.holds(lease.uuid)), None)
-            if lease.uuid not in lent and guest:
-                yield card.uuid, _slice(lease, "guest", guest.name)
-            elif lease.uuid not in lent and not offered:
-                yield card.uuid, _slice(lease, "other", "made outside the pool")
+    for card, device, vgpu_type, guest in taken_without_lease(node):
+        if vgpu_type is None:
+            lease = Lease(device, card.uuid, "whole", card.memory_bytes)
+        else:
+            size = (kind := card.vgpu_type(vgpu_type)) and kind.memory_bytes
+            lease = Lease(device, card.uuid, "vgpu", size or 0, profile=vgpu_type)
+        holder = ("guest", guest.name) if guest else ("other", "made outside the pool")
+        yield card.uuid, _slice(lease, *holder)

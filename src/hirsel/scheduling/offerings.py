@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hirsel.model.cards import Card
 from hirsel.model.errors import BadRequest, Conflict, NotFound, did_you_mean
+from hirsel.model.guests import Guest
 from hirsel.model.limits import MAX_OFFERINGS
 from hirsel.model.offerings import Offering
 from hirsel.model.options import check_sharing, with_isolation
@@ -140,16 +142,22 @@ def _is_of(lease: Lease, gpu: GpuRequest) -> bool:
 
 
 def _outsiders(node: NodeLedger, gpu: GpuRequest) -> Iterator[str]:
-    """Devices that are taken with no lease: in a guest's definition, or made by someone else."""
+    for _, device, vgpu_type, guest in taken_without_lease(node):
+        if gpu.passthrough if vgpu_type is None else vgpu_type == gpu.vgpu:
+            yield f"guest {quoted(guest.name)}" if guest else f"whoever made {printable(device)}"
+
+
+def taken_without_lease(node: NodeLedger) -> Iterator[tuple[Card, str, str | None, Guest | None]]:
+    """Devices in a guest's definition, or made by someone else. A whole card has no vGPU type."""
     lent = {lease.device for loan in node.loans.values() for lease in loan.leases}
     for card in node.record.cards:
-        devices = [(vgpu.device, vgpu.spare) for vgpu in card.vgpus if vgpu.type == gpu.vgpu]
-        if gpu.passthrough and card.for_guests == "whole":
-            devices = [(card.pci_address or "", True)]
-        for device, offered in devices:
+        devices: list[tuple[str, str | None, bool]] = [(x.device, x.type, x.spare) for x in card.vgpus]
+        if card.for_guests == "whole":
+            devices.append((card.pci_address or "", None, True))
+        for device, vgpu_type, offered in (each for each in devices if each[0] not in lent):
             guest = next((guest for guest in node.guests if guest.holds(device)), None)
-            if device not in lent and (guest or not offered):
-                yield f"guest {quoted(guest.name)}" if guest else f"whoever made {printable(device)}"
+            if guest or not offered:
+                yield card, device, vgpu_type, guest
 
 
 def on_offered(state: PoolState, event: events.Offered) -> None:

@@ -12,8 +12,11 @@ _PEER_LOST = (14, 75)
 """Open MPI aborts a rank with these when a peer dies, at times before that death has been seen."""
 
 
+VerdictKind = Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
+
+
 class Verdict(NamedTuple):
-    kind: Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
+    kind: VerdictKind
     """`failed` is the job's own failure; `stopped` is one that a retry would only repeat."""
     reason: str | None = None
     exit_code: int | None = None
