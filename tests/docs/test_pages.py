@@ -152,24 +152,32 @@ def test_every_file_that_is_shown_is_valid(page, tmp_path):
             assert block.language in ("sh", "console", "python", "toml", "csv", "text"), f"untested: {block}"
 
 
-def test_the_reference_has_every_command_with_just_its_flags():
+def test_the_reference_names_every_command():
+    cells = re.findall(r"\| (`.*`) \|$", REFERENCE.section("Commands"), re.MULTILINE)
+
+    assert sorted(re.findall(r"`([^`]+)`", "".join(cells))) == sorted(COMMANDS)
+
+
+def test_the_reference_has_just_the_job_options():
     changeable, fixed = (
         flags_in("".join(re.findall(r"^\|[^|]*", table, re.MULTILINE)))
         for table in REFERENCE.section("Job options").split("| Fixed at submission")
     )
-    introduction, _, table = REFERENCE.section("Commands").partition("| Command |")
-    groups = {
-        "Job options": changeable | fixed,
-        "Changeable job options": changeable,
-        "Node options": flags_in(introduction.partition("*Node options*")[2]),
-    }
-    listed = {}
-    for names, takes in re.findall(r"^\| (`.*?) \|(.*?)\|", table, re.MULTILINE):
-        flags = flags_in(takes).union(*(flags for name, flags in groups.items() if name in takes))
-        listed |= dict.fromkeys(re.findall(r"`([a-z][a-z -]*?)(?: \[?[A-Z][^`]*)?`", names), flags)
 
-    real = {name: {f for f in flags_of(each) if f.startswith("--")} for name, each in COMMANDS.items()}
-    assert listed == {name: flags - {"--json", "--pool"} for name, flags in real.items()}
+    def real(name):
+        return {flag for flag in flags_of(COMMANDS[name]) if flag.startswith("--")} - {"--json", "--pool"}
+
+    assert changeable == real("update") == real("shell")
+    assert changeable | fixed == real("submit") <= real("run")
+
+
+def test_every_flag_has_help():
+    """The reference leaves a command's flags to `--help`."""
+    options = [(name, each) for name, command in COMMANDS.items() for each in command.params]
+
+    assert not [
+        (name, each.name) for name, each in options if isinstance(each, click.Option) and not each.help
+    ]
 
 
 def test_the_manual_has_every_key_of_the_config():
