@@ -220,8 +220,12 @@ def _copy(record, kind):
 
 def _check_users(pool):
     state, held = pool.core.state, Counter()
-    for entry in state.jobs.values():
-        held[entry.job.user] += sum(grant.load.millicards for grant in entry.grants.values())
+    assert state.grants == {key: one for entry in state.jobs.values() for key, one in entry.grants.items()}
+    for grant in state.grants.values():
+        holder = state.jobs[grant.job].job
+        assert holder.id in (state.tickets[ticket].job for ticket in grant.tickets)
+        assert state.preemptible.get(grant.id) == (holder.id if holder.spec.preemptible else None)
+        held[holder.user] += grant.load.millicards
     for preparation in state.preparations.values():
         held[preparation.user] += preparation.load.millicards
     assert +held == +Counter({name: user.held.millicards for name, user in state.users.items()})

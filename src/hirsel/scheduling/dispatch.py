@@ -136,6 +136,7 @@ class _Pass:
         # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
         if not self._cpus_wanted and not (self._cards_wanted and needs.gpu) and not rationed:
             send_ahead(state, entry)
+            blocked = blocked and (job.spec.array is not None or entry.wants_places)
         if blocked and (rationed or not self._make_way(entry, standing)):
             return None
         return state.queue.after(job)

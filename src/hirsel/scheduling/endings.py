@@ -23,9 +23,10 @@ def end_attempt(state: PoolState, task: Task) -> None:
     ended_at = max(rank.exit.at for rank in attempt.ranks if rank.exit)
     attempt.ended_at = max(ended_at, attempt.started_at or entry.job.submitted_at)
     attempt.reason, attempt.exit_code, attempt.failed_rank = verdict.reason, verdict.exit_code, verdict.rank
+    state.untrack(entry, task)
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
-    state.untrack(entry, task)
+        state.streaks.note_end(entry.job, entry.pace, attempt.grant, closed=attempt.grant not in state.grants)
     state.totals.attempts[verdict.kind] += 1
     if broke_new_ground(task):
         task.failures = task.requeues = 0
@@ -71,6 +72,7 @@ def take_back(state: PoolState, task: Task) -> None:
     state.untrack(entry, task)
     task.attempts.pop()
     entry.pace = None
+    state.streaks.end(entry.job)
     if task.cancelling:
         finish_task(state, entry, task, "cancelled", task.reason, state.now)
     else:

@@ -99,16 +99,14 @@ class Pool:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
                 state.dependents.setdefault(other, set()).add(job.id)
-        for task in tasks:
+        for task in sorted(tasks, key=lambda task: task.attempt.ticket if task.under_way else 0):
             entry = state.jobs[task.job]
             if not task.under_way:
                 entry.queue_again(task)
                 continue
-            if task.attempt.grant not in entry.grants:
-                places = [rank.place for rank in task.attempt.ranks]
-                state.open_grant(
-                    entry, Grant(task.attempt.grant, places, None, task.attempt.started_at or state.now)
-                )
+            if (attempt := task.attempt).grant not in state.grants:
+                places, since = [rank.place for rank in attempt.ranks], attempt.started_at or state.now
+                state.open_grant(entry, Grant(attempt.grant, task.job, places, None, since))
             state.track(entry, task)
         for entry in state.jobs.values():
             state.line_up(entry)

@@ -82,10 +82,11 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         refuse_beyond_quota(state, entry.job.user, new)
     if not event.by_admin:
         refuse_unfair_update(state, entry, new)
-    for grant in entry.grants.values():
+    held = [grant for grant in entry.grants.values() if grant.job == entry.job.id]
+    for grant in held:
         state.charge(entry.job, grant, -1)
     entry.job.spec = new
-    for grant in entry.grants.values():
+    for grant in held:
         state.charge(entry.job, grant, 1)
     _recall(state, entry)
     if (new.time_limit, new.grace) != (old.time_limit, old.grace):

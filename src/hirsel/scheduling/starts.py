@@ -17,8 +17,10 @@ MOST_AHEAD = 64
 
 def start(state: PoolState, entry: OpenJob, places: Sequence[Place], passing: bool = False) -> None:
     job = entry.job
-    grant = Grant(state.last_ticket + 1, places, job.spec.needs, state.now, passing)
+    grant = Grant(state.last_ticket + 1, job.id, places, job.spec.needs, state.now, passing)
     state.open_grant(entry, grant)
+    if streak := state.streaks.proven(job):
+        streak.grants.add(grant.id)
     job.nodes.update(place.node for place in places)
     order_start(state, job, [_give(state, entry, grant, ahead=False)])
     state.save_job(entry)
@@ -26,13 +28,16 @@ def start(state: PoolState, entry: OpenJob, places: Sequence[Place], passing: bo
 
 def send_ahead(state: PoolState, entry: OpenJob) -> None:
     spec = entry.job.spec
+    if spec.array is None:
+        _follow_its_like(state, entry)
+        return
     # After a crash nobody knows whether a task sent ahead had begun, which --no-requeue cannot bear.
     if entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
         return
     if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
         return
     waiting = entry.job.unfinished - len(entry.live)
-    depth = min(MOST_AHEAD, int(AHEAD_SECONDS / max(entry.pace, 1e-4)), waiting // max(1, len(entry.grants)))
+    depth = min(_depth(entry.pace), waiting // max(1, len(entry.grants)))
     for grant in entry.grants.values():
         if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
             continue
@@ -42,6 +47,25 @@ def send_ahead(state: PoolState, entry: OpenJob) -> None:
         if tasks:
             order_start(state, entry.job, tasks)
             state.save_job(entry)
+
+
+def _follow_its_like(state: PoolState, entry: OpenJob) -> None:
+    job = entry.job
+    if not entry.wants_places or (streak := state.streaks.proven(job)) is None:
+        return
+    grants = [state.grants[each] for each in streak.grants if each in state.grants]
+    for grant in sorted(grants, key=lambda grant: (len(grant.tickets), grant.id)):
+        if len(grant.tickets) > _depth(streak.pace):
+            return
+        if state.jobs[grant.job].job.spec == job.spec and _takes_more(state, grant, job.spec.needs):
+            job.nodes.add(grant.places[0].node)
+            order_start(state, job, [_give(state, entry, grant, ahead=True)])
+            state.save_job(entry)
+            return
+
+
+def _depth(pace: float) -> int:
+    return min(MOST_AHEAD, int(AHEAD_SECONDS / max(pace, 1e-4)))
 
 
 def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:

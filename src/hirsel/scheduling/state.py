@@ -21,15 +21,18 @@ from hirsel.scheduling.packer import Packer
 from hirsel.scheduling.queue import Queue
 from hirsel.scheduling.reservation import Reservation, limited_rooms
 from hirsel.scheduling.rooms import Room
+from hirsel.scheduling.streaks import Streaks
 from hirsel.scheduling.totals import Totals
 from hirsel.scheduling.users import Load, Tally, User, load_of
 
 
 @dataclass(slots=True)
 class Grant:
-    """The places of one attempt. Short tasks of an array follow one another on the same grant."""
+    """The places of one attempt. Short tasks of an array, or short jobs, follow one another on one grant."""
 
     id: int
+    job: int
+    """Whose turn it is on them."""
     places: Sequence[Place]
     needs: Needs | None
     """What it was placed for; `None` if it takes no more tasks."""
@@ -124,6 +127,8 @@ class PoolState:
         self.packer = Packer(self.nodes)
         self.jobs: dict[int, OpenJob] = {}
         self.tickets: dict[int, Task] = {}
+        self.grants: dict[int, Grant] = {}
+        self.streaks = Streaks()
         self.offerings: dict[str, Offering] = {}
         """The named ones."""
         self.capped: set[str | None] = set()
@@ -199,8 +204,7 @@ class PoolState:
         return max(0, offering.cap - used)
 
     def tasks_on(self, node: NodeLedger) -> list[Task]:
-        grants = {grant: holding.job for (grant, _), holding in node.holdings.items()}
-        tickets = [ticket for grant, job in grants.items() for ticket in self.jobs[job].grants[grant].tickets]
+        tickets = {ticket for grant, _ in node.holdings for ticket in self.grants[grant].tickets}
         return [self.tickets[ticket] for ticket in sorted(tickets)]
 
     def order(self, node: str, order: Order) -> None:
@@ -227,7 +231,7 @@ class PoolState:
         self.stirred = True
 
     def open_grant(self, entry: OpenJob, grant: Grant) -> None:
-        entry.grants[grant.id] = grant
+        self.grants[grant.id] = grant
         grant.load = load_of(self.nodes, grant.places)
         self.charge(entry.job, grant, 1)
         for rank, place in enumerate(grant.places):
@@ -242,7 +246,8 @@ class PoolState:
     def track(self, entry: OpenJob, task: Task) -> None:
         attempt = task.attempt
         entry.live[task.index] = self.tickets[attempt.ticket] = task
-        entry.grants[attempt.grant].tickets.add(attempt.ticket)
+        grant = entry.grants[attempt.grant] = self.grants[attempt.grant]
+        grant.tickets.add(attempt.ticket)
 
     def untrack(self, entry: OpenJob, task: Task) -> None:
         """Forget an attempt whose ranks are all gone, and free its places unless others follow it."""
@@ -251,16 +256,27 @@ class PoolState:
         grant = entry.grants[attempt.grant]
         grant.tickets.remove(attempt.ticket)
         if not grant.tickets:
-            del entry.grants[grant.id]
+            del entry.grants[grant.id], self.grants[grant.id]
             self.charge(entry.job, grant, -1)
             for rank, place in enumerate(grant.places):
                 self.nodes[place.node].release(grant.id, rank)
+        elif entry.job.spec.array is None:
+            del entry.grants[grant.id]
+            if grant.job == entry.job.id:
+                self._hand_on(grant, entry.job, self.jobs[self.tickets[min(grant.tickets)].job].job)
         self.busy_at.pop(attempt.ticket, None)
         for key in [key for key in self.over_since if key[0] == attempt.ticket]:
             del self.over_since[key]
         if attempt.warnings:  # it was charged for memory that it did not hold
             for place in grant.places:
                 self.nodes[place.node].forget_sums()
+
+    def _hand_on(self, grant: Grant, job: Job, heir: Job) -> None:
+        """The room that is left stays as it was."""
+        self.charge(job, grant, -1)
+        self.charge(heir, grant, 1)
+        grant.job, place = heir.id, grant.places[0]
+        self.nodes[place.node].holdings[grant.id, 0] = Holding(heir.id, place)
 
     def _grant_of(self, ticket: int) -> int | None:
         task = self.tickets.get(ticket)

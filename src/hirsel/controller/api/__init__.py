@@ -1,1 +1,1 @@
-"""The HTTP API. `docs/reference.md` lists its routes."""
+"""The HTTP API. `hirsel.controller.contract` describes its routes."""

@@ -34,7 +34,7 @@ AHEAD_EXPIRY = 0.25
 REPORT_DELAY = 0.02
 """While short tasks are lined up, their reports are gathered for this long."""
 START_DELAY = 0.005
-"""So that a very short task's start and end are one message."""
+"""So that a very short task's start and end are one message, and those of several if they are sent ahead."""
 
 
 @dataclass(slots=True)
@@ -331,7 +331,7 @@ class Keeper:
         ended = m.Ended(*rank.key, rank.exit())
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)
-        self._tell(ended, rank.start.grant)
+        self._tell(ended, rank.start.grant, START_DELAY if rank.start.ahead else 0.0)
 
 
 def _failure(error: CannotStart | OSError) -> Exit:
