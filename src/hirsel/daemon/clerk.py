@@ -17,18 +17,13 @@ from tornado.iostream import IOStream
 
 from hirsel.config.settings import load_settings
 from hirsel.controller.api.http import Call, Route, find_route, http_server
-from hirsel.controller.api.jobs import JobRoutes
-from hirsel.controller.api.leases import LeaseRoutes
-from hirsel.controller.api.output import OutputRoutes
-from hirsel.controller.api.pool import PoolRoutes
 from hirsel.controller.api.team import TeamRoutes
-from hirsel.controller.api.waiting import WaitRoutes
-from hirsel.controller.api.watching import WatchRoutes
 from hirsel.controller.callers import Callers
 from hirsel.controller.controller import Controller
 from hirsel.controller.database import Database
 from hirsel.controller.store import Store
 from hirsel.controller.tokens import Tokens
+from hirsel.daemon.routes import common_routes
 from hirsel.home.files import read_json, try_lock, write_json
 from hirsel.home.layout import Home
 from hirsel.model.errors import Conflict, Moved, NotFound, Unavailable
@@ -102,17 +97,9 @@ class Clerk:
         controller.carry_out(events.Disbanded())
         if (record := read_json(home.controller_record) or {}).get("state") != "down":
             write_json(home.controller_record, record | {"state": "down"})
-        parts = (
-            JobRoutes(controller),
-            OutputRoutes(controller),
-            WaitRoutes(controller),
-            PoolRoutes(controller),
-            LeaseRoutes(controller),
-            WatchRoutes(controller),
-        )
         team = TeamRoutes(controller, Callers(Tokens(database), (), shared=False), lambda: ([], ""))
         looks = [route for route in team.routes() if route[0] == "GET"]
-        return database, controller, [route for part in parts for route in part.routes()] + looks
+        return database, controller, common_routes(controller) + looks
 
     def close(self) -> None:
         if self._desk:

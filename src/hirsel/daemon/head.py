@@ -11,17 +11,11 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from hirsel.controller.api.access import guarded
-from hirsel.controller.api.http import Call, admitting, http_server
-from hirsel.controller.api.jobs import JobRoutes
-from hirsel.controller.api.leases import LeaseRoutes
+from hirsel.controller.api.http import Call, Route, admitting, http_server
 from hirsel.controller.api.members import MemberRoutes
-from hirsel.controller.api.output import OutputRoutes
-from hirsel.controller.api.pool import PoolRoutes
 from hirsel.controller.api.shards import ShardRoutes
 from hirsel.controller.api.stdin import StdinRoutes
 from hirsel.controller.api.team import TeamRoutes
-from hirsel.controller.api.waiting import WaitRoutes
-from hirsel.controller.api.watching import WatchRoutes
 from hirsel.controller.callers import Callers
 from hirsel.controller.closing import wind_down
 from hirsel.controller.controller import Controller
@@ -35,9 +29,11 @@ from hirsel.controller.tokens import Tokens
 from hirsel.controller.views import View
 from hirsel.daemon.claim import Claim
 from hirsel.daemon.machine import Machine
+from hirsel.daemon.routes import common_routes
 from hirsel.daemon.sharing import open_shared_socket
 from hirsel.daemon.tenancy import Tenancy
 from hirsel.engine.servers import make_scheduler, make_worker
+from hirsel.home.chores import Chores
 from hirsel.home.layout import API_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import HirselError, StoreFailed
@@ -65,7 +61,7 @@ class Head:
         self._addresses = self._door.addresses() if self._door else []
         self._controller.address = next(iter(self._addresses), None)
         self._down = False
-        self._closers: set[asyncio.Task[View]] = set()
+        self._chores = Chores()
 
     def _make_door(self, listened: str | None) -> Door | None:
         listen = self._machine.settings.pool.listen
@@ -100,12 +96,11 @@ class Head:
 
     async def _run(self) -> None:
         machine, controller = self._machine, self._controller
-        site = Sites(controller)
-        self._site = site
-        plugin = ControllerPlugin(controller, site)
-        scheduler = make_scheduler(plugin, site.own.plugin)
+        sites = self._sites = Sites(controller)
+        plugin = ControllerPlugin(controller, sites)
+        scheduler = make_scheduler(plugin, sites.own.plugin)
         await scheduler
-        site.start(scheduler)
+        sites.start(scheduler)
         info, tenancy = machine.info(), self._tenancy
         if tenancy:  # it only holds `prte`; a node of the allocation gets an agent of its own, this one too
             info = replace(info, name=f"controller@{info.name}", bystander=True)
@@ -114,26 +109,7 @@ class Head:
         worker = await make_worker(scheduler.address, agent_plugin)
         assert agent_plugin.work is not None
         members, stdin = MemberRoutes(controller, self._roster, self._door), StdinRoutes(controller)
-        parts = (
-            JobRoutes(controller),
-            OutputRoutes(controller),
-            WaitRoutes(controller),
-            ShardRoutes(controller),
-            LeaseRoutes(controller),
-            WatchRoutes(controller),
-            TeamRoutes(controller, self._callers, self._whereabouts),
-        )
-        routes = [
-            route for part in (*parts, stdin, PoolRoutes(controller), members) for route in part.routes()
-        ]
-        routes += [("POST", "/v1/down", self._bring_down), *machine.routes()]
-        routes = guarded(controller, routes)
-        if os.environ.get("HIRSEL_CHECK_API"):
-            from hirsel.controller.contract.checking import checked
-
-            routes = checked(routes)
-        api = http_server(routes, identify=self._callers.identify)
-
+        api = http_server(self._routes(stdin, members), identify=self._callers.identify)
         sockets = contextlib.ExitStack()
 
         async def open_up() -> None:
@@ -166,11 +142,24 @@ class Head:
             )
         finally:
             sockets.close()
-            await site.close()
+            await sites.close()
             await agent_plugin.teardown(worker)
             if self._door:
                 self._door.stop()
             await api.close_all_connections()
+
+    def _routes(self, stdin: StdinRoutes, members: MemberRoutes) -> list[Route]:
+        controller = self._controller
+        team = TeamRoutes(controller, self._callers, self._whereabouts)
+        routes = common_routes(controller)
+        for part in (ShardRoutes(controller), stdin, team, members, self._machine):
+            routes += part.routes()
+        routes = guarded(controller, [*routes, ("POST", "/v1/down", self._bring_down)])
+        if os.environ.get("HIRSEL_CHECK_API"):
+            from hirsel.controller.contract.checking import checked
+
+            routes = checked(routes)
+        return routes
 
     def _whereabouts(self) -> tuple[list[str], str]:
         return (
@@ -181,17 +170,13 @@ class Head:
 
     async def _bring_down(self, call: Call) -> View:
         # A caller that gives up must not leave the pool half down.
-        closer = asyncio.create_task(
-            self._close(call.flag("keep_jobs"), call.flag("force"), call.duration("grace"))
-        )
-        self._closers.add(closer)
-        closer.add_done_callback(self._closers.discard)
-        return await asyncio.shield(closer)
+        closing = self._close(call.flag("keep_jobs"), call.flag("force"), call.duration("grace"))
+        return await self._chores.see_through(closing)
 
     async def _close(self, keep_jobs: bool, force: bool, grace: float | None) -> View:
         cancelled = [] if keep_jobs else await wind_down(self._controller, force, grace)
         if self._tenancy and not keep_jobs:
-            await self._site.close()
+            await self._sites.close()
             await self._tenancy.move_out()
         self._down = not keep_jobs
         asyncio.get_running_loop().call_later(0.01, self._machine.stopping.set)

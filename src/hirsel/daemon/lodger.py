@@ -19,12 +19,13 @@ from typing import Any
 from hirsel.client.http import ask
 from hirsel.client.launch import daemon_command, own_endpoint
 from hirsel.daemon.joining import enrol
+from hirsel.home.children import become_subreaper, signal_pipe
 from hirsel.home.files import lock_holder, remove_file
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, remove_socket_folder
 from hirsel.model.errors import HirselError
 from hirsel.model.units import MIB, parse_cpus, parse_size
-from hirsel.node.keeper.processes import become_subreaper, send_signal
+from hirsel.node.keeper.processes import send_signal
 from hirsel.slurm.allotments import Allotment, visible_cards
 from hirsel.trust.invitation import parse_invitation
 
@@ -66,10 +67,7 @@ def _settle(name: str, allotment: Allotment, given: dict[str, Any]) -> dict[str,
 
 def _keep_agent(home: Home, flags: dict[str, Any]) -> None:
     """Until told to stop: by a line or the end of standard input, or by SIGTERM."""
-    woken, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(ring)
-    for number in (signal.SIGTERM, signal.SIGCHLD, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
+    woken = signal_pipe(signal.SIGTERM, signal.SIGCHLD, signal.SIGINT)
     command, deaths = daemon_command(home, {"flags": flags, "foreground": True}), 0
     while deaths < _QUICK_DEATHS:
         began = time.monotonic()

@@ -46,6 +46,7 @@ class Machine:
     def __init__(self, home: Home, settings: Settings, flags: dict[str, Any], starter: Starter) -> None:
         self.home, self.settings, self.flags, self.starter = home, settings, flags, starter
         self.node = node_id(home)
+        self._name = settings.node.name or default_name(home)
         self.stopping = asyncio.Event()
         make_socket_folder(home)
         self.keeper = Keepers(home)
@@ -58,7 +59,7 @@ class Machine:
         node = self.settings.node
         return NodeInfo(
             id=self.node,
-            name=node.name or default_name(self.home),
+            name=self._name,
             millicpus=node.cpus or usable_millicpus(),
             memory_bytes=usable_memory() if node.mem is None else node.mem,
             labels=node.labels,
@@ -81,8 +82,7 @@ class Machine:
         ]
 
     async def _own_node(self, _: object) -> Any:
-        name = self.settings.node.name or default_name(self.home)
-        return msgspec.to_builtins(OwnNode(self.node, name, await self.steward.last_cards()))
+        return msgspec.to_builtins(OwnNode(self.node, self._name, await self.steward.last_cards()))
 
     def save_options(self, flags: dict[str, Any], listen: str | None = None) -> None:
         options = {"flags": flags, "foreground": self.starter.foreground, "listen": listen}

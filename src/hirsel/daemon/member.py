@@ -152,6 +152,5 @@ class Member:
             self._machine.keeper.end_ranks()
             while await self._running_jobs():
                 await asyncio.sleep(0.1)
-        asyncio.get_running_loop().call_later(
-            0.1, self._machine.stopping.set
-        )  # once its last reports are out
+        # Once its last reports are out.
+        asyncio.get_running_loop().call_later(0.1, self._machine.stopping.set)

@@ -12,6 +12,7 @@ from hirsel.config.settings import load_settings
 from hirsel.home.files import read_json, try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import node_id
+from hirsel.home.records import saved_flags
 from hirsel.node.probe import Probe
 from hirsel.node.steward import Steward
 
@@ -26,9 +27,7 @@ def restore_vgpus(home: Home, config: str | None) -> dict[str, str | None]:
                 return dict(connection.request("POST", "/v1/own-node/restore", {}, None))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, lock)
-        flags = (read_json(home.daemon_options) or {}).get("flags", {}) | (
-            {"config": config} if config else {}
-        )
+        flags = saved_flags(home) | ({"config": config} if config else {})
         settings = load_settings(flags)
         probe = Probe(settings.devices, node_id(home), folder=home.host)
         cleanup.callback(probe.close)

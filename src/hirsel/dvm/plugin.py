@@ -6,13 +6,14 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Collection, Coroutine, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
 from hirsel.dvm.machine import Dvm, Site, new_name
 from hirsel.dvm.prrte import DvmError, require_prrte
+from hirsel.home.chores import Chores
 from hirsel.model.units import parse_duration
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class Fleet(SchedulerPlugin):
         self._given_site, self._registered_as = site, registered_as or self
         self.current: Dvm | None = None
         self.running: dict[str, Dvm] = {}
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._chores = Chores()
         self._closed = False
 
     async def start(self, scheduler: Scheduler) -> None:
@@ -105,10 +106,10 @@ class Fleet(SchedulerPlugin):
         for dvm in list(self.running.values()):
             if dvm.name in spare:
                 del self.running[dvm.name]
-                self._spin_off(dvm.let_go())
+                self._chores.start(dvm.let_go())
             else:
                 self._end(dvm)
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await asyncio.gather(*self._chores.unfinished, return_exceptions=True)
 
     @contextlib.asynccontextmanager
     async def shared(self, needed: Collection[str] = ()) -> AsyncIterator[Dvm]:
@@ -178,12 +179,7 @@ class Fleet(SchedulerPlugin):
     def _end(self, dvm: Dvm) -> None:
         self._retire(dvm)
         if self.running.pop(dvm.name, None):
-            self._spin_off(dvm.stop())
-
-    def _spin_off(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+            self._chores.start(dvm.stop())
 
     async def _watch(self) -> None:
         looks: dict[str, asyncio.Task[None]] = {}

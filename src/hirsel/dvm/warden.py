@@ -7,7 +7,6 @@ and all that the daemon started, and deletes SCRATCH.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import select
 import shutil
@@ -19,17 +18,14 @@ import time
 import psutil
 
 from hirsel.dvm.prrte import LOG_FILE, last_words
+from hirsel.home.children import become_subreaper, signal_pipe
 
-_PR_SET_CHILD_SUBREAPER = 36
 _GRACE = 3.0
 
 
 def main(scratch: str, command: list[str]) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    woken, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(ring)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
-        signal.signal(number, lambda *_: None)
+    become_subreaper()
+    woken = signal_pipe(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
     log = os.path.join(scratch, LOG_FILE)
     try:
         with open(log, "ab") as file:

@@ -11,6 +11,7 @@ from typing import Any
 import dask
 from distributed import Scheduler, SchedulerPlugin, Security, Worker, WorkerPlugin
 from distributed.comm.inproc import global_manager
+from distributed.node import ServerNode
 
 HEARTBEAT = 10.0
 
@@ -51,7 +52,7 @@ def configure(node_id: str, scratch: str) -> None:
     global_manager._ip = node_id
 
 
-class PoolScheduler(Scheduler):
+class _Quiet(ServerNode):
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         """Dask's HTTP port asks for no credentials, even under TLS."""
 
@@ -60,6 +61,8 @@ class PoolScheduler(Scheduler):
             self.periodic_callbacks.pop(chore, None)
         super().start_periodic_callbacks()
 
+
+class PoolScheduler(_Quiet, Scheduler):
     def heartbeat_worker(self, **kwargs: Any) -> dict[str, Any]:
         return super().heartbeat_worker(**kwargs) | {"heartbeat-interval": HEARTBEAT}
 
@@ -68,15 +71,7 @@ class PoolScheduler(Scheduler):
         return super().coerce_address(addr, resolve=False)
 
 
-class PoolWorker(Worker):
-    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
-        """Dask's HTTP port asks for no credentials, even under TLS."""
-
-    def start_periodic_callbacks(self) -> None:
-        for chore in _NEEDLESS_CHORES:
-            self.periodic_callbacks.pop(chore, None)
-        super().start_periodic_callbacks()
-
+class PoolWorker(_Quiet, Worker):
     async def discard(self) -> None:
         """Close without a goodbye, which a controller beyond a broken network would never answer."""
         if self.batched_stream.comm is not None:

@@ -13,8 +13,6 @@ import os
 import random
 import socket
 import time
-from collections.abc import Coroutine
-from typing import Any
 
 import msgspec
 import psutil
@@ -22,6 +20,7 @@ from msgspec.structs import replace
 
 from hirsel.dvm.prrte import find_prrte
 from hirsel.engine.link import Link
+from hirsel.home.chores import Chores
 from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
@@ -54,7 +53,7 @@ class Agent:
         self._last: m.Reading | None = None
         self._link: Link | None = None
         self._files = Files(home)
-        self._chores: set[asyncio.Task[None]] = set()
+        self._chores = Chores()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
         self._unanswered = 0.0
@@ -85,7 +84,7 @@ class Agent:
             )
             self._link, self._unanswered = link, 0
             self._report([hello, *held, m.Beat(protocol.clock())])
-            tasks += [asyncio.create_task(job) for job in (self._obey(link), self._watch_cards())]
+            tasks += map(asyncio.create_task, (self._obey(link), self._watch_cards()))
             if not self.info.local:
                 tasks.append(asyncio.create_task(self._beat()))
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -115,7 +114,10 @@ class Agent:
                 news.insert(
                     0, replace(self._last, survey=replace(self._last.survey, cards=cards), prepared=())
                 )
-            held.extend(news) if self._link is None else self._report(news)
+            if self._link is None:
+                held.extend(news)
+            else:
+                self._report(news)
 
     async def _obey(self, link: Link) -> None:
         while True:
@@ -141,7 +143,7 @@ class Agent:
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
             case m.ReadLogs() | m.AskShards() | m.Forget():
-                self._spin_off(self._answer(order))
+                self._chores.start(self._answer(order))
             case m.ClearFault():
                 self._steward.probe.clear(order.card_uuid)
                 self._stale.set()
@@ -153,11 +155,6 @@ class Agent:
             case _:
                 return order
         return None
-
-    def _spin_off(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
 
     async def _answer(self, order: FileOrder) -> None:
         """Only on the link that asked, since call numbers mean nothing on another."""

@@ -8,7 +8,6 @@ from. It is in the environment, and also in the soft RLIMIT_LOCKS, which Linux h
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import resource
 import time
@@ -17,7 +16,6 @@ from typing import NamedTuple
 
 MARK_VARIABLE = b"HIRSEL_MARK"
 _RLIMIT_LOCKS = 10
-_PR_SET_CHILD_SUBREAPER = 36
 _MOST_RECENT = 200
 
 
@@ -28,10 +26,6 @@ class Process(NamedTuple):
     birth: int
     """Clock ticks after boot. With the pid, it tells a process from a later one with the same number."""
     dead: bool
-
-
-def become_subreaper() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _read(path: str, size: int) -> bytes:

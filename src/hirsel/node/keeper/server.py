@@ -13,11 +13,12 @@ import sys
 
 import msgspec
 
+from hirsel.home.children import become_subreaper
 from hirsel.home.files import remove_file, try_lock
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import node_id
 from hirsel.home.users import UserHome, account_of, become
-from hirsel.node.keeper import processes, protocol
+from hirsel.node.keeper import protocol
 from hirsel.node.keeper.journal import Journal
 from hirsel.node.keeper.keeper import Keeper
 from hirsel.node.keeper.protocol import clock
@@ -36,7 +37,7 @@ def serve(home: Home) -> None:
     lock = try_lock(home.keeper_lock)
     if lock is None:
         return
-    processes.become_subreaper()
+    become_subreaper()
     # Every keeper of this node marks alike, so each can find what the one before it left.
     user = home.user if isinstance(home, UserHome) else ""
     digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home) + user)).digest()

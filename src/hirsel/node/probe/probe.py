@@ -98,9 +98,8 @@ class Probe:
                 raise Refused(f"card {card.index} cannot be changed: {card.problem or 'it does not answer'}")
             reader.ask(replace(self._round, only=found[0], change=(found[1], change)))
             await reader.finish()
-            failures = [each for each in reader.take_results() if isinstance(each, Failed)]
+            failures = _take_failures(reader)
             if reader.failure:
-                failures.append(_failure_of(reader))
                 self._blame(reader)
             if reader.failure or self._closed:
                 raise HirselError(failures[-1].text if failures else "the agent is stopping")
@@ -176,9 +175,7 @@ class Probe:
             return
         (scout, target), self._scout = self._scout, None
         self._retire(scout, target)
-        failures = [each for each in scout.take_results() if isinstance(each, Failed)]
-        if scout.failure:
-            failures.append(_failure_of(scout))
+        failures = _take_failures(scout)
         if target not in self._health.sick():
             return
         if failures and not (failures[0].forbidden and target.key is not None):
@@ -208,6 +205,12 @@ class Probe:
     def _retire(self, child: Child, stuck_in: Target | None) -> None:
         child.kill()
         self._dying[child] = stuck_in
+
+
+def _take_failures(child: Child) -> list[Failed]:
+    """Those that it reported, and last, how its round broke off if it did."""
+    reported = [each for each in child.take_results() if isinstance(each, Failed)]
+    return [*reported, _failure_of(child)] if child.failure else reported
 
 
 def _failure_of(child: Child) -> Failed:

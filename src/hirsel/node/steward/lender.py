@@ -140,11 +140,7 @@ class Lender:
             for lease in loan.leases:
                 await self._remove(loan, lease)
         if guest and (present := [lease for lease in plugged if lease.device in guest.defined]):
-            try:
-                for lease in present:
-                    await asyncio.to_thread(self._watch.libvirt.unplug, guest.uuid, lease)
-            finally:
-                await self._watch.look()
+            await self._watch.unplug(guest.uuid, present)
         if user:
             return "waiting", f"guest {quoted(user.name)} runs with it, and keeps it until it is shut down"
         return "returned", None

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from hirsel.config.settings import NodeSettings
+from hirsel.home.chores import Chores
 from hirsel.home.layout import Home
 from hirsel.model.cards import Card, Finding, Survey, selects
 from hirsel.model.errors import HirselError
@@ -38,16 +39,13 @@ class Steward:
         self._watch = GuestWatch(settings.libvirt)
         self._lender = Lender(probe, self._journal, self._cutter, self._watch, self._cards, self._spares)
         self._working = asyncio.Lock()
-        self._rounds: set[asyncio.Task[tuple[Reading, list[Looked]]]] = set()
+        self._rounds = Chores()
         self._survey, self._survey_after = Survey(), -1
         self._ended_at: float | None = None
         self._last_cards: tuple[Card, ...] | None = None
 
     async def round(self, errands: Sequence[Errand] = ()) -> tuple[Reading, list[Looked]]:
-        task = asyncio.create_task(self._round(errands))
-        self._rounds.add(task)
-        task.add_done_callback(self._rounds.discard)
-        return await asyncio.shield(task)
+        return await self._rounds.see_through(self._round(errands))
 
     async def last_cards(self) -> tuple[Card, ...]:
         """As the last round left them, when what is lent had been put back."""
@@ -57,7 +55,7 @@ class Steward:
         """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
         while True:
             idle = self._ended_at is None or time.monotonic() - self._ended_at > 2 * self.every
-            if self._journal.entries.loans and idle and not self._rounds:
+            if self._journal.entries.loans and idle and not self._rounds.unfinished:
                 await self.round()
             await asyncio.sleep(max(self.every, 1.0))
 
@@ -123,14 +121,10 @@ class Steward:
     async def _unplug(self, look: Look) -> str | None:
         if look.unplug is None:
             return None
-        guest, leases = look.unplug
         try:
-            for lease in leases:
-                await asyncio.to_thread(self._watch.libvirt.unplug, guest, lease)
+            await self._watch.unplug(*look.unplug)
         except HirselError as error:
             return str(error)
-        finally:
-            await self._watch.look()
         return None
 
     async def _save(self) -> list[Finding]:

@@ -12,6 +12,7 @@ from hirsel.guests.libvirt import Hung, Libvirt, NotInstalled
 from hirsel.model.cards import Card, Finding
 from hirsel.model.errors import HirselError
 from hirsel.model.guests import Guest
+from hirsel.model.records import Lease
 from hirsel.model.text import counted
 
 NO_LIBVIRT = "none"
@@ -46,6 +47,14 @@ class GuestWatch:
             self._earlier = self.guests if self._answered else None
             self.guests, self.problem, self._answered, self._paused_until = guests, None, True, 0.0
             self._in_the_dark, self._ever_answered = False, True
+
+    async def unplug(self, uuid: str, leases: Sequence[Lease]) -> None:
+        """Take these devices out of a guest's definition."""
+        try:
+            for lease in leases:
+                await asyncio.to_thread(self.libvirt.unplug, uuid, lease)
+        finally:
+            await self.look()
 
     def withheld(self, card: Card) -> Card:
         """Devices that exist already are not offered while any guest might hold them."""

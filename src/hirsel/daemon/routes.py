@@ -1,0 +1,18 @@
+"""The routes that a running pool and the clerk of a Slurm pool answer alike."""
+
+from __future__ import annotations
+
+from hirsel.controller.api.http import Route
+from hirsel.controller.api.jobs import JobRoutes
+from hirsel.controller.api.leases import LeaseRoutes
+from hirsel.controller.api.output import OutputRoutes
+from hirsel.controller.api.pool import PoolRoutes
+from hirsel.controller.api.waiting import WaitRoutes
+from hirsel.controller.api.watching import WatchRoutes
+from hirsel.controller.controller import Controller
+
+
+def common_routes(controller: Controller) -> list[Route]:
+    """They are tried in order, so the busiest come first."""
+    parts = (JobRoutes, OutputRoutes, WaitRoutes, LeaseRoutes, WatchRoutes, PoolRoutes)
+    return [route for part in parts for route in part(controller).routes()]
