@@ -11,8 +11,8 @@ import shutil
 import time
 
 from hirsel.controller.controller import Controller
-from hirsel.dvm.machine import Dvm
-from hirsel.dvm.plugin import Fleet
+from hirsel.dvm.dvm import Dvm
+from hirsel.dvm.fleet import Fleet
 from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
 from hirsel.home.disks import shortage

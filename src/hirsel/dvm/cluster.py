@@ -16,7 +16,7 @@ from typing import Any
 from distributed import Scheduler, rpc
 from distributed.comm import get_address_host
 
-from hirsel.dvm.machine import Dvm
+from hirsel.dvm.dvm import Dvm
 from hirsel.dvm.prrte import DvmError, require_prrte
 from hirsel.slurm.allocation import Allocation
 

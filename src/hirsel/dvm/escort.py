@@ -16,7 +16,7 @@ import struct
 import subprocess
 from typing import Any
 
-from hirsel.dvm.prrte import wiring_of
+from hirsel.dvm.wiring import wiring_of
 
 CALL = "HIRSEL_DVM_CALL"
 HEADER = struct.Struct(">BI")

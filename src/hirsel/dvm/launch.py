@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hirsel.dvm import escort, pmi
-from hirsel.dvm.machine import Dvm
-from hirsel.dvm.prrte import DvmError, rank_defaults
-from hirsel.dvm.tool_link import Layout
+from hirsel.dvm.dvm import Dvm
+from hirsel.dvm.prrte import DvmError
+from hirsel.dvm.slots import Layout
+from hirsel.dvm.wiring import DESERTED, rank_defaults
 
 MOST_OUTPUT = 64 * 2**20
 """Of each stream. Past this, the end is kept."""
@@ -87,24 +88,23 @@ class Launch:
             self._end(next(filter(None, self._statuses)))
 
     def _listen(self) -> socket.socket:
-        return socket.create_server((self._address, 0), family=pmi.family_of(self._address))
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        return socket.create_server((self._address, 0), family=family)
 
     def _end(self, status: int) -> None:
         self._verdict = status if self._verdict is None else self._verdict
         self._over.set()
 
     async def _serve_pmi(self, listener: socket.socket) -> None:
-        world, loop = (
-            pmi.World(self._secret, [count for _, count in self._layout]),
-            asyncio.get_running_loop(),
-        )
+        world = pmi.World(self._secret, [count for _, count in self._layout])
+        loop = asyncio.get_running_loop()
         # A rank that has crashed is given time to report its own status.
         _, code = await pmi.serve(listener, world, lambda: loop.call_later(_SETTLE, self._on_desertion))
         self._end(code)
 
     def _on_desertion(self) -> None:
         if not self._over.is_set():
-            self._streams[2] += b"a rank left the MPI world without calling MPI_Finalize\n"
+            self._streams[2] += f"{DESERTED}\n".encode()
             self._end(1)
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

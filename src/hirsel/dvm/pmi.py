@@ -25,10 +25,6 @@ def new_secret() -> int:
     return int.from_bytes(os.urandom(4), "big") >> 2
 
 
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
 class World:
     """Answers one job's ranks. No I/O."""
 

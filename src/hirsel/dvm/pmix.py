@@ -139,12 +139,9 @@ class Tool:
     def close(self) -> None:
         self._lib.PMIx_tool_finalize()
 
-    def describe(self, status: int) -> str:
-        return str(self._lib.PMIx_Error_string(status).decode())
-
     def _check(self, status: int) -> None:
         if status:
-            raise PmixError(self.describe(status))
+            raise PmixError(self._lib.PMIx_Error_string(status).decode())
 
     def _infos(self, attributes: Attributes) -> _Array:
         chain, array = c_void_p(self._lib.PMIx_Info_list_start()), _Array()

@@ -21,7 +21,6 @@ URI_FILE, LOG_FILE, RSH_FILE = "uri", "log", "rsh"
 RSH = 'host=$1; shift; printf %s "$*" > "$host.part" && exec mv "$host.part" "$host.call"\n'
 """Stands where ssh would. It leaves the command for each remote daemon in the DVM's folder."""
 
-_WIRING = re.compile(rb"PMIX_(?!PREFIX|MCA_)\w+|PRTE_LAUNCHED|OMPI_(?!MCA_|ALLOW_)\w+")
 _NOT_PASSED_ON = re.compile(r"SLURM\w*|OMPI_\w+|(PRTE|PMIX|PMI)_(?!MCA_|PREFIX)\w+|HIRSEL_MARK")
 
 
@@ -100,16 +99,6 @@ def daemon_arguments(call: str) -> list[str]:
     if not (found := re.search(r"prted (--.*)", call, re.DOTALL)):
         raise DvmError(f"prte asked for a daemon in a form that is not known: {call[:200]}")
     return ["--leave-session-attached", *(word for word in shlex.split(found[1]) if word != "--daemonize")]
-
-
-def wiring_of(environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Of all that a process started by the DVM inherits, what a rank needs to join its world."""
-    return {name: value for name, value in environment.items() if _WIRING.fullmatch(name)}
-
-
-def rank_defaults() -> dict[bytes, bytes]:
-    # Open MPI 4 takes itself to be alone unless its own mpirun started it, or that check is left out.
-    return {b"OMPI_MCA_schizo": b"^orte", b"HOME": os.fsencode(os.path.expanduser("~"))}
 
 
 def read_left(path: str | os.PathLike[str], most: int = 2**16) -> str:

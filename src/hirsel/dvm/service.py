@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distributed.comm import Comm
 
 from hirsel.dvm.calls import RUN, URI
+from hirsel.dvm.cluster import ClusterSite
+from hirsel.dvm.fleet import Fleet
 from hirsel.dvm.launch import Launch
 from hirsel.dvm.prrte import DvmError
-from hirsel.dvm.slots import Slots
-from hirsel.dvm.tool_link import Layout
-
-if TYPE_CHECKING:
-    from hirsel.dvm.plugin import Fleet
+from hirsel.dvm.slots import Layout, Slots
 
 
 class Service:
-    def __init__(self, plugin: Fleet, address: Callable[[], str]) -> None:
-        self._plugin, self._address = plugin, address
+    def __init__(self, fleet: Fleet, site: ClusterSite) -> None:
+        self._fleet, self._site = fleet, site
         self._slots = Slots()
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
@@ -29,7 +26,7 @@ class Service:
         return {URI: self._uri, RUN: self._run}
 
     async def _uri(self) -> str:
-        async with self._plugin.shared() as dvm:
+        async with self._fleet.shared() as dvm:
             await dvm.jobs()
             return dvm.uri
 
@@ -46,14 +43,14 @@ class Service:
     async def _launch(self, ranks: int, nodes: int | None, **command: Any) -> dict[str, Any]:
         layout = await self._take(ranks, nodes)
         try:
-            launch = Launch(layout, self._address(), **command)
+            launch = Launch(layout, self._site.address, **command)
             try:
-                async with self._plugin.shared(dict(layout)) as dvm:
+                async with self._fleet.shared(dict(layout)) as dvm:
                     return await launch.run(dvm)
             except DvmError:
                 if launch.began:
                     raise
-            async with self._plugin.shared(dict(layout)) as dvm:
+            async with self._fleet.shared(dict(layout)) as dvm:
                 return await launch.run(dvm)
         finally:
             self._slots.give_back(layout)
@@ -63,7 +60,7 @@ class Service:
         async with self._turn:  # so that small launches cannot starve a large one
             while True:
                 self._freed.clear()
-                if layout := self._slots.take(await self._plugin.site.hosts(), ranks, nodes):
+                if layout := self._slots.take(await self._site.hosts(), ranks, nodes):
                     return layout
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._freed.wait(), 1)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from hirsel.dvm.tool_link import Layout
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted
+
+Layout = Sequence[tuple[str, int]]
+"""Hosts in rank order, each with its number of ranks."""
 
 
 class Slots:

@@ -13,9 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hirsel.dvm.prrte import DvmError
-
-Layout = Sequence[tuple[str, int]]
-"""Hosts in rank order, each with its number of ranks."""
+from hirsel.dvm.slots import Layout
 
 
 class ToolLink:

@@ -11,7 +11,7 @@ import signal
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from hirsel.dvm import prrte
+from hirsel.dvm.wiring import DESERTED, rank_defaults, wiring_of
 from hirsel.model import messages as m
 from hirsel.model.mpi import NEVER_JOINED
 from hirsel.model.records import Halt
@@ -31,7 +31,6 @@ _LOOK_EVERY = 1.0
 _SETTLE = 3.0
 """A DVM ends placeholders when a rank breaks the rules, but also just before it dies itself."""
 _DIED = "the MPI runtime (the DVM) died"
-_BROKEN = "a rank left the MPI world without calling MPI_Finalize"
 
 
 class Unwired(Exception):
@@ -112,11 +111,11 @@ class Worlds:
     def _wire(self, world: World, go: m.Go, secret: int, launch: Launch) -> None:
         # Open MPI names its segments by host, so two nodes on one host would share them; and it leaks them.
         world.shared_memory = self._scratch.make(in_memory=True)
-        defaults = prrte.rank_defaults()
+        defaults = rank_defaults()
         for transport in (b"sm", b"vader"):
             defaults[b"OMPI_MCA_btl_%s_backing_directory" % transport] = world.shared_memory.encode()
         for rank, setup in launch.setups.items():
-            wiring = prrte.wiring_of(processes.environment_of(world.placeholders[secret, rank].pid))
+            wiring = wiring_of(processes.environment_of(world.placeholders[secret, rank].pid))
             if b"PMIX_RANK" not in wiring:
                 raise Unwired(_DIED)
             relay = world.relays[rank] = Relay(self._watch)
@@ -161,7 +160,8 @@ class Worlds:
     def _look_at(self, ticket: int, world: World) -> None:
         if world.broken:
             world.look_at = math.inf
-            self._supervisor.stop(self._supervisor.of_ticket(ticket), Halt("mpi", _BROKEN, world.start.grace))
+            ranks = self._supervisor.of_ticket(ticket)
+            self._supervisor.stop(ranks, Halt("mpi", DESERTED, world.start.grace))
             return
         secret = world.go.wiring.secret if world.go and world.go.wiring else None
         own = (found for key, found in world.placeholders.items() if key[0] == secret)
@@ -191,7 +191,7 @@ class Worlds:
             if world.go and world.go.wiring and world.go.wiring.dvm == news.dvm:
                 ranks = self._supervisor.of_ticket(ticket)
                 for rank in ranks:
-                    if rank.halt is None or rank.halt.reason == _BROKEN:
+                    if rank.halt is None or rank.halt.reason == DESERTED:
                         rank.halt = Halt("fault", _DIED, rank.grace)
                 self._supervisor.stop(ranks, Halt("fault", _DIED, world.start.grace))
         self._tell(news)

@@ -13,7 +13,8 @@ from typing import Protocol
 
 from hirsel.dvm import prrte
 from hirsel.dvm.prrte import DvmError
-from hirsel.dvm.tool_link import Layout, ToolLink
+from hirsel.dvm.slots import Layout
+from hirsel.dvm.tool_link import ToolLink
 from hirsel.home.users import account_of
 
 _BOOT_SECONDS = 60.0
@@ -143,7 +144,3 @@ class Dvm:
     async def stop(self) -> None:
         await asyncio.gather(self.let_go(), self._site.stop(self))
         await asyncio.to_thread(shutil.rmtree, self.folder, True)
-
-
-def new_name() -> str:
-    return os.urandom(6).hex()
