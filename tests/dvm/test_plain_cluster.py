@@ -139,6 +139,36 @@ def test_a_dvm_that_dies_hangs_or_idles_is_replaced(alone):
     assert facts == {"after_death": "a\n", "after_hang": "b\n", "after_idling": "c\n", "dvms": 4}
 
 
+def test_a_dvm_that_could_not_start_is_ended(alone):
+    _, home = alone
+    facts = facts_of(
+        home,
+        """
+        def be_another_host_without_prrte():
+            import socket, hirsel.dvm.prrte
+            socket.gethostname, hirsel.dvm.prrte.find_prrte = lambda: "other", lambda: None
+
+        def wardens():
+            return [p for p in psutil.process_iter(["ppid", "cmdline"])
+                    if p.info["ppid"] == os.getpid() and "hirsel.dvm.warden" in (p.info["cmdline"] or ())]
+
+        with Client(LocalCluster(n_workers=0, dashboard_address=None)) as client:
+            client.register_plugin(DvmPlugin())
+            client.cluster.scale(1)
+            client.wait_for_workers(1)
+            client.run(be_another_host_without_prrte)
+            say(refusal=failure(dvm_uri))
+            deadline = time.monotonic() + 30
+            while wardens() and time.monotonic() < deadline:
+                time.sleep(0.1)
+            say(left=len(wardens()))
+        """,
+    )
+
+    assert "the worker on other cannot start the DVM's daemon" in facts["refusal"]
+    assert facts["left"] == 0
+
+
 def test_workers_on_other_hosts_start_the_daemons_and_kill_9_leaves_none(network, new_home, mpi_program, tag):
     hosts = network.hosts("head", "a", "b")
     head, *others = (new_home(prefix=host.prefix) for host in hosts)

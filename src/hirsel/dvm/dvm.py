@@ -133,8 +133,8 @@ class Dvm:
             del self._tool.endings[job]
 
     async def jobs(self) -> list[str]:
-        assert self._tool is not None
-        return await self._tool.jobs()
+        """One whose start failed has none."""
+        return await self._tool.jobs() if self._tool else []
 
     async def let_go(self) -> None:
         """Leave it running, for whoever takes it up next."""
