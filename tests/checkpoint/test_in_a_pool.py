@@ -1,5 +1,6 @@
 """Jobs that lose a process, a node or a file, and carry on by themselves."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 from checkpoint.folders import flip, generations, steps_in
 from checkpoint.launching import EXAMPLES, PROGRAMS, TESTS, need_mpi, need_torch
 
-from hirsel.model.errors import HirselError
+from hirsel.model.errors import BadRequest, HirselError
 from rigs.pools import PYTHON, eventually
 
 ALONE = (PYTHON, PROGRAMS / "alone.py")
@@ -142,6 +143,10 @@ def test_shards_are_served_to_their_own_running_job_alone(lab, gate):
         holders(ticket, key=others_key)
     with pytest.raises(HirselError, match="inside the job's"):
         holders(other, key=others_key, within="../1")
+    assert holders(ticket, key=key, within="caf\udce9") == []  # a folder whose name is not UTF-8
+    for field, value in itertools.product(("within", "name"), ("\ud800", "a\0")):
+        with lab.api() as pool, pytest.raises(BadRequest, match=f"{field} holds a character that no path"):
+            pool.request("POST", f"/v1/attempts/{ticket}/checkpoints/read", {"key": key, field: value})
     gate.open()
     lab.ended(jobs[0])
     with pytest.raises(HirselError, match="only to their own"):

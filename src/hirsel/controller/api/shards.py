@@ -6,6 +6,7 @@ The caller shows its attempt's key. The folder is the one in the job's record, s
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hmac
 import os
 import posixpath
@@ -18,12 +19,14 @@ from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable
 from hirsel.model.limits import MAX_SHARD_READ
 from hirsel.model.messages import AskShards, ShardAct, Shards
 from hirsel.model.records import Task
+from hirsel.model.text import readable
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import nodes_of
 from hirsel.scheduling.recovery import latest_saved
 
 ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
 _PATIENCE = 30.0
+_LONGEST = 4096
 _AT_ONCE = 4
 """Reads share each node's link with its heartbeats, which must not queue behind many of them."""
 
@@ -58,7 +61,7 @@ class ShardRoutes:
         needed = {
             node for attempt in attempts if latest_saved(attempt) is not None for node in nodes_of(attempt)
         }
-        needed = needed if _text(call, "within") in ("", ".") else set()
+        needed = needed if _path(call, "within") in (b"", b".") else set()
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline and any(map(_may_return, others)):
             await asyncio.sleep(0.1)  # after a restart of the controller, nodes take a moment to return
@@ -81,15 +84,15 @@ class ShardRoutes:
 
     async def read(self, call: Call) -> Document:
         async with self._reading:
-            answer = await self._ask(call, _text(call, "node"), "read")
+            answer = await self._ask(call, call.text("node", _LONGEST), "read")
         return Document("application/octet-stream", answer.data)
 
     async def remove(self, call: Call) -> View:
-        await self._ask(call, _text(call, "node"), "remove")
+        await self._ask(call, call.text("node", _LONGEST), "remove")
         return {}
 
     async def _ask(self, call: Call, node: str, act: ShardAct) -> Shards:
-        (task, folder), name = self._admit(call), _text(call, "name")
+        (task, folder), name = self._admit(call), readable(_path(call, "name"))
         user = self._controller.store.command(task.job).user
         offset, size = call.integer("offset", 0), call.integer("size", 0, 0, MAX_SHARD_READ)
         asking = self._controller.sessions.ask(
@@ -106,23 +109,24 @@ class ShardRoutes:
     def _admit(self, call: Call) -> tuple[Task, bytes]:
         controller, ticket = self._controller, int(call.target)
         task = controller.pool.state.tickets.get(ticket)
-        key = _text(call, "key").encode(errors="replace")
+        key = call.text("key", _LONGEST).encode()
         if task is None or not hmac.compare_digest(key, controller.key_of(ticket).encode()):
             raise Conflict("checkpoints are served only to their own job's running attempt")
-        within = _text(call, "within")
-        if within.startswith("/") or ".." in within.split("/"):
+        within = _path(call, "within")
+        if within.startswith(b"/") or b".." in within.split(b"/"):
             raise BadRequest("within must be a path inside the job's checkpoint folder")
         index = None if controller.job(task.job).spec.array is None else task.index
         folder = controller.store.command(task.job).checkpoints(task.job, index)
-        return task, posixpath.join(folder, os.fsencode(within))
+        return task, posixpath.join(folder, within)
 
 
 def _may_return(node: NodeLedger) -> bool:
     return not (node.keeper or node.record.dead or node.record.removed)
 
 
-def _text(call: Call, name: str) -> str:
-    value = call.fields.get(name, "")
-    if not isinstance(value, str) or len(value) > 4096 or "\0" in value:
-        raise BadRequest(f"{name} must be text of at most 4,096 characters")
-    return value
+def _path(call: Call, name: str) -> bytes:
+    """Unlike text, a path keeps the bytes that are not UTF-8."""
+    if "\0" not in call.text(name, _LONGEST):
+        with contextlib.suppress(UnicodeEncodeError):
+            return os.fsencode(call.fields.get(name) or "")
+    raise BadRequest(f"{name} holds a character that no path can")
