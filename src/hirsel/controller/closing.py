@@ -6,7 +6,7 @@ import asyncio
 
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import Conflict
-from hirsel.model.text import counted
+from hirsel.model.text import counted, first_of
 from hirsel.scheduling import events
 
 _LAST_WORDS = 0.3
@@ -17,9 +17,8 @@ async def wind_down(controller: Controller, force: bool, grace: float | None) ->
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
     running = sorted({task.job for task in controller.pool.state.tickets.values()})
     if running and not force:
-        listed = ", ".join(map(str, running[:10])) + (", ..." if len(running) > 10 else "")
         raise Conflict(
-            f"the pool still runs {counted(len(running), 'job')} ({listed})\n"
+            f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
             "--force cancels them, and --keep-jobs stops the pool and leaves them running."
         )
     controller.carry_out(events.Closing())

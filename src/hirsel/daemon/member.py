@@ -23,7 +23,7 @@ from hirsel.home.files import read_json
 from hirsel.home.layout import NODE_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
-from hirsel.model.text import counted
+from hirsel.model.text import counted, first_of
 from hirsel.node.agent import Agent
 from hirsel.node.plugin import AgentPlugin
 from hirsel.trust import tls
@@ -132,9 +132,8 @@ class Member:
     async def _bring_down(self, call: Call) -> View:
         jobs = [] if call.flag("keep_jobs") else await self._running_jobs()
         if jobs and not call.flag("force"):
-            listed = ", ".join(map(str, jobs[:10]))
             raise Conflict(
-                f"this node still runs ranks of {counted(len(jobs), 'job')} ({listed})\n"
+                f"this node still runs ranks of {counted(len(jobs), 'job')} ({first_of(jobs)})\n"
                 "--force ends them here and requeues them, and --keep-jobs stops only the agent."
             )
         self._leaving = self._leaving or asyncio.create_task(self._leave(call.flag("keep_jobs"), bool(jobs)))

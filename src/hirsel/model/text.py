@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 def printable(text: str) -> str:
     """Spell out every character that a terminal would act on, such as ESC or a newline."""
@@ -30,6 +32,11 @@ def quoted_path(path: str) -> str:
 def readable(data: bytes) -> str:
     """Decode bytes for display, spelling out those that are not UTF-8."""
     return data.decode("utf-8", "backslashreplace")
+
+
+def first_of(items: Sequence[object], most: int = 10) -> str:
+    """`1, 2, 3, ...`."""
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from hirsel.model.errors import Conflict
 from hirsel.model.messages import Ended, Retime, Returned, Started, Stop
 from hirsel.model.records import Exit, Halt, Node, Task
-from hirsel.model.text import counted
+from hirsel.model.text import counted, first_of
 from hirsel.scheduling import events
 from hirsel.scheduling.endings import take_back
 from hirsel.scheduling.ledger import NodeLedger
@@ -186,10 +186,10 @@ def check_removable(state: PoolState, node: NodeLedger) -> None:
         raise Conflict(f"the controller runs on {name}; to keep jobs off it, use `hirsel node drain {name}`")
     if jobs := {task.job for task in state.tasks_on(node) if _open_ranks(task, node)}:
         advice = f"`hirsel node drain {name}` and wait" if node.keeper else f"`hirsel node dead {name}` first"
-        listed = ", ".join(map(str, sorted(jobs)[:10]))
+        listed = first_of(sorted(jobs))
         raise Conflict(f"node {name} still has ranks of {counted(len(jobs), 'job')} ({listed}); use {advice}")
     if node.loans and node.keeper:
-        holders = ", ".join(sorted({loan.who for loan in node.loans.values()})[:10])
+        holders = first_of(sorted({loan.who for loan in node.loans.values()}))
         raise Conflict(f"node {name} still has leases, of {holders}; `hirsel release` ends them")
 
 

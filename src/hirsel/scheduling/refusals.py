@@ -10,7 +10,7 @@ from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.slices import MigInstance
 from hirsel.model.spec import GpuRequest, Needs
-from hirsel.model.text import counted, quoted
+from hirsel.model.text import counted, first_of, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.placement import place, without_gpu
@@ -83,7 +83,7 @@ def lack_of_prrte(needs: Needs, nodes: list[NodeLedger]) -> str | None:
     able = [node.room_ever() for node in nodes if node.record.info.prrte]
     if not needs.each_node and place(needs, able) is not None:
         return None
-    names = ", ".join(info.name for info in lacking[:5]) + (", ..." if len(lacking) > 5 else "")
+    names = first_of([info.name for info in lacking], 5)
     where = f"on {lacking[0].name}, and likewise on the others, " if len(lacking) > 1 else ""
     advice = how_to_get_prrte(lacking[0].installs_prrte)
     return f"--mpi needs PRRTE, which is missing on {names}; {where}{advice}"
