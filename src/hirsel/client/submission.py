@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from hirsel.config.defaults import with_defaults
@@ -43,9 +44,15 @@ def submission(
 
 
 def _own_environment() -> dict[str, str]:
+    """Going through `os.environ` name by name would be half the cost of a submission."""
+    return dict(_decoded(tuple(getattr(os.environb, "_data", os.environb).items())))
+
+
+@lru_cache(maxsize=1)
+def _decoded(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
     return {
         name.decode("utf-8", "surrogateescape"): value.decode("utf-8", "surrogateescape")
-        for name, value in os.environb.items()
+        for name, value in variables
     }
 
 

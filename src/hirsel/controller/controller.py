@@ -206,7 +206,7 @@ class Controller:
             return entry.job
         if job := self.pool.state.changes.jobs.get(job_id) or self.store.job(job_id):
             return job
-        if 0 < job_id <= self.store.number("last_job"):
+        if 0 < job_id <= self.store.last_job:
             raise NotFound(f"job {job_id} ended long enough ago that it was pruned")
         raise NotFound(f"there is no job {job_id}; `hirsel jobs --all` lists them")
 

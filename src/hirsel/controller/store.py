@@ -36,6 +36,7 @@ class Store:
         self.command = lru_cache(maxsize=256)(self._command)
         self.environment = lru_cache(maxsize=32)(self._environment)
         self._lines = lru_cache(maxsize=32)(self._read_lines)
+        self.last_job = int(self.number("last_job"))
         if not (secret := self.number("secret")):
             with contextlib.suppress(StoreFailed):  # a pool must open on a full disk
                 self.set_number("secret", secret := secrets.randbits(63))
@@ -78,10 +79,7 @@ class Store:
                 "REPLACE INTO tasks VALUES (?, ?, ?, ?)",
                 [(task.job, task.index, task.state, _encode(task)) for task in changes.tasks.values()],
             )
-            sql.executemany(
-                "REPLACE INTO nodes VALUES (?, ?)",
-                [(key, _encode(node)) for key, node in changes.nodes.items()],
-            )
+            _put(sql, "nodes", changes.nodes)
             _put(sql, "loans", changes.loans)
             _put(sql, "offerings", changes.offerings)
             _put(sql, "quotas", changes.quotas)
@@ -94,6 +92,8 @@ class Store:
             if changes.loans:
                 last = max(*changes.loans, self.number("last_loan"))
                 sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
+        if new:
+            self.last_job = new[0]
 
     def loans(self) -> list[Loan]:
         return [msgpack.decode(row[0], type=Loan) for row in self._sql.execute("SELECT record FROM loans")]
@@ -246,11 +246,8 @@ def _add_command(sql: sqlite3.Connection, job: int, submission: Submission) -> N
         (job, submission.token, _encode(replace(submission.command, env={})), digest),
     )
     lines = submission.lines or []
-    sql.executemany(
-        "INSERT INTO lines VALUES (?, ?, ?)",
-        (
-            (job, at, _encode(lines[at : at + _LINES_IN_A_ROW]))
-            for at in range(0, len(lines), _LINES_IN_A_ROW)
-        ),
-    )
+    for at in range(0, len(lines), _LINES_IN_A_ROW):
+        sql.execute(
+            "INSERT INTO lines VALUES (?, ?, ?)", (job, at, _encode(lines[at : at + _LINES_IN_A_ROW]))
+        )
     sql.execute("REPLACE INTO meta VALUES ('last_job', ?)", (job,))

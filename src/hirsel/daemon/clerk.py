@@ -7,6 +7,7 @@ and it holds the home's lock only for moments, so that an allocation can always 
 from __future__ import annotations
 
 import asyncio
+import inspect
 import os
 import socket
 import sys
@@ -50,9 +51,10 @@ class Clerk:
                 respond, target = find_route(routes, method, call.target)
             except NotFound:
                 raise Conflict("this needs a running pool, and no allocation is running") from None
-            answer = await respond(
+            answer = respond(
                 Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream, call.caller)
             )
+            answer = await answer if inspect.isawaitable(answer) else answer
         finally:
             self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)
         news = not isinstance(answer, dict) or any(map(answer.get, ("done", "idle", "more", "chunks")))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from hirsel.controller.api.http import Call, Caller, Route
+from hirsel.controller.api.http import Answer, Call, Caller, Route
 from hirsel.controller.api.jobs import JOB, check_is_own
 from hirsel.controller.api.leases import LEASE
 from hirsel.controller.api.pool import NODE
@@ -38,21 +38,29 @@ _PRIVATE: View = {
 
 
 def guarded(controller: Controller, routes: Iterable[Route]) -> list[Route]:
-    def guard(route: tuple[str, str], answer: Callable[[Call], Awaitable[Any]]) -> Route:
-        async def checked(call: Call) -> Any:
-            if route != ("POST", "/v1/jobs"):  # which commits before it answers
-                controller.catch_up()
-            if call.caller.admin:
-                return await answer(call)
-            if call.caller.read_only and route[0] != "GET":
-                raise Denied("this token is read-only")
-            if route in FOR_THE_JOBS_USER:
-                check_is_own(call.caller, controller.job(parse_ref(call.target).job))
-            elif route not in FOR_ANYONE:
-                raise Denied(f"only the pool's administrators may do that, and {call.caller.name} is not one")
-            return _seen_by(call.caller, await answer(call))
+    def admit(route: tuple[str, str], call: Call) -> None:
+        if call.caller.admin:
+            return
+        if call.caller.read_only and route[0] != "GET":
+            raise Denied("this token is read-only")
+        if route in FOR_THE_JOBS_USER:
+            check_is_own(call.caller, controller.job(parse_ref(call.target).job))
+        elif route not in FOR_ANYONE:
+            raise Denied(f"only the pool's administrators may do that, and {call.caller.name} is not one")
 
-        return *route, checked
+    def guard(route: tuple[str, str], answer: Answer) -> Route:
+        def submit(call: Call) -> Any:
+            """It commits before it answers, and tells nothing of other jobs."""
+            admit(route, call)
+            return answer(call)
+
+        async def checked(call: Call) -> Any:
+            controller.catch_up()
+            admit(route, call)
+            value = await answer(call)
+            return value if call.caller.admin else _seen_by(call.caller, value)
+
+        return *route, submit if route == ("POST", "/v1/jobs") else checked
 
     return [guard((method, path), answer) for method, path, answer in routes]
 

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
+from types import CoroutineType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 from weakref import WeakSet
@@ -100,13 +101,13 @@ class Call:
         return asyncio.get_running_loop().time() + min(self.duration("wait") or 0.0, _LONGEST_WAIT)
 
 
-Route = tuple[str, str, Callable[[Call], Awaitable[Any]]]
+Answer = Callable[[Call], Any]
+"""It returns a coroutine, or else the answer itself, which saves several turns of the loop."""
+Route = tuple[str, str, Answer]
 """The method, a pattern for the path, and what answers."""
 
 
-def find_route(
-    routes: Sequence[Route], method: str, path: str
-) -> tuple[Callable[[Call], Awaitable[Any]], str]:
+def find_route(routes: Sequence[Route], method: str, path: str) -> tuple[Answer, str]:
     for its_method, pattern, answer in routes:
         if its_method == method and (match := re.fullmatch(pattern, path)):
             return answer, match[1] if match.groups() else ""
@@ -149,21 +150,33 @@ class _Exchange(httputil.HTTPMessageDelegate):
         self._body += chunk
 
     def finish(self) -> None:
-        if self._caller is not None:
-            self._work = asyncio.create_task(self._answer(self._caller))
-            self._connection.set_close_callback(self._abandon)
+        if self._caller is None:
+            return
+        try:
+            answer, target = find_route(self._api.routes, self._method, self._path)
+            value = answer(Call(target, self._fields(), self._connection.stream, self._caller))
+            if isinstance(value, CoroutineType):
+                self._work = asyncio.create_task(self._reply_later(value))
+                self._connection.set_close_callback(self._abandon)
+            else:
+                self._reply(value)
+        except Exception as error:
+            self._fail(error)
 
     def _abandon(self) -> None:
         self._work.cancel()
 
-    async def _answer(self, caller: Caller) -> None:
+    async def _reply_later(self, value: Awaitable[Any]) -> None:
         try:
-            answer, target = find_route(self._api.routes, self._method, self._path)
-            self._reply(await answer(Call(target, self._fields(), self._connection.stream, caller)))
-        except HirselError as error:
-            self._refuse(error, error.http_status)
+            self._reply(await value)
         except Exception as error:
-            logger.exception("%s %r failed", self._method, self._path)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, HirselError):
+            self._refuse(error, error.http_status)
+        else:
+            logger.error("%s %r failed", self._method, self._path, exc_info=error)
             self._refuse(HirselError(f"the controller failed ({error!r}); its log has the details"), 500)
 
     def _fields(self) -> dict[str, Any]:

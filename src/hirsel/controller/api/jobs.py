@@ -48,7 +48,7 @@ class JobRoutes:
             ("POST", JOB + "/resume", lambda call: self._hold(call, False)),
         ]
 
-    async def submit(self, call: Call) -> View:
+    def submit(self, call: Call) -> View:
         controller, submission = self._controller, parse_submission(call.fields)
         caller = call.caller
         if not caller.owner:
@@ -63,7 +63,7 @@ class JobRoutes:
                 controller.catch_up()
             submission = self._with_earlier_folder(submission, caller)
             spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
-            job_id = int(controller.store.number("last_job")) + 1
+            job_id = controller.store.last_job + 1
             event = events.Submitted(job_id, caller.name, spec, self._outcomes(spec, True))
             controller.carry_out(event, (job_id, submission))
             if spec.tied:

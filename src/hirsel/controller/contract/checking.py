@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
-from hirsel.controller.api.http import Call, Route
+from hirsel.controller.api.http import Answer, Call, Route
 from hirsel.controller.contract.operations import OPERATIONS, PRIVATE, shape_of
 
 
@@ -15,12 +16,16 @@ def checked(routes: Iterable[Route]) -> list[Route]:
     types = {shape_of(each.method, each.path): each.answer for group in OPERATIONS.values() for each in group}
     types |= dict.fromkeys(PRIVATE)
 
-    def check(kind: Any, answer: Callable[[Call], Awaitable[Any]]) -> Callable[[Call], Awaitable[Any]]:
-        async def checking(call: Call) -> Any:
+    def check(kind: Any, answer: Answer) -> Answer:
+        def at_once(call: Call) -> Any:
+            check_answer(value := answer(call), kind)
+            return value
+
+        async def later(call: Call) -> Any:
             check_answer(value := await answer(call), kind)
             return value
 
-        return checking if kind else answer
+        return answer if not kind else later if inspect.iscoroutinefunction(answer) else at_once
 
     return [(method, path, check(types[shape_of(method, path)], answer)) for method, path, answer in routes]
 

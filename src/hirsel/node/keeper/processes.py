@@ -8,6 +8,7 @@ from. It is in the environment, and also in the soft RLIMIT_LOCKS, which Linux h
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import resource
 import time
@@ -76,8 +77,16 @@ def all_processes() -> dict[int, Process]:
     return {pid: found for pid in pids if (found := process(pid))}
 
 
+@functools.cache
+def _loadavg() -> int:
+    return os.open("/proc/loadavg", os.O_RDONLY)
+
+
 def newest_pid() -> int:
-    return int(_read("/proc/loadavg", 128).rpartition(b" ")[2] or 0)
+    try:
+        return int(os.pread(_loadavg(), 128, 0).rpartition(b" ")[2] or 0)
+    except OSError:
+        return 0
 
 
 def pids_since(pid: int) -> range | None:
