@@ -6,6 +6,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 
 import msgspec
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 
 from hirsel.checkpoint import Checkpointer, Mismatch, PerRank, Sharded, Unstorable, load
 from hirsel.checkpoint.format import tree
+from hirsel.checkpoint.storage.memory import copy_all
 from hirsel.model.errors import BadRequest
 
 Point = namedtuple("Point", "x y")
@@ -379,6 +381,22 @@ def test_ranks_that_are_not_connected_are_told_so(path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(BadRequest, match="WORLD_SIZE is 4, but the ranks are not connected"):
         Checkpointer({}, path)
+
+
+@pytest.mark.parametrize("threads_can_start", [True, False])
+def test_large_copies_are_whole_with_or_without_other_threads(threads_can_start, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    if not threads_can_start:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    sources = [np.arange(size, dtype=np.int32) for size in (3, 2**20, 2**24 + 5)]
+    targets = [np.full(len(each) + 1, -1, np.int32) for each in sources]
+    pairs = list(zip(targets, sources, strict=True))
+
+    copy_all([(to.ctypes.data, source.ctypes.data, source.nbytes) for to, source in pairs], pairs)
+
+    assert all(np.array_equal(to[:-1], source) and to[-1] == -1 for to, source in pairs)
 
 
 def test_it_imports_no_heavy_library_and_finishes_its_save_at_exit(path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 from collections.abc import Hashable, Mapping
@@ -20,10 +19,7 @@ from hirsel.checkpoint.loading.reads import Part, Reads
 from hirsel.checkpoint.marks import Sharded
 from hirsel.checkpoint.state import arrays, tensors
 from hirsel.checkpoint.state.local import Local
-from hirsel.checkpoint.storage.memory import in_threads
-from hirsel.model.units import MIB
-
-_THREADED = 4 * MIB
+from hirsel.checkpoint.storage.memory import copy_all
 
 
 class Pourer:
@@ -38,7 +34,7 @@ class Pourer:
         self.pour(self.targets)
 
     def pour(self, targets: list[tuple[Local, Box, list[Part]]]) -> None:
-        reads, large = self.reads, []
+        reads, moves = self.reads, []
         for local, box, parts in targets:
             for part in parts:
                 if not local.address or part.strides or part.box.shape[1:] != box.shape[1:]:
@@ -48,15 +44,8 @@ class Pourer:
                 to, start = local.address, reads.buffer.address + reads.place_of(part)
                 if part.box is not box and box.shape:
                     to += (part.box.start[0] - box.start[0]) * (local.nbytes // box.shape[0])
-                if part.size < _THREADED:
-                    ctypes.memmove(to, start, part.size)
-                else:
-                    step = 8 * _THREADED
-                    large += [
-                        (to + at, start + at, min(step, part.size - at)) for at in range(0, part.size, step)
-                    ]
-        if large:
-            in_threads(lambda move: ctypes.memmove(*move), large, None, "copying")
+                moves.append((to, start, part.size))
+        copy_all(moves, (reads, targets))
 
 
 class SavedArrays:

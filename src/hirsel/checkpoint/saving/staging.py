@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -17,7 +15,7 @@ from hirsel.checkpoint.saving.plan import Share, assign
 from hirsel.checkpoint.state import arrays, tensors
 from hirsel.checkpoint.state.capture import Capture, Slot
 from hirsel.checkpoint.state.local import Local
-from hirsel.checkpoint.storage.memory import Buffer
+from hirsel.checkpoint.storage.memory import Buffer, copy_all
 from hirsel.model.units import MIB
 
 _ROOM_FOR_TWO_ENTRIES = 256
@@ -128,13 +126,13 @@ class Staging:
         self._buffer, self._tried_pinning = None, False
 
 
-def _move(
-    section: _Section, held: list[Local], buffer: Buffer, data: int
-) -> Iterator[tuple[Local, Share, int]]:
-    """Copy what lies in host memory in one run, and yield the rest."""
-    base, move = buffer.address + data, ctypes.memmove
+def _move(section: _Section, held: list[Local], buffer: Buffer, data: int) -> list[tuple[Local, Share, int]]:
+    """Copy what lies in host memory in one run, and return the rest."""
+    base, moves, rest = buffer.address + data, [], []
     for (index, offset, skipped, size), share in zip(section.moves, section.shares, strict=True):
         if address := held[index].address:
-            move(base + offset, address + skipped, size)
+            moves.append((base + offset, address + skipped, size))
         else:
-            yield held[index], share, data + offset
+            rest.append((held[index], share, data + offset))
+    copy_all(moves, (buffer, held))
+    return rest

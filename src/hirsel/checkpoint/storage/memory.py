@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from hirsel.checkpoint.errors import RankLost
@@ -19,6 +19,7 @@ from hirsel.model.units import MIB, format_duration
 _HUGE_PAGE = 2 * MIB
 _WIPE_ON_FORK = 18  # Python's mmap has no name for it
 _MOST_THREADS = 4
+_THREADED, _PIECE = 4 * MIB, 32 * MIB
 T = TypeVar("T")
 
 
@@ -60,7 +61,7 @@ def in_threads(work: Callable[[T], object], items: Sequence[T], timeout: float |
                 failures.append(error)
             advanced = time.monotonic()
 
-    count = min(len(items), len(os.sched_getaffinity(0)), _MOST_THREADS)
+    count = _threads_for(len(items))
     threads = [threading.Thread(target=serve, name="hirsel-load", daemon=True) for _ in range(count)]
     for thread in threads:
         thread.start()
@@ -72,6 +73,40 @@ def in_threads(work: Callable[[T], object], items: Sequence[T], timeout: float |
             thread.join(0.1)
     if failures:
         raise failures[0]
+
+
+def copy_all(moves: Iterable[tuple[int, int, int]], owners: object) -> None:
+    """Each is a target's address, a source's, and a size. One core cannot use all of memory's bandwidth.
+
+    `owners` keep that memory alive for the other threads, should this one be interrupted.
+    """
+    move, queue = ctypes.memmove, deque[tuple[int, int, int]]()
+    for to, start, size in moves:
+        if size < _THREADED:
+            move(to, start, size)
+        else:
+            queue += ((to + at, start + at, min(_PIECE, size - at)) for at in range(0, size, _PIECE))
+
+    def serve(_: object) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                move(*queue.popleft())
+
+    helpers = []
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread can start once the program is exiting
+            for _ in range(_threads_for(len(queue)) - 1):
+                (helper := threading.Thread(target=serve, args=(owners,), name="hirsel-copy")).start()
+                helpers.append(helper)
+        serve(owners)
+    finally:
+        queue.clear()
+        for helper in helpers:
+            helper.join()
+
+
+def _threads_for(items: int) -> int:
+    return min(items, len(os.sched_getaffinity(0)), _MOST_THREADS)
 
 
 @contextlib.contextmanager
