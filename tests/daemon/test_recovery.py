@@ -34,6 +34,25 @@ def test_jobs_run_on_through_a_kill_and_keep_their_true_status(home, new_gate):
     assert [(home.folder / n).read_text() for n in "01"] == ["start\n"] * 2
 
 
+def test_short_jobs_behind_a_long_one_run_once_and_in_turn_across_a_kill(home, gate):
+    home.hirsel("up", "--cpus", "1")
+    turns = home.folder / "turns"
+    with hirsel.connect(home.path, start=False) as pool:
+        waits = [gate.shell if number == 40 else ":" for number in range(80)]
+        lines = [f"echo {n} >> turns; {wait}; echo {n} >> turns" for n, wait in enumerate(waits)]
+        jobs = [pool.submit(["sh", "-c", line], cwd=home.folder) for line in lines]
+        eventually(lambda: "40" in text_of(turns).split())
+        kill(home.controller_pid())
+        home.hirsel("up", "--cpus", "1")
+        assert home.node()["leased_cpus"] == 1
+        gate.open()
+
+        assert {(job.state, job.attempt) for job in pool.wait(jobs)} == {("succeeded", 1)}
+    written = list(map(int, turns.read_text().split()))
+    assert written[::2] == written[1::2] and sorted(written[::2]) == list(range(80))
+    assert home.node()["leased_cpus"] == 0
+
+
 def test_an_exit_is_kept_even_after_its_keeper_has_gone_too(home, gate):
     job = home.submit("sh", "-c", f"{gate.shell}; exit 9")
     pid = home.until(job, "running")["ranks"][0]["pid"]

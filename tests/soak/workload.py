@@ -26,6 +26,7 @@ AT_ONCE = {
     "checkpointing-mpi": 1,
 }
 _ARRAY = range(6)
+_BURST = 40
 
 
 def _draw(kind, dice):
@@ -54,15 +55,27 @@ class Workload:
 
     def submit(self, pool, kind, steps, **options):
         name, light = f"{kind}-{next(self._numbers)}", "mpi" not in kind and "checkpointing" not in kind
-        home = self._bed.machines["a"].home
-        env = {key: value for key, value in home.env.items() if value and key != "HIRSEL_HOME"}
-        env |= {"SOAK_MACHINES": self._bed.folder, "SOAK_SUBMITTED_AT": time.monotonic()}
+        env = self._env() | {"SOAK_MACHINES": self._bed.folder, "SOAK_SUBMITTED_AT": time.monotonic()}
         env |= {"OMPI_MCA_mpi_yield_when_idle": "1"}
         command = [PYTHON, "-IS" if light else "-P", PROGRAM, self._record.path, name, kind, steps]
         job = pool.submit(command, cwd="/", env=env, name=name, retries=1000, grace=2, **options)
         for task in [f"{name}.{index}" for index in options.get("array", ())] or [name]:
             self.accepted[task] = kind, steps
         return job
+
+    def _submit_burst(self, pool, dice):
+        """They are alike, so that they follow one another on a place. A few are not as short as they seem."""
+        options = {"name": "short-jobs", "retries": 1000, "on": dice.choice(list(self._bed.machines))}
+        options |= dice.choice(({"cpus": 4}, {"gpu": "8GB"}))
+        for _ in range(_BURST):
+            name, seconds = f"short-{next(self._numbers)}", 0.5 if dice.random() < 0.03 else 0
+            command = ["sh", PROGRAM.with_name("short.sh"), self._record.path, name, seconds]
+            pool.submit(command, cwd="/", env=self._env(), **options)
+            self.accepted[name] = "short", 0
+
+    def _env(self):
+        home = self._bed.machines["a"].home
+        return {key: value for key, value in home.env.items() if value and key != "HIRSEL_HOME"}
 
     def one_of_each(self, pool):
         dice = random.Random(self._seed)
@@ -108,6 +121,8 @@ class Workload:
             if unfinished[kind] < wanted and not self._stopping.is_set():
                 steps, options = _draw(kind, dice)
                 self.submit(pool, kind, steps, **options)
+        if not unfinished["short"] and dice.random() < 0.05:
+            self._submit_burst(pool, dice)
 
     def _keep_leasing(self, pool, dice, offerings):
         token = f"lease-{next(self._numbers)}"
