@@ -58,7 +58,7 @@ changeable_options = _together(
         help="Further attempts after its own failure. [default: 0, or 3 once it has a checkpoint]",
     ),
     click.option("--priority", metavar="N", help="Higher goes first. [default: 0]"),
-    click.option("--name", help="A label. [default: the program's name]"),
+    click.option("--name", help="A label. [default: the name of the script or program]"),
     click.option("--max-parallel", metavar="N", help="The most tasks of an array that run at once."),
     click.option("--preemptible", is_flag=True, help="Let it start though it may be stopped and requeued."),
     click.option("--on", metavar="NODE|LABEL=VALUE", multiple=True, help="Only these nodes."),

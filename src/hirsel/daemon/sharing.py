@@ -17,7 +17,7 @@ from hirsel.controller.api.http import PeerSocket
 from hirsel.home.files import remove_file, write_file
 from hirsel.home.layout import SHARED_HOME, SHARED_SOCKET, Home
 from hirsel.home.users import name_of
-from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable, Unidentified
+from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable, Unidentified, body_of
 
 _MOST_EACH = 256
 """One user's connections through a joined node."""
@@ -106,7 +106,7 @@ def _splice(near: socket.socket, far: socket.socket) -> None:
 
 
 def _refuse(near: socket.socket, error: HirselError) -> None:
-    body = json.dumps({"error": {"code": error.code, "message": str(error)}}).encode()
+    body = json.dumps(body_of(error)).encode()
     near.sendall(b"HTTP/1.1 %d No\r\nContent-Length: %d\r\n\r\n%s" % (error.http_status, len(body), body))
     near.shutdown(socket.SHUT_WR)
     near.settimeout(5)

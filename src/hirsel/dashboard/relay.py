@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hirsel.client.endpoints import ClerkEndpoint
 from hirsel.client.location import BetweenAllocations, Location
-from hirsel.model.errors import HirselError, Unavailable
+from hirsel.model.errors import HirselError, Unavailable, body_of
 
 FRESH_FOR = 1.0
 _PATIENCE = 20.0
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
 
 def refusal(error: HirselError) -> Answer:
-    body = json.dumps({"error": {"code": error.code, "message": str(error)}})
+    body = json.dumps(body_of(error))
     return Answer(error.http_status, "application/json", body.encode())
 
 

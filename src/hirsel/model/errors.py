@@ -74,6 +74,11 @@ class StoreFailed(HirselError):
     http_status = 507
 
 
+def body_of(error: HirselError) -> dict[str, dict[str, str]]:
+    """As the HTTP API sends it."""
+    return {"error": {"code": error.code, "message": str(error)}}
+
+
 def error_for(code: str, message: str) -> HirselError:
     """Rebuild an error that crossed a socket."""
     kinds = (BadRequest, NotFound, Conflict, Denied, Unidentified, Unavailable, Moved, Removed, StoreFailed)

@@ -24,7 +24,7 @@ from tornado.iostream import IOStream
 
 from hirsel.home.files import remove_file
 from hirsel.home.users import own_name
-from hirsel.model.errors import BadRequest, HirselError, NotFound, did_you_mean
+from hirsel.model.errors import BadRequest, HirselError, NotFound, body_of, did_you_mean
 from hirsel.model.limits import MAX_REQUEST_BYTES
 from hirsel.model.text import quoted
 from hirsel.model.units import format_size, parse_duration, parse_integer
@@ -190,7 +190,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
         return dict(parse_qsl(query, keep_blank_values=True)) | body if query else body
 
     def _refuse(self, error: HirselError, status: int) -> None:
-        self._reply({"error": {"code": error.code, "message": str(error)}}, status)
+        self._reply(body_of(error), status)
 
     def _reply(self, value: Any, status: int = 200) -> None:
         if not isinstance(value, Document):
