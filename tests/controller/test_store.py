@@ -1,5 +1,6 @@
 """The store's file: its version, its failures, and pruning."""
 
+import asyncio
 import contextlib
 import getpass
 import resource
@@ -9,8 +10,16 @@ import psutil
 import pytest
 
 import hirsel
+from hirsel.config.settings import PoolSettings
+from hirsel.controller.controller import Controller
 from hirsel.controller.database import Database
+from hirsel.controller.store import Store
 from hirsel.home.disks import is_networked
+from hirsel.home.layout import Home
+from hirsel.model.errors import StoreFailed
+from hirsel.model.submission import parse_submission
+from hirsel.scheduling import events
+from rigs.core import node
 from rigs.pools import eventually
 
 
@@ -135,3 +144,21 @@ def test_the_reserve_is_made_once_and_holds_the_log_whatever_the_size_of_a_page(
         for number in range(2 * room // page):
             database.sql.execute("REPLACE INTO meta VALUES ('number', ?)", (number,))
         assert (tmp_path / "pool.db-wal").stat().st_size <= room * 1.05
+
+
+def test_a_commit_that_took_effect_but_reported_an_error_does_not_cost_the_next_job_its_id(tmp_path):
+    class LateFailure(Store):
+        def save(self, *arguments):
+            super().save(*arguments)
+            raise StoreFailed("an I/O error")
+
+    async def submit():
+        store = LateFailure(Database(str(tmp_path / "pool.db")))
+        controller = Controller(Home(str(tmp_path)), PoolSettings(), store, "n1")
+        controller.pool.handle(events.Joined(node(), 300), 0)
+        submission = parse_submission({"command": ["true"], "cwd": "/"})
+        with contextlib.closing(store.database), pytest.raises(StoreFailed):
+            controller.carry_out(events.Submitted(1, "ada", submission.spec), (1, submission))
+        return controller.last_job
+
+    assert asyncio.run(submit()) == 1

@@ -53,6 +53,17 @@ def test_short_jobs_behind_a_long_one_run_once_and_in_turn_across_a_kill(home, g
     assert home.node()["leased_cpus"] == 0
 
 
+def test_forcing_the_pool_down_amid_short_jobs_cancels_none_that_only_waited(home):
+    home.hirsel("up", "--cpus", "1")
+    with hirsel.connect(home.path, start=False) as pool:
+        first = pool.submit(["sleep", "1000"])
+        jobs = [pool.submit(["true"]) for _ in range(300)]
+        first.cancel(grace=0)
+        jobs[20].wait()
+
+        assert len(pool.request("POST", "/v1/down", {"force": True})["cancelled"]) <= 1
+
+
 def test_an_exit_is_kept_even_after_its_keeper_has_gone_too(home, gate):
     job = home.submit("sh", "-c", f"{gate.shell}; exit 9")
     pid = home.until(job, "running")["ranks"][0]["pid"]

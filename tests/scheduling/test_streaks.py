@@ -73,6 +73,27 @@ def test_cancelling_one_leaves_the_others_their_place():
     assert holders(pool) == [sent[2]]
 
 
+def test_those_lined_up_go_back_to_the_queue_when_the_pool_closes_even_if_they_had_just_begun():
+    pool, (first, begun, *others) = after_a_streak()
+
+    stops = [order for _, order in pool.handle(events.Closing(grace=3))]
+    pool.report("n1", *(Returned(pool.ticket(job)) for job in others))
+    pool.finish(first)
+    pool.finish(begun, code=143)
+
+    assert [stop.halt.grace for stop in stops] == [3] * 3
+    assert [pool.task(job).state for job in (begun, *others)] == ["queued"] * 3
+    assert holders(pool) == []
+
+
+def test_a_job_that_cannot_start_ends_the_streak():
+    pool, _ = after_a_streak(waiting=0)
+
+    pool.end(FIRST, code=127)
+
+    assert started(pool.handle(alike(FIRST + 1)) + pool.handle(alike(FIRST + 2))) == [FIRST + 1]
+
+
 def test_only_the_job_whose_turn_it_is_decides_whether_the_place_can_be_preempted():
     pool, sent = after_a_streak(gpu=1)
     state = pool.core.state

@@ -209,6 +209,16 @@ def test_the_cheapest_jobs_make_way_and_spend_no_retries():
     ] * 2
 
 
+def test_a_job_says_whom_it_waits_for_even_if_only_their_cpus_are_in_its_way():
+    pool = pool_of(node(cpus=2, cards=[gib(16)]))
+    run(pool, 1, cpus=2, preemptible=True)
+
+    pool.handle(submitted(2, gpu=1))
+
+    assert pool.why_waiting(2) == "waits for job 1 to stop and make way"
+    assert pool.core.estimated_start(2) == pool.now + 60
+
+
 def test_one_large_victim_is_chosen_over_several_that_cost_more_together():
     pool = cards(2, nodes=2)
     run(pool, 1, gpu=1, on="n1", preemptible=True), run(pool, 2, gpu=1, on="n1", preemptible=True)

@@ -8,6 +8,7 @@ from hirsel.controller.controller import Controller
 from hirsel.model.errors import Conflict
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling import events
+from hirsel.scheduling.starts import is_lined_up
 
 _LAST_WORDS = 0.3
 """Time for whoever follows an ended job to read how it ended."""
@@ -15,13 +16,15 @@ _LAST_WORDS = 0.3
 
 async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
-    running = sorted({task.job for task in controller.pool.state.tickets.values()})
-    if running and not force:
+    state = controller.pool.state
+    running = sorted({task.job for task in state.tickets.values() if not is_lined_up(state, task)})
+    if state.tickets and not force:
+        running = running or sorted({grant.job for grant in state.grants.values()})
         raise Conflict(
             f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
             "--force cancels them, and --keep-jobs stops the pool and leaves them running."
         )
-    controller.carry_out(events.Closing())
+    controller.carry_out(events.Closing(grace))
     for job in running:
         controller.carry_out(events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace))
     while _ranks_within_reach(controller):

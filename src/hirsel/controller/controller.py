@@ -55,6 +55,7 @@ class Controller:
         self._watchers: dict[int | None, set[asyncio.Future[None]]] = {}
 
     def _load(self) -> Pool:
+        self.last_job = int(self.store.number("last_job"))
         jobs, nodes = self.store.open_jobs(), self.store.nodes()
         tasks = [task for job in jobs for task in self.store.open_tasks(job.id)]
         busy = {rank.place.node for task in tasks if task.under_way for rank in task.attempt.ranks}
@@ -138,6 +139,7 @@ class Controller:
                 self._start_over()
                 raise
             self.store_problem = None
+            self.last_job = new[0] if new else self.last_job
         orders, self._orders = self._orders, []
         self.sessions.send([(node, self._complete(order, new)) for node, order in orders])
         self.after_commit()
@@ -206,7 +208,7 @@ class Controller:
             return entry.job
         if job := self.pool.state.changes.jobs.get(job_id) or self.store.job(job_id):
             return job
-        if 0 < job_id <= self.store.last_job:
+        if 0 < job_id <= self.last_job:
             raise NotFound(f"job {job_id} ended long enough ago that it was pruned")
         raise NotFound(f"there is no job {job_id}; `hirsel jobs --all` lists them")
 

@@ -36,7 +36,6 @@ class Store:
         self.command = lru_cache(maxsize=256)(self._command)
         self.environment = lru_cache(maxsize=32)(self._environment)
         self._lines = lru_cache(maxsize=32)(self._read_lines)
-        self.last_job = int(self.number("last_job"))
         if not (secret := self.number("secret")):
             with contextlib.suppress(StoreFailed):  # a pool must open on a full disk
                 self.set_number("secret", secret := secrets.randbits(63))
@@ -92,8 +91,6 @@ class Store:
             if changes.loans:
                 last = max(*changes.loans, self.number("last_loan"))
                 sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
-        if new:
-            self.last_job = new[0]
 
     def loans(self) -> list[Loan]:
         return [msgpack.decode(row[0], type=Loan) for row in self._sql.execute("SELECT record FROM loans")]

@@ -27,6 +27,8 @@ def end_attempt(state: PoolState, task: Task) -> None:
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
         state.streaks.note_end(entry.job, entry.pace, attempt.grant, closed=attempt.grant not in state.grants)
+    else:
+        state.streaks.end(entry.job)
     state.totals.attempts[verdict.kind] += 1
     if broke_new_ground(task):
         task.failures = task.requeues = 0

@@ -98,6 +98,8 @@ class Ticked:
 class Closing:
     """The pool is going down: start nothing more."""
 
+    grace: float | None = None
+
 
 @dataclass(slots=True)
 class Paused:

@@ -29,11 +29,6 @@ from hirsel.scheduling.orders import nodes_of
 from hirsel.scheduling.reasons import why_capped, why_no_room
 from hirsel.scheduling.state import Changes, Grant, OpenJob, PoolState
 
-
-def _on_closing(state: PoolState, event: events.Closing) -> None:
-    state.closing = state.stirred = True
-
-
 _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Submitted: requests.on_submitted,
     events.Cancelled: requests.on_cancelled,
@@ -47,7 +42,7 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.DeclaredDead: membership.on_declared_dead,
     events.Removed: membership.on_removed,
     events.Ticked: membership.on_ticked,
-    events.Closing: _on_closing,
+    events.Closing: term.on_closing,
     events.Paused: term.on_paused,
     events.Limited: term.on_limited,
     events.Disbanded: membership.on_disbanded,
@@ -175,7 +170,8 @@ class Pool:
                 for node, places in reservation.places.items():
                     cards = {lease.card_uuid for place in places for lease in place.leases}
                     for (grant, _), holding in state.nodes[node].holdings.items():
-                        near = not cards or any(lease.card_uuid in cards for lease in holding.place.leases)
+                        held = {lease.card_uuid for lease in holding.place.leases}
+                        near = not cards or not held or cards & held
                         if grant in reservation.leaving and near:
                             jobs.add(holding.job)
         return sorted(jobs)

@@ -64,6 +64,11 @@ def _follow_its_like(state: PoolState, entry: OpenJob) -> None:
             return
 
 
+def is_lined_up(state: PoolState, task: Task) -> bool:
+    """A whole job that was sent ahead, and is not known to have started. To its user it is still queued."""
+    return task.attempt.ahead and task.state == "queued" and state.jobs[task.job].job.spec.array is None
+
+
 def _depth(pace: float) -> int:
     return min(MOST_AHEAD, int(AHEAD_SECONDS / max(pace, 1e-4)))
 

@@ -1,4 +1,4 @@
-"""A pool whose nodes are only lent: what may still start, and when what runs must be stopped."""
+"""A pool that is going down, or whose nodes are only lent: what may start, and what must stop."""
 
 from __future__ import annotations
 
@@ -7,11 +7,21 @@ from hirsel.model.spec import JobSpec
 from hirsel.model.units import format_duration
 from hirsel.scheduling import events
 from hirsel.scheduling.orders import order_stop
+from hirsel.scheduling.starts import is_lined_up
 from hirsel.scheduling.state import PoolState
 
 MARGIN = 5.0
 """Left after the last rank's grace time, in which to store its end and bring the pool down."""
 ENDING = "the allocation is ending"
+
+
+def on_closing(state: PoolState, event: events.Closing) -> None:
+    """A recall would not do for the jobs that are lined up, since one may have started just now."""
+    state.closing = state.stirred = True
+    for task in state.tickets.values():
+        if is_lined_up(state, task):
+            grace = state.jobs[task.job].job.spec.grace if event.grace is None else event.grace
+            order_stop(state, task, Halt("fault", "the pool went down", grace, planned=True))
 
 
 def on_paused(state: PoolState, event: events.Paused) -> None:

@@ -1,1 +1,1 @@
-"""What a checkpoint looks like on disk, as `docs/reference.md` describes it. No I/O."""
+"""What a checkpoint looks like on disk. No I/O."""

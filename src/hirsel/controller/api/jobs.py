@@ -63,7 +63,7 @@ class JobRoutes:
                 controller.catch_up()
             submission = self._with_earlier_folder(submission, caller)
             spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
-            job_id = controller.store.last_job + 1
+            job_id = controller.last_job + 1
             event = events.Submitted(job_id, caller.name, spec, self._outcomes(spec, True))
             controller.carry_out(event, (job_id, submission))
             if spec.tied:
