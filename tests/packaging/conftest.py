@@ -115,6 +115,9 @@ class User(Home):
         if extra == "demo":
             script = shutil.copy(ROOT / "examples/digits/train.py", self.folder)
             assert "accuracy" in self.hirsel("run", "--gpu", "0.5", "python", script, "--epochs", 1).stdout
+        elif extra == "torch":
+            code = "import accelerate, lightning, torch; print(torch.ones(3).sum().item())"
+            assert self.hirsel("run", "--gpu", "0.5", "python", "-c", code).stdout == "3.0\n"
         elif extra == "kubernetes":
             words = ("hirsel", *self.words_for(extra))
             with subprocess.Popen(**self._arguments(words, None, {})) as plugin:

@@ -19,7 +19,7 @@ SAMPLE = (
 """Between them, these use every dependency."""
 
 
-@pytest.mark.parametrize("extra", [None, "demo", "kubernetes", "mpi", "plot"])
+@pytest.mark.parametrize("extra", [None, "demo", "kubernetes", "mpi", "plot", "torch"])
 @pytest.mark.parametrize("source", ["wheel", "git_url"])
 def test_pip_installs_it_with_each_extra(user, request, source, extra):
     place = request.getfixturevalue(source)
