@@ -159,3 +159,15 @@ def test_a_report_of_an_earlier_state_changes_nothing():
     assert (pool.loans[loan].state, pool.loans[loan].problem) == ("returning", None)
     with pytest.raises(Conflict, match="still has leases"):
         pool.handle(events.Removed("n1"))
+
+
+def test_a_mig_lease_is_not_held_until_a_reading_has_shown_its_instance():
+    pool = CuttingPool(n1="a100-40gb+mig")
+    pool.handle(events.Borrowed(id=1, offering="3g.20gb", kind="other", holder="cloud", new_uuid=str))
+
+    pool.tell("n1", loans=(LoanReport(1, 0, "ready"),))
+    assert pool.loans[1].state == "making"
+
+    pool.settle()
+    assert pool.loans[1].state == "held"
+    assert [lease.uuid for lease in pool.loans[1].leases] == [x.uuid for x in pool.cards["n1/0"].instances]

@@ -66,7 +66,9 @@ def _hear(state: PoolState, node: NodeLedger, loan: Loan, report: LoanReport) ->
         case "returning", "returned":
             _delete(state, loan)
         case "making", "ready":
-            _turn(state, loan, "held")
+            # If the card could not be read just after it was cut, the instance's UUID is not known yet.
+            if all(bound(node, lease) for lease in loan.leases):
+                _turn(state, loan, "held")
         case "making", "failed" if loan.version:  # it was only being mended
             _turn(state, loan, "held", report.problem)
         case "making", "failed":
