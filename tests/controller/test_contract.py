@@ -15,7 +15,7 @@ from hirsel.model import offerings, options, submission
 
 # Nothing that it makes up may run, so the node stays drained; and no call waits.
 CONFIG = """
-hooks = "hooks.py"
+hooks = "hooks"
 [parameters]
 "path.node" = "gpu-1"
 """
@@ -72,7 +72,7 @@ def test_schemathesis_finds_no_answer_that_the_document_does_not_describe(home):
         ),
         *("--exclude-path-regex", r"/down$|^/v1/nodes/.*/(resume|remove)$|^/v1/tokens/.*/revoke$"),
         *("--suppress-health-check", "all"),
-        env={"NO_PROXY": "*"},
+        env={"NO_PROXY": "*", "PYTHONPATH": str(home.folder)},
         status=None,
         timeout=170,
     )
