@@ -57,7 +57,7 @@ class Follower:
 
 
 def take_last_word(rank: Rank) -> None:
-    if rank.progress_file and os.access(rank.progress_file, os.F_OK) and (progress := _read(rank)):
+    if rank.progress_file and (progress := _read(rank)):
         rank.progress = progress
         with contextlib.suppress(OSError):
             os.unlink(rank.progress_file)
