@@ -17,7 +17,7 @@ def become_subreaper() -> None:
 def signal_pipe(*numbers: int) -> int:
     """A descriptor that gives each of these signals as one byte, in place of its usual effect."""
     woken, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(ring)
+    signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
     for number in numbers:
         signal.signal(number, lambda *_: None)
     return woken

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from hirsel.model.text import first_of
+
 
 class HirselError(Exception):
     """Hirsel itself could not do what was asked."""
@@ -95,4 +97,4 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
         return f"; did you mean {by_lower[near[0]]}?"
     if not choices:
         return ""
-    return "; choose from " + ", ".join(choices[:24]) + (", ..." if len(choices) > 24 else "")
+    return f"; choose from {first_of(choices, 24)}"

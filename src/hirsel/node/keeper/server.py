@@ -13,7 +13,7 @@ import sys
 
 import msgspec
 
-from hirsel.home.children import become_subreaper
+from hirsel.home.children import become_subreaper, signal_pipe
 from hirsel.home.files import remove_file, try_lock
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import node_id
@@ -77,9 +77,7 @@ class Server:
         self._inbox, self._unsent = bytearray(), bytearray()
         self._wanted_at = clock()
         self._terminated = False
-        self._wakeup, ring = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._wakeup = signal_pipe(signal.SIGCHLD)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         if "SLURM_JOB_ID" in os.environ:
             signal.signal(signal.SIGCONT, self._on_sigcont)
