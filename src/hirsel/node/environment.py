@@ -12,13 +12,12 @@ from hirsel.model.messages import Start
 from hirsel.model.records import Lease
 from hirsel.model.variables import STEP_VARIABLES
 from hirsel.node.keeper.protocol import RankSetup
+from hirsel.node.slurm_environment import in_allocation
 
 _RANK_VARIABLES = re.compile(
     rb"RANK|WORLD_SIZE|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
     rb"|TORCHELASTIC_\w+|HIRSEL_(ARRAY_INDEX|HOSTFILE|RANK_GPU_UUIDS)"
 )
-_ALLOCATION_VARIABLES = re.compile(rb"SLURM_JOB_(?!GPUS|NAME)\w+|SLURMD_NODENAME")
-_NOT_THE_JOBS = re.compile(rb"SLURMD?_(?!CONF|CLUSTER_NAME|SUBMIT_|ARRAY_|JOB_NAME)\w+")
 _LISTED = b"HIRSEL_ADDED"
 """Lists the defaults that were added, so that a job submitted from this one gets defaults of its own."""
 
@@ -41,7 +40,7 @@ def rank_setups(
         )
     }
     if agents and b"SLURM_JOB_ID" in agents:
-        base = _in_allocation(base, agents, launcher=start.hosts is not None)
+        base = in_allocation(base, agents, start)
     if start.hosts is not None:
         base[b"HIRSEL_RANK_GPU_UUIDS"] = ";".join(",".join(uuids) for _, uuids in start.hosts).encode()
     places = start.places
@@ -73,22 +72,6 @@ def rank_setups(
             add_default(env, name.encode(), value.encode())
         setups[rank] = RankSetup(env, fraction)
     return setups
-
-
-def _in_allocation(
-    env: dict[bytes, bytes], agents: Mapping[bytes, bytes], launcher: bool
-) -> dict[bytes, bytes]:
-    """A job may have been submitted in another allocation. Only a launcher is let start steps in this one."""
-    env = {name: value for name, value in env.items() if not _NOT_THE_JOBS.fullmatch(name)}
-    env |= {name: value for name, value in agents.items() if _ALLOCATION_VARIABLES.fullmatch(name)}
-    if launcher:
-        older_names = {
-            b"SLURM_JOBID": b"SLURM_JOB_ID",
-            b"SLURM_NODELIST": b"SLURM_JOB_NODELIST",
-            b"SLURM_TASKS_PER_NODE": b"SLURM_JOB_CPUS_PER_NODE",
-        }
-        env |= {old: env[new] for old, new in older_names.items() if new in env} | {b"SLURM_OVERLAP": b"1"}
-    return env
 
 
 def add_default(env: dict[bytes, bytes], name: bytes, value: bytes) -> None:
