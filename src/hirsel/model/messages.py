@@ -20,7 +20,7 @@ from hirsel.model.spec import Command
 
 
 class Message(Struct, tag=True, omit_defaults=True):
-    pass
+    """A message is known to other releases by its tag, so each class states one that never changes."""
 
 
 class TaskOrder(Struct, omit_defaults=True):
@@ -32,7 +32,7 @@ class TaskOrder(Struct, omit_defaults=True):
     """With which it may ask for its checkpoints, if other nodes could hold some."""
 
 
-class Start(Message, kw_only=True):
+class Start(Message, tag="Start", kw_only=True):
     """Run these tasks, one after another, on the places of one grant."""
 
     job: int
@@ -61,7 +61,7 @@ class Start(Message, kw_only=True):
     """Added from the store on the way out, as are the tasks' lines."""
 
 
-class Go(Message):
+class Go(Message, tag="Go"):
     """Every rank of the gang can start."""
 
     ticket: int
@@ -75,7 +75,7 @@ class Go(Message):
     ranks_by_node: list[int] = []
 
 
-class StartDaemon(Message):
+class StartDaemon(Message, tag="StartDaemon"):
     """Start a DVM's `prted`, or its `prte` in the folder given."""
 
     dvm: str
@@ -84,41 +84,41 @@ class StartDaemon(Message):
     user: str | None = None
 
 
-class StopDaemon(Message):
+class StopDaemon(Message, tag="StopDaemon"):
     dvm: str
 
 
-class NeedDaemon(Message):
+class NeedDaemon(Message, tag="NeedDaemon"):
     """Whether jobs run on this DVM. If none does, its `prte` does not outlast the controller."""
 
     dvm: str
     needed: bool
 
 
-class Stop(Message):
+class Stop(Message, tag="Stop"):
     ticket: int
     halt: Halt
 
 
-class Recall(Message):
+class Recall(Message, tag="Recall"):
     """Give back the tasks of this job that were sent ahead and have not started."""
 
     job: int
 
 
-class Retime(Message):
+class Retime(Message, tag="Retime"):
     ticket: int
     time_limit: float | None
     grace: float
 
 
-class Stored(Message):
+class Stored(Message, tag="Stored"):
     """These exits, by ticket and rank, are on the controller's disk and may be forgotten."""
 
     exits: list[tuple[int, int]]
 
 
-class Pulse(Message):
+class Pulse(Message, tag="Pulse"):
     """The answer to a `Beat`: ranks may run until `freeze_after` past the node's own `clock`.
 
     Counting from the node's own stamp means that a pulse held up on its way gives no extra time.
@@ -128,30 +128,30 @@ class Pulse(Message):
     freeze_after: float
 
 
-class Forget(Message):
+class Forget(Message, tag="Forget"):
     """Delete the pool's own logs of these jobs."""
 
     jobs: list[int]
 
 
-class ClearFault(Message):
+class ClearFault(Message, tag="ClearFault"):
     card_uuid: str
 
 
-class Prepare(Message):
+class Prepare(Message, tag="Prepare"):
     """Make the MIG instances of these leases. A `Reading` says when that has been tried."""
 
     id: int
     leases: list[Lease]
 
 
-class Lend(Message):
+class Lend(Message, tag="Lend"):
     """All the loans of this node. It keeps them on disk, and makes its devices and guests agree."""
 
     loans: list[Loan]
 
 
-class Look(Message):
+class Look(Message, tag="Look"):
     """Send a fresh `Reading`, and then `Looked`."""
 
     call: int
@@ -159,7 +159,7 @@ class Look(Message):
     """First take these out of the definition of this guest, to which they were never lent."""
 
 
-class Retire(Message):
+class Retire(Message, tag="Retire"):
     """The node is no longer wanted, or cannot be used; the agent says why and stops."""
 
     reason: str
@@ -178,7 +178,7 @@ class LogRead(Struct, omit_defaults=True):
     """The furthest that `tail` goes back."""
 
 
-class ReadLogs(Message):
+class ReadLogs(Message, tag="ReadLogs"):
     call: int
     job: int
     index: int | None
@@ -192,7 +192,7 @@ class ReadLogs(Message):
 ShardAct = Literal["list", "read", "remove"]
 
 
-class AskShards(Message):
+class AskShards(Message, tag="AskShards"):
     call: int
     folder: bytes
     act: ShardAct
@@ -203,7 +203,7 @@ class AskShards(Message):
     user: str | None = None
 
 
-class Feed(Message):
+class Feed(Message, tag="Feed"):
     """Standard input for rank 0, from `offset` on."""
 
     call: int
@@ -215,7 +215,7 @@ class Feed(Message):
     """The rows and columns that its terminal is to have."""
 
 
-class Ready(Message):
+class Ready(Message, tag="Ready"):
     """This node's ranks of a gang can start, and `port` is free here."""
 
     ticket: int
@@ -223,17 +223,17 @@ class Ready(Message):
     pmi_port: int | None = None
 
 
-class Warned(Message):
+class Warned(Message, tag="Warned"):
     ticket: int
     text: str
 
 
-class Progressed(Message):
+class Progressed(Message, tag="Progressed"):
     ticket: int
     progress: Progress
 
 
-class Started(Message):
+class Started(Message, tag="Started"):
     ticket: int
     rank: int
     pid: int
@@ -243,7 +243,7 @@ class Started(Message):
     """Set where this may be a user's own word, which counts only for their own jobs."""
 
 
-class Ended(Message):
+class Ended(Message, tag="Ended"):
     """The rank and every descendant of it are gone."""
 
     ticket: int
@@ -252,7 +252,7 @@ class Ended(Message):
     by: str | None = None
 
 
-class Returned(Message):
+class Returned(Message, tag="Returned"):
     """The task never started here, and never will."""
 
     ticket: int
@@ -262,12 +262,12 @@ class Returned(Message):
 Report = Ready | Started | Warned | Progressed | Ended | Returned
 
 
-class DaemonEnded(Message):
+class DaemonEnded(Message, tag="DaemonEnded"):
     dvm: str
     last_words: str = ""
 
 
-class Reading(Message):
+class Reading(Message, tag="Reading"):
     survey: Survey
     disk_problem: str | None = None
     leaving: bool = False
@@ -281,7 +281,7 @@ class Reading(Message):
     """The `Prepare` orders that were tried since the last reading, well or not."""
 
 
-class Hello(Message, kw_only=True):
+class Hello(Message, tag="Hello", kw_only=True):
     info: NodeInfo
     reading: Reading
     keeper: str
@@ -293,7 +293,7 @@ class Hello(Message, kw_only=True):
     """The DVMs that it runs a daemon of."""
 
 
-class Beat(Message):
+class Beat(Message, tag="Beat"):
     clock: float
 
 
@@ -303,12 +303,12 @@ class LogChunk(Struct, omit_defaults=True):
     problem: str | None = None
 
 
-class LogsRead(Message):
+class LogsRead(Message, tag="LogsRead"):
     call: int
     chunks: list[LogChunk]
 
 
-class Shards(Message):
+class Shards(Message, tag="Shards"):
     call: int
     files: dict[str, int] = {}
     runs: list[str] = []
@@ -317,12 +317,12 @@ class Shards(Message):
     problem: str | None = None
 
 
-class Looked(Message):
+class Looked(Message, tag="Looked"):
     call: int
     problem: str | None = None
 
 
-class Fed(Message):
+class Fed(Message, tag="Fed"):
     call: int
     offset: int | None
     """How much input the rank has been given, or `None` if it takes no more."""
