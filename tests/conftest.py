@@ -6,6 +6,7 @@ import pytest
 
 from hirsel.model.units import GIB
 from rigs.hosts import Network
+from rigs.installs import built_wheel, released_wheel  # noqa: F401
 from rigs.kubernetes import cluster, cluster_without_kubelet  # noqa: F401
 from rigs.lab import lab  # noqa: F401
 from rigs.libvirt import libvirt  # noqa: F401

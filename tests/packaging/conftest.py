@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -138,17 +137,6 @@ def user(tag):
         yield user
         end_tagged(tag)
         assert "Traceback" not in user.log(), user.log()
-
-
-@pytest.fixture(scope="session")
-def built_wheel(tmp_path_factory):
-    """From the source distribution, so that a file which that lacks is missed."""
-    need(find_spec("hatchling"), "needs hatchling, of the extra `test`")
-    folder = tmp_path_factory.mktemp("dist")
-    subprocess.run([PYTHON, "-m", "hatchling", "build", "-t", "sdist", "-d", folder], cwd=ROOT, check=True)
-    subprocess.run(["tar", "xf", *folder.glob("*.tar.gz"), "--strip-components=1"], cwd=folder, check=True)
-    subprocess.run([PYTHON, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=folder, check=True)
-    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture

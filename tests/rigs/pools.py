@@ -89,8 +89,8 @@ class Gate:
 class Home:
     """One user's view of a pool. `prefix` goes before every command, to run it on a test host."""
 
-    def __init__(self, folder, tag, path=None, prefix=(), env=None):
-        self.folder, self.tag, self.prefix = folder, tag, tuple(prefix)
+    def __init__(self, folder, tag, path=None, prefix=(), env=None, program=HIRSEL):
+        self.folder, self.tag, self.prefix, self.program = folder, tag, tuple(prefix), program
         self.path = path or folder / "home"
         folder.mkdir(parents=True, exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HIRSEL_", "CUDA_", "SLURM_"))}
@@ -131,11 +131,12 @@ class Home:
         return done
 
     def hirsel(self, *words, **options):
-        return self.execute(HIRSEL, *words, **options)
+        return self.execute(self.program, *words, **options)
 
     def start(self, *words, env=None, **options):
         """`hirsel` in the background."""
-        return subprocess.Popen(**self._arguments((HIRSEL, *words), env, options), start_new_session=True)
+        arguments = self._arguments((self.program, *words), env, options)
+        return subprocess.Popen(**arguments, start_new_session=True)
 
     def refused(self, *words, status=2, **options):
         """The message of a command that must fail."""

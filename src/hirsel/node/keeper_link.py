@@ -16,6 +16,7 @@ from hirsel.home.files import lock_holder
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.users import UserHome
 from hirsel.model.errors import HirselError
+from hirsel.model.versions import KEEPER_REVISION
 from hirsel.node.keeper import protocol
 
 _PATIENCE = 30.0
@@ -36,8 +37,15 @@ def start_keeper(home: Home) -> subprocess.Popen[bytes] | None:
 class KeeperLink:
     def __init__(self, home: Home) -> None:
         self.home = home
+        self.revision = KEEPER_REVISION
+        """The revision of the keeper that last greeted this link."""
         self._child: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    @property
+    def outdated(self) -> bool:
+        """Whether the keeper was found running, and one started now would serve its jobs better."""
+        return self._child is None and self.revision < KEEPER_REVISION
 
     def warm_up(self) -> None:
         """Start a keeper unless one runs or is starting."""
@@ -66,6 +74,12 @@ class KeeperLink:
                     raise
                 if time.monotonic() > deadline:
                     raise HirselError(f"the keeper does not start; see {self.home.daemon_log}") from None
+                if self._child and self._child.poll() == protocol.NEWER_JOURNAL_STATUS:
+                    self._child = None
+                    raise HirselError(
+                        f"the keeper's journal {self.home.keeper_journal} is from a newer release; "
+                        "upgrade Hirsel"
+                    ) from None
                 self.warm_up()
                 await asyncio.sleep(pause := min(pause * 1.3, 0.5))
         assert isinstance(greeting, protocol.Greeting)
@@ -74,6 +88,7 @@ class KeeperLink:
                 f"a keeper that speaks version {greeting.version} still runs jobs here, and this release "
                 f"speaks version {protocol.VERSION}; it exits when those jobs have ended"
             )
+        self.revision = greeting.revision
         return greeting
 
     async def _first_word(self) -> list[protocol.FromKeeper]:

@@ -29,6 +29,8 @@ Word = m.News | protocol.Contested
 _PATIENCE = 3.0
 """A user can stop their own keeper, which must not hold up the node."""
 _TIDY_EVERY = 10.0
+_IDLE_POLL_INTERVAL = 0.5
+"""An outdated keeper is asked this often whether it is idle, and so can be replaced."""
 
 
 @dataclass(eq=False)
@@ -63,7 +65,8 @@ class Keepers:
         """All their greetings in one. Its epoch changes if any of theirs does."""
         self._news = asyncio.Queue()
         greetings = [await self._own.link.open()]
-        self._own.pump = asyncio.create_task(self._pump(self._own))
+        self._own.unsent = None
+        self._own.pump = asyncio.create_task(self._pump_own())
         for user in self._known():
             line = self._users[user] = _Line(KeeperLink(UserHome(self._home, user)), user)
             try:
@@ -207,6 +210,36 @@ class Keepers:
         line.tickets.update(greeting.tickets)
         line.daemons.update(greeting.daemons)
         return replace(greeting, reports=[each for x in greeting.reports if (each := _vouched(x, home.user))])
+
+    async def _pump_own(self) -> None:
+        """Relay what the agent's own keeper says, and replace an outdated one as soon as it is idle."""
+        line = self._own
+        try:
+            while line.link.outdated:
+                async with asyncio.TaskGroup() as tasks:
+                    relay = tasks.create_task(self._pump(line))
+                    idle = await self._until_idle(line)
+                    line.unsent = [*self._pulse]
+                    relay.cancel()
+                for asked in line.asked.values():
+                    if not asked.done():
+                        asked.set_result(idle)
+                await line.link.dismiss()
+                self._news.put_nowait([*(await line.link.open()).reports])
+                unsent, line.unsent = line.unsent, None
+                line.send(unsent)
+        except Exception as error:
+            self._news.put_nowait(error)
+        else:
+            await self._pump(line)
+
+    async def _until_idle(self, line: _Line) -> protocol.Identified:
+        """Return the keeper's word that it is idle, if it has been given no work since it was asked."""
+        while True:
+            launches, answer = line.launches, await self._ask(line, [])
+            if answer and answer.idle and line.launches == launches:
+                return answer
+            await asyncio.sleep(_IDLE_POLL_INTERVAL)
 
     async def _pump(self, line: _Line) -> None:
         try:

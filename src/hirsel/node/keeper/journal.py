@@ -10,27 +10,71 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
 
 from hirsel.home.files import boot_id
+from hirsel.model.errors import HirselError
 from hirsel.model.messages import Ended, Message, Started
 from hirsel.model.records import Exit, Halt
 from hirsel.node.keeper import processes, protocol
 from hirsel.node.keeper.cgroups import Cgroup
 
+VERSION = 1
+"""It is raised only for a change that an earlier keeper would misread. New kinds of record need none."""
 _COMPACT_AT = 2**20
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError)
 
 
-class Opened(Message):
+class NewerJournal(HirselError):
+    """A later release wrote the journal, so this keeper must neither act on it nor replace it."""
+
+
+class Opened(Message, tag="Opened"):
     version: int
     boot: str
 
 
-class Began(Message):
+class Began(Message, tag="Began"):
     started: Started
     birth: int
     cgroup: str | None = None
+
+
+class _Versioned(msgspec.Struct):
+    """These two fields of the first record are the same in every version of the journal."""
+
+    type: Literal["Opened"]
+    version: int
+
+
+_decode_frame = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+_decode_version = msgspec.msgpack.Decoder(_Versioned).decode
+_decode_record = msgspec.msgpack.Decoder(Opened | Began | Ended).decode
+
+
+def _records(path: str) -> Iterator[Opened | Began | Ended]:
+    """Yield each record that can be read. One that is unknown, or torn by a power cut, costs only itself."""
+    try:
+        with open(path, "rb") as file:
+            frames = protocol.take_frames(bytearray(file.read()))
+    except OSError:
+        return
+    encoded: list[msgspec.Raw] = []
+    for frame in frames:
+        with contextlib.suppress(*_UNREADABLE):
+            encoded += _decode_frame(frame)
+    with contextlib.suppress(*_UNREADABLE):
+        if encoded and (version := _decode_version(encoded[0]).version) > VERSION:
+            raise NewerJournal(
+                f"the keeper's journal {path} has version {version}, from a newer release, and this one "
+                f"reads version {VERSION}; upgrade Hirsel"
+            )
+    for record in encoded:
+        with contextlib.suppress(*_UNREADABLE):
+            yield _decode_record(record)
 
 
 class Journal:
@@ -65,7 +109,7 @@ class Journal:
             self.rewrite()
 
     def rewrite(self) -> None:
-        entries = [Opened(protocol.VERSION, boot_id()), *self.began.values(), *self.ended.values()]
+        entries = [Opened(VERSION, boot_id()), *self.began.values(), *self.ended.values()]
         data = protocol.frame(entries)
         with contextlib.suppress(OSError):
             with open(self._path + ".new", "wb") as file:
@@ -97,14 +141,11 @@ class Journal:
 
     def _load(self) -> str | None:
         boot = None
-        # A power cut leaves the end torn or zeroed; what comes before it still counts.
-        with contextlib.suppress(OSError, msgspec.DecodeError), open(self._path, "rb") as file:
-            for frame in protocol.take_frames(bytearray(file.read())):
-                for entry in msgspec.msgpack.decode(frame, type=list[Opened | Began | Ended]):
-                    if isinstance(entry, Opened):
-                        boot = entry.boot
-                    else:
-                        self._remember(entry)
+        for record in _records(self._path):
+            if isinstance(record, Opened):
+                boot = record.boot
+            else:
+                self._remember(record)
         return boot
 
 

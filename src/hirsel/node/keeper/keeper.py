@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from hirsel.model import messages as m
 from hirsel.model.records import Exit, Halt, LogFile
+from hirsel.model.versions import KEEPER_REVISION
 from hirsel.node import notices
 from hirsel.node.environment import add_default
 from hirsel.node.keeper import protocol
@@ -81,8 +82,8 @@ class Keeper:
         reports += [m.Progressed(r.key[0], r.progress) for r in self.supervisor.running if r.progress]
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in waiting if not one.released]
-        tickets = sorted(self._tickets())
-        return protocol.Greeting(protocol.VERSION, self.epoch, tickets, reports, tuple(self.daemons.running))
+        tickets, daemons = sorted(self._tickets()), tuple(self.daemons.running)
+        return protocol.Greeting(protocol.VERSION, self.epoch, tickets, reports, daemons, KEEPER_REVISION)
 
     def _tickets(self) -> set[int]:
         waiting = {one.task.ticket for line in self._lines.values() for one in line}

@@ -1,7 +1,8 @@
 """What an agent and its keeper say to each other: batches of MessagePack, each after its length.
 
 A keeper from an older release may still be running after an upgrade, so messages only ever gain
-fields with defaults. Any other change raises `VERSION`.
+fields with defaults. Any other change raises `VERSION`. Such a keeper reports an earlier revision than
+`KEEPER_REVISION`, which tells the pool what it can do.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from hirsel.model import messages as m
 
 VERSION = 1
 HEADER = 4
+NEWER_JOURNAL_STATUS = 3
+"""A keeper exits with this status if its journal was written by a later release."""
 
 
 class RankSetup(Struct):
@@ -26,35 +29,36 @@ class RankSetup(Struct):
     """The cores that it may be pinned to, best first."""
 
 
-class Launch(m.Message):
+class Launch(m.Message, tag="Launch"):
     start: m.Start
     setups: dict[int, RankSetup]
     sizes: dict[str, int] = msgspec.field(default_factory=dict)
     """What each slice holds that another pool on this machine could promise too."""
 
 
-class Identify(m.Message):
+class Identify(m.Message, tag="Identify"):
     call: int
     pids: list[int]
 
 
-class Quit(m.Message):
+class Quit(m.Message, tag="Quit"):
     pass
 
 
-class Greeting(m.Message):
+class Greeting(m.Message, tag="Greeting"):
     version: int
     epoch: str
     tickets: list[int]
     reports: list[m.Report]
     daemons: tuple[str, ...] = ()
+    revision: int = 0
 
 
-class Contested(m.Message):
+class Contested(m.Message, tag="Contested"):
     """Another pool has the memory of the task that is about to be given back."""
 
 
-class Identified(m.Message):
+class Identified(m.Message, tag="Identified"):
     call: int
     ranks: dict[int, tuple[int, int]]
     """The ticket and rank of each pid that belongs to one."""

@@ -19,7 +19,7 @@ from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import node_id
 from hirsel.home.users import UserHome, account_of, become
 from hirsel.node.keeper import protocol
-from hirsel.node.keeper.journal import Journal
+from hirsel.node.keeper.journal import Journal, NewerJournal
 from hirsel.node.keeper.keeper import Keeper
 from hirsel.node.keeper.protocol import clock
 from hirsel.node.keeper.spawn import Spawner
@@ -48,7 +48,13 @@ def serve(home: Home) -> None:
         os.environ.pop("TMPDIR", None)
     mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
     journal = Journal(home.keeper_journal)
-    journal.take_over(mark_base)
+    try:
+        journal.take_over(mark_base)
+    except NewerJournal as error:
+        print(f"hirsel: {error}", file=sys.stderr)
+        if not user:
+            remove_file(home.socket(KEEPER_SOCKET))
+        sys.exit(protocol.NEWER_JOURNAL_STATUS)
     Server(None if user else home, listener, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
     journal.rewrite()
 
