@@ -15,7 +15,7 @@ from rigs.pools import TAG, eventually
 NODES = {
     "small": "CPUs=2 RealMemory=2000",
     "large": "CPUs=4 RealMemory=4000 Gres=gpu:2",
-    "spare": "CPUs=2 RealMemory=1000",
+    "spare": "CPUs=2 RealMemory=1000 Gres=gpu:t4:2,nic:1",
 }
 _CONFIG = """
 ClusterName=test
@@ -34,15 +34,20 @@ TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_min_interval=0,sched_interval=1
 DefMemPerCPU=250
-GresTypes=gpu
+GresTypes=gpu,nic
 KillWait=10
 MessageTimeout=60
 ReturnToService=2
 MailProg=/bin/true
 {nodes}
 PartitionName=all Nodes=ALL Default=YES MaxTime=INFINITE
+"""
+_GRES = """
+NodeName=large Name=gpu File={folder}/gpu[0-1]
+NodeName=spare Name=gpu Type=t4 File={folder}/gpu[0-1]
+NodeName=spare Name=nic Count=1 Flags=CountOnly
 """
 
 
@@ -61,7 +66,7 @@ class Slurm:
         nodes = "\n".join(f"NodeName={name} {facts}" for name, facts in NODES.items())
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, nodes=nodes))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        (folder / "gres.conf").write_text(f"NodeName=large Name=gpu File={folder}/gpu[0-1]\n")
+        (folder / "gres.conf").write_text(_GRES.format(folder=folder))
         for number in range(2):
             os.mknod(folder / f"gpu{number}", 0o20600, os.makedev(1, 3 + 2 * number))
         (folder / "key").write_bytes(os.urandom(64))
@@ -87,7 +92,8 @@ class Slurm:
         return done.stdout.strip()
 
     def state(self, job):
-        return self.run("squeue", "-h", "--states=all", "-j", job, "-o%T")
+        rows = self.run("squeue", "-h", "--states=all", "-j", job, "-o%A %T").splitlines()
+        return dict(map(str.split, rows))[job]
 
     def until_over(self, job, timeout=120):
         live = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")

@@ -15,7 +15,9 @@ from hirsel.controller.controller import Controller
 from hirsel.scheduling import events
 from hirsel.slurm.allocation import Allocation, SlurmError
 from hirsel.slurm.allotments import allotments
-from hirsel.slurm.step import STOP, Step
+from hirsel.slurm.job_details import read_job_details
+from hirsel.slurm.step import STOP, Step, recorded_steps
+from hirsel.slurm.step_plan import plan_steps
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +30,8 @@ _ASK_EVERY = 120.0
 class Tenancy:
     def __init__(self, allocation: Allocation, controller: Controller) -> None:
         self.allocation, self._controller = allocation, controller
-        self._step = Step(allocation, controller.home.host)
-        self.resumed = self._step.running
+        self._steps = recorded_steps(allocation, controller.home.host)
+        self.resumed = self._running()
         """The agents are still there from an earlier controller."""
         self._leaving = False
         controller.allocation = allocation.job
@@ -39,19 +41,23 @@ class Tenancy:
 
     async def move_in(self, invite: Callable[[], str], flags: dict[str, Any]) -> None:
         """Return once the nodes have joined."""
-        controller, step = self._controller, self._step
-        nodes = await asyncio.to_thread(allotments, self.allocation, os.environ)
+        controller = self._controller
+        details = await asyncio.to_thread(read_job_details, self.allocation.job)
+        nodes = await asyncio.to_thread(allotments, self.allocation, details, os.environ)
         if not self.resumed:
             command = [sys.executable, "-P", "-m", "hirsel.daemon.lodger", controller.home.path]
             orders = {"invitation": invite(), "flags": flags, "allotments": nodes}
-            await asyncio.to_thread(step.start, len(nodes), command, orders)
+            self._steps = []
+            for number, plan in enumerate(plan_steps(list(nodes), details)):
+                self._steps.append(step := Step(self.allocation, controller.home.host, number))
+                await asyncio.to_thread(step.start, plan, command, orders)
         await self._learn_the_end()
         deadline = time.monotonic() + (10 if self.resumed else _JOIN_SECONDS)
         while missing := nodes.keys() - {
             node.name for node in controller.pool.state.members() if node.keeper
         }:
-            if not step.running or time.monotonic() > deadline:
-                problem = f"no agent joined from {', '.join(sorted(missing))}\n{step.last_words()}".strip()
+            if not any(step.may_hold(missing) for step in self._steps) or time.monotonic() > deadline:
+                problem = f"no agent joined from {', '.join(sorted(missing))}\n{self._last_words()}".strip()
                 if len(missing) == len(nodes) and not self.resumed:
                     await self.move_out()
                     raise SlurmError(problem)
@@ -61,25 +67,34 @@ class Tenancy:
         controller.note(events.Paused(None))
 
     async def stay(self) -> None:
-        """Return when the agents' step has ended, as it does with the allocation."""
+        """Return when the agents' steps have ended, as they do with the allocation."""
         asked_at = time.monotonic()
-        while self._step.running or self._leaving:
+        while self._running() or self._leaving:
             await asyncio.sleep(0.5)
             if time.monotonic() - asked_at > _ASK_EVERY:
                 asked_at = time.monotonic()
                 with contextlib.suppress(SlurmError):
                     await self._learn_the_end()
-        logger.warning("stopping, because the agents' step has ended. %s", self._step.last_words())
+        logger.warning("stopping, because the agents' step has ended. %s", self._last_words())
 
     async def move_out(self) -> None:
-        step, self._leaving = self._step, True
-        await asyncio.to_thread(step.tell, STOP)
+        self._leaving = True
+        for step in self._steps:
+            await asyncio.to_thread(step.tell, STOP)
         began = time.monotonic()
-        while step.running and time.monotonic() - began < 2 * _LEAVE_SECONDS:
+        while self._running() and time.monotonic() - began < 2 * _LEAVE_SECONDS:
             if time.monotonic() - began > _LEAVE_SECONDS:
-                step.kill()
+                for step in self._steps:
+                    step.kill()
             await asyncio.sleep(0.02)
-        step.forget()
+        for step in self._steps:
+            step.forget()
+
+    def _running(self) -> bool:
+        return any(step.running for step in self._steps)
+
+    def _last_words(self) -> str:
+        return "\n".join(filter(None, (step.last_words() for step in self._steps)))
 
     async def _learn_the_end(self) -> None:
         now, known = time.time(), self._controller.pool.state.term.ends_at

@@ -56,12 +56,21 @@ def counts(text: str) -> list[int]:
     return [int(part[1]) for part in parts if part for _ in range(int(part[2] or 1))]
 
 
+def _job_field(job: str, field: str) -> str | None:
+    """Return one field of the job's own row in `squeue`, or `None` if it has no row.
+
+    An array's last task and a heterogeneous job's leader lend their id to the whole group, so `squeue`
+    lists every member for it. Only `%A` differs between those rows.
+    """
+    listing = ask("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--format=%A {field}")
+    rows = (line.split() for line in listing.splitlines())
+    return next((row[1] for row in rows if len(row) == 2 and row[0] == job), None)
+
+
 def job_state(job: str) -> str:
     """As `squeue` gives it, and `COMPLETED` for a job that Slurm has forgotten."""
     try:
-        return ask("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T").split()[0]
-    except IndexError:
-        return "COMPLETED"
+        return _job_field(job, "%T") or "COMPLETED"
     except SlurmError as error:
         if "Invalid job id" not in str(error):
             raise
@@ -98,7 +107,7 @@ class Allocation:
         return self._by_node("SLURM_TASKS_PER_NODE")
 
     def seconds_left(self) -> float | None:
-        left = ask("squeue", "--noheader", f"--jobs={self.job}", "--format=%L").strip()
+        left = _job_field(self.job, "%L") or ""
         if not re.fullmatch(r"[-0-9:]+", left):  # UNLIMITED, or INVALID once the time is past
             return 0.0 if left == "INVALID" else None
         return parse_duration("0:" * (2 - left.count(":")) + left, "Slurm's time left")

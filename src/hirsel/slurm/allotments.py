@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from hirsel.slurm.allocation import Allocation, ask
+from hirsel.slurm.job_details import JobDetails
 
 
 class Allotment(NamedTuple):
@@ -18,8 +18,10 @@ class Allotment(NamedTuple):
     whole_node: bool
 
 
-def allotments(allocation: Allocation, environ: Mapping[str, str]) -> dict[str, Allotment]:
-    cpus, granted = allocation.cpus(), _granted_memory(allocation.job)
+def allotments(
+    allocation: Allocation, details: JobDetails, environ: Mapping[str, str]
+) -> dict[str, Allotment]:
+    cpus = allocation.cpus()
     listing = ask(
         "sinfo", "--noheader", "--all", "--Node", f"--nodes={','.join(cpus)}", "--format=%N %c %m %G"
     )
@@ -28,20 +30,11 @@ def allotments(allocation: Allocation, environ: Mapping[str, str]) -> dict[str, 
     for name, count in cpus.items():
         _, all_cpus, all_memory, gres = nodes.get(name, (name, "0", "0", "gpu"))
         # Where memory is not something that Slurm counts, the request is all there is to go by.
-        memory = granted.get(name) or _asked_memory(environ, count) or int(all_memory)
+        memory = details.memory_mib.get(name) or _asked_memory(environ, count) or int(all_memory)
         found[name] = Allotment(
             count, memory if memory > 1 else None, "gpu" in gres, count >= int(all_cpus) > 0
         )
     return found
-
-
-def _granted_memory(job: str) -> dict[str, int]:
-    memory: dict[str, int] = {}
-    details = ask("scontrol", "--details", "show", "job", job)
-    for nodes, mib in re.findall(r"^\s+Nodes=(\S+) CPU_IDs=\S+ Mem=([0-9]+)", details, re.MULTILINE):
-        names = ask("scontrol", "show", "hostnames", nodes).split() if "[" in nodes else nodes.split(",")
-        memory = dict.fromkeys(names, int(mib)) | memory  # the last task of an array lists the others after
-    return memory
 
 
 def _asked_memory(environ: Mapping[str, str], cpus: int) -> int:
