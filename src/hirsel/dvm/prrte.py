@@ -22,6 +22,9 @@ RSH = 'host=$1; shift; printf %s "$*" > "$host.part" && exec mv "$host.part" "$h
 """Stands where ssh would. It leaves the command for each remote daemon in the DVM's folder."""
 
 _NOT_PASSED_ON = re.compile(r"SLURM\w*|OMPI_\w+|(PRTE|PMIX|PMI)_(?!MCA_|PREFIX)\w+|HIRSEL_MARK")
+_PORT_SETTINGS = [f"{kind}_{family}_ports" for kind in ("static", "dynamic") for family in ("ipv4", "ipv6")]
+_PORT_PREFIXES = ("PRTE_MCA_prte_", "PRTE_MCA_oob_tcp_")
+"""PRRTE 4 reads its ports under the first prefix, and PRRTE 3 under the second. Each ignores the other."""
 
 
 class DvmError(HirselError):
@@ -43,6 +46,7 @@ class Prrte(NamedTuple):
             if not _NOT_PASSED_ON.fullmatch(name) or (slurm and name.startswith("SLURM_"))
         }
         env |= {"TMPDIR": scratch, "PRTE_ALLOW_RUN_AS_ROOT": "1", "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        env = _ports_under_both_names(env) | env
         env.setdefault("HOME", os.path.expanduser("~"))
         # A daemon replays its cached events to each new rank. The usual 512 overflow the socket, and PMIx
         # loses its place in the stream if a header arrives in two parts, which hangs MPI_Init.
@@ -61,6 +65,17 @@ class Prrte(NamedTuple):
         if not (found := re.search(rb"libpmix\S* => (/.*) \(0x", listing)):
             raise DvmError(f"{self.folder}/prte loads no libpmix, so it cannot be used; {_advice()}")
         return os.fsdecode(found[1])
+
+
+def _ports_under_both_names(env: Mapping[str, str]) -> dict[str, str]:
+    """Return each port setting of `env` under the names of both releases of PRRTE."""
+    return {
+        prefix + setting: env[given + setting]
+        for setting in _PORT_SETTINGS
+        for given in _PORT_PREFIXES
+        if given + setting in env
+        for prefix in _PORT_PREFIXES
+    }
 
 
 def _advice() -> str:
