@@ -12,6 +12,9 @@ spec:
       labels:
         app.kubernetes.io/name: hirsel-device-plugin
     spec:
+      # NVIDIA's runtime puts the driver in the container. Remove this line if the cluster has no such
+      # class, and that runtime is the nodes' default.
+      runtimeClassName: nvidia
       # The home is kept by host name, which must therefore outlast the pod.
       hostname: hirsel
       # With the two capabilities below, this tells which pod a process on a card belongs to.

@@ -1,6 +1,18 @@
+import shutil
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from rigs.plugins import Plugin
+
+
+@pytest.fixture
+def folder():
+    top = Path(tempfile.mkdtemp(prefix="kube-", dir="/tmp"))  # short, for its sockets
+    (top / "plugins").mkdir()
+    yield top / "plugins"
+    shutil.rmtree(top)
 
 
 @pytest.fixture

@@ -1,9 +1,5 @@
 """The plugin's answers, with no kubelet. It serves while it waits for one."""
 
-import shutil
-import tempfile
-from pathlib import Path
-
 import grpc
 import pytest
 
@@ -14,14 +10,6 @@ from rigs.nvml import FakeNvml
 from rigs.pools import eventually, kill
 
 MEMORY = "hirsel/gpu-memory"
-
-
-@pytest.fixture
-def folder():
-    top = Path(tempfile.mkdtemp(prefix="kube-", dir="/tmp"))  # short, for its sockets
-    (top / "plugins").mkdir()
-    yield top / "plugins"
-    shutil.rmtree(top)
 
 
 def by_card(ids):

@@ -23,6 +23,7 @@ from hirsel.model.errors import HirselError
 @click.option("--resource", metavar="NAME=RESOURCE", multiple=True, help="As in gpu=nvidia.com/gpu.")
 @click.option("--memory-unit", metavar="SIZE", help="One unit of gpu-memory. [default: 1GiB]")
 @click.option("--cdi", is_flag=True, help="Also name each device for CDI.")
+@click.option("--cdi-kind", metavar="VENDOR/CLASS", help="Name each device by this CDI kind.")
 @click.option("--plugin-dir", metavar="DIR", help="[default: /var/lib/kubelet/device-plugins]")
 @click.option("--pod-resources", metavar="SOCKET", help="[default: ../pod-resources/kubelet.sock from there]")
 @machine_options

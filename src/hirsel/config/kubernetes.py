@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,11 @@ from hirsel.model.options import check_names, parse_flag, parse_text
 from hirsel.model.text import quoted
 from hirsel.model.units import GIB, MIB, parse_integer, parse_size
 
-KEYS = ("offer", "names", "memory_unit", "cdi", "torch_cap", "plugin_dir", "pod_resources")
+KEYS = ("offer", "names", "memory_unit", "cdi", "cdi_kind", "torch_cap", "plugin_dir", "pod_resources")
+_CDI_NAME = r"[A-Za-z](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
+_DEFAULT_CDI_KIND = "nvidia.com/gpu"
+_RUNTIME_CDI_KIND = "runtime.nvidia.com/gpu"
+"""NVIDIA's runtime describes devices of this kind as a container starts, so no CDI file lists them."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class KubernetesSettings:
     names: dict[str, str] = field(default_factory=dict)
     memory_unit: int = GIB
     cdi: bool = False
+    cdi_kind: str | None = None
     torch_cap: bool = False
     plugin_dir: str = "/var/lib/kubelet/device-plugins"
     pod_resources: str | None = None
@@ -32,6 +38,14 @@ class KubernetesSettings:
         beside = os.path.join(os.path.dirname(self.plugin_dir), "pod-resources", "kubelet.sock")
         return self.pod_resources or beside
 
+    def visible_devices(self, uuids: Sequence[str]) -> str:
+        """Return `NVIDIA_VISIBLE_DEVICES`. NVIDIA's runtime takes a bare UUID to be of its default kind."""
+        return ",".join(f"{self.cdi_kind}={uuid}" if self.cdi_kind else uuid for uuid in uuids)
+
+    def cdi_devices(self, uuids: Sequence[str]) -> list[str]:
+        """Return the names that the container runtime itself looks up in the node's CDI files."""
+        return [f"{self.cdi_kind or _DEFAULT_CDI_KIND}={uuid}" for uuid in uuids] if self.cdi else []
+
 
 def parse_kubernetes(table: Mapping[str, Any], base: KubernetesSettings) -> KubernetesSettings:
     """What the table sets outranks `base`. Of `names`, it outranks only those that it gives."""
@@ -40,10 +54,25 @@ def parse_kubernetes(table: Mapping[str, Any], base: KubernetesSettings) -> Kube
     changes |= {key: _path(table[key], key) for key in ("plugin_dir", "pod_resources") if key in table}
     if "memory_unit" in table:
         changes["memory_unit"] = _unit(table["memory_unit"])
+    if "cdi_kind" in table:
+        changes["cdi_kind"] = _cdi_kind(table["cdi_kind"])
     if "offer" in table:
         changes["offer"] = {name: _count(name, count) for name, count in _pairs(table, "offer").items()}
     names = {name: parse_text(text, f"the name of {name}") for name, text in _pairs(table, "names").items()}
-    return replace(base, names=base.names | names, **changes)
+    settings = replace(base, names=base.names | names, **changes)
+    if settings.cdi and settings.cdi_kind == _RUNTIME_CDI_KIND:
+        raise BadRequest(
+            f"cdi cannot be on with the kind {_RUNTIME_CDI_KIND}, which is in no CDI file; turn cdi off"
+        )
+    return settings
+
+
+def _cdi_kind(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(f"{_CDI_NAME}/{_CDI_NAME}", value):
+        raise BadRequest(
+            f"cdi_kind {quoted(value)} must be a vendor and a class, as in k8s.device-plugin.nvidia.com/gpu"
+        )
+    return value
 
 
 def _unit(value: object) -> int:

@@ -8,6 +8,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.kubernetes.shelf import Shelf
 from hirsel.kubernetes.slots import Slice, Slot
 from hirsel.model.caps import caps_for
@@ -84,11 +85,13 @@ def slices_of(counts: dict[Slot, int]) -> list[Slice]:
     return list(slices.values())
 
 
-def variables(resource: str, ids: Sequence[str], slices: list[Slice], torch_cap: bool) -> dict[str, str]:
-    uuids = ",".join(each.uuid for each in slices)
+def variables(
+    resource: str, ids: Sequence[str], slices: list[Slice], settings: KubernetesSettings
+) -> dict[str, str]:
+    uuids = [each.uuid for each in slices]
     found = {
-        "NVIDIA_VISIBLE_DEVICES": uuids,
-        "HIRSEL_GPU_UUIDS": uuids,
+        "NVIDIA_VISIBLE_DEVICES": settings.visible_devices(uuids),
+        "HIRSEL_GPU_UUIDS": ",".join(uuids),
         "HIRSEL_GPU_MEMORY": ",".join(str(each.memory_bytes) for each in slices),
         "HIRSEL_DEVICE": "cpu" if slices[0].simulated else "cuda:0",
         MARK: f"{resource} {min(ids)}",
@@ -99,6 +102,6 @@ def variables(resource: str, ids: Sequence[str], slices: list[Slice], torch_cap:
     ]:
         caps = min(shares, key=lambda each: each.fraction)
         found |= caps.variables
-        if torch_cap:
+        if settings.torch_cap:
             found["PYTORCH_CUDA_ALLOC_CONF"] = f"per_process_memory_fraction:{caps.fraction:g}"
     return found

@@ -15,8 +15,6 @@ from hirsel.kubernetes.protocol import VERSION, plugin
 from hirsel.kubernetes.slots import Slot
 from hirsel.model.errors import BadRequest, Conflict, HirselError
 
-_CDI_KIND = "nvidia.com/gpu"
-
 
 class Service:
     def __init__(self, resource: str, desk: Desk, settings: KubernetesSettings) -> None:
@@ -86,10 +84,11 @@ class Service:
                 allocation.check_one_card(counts)
                 allocation.check_usable(shelf, list(counts))
                 slices = allocation.slices_of(counts)
-                variables = allocation.variables(self.resource, ids, slices, self._settings.torch_cap)
+                variables = allocation.variables(self.resource, ids, slices, self._settings)
+                cdi_devices = self._settings.cdi_devices([each.uuid for each in slices])
                 answer.container_responses.add(
                     envs=[{"key": key, "value": value} for key, value in variables.items()],
-                    cdi_devices=[{"name": f"{_CDI_KIND}={x.uuid}"} for x in slices if self._settings.cdi],
+                    cdi_devices=[{"name": name} for name in cdi_devices],
                 )
                 slots += counts
             shelf.give(slots, time.monotonic())

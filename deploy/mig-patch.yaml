@@ -1,0 +1,17 @@
+# This patch lets the DaemonSet read MIG cards and make instances on them:
+#   kubectl patch daemonset hirsel-device-plugin --namespace kube-system --patch-file deploy/mig-patch.yaml
+spec:
+  template:
+    spec:
+      containers:
+        - name: plugin
+          env:
+            - {name: NVIDIA_MIG_CONFIG_DEVICES, value: all}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+          securityContext:
+            # NVIDIA's container toolkit 1.18.0 to 1.20.0 ignores those variables by default, but a privileged
+            # container has every device. With any other release, remove the next line.
+            privileged: true
+            allowPrivilegeEscalation: true  # Kubernetes requires this with SYS_ADMIN
+            capabilities:
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
