@@ -7,6 +7,7 @@ ends a node's access is its removal from the list of members.
 from __future__ import annotations
 
 import datetime
+import logging
 import os
 
 from cryptography import x509
@@ -19,6 +20,9 @@ from hirsel.home.files import write_file
 from hirsel.home.layout import Home
 from hirsel.model.errors import BadRequest, HirselError
 
+logger = logging.getLogger(__name__)
+
+_NAME = "Hirsel pool"
 _PEM = serialization.Encoding.PEM
 _FOREVER = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
 
@@ -27,9 +31,11 @@ def new_key() -> tuple[bytes, str]:
     """A private key and its public half, as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return private, key.public_key().public_bytes(
-        _PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-    ).decode()
+    return private, _public_half(key)
+
+
+def _public_half(key: ec.EllipticCurvePrivateKey) -> str:
+    return key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo).decode()
 
 
 def fingerprint_of(certificate: bytes) -> str:
@@ -45,7 +51,7 @@ class Authority:
             self._create(home, own_key)
         try:
             self._adopt(_read(own_key))
-            self.certificate = _read(home.authority_certificate).decode()
+            self.certificate = self._own_certificate(home.authority_certificate).decode()
             self.server_fingerprint = fingerprint_of(_read(self.server_key))
             self.owner_fingerprint = fingerprint_of(_read(home.owner_key))
         except (OSError, ValueError) as error:
@@ -65,13 +71,32 @@ class Authority:
         ):
             key, its_public = new_key()
             write_file(path, key + self._sign(name, its_public, usage))
-        write_file(home.authority_certificate, self._sign("Hirsel pool", public, None))  # last: all is there
+        write_file(home.authority_certificate, self._sign(_NAME, public, None))  # last: all is there
 
     def _adopt(self, private: bytes) -> None:
         key = serialization.load_pem_private_key(private, None)
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise ValueError("its key is of the wrong kind")
         self._key = key
+
+    def _own_certificate(self, path: str) -> bytes:
+        """Return the authority's certificate, after reissuing one that has no key usage.
+
+        Strict verifiers, such as Python's from 3.13, refuse an authority without one. The new certificate
+        has the same name and key, so both verify everything that the authority has signed or will sign.
+        Invitations and tokens pin the controller's certificate, which does not change.
+        """
+        certificate = x509.load_pem_x509_certificate(stored := _read(path))
+        if any(isinstance(each.value, x509.KeyUsage) for each in certificate.extensions):
+            return stored
+        if certificate.public_key() != self._key.public_key():
+            raise ValueError("its certificate does not belong to its key")
+        reissued = self._sign(_NAME, _public_half(self._key), None)
+        try:
+            write_file(path, reissued)
+        except HirselError as error:
+            logger.warning("strict TLS clients will refuse %s, which cannot be reissued: %s", path, error)
+        return reissued
 
     def certify(self, node: str, public_key: str) -> bytes:
         return self._sign(f"node {node}", public_key, ExtendedKeyUsageOID.CLIENT_AUTH)
@@ -84,10 +109,9 @@ class Authority:
         if not isinstance(key, ec.EllipticCurvePublicKey):
             raise BadRequest("the node's public key must be an elliptic-curve key in PEM")
         builder = (
-            x509.CertificateBuilder(
-                _name("Hirsel pool"), _name(name), key, x509.random_serial_number(), *_FOREVER
-            )
+            x509.CertificateBuilder(_name(_NAME), _name(name), key, x509.random_serial_number(), *_FOREVER)
             .add_extension(x509.BasicConstraints(ca=usage is None, path_length=None), critical=True)
+            .add_extension(_key_usage(is_authority=usage is None), critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False)
         )
@@ -96,6 +120,20 @@ class Authority:
         if usage == ExtendedKeyUsageOID.SERVER_AUTH:  # for clients that insist on a name, as Prometheus does
             builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("hirsel")]), False)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
+
+
+def _key_usage(is_authority: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
 
 
 def _name(name: str) -> x509.Name:
