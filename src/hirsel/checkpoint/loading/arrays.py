@@ -110,10 +110,7 @@ class SavedArrays:
 
     def _spread(self, reference: ArrayRef, like: Any, name: str) -> Make:
         """State with a shape of its own, such as Adafactor's: split where the parameter's axes survive."""
-        shape, replicate = (
-            self.entry(reference).shape,
-            importlib.import_module("torch.distributed.tensor").Replicate,
-        )
+        shape, replicate = self.entry(reference).shape, tensors.dtensor_package().Replicate
         placements = tuple(
             each
             if hasattr(each, "dim") and len(shape) == like.ndim and shape[each.dim] == like.shape[each.dim]
@@ -167,9 +164,8 @@ def _empty(entry: Entry, shape: tuple[int, ...], like: Any) -> Any:
 
 
 def _distributed(part: Any, mesh: Any, placements: Any, shape: tuple[int, ...], like: Any) -> Any:
-    module, torch = importlib.import_module("torch.distributed.tensor"), tensors.imported()
+    module, torch = tensors.dtensor_package(), tensors.imported()
     if not part.numel():  # an empty shard keeps the lengths of its other axes
-        geometry = importlib.import_module("torch.distributed.tensor._utils")
-        part = part.new_empty(geometry.compute_local_shape_and_global_offset(shape, mesh, placements)[0])
+        part = part.new_empty(tensors.shard_geometry(shape, mesh, placements)[0])
     stride = strides_of(shape) if like is None else like.stride()
     return module.DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)

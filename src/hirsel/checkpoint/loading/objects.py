@@ -22,6 +22,8 @@ _STATE_METHODS = (
     "_load_from_state_dict",
     "set_extra_state",
 )
+_FSDP2_PACKAGES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
+"""FSDP2 is in the second of these before PyTorch 2.6."""
 _HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
@@ -85,7 +87,7 @@ def _is_stock(model: Any) -> bool:
 
 
 def _is_from_fsdp2(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp._fully_shard")
+    return str(getattr(hook, "__module__", "")).startswith(_FSDP2_PACKAGES)
 
 
 def _module(matcher: Matcher, saved: dict[Any, Any], live: Any, name: str) -> None:

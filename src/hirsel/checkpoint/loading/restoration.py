@@ -20,7 +20,7 @@ from hirsel.checkpoint.loading.reads import Reads
 from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.state import arrays
-from hirsel.checkpoint.state.generators import CUDA, Generator, generator_of, process_generators
+from hirsel.checkpoint.state.generators import Generator, generator_of, global_generators
 from hirsel.checkpoint.state.wrappers import is_stateful, unwrapped
 from hirsel.model.text import counted
 
@@ -55,8 +55,7 @@ class Restoration:
         self._matcher(entries).mapping(saved, state, "")
         if whole:
             saved_generators = self._records[self._rank if self._rank in self._records else 0].generators
-            ours = process_generators(starting_cuda=CUDA in saved_generators)
-            self._generators |= {name: each for name, each in ours.items() if name in saved_generators}
+            self._generators |= global_generators(saved_generators)
 
     def _matcher(self, entries: Mapping[str, Any]) -> Matcher:
         return Matcher(SavedArrays(entries, self._pourer), self._changes, self._own, self._same)

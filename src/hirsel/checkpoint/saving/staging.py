@@ -109,8 +109,8 @@ class Staging:
         on_cards = [local.value for local, _, _ in pieces if local.library == "cuda"]
         if on_cards and not self._tried_pinning:
             self._tried_pinning = True
-            if tensors.pin(buffer.address, buffer.size):
-                weakref.finalize(buffer, tensors.unpin, buffer.address).atexit = False
+            if tensors.pin(buffer.address, buffer.size, card := on_cards[0].device):
+                weakref.finalize(buffer, tensors.unpin, buffer.address, card).atexit = False
         tensors.synchronize(on_cards)  # another stream may still be writing them
         try:
             for local, share, offset in pieces:

@@ -14,7 +14,7 @@ from hirsel.checkpoint.format.shard import RESERVED
 from hirsel.checkpoint.format.tree import PLAIN, Encoder, child, shown
 from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.state import arrays, composites, tensors
-from hirsel.checkpoint.state.generators import generator_of, process_generators
+from hirsel.checkpoint.state.generators import generator_of, global_states
 from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.state.wrappers import bucket_order, is_stateful, unwrapped
 
@@ -44,9 +44,7 @@ class Capture(Encoder):
         self._ranks = ranks
         self.shared, self.own = Arrays(), Arrays()
         self.values: dict[str, Any] = {}
-        self.generators = {
-            name: PLAIN.encode(each.get(), name) for name, each in process_generators().items()
-        }
+        self.generators = {name: PLAIN.encode(each, name) for name, each in global_states().items()}
         self._arrays = self.shared
         self._taken = {*RESERVED, *self.generators}
         self._objects: list[tuple[str, Any]] = []

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from hirsel.checkpoint.format import tree
 from hirsel.checkpoint.state import tensors
 
 PYTHON, NUMPY, TORCH, CUDA = "<random>", "<numpy.random>", "<torch>", "<torch.cuda>"
+_CARDS = "<torch.cuda cards>"
+"""A rank that uses several cards saves their indices under this name, and a generator for each."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,64 @@ def generator_of(value: Any) -> Generator | None:
     return None
 
 
-def process_generators(starting_cuda: bool = False) -> dict[str, Generator]:
-    """`starting_cuda` includes the card's generator even if the program has not used a card yet."""
+def process_generators() -> dict[str, Generator]:
+    """Return the process's global generators on the host, by the names that they are saved under."""
     found = {PYTHON: Generator(random.getstate, random.setstate, random.seed), NUMPY: _legacy(np.random)}
     if torch := tensors.imported():
         found[TORCH] = _torch(torch.default_generator)
-        if (starting_cuda or torch.cuda.is_initialized()) and (card := tensors.usual_card()) is not None:
-            found[CUDA] = _torch(torch.cuda.default_generators[card])
     return found
+
+
+def global_states() -> dict[str, Any]:
+    """Return the state of every global generator, on the host and on each card that this rank uses."""
+    states = {name: each.get() for name, each in process_generators().items()}
+    torch = tensors.imported()
+    if torch and torch.cuda.is_initialized() and (usual := tensors.usual_card()) is not None:
+        states[CUDA] = _on_card(usual).get()
+        if len(cards := _cards_in_use(usual)) > 1:
+            states[_CARDS] = cards
+            states |= {_nth_card(number): _on_card(card).get() for number, card in enumerate(cards)}
+    return states
+
+
+def global_generators(saved: Mapping[str, Any]) -> dict[str, Generator]:
+    """Return the generator that takes each of the saved global states, which are still encoded."""
+    found = process_generators()
+    if CUDA in saved and (torch := tensors.imported()) and (usual := tensors.usual_card()) is not None:
+        cards = tree.decode(saved[_CARDS]) if _CARDS in saved else []
+        # A new attempt may hold its cards under other indices. Until it has used them all, nothing shows
+        # that, and so the saved indices stand.
+        if cards and len(now := _cards_in_use(usual)) == len(cards):
+            cards = now
+        visible = torch.cuda.device_count()
+        found |= {_nth_card(number): _on_card(card) for number, card in enumerate(cards) if card < visible}
+        if usual not in cards:
+            found[CUDA] = _on_card(usual)
+    return {name: each for name, each in found.items() if name in saved}
+
+
+def _nth_card(number: int) -> str:
+    return f"<torch.cuda {number}>"
+
+
+def _on_card(card: int) -> Generator:
+    """A card's generator is a seed and an offset in host memory, so using it opens no context there."""
+    return _torch(tensors.imported().cuda.default_generators[card])
+
+
+def _cards_in_use(usual: int) -> list[int]:
+    """Return the cards on which this rank holds memory, or has drawn numbers and since freed its memory."""
+    cuda = tensors.imported().cuda
+    return [
+        card
+        for card in range(cuda.device_count())
+        if card == usual or cuda.memory_reserved(card) or _has_drawn(cuda.default_generators[card])
+    ]
+
+
+def _has_drawn(source: Any) -> bool:
+    fresh = tensors.imported().Generator(source.device).manual_seed(source.initial_seed())
+    return not fresh.get_state().equal(source.get_state())
 
 
 def _plain(state: Any) -> Any:

@@ -19,6 +19,8 @@ from hirsel.checkpoint.format.shard import checksum
 from hirsel.checkpoint.state.local import Local
 
 _FOLD = 1024
+_DTENSOR_PACKAGES = ("torch.distributed.tensor", "torch.distributed._tensor")
+"""Before PyTorch 2.5, the first of these exists but only the second has DTensor."""
 
 
 def imported() -> Any:
@@ -31,9 +33,23 @@ def _type_names() -> dict[Any, str]:
     return {getattr(imported(), name): name for name in dtypes.KNOWN if hasattr(imported(), name)}
 
 
+def dtensor_package() -> Any:
+    """Return the package that has DTensor, or `None` if the program has not imported it."""
+    for name in _DTENSOR_PACKAGES:
+        if hasattr(package := sys.modules.get(name), "DTensor"):
+            return package
+    return None
+
+
 def is_distributed(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
+    package = dtensor_package()
+    return package is not None and isinstance(value, package.DTensor)
+
+
+def shard_geometry(shape: tuple[int, ...], mesh: Any, placements: Any) -> Any:
+    """Return the shape of this rank's shard of a DTensor, and its offset in the whole."""
+    utils = importlib.import_module(f"{dtensor_package().__name__}._utils")
+    return utils.compute_local_shape_and_global_offset(shape, mesh, placements)
 
 
 def describe(tensor: Any, torch: Any) -> Local | None:
@@ -93,8 +109,7 @@ def _box_of(
     nothing = Box((0,) * len(shape), (0,) * len(shape))
     if not coordinate:
         return nothing
-    geometry = importlib.import_module("torch.distributed.tensor._utils")
-    size, start = geometry.compute_local_shape_and_global_offset(shape, mesh, placements)
+    size, start = shard_geometry(shape, mesh, placements)
     return nothing if 0 in size else Box(tuple(start), tuple(size))
 
 
@@ -145,18 +160,23 @@ def fingerprints(tensors: list[Any]) -> list[str]:
     return [checksum(each.cpu().numpy().data) for each in folded]
 
 
-def pin(address: int, size: int) -> bool:
-    """Lets cards copy straight into host memory. Where that is refused, copies are only slower."""
+def pin(address: int, size: int, card: Any) -> bool:
+    """Let cards copy straight into host memory. Where that is refused, copies are only slower.
+
+    `card` is one that this rank uses. CUDA's calls open a context on the thread's current card, and that is
+    another rank's card if the program never called `set_device`.
+    """
     torch = imported()
-    if not torch.cuda.is_initialized():
-        return False
-    if int(torch.cuda.cudart().cudaHostRegister(address, size, 1)) == 0:  # 1: for every card
-        return True
-    # CUDA would report the refusal again at the program's next kernel, so spend it on one here.
-    with contextlib.suppress(RuntimeError):
-        torch.ones(1, device=f"cuda:{usual_card()}")
+    with torch.cuda.device(card):
+        if int(torch.cuda.cudart().cudaHostRegister(address, size, 1)) == 0:  # 1: for every card
+            return True
+        # CUDA would report the refusal again at the program's next kernel, so spend it on one here.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=card)
     return False
 
 
-def unpin(address: int) -> None:
-    imported().cuda.cudart().cudaHostUnregister(address)
+def unpin(address: int, card: Any) -> None:
+    cuda = imported().cuda
+    with cuda.device(card):
+        cuda.cudart().cudaHostUnregister(address)
