@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from hirsel.cli.card_warnings import warn_of_card_choice
 from hirsel.cli.options import given, node_options, reporting, the_pool
 from hirsel.cli.printing import say, show_json
 from hirsel.client.http import ask
@@ -64,15 +65,20 @@ def bring_up(pool: InnerPool, flags: dict[str, Any], foreground: bool, as_json: 
     if choices.get("shared") not in (None, os.path.exists(home.shared_mark)):
         raise Conflict(f"Hirsel already runs in {home.path}; stop it first, with `hirsel down --keep-jobs`")
     status = pool.status()
+    own = [node for node in status["nodes"] if node["id"] == node_id(home) or status["allocation"]]
     if as_json:
         show_json(status)
-        return
-    for node in status["nodes"]:
-        if node["id"] == node_id(home) or status["allocation"]:
-            models = Counter("simulated " * card["simulated"] + card["model"] for card in node["gpus"])
-            cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
-            cpus = format_cpus(round(node["cpus"] * 1000))
-            say(f"node {node['name']} is {'up' if started else 'already up'}, with {cpus} and {cards}")
+    else:
+        _announce(home, status, own, started)
+    warn_of_card_choice(pool.line, [node["name"] for node in own])
+
+
+def _announce(home: Home, status: dict[str, Any], nodes: list[dict[str, Any]], started: bool) -> None:
+    for node in nodes:
+        models = Counter("simulated " * card["simulated"] + card["model"] for card in node["gpus"])
+        cards = ", ".join(f"{count} x {model}" for model, count in models.items()) or "no GPU"
+        cpus = format_cpus(round(node["cpus"] * 1000))
+        say(f"node {node['name']} is {'up' if started else 'already up'}, with {cpus} and {cards}")
     if os.path.exists(home.shared_mark):
         say("the pool is shared: every user of its machines can submit jobs, which run as that user")
     if status["controller"]["address"] and not os.path.exists(home.membership) and not status["allocation"]:

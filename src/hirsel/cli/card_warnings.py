@@ -1,0 +1,25 @@
+"""This module repeats, when a node starts, what `hirsel doctor` would warn of in its choice of cards."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection
+
+from hirsel.cli.printing import say
+from hirsel.client.line import Line
+from hirsel.model.errors import HirselError
+
+
+def warn_of_card_choice(line: Line, nodes: Collection[str] | None = None) -> None:
+    """Print the warnings of the named nodes, or of all, about `[node]` settings and CUDA_VISIBLE_DEVICES."""
+    with contextlib.suppress(HirselError):  # the node has started, and the command must say so
+        for finding in line.request("GET", "/v1/findings")["findings"]:
+            subject, node = finding["subject"], finding["node"]
+            is_about_choice = subject.startswith("[node] ") or subject == "CUDA_VISIBLE_DEVICES"
+            if finding["level"] == "warning" and is_about_choice and (nodes is None or node in nodes):
+                where = f" on {node}" if nodes and len(nodes) > 1 else ""
+                say(
+                    "\n".join(
+                        filter(None, [f"warning: {subject}{where}: {finding['text']}", finding["advice"]])
+                    )
+                )
