@@ -6,6 +6,7 @@ UNRUN = {
     r"^make (test|bench|soak)|pytest |benchmarks/|-m soak": "they are tests or benchmarks, and take minutes",
     r"^make demo": "tests/examples/test_digits.py runs its script",
     r"^python3 -m venv|^pip install": "tests/packaging installs, in environments of its own",
+    r"^hirsel doctor --run": "tests/selftest runs it; here its jobs would count among the manual's own",
     r"^hirsel kube-plugin": "it runs until stopped, beside a kubelet, as in tests/kubernetes",
     r"^(loginctl|systemctl) ": "they would change this machine's systemd",
     r"examples/(ddp|lightning|accelerate)/train.py": (

@@ -1,6 +1,7 @@
-"""These tests need a real NVIDIA card and PyTorch for CUDA, and skip without. They change no card's settings.
+"""These tests need a real NVIDIA card, and skip without. They change no card's settings: `pytest -m gpu`.
 
-They use the first card that CUDA shows, which should be idle and hold 8 GiB or more: `pytest -m gpu`.
+The self-test uses every free card. The other tests need PyTorch for CUDA, and use the first card that CUDA
+shows, which should be idle and hold 8 GiB or more.
 """
 
 import functools

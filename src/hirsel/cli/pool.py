@@ -11,15 +11,30 @@ from hirsel.model.text import counted
 
 @click.command()
 @click.option("--config", metavar="FILE", help="Check this config, and probe this machine with it.")
+@click.option("--run", is_flag=True, help="Try this machine's free cards with real jobs, for about a minute.")
 @reporting
-def doctor(config: str | None, as_json: bool) -> None:
-    """Say what was found, and what to do about what was not."""
+def doctor(config: str | None, run: bool, as_json: bool) -> int:
+    """Say what was found, and what to do about what was not.
+
+    With --run it runs a self-test instead, prints a report that suits a bug report, and exits with 0 only if
+    every check that applies holds. The self-test uses the running pool. With none, or with --config, it
+    starts a temporary one.
+    """
+    if run:
+        from hirsel.cli.lifecycle import node_flags
+        from hirsel.cli.selftest import self_test
+
+        if config and click.get_current_context().meta.get("pool"):
+            raise click.UsageError(
+                "with --run, --config starts a temporary pool and --pool names one; choose one"
+            )
+        return self_test(the_pool(), node_flags({"config": config}).get("config"), as_json)
     from hirsel.daemon.doctor import examine
 
     findings = examine(the_pool(), config)
     if as_json:
         show_json({"findings": findings})
-        return
+        return 0
     rows: list[tuple[object, ...]] = []
     for finding in findings:
         rows.append(
@@ -28,6 +43,7 @@ def doctor(config: str | None, as_json: bool) -> None:
         if finding["advice"]:
             rows.append(("", "", finding["advice"]))
     show_lines(table(rows))
+    return 0
 
 
 @click.command()

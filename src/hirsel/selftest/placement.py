@@ -1,0 +1,125 @@
+"""These functions decide from a node's status what the self-test may ask for. They do no I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from hirsel.model.spec import WHOLE_CARD_OFFERING
+from hirsel.model.units import format_size
+from hirsel.scheduling.rooms import is_model
+from hirsel.selftest.results import View
+
+CPUS_PER_RANK = 0.001
+"""The least that a rank can ask for, so that the self-test fits on a busy node."""
+_MOST_INSTANCES = 7
+"""This many MIG instances of one profile are checked, which is as many as one card holds."""
+
+
+class SharePlan(NamedTuple):
+    """A plan steers a share to a free card. Both sizes are fractions of a card.
+
+    The pool packs a small share onto the fullest card that has room, which may be someone else's. So an idle
+    job first leases `filler`, which only a free card has room for, and the share then fits beside it exactly.
+    The filler also keeps other jobs off the memory that an overrun takes.
+    """
+
+    filler: float
+    share: float
+
+
+def why_no_job_starts(node: View, ranks: int = 1) -> str | None:
+    if node["reason"]:
+        return f"node {node['name']} takes no job, as {node['reason']}"
+    if round((node["cpus"] - node["leased_cpus"]) / CPUS_PER_RANK) < ranks:
+        return f"every CPU of node {node['name']} is leased"
+    return None
+
+
+def real_cards(node: View) -> list[View]:
+    """Return the cards that CUDA can use."""
+    return [card for card in node["gpus"] if not card["simulated"] and not card["for_guests"]]
+
+
+def may_cut(node: View) -> bool:
+    """Say whether the node's agent can make MIG instances. Only such an agent knows where they start."""
+    return any(
+        any(instance["start"] is not None for instance in card["mig_instances"])
+        or (not card["mig_instances"] and card["free_bytes"] > 0)
+        for card in real_cards(node)
+        if card["mig_mode"]
+    )
+
+
+def existing_devices(node: View) -> list[str]:
+    """Return the UUIDs of the node's MIG instances, and of its cards that are not in MIG mode."""
+    return [
+        device["uuid"]
+        for card in real_cards(node)
+        for device in (card["mig_instances"] if card["mig_mode"] else [card])
+    ]
+
+
+def free_count(status: View, node: View, offering: str) -> int:
+    """Return how many slices of an offering the node could give out now."""
+    return sum(
+        each["max"] - each["used"]
+        for view in status["offerings"]
+        if view["name"] == offering
+        for each in view["nodes"]
+        if each["name"] == node["name"]
+    )
+
+
+def free_requests(status: View, node: View, with_instances: bool) -> list[str]:
+    """Return one value of `--gpu` for each free card, and for each free MIG instance that exists."""
+    cards = real_cards(node)
+    whole = sum(not card["mig_mode"] for card in cards)
+    requests = ["1"] * min(whole, free_count(status, node, WHOLE_CARD_OFFERING))
+    profiles = Counter(each["profile"] for card in cards for each in card["mig_instances"] if with_instances)
+    for profile, count in profiles.items():
+        requests += [profile] * min(count, free_count(status, node, profile), _MOST_INSTANCES)
+    return requests
+
+
+def why_unused(card: View, may_cut: bool) -> str:
+    """Say why the self-test ran no job on this card."""
+    if card["simulated"]:
+        return "it is simulated, so jobs on it run on the CPU"
+    if card["for_guests"]:
+        return "it serves guests, and runs no CUDA on this machine"
+    if card["problem"]:
+        return f"it is unhealthy: {card['problem']}"
+    if card["mig_mode"] and not card["mig_instances"]:
+        return "it is in MIG mode with no instance, and the self-test makes none"
+    if card["mig_mode"] and may_cut:
+        return (
+            "the running pool might make a new MIG instance for a job, which the self-test must not cause; "
+            "with --config, it checks the existing instances in a temporary pool"
+        )
+    if card["leased_bytes"]:
+        return f"it is not free: {format_size(card['leased_bytes'])} of it is leased"
+    if used := card["foreign_bytes"] + card["excess_bytes"]:
+        return f"it is not free: {format_size(used)} of it is used outside this pool's leases"
+    return "the pool did not give it out"
+
+
+def free_fraction(card: View) -> float:
+    """Return the largest share of this card that can be leased now, in whole thousandths."""
+    return float(min(card["free_bytes"] * 1000 // card["memory_bytes"], 999) / 1000)
+
+
+def plan_share(node: View, card: View, free: Collection[str], wanted: int, least: int) -> SharePlan | None:
+    """Plan a share of `least` to `wanted` bytes on `card` or a card like it, whose UUID is among `free`."""
+    rivals = [
+        free_fraction(other)
+        for other in node["gpus"]
+        if other["uuid"] not in free
+        and not (other["mig_mode"] or other["for_guests"] or other["problem"])
+        and is_model(other["model"], (card["model"],))
+    ]
+    room = free_fraction(card)
+    filler = max(room - wanted / card["memory_bytes"], max(rivals, default=0) + 0.002)
+    share = round(room - round(filler, 3), 3)
+    return SharePlan(round(filler, 3), share) if share >= max(0.001, least / card["memory_bytes"]) else None
