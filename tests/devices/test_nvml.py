@@ -1,10 +1,14 @@
 """The NVML monitor, through the real binding and a real child, against the stand-in library."""
 
+import asyncio
 import ctypes.util
+import os
+import subprocess
 
 import psutil
 import pytest
 
+from hirsel.devices import MakeInstance
 from hirsel.model.cards import Card, GpuProcess
 from hirsel.model.units import GIB, MIB
 from rigs.probing import health, said
@@ -45,9 +49,129 @@ def test_a_card_is_read_in_full(nvml, probing):
 
 
 def test_a_process_that_draws_and_computes_is_listed_once_and_a_size_may_be_unknown(nvml, probing):
-    nvml.add_card().set_processes({1: GIB, 2: None}, graphics={1: GIB})
+    nvml.add_card().set_processes({1: GIB, 2: None, 3: 0}, graphics={1: GIB})
 
-    assert probing().read().cards[0].processes == (GpuProcess(pid=1, memory_bytes=GIB), GpuProcess(pid=2))
+    assert probing().read().cards[0].processes == (
+        GpuProcess(pid=1, memory_bytes=GIB, also_graphics=True),
+        GpuProcess(pid=2),
+        GpuProcess(pid=3),
+    )
+
+
+@pytest.mark.parametrize(
+    ("samples", "expected"),
+    [
+        ({1: 97, 2: 0}, [97, 0]),
+        ({1: 40, 999: 57}, [40, None]),  # the pid that is not listed may be the second's own, on the host
+        ({}, [None, None]),  # nothing explains the card's utilisation
+        (None, [None, None]),
+    ],
+)
+def test_utilisation_is_read_by_process_where_the_samples_can_be_trusted(nvml, probing, samples, expected):
+    nvml.add_card(utilization=97, process_utilization=samples, compute={1: GIB, 2: GIB})
+
+    assert [process.utilization for process in probing().read().cards[0].processes] == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"compute": {2**22 + 5: GIB}}, "pids that do not exist here"),
+        ({"compute": {os.getpid(): 0}}, "no size"),
+        ({"graphics": {2**22 + 5: None}}, "no size"),
+        ({"lists_processes": False}, "lists no processes"),
+    ],
+)
+def test_a_card_whose_processes_cannot_be_measured_is_warned_of(nvml, probing, fields, why):
+    nvml.add_card(compute={os.getpid(): GIB})
+    nvml.add_card(**fields)
+
+    [warning] = said(probing().read(), "warning").splitlines()
+
+    assert warning.startswith("card 1 shares: shares are not being enforced") and why in warning
+
+
+def test_a_process_that_is_listed_after_its_end_is_not_taken_for_the_hosts(nvml, probing):
+    probe = probing()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        nvml.add_card(compute={process.pid: GIB})
+        probe.read()
+
+    assert not said(probe.read(), "warning")
+
+
+def test_in_a_container_the_list_of_processes_is_partial(nvml, probing, monkeypatch):
+    monkeypatch.setattr("hirsel.node.probe.visibility.in_container", lambda: True)
+    nvml.add_card()
+
+    survey = probing().read()
+
+    assert survey.cards[0].process_list == "partial" and "in a container" in said(survey, "note")
+
+
+def test_a_card_that_is_a_numa_node_keeps_pages(nvml, probing):
+    for numa_node in (None, 0, 2**32 - 1):
+        nvml.add_card(numa_node=numa_node)
+
+    assert [card.keeps_pages for card in probing().read().cards] == [False, True, False]
+
+
+def test_a_prohibited_card_is_unhealthy_until_its_mode_changes_and_cuda_still_counts_it(nvml, probing):
+    cards = [nvml.add_card(compute_mode=mode) for mode in ("prohibited", "exclusive", None)]
+    probe = probing()
+
+    survey = probe.read()
+
+    assert [(each.healthy, each.exclusive, each.cuda_index) for each in survey.cards] == [
+        (False, False, 0),
+        (True, True, 1),
+        (True, False, 2),
+    ]
+    assert "--compute-mode=DEFAULT" in said(survey, "error") and "one rank at a time" in said(survey, "note")
+    cards[0].set(compute_mode="default")
+    assert all(health(probe.read()))
+
+
+def test_an_instance_gets_the_compute_profile_with_the_most_multiprocessors(nvml, probing):
+    card = nvml.add_card().enable_mig("h100-80gb")
+    probe = probing()
+    [seen] = probe.read().cards
+
+    for profile, start in (("1g.20gb", 0), ("1g.10gb", 2), ("3g.40gb", 4)):
+        asyncio.run(probe.probe.change(seen, MakeInstance(seen.profile(profile).at(start))))
+
+    assert card.compute_profiles() == {0: 7, 2: 0, 4: 2}
+
+
+def test_advice_to_reset_a_card_or_to_switch_mig_on_says_to_stop_the_pool(nvml, probing):
+    cards = [nvml.add_card(mig_mode=False), nvml.add_card(), nvml.add_card(), nvml.add_card()]
+    probe = probing()
+    probe.read()
+
+    cards[1].raise_xid(48)
+    cards[2].set(fault="reset_required")
+    cards[3].set(fault="crash")
+
+    survey = probe.read()
+    told = [each.subject for each in survey.findings if "`hirsel down`" in f"{each.text} {each.advice}"]
+    assert told == ["card 0", "card 1", "card 2", "card 3"]
+
+
+def test_only_the_xids_that_nvidias_catalogue_blames_on_the_card_take_it_out(nvml, probing):
+    restart = [8, 11, 25, 39, 40, 41, 60, 70, 71, 72, 75, 76, 77, 80, *range(82, 87), 88, 89]
+    restart += [*range(96, 106), *range(126, 136), 139]
+    ignore = [37, 38, 44, 66, 67, 93, 106, 107, 121, 137, 141, 152, 153, 157, 160, 161]
+    raised = [restart, ignore, [74], [81], [95], [136], [140]]
+    cards = [nvml.add_card() for _ in raised]
+    probe = probing()
+    probe.read()
+
+    for card, xids in zip(cards, raised, strict=True):
+        card.set(xids=xids)
+
+    survey = probe.read()
+    assert health(survey) == [True, True] + [False] * 5
+    assert "card 0: reported XID" in said(survey, "note") and "card 1: reported" not in said(survey, "note")
 
 
 def test_an_unsupported_reading_is_none_and_no_sickness(nvml, probing):
@@ -80,7 +204,7 @@ def test_an_integrated_gpu_offers_the_memory_of_the_system(nvml, probing):
     survey = probing().read()
 
     assert survey.cards[0].memory_bytes == psutil.virtual_memory().total
-    assert survey.cards[0].used_bytes == GIB
+    assert survey.cards[0].used_bytes == GIB and survey.cards[0].integrated
     assert "no memory of its own" in said(survey, "note")
 
 
@@ -94,7 +218,7 @@ def test_a_card_in_mig_mode_shows_the_processes_of_its_instances(nvml, probing):
 
     assert [(each.mig_mode, each.utilization) for each in survey.cards] == [(False, 0), (True, None)]
     assert [process.pid for process in survey.cards[1].processes] == [1, 2]
-    assert [each.cuda_index for each in survey.cards] == [None, None]
+    assert [each.cuda_index for each in survey.cards] == [0, None]
     instances = survey.cards[1].instances
     assert [(each.profile, each.memory_bytes) for each in instances] == [("1g.10gb", 9728 * 2**20)] * 2
     assert [process.instance for process in survey.cards[1].processes] == [each.uuid for each in instances]

@@ -190,7 +190,7 @@ def test_threads_follow_cpus_unless_the_submitter_set_them(cpus, threads):
 
 @pytest.mark.parametrize(
     ("size", "cap", "fraction"),
-    [(10 * GIB, 9728 * MIB, 0.2375), (512 * MIB, 256 * MIB, 0.0062), (MIB, MIB // 2, 0.0001)],
+    [(10 * GIB, 9536 * MIB, 0.2328), (512 * MIB, 256 * MIB, 0.0062), (MIB, MIB // 2, 0.0001)],
 )
 def test_a_share_caps_frameworks_and_leaves_room_for_a_context(size, cap, fraction):
     [setup] = setups(rank(share(0, size)))
@@ -198,6 +198,29 @@ def test_a_share_caps_frameworks_and_leaves_room_for_a_context(size, cap, fracti
 
     assert setup.cap_fraction == float(env["XLA_PYTHON_CLIENT_MEM_FRACTION"]) == fraction
     assert (env["CUPY_GPU_MEMORY_LIMIT"], env["TF_FORCE_GPU_ALLOW_GROWTH"]) == (str(cap), "true")
+    assert (env["HIRSEL_GPU_CAP"], env["HIRSEL_GPU_CAP_FRACTION"]) == (str(cap), str(fraction))
+
+
+def test_a_gang_and_a_launchers_ranks_leave_room_for_nccl_too():
+    places = rank(share(0, 10 * GIB)), rank(share(1, 10 * GIB))
+    launcher = {"world_size": 1, "hosts": [("a", ["GPU-0"]), ("a", ["GPU-1"])]}
+
+    for envs in (environments(*places), environments(*places, **launcher)):
+        assert column(envs, "HIRSEL_GPU_CAP") == [str(8832 * MIB)] * 2
+
+
+def test_a_cap_is_not_passed_on_to_a_job_that_has_no_share():
+    env = alone(whole(0), env=alone(share(0, 10 * GIB)))
+
+    assert not env.keys() & {"HIRSEL_GPU_CAP", "HIRSEL_GPU_CAP_FRACTION"}
+
+
+def test_a_uuid_with_no_prefix_is_not_left_to_pass_for_an_index():
+    uuid = "54d0709b-558d-5a59-9c65-0c5fc14a21a4"
+
+    [env] = environments(rank(Lease(uuid, uuid, "whole", GIB)))
+
+    assert (env["CUDA_VISIBLE_DEVICES"], env["HIRSEL_GPU_UUIDS"]) == (f"GPU-{uuid}", uuid)
 
 
 def test_a_whole_card_has_no_cap():

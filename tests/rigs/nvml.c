@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -30,6 +31,7 @@ typedef struct { u64 total, free, used; } memory_t;
 typedef struct { unsigned version; u64 total, reserved, free, used; } memory_v2_t;
 typedef struct { unsigned gpu, memory; } rates_t;
 typedef struct { unsigned pid; u64 bytes; unsigned gpu_instance, compute_instance; } process_t;
+typedef struct { unsigned pid; u64 microseconds; unsigned sm, memory, encoder, decoder; } sample_t;
 typedef struct { device_t device; u64 type, data; unsigned gpu_instance, compute_instance; } event_t;
 typedef struct { char watched[MAX_DEVICES]; unsigned delivered[MAX_DEVICES]; } event_set_t;
 
@@ -184,6 +186,8 @@ int nvmlDeviceGetPciInfo_v3(device_t d, pci_t *out) { ENTER(d); return pci_of(d,
 int nvmlDeviceGetPowerUsage(device_t d, unsigned *out) { ENTER(d); return reading(d, "power", out); }
 int nvmlDeviceGetEnforcedPowerLimit(device_t d, unsigned *out) { ENTER(d); return reading(d, "limit", out); }
 
+int nvmlDeviceGetComputeMode(device_t d, unsigned *out) { ENTER(d); return reading(d, "compute_mode", out); }
+
 int nvmlDeviceGetTemperature(device_t d, unsigned sensor, unsigned *out) {
     ENTER(d);
     return sensor ? INVALID_ARGUMENT : reading(d, "temperature", out);
@@ -200,11 +204,8 @@ int nvmlDeviceGetMemoryInfo(device_t d, memory_t *out) {
     if (!find(d, "total")) return NOT_SUPPORTED;
     out->total = number(d, "total");
     out->used = number(d, "used");
-#ifdef OLD_DRIVER
-    out->total -= number(d, "reserved");
-#else
-    out->used += number(d, "reserved");
-#endif
+    if (number(d, "reserve_is_used")) out->used += number(d, "reserved");
+    else out->total -= number(d, "reserved");
     out->free = out->total > out->used ? out->total - out->used : 0;
     return SUCCESS;
 }
@@ -212,7 +213,7 @@ int nvmlDeviceGetMemoryInfo(device_t d, memory_t *out) {
 /* Processes. A list holds a pid and its bytes, -1 if unknown, for each. */
 
 static int processes(device_t d, const char *key, unsigned *count, process_t *out) {
-    if (number(d, "mig_mode")) return NOT_SUPPORTED;
+    if (number(d, "mig_mode") || number(d, "no_process_list")) return NOT_SUPPORTED;
     unsigned room = *count;
     *count = list(d, key) / 2;
     if (*count > room) return INSUFFICIENT_SIZE;
@@ -225,6 +226,19 @@ static int processes(device_t d, const char *key, unsigned *count, process_t *ou
 
 PROCESSES(nvmlDeviceGetComputeRunningProcesses_v2, "compute")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v2, "graphics")
+
+/* The list "samples" holds a pid and its percent for each busy process. */
+int nvmlDeviceGetProcessUtilization(device_t d, sample_t *out, unsigned *count, u64 since) {
+    ENTER(d);
+    if (number(d, "mig_mode") || !find(d, "samples")) return NOT_SUPPORTED;
+    u64 now = time(NULL) * 1000000ull;
+    unsigned room = out ? *count : 0;
+    *count = since < now ? list(d, "samples") / 2 : 0;
+    if (!*count) return NOT_FOUND;
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned at = 0; at < *count; at++) out[at] = (sample_t){items[2 * at], now, items[2 * at + 1], 0, 0, 0};
+    return SUCCESS;
+}
 
 /* MIG. The key "slotN" holds the device at that index, and is missing at a gap. */
 
@@ -353,6 +367,8 @@ PROCESSES(nvmlDeviceGetComputeRunningProcesses_v3, "compute")
 PROCESSES(nvmlDeviceGetGraphicsRunningProcesses_v3, "graphics")
 
 int nvmlSystemGetCudaDriverVersion_v2(unsigned *out) { ENTER(DRIVER); return reading(DRIVER, "cuda", out); }
+
+int nvmlDeviceGetNumaNodeId(device_t d, unsigned *out) { ENTER(d); return reading(d, "numa_node", out); }
 
 int nvmlDeviceGetMemoryInfo_v2(device_t d, memory_v2_t *out) {
     ENTER(d);

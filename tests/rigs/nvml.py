@@ -33,6 +33,7 @@ from rigs.needs import need
 _SOURCE = Path(__file__).with_suffix(".c")
 _FAULTS = {None: 0, "hang": -1, "crash": -2, "lost": pynvml.NVML_ERROR_GPU_IS_LOST}
 _COMPUTE_PROFILES = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4}  # slices: id
+_COMPUTE_MODES = {None: None, "default": 0, "prohibited": 2, "exclusive": 3}
 _FIRST_HANDLE = 1000
 
 
@@ -155,6 +156,13 @@ class FakeCard:
     """By the handle of a compute instance."""
     vgpu_types: list[dict] = field(default_factory=list)
     """Each has `id`, `name` and `mib`, and may have `heads`, `frame_rate`, `resolution` and `most`."""
+    compute_mode: str | None = "default"
+    process_utilization: dict[int, int] | None = None
+    """The percent of each pid. As with the real driver, a process at 0 has no sample."""
+    lists_processes: bool = True
+    numa_node: int | None = None
+    reserve_is_used: bool | None = None
+    """The first memory call counts the reserve as used. By default only the newer driver's does."""
 
     def set(self, **changes):
         for name, value in changes.items():
@@ -164,6 +172,18 @@ class FakeCard:
     def set_processes(self, compute, graphics=None):
         """Replace the processes, each given as pid: bytes, or pid: None where the size is unknown."""
         self.set(compute=dict(compute), graphics=dict(graphics or {}))
+
+    def keep_pages_of(self, pid):
+        """The process leaves the list, and its memory still shows as used, as on a GH200."""
+        others = {each: size for each, size in self.compute.items() if each != pid}
+        self.set(compute=others, extra_used_bytes=self.extra_used_bytes + self.compute[pid])
+
+    def compute_profiles(self):
+        """The id of each compute instance's profile, by its start."""
+        with self.nvml.parts() as parts:
+            return {
+                part.start: part.profile for part in parts.all if part.card == self.handle and part.parent
+            }
 
     def raise_xid(self, xid):
         """Only a process that has already read this card sees it."""
@@ -250,6 +270,8 @@ class FakeCard:
 
     def state(self):
         processes = [self.graphics | self.compute, *self.instance_processes.values()]
+        busy = {pid: percent for pid, percent in (self.process_utilization or {}).items() if percent}
+        reserve_is_used = not self.nvml.old_driver if self.reserve_is_used is None else self.reserve_is_used
         return {
             "uuid": self.uuid,
             "pci": self.pci,
@@ -266,6 +288,11 @@ class FakeCard:
             "compute": _pairs(self.compute),
             "graphics": _pairs(self.graphics),
             "xids": self.xids,
+            "compute_mode": _COMPUTE_MODES[self.compute_mode],
+            "samples": None if self.process_utilization is None else _pairs(busy),
+            "no_process_list": int(not self.lists_processes),
+            "numa_node": self.numa_node,
+            "reserve_is_used": int(reserve_is_used),
         } | _codes(self.errors | {"fault": self.fault})
 
 
@@ -276,7 +303,7 @@ class FakeNvml:
         self._folder = Path(folder) / "fake-nvml"
         self._folder.mkdir(parents=True)
         self._state = self._folder / "state"
-        self._old_driver = old_driver
+        self.old_driver = old_driver
         self._settings = {"init_error": None, "driver_version": "580.105.08", "cuda": 13000, "errors": {}}
         self._devices = []
         search = filter(None, [str(self._folder), os.environ.get("LD_LIBRARY_PATH")])
@@ -286,7 +313,7 @@ class FakeNvml:
             self.install()
 
     def install(self):
-        draft = shutil.copy(_built(self._old_driver), self._folder / "library.new")
+        draft = shutil.copy(_built(self.old_driver), self._folder / "library.new")
         os.replace(draft, self._folder / "libnvidia-ml.so.1")
 
     def add_card(self, **fields):

@@ -21,7 +21,9 @@ typedef struct { unsigned id, slices, most, processors, engines[5]; } compute_pr
 typedef struct { unsigned version; compute_profile_t facts; char name[96]; } compute_profile_v2_t;
 
 /* By a compute profile's index, which is also its id. 0 is one that no card here has. */
-static const unsigned COMPUTE_SLICES[COMPUTE_PROFILES] = {1, 2, 3, 4, 7};
+static const unsigned COMPUTE_SLICES[COMPUTE_PROFILES] = {1, 2, 3, 4, 7, 0, 0, 1};
+/* Only a 1g with double memory has this second profile of one slice, which has more processors. */
+enum { LARGER_ONE_SLICE = 7, LARGER_PROCESSORS = 30 };
 
 static part_t parts[MAX_PARTS];
 static unsigned part_count;
@@ -224,7 +226,9 @@ static int compute_profile(const part_t *parent, unsigned index, unsigned engine
     if (index >= COMPUTE_PROFILES || engine) return INVALID_ARGUMENT;
     unsigned slices = COMPUTE_SLICES[index], room = profile_of(parent).slices;
     if (!slices || slices > room) return NOT_SUPPORTED;
-    *out = (compute_profile_t){index, slices, room / slices, slices * PROCESSORS_A_SLICE, {room}};
+    if (index == LARGER_ONE_SLICE && (room != 1 || profile_of(parent).size != 2)) return NOT_SUPPORTED;
+    unsigned processors = index == LARGER_ONE_SLICE ? LARGER_PROCESSORS : slices * PROCESSORS_A_SLICE;
+    *out = (compute_profile_t){index, slices, room / slices, processors, {room}};
     return SUCCESS;
 }
 

@@ -14,6 +14,10 @@ from msgspec import Struct
 from hirsel.devices.changes import Change
 from hirsel.model.cards import Card, Finding
 
+STOP_FIRST = "stop the pool on this node with `hirsel down`, since it holds the driver open"
+"""This is part of any advice to reset a card or to change its MIG mode."""
+RESET_ADVICE = f"Reboot the node, or {STOP_FIRST}, and reset the card."
+
 
 class Fault(Struct, frozen=True):
     """An event that makes a card unhealthy until an operator clears it. Report each once."""

@@ -10,9 +10,12 @@ from msgspec import Struct
 from hirsel.model.pci import pci_address
 from hirsel.model.slices import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 
+NOT_ENFORCED = "shares are not being enforced"
+_BARE_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+
 
 class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One process on one card. Monitors fill the first four fields, and the agent the rest."""
+    """One process on one card. The agent fills in whose it is, and monitors the rest."""
 
     pid: int
     memory_bytes: int | None = None
@@ -26,6 +29,10 @@ class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
     ticket: int | None = None
     """The attempt that the process belongs to, if the pool started it."""
     rank: int | None = None
+    also_graphics: bool = False
+    """It both computes and draws, as a remote-display daemon or a simulator does."""
+    utilization: int | None = None
+    """The percent of the time for which the card ran this process's kernels."""
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -73,6 +80,14 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     promised_bytes: int = 0
     """Leased by other pools on this machine, as are these instances. The agent sets both."""
     promised_instances: tuple[str, ...] = ()
+    compute_mode: Literal["default", "exclusive", "prohibited"] = "default"
+    """The card admits any number of CUDA contexts, one, or none."""
+    integrated: bool = False
+    """The card's memory is the system's RAM."""
+    keeps_pages: bool = False
+    """The card shows memory as used after its process has ended, and gives it to the next that asks."""
+    process_list: Literal["complete", "partial", "none"] = "complete"
+    """`processes` may lack some in a container, and is empty where the driver cannot list them."""
 
     @property
     def healthy(self) -> bool:
@@ -82,6 +97,21 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def undivided(self) -> bool:
         """CUDA can use it as one card."""
         return not self.mig_mode and self.for_guests is None
+
+    @property
+    def unlisted_bytes(self) -> int:
+        """The memory in use that the sizes of the listed processes do not explain."""
+        return max(0, (self.used_bytes or 0) - sum(each.memory_bytes or 0 for each in self.processes))
+
+    @property
+    def runs_mps(self) -> bool:
+        """An MPS server holds the card's context, and runs its clients' kernels as its own."""
+        return any((each.command or "").startswith("nvidia-cuda-mps") for each in self.processes)
+
+    @property
+    def exclusive(self) -> bool:
+        """Only one process at a time can compute on the card."""
+        return self.compute_mode == "exclusive" and not self.runs_mps
 
     def profile(self, name: str | None) -> MigProfile | None:
         return next((profile for profile in self.mig_profiles if profile.name == name), None)
@@ -116,8 +146,18 @@ def selects(selector: str, card: Card) -> bool:
         return int(text) == card.index
     if address := pci_address(text):
         return address == card.pci_address
-    uuid = card.uuid.lower()
+    uuid = cuda_uuid(card.uuid).lower()
     return bool(text) and (uuid.startswith(text) or uuid.removeprefix("gpu-").startswith(text))
+
+
+def cuda_uuid(uuid: str) -> str:
+    """Return a UUID with the prefix that CUDA needs. A Jetson's has none, and would pass for an index."""
+    return f"GPU-{uuid}" if _BARE_UUID.fullmatch(uuid) else uuid
+
+
+def shares_subject(card: Card) -> str:
+    """Return the subject of the finding that says whether a card's shares are enforced."""
+    return f"card {card.index} shares"
 
 
 def is_index(text: str) -> bool:

@@ -6,8 +6,8 @@ import re
 import zlib
 from collections.abc import Mapping
 
-from hirsel.model.caps import caps_for
-from hirsel.model.cards import Card
+from hirsel.model.caps import cap_bytes, caps_for
+from hirsel.model.cards import Card, cuda_uuid
 from hirsel.model.messages import Start
 from hirsel.model.records import Lease
 from hirsel.model.variables import STEP_VARIABLES
@@ -20,6 +20,9 @@ _RANK_VARIABLES = re.compile(
 )
 _LISTED = b"HIRSEL_ADDED"
 """Lists the defaults that were added, so that a job submitted from this one gets defaults of its own."""
+_NEVER_INHERITED = frozenset(
+    (_LISTED, b"HIRSEL_PROGRESS", b"HIRSEL_RESUME_FROM", b"HIRSEL_GPU_CAP", b"HIRSEL_GPU_CAP_FRACTION")
+)
 
 
 def rank_setups(
@@ -34,7 +37,7 @@ def rank_setups(
         name: value
         for name, value in inherited.items()
         if not (
-            name in (_LISTED, b"HIRSEL_PROGRESS", b"HIRSEL_RESUME_FROM")
+            name in _NEVER_INHERITED
             or STEP_VARIABLES.fullmatch(name)
             or (nested and (_RANK_VARIABLES.fullmatch(name) or _entry(name, value) in stale))
         )
@@ -61,10 +64,14 @@ def rank_setups(
             if added["HIRSEL_DEVICE"] == "cpu":  # or accelerate ignores the ranks, and each trains alone
                 defaults["ACCELERATE_USE_CPU"] = "true"
         fraction = None
-        share = place.leases[0] if place.leases else None
-        if share and share.kind == "share" and (card := cards.get(share.card_uuid)):
-            fraction, caps = caps_for(share.memory_bytes, card.total_bytes)
-            defaults |= caps
+        shares = [x for x in place.leases if x.kind == "share" and x.card_uuid in cards]
+        if sizes := [(x.memory_bytes, cards[x.card_uuid].total_bytes) for x in shares]:
+            gang = start.world_size > 1 or len(start.hosts or ()) > 1 or len(sizes) > 1
+            # One cap holds for every card that a framework sees.
+            fraction, caps = min((caps_for(*each, gang) for each in sizes), key=lambda each: each.fraction)
+            cap = str(min(cap_bytes(*each, gang) for each in sizes))
+            added |= {"HIRSEL_GPU_CAP": cap, "HIRSEL_GPU_CAP_FRACTION": str(fraction)}
+            defaults |= caps | {"CUPY_GPU_MEMORY_LIMIT": cap}
             if b"XLA_CLIENT_MEM_FRACTION" in base:  # JAX raises if it finds both
                 del defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"]
         env = base | {name.encode(): value.encode() for name, value in added.items()}
@@ -95,7 +102,7 @@ def _device_variables(
         "HIRSEL_DEVICE": f"cuda:{visible.index(own[0].uuid)}" if real else "cpu",
         "HIRSEL_GPU_UUIDS": ",".join(lease.uuid for lease in own),
         "HIRSEL_GPU_MEMORY": ",".join(str(lease.memory_bytes) for lease in own),
-        "CUDA_VISIBLE_DEVICES": ",".join(visible),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(cuda_uuid, visible)),
         "NVIDIA_VISIBLE_DEVICES": ",".join(visible),
     }
     if visible and None not in numbers:  # some programs call int() on each entry

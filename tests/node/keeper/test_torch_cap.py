@@ -34,6 +34,20 @@ def test_any_doubt_means_no_cap(tmp_path, version, program):
     assert capped(tmp_path, version, program) is None
 
 
+@pytest.mark.parametrize(
+    ("version", "is_capped"),
+    [
+        ("2.10.0a0+b558c986e8.nv25.11", False),
+        ("2.10.0.dev20251001+cu128", False),
+        ("2.10.0rc1", True),
+        ("2.10.1a0+git1234", True),
+        ("2.11.0a0+eb65b36914.nv26.02", True),
+    ],
+)
+def test_an_early_build_of_the_first_release_with_the_option_gets_no_cap(tmp_path, version, is_capped):
+    assert (capped(tmp_path, version) is not None) == is_capped
+
+
 def test_the_users_own_settings_are_kept(tmp_path):
     value = capped(tmp_path, "2.13.0", PYTORCH_ALLOC_CONF="expandable_segments:True")
 

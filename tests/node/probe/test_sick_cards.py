@@ -27,7 +27,7 @@ def test_a_sick_card_keeps_its_identity_and_recovers(nvml, probing, fault):
     assert [(c.uuid, c.index, c.memory_bytes) for c in survey.cards] == [
         (c.uuid, c.index, c.memory_bytes) for c in before
     ]
-    assert [(c.utilization, c.cuda_index) for c in survey.cards] == [(0, None), (None, None), (90, None)]
+    assert [(c.utilization, c.cuda_index) for c in survey.cards] == [(0, 0), (None, None), (90, None)]
     assert f"hirsel clear {sick.uuid}" in said(survey, "error")
 
     sick.set(fault=None)

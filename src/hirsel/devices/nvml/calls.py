@@ -6,12 +6,12 @@ from typing import Any
 
 import pynvml
 
-from hirsel.devices.monitor import Forbidden, Trouble
+from hirsel.devices.monitor import RESET_ADVICE, Forbidden, Trouble
 
 _LOG_ADVICE = "Look for NVRM lines in `dmesg`; the node may need a reboot."
 _CARD_TROUBLE = {
     pynvml.NVML_ERROR_GPU_IS_LOST: ("the card is lost: the driver cannot reach it", _LOG_ADVICE),
-    pynvml.NVML_ERROR_RESET_REQUIRED: ("the card needs a reset", "Reset it or reboot the node."),
+    pynvml.NVML_ERROR_RESET_REQUIRED: ("the card needs a reset", RESET_ADVICE),
     pynvml.NVML_ERROR_INSUFFICIENT_POWER: ("the card lacks power", "Check its power cables."),
 }
 _DRIVER_TROUBLE = {

@@ -9,7 +9,7 @@ import pynvml
 from msgspec.structs import replace
 
 from hirsel.devices.changes import Change, MakeInstance, RemoveInstance
-from hirsel.devices.monitor import Fault, Scan
+from hirsel.devices.monitor import STOP_FIRST, Fault, Scan
 from hirsel.devices.nvml.calls import card_trouble, driver_trouble, optional
 from hirsel.devices.nvml.events import XidWatch
 from hirsel.devices.nvml.mig import Geometry
@@ -24,6 +24,8 @@ _NO_LIBRARY = Finding(
     "no NVIDIA driver was found (libnvidia-ml.so.1 is missing), so no NVIDIA card is offered",
     "If this machine has NVIDIA cards, install their driver. Start a container with `--gpus all`.",
 )
+_MIG_PENDING = f"has a change of MIG mode pending: reboot, or {STOP_FIRST}, and reset the card"
+_MIG_OFF = f"can be cut into MIG instances: {STOP_FIRST}, and run `nvidia-smi -mig 1`"
 
 
 class Driver:
@@ -62,11 +64,13 @@ class Driver:
                 if not self._xids.watch(handle, uuid):
                     self._note(uuid, "events", "reports no XIDs, so only its readings show its health")
             identity = self._identities[uuid]
-            card, memory = read_card(handle, identity, self._geometry(handle, uuid))
+            card = read_card(handle, identity, self._geometry(handle, uuid))
         except pynvml.NVMLError as error:
             raise card_trouble(error.value) from None
-        if memory.integrated:
-            self._note(uuid, "memory", "has no memory of its own, so the system's is offered")
+        if card.integrated:
+            self._note(
+                uuid, "memory", "has no memory of its own, so --gpu and --mem both draw on the system's"
+            )
         peers = tuple(other.uuid for other in self._identities.values() if identity.is_linked_to(other))
         return replace(
             card, driver_version=self._version, cuda_version=self._cuda_version, nvlink_peers=peers
@@ -86,11 +90,9 @@ class Driver:
         current, pending = optional("nvmlDeviceGetMigMode", handle) or (None, None)
         self._notes.get(uuid, {}).pop("mig", None)
         if current != pending:
-            self._note(uuid, "mig", "has a change of MIG mode pending, which needs a reset or a reboot")
+            self._note(uuid, "mig", _MIG_PENDING)
         elif current == 0:
-            self._note(
-                uuid, "mig", "can be cut into MIG instances, once `nvidia-smi -mig 1` has switched that on"
-            )
+            self._note(uuid, "mig", _MIG_OFF)
         if not current:
             self._geometries.pop(uuid, None)
             return None

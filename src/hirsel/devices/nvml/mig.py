@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pynvml
@@ -82,7 +83,8 @@ class Geometry:
                 self._handle, number, ctypes.byref(placement)
             )
             try:
-                largest = max(_compute_profiles(made), key=lambda info: info.sliceCount)
+                # A 1g with double memory has two profiles of one slice, and only one has all its SMs.
+                largest = max(_compute_profiles(made), key=attrgetter("sliceCount", "multiprocessorCount"))
                 pynvml.nvmlGpuInstanceCreateComputeInstance(made, largest.id)
             except pynvml.NVMLError:
                 optional("nvmlGpuInstanceDestroy", made)

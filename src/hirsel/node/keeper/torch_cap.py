@@ -1,7 +1,8 @@
 """Caps PyTorch's memory, but only where it is certain that the job's PyTorch knows how.
 
-Releases before 2.10 raise on the option. So it is set only when the program is a Python whose
-every PyTorch in reach is new enough; a shell script, which could activate any, gets no cap.
+Releases before 2.10 raise on the option, and so may early builds of 2.10, such as NGC's `2.10.0a0`.
+So it is set only when the program is a Python whose every PyTorch in reach is new enough; a shell script,
+which could activate any, gets no cap.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from hirsel.node.environment import add_default
 
 _VARIABLE = b"PYTORCH_CUDA_ALLOC_CONF"
 _OPTION = b"per_process_memory_fraction"
+_VERSION = re.compile(rb"__version__ = ['\"]([0-9]+)\.([0-9]+)(\.0\.?(?:a|b|dev))?")
 
 
 def cap_torch(env: dict[bytes, bytes], program: bytes, cwd: bytes, fraction: float) -> None:
@@ -35,8 +37,8 @@ def _knows_the_option(env: dict[bytes, bytes], program: bytes, cwd: bytes) -> bo
     folders = [cwd, *(os.path.join(cwd, path) for path in env.get(b"PYTHONPATH", b"").split(b":"))]
     for prefix in prefixes:
         folders += glob.glob(glob.escape(prefix) + b"/lib*/python3*/*-packages")
-    versions = [_version(folder + b"/torch") for folder in folders if os.path.isdir(folder + b"/torch")]
-    return bool(versions) and min(versions) >= (2, 10)
+    packages = [folder + b"/torch" for folder in folders if os.path.isdir(folder + b"/torch")]
+    return bool(packages) and all(map(_is_new_enough, packages))
 
 
 def _interpreter(program: bytes) -> bytes | None:
@@ -49,9 +51,11 @@ def _interpreter(program: bytes) -> bytes | None:
     return program if is_python else None
 
 
-def _version(package: bytes) -> tuple[int, int]:
-    match = re.search(rb"__version__ = ['\"]([0-9]+)\.([0-9]+)", _head(package + b"/version.py"))
-    return (int(match[1]), int(match[2])) if match else (0, 0)
+def _is_new_enough(package: bytes) -> bool:
+    if (match := _VERSION.search(_head(package + b"/version.py"))) is None:
+        return False
+    release, early_build = (int(match[1]), int(match[2])), match[3] is not None
+    return release > (2, 10) if early_build else release >= (2, 10)
 
 
 def _head(path: bytes) -> bytes:

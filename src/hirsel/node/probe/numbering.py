@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from msgspec.structs import asdict, replace
 
@@ -37,14 +38,15 @@ def counted_by_cuda(reports: Sequence[Report]) -> list[Report]:
 
 
 def is_nvidia(report: Report) -> bool:
-    return report.card.uuid.startswith("GPU-") or (not report.identified and report.monitor == "nvml")
+    return report.monitor == "nvml" or report.card.uuid.startswith("GPU-")
 
 
 def with_cuda_indices(reports: Sequence[Report]) -> list[Report]:
-    """CUDA may or may not count a card that is sick, forbidden or cut up, so then none gets a number."""
-    if any(not (report.card.healthy and report.card.undivided) for report in reports if is_nvidia(report)):
-        return list(reports)
-    numbers = {report.card.uuid: number for number, report in enumerate(counted_by_cuda(reports))}
+    """Number the cards up to the first that is sick, forbidden or cut up, which CUDA may or may not count."""
+    certain = takewhile(lambda each: each.card.healthy and each.card.undivided, filter(is_nvidia, reports))
+    uuids = {report.card.uuid for report in certain}
+    counted = (report.card.uuid for report in counted_by_cuda(reports))
+    numbers = {uuid: number for number, uuid in enumerate(counted) if uuid in uuids}
     return [
         replace(each, card=replace(each.card, cuda_index=numbers.get(each.card.uuid))) for each in reports
     ]

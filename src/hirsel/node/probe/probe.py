@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hirsel.devices.changes import Change
+from hirsel.devices.monitor import RESET_ADVICE
 from hirsel.model.cards import Card, Survey
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import HirselError
@@ -23,12 +24,13 @@ from hirsel.node.probe.health import PROBE, Health
 from hirsel.node.probe.process import Child
 from hirsel.node.probe.protocol import Failed, Round, Scanned, Target
 from hirsel.node.probe.survey import survey_of
+from hirsel.node.probe.visibility import Visibility
 
 MAX_UNKILLABLE = 32
 _FRESH_SECONDS = 2.0
 _CLOSE_SECONDS = 2.0
 
-_CARD_ADVICE = "Look for errors in `dmesg`; the card may need a reset, or the node a reboot."
+_CARD_ADVICE = f"Look for errors in `dmesg`. The card may need a reset. {RESET_ADVICE}"
 _MONITOR_ADVICE = "Look for errors in `dmesg`. If the driver is only slow, raise [node] probe_deadline."
 _PROBE_ADVICE = "Look at the pool's log and at `dmesg`. The probe is tried again by itself."
 
@@ -53,6 +55,7 @@ class Probe:
         self._environment = dict(os.environ)
         self._health = Health(settings.deadline)
         self._log = FaultLog(state_file)
+        self._visibility = Visibility()
         self._reader: Child | None = None
         self._recovered: set[Target] = set()
         """Sick targets that have answered a scout, or were cleared, and wait for a new reader."""
@@ -87,7 +90,8 @@ class Probe:
             self._send_scout()
             if self._log.unsaved:
                 await asyncio.to_thread(self._log.save)
-            return survey_of(self._health, self._log.faults, self._settings, self._environment)
+            survey = survey_of(self._health, self._log.faults, self._settings, self._environment)
+            return self._visibility.annotate(survey)
 
     async def change(self, card: Card, change: Change) -> None:
         """Make or remove a slice of a card that has just been read, or raise `HirselError`."""

@@ -17,6 +17,7 @@ from hirsel.node.probe.numbering import arranged, with_cuda_indices
 from hirsel.node.probe.selection import Selection
 
 _MIG_ADVICE = "Making instances needs privilege: run the agent as root, or give its user mig/config."
+_MODE_ADVICE = "Root can change that with `nvidia-smi --compute-mode=DEFAULT`."
 _VGPU_ADVICE = "Run the agent as root, or list vGPUs that were made beforehand in [node] vgpus."
 
 
@@ -24,7 +25,7 @@ def survey_of(
     health: Health, faults: Mapping[str, Fault], settings: DeviceSettings, environment: Mapping[str, str]
 ) -> Survey:
     reports = [_with_fault(report, faults.get(report.card.uuid)) for report in health.reports()]
-    reports = with_cuda_indices(arranged(reports))
+    reports = list(map(_with_compute_mode, with_cuda_indices(arranged(reports))))
     selection = Selection(reports, settings, environment)
     of_cards = []
     offered = {report.card.uuid: report for report in selection.offered}
@@ -43,6 +44,14 @@ def _with_fault(report: Report, fault: Fault | None) -> Report:
     problem = "; ".join(filter(None, (fault.text, report.card.problem)))
     advice = f"{fault.advice or ''} It gets no new job until you run `hirsel clear {fault.uuid}`.".strip()
     return replace(report, card=replace(report.card, problem=problem), advice=advice, monitor_down=False)
+
+
+def _with_compute_mode(report: Report) -> Report:
+    """A card that admits no context is unhealthy, though CUDA still counts it."""
+    if report.card.compute_mode != "prohibited" or report.card.problem or not report.card.undivided:
+        return report
+    card = replace(report.card, problem="its compute mode is prohibited, so no process can use it")
+    return replace(report, card=card, advice=_MODE_ADVICE)
 
 
 def _finding(report: Report, left_out: str | None) -> Finding:
@@ -79,4 +88,6 @@ def _use_of(card: Card) -> tuple[Literal["ok", "note", "warning"], str, str | No
         return "note", f", offers only the MIG instances that it has: {profiles}", _MIG_ADVICE
     if card.mig_mode:
         return "warning", ", is in MIG mode with no instance, and runs nothing", _MIG_ADVICE
+    if card.compute_mode == "exclusive":
+        return "note", ", is in exclusive-process compute mode, so it runs one rank at a time", _MODE_ADVICE
     return "ok", "", None

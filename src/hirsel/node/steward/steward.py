@@ -25,6 +25,7 @@ from hirsel.node.probe import Probe
 from hirsel.node.steward.cutter import Cutter
 from hirsel.node.steward.journal import Journal
 from hirsel.node.steward.lender import Lender
+from hirsel.node.steward.pacing import Pacing
 from hirsel.node.steward.watch import GuestWatch
 
 Errand = Prepare | Lend | Look
@@ -32,7 +33,8 @@ Errand = Prepare | Lend | Look
 
 class Steward:
     def __init__(self, home: Home, settings: NodeSettings, probe: Probe) -> None:
-        self.probe, self.every = probe, settings.probe_every
+        self.probe = probe
+        self._pacing = Pacing(settings.probe_every, settings.foreign_tolerance)
         self._spares, self._hand_over = settings.vgpus, settings.hand_over
         self._journal = Journal(home.device_journal)
         self._cutter = Cutter(probe, self._journal, settings.hand_over)
@@ -44,6 +46,15 @@ class Steward:
         self._ended_at: float | None = None
         self._last_cards: tuple[Card, ...] | None = None
 
+    @property
+    def every(self) -> float:
+        """The seconds to wait before the next round."""
+        return self._pacing.interval(time.monotonic())
+
+    def hurry(self) -> None:
+        """Shorten the wait between rounds for a few seconds, because a card's memory is about to be freed."""
+        self._pacing.hurry(time.monotonic())
+
     async def round(self, errands: Sequence[Errand] = ()) -> tuple[Reading, list[Looked]]:
         return await self._rounds.see_through(self._round(errands))
 
@@ -54,7 +65,7 @@ class Steward:
     async def keep_loans(self) -> None:
         """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
         while True:
-            idle = self._ended_at is None or time.monotonic() - self._ended_at > 2 * self.every
+            idle = self._ended_at is None or time.monotonic() - self._ended_at > max(2 * self.every, 1.0)
             if self._journal.entries.loans and idle and not self._rounds.unfinished:
                 await self.round()
             await asyncio.sleep(max(self.every, 1.0))
@@ -85,6 +96,7 @@ class Steward:
             cards = tuple(map(self._watch.withheld, await self._cards()))
             findings = (*self._survey.findings, *self._findings(cards), *await self._save())
             self._ended_at, self._last_cards = time.monotonic(), cards
+            self._pacing.observe(cards, self._ended_at)
             return Reading(
                 Survey(cards, findings),
                 guests=self._watch.guests,
