@@ -72,14 +72,35 @@ def test_memory_with_no_known_owner_is_foreign_only_beyond_the_leases(used, fore
     assert foreign_bytes(pool) == foreign
 
 
-def test_a_stale_reading_of_an_ended_rank_does_not_hold_up_the_next_job():
+@pytest.mark.parametrize("gpu", [1, "10GB"])
+def test_the_next_job_waits_until_the_driver_has_freed_an_ended_ranks_memory(gpu):
     pool = pool_of(node(cards=[gib(16)]))
-    pool.handle(submitted(1, gpu=1))
-    pool.handle(submitted(2, gpu=1))
+    pool.handle(submitted(1, gpu=gpu))
+    pool.handle(submitted(2, gpu=gpu))
     pool.run(1)
-    pool.read("n1/0", pool.process(1, gib(15)))
+    process = pool.process(1, gib(9))
+    pool.read("n1/0", process)
 
-    assert started(pool.end(1)) == [2]
+    assert started(pool.end(1) + pool.read("n1/0", process)) == []
+    assert "has yet to free an ended process's memory" in pool.why_waiting(2)
+    assert started(pool.read("n1/0")) == [2]
+
+
+def test_no_second_job_is_evicted_while_the_first_victims_memory_is_freed():
+    pool = pool_of(node(cards=[gib(16)]))
+    for job in (1, 2):
+        pool.handle(submitted(job, gpu="8GB", preemptible=True))
+        pool.run(job)
+    processes = [pool.process(job, gib(7)) for job in (1, 2)]
+    pool.read("n1/0", *processes)
+    pool.handle(submitted(3, gpu="8GB"))
+    [victim], [spared] = (
+        [job for job in (1, 2) if bool(pool.task(job).attempt.halt) == x] for x in (True, False)
+    )
+
+    assert started(pool.end(victim, code=143)) == []
+    assert started(pool.read("n1/0", processes[spared - 1])) == [3]
+    assert pool.task(spared).attempt.halt is None
 
 
 def test_use_beyond_a_share_is_not_given_to_others():
@@ -89,7 +110,8 @@ def test_use_beyond_a_share_is_not_given_to_others():
     pool.read("n1/0", pool.process(1, gib(12)))
 
     assert pool.handle(submitted(2, gpu="8GB")) == []
-    assert started(pool.end(1)) == [2]
+    pool.end(1)
+    assert started(pool.read("n1/0")) == [2]
 
 
 def test_a_rank_that_stays_over_its_share_is_stopped_and_not_retried():

@@ -9,7 +9,7 @@ from hirsel.model.cards import Card
 from hirsel.model.loans import Loan
 from hirsel.model.pods import PodUse
 from hirsel.model.records import Lease, card_of
-from hirsel.scheduling.accounts import CardAccount
+from hirsel.scheduling.accounts import CardAccount, card_room
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.offerings import taken_without_lease
 from hirsel.scheduling.state import PoolState
@@ -29,7 +29,7 @@ def free_bytes(node: NodeLedger, account: CardAccount) -> int:
     if node.obstacle or not card.healthy:
         return 0
     if card.undivided:
-        return max(0, card.memory_bytes - account.leased_bytes - account.foreign_bytes - account.excess_bytes)
+        return max(0, card_room(account, node.record.info.foreign_tolerance, drained=False).free_bytes)
     return node.room_now().free_on_cut_cards()[card.uuid]
 
 
@@ -40,7 +40,7 @@ def _slice(lease: Lease, holder: str, name: str, /, **known: object) -> View:
 
 
 def _of_jobs(state: PoolState, node: NodeLedger) -> Iterator[tuple[str, View]]:
-    cards = {card.uuid: card for card in node.record.cards}
+    accounts = {account.card.uuid: account for account in node.accounts()}
     granted = [(grant, rank, holding) for (grant, rank), holding in node.holdings.items()]
     for grant, rank, holding in (*granted, *((None, key[1], each) for key, each in node.preparing.items())):
         if not holding.place.leases or (entry := state.jobs.get(holding.job)) is None:
@@ -48,9 +48,10 @@ def _of_jobs(state: PoolState, node: NodeLedger) -> Iterator[tuple[str, View]]:
         job, tickets = entry.job, set() if grant is None else entry.grants[grant].tickets
         task = f".{state.tickets[min(tickets)].index}" if tickets and job.spec.array is not None else ""
         for lease in holding.place.leases:
-            if card := cards.get(lease.card_uuid):
+            if account := accounts.get(lease.card_uuid):
+                measured = node.keeper and grant not in account.use.unattributed
                 yield (
-                    card.uuid,
+                    lease.card_uuid,
                     _slice(
                         lease,
                         "job",
@@ -58,7 +59,7 @@ def _of_jobs(state: PoolState, node: NodeLedger) -> Iterator[tuple[str, View]]:
                         user=job.user,
                         job=f"{job.id}{task}",
                         rank=rank,
-                        used_bytes=_used_by(card, tickets, rank) if node.keeper else None,
+                        used_bytes=_used_by(account.card, tickets, rank) if measured else None,
                         idle_seconds=idle_seconds(state, node, str(grant), lease),
                     ),
                 )

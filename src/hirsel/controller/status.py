@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -12,7 +12,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.lease_views import guest_views, offering_views
 from hirsel.controller.slice_views import free_bytes, slices_by_card
 from hirsel.controller.views import View, cpus
-from hirsel.model.cards import Finding, GpuProcess
+from hirsel.model.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.pods import PodUse
 from hirsel.model.records import card_of
@@ -59,7 +59,7 @@ def heading(controller: Controller) -> View:
 def findings(controller: Controller) -> list[View]:
     found = []
     for node in sorted(controller.pool.state.members(), key=lambda node: node.name):
-        notes = [msgspec.structs.asdict(finding) for finding in node.findings]
+        notes = [msgspec.structs.asdict(finding) for finding in (*node.findings, *_unenforced(node))]
         if node.keeper is None:
             advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
             notes = [{"level": "error", "subject": "agent", "text": "it does not answer", "advice": advice}]
@@ -108,6 +108,16 @@ def findings(controller: Controller) -> list[View]:
                     }
                 )
     return found
+
+
+def _unenforced(node: NodeLedger) -> Iterator[Finding]:
+    """Yield a warning for each card on which a job cannot be measured, unless the node has given one."""
+    told = {finding.subject for finding in node.findings if finding.level == "warning"}
+    for account in node.accounts():
+        subject, reasons = shares_subject(account.card), list(account.use.unattributed.values())
+        if reasons and account.card.undivided and subject not in told:
+            advice = "Such a job is not stopped for an overrun, so give it a whole card or cap it yourself."
+            yield Finding("warning", subject, f"{NOT_ENFORCED}: {reasons[0]}", advice)
 
 
 def node_view(controller: Controller, node: NodeLedger) -> View:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from hirsel.model.cards import Card
 from hirsel.model.guests import Guest
 from hirsel.model.records import Lease
 from hirsel.model.slices import Cut
+from hirsel.scheduling.attribution import NO_USE, CardUse, GrantOf, attribute
+from hirsel.scheduling.baseline import Baseline
 from hirsel.scheduling.rooms import CardRoom
 from hirsel.scheduling.stocks import GuestStock, MigStock, Stock, cut_of
 
 NO_GRANT = 0
 """Stands for the grant of a lease whose MIG instance is still being made."""
 
-GRAPHICS_PART = 0.25
-"""A desktop may draw with this much of a card before the card stops counting as free."""
-
-GrantOf = Callable[[int], int | None]
+_RAM_PART = 0.25
+"""Jobs may hold this much of an integrated card's memory as RAM before it stops counting as free."""
 
 
 @dataclass(slots=True)
@@ -31,12 +30,9 @@ class CardAccount:
     """The leases of loans."""
     leased_bytes: int = 0
     lent_bytes: int = 0
-    foreign_bytes: int = 0
-    """Used by processes that the pool did not start."""
-    excess_bytes: int = 0
-    """Used by the pool's ranks beyond their leases, or on a card where they have none."""
-    disturbed: bool = False
-    """Enough is used outside the leases that the card cannot be given out whole."""
+    ram_bytes: int = 0
+    """The RAM that jobs hold, if the card's memory is the system's."""
+    use: CardUse = NO_USE
     held_instances: frozenset[str] = frozenset()
     """The MIG instances that are leased, or that the pool's ranks use."""
     foreign_instances: frozenset[str] = frozenset()
@@ -45,15 +41,34 @@ class CardAccount:
     def leases(self) -> list[Lease]:
         return [lease for _, lease in self.granted] + self.lent
 
-    def add_up(self, grant_of: GrantOf, tolerance: int) -> None:
+    @property
+    def foreign_bytes(self) -> int:
+        return self.use.foreign_bytes
+
+    @property
+    def excess_bytes(self) -> int:
+        return self.use.excess_bytes
+
+    @property
+    def disturbed(self) -> bool:
+        return self.use.disturbed
+
+    def add_up(
+        self, grant_of: GrantOf, tolerance: int, baseline: Baseline, use: CardUse | None = None
+    ) -> None:
+        """Sum the leases, and attribute the card's reading unless its `use` is given."""
+        card = self.card
         self.lent_bytes = sum(lease.memory_bytes for lease in self.lent)
         self.leased_bytes = self.lent_bytes + sum(lease.memory_bytes for _, lease in self.granted)
-        if (self.card.used_bytes or self.card.processes) and not self.card.for_guests:
-            self._count_use(grant_of, tolerance)
-        if self.card.promised_bytes:  # whose processes are among the strangers
-            self.foreign_bytes, self.disturbed = max(self.foreign_bytes, self.card.promised_bytes), True
-        if self.card.instances:
-            self._count_instances(grant_of)
+        if use is not None:
+            self.use = use
+        elif (card.used_bytes or card.processes or card.process_list == "none") and not card.for_guests:
+            self.use = attribute(card, self.granted, self.lent_bytes, baseline, grant_of, tolerance)
+        if card.promised_bytes:  # whose processes are among the strangers
+            foreign = max(self.foreign_bytes, card.promised_bytes + self.use.desktop_bytes)
+            self.use = replace(self.use, foreign_bytes=foreign, disturbed=True, foreign_context=True)
+        if card.instances:
+            self._count_instances()
 
     def sound_slices(self) -> list[str]:
         """The UUIDs of what a further task could be started on, under a lease that is already held."""
@@ -64,58 +79,46 @@ class CardAccount:
             return [each.uuid for each in card.instances if each.uuid not in self.foreign_instances]
         return [] if self.disturbed or self.excess_bytes else [card.uuid]
 
-    def _count_instances(self, grant_of: GrantOf) -> None:
+    def _count_instances(self) -> None:
         leased, lent = {lease.uuid for lease in self.leases}, {lease.uuid for lease in self.lent}
         used, foreign = set(), set(self.card.promised_instances)
         for process in self.card.processes:
             if process.instance is None:
                 continue
             if process.ticket is not None:
-                if grant_of(process.ticket) is not None:
-                    used.add(process.instance)
+                used.add(process.instance)  # even if it has ended, its memory is not yet free
+            elif process.pid in self.use.presumed:
+                continue
             elif process.instance not in (leased if process.user is None else lent):
                 foreign.add(process.instance)
         self.held_instances, self.foreign_instances = frozenset(leased | used), frozenset(foreign)
 
-    def _count_use(self, grant_of: GrantOf, tolerance: int) -> None:
-        card = self.card
-        leased: Counter[int] = Counter()
-        used: Counter[int] = Counter()
-        for holder, lease in self.granted:
-            leased[holder] += lease.memory_bytes
-        ours = strangers = graphics = 0
-        for process in card.processes:
-            size = process.memory_bytes or 0
-            if process.ticket is not None:
-                ours += size
-                if (grant := grant_of(process.ticket)) is not None:
-                    used[grant] += size
-            elif process.user is not None:
-                strangers += size
-            if process.graphics and process.ticket is None:
-                graphics += size
-        listed = sum(process.memory_bytes or 0 for process in card.processes)
-        # Memory with no known owner is most likely the leaseholders', as far as their leases go.
-        unexplained = max(card.used_bytes or 0, listed) - ours - strangers
-        outside = strangers + max(0, unexplained - (leased - used).total())
-        self.foreign_bytes = max(0, outside - self.lent_bytes)  # the pool does not start a loan's processes
-        self.excess_bytes = (used - leased).total()
-        desktop = min(graphics, int(card.memory_bytes * GRAPHICS_PART))
-        self.disturbed = self.foreign_bytes - desktop > tolerance
+
+def card_room(account: CardAccount, tolerance: int, drained: bool) -> CardRoom:
+    """Return the room on an undivided card. `drained` imagines the jobs gone."""
+    card, use = account.card, account.use
+    taken = account.lent_bytes if drained else account.leased_bytes + use.excess_bytes
+    ram = 0 if drained else account.ram_bytes
+    load = account.leased_bytes / max(1, card.memory_bytes) if drained else 0.0
+    occupied = bool(taken) or (use.freeing and not drained)
+    if card.exclusive and (occupied or use.foreign_context):
+        return CardRoom(card, free_bytes=0, whole=False, load=load)
+    desktop = use.desktop_bytes if use.disturbed else use.foreign_bytes
+    return CardRoom(
+        card,
+        free_bytes=card.memory_bytes - use.foreign_bytes - taken - ram,
+        whole=not occupied and not use.disturbed and ram <= card.memory_bytes * _RAM_PART,
+        slack_bytes=use.foreign_bytes if use.foreign_bytes <= tolerance and not card.promised_bytes else 0,
+        load=load,
+        desktop_bytes=desktop if desktop > tolerance else 0,
+    )
 
 
 def card_rooms(account: CardAccount, tolerance: int, drained: bool) -> Iterator[CardRoom]:
     """The card itself, or those of its instances that stay as they are. `drained` imagines the jobs gone."""
-    card, foreign = account.card, account.foreign_bytes
+    card = account.card
     if card.undivided:
-        taken = account.lent_bytes if drained else account.leased_bytes + account.excess_bytes
-        yield CardRoom(
-            card,
-            free_bytes=card.memory_bytes - foreign - taken,
-            whole=not taken and not account.disturbed,
-            slack_bytes=foreign if foreign <= tolerance and not card.promised_bytes else 0,
-            load=account.leased_bytes / max(1, card.memory_bytes) if drained else 0.0,
-        )
+        yield card_room(account, tolerance, drained)
     elif card.for_guests is None:
         ours, busy = {cut.start for cut in card.cuts if cut.ours}, _busy_instances(account, drained)
         for instance in card.instances:

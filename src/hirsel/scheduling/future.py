@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from hirsel.model.records import Place
+from hirsel.scheduling.attribution import NO_USE
 from hirsel.scheduling.ledger import Holding, NodeLedger
 from hirsel.scheduling.rooms import Room
 from hirsel.scheduling.state import PoolState
@@ -39,7 +41,7 @@ def room_without(
 ) -> Room:
     """`gone` are grants, and `taken` are places that other jobs will have had by then."""
     now = node.room_now()
-    if not gone and not taken:
+    if not gone and not taken and not node.freeing:
         return now
     basis, rooms = state.imagined.get(node.id, (None, {}))
     if basis is not now or len(rooms) > _MOST_KEPT:
@@ -50,25 +52,23 @@ def room_without(
 
 
 def _imagine(state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Place]) -> NodeLedger:
-    cards = []
+    cards, uses = [], {}
     for account in node.accounts():
         card = account.card
-        if card.used_bytes or card.processes:  # of which only what the pool did not start is still there
+        if card.processes:  # of which only what the pool did not start is still there
             kept = tuple(
                 each
                 for each in card.processes
                 if each.ticket is None
+                and each.pid not in account.use.presumed
                 and (each.user is not None or each.instance in account.foreign_instances)
             )
-            staying = sum(lease.memory_bytes for grant, lease in account.granted if grant not in gone)
-            staying += sum(
-                x.memory_bytes for place in taken for x in place.leases if x.card_uuid == card.uuid
-            )
-            card = replace(
-                card, processes=kept, used_bytes=account.foreign_bytes + account.lent_bytes + staying
-            )
+            card = replace(card, processes=kept)
         cards.append(card)
-    then = NodeLedger(replace(node.record, cards=tuple(cards)), lambda ticket: None)
+        if account.use is not NO_USE:
+            uses[card.uuid] = dataclasses.replace(account.use, excess_bytes=0, freeing=False)
+    then = NodeLedger(replace(node.record, cards=tuple(cards)), lambda ticket: None, lambda: state.now)
+    then.assumed_use = uses
     then.holdings = {key: holding for key, holding in node.holdings.items() if key[0] not in gone}
     then.preparing = node.preparing | {(0, at): Holding(0, place) for at, place in enumerate(taken)}
     then.loans, then.guests = node.loans, node.guests

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from hirsel.model.guests import Guest
 from hirsel.model.loans import Loan
 from hirsel.model.records import Node, Place, card_of
 from hirsel.scheduling.accounts import NO_GRANT, CardAccount, card_rooms, stock_of
+from hirsel.scheduling.attribution import CardUse, measured_grants
+from hirsel.scheduling.baseline import Baseline
 from hirsel.scheduling.rooms import CardRoom, Room
 from hirsel.scheduling.stocks import Stock
 
@@ -23,7 +26,9 @@ class Holding(NamedTuple):
 
 
 class NodeLedger:
-    def __init__(self, record: Node, grant_of: Callable[[int], int | None]) -> None:
+    def __init__(
+        self, record: Node, grant_of: Callable[[int], int | None], clock: Callable[[], float]
+    ) -> None:
         self.record = record
         self.keeper: str | None = None
         """The keeper behind the node's link, or `None` while there is no link."""
@@ -44,7 +49,11 @@ class NodeLedger:
         self.guest_problem: str | None = None
         self.watchers: list[Callable[[], None]] = []
         """Each is called whenever the room may have changed."""
-        self._grant_of = grant_of
+        self.baselines: defaultdict[str, Baseline] = defaultdict(Baseline)
+        """By card, what its readings so far have shown."""
+        self.assumed_use: dict[str, CardUse] = {}
+        """By card, the use that an imagined ledger has in place of a reading."""
+        self._grant_of, self._clock = grant_of, clock
         self._accounts: list[CardAccount] | None = None
         self._rooms: dict[str, Room] = {}
 
@@ -90,10 +99,16 @@ class NodeLedger:
         """Take a new reading, and say whether it changes what is free."""
         before = self._free()
         self.record.cards = cards
+        self._update_baselines()
         self._accounts = None
         if changed := self._free() != before:
             self._forget_rooms()
         return changed
+
+    @property
+    def freeing(self) -> bool:
+        """The driver has yet to free the memory of a process that has ended, so more room is coming."""
+        return any(account.use.freeing for account in self.accounts())
 
     def forget_sums(self) -> None:
         self._accounts = None
@@ -109,19 +124,13 @@ class NodeLedger:
 
     def accounts(self) -> list[CardAccount]:
         if self._accounts is None:
-            accounts = {card.uuid: CardAccount(card) for card in self.record.cards}
-            held = [(grant, holding.place) for (grant, _), holding in self.holdings.items()]
-            held += [(NO_GRANT, holding.place) for holding in self.preparing.values()]
-            for grant, place in held:
-                for lease in place.leases:
-                    if account := accounts.get(lease.card_uuid):
-                        account.granted.append((grant, lease))
-            for lease in (lease for loan in self.loans.values() for lease in loan.leases):
-                if card := card_of(lease, self.record.cards):
-                    accounts[card.uuid].lent.append(lease)
-            for account in accounts.values():
-                account.add_up(self._grant_of, self.record.info.foreign_tolerance)
-            self._accounts = list(accounts.values())
+            accounts, tolerance = self._leases_by_card(), self.record.info.foreign_tolerance
+            for account in accounts:
+                uuid = account.card.uuid
+                account.add_up(self._grant_of, tolerance, self.baselines[uuid], self.assumed_use.get(uuid))
+                if account.card.integrated:
+                    account.ram_bytes = self.held()[1]
+            self._accounts = accounts
         return self._accounts
 
     def sound_slices(self) -> set[str]:
@@ -161,6 +170,30 @@ class NodeLedger:
         places = [holding.place for holding in self.job_holdings()]
         return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
 
+    def _leases_by_card(self) -> list[CardAccount]:
+        """Return an account for each card, with its leases and no sums."""
+        accounts = {card.uuid: CardAccount(card) for card in self.record.cards}
+        held = [(grant, holding.place) for (grant, _), holding in self.holdings.items()]
+        held += [(NO_GRANT, holding.place) for holding in self.preparing.values()]
+        for grant, place in held:
+            for lease in place.leases:
+                if account := accounts.get(lease.card_uuid):
+                    account.granted.append((grant, lease))
+        for lease in (lease for loan in self.loans.values() for lease in loan.leases):
+            if card := card_of(lease, self.record.cards):
+                accounts[card.uuid].lent.append(lease)
+        return list(accounts.values())
+
+    def _update_baselines(self) -> None:
+        now, tolerance = self._clock(), self.record.info.foreign_tolerance
+        for account in self._leases_by_card():
+            card = account.card
+            if card.used_bytes is None and not card.healthy:  # it gave no reading, which says nothing new
+                continue
+            measured = measured_grants(card, self._grant_of)
+            unmeasured = bool(account.lent) or not all(measured.get(grant) for grant, _ in account.granted)
+            self.baselines[card.uuid].update(card, account.granted, unmeasured, now, tolerance)
+
     def _forget_rooms(self) -> None:
         self._rooms.clear()
         for watcher in self.watchers:
@@ -183,6 +216,10 @@ class NodeLedger:
                 a.foreign_bytes,
                 a.excess_bytes,
                 a.disturbed,
+                a.use.desktop_bytes,
+                a.use.freeing,
+                a.card.exclusive and a.use.foreign_context,
+                a.card.exclusive,
                 a.held_instances,
                 a.foreign_instances,
             )
@@ -206,4 +243,6 @@ def identity(card: Card) -> tuple[object, ...]:
         card.vgpus,
         card.functions,
         card.nvlink_peers,
+        card.compute_mode,
+        card.integrated,
     )

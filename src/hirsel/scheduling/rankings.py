@@ -98,7 +98,7 @@ def _sets_of_cards(
     cards = []
     for card in shape.cards:
         if (serves := serving.get(card)) is None:
-            serves = serving[card] = card.serves(gpu, needs.models)
+            serves = serving[card] = card.serves(gpu, needs.models, needs.memory_bytes)
         if serves:
             cards.append(card)
     if len(cards) < gpu.cards:

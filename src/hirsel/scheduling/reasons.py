@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.records import Job
+from hirsel.model.records import Job, NodeInfo
 from hirsel.model.spec import Needs
 from hirsel.model.units import format_apart, format_cpus, format_size
+from hirsel.scheduling.accounts import CardAccount
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.offerings import held_by, within_cap
 from hirsel.scheduling.placement import only_gpu, place, without_gpu
@@ -93,9 +94,18 @@ def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
     if not with_cpus:
         most = max(0, *(room.millicpus for room in rooms))
         return f"needs {format_cpus(needs.millicpus)}; the most free is {format_cpus(most)}"
-    most = max(0, *(room.memory_bytes for room in with_cpus))
+    most = max(0, *(_ram_beside_gpu(needs, room) for room in with_cpus))
     asked, free_ram = format_apart(needs.memory_bytes, most)
     return f"needs {asked} of RAM; the most free is {free_ram}"
+
+
+def _ram_beside_gpu(needs: Needs, room: Room) -> int:
+    """Return the RAM that a rank could have, once its share of an integrated card is taken out of that."""
+    gpu, most = needs.gpu, room.memory_bytes
+    for card in room.cards:
+        if gpu and not gpu.whole and card.card.integrated:
+            most = min(most, card.free_bytes - card.lease(gpu).memory_bytes)
+    return most
 
 
 def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
@@ -119,13 +129,29 @@ def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
                 troubles.append(
                     f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"
                 )
-            elif account.disturbed and card.undivided:
-                users = sorted({p.user for p in card.processes if p.user and p.ticket is None})
-                by = f" by {', '.join(users)}" if users else ""
-                troubles.append(
-                    f"{format_size(account.foreign_bytes)} of {where} is used outside the pool{by}"
-                )
+            elif card.undivided and (trouble := _use_in_words(account, where, node.record.info)):
+                troubles.append(trouble)
     return troubles
+
+
+def _use_in_words(account: CardAccount, where: str, info: NodeInfo) -> str | None:
+    card, use = account.card, account.use
+    if card.exclusive and (account.granted or use.foreign_context):
+        return f"{where} is in exclusive-process compute mode, and is in use"
+    if use.disturbed:
+        users = sorted({p.user for p in card.processes if p.user and p.ticket is None})
+        by = f" by {', '.join(users)}" if users else ""
+        part = f"{format_size(use.foreign_bytes)} of " if use.foreign_bytes else ""
+        return f"{part}{where} is used outside the pool{by}"
+    if use.freeing:
+        return f"the driver has yet to free an ended process's memory on {where}"
+    if account.ram_bytes:
+        return (
+            f"{where} shares the system's memory, of which jobs hold {format_size(account.ram_bytes)} as RAM"
+        )
+    if use.foreign_bytes > info.foreign_tolerance:
+        return f"{format_size(use.foreign_bytes)} of {where} is taken by a desktop or the driver"
+    return None
 
 
 def _listed(items: list[str]) -> str:

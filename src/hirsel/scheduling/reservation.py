@@ -59,17 +59,24 @@ class Reservation:
             if grant not in self.leaving and (self.start is not None or grant > self.last_ticket)
         ]
         kept, claimed = _bytes_by_card(wanted), _bytes_by_card(claims)
-        spare = {c.uuid: c.free_bytes - claimed[c.uuid] for c in node.room_drained().cards}
+        ram = sum(place.memory_bytes for place in claims)
+        spare = {
+            c.uuid: 0
+            if c.card.exclusive and c.uuid in kept
+            else c.free_bytes - claimed[c.uuid] - ram * c.card.integrated
+            for c in node.room_drained().cards
+        }
+        keeps_ram = any(place.memory_bytes for place in wanted)
         cards = [
             replace(card, whole=False, free_bytes=min(card.free_bytes, spare[card.uuid]))
-            if card.uuid in kept
+            if card.uuid in kept or (card.card.integrated and keeps_ram)
             else card
             for card in room.cards
         ]
         millicpus, memory_bytes = room.millicpus, room.memory_bytes
         if self.keeps_cpus:
             millicpus = min(millicpus, room.info.millicpus - sum(p.millicpus for p in claims))
-            memory_bytes = min(memory_bytes, room.info.memory_bytes - sum(p.memory_bytes for p in claims))
+            memory_bytes = min(memory_bytes, room.info.memory_bytes - ram)
         leases = [lease for place in wanted for lease in place.leases]
         return Room(
             room.info, millicpus, memory_bytes, cards, [stock.without(leases) for stock in room.stocks]
@@ -81,9 +88,14 @@ class Reservation:
         leases = [lease for place in places for lease in place.leases]
         shares |= {lease.uuid: 1 for lease in leases if any(stock.fits(lease) for stock in room.stocks)}
         wanted = Counter(lease.uuid for lease in leases)
+        ram = sum(place.memory_bytes for place in places)
+        shared = sum(lease.memory_bytes for lease in leases if lease.kind == "share")
         return (
             sum(place.millicpus for place in places) <= room.millicpus
-            and sum(place.memory_bytes for place in places) <= room.memory_bytes
+            and ram <= room.memory_bytes
+            and all(
+                ram + shared <= c.free_bytes + c.slack_bytes for c in room.cards if ram and c.card.integrated
+            )
             and all(count <= shares.get(uuid, 0) for uuid, count in wanted.items())
         )
 

@@ -30,6 +30,8 @@ class CardRoom:
     """In a room that imagines the leases gone, the part of the card that they hold now."""
     instance: MigInstance | None = None
     offer: Offer | None = None
+    desktop_bytes: int = 0
+    """The memory that is in use with nobody computing. A fraction is a part of what this leaves."""
 
     @property
     def uuid(self) -> str:
@@ -58,7 +60,10 @@ class CardRoom:
                 self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated, instance.profile, start
             )
         kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
-        return Lease(card.uuid, card.uuid, kind, gpu.bytes_on(card.memory_bytes), card.simulated)
+        size = gpu.bytes_on(card.memory_bytes)
+        if gpu.millionths and self.desktop_bytes:
+            _, size = fractions_beside(self.desktop_bytes, gpu, card.memory_bytes, self.free_bytes)
+        return Lease(card.uuid, card.uuid, kind, size, card.simulated)
 
     def shares(self, gpu: GpuRequest) -> int:
         """How many ranks it could serve."""
@@ -68,8 +73,25 @@ class CardRoom:
             return int(self.could_serve(gpu) and self.free_bytes >= self.memory_bytes)
         if gpu.whole:
             return int(self.whole)
-        slack = self.slack_bytes if gpu.millionths else 0
-        return max(0, self.free_bytes + slack) // max(1, gpu.bytes_on(self.card.memory_bytes))
+        if gpu.millionths and self.desktop_bytes:
+            count, _ = fractions_beside(self.desktop_bytes, gpu, self.card.memory_bytes, self.free_bytes)
+        else:
+            slack = self.slack_bytes if gpu.millionths else 0
+            count = max(0, self.free_bytes + slack) // max(1, gpu.bytes_on(self.card.memory_bytes))
+        return 1 if count > 1 and self.card.exclusive else count
+
+
+def fractions_beside(
+    desktop_bytes: int, gpu: GpuRequest, card_bytes: int, free_bytes: int
+) -> tuple[int, int]:
+    """Return how many leases of a fraction fit beside a desktop, and the size of each.
+
+    A desktop that has grown since the first half was leased leaves a little less than a half. The second
+    lease then gives up as much as an eighth, so that it need not wait and is promised only what is there.
+    """
+    size = max(1, gpu.bytes_on(card_bytes - desktop_bytes))
+    count = max(0, free_bytes + min(size // 8, desktop_bytes // 2)) // size
+    return count, min(size, free_bytes // count) if count else size
 
 
 @dataclass(slots=True)
@@ -87,6 +109,11 @@ class Room:
     _free: Counter[str] | None = field(default=None, init=False)
     _tightnesses: dict[Needs, tuple[Any, ...]] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        for room in self.cards:
+            if room.card.integrated:
+                self.memory_bytes = min(self.memory_bytes, max(0, room.free_bytes + room.slack_bytes))
+
     def capacity(self, needs: Needs) -> int:
         """How many of the job's ranks fit, taking its GPU as required."""
         if (ranks := self._capacities.get(needs)) is None:
@@ -99,6 +126,10 @@ class Room:
                 cards = self.usable(needs, needs.gpu)
                 slices = sum(card.shares(needs.gpu) for card in cards) if needs.share_cards else len(cards)
                 ranks = min(ranks, slices // needs.gpu.cards)
+                for card in cards if needs.memory_bytes else ():
+                    if card.card.integrated and not needs.gpu.whole:  # a whole card's lease covers its RAM
+                        each = card.lease(needs.gpu).memory_bytes + needs.memory_bytes
+                        ranks = min(ranks, (card.free_bytes + card.slack_bytes) // each)
             if len(self._capacities) > 1000:
                 self._capacities.clear()
             ranks = self._capacities[needs] = max(ranks, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from hirsel.model.spec import GpuRequest, Needs
-from hirsel.scheduling.rooms import CardRoom, Room, is_model
+from hirsel.scheduling.rooms import CardRoom, Room, fractions_beside, is_model
 
 
 class CardShape(Struct, frozen=True, order=True, cache_hash=True):
@@ -16,18 +16,31 @@ class CardShape(Struct, frozen=True, order=True, cache_hash=True):
     memory_bytes: int
     slack_bytes: int
     model: str
+    desktop_bytes: int = 0
+    integrated: bool = False
 
-    def serves(self, gpu: GpuRequest, models: tuple[str, ...]) -> bool:
+    def serves(self, gpu: GpuRequest, models: tuple[str, ...], ram_bytes: int = 0) -> bool:
         if not is_model(self.model, models) or not is_model(self.model, gpu.models):
             return False
         if gpu.whole:
             return self.whole
+        if self.integrated and ram_bytes and self._size(gpu) + ram_bytes > self.free_bytes + self.slack_bytes:
+            return False
+        if gpu.millionths and self.desktop_bytes:
+            return fractions_beside(self.desktop_bytes, gpu, self.memory_bytes, self.free_bytes)[0] > 0
         slack = self.slack_bytes if gpu.millionths else 0
         return self.free_bytes + slack >= max(1, gpu.bytes_on(self.memory_bytes))
 
     def after(self, gpu: GpuRequest) -> CardShape:
-        left = self.free_bytes - gpu.bytes_on(self.memory_bytes)
-        return CardShape(False, left, self.memory_bytes, self.slack_bytes, self.model)
+        left = self.free_bytes - self._size(gpu)
+        return CardShape(
+            False, left, self.memory_bytes, self.slack_bytes, self.model, self.desktop_bytes, self.integrated
+        )
+
+    def _size(self, gpu: GpuRequest) -> int:
+        if gpu.millionths and self.desktop_bytes:
+            return fractions_beside(self.desktop_bytes, gpu, self.memory_bytes, self.free_bytes)[1]
+        return gpu.bytes_on(self.memory_bytes)
 
 
 class Shape(Struct, frozen=True, cache_hash=True):
@@ -43,7 +56,16 @@ class Shape(Struct, frozen=True, cache_hash=True):
 
 
 def card_shape(room: CardRoom) -> CardShape:
-    return CardShape(room.whole, room.free_bytes, room.card.memory_bytes, room.slack_bytes, room.card.model)
+    card = room.card
+    return CardShape(
+        room.whole,
+        room.free_bytes,
+        card.memory_bytes,
+        room.slack_bytes,
+        card.model,
+        room.desktop_bytes,
+        card.integrated,
+    )
 
 
 def shape_of(room: Room) -> Shape:

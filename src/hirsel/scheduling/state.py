@@ -162,6 +162,8 @@ class PoolState:
         self.reservations: list[Reservation] = []
         self.over_since: dict[tuple[int, int, str], float] = {}
         """When a rank was first seen over its share, by ticket, rank and card."""
+        self.unattributed_since: dict[tuple[int, str], float] = {}
+        """When an attempt's use of a share first could not be measured, by ticket and card."""
         self.last_ticket = last_ticket
         self.closing = False
         self.term = Term()
@@ -173,7 +175,7 @@ class PoolState:
         self.orders: list[tuple[str, Order]] = []
 
     def add_node(self, record: Node) -> NodeLedger:
-        node = self.nodes[record.info.id] = NodeLedger(record, self._grant_of)
+        node = self.nodes[record.info.id] = NodeLedger(record, self._grant_of, lambda: self.now)
         return node
 
     def members(self) -> list[NodeLedger]:
@@ -267,6 +269,8 @@ class PoolState:
         self.busy_at.pop(attempt.ticket, None)
         for key in [key for key in self.over_since if key[0] == attempt.ticket]:
             del self.over_since[key]
+        for share in [share for share in self.unattributed_since if share[0] == attempt.ticket]:
+            del self.unattributed_since[share]
         if attempt.warnings:  # it was charged for memory that it did not hold
             for place in grant.places:
                 self.nodes[place.node].forget_sums()

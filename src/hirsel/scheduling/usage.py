@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hirsel.model.cards import Card
 from hirsel.model.records import Halt, Lease, Task, card_of
 from hirsel.model.units import format_duration
 from hirsel.scheduling import events
+from hirsel.scheduling.baseline import may_be_display
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import order_stop
 from hirsel.scheduling.state import PoolState
 from hirsel.scheduling.users import Tally, millicards_of
+from hirsel.scheduling.utilization import is_idle
 
 UNKNOWN_USER = ""
 _LONGEST_GAP = 30.0
@@ -23,7 +24,8 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     elapsed = max(0.0, min(state.now - state.read_at.get(node.id, state.now), _LONGEST_GAP))
     state.read_at[node.id] = state.now
     for account in node.accounts() if any(card.used_bytes for card in node.record.cards) else ():
-        strangers = [each for each in account.card.processes if each.ticket is None and not each.graphics]
+        unowned = (each for each in account.card.processes if each.ticket is None)
+        strangers = [each for each in unowned if not may_be_display(each)]
         listed = sum(each.memory_bytes or 0 for each in strangers)
         if account.disturbed and listed:
             part = min(account.foreign_bytes, listed) / listed / max(1, account.card.memory_bytes)
@@ -34,14 +36,19 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     before = state.idle_since.pop(node.id, {})
     if not (node.holdings or node.loans) or not node.record.cards:
         return
-    cards = {card.uuid: card for card in node.record.cards}
+    accounts = {account.card.uuid: account for account in node.accounts()}
     unused = list(_idle_loans(node))
     for task in state.tasks_on(node):
         attempt = task.attempt
         leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
         if attempt.started_at is None or not leases:
             continue
-        idle = [lease for lease in leases if _is_idle(cards.get(lease.card_uuid), lease, attempt.ticket)]
+        idle = [
+            x
+            for x in leases
+            if x.card_uuid in accounts
+            and is_idle(accounts[x.card_uuid], node.baselines[x.card_uuid], x, attempt)
+        ]
         unused += [(str(attempt.grant), lease.uuid) for lease in idle]
         tally = state.user(state.jobs[task.job].job.user).tally
         tally.idle += (
@@ -77,18 +84,6 @@ def _idle_loans(node: NodeLedger) -> Iterator[tuple[str, str]]:
             card = card_of(lease, node.record.cards)
             if loan.guest in off if loan.guest else card and card.utilization == 0 and not card.for_guests:
                 yield loan.name, lease.uuid
-
-
-def _is_idle(card: Card | None, lease: Lease, ticket: int) -> bool:
-    """Its card computes nothing, or no process on its slice could be its own. In doubt it is busy."""
-    if card is None or not card.healthy:
-        return False
-    if card.utilization == 0:
-        return True
-    there = [each for each in card.processes if lease.kind != "mig" or each.instance == lease.uuid]
-    if not there:
-        return lease.kind == "mig" or card.used_bytes == 0
-    return all(each.ticket != ticket and each.user is not None for each in there)
 
 
 def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from msgspec.structs import replace
-
-from hirsel.model.cards import Card
-from hirsel.model.records import Halt, Lease, Rank, Task
+from hirsel.model.caps import limit_bytes
+from hirsel.model.cards import NOT_ENFORCED
+from hirsel.model.records import Halt, Lease, Task
 from hirsel.model.units import format_apart
+from hirsel.scheduling.accounts import CardAccount
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.orders import order_stop
 from hirsel.scheduling.state import PoolState
+from hirsel.scheduling.utilization import utilization_of
 
 SAVE_EVERY = 60
 """Readings between saves of a running attempt's mean utilisation."""
+_UNATTRIBUTED_SECONDS = 1.0
+"""A process that starts or ends during a reading has no owner in it, which is not worth a warning."""
 
 
 def watch(state: PoolState, node: NodeLedger) -> None:
     if not node.holdings or not node.record.cards:
         return
-    cards = {card.uuid: card for card in node.record.cards}
+    accounts = {account.card.uuid: account for account in node.accounts()}
     used: dict[tuple[int, int], dict[str, int]] = {}
-    for card in cards.values():
+    for card in node.record.cards:
         for process in card.processes:
             if process.ticket is not None and process.rank is not None and process.memory_bytes is not None:
                 by_card = used.setdefault((process.ticket, process.rank), {})
@@ -39,40 +42,63 @@ def watch(state: PoolState, node: NodeLedger) -> None:
                 rank.peak_gpu_bytes = most
                 state.save_task(task)
             for uuid in by_card.keys() - held:
-                where = f"card {cards[uuid].index} on {node.name}"
+                where = f"card {accounts[uuid].card.index} on {node.name}"
                 _warn(state, task, f"{at} {uuid}", f"{_who(task, at)} uses {where}, which it was not given")
-            for lease in _joined(local.values()) if attempt.ranks[-1].vacant else rank.place.leases:
-                if lease.card_uuid in cards:
-                    _sample(state, task, cards[lease.card_uuid])
-                    _check_share(state, node, task, at, lease, by_card.get(lease.card_uuid, 0))
+            # All that a launcher starts counts as its own rank, which so answers for every slice on its node.
+            answers_for = local.values() if attempt.ranks[-1].vacant else [rank]
+            leases = [lease for each in answers_for for lease in each.place.leases]
+            for uuid in dict.fromkeys(lease.card_uuid for lease in leases):
+                if account := accounts.get(uuid):
+                    own = [lease for lease in leases if lease.card_uuid == uuid]
+                    _sample(state, task, utilization_of(account, own[0], attempt))
+                    if own[0].kind == "share":
+                        _check_attribution(state, node, task, account)
+                        _check_share(state, node, task, at, account, own, by_card.get(uuid, 0))
 
 
-def _joined(ranks: Iterable[Rank]) -> list[Lease]:
-    """All that a launcher starts counts as its own rank, which so answers for every slice on its node."""
-    leases: dict[str, Lease] = {}
-    for lease in (lease for rank in ranks for lease in rank.place.leases):
-        before = leases[lease.uuid].memory_bytes if lease.uuid in leases else 0
-        leases[lease.uuid] = replace(lease, memory_bytes=before + lease.memory_bytes)
-    return list(leases.values())
-
-
-def _sample(state: PoolState, task: Task, card: Card) -> None:
-    if card.utilization is not None:
-        task.attempt.utilization_sum += card.utilization
+def _sample(state: PoolState, task: Task, utilization: int | None) -> None:
+    if utilization is not None:
+        task.attempt.utilization_sum += utilization
         task.attempt.utilization_samples += 1
         if task.attempt.utilization_samples % SAVE_EVERY == 0:
             state.save_task(task)
 
 
-def _check_share(state: PoolState, node: NodeLedger, task: Task, at: int, lease: Lease, used: int) -> None:
-    key, info = (task.attempt.ticket, at, lease.card_uuid), node.record.info
-    if lease.kind != "share" or used <= lease.memory_bytes:
+def _check_attribution(state: PoolState, node: NodeLedger, task: Task, account: CardAccount) -> None:
+    """Warn a job whose use of its share cannot be measured, until a reading does measure it."""
+    attempt, card = task.attempt, account.card
+    key, subject = (attempt.ticket, card.uuid), f"{card.uuid} unattributed"
+    if (why := account.use.unattributed.get(attempt.grant)) is None:
+        state.unattributed_since.pop(key, None)
+        measured = any(each.ticket == attempt.ticket for each in card.processes)
+        if measured and subject in attempt.warnings:
+            del attempt.warnings[subject]
+            state.save_task(task)
+    elif state.now - state.unattributed_since.setdefault(key, state.now) >= _UNATTRIBUTED_SECONDS:
+        _warn(state, task, subject, f"{NOT_ENFORCED} on card {card.index} on {node.name}: {why}")
+
+
+def _check_share(
+    state: PoolState,
+    node: NodeLedger,
+    task: Task,
+    at: int,
+    account: CardAccount,
+    shares: Sequence[Lease],
+    used: int,
+) -> None:
+    attempt, card, info = task.attempt, account.card, node.record.info
+    key, gang = (
+        (attempt.ticket, at, card.uuid),
+        len(attempt.ranks) > 1 or len(attempt.ranks[at].place.leases) > 1,
+    )
+    if used <= sum(limit_bytes(share.memory_bytes, card.total_bytes, gang) for share in shares):
         state.over_since.pop(key, None)
         return
     if state.now - state.over_since.setdefault(key, state.now) < info.overrun_after:
         return
     peak = task.attempt.ranks[at].peak_gpu_bytes or used
-    sizes = format_apart(peak, lease.memory_bytes)
+    sizes = format_apart(peak, sum(share.memory_bytes for share in shares))
     reason = (
         f"{_who(task, at)} stayed over its GPU share: its peak was {sizes[0]}, and its share is {sizes[1]}"
     )
