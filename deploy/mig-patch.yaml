@@ -12,6 +12,6 @@ spec:
             # NVIDIA's container toolkit 1.18.0 to 1.20.0 ignores those variables by default, but a privileged
             # container has every device. With any other release, remove the next line.
             privileged: true
-            allowPrivilegeEscalation: true  # Kubernetes requires this with SYS_ADMIN
+            allowPrivilegeEscalation: true  # Kubernetes requires this of a privileged container
             capabilities:
               add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH]
