@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import time
 import weakref
@@ -11,6 +12,7 @@ from collections.abc import Iterator, MutableMapping
 from datetime import timedelta
 from typing import Any
 
+from hirsel.checkpoint.announcement import Announcement
 from hirsel.checkpoint.arguments import Path, checked_count, checked_path, checked_state, checked_timeout
 from hirsel.checkpoint.errors import CheckpointError, NoUsableCheckpoint, RankLost, SaveFailed, Stopped, warn
 from hirsel.checkpoint.format.names import MAX_COPIES, MAX_STEP
@@ -67,6 +69,8 @@ class Checkpointer:
         self._progress, self._stats, self._stop = Progress(), no_stats(), StopFlag()
         self._start: int | None = None
         with contextlib.ExitStack() as held:
+            self._announcement = Announcement()
+            held.callback(self._announcement.withdraw)
             # The program's thread and the writer's each need a line of their own.
             self._front = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
             self._back = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
@@ -87,13 +91,22 @@ class Checkpointer:
         if error is None:
             self.close()
             return
+        # SIGTERM, as after another rank has failed for want of this one, must not hide the error.
+        self._stop.watch()
+        if printed := self._stop.pending:
+            _print_error(error)
         with contextlib.suppress(CheckpointError):  # the program's own error matters more
             self._saver.settle()
         is_shared = isinstance(error, CheckpointError | Stopped) and not isinstance(error, RankLost)
         if self._finish.alive and not is_shared:
             self._front.close(abruptly=True)
-        with contextlib.suppress(CheckpointError):
-            self.close()
+        try:
+            with contextlib.suppress(CheckpointError):
+                self._finish()
+        finally:
+            if self._stop.pending and not printed:
+                _print_error(error)
+            self._stop.unwatch()
 
     def close(self) -> None:
         """Finish the save in progress, and unlock the folder."""
@@ -112,6 +125,7 @@ class Checkpointer:
     def _steps(self, total: int) -> Iterator[int]:
         self._check_open()
         self._stop.watch()
+        finished = False
         try:
             if self._start is None:
                 self.maybe_resume()
@@ -120,10 +134,11 @@ class Checkpointer:
                 yield step
                 self._progress.at(step + 1)
                 self._after(step + 1, is_last=step + 1 == total)
+            finished = True
         finally:
             self._progress.tell(step=None)
             if not self._saver.busy:  # otherwise `close` does it, once the save is safe
-                self._stop.unwatch()
+                self._stop.unwatch(delayed=not finished)
 
     def reached(self, step: int) -> None:
         """For a loop of the program's own: `step` steps are done. Saves and stops as `steps` does."""
@@ -169,6 +184,7 @@ class Checkpointer:
         if saved and self._front.rank == 0:
             warn(f"stopping on SIGTERM, with step {step} saved")
         self._stop.answer()
+        self._announcement.withdraw()
         raise Stopped(step, saved)
 
     def maybe_resume(self) -> Resumed | None:
@@ -204,6 +220,12 @@ class Checkpointer:
     def _check_open(self) -> None:
         if not self._finish.alive:
             raise BadRequest("this Checkpointer is closed")
+
+
+def _print_error(error: BaseException) -> None:
+    if isinstance(error, Exception):
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.stderr.flush()
 
 
 def _finish(saver: Saver, held: contextlib.ExitStack[Any], pid: int) -> None:

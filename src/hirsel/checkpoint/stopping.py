@@ -1,4 +1,4 @@
-"""Turns SIGTERM into a flag, for as long as a loop is there to look at it."""
+"""This module turns SIGTERM into a flag, for as long as a loop is there to look at it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,25 @@ import signal
 import threading
 from typing import Any, ClassVar
 
+_TRACEBACK_DELAY = 1.0
+"""A signal is held back this many seconds when a loop is left early, since an exception may be on its way."""
+
 
 class StopFlag:
+    """This is one `Checkpointer`'s record of SIGTERM. All the flags of a process share one handler."""
+
     _watching: ClassVar[list[StopFlag]] = []
     _displaced: ClassVar[Any] = None
     _pid = 0
 
     def __init__(self) -> None:
         self.raised = self._answered = False
+        self._held_back: threading.Timer | None = None
+
+    @property
+    def pending(self) -> bool:
+        """Whether a signal has come that the loop did not act on, and that will end the program."""
+        return (self.raised and not self._answered) or bool(self._held_back and self._held_back.is_alive())
 
     def watch(self) -> None:
         """Only the main thread can take signals. Elsewhere SIGTERM does what it did before."""
@@ -24,6 +35,7 @@ class StopFlag:
             StopFlag._pid = os.getpid()
             StopFlag._displaced = signal.signal(signal.SIGTERM, self._on_signal) or signal.SIG_DFL
         self._watching.append(self)
+        self.hold()
 
     @classmethod
     def _on_signal(cls, number: int, _: object) -> None:
@@ -33,18 +45,36 @@ class StopFlag:
             return
         for flag in cls._watching:
             flag.raised = True
+        # Slurm and torchrun signal a DataLoader's workers too, and PyTorch would then raise in mid-step.
+        if str(getattr(signal.getsignal(signal.SIGCHLD), "__module__", "")).startswith("torch."):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def answer(self) -> None:
         """The program is on its way out, as was asked."""
         self._answered = True
 
-    def unwatch(self) -> None:
-        """A signal that came too late for the loop is passed on."""
-        if self not in self._watching or threading.current_thread() is not threading.main_thread():
+    def hold(self) -> None:
+        """Take back a signal that was about to be passed on."""
+        if self._held_back:
+            self.raised = self.raised or self._held_back.is_alive()
+            self._held_back.cancel()
+            self._held_back = None
+
+    def unwatch(self, delayed: bool = False) -> None:
+        """Pass on a signal that came too late for the loop, at once or after time for a traceback."""
+        if threading.current_thread() is not threading.main_thread():
             return
-        self._watching.remove(self)
-        if not self._watching and signal.getsignal(signal.SIGTERM) == self._on_signal:
-            signal.signal(signal.SIGTERM, self._displaced)
-        unanswered, self.raised, self._answered = self.raised and not self._answered, False, False
-        if unanswered and not self._watching:
+        self.hold()
+        if self in self._watching:
+            self._watching.remove(self)
+            if not self._watching and signal.getsignal(signal.SIGTERM) == self._on_signal:
+                signal.signal(signal.SIGTERM, self._displaced)
+        unanswered, self.raised, self._answered = self.pending, False, False
+        if not unanswered or self._watching:
+            return
+        if delayed:
+            self._held_back = threading.Timer(_TRACEBACK_DELAY, os.kill, (os.getpid(), signal.SIGTERM))
+            self._held_back.daemon = True
+            self._held_back.start()
+        else:
             signal.raise_signal(signal.SIGTERM)

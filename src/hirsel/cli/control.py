@@ -38,7 +38,8 @@ def _for_each(ids: Iterable[str], act: Callable[[Job], JobInfo], as_json: bool) 
 def cancel(ids: tuple[str, ...], everything: bool, grace: str | None, as_json: bool) -> int:
     """Cancel jobs or tasks.
 
-    Every process of a running job gets SIGTERM, and SIGKILL after its grace time.
+    Every process of a running job gets SIGTERM, and SIGKILL after its grace time. Where one has a
+    Checkpointer, its helpers get SIGTERM only once it has saved.
     """
     if bool(ids) == everything:
         raise click.UsageError("name the jobs to cancel, or pass --all")

@@ -11,10 +11,11 @@ from hirsel.client.endpoints import ClerkEndpoint
 from hirsel.client.http import PATIENCE, Connection
 from hirsel.client.launch import launch
 from hirsel.client.location import BetweenAllocations, Location, NotRunning
-from hirsel.model.errors import Moved, Unavailable
+from hirsel.model.errors import BadRequest, Moved, Unavailable
 
 LONG_POLL = 15.0
 _SUBMIT_PATIENCE = 30.0
+_IMPLICIT_FIELDS = ("limits", "niceness")
 
 
 class Line:
@@ -35,7 +36,14 @@ class Line:
 
     def submit(self, body: dict[str, Any]) -> tuple[str, list[str]]:
         """The job's id, and warnings. The body's token makes it safe to send again if the answer is lost."""
-        answer = self.persist("POST", "/v1/jobs", body, time.monotonic() + _SUBMIT_PATIENCE)
+        try:
+            answer = self.persist("POST", "/v1/jobs", body, time.monotonic() + _SUBMIT_PATIENCE)
+        except BadRequest as error:
+            # A controller of an earlier release starts jobs without these, which the user never asked for.
+            for field in body.keys() & _IMPLICIT_FIELDS:
+                if str(error).startswith(f"unknown option {field!r}"):
+                    return self.submit({name: body[name] for name in body if name not in _IMPLICIT_FIELDS})
+            raise
         return answer["id"], answer["warnings"]
 
     def progress(

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from hirsel.config.defaults import with_defaults
+from hirsel.home.rlimits import own_soft_limits
 from hirsel.model.errors import BadRequest
 
 Word = str | bytes | os.PathLike[str] | int | float
@@ -37,6 +38,8 @@ def submission(
         if env is None
         else {_text(name): _text(value) for name, value in env.items()},
         "umask": _umask(),
+        "limits": own_soft_limits(),
+        "niceness": os.getpriority(os.PRIO_PROCESS, 0),
         "options": with_defaults(given),
         "lines": None if lines is None else [_text(line) for line in lines],
         "token": f"{time.time_ns() >> 20:x}{os.urandom(12).hex()}",  # in order, for the store's index

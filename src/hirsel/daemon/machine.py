@@ -43,7 +43,16 @@ def default_name(home: Home) -> str:
 
 
 class Machine:
-    def __init__(self, home: Home, settings: Settings, flags: dict[str, Any], starter: Starter) -> None:
+    def __init__(
+        self,
+        home: Home,
+        settings: Settings,
+        flags: dict[str, Any],
+        starter: Starter,
+        cores: int | None = None,
+    ) -> None:
+        """`cores` is the most that it offers by default, if that is not all that it may use."""
+        self._millicpus = min(usable_millicpus(), 1000 * cores) if cores else usable_millicpus()
         self.home, self.settings, self.flags, self.starter = home, settings, flags, starter
         self.node = node_id(home)
         self._name = settings.node.name or default_name(home)
@@ -60,7 +69,7 @@ class Machine:
         return NodeInfo(
             id=self.node,
             name=self._name,
-            millicpus=node.cpus or usable_millicpus(),
+            millicpus=node.cpus or self._millicpus,
             memory_bytes=usable_memory() if node.mem is None else node.mem,
             labels=node.labels,
             hostname=self.home.hostname,

@@ -6,7 +6,6 @@ import contextlib
 import json
 import logging
 import os
-import resource
 import signal
 import sys
 import traceback
@@ -16,6 +15,7 @@ from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
 from hirsel.model.errors import Conflict, HirselError
+from hirsel.node.inheritance import in_allocation, raise_soft_limits, reset_to_machine_defaults
 
 _LONGEST_LOG = 10 * 2**20
 
@@ -88,8 +88,12 @@ def _run(home: Home, request: dict[str, Any], starter: Starter) -> None:
     if paths := os.environ.get("PYTHONPATH"):
         os.environ["PYTHONPATH"] = ":".join(map(os.path.abspath, paths.split(":")))
     os.chdir("/")
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    if "flags" in request:  # it is `hirsel up` or `hirsel join`, which offers the cores that it was given
+        request["cores"] = len(os.sched_getaffinity(0))
+    if starter.foreground or in_allocation():  # a service manager or a batch system chose them on purpose
+        raise_soft_limits()
+    else:
+        reset_to_machine_defaults()
 
     from hirsel.daemon.start import start
 

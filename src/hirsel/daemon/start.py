@@ -41,7 +41,7 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
             settle_sharing(home, shared)
         if allocation:  # the cards are the agents' to watch
             settings = replace(settings, devices=structs.replace(settings.devices, monitors=()))
-    machine = Machine(home, settings, flags, starter)
+    machine = Machine(home, settings, flags, starter, request.get("cores"))
     try:
         asyncio.run(_serve(machine, claim, saved.get("listen")))
     finally:

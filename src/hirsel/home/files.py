@@ -75,14 +75,18 @@ def try_lock(path: str) -> int | None:
     return descriptor
 
 
-def lock_holder(path: str) -> int | None:
-    """The process on this host that holds the lock. Never call it in the holder: closing unlocks."""
+def lock_holder(path: str, byte: int | None = None) -> int | None:
+    """The process on this host that locks the file, or one byte of it.
+
+    Never call it in the holder: closing unlocks.
+    """
     import struct
 
     layout = "hhqqi"
     try:
         with open(path, "rb") as file:
-            answer = fcntl.fcntl(file, fcntl.F_GETLK, struct.pack(layout + "4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+            question = struct.pack(layout + "4x", fcntl.F_WRLCK, 0, byte or 0, byte is not None, 0)
+            answer = fcntl.fcntl(file, fcntl.F_GETLK, question)
     except (FileNotFoundError, NotADirectoryError):
         return None
     kind, _, _, _, pid = struct.unpack_from(layout, answer)

@@ -51,6 +51,7 @@ class Home:
         self.plugin_slots = os.path.join(self.host, "kubernetes.json")
         self.logs = os.path.join(self.host, "logs")
         self.progress = os.path.join(self.host, "progress")
+        self.savers_lock = os.path.join(self.host, "savers.lock")
         self.sockets = os.path.join(self.host, "run")
         """A folder, or a link to one on the node's own disk."""
 

@@ -16,6 +16,8 @@ MAX_RANKS = 10_000
 MAX_RETRIES = 1_000
 MAX_REQUEUES = 100
 """Faults of the pool that one task survives; past that, the task is likely their cause."""
+MAX_KEEPER_LOSSES = 5
+"""Attempts of one task in a row that lose their keeper early; at that count, it is taken to be the cause."""
 MAX_PRIORITY = 1_000_000_000
 MAX_OFFERINGS = 1_000
 """Named ones."""

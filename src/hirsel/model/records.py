@@ -123,6 +123,8 @@ class Halt(Struct, frozen=True):
     """A fault that was bound to come, as an allocation's end is. It says nothing against the job."""
     aborted: tuple[int, int] | None = None
     """The rank that called `MPI_Abort`, and its code."""
+    keeper_lost: bool = False
+    """The fault is that the keeper was killed or told to stop, which the job itself may have done."""
 
 
 class LogFile(Struct, frozen=True):
@@ -227,6 +229,8 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     attempts: list[Attempt] = []
     failures: int = 0
     requeues: int = 0
+    keeper_losses: int = 0
+    """How many of its attempts in a row lost their keeper soon after they started."""
     cancelling: bool = False
     reason: str | None = None
     ended_at: float | None = None

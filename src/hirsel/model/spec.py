@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from hirsel.model.indices import Runs
+from hirsel.model.rlimits import SoftLimits
 from hirsel.model.slices import MigInstance, owns_its_memory
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
@@ -145,6 +146,9 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cwd: bytes
     env: dict[bytes, bytes] = {}
     umask: int = 0o022
+    limits: SoftLimits = ()
+    """The submitter's soft resource limits. Those that it does not name are the keeper's."""
+    niceness: int | None = None
     output: bytes | None = None
     error: bytes | None = None
     checkpoint_dir: bytes | None = None

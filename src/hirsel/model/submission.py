@@ -17,6 +17,7 @@ from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.options import PATH_OPTIONS, build_spec, check_names
 from hirsel.model.refs import Ref, parse_ref
+from hirsel.model.rlimits import parse_limits
 from hirsel.model.spec import Command, JobSpec
 from hirsel.model.text import quoted, readable
 from hirsel.model.units import format_size, parse_integer
@@ -26,6 +27,8 @@ _FIELDS = (
     "cwd",
     "env",
     "umask",
+    "limits",
+    "niceness",
     "options",
     "lines",
     "attached",
@@ -71,6 +74,8 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         cwd=cwd,
         env=dict(env),
         umask=parse_integer(body.get("umask", 0o022), "umask", 0, 0o777),
+        limits=parse_limits(_typed(body, "limits", dict, {})),
+        niceness=parse_integer(body["niceness"], "niceness", -20, 19) if "niceness" in body else None,
         output=output,
         error=error,
         checkpoint_dir=checkpoint_dir,

@@ -186,7 +186,8 @@ class Agent:
         survey = reading.survey
         if pids := [process.pid for card in survey.cards for process in card.processes]:
             survey = self._owners.fill_in(survey, (await self._keeper.identify(pids))[0])
-        survey = replace(survey, cards=notices.with_notices(self.info.id, survey.cards))
+        cards = notices.with_notices(self.info.id, survey.cards)
+        survey = replace(survey, cards=cards, findings=(*survey.findings, *self._keeper.findings))
         problem = shortage(self._home.logs)
         self._last = replace(
             reading, survey=survey, disk_problem=problem, leaving=self._leaving, prrte=self._has_prrte()

@@ -17,6 +17,7 @@ from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.users import UserHome
 from hirsel.model.errors import HirselError
 from hirsel.model.versions import KEEPER_REVISION
+from hirsel.node.inheritance import is_more_restricted
 from hirsel.node.keeper import protocol
 
 _PATIENCE = 30.0
@@ -45,7 +46,9 @@ class KeeperLink:
     @property
     def outdated(self) -> bool:
         """Whether the keeper was found running, and one started now would serve its jobs better."""
-        return self._child is None and self.revision < KEEPER_REVISION
+        if self._child is not None or not (pid := lock_holder(self.home.keeper_lock)):
+            return False
+        return self.revision < KEEPER_REVISION or is_more_restricted(pid)
 
     def warm_up(self) -> None:
         """Start a keeper unless one runs or is starting."""

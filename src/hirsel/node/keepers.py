@@ -19,8 +19,10 @@ from hirsel.home.files import lock_holder, remove_file
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.users import UserHome, account_of
 from hirsel.model import messages as m
+from hirsel.model.cards import Finding
 from hirsel.model.errors import HirselError
 from hirsel.model.records import Exit
+from hirsel.node.inheritance import restrictions_of
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper_link import KeeperLink
 
@@ -51,6 +53,8 @@ class _Line:
 
 class Keepers:
     def __init__(self, home: Home) -> None:
+        self.findings: tuple[Finding, ...] = ()
+        """What `hirsel doctor` is to say of the limits under which ranks start here."""
         self._home = home
         self._own = _Line(KeeperLink(home))
         self._users: dict[str, _Line] = {}
@@ -64,7 +68,7 @@ class Keepers:
     async def open(self) -> protocol.Greeting:
         """All their greetings in one. Its epoch changes if any of theirs does."""
         self._news = asyncio.Queue()
-        greetings = [await self._own.link.open()]
+        greetings = [await self._open_own()]
         self._own.unsent = None
         self._own.pump = asyncio.create_task(self._pump_own())
         for user in self._known():
@@ -211,6 +215,11 @@ class Keepers:
         line.daemons.update(greeting.daemons)
         return replace(greeting, reports=[each for x in greeting.reports if (each := _vouched(x, home.user))])
 
+    async def _open_own(self) -> protocol.Greeting:
+        greeting, pid = await self._own.link.open(), lock_holder(self._home.keeper_lock)
+        self.findings = tuple(restrictions_of(pid)) if pid else ()
+        return greeting
+
     async def _pump_own(self) -> None:
         """Relay what the agent's own keeper says, and replace an outdated one as soon as it is idle."""
         line = self._own
@@ -225,7 +234,7 @@ class Keepers:
                     if not asked.done():
                         asked.set_result(idle)
                 await line.link.dismiss()
-                self._news.put_nowait([*(await line.link.open()).reports])
+                self._news.put_nowait([*(await self._open_own()).reports])
                 unsent, line.unsent = line.unsent, None
                 line.send(unsent)
         except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from hirsel.model import indices
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
+from hirsel.scheduling.keeper_losses import KEEPER_KILLED, count_keeper_loss
 from hirsel.scheduling.recovery import broke_new_ground, retries_of
 from hirsel.scheduling.state import OpenJob, PoolState
 from hirsel.scheduling.verdict import Verdict, judge
@@ -15,6 +16,8 @@ def end_attempt(state: PoolState, task: Task) -> None:
     entry, attempt = state.jobs[task.job], task.attempt
     spec = entry.job.spec
     verdict = judge(attempt, lambda node: state.nodes[node].name)
+    if count_keeper_loss(state, task):
+        verdict = Verdict("stopped", KEEPER_KILLED)
     if verdict.kind == "fault" and not attempt.released:
         take_back(state, task)
         return

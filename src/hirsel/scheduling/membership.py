@@ -103,7 +103,8 @@ def _account_for(state: PoolState, node: NodeLedger, task: Task) -> None:
     ranks = _open_ranks(task, node)
     unheard = all(attempt.ranks[at].keeper == node.keeper and attempt.ranks[at].pid is None for at in ranks)
     if not unheard:
-        _end_ranks(state, node, task, Halt("fault", f"node {node.name} restarted, or its keeper did"))
+        reason = f"node {node.name} restarted, or its keeper did"
+        _end_ranks(state, node, task, Halt("fault", reason, keeper_lost=True))
     elif len(attempt.ranks) == 1 or attempt.ranks[-1].vacant:
         take_back(state, task)
     elif attempt.halt:

@@ -105,7 +105,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     for task in event.tasks:
         count_finished(job, task.state, -1)
         task.state, task.reason, task.ended_at = "queued", None, None
-        task.failures = task.requeues = 0
+        task.failures = task.requeues = task.keeper_losses = 0
         entry.queue_again(task)
         state.save_task(task)
     if event.skipped is None:

@@ -182,6 +182,13 @@ class Submission(TypedDict):
     cwd: Annotated[str, Meta(pattern="^/")]
     env: NotRequired[dict[str, str]]
     umask: NotRequired[Annotated[int, Meta(ge=0, le=0o777)]]
+    limits: NotRequired[
+        Annotated[
+            dict[str, int | None],
+            Meta(description="Soft resource limits, by prlimit's names such as nofile. Null is no limit."),
+        ]
+    ]
+    niceness: NotRequired[Annotated[int, Meta(ge=-20, le=19)]]
     options: NotRequired[Options]
     lines: NotRequired[Annotated[list[str], Meta(description="One task for each.")]]
     attached: NotRequired[Annotated[bool, Meta(description="Its submitter follows it to its end.")]]

@@ -128,7 +128,7 @@ class Journal:
         if os.path.exists(self._path):
             # After a reboot every pid in the journal belongs to someone else.
             _end_survivors(unended if same_boot else [], mark_base)
-        halt = Halt("fault", "its keeper died" if same_boot else "its node rebooted")
+        halt = Halt("fault", "its keeper died" if same_boot else "its node rebooted", keeper_lost=same_boot)
         for began in unended:
             self._remember(Ended(began.started.ticket, began.started.rank, Exit(at=time.time(), halt=halt)))
         self.rewrite()

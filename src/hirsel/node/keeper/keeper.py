@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import socket
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from hirsel.model import messages as m
 from hirsel.model.records import Exit, Halt, LogFile
+from hirsel.model.text import printable
 from hirsel.model.versions import KEEPER_REVISION
 from hirsel.node import notices
 from hirsel.node.environment import add_default
-from hirsel.node.keeper import protocol
+from hirsel.node.keeper import nccl, protocol
 from hirsel.node.keeper.families import identify
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
@@ -25,6 +28,7 @@ from hirsel.node.keeper.programs import CannotStart, arguments, find_program
 from hirsel.node.keeper.progress import Follower, take_last_word
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
+from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.terminal import Terminal
@@ -47,9 +51,9 @@ class Waiting:
 
 
 class Keeper:
-    def __init__(self, journal: Journal, spawner: Spawner, mark_base: int) -> None:
+    def __init__(self, journal: Journal, spawner: Spawner, savers: Savers, mark_base: int) -> None:
         self.epoch = os.urandom(4).hex()
-        self.supervisor = Supervisor()
+        self.supervisor = Supervisor(savers)
         self.outbox: list[protocol.FromKeeper] = []
         self.report_by = math.inf
         self.leaving = False
@@ -135,7 +139,7 @@ class Keeper:
         """The machine is going down, so what is stopped now is requeued."""
         self.leaving = True
         ranks = list(self.supervisor.running)
-        halts = [Halt("fault", "its node was shut down", rank.grace) for rank in ranks]
+        halts = [Halt("fault", "its node was shut down", rank.grace, keeper_lost=True) for rank in ranks]
         for rank, halt in zip(ranks, halts, strict=True):
             # One that has only just exited may have had the same signal.
             if rank.status is None or rank.settles_at:
@@ -170,6 +174,10 @@ class Keeper:
                         break
                 except Unwired as error:
                     self._never_started(line.popleft(), Halt("fault", str(error)))
+                    continue
+                except Exception as error:
+                    waiting = line.popleft()
+                    self._end_unstarted(waiting, list(waiting.launch.start.places), _failure(error))
                     continue
                 if self._start(line.popleft()):
                     busy.add(grant)
@@ -213,7 +221,7 @@ class Keeper:
                     find_program(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
                     if start.mpi:
                         self._worlds.open(start, task.ticket)
-            except (CannotStart, OSError) as error:
+            except Exception as error:
                 self._end_unstarted(waiting, list(start.places), _failure(error))
                 continue
             self._lines.setdefault(start.grant, deque()).append(waiting)
@@ -236,14 +244,16 @@ class Keeper:
         self._worlds.release(go)
         for line in self._lines.values():
             if line and line[0].task.ticket == go.ticket:
-                line[0].released = True
+                line[0].released, start = True, line[0].launch.start
                 for setup in line[0].launch.setups.values():
                     setup.env[b"MASTER_ADDR"] = go.master_address.encode()
                     setup.env[b"MASTER_PORT"] = b"%d" % go.master_port
                     if go.interface:  # left to itself, gloo goes by the host name, often 127.0.1.1
                         add_default(setup.env, b"GLOO_SOCKET_IFNAME", go.interface.encode())
-                    if go.interface and line[0].launch.start.node_count > 1:
-                        add_default(setup.env, b"NCCL_SOCKET_IFNAME", b"=" + go.interface.encode())
+                    if go.interface and start.node_count > 1:
+                        assert start.command is not None
+                        if not nccl.is_configured(b"NCCL_SOCKET_IFNAME", setup.env, start.command.cwd):
+                            add_default(setup.env, b"NCCL_SOCKET_IFNAME", b"=" + go.interface.encode())
 
     def _withdraw(self, chosen: Callable[[Waiting], bool]) -> list[Waiting]:
         taken: list[Waiting] = []
@@ -283,15 +293,15 @@ class Keeper:
         for at, number in enumerate(numbers):
             try:
                 rank = self._spawner.spawn(waiting.launch, waiting.task, number, self.supervisor.running)
-            except CannotStart as error:
-                self._end_unstarted(waiting, numbers[at:], _failure(error))
-                return at > 0
             except NoRoomForLogs as error:
                 if start.world_size == 1:
                     self._tell(m.Returned(ticket, disk_problem=str(error)))
                 else:
                     halt = Halt("fault", f"a node had no room for logs ({error})")
                     self._end_unstarted(waiting, numbers[at:], Exit(at=time.time(), halt=halt))
+                return at > 0
+            except Exception as error:
+                self._end_unstarted(waiting, numbers[at:], _failure(error))
                 return at > 0
             self._fence.guard(rank)
             self.supervisor.running.append(rank)
@@ -335,10 +345,15 @@ class Keeper:
         self._tell(ended, rank.start.grant, START_DELAY if rank.start.ahead else 0.0)
 
 
-def _failure(error: CannotStart | OSError) -> Exit:
-    return Exit(
-        at=time.time(), code=error.code if isinstance(error, CannotStart) else 125, problem=str(error)
-    )
+def _failure(error: Exception) -> Exit:
+    """Whatever keeps one rank from starting fails that job alone. A defect is also logged in full."""
+    if isinstance(error, CannotStart):
+        return Exit(at=time.time(), code=error.code, problem=str(error))
+    if not isinstance(error, OSError):
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error)
+    problem = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+    return Exit(at=time.time(), code=125, problem=printable(problem))
 
 
 def _chosen(log: Log | None) -> LogFile | None:

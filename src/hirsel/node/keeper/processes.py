@@ -131,6 +131,14 @@ def marks_of(pid: int) -> Iterator[int]:
         yield int(value)
 
 
+def name_of(pid: int) -> bytes:
+    """Return the name of the file that the process runs, which for a script is its interpreter."""
+    try:
+        return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
+    except OSError:
+        return b""
+
+
 def environment_of(pid: int) -> dict[bytes, bytes]:
     return dict(entry.partition(b"=")[::2] for entry in _read(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0"))
 

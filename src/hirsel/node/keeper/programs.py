@@ -5,15 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import re
-import signal
+from collections.abc import Iterable, Mapping
 
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.spec import Command
 from hirsel.model.text import printable, readable
+from hirsel.node.keeper.conditions import Conditions
+from hirsel.node.keeper.sessions import Redirections, start_session
 
-DEFAULT_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
-_FIELD = re.compile(rb"\{(index|line)\}")
-Actions = list[tuple[int | str, ...]]
+_PLACEHOLDER = re.compile(rb"(?<!\$)\{\w+\}")
+"""With a dollar sign before it, a name in braces is the shell's."""
 
 
 class CannotStart(Exception):
@@ -30,8 +31,13 @@ def arguments(start: Start, task: TaskOrder) -> list[bytes]:
     assert start.command is not None
     if not start.array:
         return list(start.command.argv)
-    fields = {b"index": b"%d" % task.index, b"line": b"{line}" if task.line is None else task.line}
-    return [_FIELD.sub(lambda match: fields[match[1]], word) for word in start.command.argv]
+    values = {b"{index}": b"%d" % task.index} | ({} if task.line is None else {b"{line}": task.line})
+    return filled_in(start.command.argv, values)
+
+
+def filled_in(argv: Iterable[bytes], values: Mapping[bytes, bytes]) -> list[bytes]:
+    """Return the arguments with each of these placeholders replaced, and any other left as it is."""
+    return [_PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), word) for word in argv]
 
 
 def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
@@ -61,14 +67,18 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
     raise CannotStart(127, f"the program {shown(name)} is not on the job's PATH{hint}")
 
 
-def run_program(program: bytes, argv: list[bytes], env: dict[bytes, bytes], actions: Actions) -> int:
+def run_program(
+    program: bytes,
+    argv: list[bytes],
+    env: dict[bytes, bytes],
+    redirections: Redirections,
+    conditions: Conditions,
+) -> int:
     try:
-        return os.posix_spawn(
-            program, argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
-        )
+        return start_session(program, argv, env, redirections, conditions)
     except OSError as error:
         if error.errno == errno.ENOEXEC and b"\0" not in _first_line(program):
-            return run_program(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, actions)
+            return run_program(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, redirections, conditions)
         if error.errno == errno.ENOENT:
             line = _first_line(program)
             crlf = "; it was saved with Windows line endings" if line.endswith(b"\r") else ""

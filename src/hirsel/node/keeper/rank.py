@@ -12,6 +12,7 @@ from hirsel.home.logs import last_lines
 from hirsel.model.messages import Start
 from hirsel.model.records import Exit, Halt, Progress
 from hirsel.node.keeper.cgroups import Cgroup
+from hirsel.node.keeper.savers import SaveInProgress
 from hirsel.node.keeper.stdin import Stdin
 
 
@@ -45,6 +46,8 @@ class Rank:
     halt: Halt | None = None
     kill_at: float = math.inf
     """Finite once it has had SIGTERM."""
+    save: SaveInProgress | None = None
+    """Set while some of its processes are spared SIGTERM, so that others can save."""
     frozen_at: float | None = None
     frozen_for: float = 0.0
     settles_at: float = 0.0

@@ -18,10 +18,12 @@ from hirsel.home.files import remove_file, try_lock
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import node_id
 from hirsel.home.users import UserHome, account_of, become
+from hirsel.node.inheritance import raise_soft_limits
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper.journal import Journal, NewerJournal
 from hirsel.node.keeper.keeper import Keeper
 from hirsel.node.keeper.protocol import clock
+from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import Spawner
 
 LINGER = 20.0
@@ -38,6 +40,7 @@ def serve(home: Home) -> None:
     if lock is None:
         return
     become_subreaper()
+    raise_soft_limits()
     # Every keeper of this node marks alike, so each can find what the one before it left.
     user = home.user if isinstance(home, UserHome) else ""
     digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home) + user)).digest()
@@ -55,7 +58,8 @@ def serve(home: Home) -> None:
         if not user:
             remove_file(home.socket(KEEPER_SOCKET))
         sys.exit(protocol.NEWER_JOURNAL_STATUS)
-    Server(None if user else home, listener, Keeper(journal, Spawner(home, mark_base), mark_base)).run()
+    keeper = Keeper(journal, Spawner(home, mark_base), Savers(home.savers_lock), mark_base)
+    Server(None if user else home, listener, keeper).run()
     journal.rewrite()
 
 

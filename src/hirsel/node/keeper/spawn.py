@@ -1,4 +1,4 @@
-"""Starts one rank with `posix_spawn`: its arguments byte for byte, and no shell in between."""
+"""Starts one rank: its arguments byte for byte, and no shell in between."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.spec import Command
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
-from hirsel.node.keeper.programs import Actions, CannotStart, arguments, find_program, run_program, shown
+from hirsel.node.keeper.conditions import conditions_for
+from hirsel.node.keeper.programs import CannotStart, arguments, filled_in, find_program, run_program, shown
 from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
+from hirsel.node.keeper.sessions import Duplicate, Open
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.keeper.torch_cap import cap_torch
@@ -29,7 +31,6 @@ from hirsel.node.keeper.torch_cap import cap_torch
 _PORTS = range(20_000, 29_400)
 """Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
 _MOST_FOUND = 256
-_LAUNCHER_FIELD = re.compile(rb"\{(hostfile|ranks)\}")
 
 
 class NoRoomForLogs(Exception):
@@ -58,6 +59,7 @@ class Spawner:
         self._checkpoints = os.fsencode(
             os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
         )
+        self._savers_lock = os.fsencode(home.savers_lock)
         shutil.rmtree(home.progress, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.mkdir(home.progress, 0o700)
@@ -85,30 +87,33 @@ class Spawner:
         umask = os.umask(command.umask)
         try:
             logs = self._open_logs(start, command, task, number, env, opened)
-            actions: Actions = [(os.POSIX_SPAWN_DUP2, opened[0], 1), (os.POSIX_SPAWN_DUP2, opened[-1], 2)]
+            redirections: list[Open | Duplicate] = [Duplicate(1, opened[0]), Duplicate(2, opened[-1])]
             if start.stdin and number == 0 and command.terminal:
                 stdin = terminal = _new_terminal(opened[0], command.terminal)
                 # Opened by the new session's leader, it becomes the controlling terminal.
-                actions = [(os.POSIX_SPAWN_OPEN, 0, terminal.path, os.O_RDWR, 0)]
-                actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+                redirections = [
+                    Open(0, os.fsencode(terminal.path), os.O_RDWR),
+                    Duplicate(1, 0),
+                    Duplicate(2, 0),
+                ]
             else:
                 if start.stdin and number == 0:
                     source, sink = os.pipe()
                     opened.append(source)
                     stdin = Stdin(sink)
-                actions.append((os.POSIX_SPAWN_DUP2, source, 0))
+                redirections.append(Duplicate(0, source))
             if start.hosts is not None:
                 hostfile = self._write_hostfile(start, task, [host for host, _ in start.hosts])
                 env[b"HIRSEL_HOSTFILE"] = path = os.fsencode(hostfile)
                 # Or it would use the whole allocation. Another launcher's calls of srun are its own affair.
                 if os.path.basename(program) == b"srun":
                     env |= {b"SLURM_HOSTFILE": path, b"SLURM_DISTRIBUTION": b"arbitrary"}
-                fields = {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)}
-                argv = [_LAUNCHER_FIELD.sub(lambda match: fields[match[0]], word) for word in argv]
+                argv = filled_in(argv, {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)})
+            conditions = conditions_for(command.limits, command.niceness)
             entered = cgroup.entered() if cgroup else contextlib.nullcontext()
             before = self._births.now()
             with processes.marked(self._mark), processes.pinned(cores), entered:
-                pid = run_program(program, argv, env, actions)
+                pid = run_program(program, argv, env, redirections, conditions)
         except BaseException:
             if stdin:
                 stdin.close()
@@ -189,6 +194,7 @@ class Spawner:
             env[b"HIRSEL_CHECKPOINT_ACCESS"] = os.fsencode(
                 f"{task.ticket}:{task.key}:{self._home.reached_at}"
             )
+        env[b"HIRSEL_SAVERS_LOCK"] = self._savers_lock
         env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
         env[processes.MARK_VARIABLE] = b"%d" % self._mark
 

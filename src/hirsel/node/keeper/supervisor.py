@@ -17,6 +17,7 @@ from hirsel.node.keeper.families import families, surely_left_nothing
 from hirsel.node.keeper.processes import send_signal
 from hirsel.node.keeper.protocol import clock
 from hirsel.node.keeper.rank import Rank, Status
+from hirsel.node.keeper.savers import Savers
 
 LEFTOVER_GRACE = 5.0
 """The most time given to processes that a rank leaves behind when it exits by itself."""
@@ -28,7 +29,8 @@ _HERALD = 5.0
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    def __init__(self, savers: Savers) -> None:
+        self._savers = savers
         self.running: list[Rank] = []
         self.on_exit: dict[int, Callable[[], None]] = {}
         """For children that are no ranks, by pid."""
@@ -42,7 +44,10 @@ class Supervisor:
     def next_deadline(self) -> float:
         if self._reaped:
             return 0.0
-        deadlines = (min(r.times_out_at, r.kill_at, r.settles_at or math.inf) for r in self.running)
+        deadlines = (
+            min(r.times_out_at, r.kill_at, r.settles_at or math.inf, r.save.look_at if r.save else math.inf)
+            for r in self.running
+        )
         return min(deadlines, default=math.inf)
 
     def stop(self, ranks: Sequence[Rank], halt: Halt) -> None:
@@ -77,6 +82,9 @@ class Supervisor:
             if rank.times_out_at <= now and rank.time_limit is not None:
                 limit = format_duration(rank.time_limit)
                 self.stop([rank], Halt("time", f"it reached its time limit of {limit}", rank.grace))
+            if (save := rank.save) and save.look_at <= now and self._savers.is_over(save, now):
+                rank.save = None
+                send_signal(families([rank], self.running)[0] - save.signalled, signal.SIGTERM)
         if overdue := [rank for rank in self.running if rank.kill_at <= now]:
             self._signal(overdue, signal.SIGKILL)
             for rank in overdue:
@@ -106,7 +114,9 @@ class Supervisor:
 
     def _terminate(self, ranks: Sequence[Rank], grace: float) -> None:
         if grace > 0 and (fresh := [rank for rank in ranks if rank.kill_at == math.inf]):
-            self._signal(fresh, signal.SIGTERM)
+            for rank, family in zip(fresh, families(fresh, self.running), strict=True):
+                rank.save = self._savers.find(family, clock())
+                _signal_family(rank, rank.save.signalled if rank.save else family, signal.SIGTERM)
             # A stopped process acts on no signal until it is continued.
             self._signal([rank for rank in fresh if rank.frozen_at is None], signal.SIGCONT)
         for rank in ranks:
@@ -114,8 +124,7 @@ class Supervisor:
 
     def _signal(self, ranks: Sequence[Rank], number: int) -> None:
         for rank, family in zip(ranks, families(ranks, self.running) if ranks else (), strict=True):
-            # The first process goes first, so that it hears of the signal before it sees a child die.
-            send_signal([*family & {rank.pid}, *family - {rank.pid}], number)
+            _signal_family(rank, family, number)
 
     def _reap(self) -> None:
         while True:
@@ -135,3 +144,8 @@ class Supervisor:
                         rank.settles_at = clock() + _SETTLE
             if tell := self.on_exit.pop(pid, None):
                 tell()
+
+
+def _signal_family(rank: Rank, pids: set[int], number: int) -> None:
+    """The first process goes first, so that it hears of the signal before it sees a child die."""
+    send_signal([*pids & {rank.pid}, *pids - {rank.pid}], number)

@@ -15,8 +15,8 @@ from hirsel.dvm import prrte
 from hirsel.model import messages as m
 from hirsel.model.mpi import PLACEHOLDER_FOLDER
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.programs import DEFAULT_SIGNALS
 from hirsel.node.keeper.protocol import clock
+from hirsel.node.keeper.sessions import Duplicate, Open, Redirections, start_session
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.watch import Watch
 
@@ -66,7 +66,7 @@ class Daemons:
         if isinstance(order, m.StartDaemon):
             try:
                 self.running[order.dvm] = daemon or self._start(order)
-            except (OSError, prrte.DvmError) as error:
+            except Exception as error:  # whatever it is, the ranks that run here must not pay for it
                 self.on_end(m.DaemonEnded(order.dvm, str(error)))
         elif isinstance(order, m.NeedDaemon):
             if daemon:
@@ -107,18 +107,17 @@ class Daemons:
                 undo.callback(os.close, pipes[-1])
             os.chdir(order.folder or scratch)
             log = os.path.abspath(prrte.LOG_FILE)
-            actions = [
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                (os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
-                (os.POSIX_SPAWN_DUP2, 1, 2),
+            redirections: Redirections = [
+                Open(0, os.fsencode(os.devnull), os.O_RDONLY),
+                Open(1, os.fsencode(log), os.O_WRONLY | os.O_CREAT | os.O_APPEND),
+                Duplicate(2, 1),
             ]
-            command = found.command(head, order.arguments)
+            command = [os.fsencode(word) for word in found.command(head, order.arguments)]
             env = found.environment(scratch) | {PLACEHOLDER_FOLDER: scratch}
             env[processes.MARK_VARIABLE.decode()] = str(self._mark)
             with processes.marked(self._mark):
-                pid = os.posix_spawn(
-                    command[0], command, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
-                )
+                variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+                pid = start_session(command[0], command, variables, redirections)
             undo.pop_all()
         daemon = Daemon(pid, head, scratch, log, pipes[0], pipes[1])
         self._watch.set(daemon.arrivals, lambda: self._hear(daemon))

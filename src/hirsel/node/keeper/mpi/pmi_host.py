@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.programs import DEFAULT_SIGNALS
+from hirsel.node.keeper.sessions import Duplicate, start_session
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.watch import Watch
 
@@ -48,23 +48,16 @@ class PmiHost:
     def _start(self) -> None:
         self._watch.forget(self._listener.fileno())
         self.used = True
-        command = [sys.executable, "-P", "-m", "hirsel.dvm.pmi", *map(str, self._ranks_by_node)]
+        words = [sys.executable, "-P", "-m", "hirsel.dvm.pmi", *map(str, self._ranks_by_node)]
+        command = [os.fsencode(word) for word in words]
         env = os.environb | {b"PMI_ID": b"%d" % self._secret, processes.MARK_VARIABLE: b"%d" % self._mark}
         try:
             self._news, sink = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             self._watch.set(self._news, self._hear)
-            actions = [(os.POSIX_SPAWN_DUP2, self._listener.fileno(), 0), (os.POSIX_SPAWN_DUP2, sink, 1)]
+            redirections = [Duplicate(0, self._listener.fileno()), Duplicate(1, sink)]
             with open(sink, "wb"), processes.marked(self._mark):
                 # In a session of its own, and deaf to the SIGTERM that Slurm sends to every process.
-                self._pid = os.posix_spawn(
-                    command[0],
-                    command,
-                    env,
-                    file_actions=actions,
-                    setsid=True,
-                    setsigdef=DEFAULT_SIGNALS,
-                    setsigmask=[signal.SIGTERM],
-                )
+                self._pid = start_session(command[0], command, env, redirections, blocked=(signal.SIGTERM,))
             self._supervisor.on_exit[self._pid] = self._gone
         except OSError:
             self._gone()

@@ -1,0 +1,67 @@
+"""This module decides which of a rank's processes get SIGTERM first, so that a last save can finish.
+
+A process with an open `Checkpointer` is a saver. It says so by locking the byte at its own pid in a file of
+the keeper's. Its data loaders, a `tee` or a launcher would take it down with them, so they get SIGTERM later.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from hirsel.home.files import lock_holder
+from hirsel.node.keeper import processes
+
+_POLL_INTERVAL = 0.05
+_EXIT_TIMEOUT = 3.0
+"""A saver that has saved gets this many seconds to exit, and may be waiting for a helper to end."""
+_SHELLS = {b"sh", b"ash", b"bash", b"busybox", b"csh", b"dash", b"fish", b"ksh", b"ksh93", b"tcsh", b"zsh"}
+
+
+@dataclass(slots=True)
+class SaveInProgress:
+    """This is the state of a rank whose savers have had SIGTERM, and whose helpers have not."""
+
+    savers: set[int]
+    signalled: set[int]
+    seen_saving_at: float
+    look_at: float
+
+
+class Savers:
+    """This class finds the savers among a rank's processes, and follows them until they have saved."""
+
+    def __init__(self, lock_path: str) -> None:
+        self._lock_path = lock_path
+
+    def find(self, family: set[int], now: float) -> SaveInProgress | None:
+        """Return `None` if there is no saver, and so every process is to be signalled at once."""
+        if not (savers := set(filter(self._is_saving, family))):
+            return None
+        # A shell that ran a saver would otherwise go on to its next command as soon as the saver exits.
+        shells = {
+            ancestor
+            for saver in savers
+            for ancestor in _ancestors(saver, family)
+            if processes.name_of(ancestor) in _SHELLS
+        }
+        return SaveInProgress(savers, savers | shells, now, now + _POLL_INTERVAL)
+
+    def is_over(self, save: SaveInProgress, now: float) -> bool:
+        save.look_at = now + _POLL_INTERVAL
+        save.savers = {pid for pid in save.savers if (found := processes.process(pid)) and not found.dead}
+        if any(map(self._is_saving, save.savers)):
+            save.seen_saving_at = now
+        return not save.savers or now - save.seen_saving_at > _EXIT_TIMEOUT
+
+    def _is_saving(self, pid: int) -> bool:
+        with contextlib.suppress(OSError):  # the file system has no locks
+            return lock_holder(self._lock_path, pid) == pid
+        return False
+
+
+def _ancestors(pid: int, family: set[int]) -> set[int]:
+    ancestors: set[int] = set()
+    while (found := processes.process(pid)) and (pid := found.parent) in family - ancestors:
+        ancestors.add(pid)
+    return ancestors

@@ -1,0 +1,167 @@
+"""This module starts a program as the leader of a new session, with every signal at its default.
+
+It calls the C library's `posix_spawn` itself. Python's wrapper has `setsid` only if Python was built
+against glibc 2.26 or later, and the builds of conda-forge and uv are not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+from hirsel.home.rlimits import set_limit
+from hirsel.node.keeper.conditions import Conditions
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_SETSIGDEF, _SETSIGMASK, _SETSID = 0x04, 0x08, 0x80
+_Opaque = ctypes.c_uint64 * 64
+"""This is room for the C library's `posix_spawnattr_t`, `posix_spawn_file_actions_t` or `sigset_t`."""
+_SIGNALS = tuple(number for number in range(1, 32) if number not in (signal.SIGKILL, signal.SIGSTOP))
+_AS_THE_KEEPER = Conditions()
+
+
+class Open(NamedTuple):
+    """The new process opens `path` as `descriptor`, after it has begun its session."""
+
+    descriptor: int
+    path: bytes
+    flags: int
+
+
+class Duplicate(NamedTuple):
+    """The new process has a copy of `source` as `descriptor`."""
+
+    descriptor: int
+    source: int
+
+
+Redirections = Sequence[Open | Duplicate]
+
+
+def start_session(
+    program: bytes,
+    argv: Sequence[bytes],
+    env: Mapping[bytes, bytes],
+    redirections: Redirections,
+    conditions: Conditions = _AS_THE_KEEPER,
+    blocked: tuple[int, ...] = (),
+) -> int:
+    """Return the pid once the program runs, or raise `OSError`. It starts with `blocked` masked."""
+    call = program, _strings(argv), _strings([*map(b"=".join, env.items())])
+    if conditions.safe_for_keeper and (attributes := _attributes(blocked)):
+        return _spawn(*call, redirections, conditions, attributes)
+    return _fork(*call, redirections, conditions, blocked)
+
+
+def _strings(words: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    array = (ctypes.c_char_p * (len(words) + 1))()
+    array[:-1] = [*words]
+    return array
+
+
+def _check(error: int) -> None:
+    if error:
+        raise OSError(error, os.strerror(error))
+
+
+def _signal_set(numbers: Sequence[int]) -> object:
+    signals = _Opaque()
+    for number in numbers:
+        _libc.sigaddset(signals, number)
+    return signals
+
+
+@functools.cache
+def _attributes(blocked: tuple[int, ...]) -> object | None:
+    """Return `None` where the C library itself is too old to begin a session, as on CentOS 7."""
+    attributes = _Opaque()
+    _check(_libc.posix_spawnattr_init(attributes))
+    _check(_libc.posix_spawnattr_setsigdefault(attributes, _signal_set(_SIGNALS)))
+    _check(_libc.posix_spawnattr_setsigmask(attributes, _signal_set(blocked)))
+    return (
+        None if _libc.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETSID) else attributes
+    )
+
+
+def _spawn(
+    program: bytes,
+    argv: object,
+    env: object,
+    redirections: Redirections,
+    conditions: Conditions,
+    attributes: object,
+) -> int:
+    actions, pid = _Opaque(), ctypes.c_int()
+    _check(_libc.posix_spawn_file_actions_init(actions))
+    try:
+        for each in redirections:
+            if isinstance(each, Open):
+                _check(_libc.posix_spawn_file_actions_addopen(actions, *each, 0o600))
+            else:
+                _check(_libc.posix_spawn_file_actions_adddup2(actions, each.source, each.descriptor))
+        for change in conditions.limits:
+            set_limit(change.resource, change.wanted, change.hard)
+        _check(_libc.posix_spawn(ctypes.byref(pid), program, actions, attributes, argv, env))
+    finally:
+        for change in conditions.limits:
+            set_limit(change.resource, change.soft, change.hard)
+        _libc.posix_spawn_file_actions_destroy(actions)
+    return pid.value
+
+
+def _fork(
+    program: bytes,
+    argv: object,
+    env: object,
+    redirections: Redirections,
+    conditions: Conditions,
+    blocked: tuple[int, ...],
+) -> int:
+    """This way is slower, and serves where the conditions can be set only in the new process itself."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as failures:
+        try:
+            if (pid := os.fork()) == 0:
+                _become(program, argv, env, redirections, conditions, blocked, writer)
+        finally:
+            os.close(writer)
+        if error := failures.read():
+            os.waitpid(pid, 0)
+            _check(int(error))
+    return pid
+
+
+def _become(
+    program: bytes,
+    argv: object,
+    env: object,
+    redirections: Redirections,
+    conditions: Conditions,
+    blocked: tuple[int, ...],
+    failures: int,
+) -> NoReturn:
+    try:
+        os.setsid()
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        for each in redirections:
+            source = os.open(each.path, each.flags, 0o600) if isinstance(each, Open) else each.source
+            os.dup2(source, each.descriptor)
+        if conditions.niceness is not None:
+            with contextlib.suppress(PermissionError):  # root in a container may lack the privilege
+                os.setpriority(os.PRIO_PROCESS, 0, conditions.niceness)
+        execve = _libc.execve  # looked up while there is still memory for that
+        for change in conditions.limits:
+            set_limit(change.resource, change.wanted, change.hard)
+        execve(program, argv, env)
+        _check(ctypes.get_errno())
+    except OSError as error:
+        os.write(failures, b"%d" % (error.errno or 0))
+    finally:
+        os._exit(126)
