@@ -4,12 +4,11 @@
     home = install.home(new_home, "gpu1")    # its commands, and its jobs' `python`, come from the install
     install.upgrade(built_wheel)
 
-Its dependencies are those of the tests' own environment, so it takes no network.
+Its dependencies are those of the environment of its `python`, so it takes no network.
 """
 
 import os
 import subprocess
-import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,11 +23,12 @@ RELEASE = "583436a"
 
 
 class Install:
-    def __init__(self, folder, wheel):
-        self.bin = folder / "bin"
-        subprocess.run([PYTHON, "-m", "venv", "--without-pip", folder], check=True)
+    def __init__(self, folder, wheel, python=PYTHON):
+        self.bin, self._python = folder / "bin", Path(python)
+        subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
         (packages,) = folder.glob("lib/python*/site-packages")
-        (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+        ask = [python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+        (packages / "dependencies.pth").write_bytes(subprocess.check_output(ask))
         self.upgrade(wheel)
 
     def upgrade(self, wheel):
@@ -36,7 +36,7 @@ class Install:
         subprocess.run([self.bin / "python", "-m", "pip", "install", *options, wheel], check=True)
 
     def home(self, new_home, name):
-        env = {"PATH": f"{self.bin}:{os.environ['PATH']}", "PYTHONPATH": None}
+        env = {"PATH": f"{self.bin}:{self._python.parent}:{os.environ['PATH']}", "PYTHONPATH": None}
         return new_home(name, env=env, program=self.bin / "hirsel")
 
 
