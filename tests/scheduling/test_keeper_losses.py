@@ -14,7 +14,7 @@ def lose_keeper(pool, times, after=1.0):
         pool.now += after
         pool.handle(events.Left("n1"))
         pool.restart()
-        pool.rejoin("n1", keeper=str(pool.now))
+        pool.rejoin("n1", keeper=str(pool.now), same_boot=True)
 
 
 def states(pool):
@@ -43,6 +43,19 @@ def test_a_task_that_came_after_the_first_loss_is_not_blamed():
     lose_keeper(pool, MAX_KEEPER_LOSSES)
 
     assert states(pool) == ["failed", "queued"] and "keeper died under it" in pool.task(1).reason
+
+
+def test_a_task_that_is_given_out_again_at_once_is_not_counted_twice():
+    pool = pool_of(node())
+    pool.handle(submitted(1))
+    pool.handle(submitted(2))
+
+    for _ in range(MAX_KEEPER_LOSSES):
+        pool.run(1), pool.run(2)
+        for job in (1, 2):
+            pool.end(job, code=143, halt=Halt("fault", "its node was shut down", keeper_lost=True))
+
+    assert states(pool) == ["queued", "failed"]
 
 
 def test_losses_that_are_far_apart_or_of_another_kind_do_not_add_up():

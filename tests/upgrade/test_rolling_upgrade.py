@@ -90,6 +90,8 @@ def test_nothing_ends_and_all_that_was_stored_works(tmp_path, new_home, gate, re
         check_the_pool_works()
         restart(home)
         check_the_pool_works()
+        if home is a:
+            assert "node b runs an earlier release" in a.refused("signal", running[2], "CONT")
 
     a.hirsel("cancel", running.pop())
     gate.open()
@@ -102,6 +104,29 @@ def test_nothing_ends_and_all_that_was_stored_works(tmp_path, new_home, gate, re
     assert resumed.stdout == "step 4\ntotal 5.0\n"
     a.hirsel("release", lease)
     a.hirsel("run", "-n", "4", "--gpu", "1", "true")
+
+
+def test_only_an_option_that_an_old_keeper_cannot_honour_keeps_a_job_from_it(
+    tmp_path, new_home, gate, released_wheel, built_wheel
+):
+    install = Install(tmp_path / "venv", released_wheel)
+    home = install.home(new_home, "a")
+    home.hirsel("up", "--cpus", "4")
+    held = home.submit("sh", "-c", f"trap 'echo heard' USR1; echo ready; {gate.shell}")
+    eventually(lambda: home.logs(held))
+    install.upgrade(built_wheel)
+    timed = ("--time", "10m", "--signal", "USR1@599s", "sleep", "600")
+    assert "unknown option 'signal'" in home.refused("submit", *timed)
+    restart(home)
+
+    job = home.submit(*timed)
+
+    assert home.hirsel("run", "sh", "-c", "echo $PPID").stdout == f"{keeper_of(home)}\n"
+    assert "--signal needs a keeper of a newer release" in home.show(job)["reason"]
+    home.hirsel("signal", held, "USR1")
+    eventually(lambda: home.logs(held) == "ready\nheard\n")
+    gate.open()
+    assert home.ended(job)["reason"] == "was killed by SIGUSR1"
 
 
 def _digest(install):

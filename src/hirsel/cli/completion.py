@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -55,6 +56,10 @@ def _leases() -> _Choices:
     return ((each["id"], each["holder"]) for each in _ask("/v1/leases")["leases"])
 
 
+def _signals() -> _Choices:
+    return ((each.name.removeprefix("SIG"), signal.strsignal(each) or "") for each in signal.Signals)
+
+
 _BY_FLAG: dict[str, Callable[[], _Choices]] = {
     **dict.fromkeys(("--gpu", "--offering"), _offerings),
     **dict.fromkeys(("--on", "--node"), _nodes),
@@ -62,7 +67,9 @@ _BY_FLAG: dict[str, Callable[[], _Choices]] = {
 }
 _BY_COMMAND: dict[str, Callable[[], _Choices]] = {
     **dict.fromkeys(("jobs", "show", "logs", "retry"), _jobs),
-    **dict.fromkeys(("wait", "attach", "cancel", "update", "hold", "resume"), partial(_jobs, "unfinished")),
+    **dict.fromkeys(
+        ("wait", "attach", "cancel", "signal", "update", "hold", "resume"), partial(_jobs, "unfinished")
+    ),
     "node": _nodes,
     "offerings": _offerings,
     "release": _leases,
@@ -77,7 +84,9 @@ def teach(command: click.Command, family: str) -> None:
     for parameter in command.params:
         is_argument = isinstance(parameter, click.Argument)
         source = _BY_COMMAND.get(family) if is_argument else _BY_FLAG.get(parameter.opts[-1])
-        if source:
+        if parameter.metavar == "SIGNAL":
+            parameter.shell_complete = partial(_from_pool, _signals)  # type: ignore[method-assign]
+        elif source:
             parameter.shell_complete = partial(_from_pool, source)  # type: ignore[method-assign]
         elif parameter.metavar in _PATHS or parameter.name in ("command", "file"):
             parameter.shell_complete = _files  # type: ignore[method-assign]

@@ -56,6 +56,23 @@ def cancel(ids: tuple[str, ...], everything: bool, grace: str | None, as_json: b
 
 
 @click.command()
+@click.argument("id")
+@click.argument("name", metavar="SIGNAL")
+@reporting
+def signal(id: str, name: str, as_json: bool) -> None:
+    """Send a signal to a running job or task.
+
+    SIGNAL is a name such as USR1, or a number. It goes to the first process of each rank, so a shell
+    wrapper must pass it on, or start the program with exec.
+    """
+    after = the_pool().job(id).signal(name)
+    if as_json:
+        show_json(after)
+    else:
+        say(f"signalled {counted(after.signalled, 'rank')} of job {after.id}")
+
+
+@click.command()
 @_ids
 @click.option("--failed", is_flag=True, help="Only the tasks that failed.")
 @click.option("--cancelled", is_flag=True, help="Only the tasks that were cancelled.")

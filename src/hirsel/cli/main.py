@@ -19,7 +19,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Run jobs": {"running": ("run", "submit", "attach", "logs"), "terminal": ("shell",)},
     "Follow and control them": {
         "looking": ("jobs", "show", "wait"),
-        "control": ("cancel", "retry", "update", "hold", "resume"),
+        "control": ("cancel", "signal", "retry", "update", "hold", "resume"),
     },
     "The pool": {
         "top": ("status", "top"),

@@ -91,6 +91,9 @@ job_options = _together(
     click.option("--checkpoint-dir", metavar="DIR", help="What HIRSEL_CHECKPOINT_DIR names."),
     click.option("--resume-from", metavar="ID", help="Carry on in that job's checkpoint folder."),
     click.option("--stall-after", metavar="DURATION", help="Restart it if its steps stand still this long."),
+    click.option(
+        "--signal", metavar="SIGNAL@DURATION", help="Send it that long before the time limit, as in USR1@5m."
+    ),
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="[--] COMMAND..."),
 )
 machine_options = _together(

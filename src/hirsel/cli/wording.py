@@ -69,6 +69,10 @@ def rules(request: View) -> str:
     ]
     if request["stall_after"]:
         parts.append(f"stalled after {format_duration(request['stall_after'])}")
+    if request.get("signal"):
+        parts.append(
+            f"signal {request['signal']} {format_duration(request['signal_before'])} before its limit"
+        )
     if not request["requeue"]:
         parts.append("no requeue")
     parts += [key.replace("_", " ") for key in ("preemptible", "mpi", "own_dvm", "launcher") if request[key]]

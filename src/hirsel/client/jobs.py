@@ -64,6 +64,10 @@ class Job:
         """Begin to stop it. It has ended once `wait` returns."""
         return self._do("cancel", grace=grace)
 
+    def signal(self, signal: str | int) -> JobInfo:
+        """Send a signal to each running rank's first process. `.signalled` counts them."""
+        return self._do("signal", signal=signal)
+
     def retry(self, *, failed: bool = False, cancelled: bool = False) -> JobInfo:
         """Run it again, or only its failed or cancelled tasks. `.retried` counts them."""
         return self._do("retry", failed=failed, cancelled=cancelled)

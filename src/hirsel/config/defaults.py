@@ -27,7 +27,8 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
     """A default must give way to whatever it would contradict, not only to the same option."""
-    from hirsel.model.options import parse_gpu, parse_policy
+    from hirsel.model.options import parse_gpu, parse_policy, parse_time_limit
+    from hirsel.model.signals import parse_timed_signal
 
     names = set(_GANG) if any(options.get(name) for name in _GANG) else set()
     if "device_policy" in defaults and ("gpu" in options or options.get("gpu_model")):
@@ -46,6 +47,9 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         names.add("launcher")
     if "resume_from" in options:
         names.add("checkpoint_dir")
+    if "signal" in defaults and "time" in options:
+        limit = parse_time_limit(options["time"])
+        names |= {"signal"} if limit is None or limit <= parse_timed_signal(defaults["signal"])[1] else set()
     merged = defaults | options
     # These say what kind of GPU a job gets if it asks for one; they do not ask.
     if "gpu" not in merged and "device_policy" not in merged:

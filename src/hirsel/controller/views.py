@@ -9,6 +9,7 @@ from typing import Any
 from hirsel.controller.controller import Controller
 from hirsel.model import indices
 from hirsel.model.records import Attempt, Job, Lease, Progress, Rank, State, Task, card_of
+from hirsel.model.signals import signal_name
 from hirsel.model.spec import MILLION, JobSpec
 from hirsel.model.text import counted, readable
 from hirsel.scheduling.ledger import NodeLedger
@@ -92,6 +93,8 @@ def _request(spec: JobSpec) -> View:
         "grace": spec.grace,
         "retries": spec.retries,
         "stall_after": spec.stall_after,
+        "signal": spec.signal and signal_name(spec.signal[0]),
+        "signal_before": spec.signal and spec.signal[1],
         "requeue": spec.requeue,
         "priority": spec.priority,
         "max_parallel": spec.max_parallel,

@@ -25,6 +25,7 @@ from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folde
 from hirsel.model.errors import HirselError
 from hirsel.model.pods import OwnNode
 from hirsel.model.records import NodeInfo
+from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.keepers import Keepers
 from hirsel.node.probe import Probe
 from hirsel.node.resources import usable_memory, usable_millicpus
@@ -76,6 +77,7 @@ class Machine:
             logs=self.home.logs,
             agent_pid=os.getpid(),
             version=hirsel.__version__,
+            revision=KEEPER_REVISION,
             address=node.address,
             stops_overruns=node.overrun == "stop",
             overrun_after=node.overrun_after,

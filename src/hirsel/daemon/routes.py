@@ -7,6 +7,7 @@ from hirsel.controller.api.jobs import JobRoutes
 from hirsel.controller.api.leases import LeaseRoutes
 from hirsel.controller.api.output import OutputRoutes
 from hirsel.controller.api.pool import PoolRoutes
+from hirsel.controller.api.signals import SignalRoutes
 from hirsel.controller.api.waiting import WaitRoutes
 from hirsel.controller.api.watching import WatchRoutes
 from hirsel.controller.controller import Controller
@@ -14,5 +15,5 @@ from hirsel.controller.controller import Controller
 
 def common_routes(controller: Controller) -> list[Route]:
     """They are tried in order, so the busiest come first."""
-    parts = (JobRoutes, OutputRoutes, WaitRoutes, LeaseRoutes, WatchRoutes, PoolRoutes)
+    parts = (JobRoutes, OutputRoutes, WaitRoutes, LeaseRoutes, WatchRoutes, PoolRoutes, SignalRoutes)
     return [route for part in parts for route in part(controller).routes()]

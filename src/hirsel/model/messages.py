@@ -55,6 +55,7 @@ class Start(Message, tag="Start", kw_only=True):
     elastic: bool = False
     """It is written for several ranks, even if it has only one this time."""
     stall_after: float | None = None
+    signal: tuple[int, float] | None = None
     hosts: list[tuple[str, list[str]]] | None = None
     """For a launcher, which alone is started: every rank's host, and the UUIDs of its slices."""
     command: Command | None = None
@@ -215,6 +216,16 @@ class Feed(Message, tag="Feed"):
     """The rows and columns that its terminal is to have."""
 
 
+class Signal(Message, tag="Signal"):
+    """Send a signal to these first processes. Alone among orders it is not safe to repeat, and never is."""
+
+    call: int
+    number: int
+    ranks: dict[int, tuple[int, int]]
+    """The ticket and rank of each pid."""
+    user: str | None = None
+
+
 class Ready(Message, tag="Ready"):
     """This node's ranks of a gang can start, and `port` is free here."""
 
@@ -279,6 +290,7 @@ class Reading(Message, tag="Reading"):
     loans: tuple[LoanReport, ...] = ()
     prepared: tuple[int, ...] = ()
     """The `Prepare` orders that were tried since the last reading, well or not."""
+    older_keepers: dict[str, int] = {}
 
 
 class Hello(Message, tag="Hello", kw_only=True):
@@ -291,6 +303,8 @@ class Hello(Message, tag="Hello", kw_only=True):
     """All that the keeper knows of them, and every exit not yet known to be stored."""
     daemons: list[str] = []
     """The DVMs that it runs a daemon of."""
+    same_boot: bool = False
+    """The keeper followed another with no reboot between them."""
 
 
 class Beat(Message, tag="Beat"):
@@ -328,11 +342,18 @@ class Fed(Message, tag="Fed"):
     """How much input the rank has been given, or `None` if it takes no more."""
 
 
+class Signalled(Message, tag="Signalled"):
+    """This many processes were sent the signal."""
+
+    call: int
+    count: int
+
+
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
 DeviceOrder = ClearFault | Prepare | Lend | Look
-Order = RankOrder | DaemonOrder | DeviceOrder | Pulse | Forget | Retire | ReadLogs | AskShards
-News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | DaemonEnded
+Order = RankOrder | DaemonOrder | DeviceOrder | Pulse | Forget | Retire | ReadLogs | AskShards | Signal
+News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | Signalled | DaemonEnded
 
 
 class Bulletin(Struct):

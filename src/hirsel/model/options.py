@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from hirsel.model import indices, limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.refs import parse_ref
-from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING, GpuRequest, JobSpec, Needs
+from hirsel.model.revisions import SIGNALS_REVISION
+from hirsel.model.signals import parse_timed_signal
+from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING, GpuRequest, JobSpec, KeeperNeed, Needs
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
@@ -23,7 +25,7 @@ _GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards", "mpi", "own
 _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel", "preemptible")
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
 UPDATABLE = (*_RANK_OPTIONS, "on", *_RULE_OPTIONS)
-_FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from")
+_FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from", "signal")
 OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS)
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
@@ -58,6 +60,9 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
         array=array,
         max_parallel=at_once,
     )
+    if "signal" in given:
+        needs = replace(spec.needs, keeper=KeeperNeed("--signal", SIGNALS_REVISION))
+        spec = replace(spec, needs=needs, signal=parse_timed_signal(given["signal"]))
     return _with_options(spec, given)
 
 
@@ -75,7 +80,7 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     if "name" in given:
         changes["name"] = parse_text(given["name"], "--name")
     if "time" in given:
-        changes["time_limit"] = _time_limit(given["time"])
+        changes["time_limit"] = parse_time_limit(given["time"])
         changes["endless"] = changes["time_limit"] is None
     if "grace" in given:
         changes["grace"] = parse_duration(given["grace"], "--grace")
@@ -205,7 +210,7 @@ def parse_policy(value: object) -> str:
     return policy
 
 
-def _time_limit(value: object) -> float | None:
+def parse_time_limit(value: object) -> float | None:
     if str(value).strip().lower() in ("none", "unlimited"):
         return None
     if not (seconds := parse_duration(value, "--time")):

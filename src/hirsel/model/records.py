@@ -50,6 +50,10 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """PRRTE is installed, so it can run `--mpi` ranks."""
     installs_prrte: str | None = None
     """The command that would install it there, if it was missing when the agent started."""
+    revision: int = 0
+    """The revision of the keepers that its agent starts."""
+    older_keepers: dict[str, int] = {}
+    """The revision of each earlier keeper that still runs, by its user. The agent's own has none."""
     bystander: bool = False
     """It offers nothing and is not listed, as where the controller of a Slurm pool runs."""
 

@@ -73,6 +73,15 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
         return f"{size} on {'one card' if self.cards == 1 else f'each of {self.cards} cards'}"
 
 
+class KeeperNeed(Struct, frozen=True, omit_defaults=True):
+    """A job names `option`, which only a keeper of this revision or a later one can honour."""
+
+    option: str
+    revision: int
+    user: str = ""
+    """Whose keeper would run the job, or nothing for the agent's own."""
+
+
 class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
     """Everything that decides where a job fits. Jobs with equal needs wait in one line."""
 
@@ -90,6 +99,7 @@ class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=Tr
     on: tuple[str, ...] = ()
     share_cards: bool = False
     mpi: bool = False
+    keeper: KeeperNeed | None = None
 
     @property
     def widest(self) -> int:
@@ -119,6 +129,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     retries: int | None = None
     """`None` leaves it to whether the job has checkpoints."""
     stall_after: float | None = None
+    signal: tuple[int, float] | None = None
+    """A signal for each rank's first process, and how many seconds before the time limit it is sent."""
     requeue: bool = True
     priority: int = 0
     after: tuple[int, ...] = ()

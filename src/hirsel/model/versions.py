@@ -8,8 +8,6 @@ from hirsel.model.text import printable
 
 PROTOCOL = 2
 """Between controller and agents. Raised only for a change that an older peer would misread."""
-KEEPER_REVISION = 1
-"""Every release that changes what a keeper does raises this, so that running keepers are replaced."""
 
 
 def check_protocol(peer: str, protocol: object, version: object) -> None:

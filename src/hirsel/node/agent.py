@@ -13,6 +13,7 @@ import os
 import random
 import socket
 import time
+from collections.abc import Awaitable
 
 import msgspec
 import psutil
@@ -29,10 +30,11 @@ from hirsel.model.records import NodeInfo
 from hirsel.node import notices
 from hirsel.node.cores import prefer_cores
 from hirsel.node.environment import rank_setups
-from hirsel.node.files import FileOrder, Files
+from hirsel.node.files import Files
 from hirsel.node.keeper import protocol
 from hirsel.node.keepers import Keepers
 from hirsel.node.owners import Owners
+from hirsel.node.signalling import send_to_ranks
 from hirsel.node.steward.steward import Errand, Steward
 
 logger = logging.getLogger(__name__)
@@ -81,6 +83,7 @@ class Agent:
                 tickets=greeting.tickets,
                 reports=greeting.reports,
                 daemons=list(greeting.daemons),
+                same_boot=greeting.same_boot,
             )
             self._link, self._unanswered = link, 0
             self._report([hello, *held, m.Beat(protocol.clock())])
@@ -143,7 +146,9 @@ class Agent:
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
             case m.ReadLogs() | m.AskShards() | m.Forget():
-                self._chores.start(self._answer(order))
+                self._chores.start(self._answer(self._files.run(order)))
+            case m.Signal():
+                self._chores.start(self._answer(send_to_ranks(order, self._keeper)))
             case m.ClearFault():
                 self._steward.probe.clear(order.card_uuid)
                 self._stale.set()
@@ -156,10 +161,10 @@ class Agent:
                 return order
         return None
 
-    async def _answer(self, order: FileOrder) -> None:
+    async def _answer(self, work: Awaitable[m.News | None]) -> None:
         """Only on the link that asked, since call numbers mean nothing on another."""
         link = self._link
-        if (answer := await self._files.run(order)) and link is self._link:
+        if (answer := await work) and link is self._link:
             self._report([answer])
 
     async def _beat(self) -> None:
@@ -190,7 +195,12 @@ class Agent:
         survey = replace(survey, cards=cards, findings=(*survey.findings, *self._keeper.findings))
         problem = shortage(self._home.logs)
         self._last = replace(
-            reading, survey=survey, disk_problem=problem, leaving=self._leaving, prrte=self._has_prrte()
+            reading,
+            survey=survey,
+            disk_problem=problem,
+            leaving=self._leaving,
+            prrte=self._has_prrte(),
+            older_keepers=self._keeper.older,
         )
         return self._last
 

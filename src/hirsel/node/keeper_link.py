@@ -16,7 +16,7 @@ from hirsel.home.files import lock_holder
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.users import UserHome
 from hirsel.model.errors import HirselError
-from hirsel.model.versions import KEEPER_REVISION
+from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.inheritance import is_more_restricted
 from hirsel.node.keeper import protocol
 

@@ -22,6 +22,7 @@ from hirsel.model import messages as m
 from hirsel.model.cards import Finding
 from hirsel.model.errors import HirselError
 from hirsel.model.records import Exit
+from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.inheritance import restrictions_of
 from hirsel.node.keeper import protocol
 from hirsel.node.keeper_link import KeeperLink
@@ -62,6 +63,12 @@ class Keepers:
         self._calls = itertools.count(1)
         self._pulse: list[protocol.ToKeeper] = []
 
+    @property
+    def older(self) -> dict[str, int]:
+        """The revision of each keeper of an earlier release, by its user. The agent's own has none."""
+        lines = (self._own, *self._users.values())
+        return {line.user or "": line.link.revision for line in lines if line.link.revision < KEEPER_REVISION}
+
     def warm_up(self) -> None:
         self._own.link.warm_up()
 
@@ -88,6 +95,7 @@ class Keepers:
             [ticket for greeting in greetings for ticket in greeting.tickets],
             [report for greeting in greetings for report in greeting.reports],
             tuple(daemon for greeting in greetings for daemon in greeting.daemons),
+            same_boot=greetings[0].same_boot,
         )
 
     async def receive(self) -> Sequence[Word]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from hirsel.model.spec import Needs
 from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.revisions import keeper_is_able
 from hirsel.scheduling.rooms import is_allowed
 
 
@@ -20,9 +21,9 @@ def members(ledgers: Mapping[str, NodeLedger]) -> list[NodeLedger]:
 def candidates(ledgers: Mapping[str, NodeLedger], needs: Needs) -> list[NodeLedger]:
     """The nodes that a job may use now."""
     nodes = [node for node in members(ledgers) if is_allowed(node.record.info, needs.on)]
-    if needs.needs_dvm and not all(node.record.info.prrte for node in nodes):
-        able = [node for node in nodes if node.record.info.prrte]
-        lacking = any(node.in_service and not node.record.info.prrte for node in nodes)
+    if needs.needs_dvm or needs.keeper:
+        able = [node for node in nodes if _has_the_software(node, needs)]
+        lacking = any(node.in_service and not _has_the_software(node, needs) for node in nodes)
         nodes = [] if needs.each_node and lacking else able
     if needs.each_node:
         # A node that is only briefly away must not be left out without a word.
@@ -32,4 +33,9 @@ def candidates(ledgers: Mapping[str, NodeLedger], needs: Needs) -> list[NodeLedg
 
 
 def is_open(node: NodeLedger, needs: Needs) -> bool:
-    return is_member(node) and not node.obstacle and is_allowed(node.record.info, needs.on)
+    usable = is_member(node) and not node.obstacle
+    return usable and is_allowed(node.record.info, needs.on) and _has_the_software(node, needs)
+
+
+def _has_the_software(node: NodeLedger, needs: Needs) -> bool:
+    return (node.record.info.prrte or not needs.needs_dvm) and keeper_is_able(node.record.info, needs)

@@ -29,12 +29,11 @@ def count_keeper_loss(state: PoolState, task: Task) -> bool:
     if task.keeper_losses < MAX_KEEPER_LOSSES:
         return False
     others = _other_suspects(state, task)
-    # One that is still under way has yet to be counted for this loss. Among equals, the newest is blamed.
-    own = task.keeper_losses, task.job, task.index
-    if any((other.keeper_losses + other.under_way, other.job, other.index) > own for other in others):
+    own = task.keeper_losses, task.job, task.index  # among equals, the newest is blamed
+    if any((each.keeper_losses + _is_uncounted(state, each), each.job, each.index) > own for each in others):
         return False
     for other in others:
-        other.keeper_losses = -int(other.under_way)
+        other.keeper_losses = -_is_uncounted(state, other)
         state.save_task(other)
     return True
 
@@ -46,6 +45,14 @@ def _lost_its_keeper_early(state: PoolState, task: Task) -> bool:
     if attempt.halt and (attempt.halt.planned or attempt.halt.cause == "cancel"):
         return False
     return state.now - (attempt.started_at or state.now) < EARLY and not broke_new_ground(task)
+
+
+def _is_uncounted(state: PoolState, task: Task) -> bool:
+    """Whether the task has lost the same keeper, and the end of its attempt has yet to be handled."""
+    return task.under_way and any(
+        rank.pid is not None or rank.keeper != state.nodes[rank.place.node].keeper
+        for rank in task.attempt.ranks
+    )
 
 
 def _other_suspects(state: PoolState, task: Task) -> list[Task]:

@@ -70,7 +70,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
         if task.attempt.ticket in known:
             _repeat_orders(state, node, task)
         elif _open_ranks(task, node):
-            _account_for(state, node, task)
+            _account_for(state, node, task, hello.same_boot)
 
 
 def on_reported(state: PoolState, event: events.Reported) -> None:
@@ -97,14 +97,14 @@ def _repeat_orders(state: PoolState, node: NodeLedger, task: Task) -> None:
         order_go(state, attempt, only=node.id)
 
 
-def _account_for(state: PoolState, node: NodeLedger, task: Task) -> None:
+def _account_for(state: PoolState, node: NodeLedger, task: Task, same_boot: bool) -> None:
     """The keeper knows nothing of ranks that it was told to run."""
     attempt = task.attempt
     ranks = _open_ranks(task, node)
     unheard = all(attempt.ranks[at].keeper == node.keeper and attempt.ranks[at].pid is None for at in ranks)
     if not unheard:
         reason = f"node {node.name} restarted, or its keeper did"
-        _end_ranks(state, node, task, Halt("fault", reason, keeper_lost=True))
+        _end_ranks(state, node, task, Halt("fault", reason, keeper_lost=same_boot))
     elif len(attempt.ranks) == 1 or attempt.ranks[-1].vacant:
         take_back(state, task)
     elif attempt.halt:

@@ -48,6 +48,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 mpi=spec.needs.mpi,
                 elastic=spec.needs.most_ranks is not None and not spec.launcher,
                 stall_after=spec.stall_after,
+                signal=spec.signal,
                 hosts=hosts,
             )
             state.order(node, start)

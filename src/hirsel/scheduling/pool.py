@@ -27,6 +27,8 @@ from hirsel.scheduling import (
 from hirsel.scheduling.dispatch import dispatch
 from hirsel.scheduling.orders import nodes_of
 from hirsel.scheduling.reasons import why_capped, why_no_room
+from hirsel.scheduling.revisions import why_kept_from
+from hirsel.scheduling.rooms import is_allowed
 from hirsel.scheduling.state import Changes, Grant, OpenJob, PoolState
 
 _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
@@ -150,7 +152,11 @@ class Pool:
             return reason
         key = job.spec.needs, len(ahead)
         if key not in self._reasons:
-            self._reasons[key] = why_no_room(state, job.spec.needs, ahead)
+            needs = job.spec.needs
+            infos = (node.record.info for node in state.members())
+            outdated = why_kept_from((info for info in infos if is_allowed(info, needs.on)), needs)
+            full = why_no_room(state, needs, ahead) if state.candidates(needs) or not outdated else None
+            self._reasons[key] = "; ".join(filter(None, [full, outdated]))
         return self._reasons[key]
 
     def estimated_start(self, job_id: int) -> float | None:

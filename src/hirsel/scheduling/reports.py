@@ -73,8 +73,8 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
         state.save_node(node)
     if node.read(cards) or (node.disk_problem, node.leaving) != (reading.disk_problem, reading.leaving):
         state.stirred = True
-    if node.record.info.prrte != reading.prrte:
-        node.record.info = replace(node.record.info, prrte=reading.prrte)
+    if (node.record.info.prrte, node.record.info.older_keepers) != (reading.prrte, reading.older_keepers):
+        node.record.info = replace(node.record.info, prrte=reading.prrte, older_keepers=reading.older_keepers)
         state.save_node(node)
         state.stirred = True
     if node.guests != reading.guests:

@@ -24,7 +24,7 @@ FOR_ANYONE = {
     *(("POST", path) for path in ("/v1/jobs", "/v1/wait", "/v1/tokens", TOKEN + "/revoke")),
     *(("POST", ATTEMPT + verb) for verb in ("", "/read", "/remove")),  # which ask for the attempt's key
 }
-_VERBS = ("cancel", "retry", "update", "hold", "resume", "output", "stdin", "tether")
+_VERBS = ("cancel", "retry", "update", "hold", "resume", "signal", "output", "stdin", "tether")
 FOR_THE_JOBS_USER = {("POST", f"{JOB}/{verb}") for verb in _VERBS}
 
 _PRIVATE: View = {

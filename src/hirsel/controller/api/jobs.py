@@ -20,6 +20,7 @@ from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.options import update_spec
 from hirsel.model.records import Job, State, Task
 from hirsel.model.refs import parse_ref
+from hirsel.model.signals import check_timed_signal
 from hirsel.model.spec import JobSpec
 from hirsel.model.submission import Submission, parse_submission
 from hirsel.model.units import format_duration
@@ -63,6 +64,10 @@ class JobRoutes:
                 controller.catch_up()
             submission = self._with_earlier_folder(submission, caller)
             spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
+            if spec.needs.keeper and not caller.owner:
+                spec = replace(
+                    spec, needs=replace(spec.needs, keeper=replace(spec.needs.keeper, user=caller.name))
+                )
             job_id = controller.last_job + 1
             event = events.Submitted(job_id, caller.name, spec, self._outcomes(spec, True))
             controller.carry_out(event, (job_id, submission))
@@ -87,6 +92,8 @@ class JobRoutes:
             spec = replace(spec, time_limit=default or longest)
         if longest and (spec.time_limit or math.inf) > longest and not (caller.admin and not new):
             raise BadRequest(f"the longest time limit in this pool is {format_duration(longest)}")
+        if new or spec.time_limit is not None:  # a limit may be lifted later, and the signal goes with it
+            check_timed_signal(spec.signal, spec.time_limit)
         return spec
 
     def _with_earlier_folder(self, submission: Submission, caller: Caller) -> Submission:

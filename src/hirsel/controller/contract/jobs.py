@@ -61,6 +61,8 @@ class Request(TypedDict):
     grace: float
     retries: int | None
     stall_after: float | None
+    signal: str | None
+    signal_before: float | None
     requeue: bool
     priority: int
     max_parallel: int | None
@@ -135,6 +137,10 @@ class Retried(Job):
     retried: int
 
 
+class Signalled(Job):
+    signalled: Annotated[int, Meta(description="How many ranks were sent the signal.")]
+
+
 class Changes(TypedDict, total=False):
     """The options of `hirsel update`."""
 
@@ -172,6 +178,7 @@ class Options(Changes, total=False):
     after: Words
     after_any: Words
     stall_after: Duration
+    signal: Annotated[str, Meta(examples=["USR1@5m"])]
     resume_from: Id
 
 
@@ -239,6 +246,10 @@ class Found(TypedDict):
 
 class Cancelling(TypedDict, total=False):
     grace: Duration
+
+
+class Signalling(TypedDict):
+    signal: Annotated[str | int, Meta(examples=["USR1"])]
 
 
 class Retrying(TypedDict, total=False):

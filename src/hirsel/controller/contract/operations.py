@@ -39,6 +39,7 @@ OPERATIONS = {
         _get("jobs/{job}", "Show a job or a task", jobs.Job),
         _get("jobs/{job}/tasks", "List the tasks of an array", jobs.Jobs, jobs.TaskListing),
         _post("jobs/{job}/cancel", "Cancel a job or a task", jobs.Job, jobs.Cancelling),
+        _post("jobs/{job}/signal", "Signal the running ranks of a job", jobs.Signalled, jobs.Signalling),
         _post("jobs/{job}/retry", "Run a job again", jobs.Retried, jobs.Retrying),
         _post("jobs/{job}/update", "Change a job", jobs.Job, jobs.Changes),
         _post("jobs/{job}/hold", "Keep a job from starting", jobs.Job),

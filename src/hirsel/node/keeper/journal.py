@@ -83,6 +83,8 @@ class Journal:
         self._descriptor: int | None = None
         self._size = 0
         self._rewritten = 0
+        self.same_boot = False
+        """The journal was left by a keeper that ran since the machine last booted."""
         self.began: dict[tuple[int, int], Began] = {}
         self.ended: dict[tuple[int, int], Ended] = {}
 
@@ -123,7 +125,7 @@ class Journal:
 
     def take_over(self, mark_base: int) -> None:
         """End whatever an earlier keeper left running, and record those ranks as lost."""
-        same_boot = self._load() == boot_id()
+        self.same_boot = same_boot = self._load() == boot_id()
         unended = [began for key, began in self.began.items() if key not in self.ended]
         if os.path.exists(self._path):
             # After a reboot every pid in the journal belongs to someone else.

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from hirsel.model import messages as m
 from hirsel.model.records import Exit, Halt, LogFile
+from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
-from hirsel.model.versions import KEEPER_REVISION
 from hirsel.node import notices
 from hirsel.node.environment import add_default
 from hirsel.node.keeper import nccl, protocol
@@ -87,7 +87,9 @@ class Keeper:
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in waiting if not one.released]
         tickets, daemons = sorted(self._tickets()), tuple(self.daemons.running)
-        return protocol.Greeting(protocol.VERSION, self.epoch, tickets, reports, daemons, KEEPER_REVISION)
+        return protocol.Greeting(
+            protocol.VERSION, self.epoch, tickets, reports, daemons, KEEPER_REVISION, self._journal.same_boot
+        )
 
     def _tickets(self) -> set[int]:
         waiting = {one.task.ticket for line in self._lines.values() for one in line}
@@ -271,7 +273,7 @@ class Keeper:
         for start in waiting:
             start.time_limit, start.grace = order.time_limit, order.grace
         for rank in self.supervisor.of_ticket(order.ticket):
-            rank.time_limit, rank.grace = order.time_limit, order.grace
+            rank.retime(order.time_limit, order.grace, clock())
 
     def _feed(self, feed: m.Feed) -> None:
         stdin = next((rank.stdin for rank in self.supervisor.of_ticket(feed.ticket) if rank.stdin), None)

@@ -52,6 +52,7 @@ class Greeting(m.Message, tag="Greeting"):
     reports: list[m.Report]
     daemons: tuple[str, ...] = ()
     revision: int = 0
+    same_boot: bool = False
 
 
 class Contested(m.Message, tag="Contested"):

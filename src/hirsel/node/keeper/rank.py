@@ -48,6 +48,8 @@ class Rank:
     """Finite once it has had SIGTERM."""
     save: SaveInProgress | None = None
     """Set while some of its processes are spared SIGTERM, so that others can save."""
+    signalled: bool = False
+    """The signal of `--signal` has been sent."""
     frozen_at: float | None = None
     frozen_for: float = 0.0
     settles_at: float = 0.0
@@ -67,6 +69,24 @@ class Rank:
         if self.time_limit is None or self.kill_at < math.inf or self.frozen_at is not None:
             return math.inf
         return self.began + self.frozen_for + self.time_limit
+
+    @property
+    def signal_at(self) -> float:
+        """When its first process is due the signal of `--signal`."""
+        if self.start.signal is None or self.signalled or self.status:
+            return math.inf
+        return self.times_out_at - self.start.signal[1]
+
+    def retime(self, time_limit: float | None, grace: float, now: float) -> None:
+        """A limit that is moved far enough gets a signal of its own, even if one was sent for the last."""
+        self.time_limit, self.grace = time_limit, grace
+        if self.start.signal and self.frozen_at is None and self.times_out_at - self.start.signal[1] > now:
+            self.signalled = False
+
+    @property
+    def next_deadline(self) -> float:
+        waits = self.settles_at or math.inf, self.save.look_at if self.save else math.inf
+        return min(self.times_out_at, self.signal_at, self.kill_at, *waits)
 
     def exit(self) -> Exit:
         assert self.status is not None

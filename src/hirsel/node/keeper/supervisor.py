@@ -44,11 +44,7 @@ class Supervisor:
     def next_deadline(self) -> float:
         if self._reaped:
             return 0.0
-        deadlines = (
-            min(r.times_out_at, r.kill_at, r.settles_at or math.inf, r.save.look_at if r.save else math.inf)
-            for r in self.running
-        )
-        return min(deadlines, default=math.inf)
+        return min((rank.next_deadline for rank in self.running), default=math.inf)
 
     def stop(self, ranks: Sequence[Rank], halt: Halt) -> None:
         self._reap()  # one that has already exited keeps its own status
@@ -79,6 +75,9 @@ class Supervisor:
             if rank.cgroup:
                 rank.cgroup.remove()
         for rank in self.running:
+            if rank.start.signal and rank.signal_at <= now:
+                rank.signalled = True
+                send_signal([rank.pid], rank.start.signal[0])
             if rank.times_out_at <= now and rank.time_limit is not None:
                 limit = format_duration(rank.time_limit)
                 self.stop([rank], Halt("time", f"it reached its time limit of {limit}", rank.grace))

@@ -1,0 +1,6 @@
+"""A keeper outlives upgrades, and its revision tells the pool what it can do."""
+
+KEEPER_REVISION = 1
+"""Every release that changes what a keeper does raises this, so that running keepers are replaced."""
+SIGNALS_REVISION = 1
+"""From this revision on, a node knows `--signal` and `hirsel signal`."""
