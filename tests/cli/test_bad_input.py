@@ -81,3 +81,18 @@ def test_every_command_has_help(home):
         assert f"\n  {command} " in overview
         assert home.hirsel(command, "-h").stdout.startswith(f"Usage: hirsel {command}")
     assert "..." not in overview.partition("Run jobs")[2]
+
+
+def test_a_refusal_says_when_cuda_visible_devices_hid_cards_from_the_pool(home):
+    home.hirsel("up", "--simulate", "t4:3", "--name", "n1", env={"CUDA_VISIBLE_DEVICES": "1"})
+    hidden = "started on n1 with CUDA_VISIBLE_DEVICES='1', which hides 2 cards"
+
+    for words in (("--gpu", "2"), ("--gpu", "1", "-n", "2", "--cpus", "0.5"), ("--gpu-model", "a100")):
+        assert hidden in home.refused("submit", *words, "true")
+    assert hidden not in home.refused("submit", "--gpu", "1", "--cpus", "9999", "true")
+
+
+def test_a_first_job_warns_of_the_choice_of_cards_and_a_second_does_not(home):
+    home.configure("[node]\ncards = [99]")
+
+    assert ["'99' matches no card" in home.hirsel("run", "true").stderr for _ in range(2)] == [True, False]

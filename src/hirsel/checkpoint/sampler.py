@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from hirsel.checkpoint.arguments import checked_count
 from hirsel.checkpoint.format.shard import checksum
 from hirsel.checkpoint.ranks.finding import find, place_in
-from hirsel.checkpoint.state.generators import CUDA, process_generators
+from hirsel.checkpoint.state.generators import process_generators
 from hirsel.model.errors import BadRequest
 
 
@@ -125,9 +125,8 @@ class _Seeded:
     def __getitems__(self, order: tuple[int, list[int]]) -> Any:
         seed, indices = order
         if importlib.import_module("torch.utils.data").get_worker_info():
-            for name, generator in process_generators().items():
-                if name != CUDA:
-                    generator.seed(seed)
+            for generator in process_generators().values():
+                generator.seed(seed)
         if hasattr(self.dataset, "__getitems__"):
             return self.dataset.__getitems__(indices)
         return [self.dataset[index] for index in indices]

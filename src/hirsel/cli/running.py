@@ -34,12 +34,20 @@ def submitters_environment() -> dict[bytes, bytes]:
 
 
 def reach(line: Line, body: dict[str, Any]) -> None:
+    starts = False
+
     def check() -> None:
         from hirsel.model.submission import parse_submission
 
+        nonlocal starts
         parse_submission(body)
+        starts = True
 
     line.reach(start=True, before_starting=check)  # a mistyped option is no reason to start a pool
+    if starts:
+        from hirsel.cli.card_warnings import warn_of_card_choice
+
+        warn_of_card_choice(line)
 
 
 @click.command(context_settings=OPTIONS_END_AT_COMMAND)

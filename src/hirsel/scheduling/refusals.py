@@ -12,8 +12,9 @@ from hirsel.model.slices import MigInstance
 from hirsel.model.spec import GpuRequest, Needs
 from hirsel.model.text import counted, first_of, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
+from hirsel.model.variables import HIDDEN_BY_VARIABLE
 from hirsel.scheduling.ledger import NodeLedger
-from hirsel.scheduling.placement import place, without_gpu
+from hirsel.scheduling.placement import only_gpu, place, without_gpu
 from hirsel.scheduling.rooms import CardRoom, Room, allows, is_allowed, is_model, model_words
 from hirsel.scheduling.state import PoolState
 
@@ -26,6 +27,40 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
     members = state.members()
     nodes = [node for node in members if is_allowed(node.record.info, needs.on)]
     _check_on(needs.on, members, nodes)
+    try:
+        _check_fit(needs, nodes)
+    except BadRequest as refusal:
+        if (
+            needs.gpu
+            and not needs.gpu_optional
+            and (hidden := hidden_cards(nodes))
+            and _lacks_cards(needs, nodes)
+        ):
+            raise BadRequest(f"{refusal}\n{hidden}") from None
+        raise
+
+
+def _lacks_cards(needs: Needs, nodes: list[NodeLedger]) -> bool:
+    return place(only_gpu(needs), [node.room_ever() for node in nodes]) is None
+
+
+def hidden_cards(nodes: list[NodeLedger]) -> str | None:
+    """Say which cards CUDA_VISIBLE_DEVICES hid from these nodes when they started, if it hid any."""
+    notes = []
+    for node in nodes:
+        reasons = [each.text.partition(HIDDEN_BY_VARIABLE) for each in node.findings]
+        if values := [value for _, found, value in reasons if found]:
+            hid = counted(len(values), "card")
+            notes.append(f"on {node.name} with CUDA_VISIBLE_DEVICES={values[0]}, which hides {hid}")
+    if not notes:
+        return None
+    return (
+        f"Hirsel was started {first_of(notes, 3)}. "
+        "To offer every card, unset it and run `hirsel down --keep-jobs && hirsel up` there."
+    )
+
+
+def _check_fit(needs: Needs, nodes: list[NodeLedger]) -> None:
     if needs.each_node:
         nodes = [node for node in nodes if node.in_service] or nodes
     rooms = [node.room_ever() for node in nodes]

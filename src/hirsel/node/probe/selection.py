@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hirsel.model.cards import Finding, is_index, selects
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.text import quoted
+from hirsel.model.variables import HIDDEN_BY_VARIABLE
 from hirsel.node.probe.health import Report
 from hirsel.node.probe.numbering import counted_by_cuda, is_nvidia
 
@@ -52,7 +53,7 @@ class Selection:
         shown, slices = list(dict.fromkeys(card for card, _ in named)), {part for _, part in named}
         self.offered = [_with_instances(report, slices) for report in self.offered]
         hidden = {report.card.uuid for report in nvidia}.difference(shown)
-        self._leave_out(hidden, f"the pool was started with {VISIBLE}={quoted(value)}")
+        self._leave_out(hidden, HIDDEN_BY_VARIABLE + quoted(value))
         places = {uuid: place for place, uuid in enumerate(shown)}
         self.offered.sort(key=lambda report: places.get(report.card.uuid, len(places)))
         models = {each.card.model for each in counted if each.identified and not each.card.simulated}
