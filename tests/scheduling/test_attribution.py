@@ -6,9 +6,10 @@ from msgspec.structs import replace
 from hirsel.model.caps import caps_for
 from hirsel.model.cards import GpuProcess
 from hirsel.model.messages import Stop
+from hirsel.model.slices import MigInstance
 from hirsel.model.team import Policy
 from hirsel.model.units import GIB
-from rigs.core import gib, mib, node, pool_of, sent, started, stranger, submitted
+from rigs.core import card, gib, mib, node, pool_of, sent, started, stranger, submitted
 
 
 def running(*shares, size=16 * GIB):
@@ -160,3 +161,25 @@ def test_a_client_of_mps_is_not_idle_because_the_server_runs_its_kernels():
     server = stranger(mib(30), command="nvidia-cuda-mps-server", utilization=100)
 
     assert stopped_within_a_minute(pool, server, replace(pool.process(1, gib(2)), utilization=0)) == []
+
+
+def running_on_an_instance():
+    pool = running(size=card(gib(40), mig_mode=True, instances=(MigInstance("MIG-a", "1g.5gb", gib(5)),)))
+    for job in (1, 2):
+        pool.handle(submitted(job, gpu="1g.5gb"))
+    pool.run(1)
+    return pool
+
+
+def test_a_container_on_a_leased_mig_instance_is_not_idle():
+    container = stranger(gib(4), user="root", instance="MIG-a")
+
+    assert stopped_within_a_minute(running_on_an_instance(), container, utilization=None) == []
+
+
+def test_a_mig_instance_is_free_only_once_its_last_process_is_unlisted():
+    pool = running_on_an_instance()
+    pool.read("n1/0", replace(pool.process(1, gib(4)), instance="MIG-a"))
+
+    assert started(pool.end(1)) == []
+    assert started(pool.read("n1/0")) == [2]

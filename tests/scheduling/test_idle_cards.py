@@ -167,3 +167,22 @@ def test_the_last_jobs_utilisation_does_not_hold_up_the_next_beside_a_desktop():
     pool.end(1)
 
     assert started(pool.read("n1/0", used_bytes=mib(2880), utilization=80)) == [2]
+
+
+def test_a_half_is_not_made_smaller_by_memory_that_the_last_job_has_yet_to_free():
+    pool = pool_of(node(cards=[card(gib(8), used_bytes=gib(1), utilization=0)]))
+    pool.handle(submitted(1, gpu=1))
+    pool.handle(submitted(2, gpu=0.5))
+    pool.run(1)
+    pool.read("n1/0", pool.process(1, None), used_bytes=gib(7))
+    pool.end(1)
+
+    assert watch(pool, 1, used_bytes=gib(7)) == []
+    assert watch(pool, 0, used_bytes=gib(1)) == [2] and leased(pool, 2) == gib(3.5)
+
+
+def test_two_halves_fit_beside_a_desktop_that_has_just_appeared():
+    pool = pool_of(node(cards=[gib(8)]))
+    pool.read("n1/0", used_bytes=mib(2880), utilization=7)
+
+    assert len(pool.handle(submitted(1, gpu=0.5, array="0-2"))) == 2

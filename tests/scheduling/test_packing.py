@@ -174,6 +174,7 @@ def test_a_cards_shape_serves_exactly_what_its_room_does(seed):
         edge = gpu.bytes_on(size) - dice.choice([0, slack])
         free = dice.choice([edge - 1, edge, edge + 1, -slack, 0, size, dice.randint(-size, size)])
         room = CardRoom(card(size, dice.choice(["Tesla T4", "A10"])), free, dice.random() < 0.5, slack)
+        room.desktop_bytes = dice.choice([0, 0, size // 16])
         gpu = replace(gpu, models=dice.choice([(), (), ("t4",)]))
         needs = Needs(gpu=gpu, models=dice.choice([(), (), ("t4",), ("a10",)]))
 

@@ -99,11 +99,11 @@ def attribute(
     work = _bytes_of((*strangers, *presumed, *display)) - claimed - drawn
     work += arrived - absorbed + baseline.prior_bytes - baseline.idle_bytes
     work = max(0, work - lent_bytes)  # the pool does not start a loan's processes
-    idle, quiet = (0, 0) if card.keeps_pages else (baseline.idle_bytes, baseline.quiet_bytes)
+    idle, desktop = (0, 0) if card.keeps_pages else (baseline.idle_bytes, baseline.desktop_bytes)
     unsized = not lent_bytes and any(not each.memory_bytes for each in strangers)
     return CardUse(
         foreign_bytes=work + drawn + idle,
-        desktop_bytes=drawn + (idle if baseline.hidden_work or lent_bytes else quiet),
+        desktop_bytes=drawn + desktop,
         excess_bytes=(used - leased).total() + baseline.freeing_bytes,
         disturbed=work > tolerance or unsized,
         foreign_context=any(not each.graphics for each in (*strangers, *display)),

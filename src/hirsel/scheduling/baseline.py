@@ -52,6 +52,12 @@ class Baseline:
     _hidden_at: float = -math.inf
     _explained_until: float = -math.inf
 
+    @property
+    def desktop_bytes(self) -> int:
+        """The unlisted memory that fractions leave out. A desktop that has just appeared counts at once."""
+        appeared = not self.idle_bytes and not self.hidden_work and self.quiet_bytes <= _DESKTOP_BYTES
+        return self.quiet_bytes if appeared else self.idle_bytes
+
     def update(
         self, card: Card, held: Sequence[tuple[int, Lease]], unmeasured: bool, now: float, tolerance: int
     ) -> None:
