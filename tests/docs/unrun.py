@@ -13,6 +13,7 @@ UNRUN = {
         "with --gpu they would find a machine's real cards; tests/examples runs them without"
     ),
     r"^python submit.py": "they are slow, and tests/examples/test_federated.py runs both",
+    r"vllm serve": "it needs vLLM and a real card",
     r"accelerate launch --multi_gpu": "it needs real cards",
     r"--launcher .* (mpiexec -f|srun) ": "they need MPICH's launcher as `mpiexec`, or an allocation",
 }

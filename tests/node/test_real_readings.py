@@ -66,6 +66,20 @@ def test_the_next_job_waits_for_memory_that_is_listed_after_an_exit_but_not_for_
     home.hirsel("wait", second)
 
 
+def test_the_cards_are_read_at_once_when_a_listed_rank_ends(new_home, nvml, gate):
+    card, home = nvml.add_card(), pool_over(new_home, nvml, '[node]\nprobe_every = "1h"\n')
+    _, pid = running(home, gate, "--gpu", "1")
+    card.set_processes({pid: 55 * GIB})
+    home.hirsel("clear", "0", status=None)  # which asks for a reading
+    eventually(lambda: home.node()["gpus"][0]["processes"])
+    second = home.submit("--gpu", "1", "true")
+
+    card.set_processes({})
+    gate.open()
+
+    home.until(second, "succeeded")
+
+
 def test_a_rank_that_fills_its_cap_on_an_h100_runs_on(new_home, nvml, gate):
     card = nvml.add_card(model="NVIDIA H100 80GB HBM3", total_bytes=81_559 * MIB, reserved_bytes=480 * MIB)
     home = pool_over(new_home, nvml)

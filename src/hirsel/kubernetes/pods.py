@@ -15,6 +15,7 @@ from hirsel.kubernetes import allocation
 from hirsel.kubernetes.endpoint import identity_of
 from hirsel.kubernetes.protocol import call, pod_resources
 from hirsel.kubernetes.shelf import Shelf
+from hirsel.model.caps import limit_bytes
 from hirsel.model.cards import Card, GpuProcess
 from hirsel.model.errors import Unavailable
 from hirsel.model.pods import PodUse
@@ -105,6 +106,8 @@ def uses(
         for card in dict.fromkeys(each.card_uuid for each in slices):
             processes = marked.get((holder.resource, min(holder.ids), card), [])
             sizes = [process.memory_bytes for process in processes if process.memory_bytes is not None]
+            shares = [x for x in slices if x.card_uuid == card and x.kind == "share"]
+            limits = [limit_bytes(x.memory_bytes, x.card_bytes) for x in shares if x.card_bytes]
             yield PodUse(
                 namespace=holder.namespace,
                 name=holder.name,
@@ -115,4 +118,5 @@ def uses(
                 memory_bytes=sum(each.memory_bytes for each in slices if each.card_uuid == card),
                 used_bytes=sum(sizes) if sizes else None,
                 pids=tuple(process.pid for process in processes),
+                limit_bytes=sum(limits) or None,
             )

@@ -20,6 +20,8 @@ class PodUse(Struct, frozen=True, kw_only=True):
     memory_bytes: int
     used_bytes: int | None = None
     pids: tuple[int, ...] = ()
+    limit_bytes: int | None = None
+    """The use beyond which a share is overrun, which allows for its CUDA context."""
 
     @property
     def pod(self) -> str:
@@ -27,7 +29,7 @@ class PodUse(Struct, frozen=True, kw_only=True):
 
     @property
     def overrun(self) -> str | None:
-        if self.used_bytes is None or self.used_bytes <= self.memory_bytes:
+        if self.used_bytes is None or self.used_bytes <= (self.limit_bytes or self.memory_bytes):
             return None
         used, share = format_apart(self.used_bytes, self.memory_bytes)
         return f"uses {used} of GPU memory, and its share is {share}"

@@ -117,10 +117,18 @@ class Agent:
                 news.insert(
                     0, replace(self._last, survey=replace(self._last.survey, cards=cards), prepared=())
                 )
+            if self._ends_a_listed_rank(news):  # its memory is given out once a reading shows it free
+                self._steward.hurry()
+                self._stale.set()
             if self._link is None:
                 held.extend(news)
             else:
                 self._report(news)
+
+    def _ends_a_listed_rank(self, news: list[m.News]) -> bool:
+        cards = self._last.survey.cards if self._last else ()
+        listed = {process.ticket for card in cards for process in card.processes}
+        return any(isinstance(each, m.Ended) and each.ticket in listed for each in news)
 
     async def _obey(self, link: Link) -> None:
         while True:

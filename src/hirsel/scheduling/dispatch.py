@@ -99,7 +99,9 @@ class _Pass:
         if reservation.still_fits(node.room_now() for node in nodes):
             if not prepare(state, entry, places):
                 start(state, entry, places)
-        elif any(grant in reservation.leaving for node in nodes for grant, _ in node.holdings):
+        elif any(
+            node.freeing or not reservation.leaving.isdisjoint(x for x, _ in node.holdings) for node in nodes
+        ):
             reservation.start = state.now
             self._promise(job, turn_of(state, job)[0], reservation, load)
 

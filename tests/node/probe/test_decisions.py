@@ -70,6 +70,13 @@ def test_cuda_visible_devices(value, offered, warning):
     assert said(result, "note").count("CUDA_VISIBLE_DEVICES") == 3 - len(offered)
 
 
+def test_a_jetson_is_named_with_the_prefix_that_its_uuid_lacks():
+    health = seen([card("54d0709b-558d-5a59-9c65-0c5fc14a21a4", None)])
+
+    assert indices(survey(health, {"CUDA_VISIBLE_DEVICES": "GPU-54d0709b"})) == [0]
+    assert indices(survey(health, {"CUDA_VISIBLE_DEVICES": ""})) == []
+
+
 def test_the_uuid_of_a_card_that_never_answered_does_not_hide_the_rest():
     result = survey(seen([None, *CARDS[1:]]), {"CUDA_VISIBLE_DEVICES": "GPU-aa01,GPU-bb03"})
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hirsel.model.cards import Finding, is_index, selects
+from hirsel.model.cards import Finding, cuda_uuid, is_index, selects
 from hirsel.model.devices import DeviceSettings
 from hirsel.model.text import quoted
 from hirsel.model.variables import HIDDEN_BY_VARIABLE
@@ -77,7 +77,7 @@ class Selection:
                     (each.card.uuid, uuid)
                     for each in nvidia
                     for uuid in (each.card.uuid, *(instance.uuid for instance in each.card.instances))
-                    if uuid.lower().startswith(entry.lower())
+                    if cuda_uuid(uuid).lower().startswith(entry.lower())
                 ]
                 if not found and not all(each.identified for each in nvidia):
                     continue  # it may be the card that has never answered, which must not hide the rest
