@@ -142,6 +142,8 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "address": info.address,
         "labels": info.labels,
         "mpi": info.prrte,
+        "overrun": "stop" if info.stops_overruns else "warn",
+        "overrun_after": info.overrun_after,
         "cpus": cpus(info.millicpus),
         "leased_cpus": cpus(millicpus),
         "memory_bytes": info.memory_bytes,

@@ -99,6 +99,8 @@ class Node(TypedDict):
     address: str | None
     labels: dict[str, str]
     mpi: bool
+    overrun: Annotated[Literal["stop", "warn"], Meta(description="What happens to a rank over its share.")]
+    overrun_after: Annotated[float, Meta(description="The seconds for which a rank may be over its share.")]
     cpus: float
     leased_cpus: float
     memory_bytes: int
