@@ -47,6 +47,8 @@ def test_sound_cards_pass_and_nothing_is_left(new_machine, self_test, cuda, card
 def test_a_running_pool_is_used_and_only_its_free_card(new_machine, self_test, new_cuda, nvml, cards, gate):
     cards.append(nvml.add_card(model="Tesla T4", total_bytes=17 * GIB, reserved_bytes=GIB))
     cards[2].set_processes({os.getpid(): GIB})
+    for card in cards[:2]:
+        card.set_processes({}, graphics={os.getpid(): GIB})  # a desktop, beside which a card is still free
     cuda = new_cuda(cards, minimal=True)
     home = new_machine(cuda, 'overrun = "warn"')
     home.hirsel("up", "--cpus", "4")
@@ -145,17 +147,19 @@ def test_a_libcuda_that_cannot_name_its_error_or_be_loaded_is_no_crash(home, new
 def test_existing_mig_instances_are_checked_and_none_is_made(new_machine, self_test, new_cuda, nvml):
     cut, empty = (nvml.add_card().enable_mig("a100-40gb") for _ in range(2))
     instances = [cut.cut("1g.5gb", 0), cut.cut("1g.5gb", 1), cut.cut("3g.20gb", 4)]
-    cuda = new_cuda([cut, empty])
+    whole = nvml.add_card(model=cut.model, total_bytes=cut.total_bytes)
+    cuda = new_cuda([cut, empty, whole])
     home = new_machine(cuda)
     home.hirsel("up")
 
     in_the_pool = self_test(home)
-    assert in_the_pool.results("card") == ["skipped"] * 2 and not cuda.used
+    assert in_the_pool.results("card") == ["skipped", "skipped", "passed"] and cuda.used == {whole.uuid}
+    assert in_the_pool.results("overrun") == ["passed"]
     assert "with --config" in in_the_pool.check("card", "card 0")["text"]
     report = self_test(home, "--config", home.folder / "config/hirsel/config.toml")
 
-    assert report.results("card") == report.results("monitor") == ["passed"] * 3
-    assert cuda.used == {each.uuid for each in instances}
+    assert report.results("card") == report.results("monitor") == ["passed"] * 4
+    assert cuda.used == {each.uuid for each in (*instances, whole)}
     assert (cut.layout(), empty.layout()) == (instances, [])
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from hirsel.model.units import GIB
-from hirsel.selftest.placement import plan_share
+from hirsel.model.units import GIB, MIB
+from hirsel.selftest.placement import plan_share, share_request
 from hirsel.selftest.results import CheckFailed, CheckSkipped
 from hirsel.selftest.verdicts import judge_identity, judge_resume
 
@@ -29,13 +29,27 @@ def test_a_job_that_starts_afresh_has_not_resumed():
         judge_resume({"steps": 2, "digest": "x"}, {"steps": 0, "digest": "x"})
 
 
+FREE = {"uuid": "free", "model": "A30", "mig_mode": False, "foreign_bytes": 0}
+FREE |= {"memory_bytes": 16 * GIB, "free_bytes": 16 * GIB}
+
+
 @pytest.mark.parametrize(
     ("model", "free_gib", "plan"),
-    [("T4", 8, (0.749, 0.25)), ("T4", 13, (0.814, 0.185)), ("T4", 15, None), ("A30", 15, (0.749, 0.25))],
+    [
+        ("A30", 8, (12 * GIB, 4 * GIB)),
+        ("A30", 13, (13 * GIB + MIB, 3 * GIB - MIB)),
+        ("A30", 15, None),
+        ("T4", 15, (12 * GIB, 4 * GIB)),
+    ],
 )
 def test_a_filler_never_fits_on_a_card_that_is_in_use(model, free_gib, plan):
-    card = {"memory_bytes": 16 * GIB, "mig_mode": False, "for_guests": False, "problem": None}
-    free = card | {"uuid": "free", "model": "T4", "free_bytes": 16 * GIB}
-    used = card | {"uuid": "used", "model": model, "free_bytes": free_gib * GIB}
+    used = FREE | {"uuid": "used", "model": model, "free_bytes": free_gib * GIB}
 
-    assert plan_share({"gpus": [used, free]}, free, ["free"], 4 * GIB, 2 * GIB) == plan
+    assert plan_share({"gpus": [used, FREE]}, FREE, ["free"], 4 * GIB, 2 * GIB) == plan
+
+
+@pytest.mark.parametrize(("mig_mode", "gpu"), [(False, "4096MiB"), (True, "0.250000")])
+def test_a_share_is_never_asked_for_in_a_way_that_a_mig_instance_could_meet(mig_mode, gpu):
+    node = {"gpus": [FREE, FREE | {"uuid": "other", "mig_mode": mig_mode}]}
+
+    assert share_request(node, FREE, 4 * GIB) == {"gpu": gpu, "gpu_model": "A30"}

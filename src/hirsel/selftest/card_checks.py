@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hirsel.model.units import GIB, MIB, format_duration, format_size
 from hirsel.selftest.jobs import CheckJob, has_ended
-from hirsel.selftest.placement import free_fraction, free_requests, real_cards, why_unused
+from hirsel.selftest.placement import free_requests, real_cards, share_request, why_unused
 from hirsel.selftest.results import CheckFailed, CheckSkipped, View
 from hirsel.selftest.session import Check, Session, program, subject_of
 from hirsel.selftest.verdicts import (
@@ -100,8 +100,7 @@ def _check_monitor(session: Session, devices: list[_Device]) -> list[_Device]:
         session.skip("monitor", "no job has opened a card")
         return []
     since = time.monotonic()
-    # The latest reading may be from while a context was being made, so wait for the next.
-    time.sleep(session.target.settings.probe_every + 0.5)
+    session.await_next_reading()
     for device in devices:
         with session.check("monitor", subject_of(device.lease), device.job) as check:
             for _ in polls(session.reading_timeout, since):
@@ -139,7 +138,8 @@ def _read_allowance(session: Session, check: Check, model: str) -> int:
     card = next((card for card in session.free_cards() if card["model"] == model), None)
     if card is None:
         raise CheckSkipped("the card is now in use, so the cap of a share on it cannot be read")
-    job = session.submit(check, program("basic", "caps"), gpu=free_fraction(card), gpu_model=model)
+    size = session.plan_share(card, wanted=0, least=0).filler
+    job = session.submit(check, program("basic", "caps"), **share_request(session.status()[1], card, size))
     seen = job.report("caps")
     job.succeeded()
     return int(seen["share_bytes"] - seen["cap_bytes"])

@@ -6,27 +6,29 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hirsel.model.spec import WHOLE_CARD_OFFERING
-from hirsel.model.units import format_size
+from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING
+from hirsel.model.units import MIB, format_size
 from hirsel.scheduling.rooms import is_model
 from hirsel.selftest.results import View
 
 CPUS_PER_RANK = 0.001
 """The least that a rank can ask for, so that the self-test fits on a busy node."""
+IDLE_DRIFT = 64 * MIB
+"""The memory in use on an idle card, as by a desktop, may rise by this much while it stays idle."""
 _MOST_INSTANCES = 7
 """This many MIG instances of one profile are checked, which is as many as one card holds."""
 
 
 class SharePlan(NamedTuple):
-    """A plan steers a share to a free card. Both sizes are fractions of a card.
+    """A plan steers a share to a free card. Both sizes are in bytes.
 
     The pool packs a small share onto the fullest card that has room, which may be someone else's. So an idle
     job first leases `filler`, which only a free card has room for, and the share then fits beside it exactly.
     The filler also keeps other jobs off the memory that an overrun takes.
     """
 
-    filler: float
-    share: float
+    filler: int
+    share: int
 
 
 def why_no_job_starts(node: View, ranks: int = 1) -> str | None:
@@ -105,21 +107,30 @@ def why_unused(card: View, may_cut: bool) -> str:
     return "the pool did not give it out"
 
 
-def free_fraction(card: View) -> float:
-    """Return the largest share of this card that can be leased now, in whole thousandths."""
-    return float(min(card["free_bytes"] * 1000 // card["memory_bytes"], 999) / 1000)
-
-
 def plan_share(node: View, card: View, free: Collection[str], wanted: int, least: int) -> SharePlan | None:
     """Plan a share of `least` to `wanted` bytes on `card` or a card like it, whose UUID is among `free`."""
-    rivals = [
-        free_fraction(other)
-        for other in node["gpus"]
-        if other["uuid"] not in free
-        and not (other["mig_mode"] or other["for_guests"] or other["problem"])
-        and is_model(other["model"], (card["model"],))
-    ]
-    room = free_fraction(card)
-    filler = max(room - wanted / card["memory_bytes"], max(rivals, default=0) + 0.002)
-    share = round(room - round(filler, 3), 3)
-    return SharePlan(round(filler, 3), share) if share >= max(0.001, least / card["memory_bytes"]) else None
+    rivals = (
+        other["free_bytes"]
+        for other in _cards_like(node, card)
+        if other["uuid"] not in free and not other["mig_mode"]
+    )
+    room = card["free_bytes"] - (IDLE_DRIFT if card["foreign_bytes"] else 0)
+    filler = max(room - wanted, max(rivals, default=0) + MIB)
+    return SharePlan(filler, room - filler) if room - filler >= least else None
+
+
+def share_request(node: View, card: View, size: int) -> dict[str, str]:
+    """Return the job options for a share of about `size` bytes on `card` or a card like it.
+
+    The pool may meet a size with a MIG instance, and even make one. It never meets a fraction so, but a
+    fraction is less exact, and so is used only where such a card is in MIG mode.
+    """
+    gpu = f"{size // MIB}MiB"
+    if any(other["mig_mode"] for other in _cards_like(node, card)):
+        gpu = f"{min(max(size * MILLION // card['memory_bytes'], 1000), MILLION - 1) / MILLION:.6f}"
+    return {"gpu": gpu, "gpu_model": card["model"]}
+
+
+def _cards_like(node: View, card: View) -> list[View]:
+    """Return the cards that `--gpu-model` admits when it is given this card's model."""
+    return [other for other in node["gpus"] if is_model(other["model"], (card["model"],))]

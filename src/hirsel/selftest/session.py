@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +14,15 @@ from hirsel.model.errors import HirselError
 from hirsel.model.units import MIB
 from hirsel.selftest.interrupts import Interrupts
 from hirsel.selftest.jobs import CheckJob, submitted
-from hirsel.selftest.placement import plan_share, why_no_job_starts
+from hirsel.selftest.placement import IDLE_DRIFT, SharePlan, plan_share, share_request, why_no_job_starts
 from hirsel.selftest.pools import Target
 from hirsel.selftest.results import CheckFailed, CheckResult, CheckSkipped, Report, View
 from hirsel.selftest.waiting import polls
 
+_READING_DELAY = 1.0
+"""A reading takes less than this many seconds to reach the controller, unless a card is sick."""
 _READING_TIMEOUT = 8.0
 """This many seconds are allowed for a change to show in the pool, beyond the time between readings."""
-_IDLE_DRIFT = 64 * MIB
-"""The memory in use on an idle card, as by a desktop, may rise by this much while it stays idle."""
 
 
 def program(name: str, *arguments: str) -> list[str]:
@@ -100,6 +101,10 @@ class Session:
                 return dict(card)
         raise CheckFailed(f"the monitor no longer finds the card {uuid}")
 
+    def await_next_reading(self) -> None:
+        """Let the cards be read again. The latest reading may be from while a job was taking its memory."""
+        time.sleep(self.target.settings.probe_every + _READING_DELAY)
+
     def submit(self, check: Check, command: Sequence[str], **options: Any) -> CheckJob:
         """Submit a job that ends with the check. Nothing is submitted to a node that has no room for it."""
         if obstacle := why_no_job_starts(self.status()[1], options.get("ranks", 1)):
@@ -137,19 +142,25 @@ class Session:
     def _is_as_it_was(self, card: View) -> bool:
         before = self.usable_cards[card["uuid"]]
         return all(
-            (card[key] or 0) <= (before[key] or 0) + _IDLE_DRIFT for key in ("used_bytes", "foreign_bytes")
+            (card[key] or 0) <= (before[key] or 0) + IDLE_DRIFT for key in ("used_bytes", "foreign_bytes")
         )
 
-    def submit_share(
-        self, check: Check, command: Sequence[str], card: View, wanted: int, least: int = 0
-    ) -> CheckJob:
-        """Run a job on a share of a free card like `card`. It must use no GPU before its first command."""
+    def plan_share(self, card: View, wanted: int, least: int) -> SharePlan:
+        """Plan a share on a free card like `card`, or skip the check if none can be steered there."""
         free = [each["uuid"] for each in self.free_cards()]
         if (plan := plan_share(self.status()[1], card, free, wanted, least)) is None:
             raise CheckSkipped("no share of the size that it needs would be sure to land on a free card")
-        filler = self.submit(check, program("basic", "wait"), gpu=plan.filler, gpu_model=card["model"])
+        return plan
+
+    def submit_share(
+        self, check: Check, command: Sequence[str], card: View, wanted: int, least: int = MIB
+    ) -> CheckJob:
+        """Run a job on a share of a free card like `card`. It must use no GPU before its first command."""
+        free, node = [each["uuid"] for each in self.free_cards()], self.status()[1]
+        plan = self.plan_share(card, wanted, least)
+        filler = self.submit(check, program("basic", "wait"), **share_request(node, card, plan.filler))
         filler.send("wait")
-        job = self.submit(check, command, gpu=plan.share, gpu_model=card["model"])
+        job = self.submit(check, command, **share_request(node, card, plan.share))
         lease = job.lease()
         if lease["card_uuid"] not in free or set(self.card(lease["card_uuid"])["jobs"]) - {filler.id, job.id}:
             raise CheckSkipped("the pool put the share on a card that others use, so it was not tried")

@@ -50,6 +50,7 @@ def _check_cap(session: Session, torch: Torch) -> None:
 def _judge_use(session: Session, job: CheckJob, reserved: int) -> str:
     """Fail if the watchdog acts on a job that has filled its cap. Otherwise say what the job uses in all."""
     lease, settings = job.lease(), session.target.settings
+    session.await_next_reading()
     for _ in polls(session.reading_timeout):
         used = attributed_bytes(session.card(lease["card_uuid"]), job.id)
         if used > reserved or has_ended(job.show()):
