@@ -1,5 +1,6 @@
 """Stopping a job does not destroy its last save, and hides no exception."""
 
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -47,6 +48,63 @@ def test_helpers_outlive_the_save_and_then_end_with_their_rank(home, wrapper):
     assert view["state"] == "cancelled" and view["checkpoint_step"] >= 4
     assert steps_in(Path(view["checkpoint_dir"])) == [view["checkpoint_step"]]
     assert home.logs(view["id"]) == "saving\n" and not (home.folder / "went-on").exists()
+
+
+@pytest.mark.parametrize("by", ["shell", "program"])
+def test_what_a_job_starts_in_answer_to_the_signal_has_the_grace_time(home, by):
+    """The copy lasts until the helper has ended, and so it is under way when the helpers are signalled."""
+    program = f"""{PREAMBLE}
+import subprocess, sys
+helper = subprocess.Popen(["sleep", "600"])
+open("helper", "w").write(str(helper.pid))
+try:
+    for step in checkpoints.steps(10**6):
+        open("going-0", "w")
+        time.sleep(0.02)
+finally:
+    subprocess.run(sys.argv[1:] or ["true"])
+"""
+    copy = home.folder / "copy.sh"
+    copy.write_text("while grep -qs 'State:.[RSD]' /proc/$(cat helper)/status; do :; done; echo copied")
+    saver = (PYTHON, "-c", program)
+    in_shell = ("bash", "-c", f"trap 'sh {copy}' TERM; \"$@\"", "bash", *saver)
+
+    view = stop(home, *(in_shell if by == "shell" else (*saver, "sh", copy)))
+
+    assert home.logs(view["id"]) == "copied\n"
+
+
+def test_what_a_launcher_starts_during_the_save_is_signalled_with_it(home):
+    program = f"""{PREAMBLE}
+signal.signal(signal.SIGTERM, lambda *_: os.close(1))
+open("going-0", "w")
+while not os.path.exists("next"):
+    time.sleep(0.02)
+os._exit(0)
+"""
+    launcher = """
+import subprocess, sys
+subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE).stdout.read()
+subprocess.run(["sh", "-c", "trap 'echo heard; exit' TERM; touch next; while :; do sleep 0.05; done"])
+"""
+
+    assert home.logs(stop(home, PYTHON, "-c", launcher, PYTHON, "-c", program)["id"]) == "heard\n"
+
+
+def test_a_shell_is_known_after_an_upgrade_has_replaced_its_file(home):
+    program = f"""{PREAMBLE}
+shell = os.getppid()
+for step in checkpoints.steps(9):
+    open("going-0", "w")
+    while os.getppid() == shell:
+        time.sleep(0.02)
+"""
+    shell = shutil.copy("/bin/sh", home.folder / "sh")
+    script = 'rm "$0"; "$@"; touch went-on'
+
+    stop(home, shell, "-c", script, shell, PYTHON, "-c", program)
+
+    assert steps_in(home.folder / "run") == [1] and not (home.folder / "went-on").exists()
 
 
 def test_a_job_with_data_loader_workers_saves(home):
@@ -113,6 +171,9 @@ with checkpoints:
         "with checkpoints:\n for step in checkpoints.steps(9):\n  checkpoints.save(1); terminate(); 1 / 0",
         "try:\n with checkpoints:\n  for step in checkpoints.steps(9):\n   terminate(); 1 / 0\n"
         "finally:\n time.sleep(600)",
+        "with checkpoints:\n try:\n  for step in checkpoints.steps(9):\n   terminate(); 1 / 0\n"
+        " finally:\n  time.sleep(600)",
+        "try:\n for step in checkpoints.steps(9):\n  terminate(); 1 / 0\nfinally:\n time.sleep(600)",
     ],
 )
 def test_an_exception_in_the_loop_prints_once_though_sigterm_has_come(tmp_path, loop):

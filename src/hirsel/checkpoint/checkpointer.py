@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
 import weakref
@@ -23,7 +22,7 @@ from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.ranks.finding import find, new_wire
 from hirsel.checkpoint.saving.saver import Saver
 from hirsel.checkpoint.stats import Resumed, Stats, no_stats
-from hirsel.checkpoint.stopping import StopFlag
+from hirsel.checkpoint.stopping import StopFlag, print_error
 from hirsel.checkpoint.storage import served, sources
 from hirsel.checkpoint.storage.site import Site
 from hirsel.model.errors import BadRequest
@@ -94,7 +93,7 @@ class Checkpointer:
         # SIGTERM, as after another rank has failed for want of this one, must not hide the error.
         self._stop.watch()
         if printed := self._stop.pending:
-            _print_error(error)
+            print_error(error)
         with contextlib.suppress(CheckpointError):  # the program's own error matters more
             self._saver.settle()
         is_shared = isinstance(error, CheckpointError | Stopped) and not isinstance(error, RankLost)
@@ -105,7 +104,7 @@ class Checkpointer:
                 self._finish()
         finally:
             if self._stop.pending and not printed:
-                _print_error(error)
+                print_error(error)
             self._stop.unwatch()
 
     def close(self) -> None:
@@ -220,12 +219,6 @@ class Checkpointer:
     def _check_open(self) -> None:
         if not self._finish.alive:
             raise BadRequest("this Checkpointer is closed")
-
-
-def _print_error(error: BaseException) -> None:
-    if isinstance(error, Exception):
-        sys.excepthook(type(error), error, error.__traceback__)
-        sys.stderr.flush()
 
 
 def _finish(saver: Saver, held: contextlib.ExitStack[Any], pid: int) -> None:

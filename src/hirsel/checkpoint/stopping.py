@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import threading
 from typing import Any, ClassVar
 
@@ -73,8 +74,24 @@ class StopFlag:
         if not unanswered or self._watching:
             return
         if delayed:
-            self._held_back = threading.Timer(_TRACEBACK_DELAY, os.kill, (os.getpid(), signal.SIGTERM))
+            self._held_back = threading.Timer(_TRACEBACK_DELAY, _pass_on)
             self._held_back.daemon = True
             self._held_back.start()
         else:
             signal.raise_signal(signal.SIGTERM)
+
+
+def print_error(error: BaseException | None) -> None:
+    """Print an exception that SIGTERM would keep from reaching the top of the program."""
+    if isinstance(error, Exception):
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.stderr.flush()
+
+
+def _pass_on() -> None:
+    """The exception that ended the loop may still be held up, by a slow `finally` or `__exit__`."""
+    try:
+        handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        print_error(handled[1] if isinstance(handled, tuple) else handled)  # a tuple before Python 3.12
+    finally:
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -134,7 +134,7 @@ def marks_of(pid: int) -> Iterator[int]:
 def name_of(pid: int) -> bytes:
     """Return the name of the file that the process runs, which for a script is its interpreter."""
     try:
-        return os.path.basename(os.readlink(b"/proc/%d/exe" % pid))
+        return os.path.basename(os.readlink(b"/proc/%d/exe" % pid)).removesuffix(b" (deleted)")
     except OSError:
         return b""
 

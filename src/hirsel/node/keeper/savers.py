@@ -24,8 +24,19 @@ class SaveInProgress:
 
     savers: set[int]
     signalled: set[int]
+    helpers: set[int]
     seen_saving_at: float
     look_at: float
+
+    def still_to_signal(self, family: set[int]) -> set[int]:
+        """Return the helpers, and whatever they have started since.
+
+        What the others have started since, such as a shell trap's copy of the checkpoint, is their answer
+        to SIGTERM, and has the rest of the grace time.
+        """
+        later = family - self.signalled - self.helpers
+        spawned = {pid for pid in later if _nearest_ancestor(pid, later) in self.helpers}
+        return family & self.helpers | spawned
 
 
 class Savers:
@@ -45,7 +56,7 @@ class Savers:
             for ancestor in _ancestors(saver, family)
             if processes.name_of(ancestor) in _SHELLS
         }
-        return SaveInProgress(savers, savers | shells, now, now + _POLL_INTERVAL)
+        return SaveInProgress(savers, savers | shells, family - savers - shells, now, now + _POLL_INTERVAL)
 
     def is_over(self, save: SaveInProgress, now: float) -> bool:
         save.look_at = now + _POLL_INTERVAL
@@ -58,6 +69,12 @@ class Savers:
         with contextlib.suppress(OSError):  # the file system has no locks
             return lock_holder(self._lock_path, pid) == pid
         return False
+
+
+def _nearest_ancestor(pid: int, skipped: set[int]) -> int:
+    while pid in skipped and (found := processes.process(pid)):
+        pid = found.parent
+    return pid
 
 
 def _ancestors(pid: int, family: set[int]) -> set[int]:

@@ -83,7 +83,7 @@ class Supervisor:
                 self.stop([rank], Halt("time", f"it reached its time limit of {limit}", rank.grace))
             if (save := rank.save) and save.look_at <= now and self._savers.is_over(save, now):
                 rank.save = None
-                send_signal(families([rank], self.running)[0] - save.signalled, signal.SIGTERM)
+                send_signal(save.still_to_signal(families([rank], self.running)[0]), signal.SIGTERM)
         if overdue := [rank for rank in self.running if rank.kill_at <= now]:
             self._signal(overdue, signal.SIGKILL)
             for rank in overdue:
