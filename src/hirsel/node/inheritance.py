@@ -62,6 +62,18 @@ def reset_to_machine_defaults() -> None:
     raise_soft_limits()
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, max(0, least_niceness()))
+    _leave_the_background()
+
+
+def _leave_the_background() -> None:
+    """Undo `chrt --idle`, `chrt --batch` and `ionice`, which often go with `nice`."""
+    import psutil  # which the keeper does without
+
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) in (os.SCHED_IDLE, os.SCHED_BATCH):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    with contextlib.suppress(OSError, psutil.Error):
+        psutil.Process().ionice(psutil.IOPRIO_CLASS_NONE)
 
 
 def least_niceness() -> int:
@@ -76,6 +88,7 @@ def is_more_restricted(pid: int) -> bool:
     try:
         return (
             os.getpriority(os.PRIO_PROCESS, pid) > os.getpriority(os.PRIO_PROCESS, 0)
+            or os.sched_getscheduler(pid) == os.SCHED_IDLE != os.sched_getscheduler(0)
             or os.sched_getaffinity(pid) < os.sched_getaffinity(0)
             or any(
                 get_limit(number, pid)[1] < get_limit(number)[1]
@@ -91,6 +104,9 @@ def restrictions_of(keeper: int) -> Iterator[Finding]:
     with contextlib.suppress(OSError):  # it has just exited
         if (niceness := os.getpriority(os.PRIO_PROCESS, keeper)) > 0:
             text = f"Hirsel was started with niceness {niceness}, and only root can give a job a lower one"
+            yield Finding("warning", "limits", text, _RESTART)
+        if os.sched_getscheduler(keeper) == os.SCHED_IDLE:
+            text = "Hirsel was started with the idle policy (chrt --idle), so jobs get only spare CPU time"
             yield Finding("warning", "limits", text, _RESTART)
         for name, (usual, words, show) in _USUAL_HARD_LIMITS.items():
             if (hard := get_limit(RESOURCES[name], keeper)[1]) < usual:

@@ -58,6 +58,20 @@ def test_what_the_pools_starter_had_does_not_bind_later_jobs(home, starter):
         assert home.node()["cpus"] == len(os.sched_getaffinity(0))
 
 
+def test_a_pool_started_in_the_background_classes_does_not_keep_jobs_there(home):
+    in_shell(home, "ionice -c 3 chrt --batch 0", "hirsel", "up")
+
+    said = home.hirsel("run", "sh", "-c", "ionice; chrt -p $$").stdout
+
+    assert "idle" not in said and "SCHED_OTHER" in said
+
+
+def test_doctor_names_the_idle_policy_where_it_cannot_be_undone(home):
+    in_shell(home, f"ulimit -e 0; chrt --idle 0 {WITHOUT_PRIVILEGE}", "hirsel", "up")
+
+    assert any("chrt --idle" in text for text in warnings_of(home))
+
+
 def test_doctor_names_what_cannot_be_undone_and_a_restart_mends_it(home, gate):
     in_shell(home, f"ulimit -t 600 -v 8000000; nice -n 15 {WITHOUT_PRIVILEGE}", "hirsel", "up")
     probe = ("run", "bash", "-c", "ulimit -t; nice")
