@@ -42,6 +42,8 @@ class FakeCuda:
         """These are the sizes of contexts by UUID, where they differ from the default."""
         self.shown_as = lambda uuid, pid, size: (pid, size)
         """This gives the pid and size that NVML lists for a process."""
+        self.keeps_pages = False
+        """The memory of a process that has ended still shows as used."""
         self.used = set()
         """These are the UUIDs of every device that has had a context."""
         self._shown, self._closing = {}, threading.Event()
@@ -97,6 +99,9 @@ class FakeCuda:
                 if device.uuid == uuid:
                     earlier = self._shown.get(uuid, {})
                     others = {pid: size for pid, size in device.compute.items() if pid not in earlier}
-                    device.set(compute=others | processes)
+                    kept = sum(
+                        size for pid, size in earlier.items() if self.keeps_pages and pid not in processes
+                    )
+                    device.set(compute=others | processes, extra_used_bytes=device.extra_used_bytes + kept)
             if any(cut.uuid == uuid for cut in card.layout()):
                 card.use(uuid, processes)

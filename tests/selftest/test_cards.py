@@ -72,6 +72,13 @@ def test_a_running_pool_is_used_and_only_its_free_card(new_machine, self_test, n
     assert not list(home.path.glob("checkpoints/*"))
 
 
+def test_a_card_that_keeps_pages_is_checked_in_full(new_machine, self_test, new_cuda, nvml):
+    cuda = new_cuda([nvml.add_card(model="NVIDIA GH200 480GB", extra_used_bytes=40 * GIB)])
+    cuda.set(keeps_pages=True)
+
+    assert self_test(new_machine(cuda)).named("passed") >= CARD_CHECKS - {"gang-cards"}
+
+
 def test_a_job_on_the_wrong_card_fails_and_opens_no_context_there(new_machine, self_test, cuda, cards):
     cuda.set(reversed=True)
 

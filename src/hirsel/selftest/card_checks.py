@@ -40,7 +40,7 @@ class _Device:
 
 def check_cards(session: Session) -> None:
     """Run every check of this module, or say why it does not apply."""
-    status, node = session.status()
+    status, node = session.settled_status()
     if not real_cards(node):
         simulated = any(card["simulated"] for card in node["gpus"])
         reason = "the cards are simulated" if simulated else "the node offers no card that CUDA can use"

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from hirsel.model.errors import HirselError
 from hirsel.model.units import MIB
+from hirsel.scheduling.baseline import QUIET_SECONDS
 from hirsel.selftest.interrupts import Interrupts
 from hirsel.selftest.jobs import CheckJob, submitted
 from hirsel.selftest.placement import IDLE_DRIFT, SharePlan, plan_share, share_request, why_no_job_starts
@@ -57,6 +58,7 @@ class Session:
         self.target, self.folder, self.report = target, folder, report
         self._interrupts, self._on_progress = interrupts, on_progress
         self.reading_timeout = _READING_TIMEOUT + 2 * target.settings.probe_every
+        self._began_at = time.monotonic()
         self.usable_cards: dict[str, View] = {}
         """These whole cards were free, and CUDA opened each as leased. The views are from before that."""
 
@@ -93,6 +95,14 @@ class Session:
             if node["name"] == self.target.node:
                 return status, node
         raise CheckFailed(f"node {self.target.node} has left the pool")
+
+    def settled_status(self) -> tuple[View, View]:
+        """Return `status` once even a new pool has had the time to tell kept pages from a stranger's work."""
+        for _ in polls(QUIET_SECONDS + 1, self._began_at):
+            status, node = self.status()
+            if not any(card["foreign_bytes"] for card in node["gpus"]):
+                break
+        return status, node
 
     def card(self, uuid: str) -> View:
         """Return the latest reading of a card."""
@@ -140,10 +150,9 @@ class Session:
         return sorted(free, key=lambda card: -card["memory_bytes"])
 
     def _is_as_it_was(self, card: View) -> bool:
+        """The memory in use does not tell, since some cards keep the pages of a process that has ended."""
         before = self.usable_cards[card["uuid"]]
-        return all(
-            (card[key] or 0) <= (before[key] or 0) + IDLE_DRIFT for key in ("used_bytes", "foreign_bytes")
-        )
+        return all(card[key] <= before[key] + IDLE_DRIFT for key in ("excess_bytes", "foreign_bytes"))
 
     def plan_share(self, card: View, wanted: int, least: int) -> SharePlan:
         """Plan a share on a free card like `card`, or skip the check if none can be steered there."""
