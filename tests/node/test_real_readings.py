@@ -8,6 +8,7 @@ import pytest
 from hirsel.model.cards import Card
 from hirsel.model.units import GIB, MIB
 from hirsel.node.steward.pacing import Pacing
+from rigs.needs import need_root
 from rigs.nvml import FakeNvml
 from rigs.pools import eventually, text_of
 
@@ -109,6 +110,19 @@ def test_doctor_and_the_job_say_that_shares_are_not_enforced(new_home, nvml, gat
     assert (seen["foreign_bytes"], seen["slices"][0]["used_bytes"]) == (0, None)
 
 
+def test_another_users_process_is_not_taken_for_a_job_that_has_yet_to_open_its_card(new_home, nvml, gate):
+    need_root("to start a process as another user")
+    card, home = nvml.add_card(utilization=100), pool_over(new_home, nvml)
+    job, _ = running(home, gate, "--gpu", "30GB")
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, user="nobody") as stranger:
+        card.set_processes({stranger.pid: 30 * GIB})
+        eventually(lambda: home.node()["gpus"][0]["processes"])
+
+        assert "outside the pool by nobody" in home.show(home.submit("--gpu", "30GB", "true"))["reason"]
+        assert not home.show(job)["warnings"]
+
+
 def test_a_jetson_is_cudas_card_0_and_its_memory_is_the_systems(new_home, nvml, gate):
     uuid = "54d0709b-558d-5a59-9c65-0c5fc14a21a4"
     nvml.add_card(model="Orin (nvgpu)", uuid=uuid, pci=None, total_bytes=None, lists_processes=False)
@@ -133,9 +147,9 @@ def test_readings_come_faster_only_while_a_card_may_be_about_to_count_as_idle():
     readings = [
         (0, 0, 0),
         (2, 9 * GIB, 90),
-        (8, 9 * GIB, 90),
+        (8, 9 * GIB, 70),
         (10, 9 * GIB, 0),
         (13, 9 * GIB, 0),
         (15, 9 * GIB, 0),
     ]
-    assert [interval_after(*each) for each in readings] == [2, 0.25, 2, 0.25, 0.25, 2]
+    assert [interval_after(*each) for each in readings] == [2, 2, 2, 0.25, 0.25, 2]

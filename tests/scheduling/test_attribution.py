@@ -92,6 +92,19 @@ def test_unattributed_use_beyond_the_lease_is_not_given_to_others(processes):
     assert "the most free is 9 GiB" in pool.why_waiting(2)
 
 
+def test_a_containers_overrun_is_not_hidden_in_the_lease_of_a_later_one():
+    pool = running("2GB")
+    greedy = stranger(gib(7), user="root")
+    pool.read("n1/0", greedy)
+    pool.handle(submitted(2, gpu="6GB"))
+    pool.run(2)
+
+    pool.read("n1/0", greedy, replace(greedy, pid=10, memory_bytes=gib(1)))
+
+    assert pool.handle(submitted(3, gpu="4GB")) == []
+    assert "the most free is 3 GiB" in pool.why_waiting(3)
+
+
 def test_a_stranger_who_was_there_first_is_not_taken_for_the_job():
     pool = running()
     pool.read("n1/0", stranger(gib(7)))

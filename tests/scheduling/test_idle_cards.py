@@ -1,8 +1,10 @@
 """Which use of a card keeps it from being given out, for the readings of desktops, WSL2 and the GH200."""
 
 import pytest
+from msgspec.structs import replace
 
-from hirsel.model.cards import GpuProcess
+from hirsel.model.cards import GpuProcess, Survey
+from hirsel.model.messages import Reading
 from hirsel.model.units import MIB
 from rigs.core import card, gib, mib, node, pool_of, started, stranger, submitted
 
@@ -108,6 +110,50 @@ def test_a_card_that_is_known_to_keep_pages_is_given_out_from_a_container_too():
     watch(pool, 3, used_bytes=gib(70), utilization=0)
 
     assert started(pool.handle(submitted(1, gpu="90GB"))) == [1]
+
+
+@pytest.mark.parametrize(("gpu", "size"), [("90GB", gib(90)), (0.75, gib(72))])
+@pytest.mark.parametrize("left_by_a_job", [False, True])
+def test_kept_pages_can_be_shared_where_the_driver_does_not_say_that_it_keeps_them(gpu, size, left_by_a_job):
+    pool = pool_of(node(cards=[card(gib(96), used_bytes=0 if left_by_a_job else gib(55), utilization=0)]))
+    if left_by_a_job:  # which grew after it was last listed
+        pool.handle(submitted(1, gpu=1))
+        pool.run(1)
+        pool.read("n1/0", pool.process(1, gib(5)), utilization=100)
+        pool.end(1)
+    pool.read("n1/0", used_bytes=gib(55))
+
+    assert pool.handle(submitted(2, gpu=gpu)) == []
+    assert watch(pool, 3, used_bytes=gib(55)) == [2] and leased(pool, 2) == size
+
+
+def test_memory_that_comes_beside_a_job_with_no_process_ending_is_not_taken_for_kept_pages():
+    pool = pool_of(node(cards=[gib(80)]))
+    pool.handle(submitted(1, gpu="30GB"))
+    pool.run(1)
+    watch(pool, 5, pool.process(1, gib(2)), used_bytes=gib(32), utilization=0)
+
+    assert pool.handle(submitted(2, gpu="30GB")) == []
+
+
+def test_a_desktop_is_not_taken_for_the_kept_pages_that_come_after_it():
+    pool = pool_of(node(cards=[card(gib(96), used_bytes=gib(2), utilization=0)]))
+    watch(pool, 3, used_bytes=gib(60))
+
+    assert started(pool.handle(submitted(1, gpu=0.5))) == [1] and leased(pool, 1) == gib(47)
+
+
+def test_the_second_half_fits_beside_a_desktop_after_a_restart_while_the_first_computes():
+    hello = node(cards=[card(gib(12), used_bytes=gib(1), utilization=0)])
+    pool = pool_of(hello)
+    pool.handle(submitted(1, gpu=0.5))
+    pool.run(1)
+    busy = replace(hello.reading.survey.cards[0], processes=(pool.process(1, gib(4)),), used_bytes=gib(5))
+
+    pool.restart()
+    pool.rejoin("n1", tickets=[pool.ticket(1)], reading=Reading(Survey((replace(busy, utilization=100),))))
+
+    assert started(pool.handle(submitted(2, gpu=0.5))) == [2] and leased(pool, 2) == gib(5.5)
 
 
 def test_pages_that_an_ended_job_left_can_be_leased_beside_a_busy_neighbour():

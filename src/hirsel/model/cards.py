@@ -11,6 +11,8 @@ from hirsel.model.pci import pci_address
 from hirsel.model.slices import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 
 NOT_ENFORCED = "shares are not being enforced"
+DISPLAY_PERCENT = 30
+"""A display's drawing explains this much utilisation, and no card that shows more counts as idle."""
 _BARE_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
@@ -33,6 +35,8 @@ class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It both computes and draws, as a remote-display daemon or a simulator does."""
     utilization: int | None = None
     """The percent of the time for which the card ran this process's kernels."""
+    bystander: bool = False
+    """It is another user's and is in no container, so it is not what a job's `docker run` started."""
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import re
+from pathlib import Path
+
 import psutil
 from msgspec.structs import replace
 
 from hirsel.model.cards import GpuProcess, Survey
 from hirsel.model.text import printable
 from hirsel.node.probe.visibility import is_namesake
+
+_OUR_PID_NAMESPACE = re.compile(rb"^NSpid:\s+[0-9]+$", re.MULTILINE)
+_CONTAINER_CGROUP = re.compile(rb"docker|containerd|libpod|kubepods")
 
 
 class Owners:
@@ -26,7 +33,12 @@ class Owners:
                 card,
                 processes=tuple(
                     replace(
-                        seen, user=owner.user, command=owner.command, ticket=owner.ticket, rank=owner.rank
+                        seen,
+                        user=owner.user,
+                        command=owner.command,
+                        ticket=owner.ticket,
+                        rank=owner.rank,
+                        bystander=owner.bystander,
                     )
                     if (owner := known.get(seen.pid))
                     else seen
@@ -45,7 +57,18 @@ def _look_up(pid: int, rank: tuple[int, int] | None) -> GpuProcess | None:
             if process.status() == psutil.STATUS_ZOMBIE or is_namesake(pid):
                 return None
             user, command = printable(process.username()), printable(process.name())
+            bystander = rank is None and process.uids().real not in (0, os.getuid()) and _is_uncontained(pid)
     except (psutil.Error, OSError, ValueError):
         return None
     ticket, number = rank or (None, None)
-    return GpuProcess(pid=pid, user=user, command=command, ticket=ticket, rank=number)
+    return GpuProcess(pid=pid, user=user, command=command, ticket=ticket, rank=number, bystander=bystander)
+
+
+def _is_uncontained(pid: int) -> bool:
+    """Say whether a process is surely in no container of its own, by two files that anyone may read."""
+    try:
+        status, cgroup = (Path(f"/proc/{pid}/{name}").read_bytes() for name in ("status", "cgroup"))
+        moved = cgroup != Path("/proc/self/cgroup").read_bytes()
+    except OSError:
+        return False
+    return bool(_OUR_PID_NAMESPACE.search(status)) and not (moved and _CONTAINER_CGROUP.search(cgroup))

@@ -73,6 +73,7 @@ def attribute(
 
     display: list[GpuProcess] = []
     presumed: list[GpuProcess] = []
+    claims: list[tuple[set[int], int]] = []
     strangers: list[GpuProcess] = []
     for each in card.processes:
         if each.ticket is not None:
@@ -82,13 +83,14 @@ def attribute(
         elif owners := absent.intersection(baseline.arrived_during.get(each.pid, ())):
             # It came during the lease of a job that shows no process, as a container's does.
             presumed.append(each)
+            claims.append((owners, each.memory_bytes or 0))
             unattributed |= dict.fromkeys(owners, _HOST_PIDS if each.user is None else _NO_DESCENDANT)
         else:
             strangers.append(each)
 
     # Memory with no known owner is the leaseholders' own, as far as their leases go.
     unused = leased - used
-    claimed = min(_bytes_of(presumed), sum(unused[grant] for grant in absent & unattributed.keys()))
+    claimed = _covered_bytes(claims, unused)
     arrived = max(0, card.unlisted_bytes - baseline.kept_bytes - baseline.prior_bytes)
     unmeasured = absent | unattributed.keys()
     absorbed = min(arrived, sum(unused[grant] for grant in unmeasured) - claimed)
@@ -111,6 +113,17 @@ def attribute(
         unattributed=unattributed,
         presumed=frozenset(each.pid for each in presumed),
     )
+
+
+def _covered_bytes(claims: Sequence[tuple[set[int], int]], unused: Counter[int | None]) -> int:
+    """Return how much of some processes' memory fits in the leases of the grants that could own each.
+
+    A later process could belong to every grant that an earlier one could, so the sets of owners are nested.
+    """
+    covered = 0
+    for owners, size in sorted(claims, key=lambda claim: len(claim[0])):
+        covered = min(covered + size, sum(unused[grant] for grant in owners))
+    return covered
 
 
 def _bytes_of(processes: Sequence[GpuProcess]) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hirsel.model.cards import Card
+from hirsel.model.cards import DISPLAY_PERCENT, Card
 
 _SHORT_INTERVAL = 0.25
 _HURRY_SECONDS = 4.0
@@ -34,6 +34,8 @@ class Pacing:
                 continue
             used, utilization = self._last[card.uuid] = card.used_bytes or 0, card.utilization
             used_before, utilization_before = last.get(card.uuid, (0, None))
+            if (utilization or 0) > DISPLAY_PERCENT:  # or unlisted work would keep the readings fast for good
+                continue
             calmer = (utilization_before or 0) - (utilization or 0) >= 10
             if used > self._tolerance and (calmer or abs(used - used_before) > self._tolerance):
                 self.hurry(now)
