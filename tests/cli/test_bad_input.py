@@ -1,5 +1,7 @@
 """A mistake gets one message that names it, and users' text stays text."""
 
+from itertools import takewhile
+
 import pytest
 
 from hirsel.cli.main import _MODULES
@@ -90,6 +92,17 @@ def test_a_refusal_says_when_cuda_visible_devices_hid_cards_from_the_pool(home):
     for words in (("--gpu", "2"), ("--gpu", "1", "-n", "2", "--cpus", "0.5"), ("--gpu-model", "a100")):
         assert hidden in home.refused("submit", *words, "true")
     assert hidden not in home.refused("submit", "--gpu", "1", "--cpus", "9999", "true")
+    assert hidden in home.refused("lease", "--offering", "1g.10gb", "--holder", "me")
+
+
+def test_up_in_the_foreground_warns_of_a_card_that_does_not_exist(home):
+    home.configure("[node]\ncards = [99]")
+
+    with home.start("up", "--foreground") as daemon:
+        said = list(takewhile(lambda line: "ready" not in line, daemon.stderr))
+        daemon.terminate()
+
+    assert any("'99' matches no card" in line for line in said)
 
 
 def test_a_first_job_warns_of_the_choice_of_cards_and_a_second_does_not(home):

@@ -1,6 +1,7 @@
 """Which task is blamed when a node's keeper keeps dying."""
 
 from hirsel.model.limits import MAX_KEEPER_LOSSES
+from hirsel.model.messages import Reading
 from hirsel.model.records import Halt
 from hirsel.scheduling import events
 from hirsel.scheduling.keeper_losses import EARLY
@@ -56,6 +57,19 @@ def test_a_task_that_is_given_out_again_at_once_is_not_counted_twice():
             pool.end(job, code=143, halt=Halt("fault", "its node was shut down", keeper_lost=True))
 
     assert states(pool) == ["queued", "failed"]
+
+
+def test_a_node_that_is_brought_down_on_purpose_is_no_tasks_fault():
+    pool = pool_of(hello := node())
+    pool.handle(submitted(1))
+
+    for _ in range(MAX_KEEPER_LOSSES):
+        pool.run(1)
+        pool.report("n1", Reading(hello.reading.survey, leaving=True))
+        pool.end(1, code=143, halt=Halt("fault", "its node was shut down", keeper_lost=True))
+        pool.rejoin("n1")
+
+    assert states(pool) == ["queued"]
 
 
 def test_losses_that_are_far_apart_or_of_another_kind_do_not_add_up():

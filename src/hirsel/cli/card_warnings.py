@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from hirsel.cli.printing import say
 from hirsel.client.line import Line
+from hirsel.model.devices import warns_of_choice
 from hirsel.model.errors import HirselError
 
 
@@ -15,8 +16,7 @@ def warn_of_card_choice(line: Line, nodes: Collection[str] | None = None) -> Non
     with contextlib.suppress(HirselError):  # the node has started, and the command must say so
         for finding in line.request("GET", "/v1/findings")["findings"]:
             subject, node = finding["subject"], finding["node"]
-            is_about_choice = subject.startswith("[node] ") or subject == "CUDA_VISIBLE_DEVICES"
-            if finding["level"] == "warning" and is_about_choice and (nodes is None or node in nodes):
+            if warns_of_choice(finding["level"], subject) and (nodes is None or node in nodes):
                 where = f" on {node}" if nodes and len(nodes) > 1 else ""
                 say(
                     "\n".join(

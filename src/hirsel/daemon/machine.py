@@ -22,6 +22,7 @@ from hirsel.home.extras import install_command
 from hirsel.home.files import remove_file, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folder
+from hirsel.model.devices import warns_of_choice
 from hirsel.model.errors import HirselError
 from hirsel.model.pods import OwnNode
 from hirsel.model.records import NodeInfo
@@ -121,6 +122,9 @@ class Machine:
         """Declare the daemon ready, and serve until the home is deleted."""
         from hirsel.controller.api.http import owner_socket
 
+        for finding in await self.steward.last_findings() if self.starter.foreground else ():
+            if warns_of_choice(finding.level, finding.subject):  # in the background, the command says it
+                logger.warning("%s: %s", finding.subject, finding.text)
         socket = owner_socket(self.home.socket(name), server, meet)
         self.starter.ready()
         lock = os.stat(self.home.daemon_lock)

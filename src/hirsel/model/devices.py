@@ -19,3 +19,8 @@ class DeviceSettings(Struct, frozen=True, kw_only=True):
     keep_back: tuple[str, ...] = ()
     deadline: float = 10.0
     """Seconds that one call to a monitor may take."""
+
+
+def warns_of_choice(level: str, subject: str) -> bool:
+    """Whether a finding is a warning about which cards the config or CUDA_VISIBLE_DEVICES names."""
+    return level == "warning" and (subject.startswith("[node] ") or subject == "CUDA_VISIBLE_DEVICES")

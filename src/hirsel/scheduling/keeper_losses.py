@@ -44,6 +44,8 @@ def _lost_its_keeper_early(state: PoolState, task: Task) -> bool:
         return False
     if attempt.halt and (attempt.halt.planned or attempt.halt.cause == "cancel"):
         return False
+    if any(state.nodes[node].leaving for node in nodes_of(attempt)):  # someone ran `hirsel down` there
+        return False
     return state.now - (attempt.started_at or state.now) < EARLY and not broke_new_ground(task)
 
 

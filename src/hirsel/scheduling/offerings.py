@@ -19,6 +19,7 @@ from hirsel.model.text import printable, quoted
 from hirsel.scheduling import events
 from hirsel.scheduling.ledger import NodeLedger
 from hirsel.scheduling.placement import without_gpu
+from hirsel.scheduling.refusals import hidden_cards
 from hirsel.scheduling.rooms import Room
 from hirsel.scheduling.state import PoolState
 
@@ -58,7 +59,8 @@ def offering_named(state: PoolState, name: str, advice: str = "") -> GpuRequest:
         return known[name]
     near = difflib.get_close_matches(name[:100], known, n=4)
     hint = f"; did you mean {' or '.join(sorted(near))}?" if near else did_you_mean("", known)
-    raise NotFound(f"there is no offering {quoted(name)}{hint}{advice}")
+    refusal = f"there is no offering {quoted(name)}{hint}{advice}"
+    raise NotFound("\n".join(filter(None, [refusal, hidden_cards(state.members())])))
 
 
 def with_offering(state: PoolState, spec: JobSpec) -> JobSpec:

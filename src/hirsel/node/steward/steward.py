@@ -62,6 +62,10 @@ class Steward:
         """As the last round left them, when what is lent had been put back."""
         return (await self.round())[0].survey.cards if self._last_cards is None else self._last_cards
 
+    async def last_findings(self) -> tuple[Finding, ...]:
+        await self.last_cards()
+        return self._survey.findings
+
     async def keep_loans(self) -> None:
         """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
         while True:
