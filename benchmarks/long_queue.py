@@ -12,12 +12,12 @@ from pools import client, fresh_home, hirsel
 from stores import copy_last_job
 
 from hirsel.devices.simulated.cards import new_card
-from hirsel.model.cards import Survey
+from hirsel.model.gpus.cards import Survey
+from hirsel.model.jobs.options import build_spec
 from hirsel.model.messages import Ended, Hello, Reading, Start, Started
-from hirsel.model.options import build_spec
 from hirsel.model.records import Exit, NodeInfo
-from hirsel.scheduling import events
-from hirsel.scheduling.pool import Pool
+from hirsel.scheduling.core import Pool
+from hirsel.scheduling.state import events
 
 SHORT, LONG, EACH_ROUND = size((1_000, 100_000, 60), (100, 1_000, 10))
 SHAPES = [{"gpu": gpu, "time": limit} for gpu in (1, 2, "10GB", 0.5) for limit in ("1h", "8h")]

@@ -14,13 +14,13 @@ import resource
 import sys
 
 from hirsel.config.settings import load_settings
-from hirsel.daemon.joining import enrol
-from hirsel.daemon.machine import Machine
-from hirsel.daemon.member import Member
-from hirsel.daemon.process import Starter
-from hirsel.engine.servers import configure
+from hirsel.daemon.enrolment import enrol
+from hirsel.daemon.local_node import Machine
+from hirsel.daemon.main import Starter
+from hirsel.daemon.worker_node import Member
 from hirsel.home.files import write_file
 from hirsel.home.layout import Home
+from hirsel.transport.dask_servers import configure
 from hirsel.trust.invitation import Invitation, parse_invitation
 
 

@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from hirsel.devices.changes import MakeInstance, RemoveInstance
 from hirsel.devices.simulated.cards import changed, new_card
-from hirsel.model.cards import Card, Survey
 from hirsel.model.errors import BadRequest
+from hirsel.model.gpus.cards import Card, Survey
+from hirsel.model.jobs.options import build_spec
 from hirsel.model.messages import Ended, Hello, Prepare, Reading, Start, Started
-from hirsel.model.options import build_spec
 from hirsel.model.records import Exit, Lease, NodeInfo
-from hirsel.scheduling import events
-from hirsel.scheduling.pool import Pool
+from hirsel.scheduling.core import Pool
+from hirsel.scheduling.state import events
 
 CARDS, JOBS, BACKLOG = 8, size(600, 40), 24
 SECONDS_TO_CHANGE = 5.0

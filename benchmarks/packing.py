@@ -11,8 +11,8 @@ from pathlib import Path
 from bench import CannotRun, arguments, compare, figure, main, options, row, size, within
 from packing_baselines import Fgd, first_come_waits, first_fit
 
-from hirsel.model.spec import JobSpec
-from hirsel.scheduling import events
+from hirsel.model.jobs.spec import JobSpec
+from hirsel.scheduling.state import events
 from hirsel.simulation.cluster import Cluster, count_cards
 from hirsel.simulation.fill import allocation_percent, arrivals, fill
 from hirsel.simulation.timed import replay, waits

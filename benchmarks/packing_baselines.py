@@ -5,12 +5,12 @@ import heapq
 import math
 from collections import Counter
 
+from hirsel.model.jobs.spec import JobSpec, Needs
 from hirsel.model.messages import Ended, Started
 from hirsel.model.records import Exit, Place
-from hirsel.model.spec import JobSpec, Needs
-from hirsel.scheduling import events
-from hirsel.scheduling.ledger import NodeLedger
-from hirsel.scheduling.rooms import is_model
+from hirsel.scheduling.resources.capacity import is_model
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state import events
 from hirsel.simulation.cluster import Cluster
 from hirsel.simulation.trace import TraceJob, TraceNode
 

@@ -20,7 +20,8 @@ import pytest
 import hirsel
 from hirsel.cli.main import cli
 from hirsel.config import defaults, files, kubernetes, settings
-from hirsel.model import offerings, options, team
+from hirsel.model import offerings, quotas
+from hirsel.model.jobs import options
 
 LISTING = Path(__file__).with_name("public_surface.json")
 MODULES = ("hirsel", "hirsel.checkpoint", "hirsel.devices", "hirsel.dvm")
@@ -118,7 +119,7 @@ def config_surface():
         "job": set(options.OPTIONS) - set(defaults._ONE_JOBS_OWN),
         "kubernetes": kubernetes.KEYS,
         "offerings.NAME": offerings.FIELDS,
-        "quotas.USER": team.QUOTA_FIELDS,
+        "quotas.USER": quotas.QUOTA_FIELDS,
     }
     for entry in distribution("hirsel").entry_points.select(group="hirsel.monitors"):
         tables[f"monitors.{entry.name}"] = entry.load().options_type.__struct_encode_fields__
@@ -181,7 +182,7 @@ def test_everything_public_is_listed(listed_and_found):
 
 def test_the_paths_that_monitors_were_first_told_to_import_from_still_work():
     from hirsel.devices.changes import Change
-    from hirsel.model.cards import Card
+    from hirsel.model.gpus.cards import Card
 
     assert (Card, Change) == (hirsel.devices.Card, hirsel.devices.Change)
 

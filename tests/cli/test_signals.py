@@ -6,7 +6,7 @@ import pytest
 
 import hirsel
 from hirsel.model.errors import BadRequest
-from hirsel.model.signals import parse_signal, parse_timed_signal
+from hirsel.model.jobs.signals import parse_signal, parse_timed_signal
 from rigs.pools import PYTHON, eventually
 
 LISTENER = """

@@ -2,7 +2,7 @@ import pytest
 
 from hirsel.config.defaults import with_defaults
 from hirsel.model.errors import BadRequest
-from hirsel.model.options import build_spec
+from hirsel.model.jobs.options import build_spec
 
 
 def test_with_no_config_options_are_left_alone():

@@ -2,8 +2,8 @@ import pytest
 
 from hirsel.config.kubernetes import parse_kubernetes
 from hirsel.config.settings import NodeSettings, PoolSettings, load_settings
-from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.units import GIB
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from hirsel.controller.contract import jobs, leases
-from hirsel.controller.contract.checking import check_answer
-from hirsel.controller.contract.operations import OPERATIONS, shape_of
-from hirsel.model import offerings, options, submission
+from hirsel.controller.api.schema import jobs, leases
+from hirsel.controller.api.schema.checking import check_answer
+from hirsel.controller.api.schema.operations import OPERATIONS, shape_of
+from hirsel.model import offerings
+from hirsel.model.jobs import options, submission
 
 # Nothing that it makes up may run, so the node stays drained; and no call waits.
 CONFIG = """

@@ -1,6 +1,6 @@
 """The bounded history of readings."""
 
-from hirsel.controller.history import Ring
+from hirsel.controller.telemetry.card_history import Ring
 
 
 def add(ring, now, value):

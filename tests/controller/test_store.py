@@ -12,13 +12,13 @@ import pytest
 import hirsel
 from hirsel.config.settings import PoolSettings
 from hirsel.controller.controller import Controller
-from hirsel.controller.database import Database
-from hirsel.controller.store import Store
+from hirsel.controller.store.database import Database
+from hirsel.controller.store.records import Store
 from hirsel.home.disks import is_networked
 from hirsel.home.layout import Home
 from hirsel.model.errors import StoreFailed
-from hirsel.model.submission import parse_submission
-from hirsel.scheduling import events
+from hirsel.model.jobs.submission import parse_submission
+from hirsel.scheduling.state import events
 from rigs.core import node
 from rigs.pools import eventually
 

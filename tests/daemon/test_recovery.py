@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 import hirsel
-from hirsel.node.keeper import protocol
 from hirsel.node.keeper.journal import Began, Opened
+from hirsel.node.launch import protocol
 from rigs.pools import alive, end_tagged, eventually, kill, text_of
 
 

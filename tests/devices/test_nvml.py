@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from hirsel.devices import MakeInstance
-from hirsel.model.cards import Card, GpuProcess
+from hirsel.model.gpus.cards import Card, GpuProcess
 from hirsel.model.units import GIB, MIB
 from rigs.probing import health, said
 

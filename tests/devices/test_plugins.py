@@ -5,15 +5,15 @@ import os
 import pytest
 
 from hirsel.devices.registry import check_settings
-from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from rigs.probing import health, said
 
 PLUGIN = """
 import os, time
 from msgspec import Struct
 from hirsel.devices import Monitor, Scan
-from hirsel.model.cards import Card
+from hirsel.model.gpus.cards import Card
 
 class Options(Struct):
     pci: str = "0000:ff:00.0"

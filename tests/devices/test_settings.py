@@ -7,8 +7,8 @@ import pytest
 
 from hirsel.devices import pci_address
 from hirsel.devices.registry import check_settings
-from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 
 
 def refusal(**settings):
@@ -58,7 +58,7 @@ def test_checking_does_not_even_import_the_binding():
     script = """
 import sys
 from hirsel.devices.registry import check_settings
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 check_settings(DeviceSettings(monitors=("nvml",), options={"nvml": {"fault_xids": [13]}}))
 assert "pynvml" not in sys.modules
 """

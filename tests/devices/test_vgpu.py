@@ -10,7 +10,7 @@ from hirsel.devices.simulated.models import MODELS
 from hirsel.devices.sysfs.descriptions import parse_creatable, parse_type
 from hirsel.devices.sysfs.mdev import MdevMonitor
 from hirsel.devices.sysfs.vfio import VfioMonitor
-from hirsel.model.slices import VgpuType
+from hirsel.model.gpus.partitions import VgpuType
 from hirsel.model.units import GIB, MIB
 from rigs.sysfs import V100
 from rigs.sysfs_model import Type

@@ -150,7 +150,8 @@ def test_a_dvm_that_could_not_start_is_ended(alone):
 
         def wardens():
             return [p for p in psutil.process_iter(["ppid", "cmdline"])
-                    if p.info["ppid"] == os.getpid() and "hirsel.dvm.warden" in (p.info["cmdline"] or ())]
+                    if p.info["ppid"] == os.getpid()
+                    and "hirsel.dvm.daemon_wrapper" in (p.info["cmdline"] or ())]
 
         with Client(LocalCluster(n_workers=0, dashboard_address=None)) as client:
             client.register_plugin(DvmPlugin())

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from docs.manual import PAGES
 
-from hirsel.model.pci import pci_address
+from hirsel.model.gpus.pci import pci_address
 from hirsel.model.units import GIB, MIB
 from rigs.pools import PYTHON, eventually
 

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from hirsel.config.settings import NodeSettings
 from hirsel.guests.libvirt import Libvirt
 from hirsel.home.layout import Home
-from hirsel.model.devices import DeviceSettings
-from hirsel.model.loans import Loan
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.messages import Lend
 from hirsel.model.records import Lease, Place
 from hirsel.node.probe import Probe
-from hirsel.node.steward import Steward
+from hirsel.node.reconciler import Steward
 
 UUID = "4b20d080-1b54-4048-85b3-a6a62d165c01"
 

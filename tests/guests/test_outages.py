@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from hirsel.config.settings import NodeSettings
 from hirsel.home.layout import Home
-from hirsel.model.cards import Card
-from hirsel.model.devices import DeviceSettings
-from hirsel.model.loans import Loan
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.messages import Lend
 from hirsel.model.records import Lease, Place
 from hirsel.node.probe import Probe
 from hirsel.node.probe.health import Report
 from hirsel.node.probe.numbering import arranged
-from hirsel.node.steward import Steward
+from hirsel.node.reconciler import Steward
 from rigs.sysfs import V100
 
 CARD = "0000:3b:00.0"

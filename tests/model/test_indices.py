@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hirsel.model import indices
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs import array_indices
 from hirsel.model.limits import MAX_ARRAY_LENGTH, MAX_ARRAY_RANGES
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -27,9 +27,9 @@ def written(spans):
     ],
 )
 def test_arrays(text, listed, at_once):
-    runs, limit = indices.parse_array(text)
+    runs, limit = array_indices.parse_array(text)
 
-    assert (list(indices.each(runs)), limit) == (listed, at_once)
+    assert (list(array_indices.each(runs)), limit) == (listed, at_once)
 
 
 @pytest.mark.parametrize(
@@ -49,49 +49,49 @@ def test_arrays(text, listed, at_once):
 )
 def test_a_wrong_array_is_named(text, message):
     with pytest.raises(BadRequest, match=f"^--array '{text}' {message}"):
-        indices.parse_array(text)
+        array_indices.parse_array(text)
 
 
 def test_the_longest_array_is_one_run():
-    assert indices.parse_array(f"1-{MAX_ARRAY_LENGTH}") == ([(1, MAX_ARRAY_LENGTH + 1, 1)], None)
+    assert array_indices.parse_array(f"1-{MAX_ARRAY_LENGTH}") == ([(1, MAX_ARRAY_LENGTH + 1, 1)], None)
 
 
 @pytest.mark.parametrize(("step", "text"), [(1, "0-999"), (3, "0-999:3")])
 def test_indices_listed_one_by_one_are_joined(step, text):
-    runs, _ = indices.parse_array(",".join(map(str, range(0, 1000, step))))
+    runs, _ = array_indices.parse_array(",".join(map(str, range(0, 1000, step))))
 
-    assert indices.format_runs(runs) == text
+    assert array_indices.format_runs(runs) == text
 
 
 def test_too_many_separate_ranges_are_refused():
     with pytest.raises(BadRequest, match="100,001 separate ranges; the limit is 100,000"):
-        indices.parse_array(",".join(f"{at * 3}-{at * 3 + 1}" for at in range(MAX_ARRAY_RANGES + 1)))
+        array_indices.parse_array(",".join(f"{at * 3}-{at * 3 + 1}" for at in range(MAX_ARRAY_RANGES + 1)))
 
 
 @seeded
 @given(spans, st.integers(-1, 55))
 def test_runs_hold_what_a_set_would(spans, after):
     text, expected = written(spans)
-    runs, _ = indices.parse_array(text)
+    runs, _ = array_indices.parse_array(text)
 
-    assert indices.count(runs) == len(expected)
-    assert list(indices.each(runs, after)) == sorted(index for index in expected if index > after)
-    assert {index for index in range(60) if indices.contains(runs, index)} == expected
-    assert set(indices.each(indices.parse_array(indices.format_runs(runs))[0])) == expected
-    assert set(indices.each(indices.runs_of(sorted(expected)))) == expected
+    assert array_indices.count(runs) == len(expected)
+    assert list(array_indices.each(runs, after)) == sorted(index for index in expected if index > after)
+    assert {index for index in range(60) if array_indices.contains(runs, index)} == expected
+    assert set(array_indices.each(array_indices.parse_array(array_indices.format_runs(runs))[0])) == expected
+    assert set(array_indices.each(array_indices.runs_of(sorted(expected)))) == expected
 
 
 @seeded
 @given(spans, st.lists(st.integers(0, 52), unique=True))
 def test_indices_may_be_taken_out_and_put_back(spans, taken):
     text, expected = written(spans)
-    runs, _ = indices.parse_array(text)
+    runs, _ = array_indices.parse_array(text)
     taken = [index for index in taken if index in expected]
 
     for index in taken:
-        indices.remove(runs, index)
-    assert list(indices.each(runs)) == sorted(expected.difference(taken))
+        array_indices.remove(runs, index)
+    assert list(array_indices.each(runs)) == sorted(expected.difference(taken))
 
-    indices.merge(runs, [(index, index + 1, 1) for index in taken])
-    assert list(indices.each(runs)) == sorted(expected)
-    assert all(indices.contains(runs, index) for index in expected)
+    array_indices.merge(runs, [(index, index + 1, 1) for index in taken])
+    assert list(array_indices.each(runs)) == sorted(expected)
+    assert all(array_indices.contains(runs, index) for index in expected)

@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-from hirsel.model.launchers import launcher_warnings
-from hirsel.model.spec import Needs
+from hirsel.model.jobs.launchers import launcher_warnings
+from hirsel.model.jobs.spec import Needs
 
 
 def warnings_for(command, **needs):

@@ -3,9 +3,9 @@
 import pytest
 
 from hirsel.model.addresses import DEFAULT_PORT, format_address, parse_address
-from hirsel.model.cards import Card, selects
 from hirsel.model.errors import BadRequest
-from hirsel.model.refs import Ref, parse_ref
+from hirsel.model.gpus.cards import Card, selects
+from hirsel.model.jobs.job_ids import Ref, parse_ref
 
 
 @pytest.mark.parametrize(("text", "ref"), [("12", Ref(12)), ("12.0", Ref(12, 0)), ("12.70", Ref(12, 70))])

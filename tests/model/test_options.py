@@ -5,8 +5,8 @@ from msgspec import msgpack
 
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
-from hirsel.model.options import OPTIONS, build_spec, parse_gpu, update_spec
-from hirsel.model.spec import GpuRequest, JobSpec, Needs
+from hirsel.model.jobs.options import OPTIONS, build_spec, parse_gpu, update_spec
+from hirsel.model.jobs.spec import GpuRequest, JobSpec, Needs
 from hirsel.model.units import GIB
 
 

@@ -1,6 +1,6 @@
 """When a pod counts as over its share."""
 
-from hirsel.model.caps import cap_bytes, limit_bytes
+from hirsel.model.gpus.memory_caps import cap_bytes, limit_bytes
 from hirsel.model.pods import PodUse
 from hirsel.model.units import GIB, MIB
 

@@ -2,7 +2,7 @@ import pytest
 
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
-from hirsel.model.submission import parse_submission
+from hirsel.model.jobs.submission import parse_submission
 
 
 def parsed(**fields):

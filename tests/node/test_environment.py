@@ -2,12 +2,12 @@
 
 import pytest
 
-from hirsel.model.cards import Card
+from hirsel.model.gpus.cards import Card
+from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.records import Lease, Place
-from hirsel.model.spec import Command
 from hirsel.model.units import MIB
-from hirsel.node.environment import add_default, rank_setups
+from hirsel.node.launch.environment import add_default, rank_setups
 
 GIB = 1024 * MIB
 CAPS = {"CUPY_GPU_MEMORY_LIMIT", "XLA_PYTHON_CLIENT_MEM_FRACTION", "TF_FORCE_GPU_ALLOW_GROWTH"}

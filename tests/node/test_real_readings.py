@@ -5,9 +5,9 @@ import subprocess
 import psutil
 import pytest
 
-from hirsel.model.cards import Card
+from hirsel.model.gpus.cards import Card
 from hirsel.model.units import GIB, MIB
-from hirsel.node.steward.pacing import Pacing
+from hirsel.node.reconciler.pacing import Pacing
 from rigs.needs import need_root
 from rigs.nvml import FakeNvml
 from rigs.pools import eventually, text_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hirsel.node.resources import usable_memory, usable_millicpus
+from hirsel.node.host_limits import usable_memory, usable_millicpus
 
 VERSION_2 = (
     "0::/job/step\n",

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import inspect
 
 from hirsel.model import messages
-from hirsel.node.keeper import journal, protocol
+from hirsel.node.keeper import journal
+from hirsel.node.launch import protocol
 from hirsel.node.probe import protocol as probe
 
 PLAIN = {

@@ -9,18 +9,18 @@ from itertools import combinations
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from hirsel.model import indices
-from hirsel.model.cards import Card, GpuProcess, Survey
 from hirsel.model.errors import HirselError
-from hirsel.model.loans import Loan
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.cards import Card, GpuProcess, Survey
+from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.options import build_spec, update_spec
 from hirsel.model.messages import Ended, Hello, Reading, Ready, Start, Started
 from hirsel.model.offerings import Offering
-from hirsel.model.options import build_spec, update_spec
 from hirsel.model.records import Exit, Job, Node, NodeInfo, Task
 from hirsel.model.units import GIB, MIB
-from hirsel.scheduling import events
-from hirsel.scheduling.orders import nodes_of
-from hirsel.scheduling.pool import Pool
+from hirsel.scheduling.core import Pool
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.orders import nodes_of
 
 FREEZE_AFTER = 300.0
 
@@ -279,9 +279,9 @@ def _check_no_task_is_lost(pool):
         assert (job.ended_at is None) == (job.unfinished > 0)
         assert job.succeeded == states[job.id, "succeeded"]
         assert job.failed == states[job.id, "failed"]
-        assert job.cancelled == states[job.id, "cancelled"] + indices.count(job.skipped)
+        assert job.cancelled == states[job.id, "cancelled"] + array_indices.count(job.skipped)
         unfinished = states[job.id, "queued"] + states[job.id, "running"]
-        assert job.unfinished == unfinished + indices.count(job.fresh)
+        assert job.unfinished == unfinished + array_indices.count(job.fresh)
         if entry := state.jobs.get(job.id):
             assert len(entry.live) + len(entry.again or ()) == unfinished
             assert job.awaiting <= state.jobs.keys()

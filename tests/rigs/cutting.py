@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from hirsel.devices.changes import MakeInstance, MakeVgpu, RemoveInstance, RemoveVgpu
 from hirsel.devices.simulated.cards import changed, new_card
 from hirsel.devices.simulated.models import parse_cards
-from hirsel.model.cards import Survey
-from hirsel.model.loans import LoanReport
+from hirsel.model.external_leases import LoanReport
+from hirsel.model.gpus.cards import Survey
+from hirsel.model.gpus.partitions import Cut, Vgpu
 from hirsel.model.messages import Lend, Prepare, Reading
 from hirsel.model.offerings import parse_offering
-from hirsel.model.slices import Cut, Vgpu
-from hirsel.scheduling import events
-from hirsel.scheduling.offerings import counts, free_rooms, offering_named
+from hirsel.scheduling.policy.offerings import counts, free_rooms, offering_named
+from hirsel.scheduling.state import events
 from rigs.core import FREEZE_AFTER, CheckedPool, node, submitted
 
 

@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.node.probe import Probe
 from rigs.nvml import FakeNvml
 

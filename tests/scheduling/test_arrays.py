@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.messages import Recall, Returned, Stop
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, sent, started, started_tasks, submitted
 
 

@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from hirsel.model.caps import caps_for
-from hirsel.model.cards import GpuProcess
+from hirsel.model.gpus.cards import GpuProcess
+from hirsel.model.gpus.memory_caps import caps_for
+from hirsel.model.gpus.partitions import MigInstance
 from hirsel.model.messages import Stop
-from hirsel.model.slices import MigInstance
-from hirsel.model.team import Policy
+from hirsel.model.quotas import Policy
 from hirsel.model.units import GIB
 from rigs.core import card, gib, mib, node, pool_of, sent, started, stranger, submitted
 

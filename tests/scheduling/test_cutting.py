@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from hirsel.devices.simulated.models import MODELS
 from hirsel.model.errors import BadRequest
-from hirsel.scheduling import events
-from hirsel.scheduling.geometry import full_layouts, layouts
+from hirsel.scheduling.resources.mig_layouts import full_layouts, layouts
+from hirsel.scheduling.state import events
 from rigs.cutting import CuttingPool
 
 A100 = MODELS["a100-40gb"].mig_profiles

@@ -4,7 +4,7 @@ import pytest
 
 from hirsel.model.messages import Go, Ready, Start, Stop
 from hirsel.model.records import Halt
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, sent, started, submitted
 
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from hirsel.model.cards import GpuProcess, Survey
+from hirsel.model.gpus.cards import GpuProcess, Survey
 from hirsel.model.messages import Reading
 from hirsel.model.units import MIB
 from rigs.core import card, gib, mib, node, pool_of, started, stranger, submitted

@@ -3,8 +3,8 @@
 from hirsel.model.limits import MAX_KEEPER_LOSSES
 from hirsel.model.messages import Reading
 from hirsel.model.records import Halt
-from hirsel.scheduling import events
-from hirsel.scheduling.keeper_losses import EARLY
+from hirsel.scheduling.lifecycle.keeper_losses import EARLY
+from hirsel.scheduling.state import events
 from rigs.core import node, pool_of, submitted
 
 

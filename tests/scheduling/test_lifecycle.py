@@ -5,7 +5,7 @@ import pytest
 from hirsel.model.errors import Conflict
 from hirsel.model.messages import Ended, Retime, Returned, Started, Stop, Stored
 from hirsel.model.records import Exit, Halt
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, submitted
 
 

@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from hirsel.model.cards import Survey
 from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.gpus.cards import Survey
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.messages import Ended, Go, Reading, Ready, Retime, Started, Stop
 from hirsel.model.records import Exit
-from hirsel.scheduling import events
-from hirsel.scheduling.membership import margin
+from hirsel.scheduling.lifecycle.nodes import margin
+from hirsel.scheduling.state import events
 from rigs.core import FREEZE_AFTER, node, pool_of, sent, started, submitted
 
 PATIENCE = FREEZE_AFTER + margin(FREEZE_AFTER)

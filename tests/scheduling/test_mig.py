@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.slices import MigInstance
+from hirsel.model.gpus.partitions import MigInstance
 from rigs.core import card, gib, mib, node, pool_of, started, stranger, submitted
 
 INSTANCES = (

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from hirsel.model.errors import BadRequest, Conflict, NotFound
-from hirsel.model.loans import LoanReport
-from hirsel.scheduling import events
-from hirsel.scheduling.offerings import catalogue
+from hirsel.model.external_leases import LoanReport
+from hirsel.scheduling.policy.offerings import catalogue
+from hirsel.scheduling.state import events
 from rigs.cutting import CuttingPool
 
 NAMED = {

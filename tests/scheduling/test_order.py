@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.errors import Conflict
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, stranger, submitted
 
 

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from hirsel.devices.simulated.cards import new_card
 from hirsel.model.errors import BadRequest
-from hirsel.model.options import build_spec, parse_gpu
-from hirsel.model.spec import GpuRequest, Needs
-from hirsel.scheduling import backfill, events
-from hirsel.scheduling.mix import MEMORY, MOST_KINDS, Mix
-from hirsel.scheduling.placement import place
-from hirsel.scheduling.rooms import CardRoom, Room, allows
-from hirsel.scheduling.shapes import card_shape
+from hirsel.model.jobs.options import build_spec, parse_gpu
+from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.scheduling.placement.fit import place
+from hirsel.scheduling.placement.node_shapes import card_shape
+from hirsel.scheduling.placement.workload_mix import MEMORY, MOST_KINDS, Mix
+from hirsel.scheduling.policy import backfill
+from hirsel.scheduling.resources.capacity import CardRoom, Room, allows
+from hirsel.scheduling.state import events
 from rigs.core import card, check_fits, gib, mib, node, pool_of, stranger, submitted
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from hirsel.model.cards import GpuProcess
+from hirsel.model.gpus.cards import GpuProcess
 from hirsel.model.messages import Stop
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import gib, mib, node, pool_of, sent, started, stranger, submitted
 
 

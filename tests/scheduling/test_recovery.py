@@ -5,7 +5,7 @@ import pytest
 from hirsel.model.errors import BadRequest
 from hirsel.model.messages import Progressed
 from hirsel.model.records import Halt, Progress
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, submitted
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.errors import BadRequest
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, stranger, submitted
 
 

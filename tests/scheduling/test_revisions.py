@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from hirsel.model.messages import Reading
 from hirsel.model.revisions import KEEPER_REVISION
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, submitted
 
 SIGNAL = {"signal": "USR1@1m", "time": "1h", "gpu": "1GB"}

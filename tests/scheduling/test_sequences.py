@@ -15,7 +15,7 @@ from scheduling.keepers import Keeper
 from hirsel.model.errors import BadRequest
 from hirsel.model.messages import Pulse
 from hirsel.model.records import Job
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import FREEZE_AFTER, CheckedPool, check_fits, gib, node, submitted
 
 NODES = [

@@ -3,8 +3,8 @@
 import pytest
 
 from hirsel.model.messages import Recall, Returned
-from hirsel.scheduling import events
-from hirsel.scheduling.streaks import PROOF
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.short_jobs import PROOF
 from rigs.core import gib, node, pool_of, started, submitted
 
 FIRST = PROOF + 1

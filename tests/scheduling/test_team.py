@@ -5,11 +5,11 @@ import random
 import pytest
 
 from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.jobs.options import update_spec
 from hirsel.model.messages import Ended, Progressed, Stop
-from hirsel.model.options import update_spec
+from hirsel.model.quotas import parse_quota
 from hirsel.model.records import Exit, Progress
-from hirsel.model.team import parse_quota
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, sent, started, stranger, submitted
 
 HOUR, DAY = 3600.0, 86400.0

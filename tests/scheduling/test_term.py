@@ -1,7 +1,7 @@
 """Nodes that are only lent, as a Slurm allocation's are."""
 
 from hirsel.model.messages import Stop
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import node, pool_of, sent, started, submitted
 
 

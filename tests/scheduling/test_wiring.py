@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from hirsel.model.messages import Go, Ready
 from hirsel.model.records import Wiring
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from rigs.core import node, pool_of, sent, submitted
 
 

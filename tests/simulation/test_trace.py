@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.spec import GpuRequest, Needs
+from hirsel.model.jobs.spec import GpuRequest, Needs
 from hirsel.model.units import GIB
 from hirsel.simulation.trace import TraceJob, read_jobs, read_nodes
 

@@ -26,7 +26,7 @@ class Defect(NamedTuple):
 DEFECTS = {
     "lost": Defect(
         "a job whose keeper died counts as succeeded",
-        "scheduling/verdict.py",
+        "scheduling/lifecycle/exit_status.py",
         {'Verdict("fault", exit.halt.reason,': 'Verdict("succeeded", exit.halt.reason,'},
         ("kill keeper",),
     ),
@@ -38,7 +38,7 @@ DEFECTS = {
     ),
     "slice": Defect(
         "the ledger overlooks what jobs hold of a card",
-        "scheduling/ledger.py",
+        "scheduling/resources/ledger.py",
         {"account.granted.append((grant, lease))": "pass"},
     ),
     "result": Defect(
@@ -54,17 +54,17 @@ DEFECTS = {
     ),
     "lease": Defect(
         "a lease that has been undone stays in the ledger",
-        "scheduling/loans.py",
+        "scheduling/leases/transitions.py",
         {'case "returning", "returned":': 'case "returning", "never":'},
     ),
     "device": Defect(
         "a released vGPU is not removed",
-        "node/steward/lender.py",
+        "node/reconciler/leases.py",
         {"await self._probe.change(card, RemoveVgpu(found))": "pass"},
     ),
     "socket": Defect(
         "a daemon that stops leaves its socket",
-        "daemon/machine.py",
+        "daemon/local_node.py",
         {"remove_file(socket.path)": "pass", "remove_socket_folder(self.home)": "pass"},
     ),
     "file": Defect(
@@ -79,12 +79,12 @@ DEFECTS = {
     ),
     "account": Defect(
         "a job that exits with 0 counts as stopped",
-        "scheduling/verdict.py",
+        "scheduling/lifecycle/exit_status.py",
         {'Verdict("succeeded", exit_code=0)\n    exits.sort': 'Verdict("stopped")\n    exits.sort'},
     ),
     "traceback": Defect(
         "the controller trips over a node that leaves",
-        "scheduling/membership.py",
+        "scheduling/lifecycle/nodes.py",
         {"    if node.leaving and not node.holdings:": "    if node.leaving and node.holdings[None]:"},
     ),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hirsel.controller.api.access import FOR_ANYONE, FOR_THE_JOBS_USER
+from hirsel.controller.api.authorization import FOR_ANYONE, FOR_THE_JOBS_USER
 from hirsel.trust.invitation import parse_token
 from rigs.lab import PORT
 from rigs.nvml import FakeNvml
@@ -40,21 +40,12 @@ def every_route():
     """From the source, so that a new route is tried without being listed here."""
     from unittest.mock import Mock
 
-    from hirsel.controller.api import (
-        jobs,
-        leases,
-        members,
-        output,
-        pool,
-        shards,
-        stdin,
-        team,
-        waiting,
-        watching,
-    )
-    from hirsel.daemon.machine import Machine
+    from hirsel.controller.api import accounts as team
+    from hirsel.controller.api import checkpoints, enrolment, jobs, leases, monitoring, output, pool, stdin
+    from hirsel.controller.api import wait as waiting
+    from hirsel.daemon.local_node import Machine
 
-    modules = (jobs, leases, members, output, pool, shards, stdin, team, waiting, watching)
+    modules = (jobs, leases, enrolment, output, pool, checkpoints, stdin, team, waiting, monitoring)
     kinds = [kind for each in modules for name, kind in vars(each).items() if name.endswith("Routes")]
     routes = [route for kind in kinds for route in kind.routes(Mock())] + Machine.routes(Mock())
     return [(method, pattern) for method, pattern, _ in routes] + [("POST", "/v1/down")]

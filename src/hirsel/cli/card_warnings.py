@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from hirsel.cli.printing import say
 from hirsel.client.line import Line
-from hirsel.model.devices import warns_of_choice
 from hirsel.model.errors import HirselError
+from hirsel.model.gpus.monitor_settings import warns_of_choice
 
 
 def warn_of_card_choice(line: Line, nodes: Collection[str] | None = None) -> None:

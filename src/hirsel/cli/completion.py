@@ -9,9 +9,9 @@ from functools import partial
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
+from hirsel.cli.job_text import View
 from hirsel.cli.options import the_pool
 from hirsel.cli.printing import write
-from hirsel.cli.wording import View
 from hirsel.model.errors import HirselError
 from hirsel.model.text import printable
 

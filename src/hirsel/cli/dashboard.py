@@ -13,7 +13,7 @@ from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.client.pool import Pool
 from hirsel.dashboard import launch
 from hirsel.dashboard.guard import is_loopback, parse_url
-from hirsel.dashboard.place import Options, Place
+from hirsel.dashboard.paths import Options, Place
 from hirsel.home.users import own_name
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.errors import Conflict

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from hirsel.cli.job_text import View
 from hirsel.cli.offerings import devices, released, simulated
 from hirsel.cli.options import given, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines, table
-from hirsel.cli.wording import View
 from hirsel.model.text import quoted
 
 _node_option = click.option("--node", help="The guest's node, where two have a guest of that name.")
@@ -94,7 +94,7 @@ def restore(config: str | None) -> int:
 
     It needs no running pool, and no libvirt. Run it at boot, before libvirt starts guests.
     """
-    from hirsel.daemon.restore import restore_vgpus
+    from hirsel.daemon.restore_vgpus import restore_vgpus
     from hirsel.home.layout import default_home
 
     problems = restore_vgpus(default_home(os.environ), config)

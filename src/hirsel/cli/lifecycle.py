@@ -18,7 +18,7 @@ from hirsel.client.launch import await_exit, daemon_command, is_running, launch,
 from hirsel.client.line import LONG_POLL
 from hirsel.client.pool import InnerPool
 from hirsel.dashboard.launch import stop as stop_dashboard
-from hirsel.dashboard.place import Place
+from hirsel.dashboard.paths import Place
 from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, node_id

@@ -61,7 +61,7 @@ def join(words: tuple[str, ...], foreground: bool, as_json: bool, **options: Any
     INVITATION is the word from `hirsel invite`, a file that holds it, or - for standard input. A machine
     that has joined before needs none: its agent is started again.
     """
-    from hirsel.daemon.joining import enrol
+    from hirsel.daemon.enrolment import enrol
 
     pool, flags = the_pool(), node_flags(options)
     home = own_home(pool)
@@ -95,7 +95,7 @@ def _invitation(given: str) -> Invitation:
 @pool_option
 def leave(force: bool) -> None:
     """Stop this node, and forget the pool that it joined."""
-    from hirsel.daemon.joining import set_aside
+    from hirsel.daemon.enrolment import set_aside
 
     pool = the_pool()
     home = own_home(pool)

@@ -16,10 +16,10 @@ from hirsel.model.errors import HirselError, did_you_mean
 from hirsel.model.text import quoted
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run jobs": {"running": ("run", "submit", "attach", "logs"), "terminal": ("shell",)},
+    "Run jobs": {"submit": ("run", "submit", "attach", "logs"), "terminal": ("shell",)},
     "Follow and control them": {
-        "looking": ("jobs", "show", "wait"),
-        "control": ("cancel", "signal", "retry", "update", "hold", "resume"),
+        "jobs": ("jobs", "show", "wait"),
+        "job_control": ("cancel", "signal", "retry", "update", "hold", "resume"),
     },
     "The pool": {
         "top": ("status", "top"),
@@ -32,7 +32,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "guests": ("vm",),
         "kubernetes": ("kube-plugin",),
     },
-    "A team": {"team": ("usage", "quota", "token")},
+    "A team": {"accounts": ("usage", "quota", "token")},
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
     "Planning": {"simulate": ("simulate",)},

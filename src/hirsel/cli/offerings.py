@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from hirsel.cli.job_text import View
 from hirsel.cli.options import given, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines, table
-from hirsel.cli.wording import View
 from hirsel.model.units import format_size
 
 

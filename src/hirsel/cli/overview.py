@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from hirsel.cli.job_text import View
 from hirsel.cli.printing import Line, fitted, table, width_of
-from hirsel.cli.wording import View
 from hirsel.model.text import counted
 from hirsel.model.units import format_duration, format_size
 

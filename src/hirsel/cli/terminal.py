@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 import click
 
-from hirsel.cli.attachment import Attachment, in_background
-from hirsel.cli.feeder import Feeder
+from hirsel.cli.attach import Attachment, in_background
+from hirsel.cli.job_text import View
+from hirsel.cli.log_output import Transcript
 from hirsel.cli.options import changeable_options, given, pool_option, the_pool
 from hirsel.cli.printing import say
-from hirsel.cli.running import OPTIONS_END_AT_COMMAND, reach, submitters_environment
-from hirsel.cli.transcript import Transcript
-from hirsel.cli.wording import View
+from hirsel.cli.stdin import Feeder
+from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach, submitters_environment
 from hirsel.client.http import Connection
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 import click
 
 from hirsel.cli import overview
+from hirsel.cli.job_text import View
 from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import Line, fitted, show_json, show_styled, styled, wants_colour, write
-from hirsel.cli.wording import View
 from hirsel.client.pool import Pool
 from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration

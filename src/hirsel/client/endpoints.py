@@ -51,7 +51,7 @@ class ClerkEndpoint:
 
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "hirsel.daemon.clerk", self._home.path]
+            command = [sys.executable, "-P", "-m", "hirsel.daemon.slurm.offline_api", self._home.path]
             quiet = subprocess.DEVNULL
             done = subprocess.run(
                 command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, start_new_session=True

@@ -9,7 +9,7 @@ from typing import Any
 from hirsel.client.line import LONG_POLL, Line
 from hirsel.client.submission import plain_options
 from hirsel.model.errors import BadRequest, Unavailable
-from hirsel.model.refs import parse_ref
+from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.text import quoted
 
 

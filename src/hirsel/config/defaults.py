@@ -27,8 +27,8 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
     """A default must give way to whatever it would contradict, not only to the same option."""
-    from hirsel.model.options import parse_gpu, parse_policy, parse_time_limit
-    from hirsel.model.signals import parse_timed_signal
+    from hirsel.model.jobs.options import parse_gpu, parse_policy, parse_time_limit
+    from hirsel.model.jobs.signals import parse_timed_signal
 
     names = set(_GANG) if any(options.get(name) for name in _GANG) else set()
     if "device_policy" in defaults and ("gpu" in options or options.get("gpu_model")):
@@ -62,7 +62,7 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
 
 
 def check_defaults(defaults: dict[str, Any], path: str) -> None:
-    from hirsel.model.options import build_spec
+    from hirsel.model.jobs.options import build_spec
 
     try:
         for name in _ONE_JOBS_OWN:

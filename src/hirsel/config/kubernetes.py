@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs.options import check_names, parse_flag, parse_text
 from hirsel.model.limits import MAX_LOANS
-from hirsel.model.options import check_names, parse_flag, parse_text
 from hirsel.model.text import quoted
 from hirsel.model.units import GIB, MIB, parse_integer, parse_size
 

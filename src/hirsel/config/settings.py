@@ -16,14 +16,14 @@ from hirsel.config.files import plain_keys, read_config
 from hirsel.config.kubernetes import KubernetesSettings, parse_kubernetes
 from hirsel.home.layout import default_config_path
 from hirsel.model.addresses import format_address, parse_address
-from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.gpus.monitor_settings import DeviceSettings
+from hirsel.model.gpus.pci import pci_address
 from hirsel.model.guests import parse_uuid
+from hirsel.model.jobs.options import parse_flag, parse_text
 from hirsel.model.limits import MAX_OFFERINGS
 from hirsel.model.offerings import Offering, parse_offering
-from hirsel.model.options import parse_flag, parse_text
-from hirsel.model.pci import pci_address
-from hirsel.model.team import Policy, Quota, parse_quota
+from hirsel.model.quotas import Policy, Quota, parse_quota
 from hirsel.model.text import printable, quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 

@@ -14,20 +14,20 @@ from msgspec.structs import replace
 from tornado.iostream import IOStream
 
 from hirsel.config.settings import PoolSettings
-from hirsel.controller.history import History
-from hirsel.controller.pods import Pods
 from hirsel.controller.sessions import Sessions
-from hirsel.controller.store import Store
+from hirsel.controller.store.records import Store
+from hirsel.controller.telemetry.card_history import History
+from hirsel.controller.telemetry.pod_usage import Pods
 from hirsel.home.layout import Home
 from hirsel.home.users import users_folder
-from hirsel.model import indices
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
+from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.job_ids import Ref
+from hirsel.model.jobs.submission import Submission
 from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
-from hirsel.model.refs import Ref
-from hirsel.model.submission import Submission
-from hirsel.scheduling.events import Event, Reported
-from hirsel.scheduling.pool import Pool, Team
+from hirsel.scheduling.core import Pool, Team
+from hirsel.scheduling.state.events import Event, Reported
 
 logger = logging.getLogger(__name__)
 _UNHURRIED = 0.01
@@ -216,9 +216,9 @@ class Controller:
         """A task's record, made up on the spot for one that has never been given out."""
         if (entry := self.pool.state.jobs.get(job.id)) and index in entry.live:
             return entry.live[index]
-        if indices.contains(job.fresh, index):
+        if array_indices.contains(job.fresh, index):
             return Task(job=job.id, index=index)
-        if indices.contains(job.skipped, index):
+        if array_indices.contains(job.skipped, index):
             return Task(
                 job=job.id, index=index, state="cancelled", reason=job.cancel_reason, ended_at=job.ended_at
             )

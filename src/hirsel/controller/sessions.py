@@ -16,7 +16,7 @@ from hirsel.model import messages as m
 from hirsel.model.errors import Unavailable
 
 if TYPE_CHECKING:  # between allocations there is a controller, but no Dask
-    from hirsel.engine.link import Link
+    from hirsel.transport.link import Link
 
 
 class Session:

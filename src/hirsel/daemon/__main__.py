@@ -3,7 +3,7 @@
 import json
 import sys
 
-from hirsel.daemon.process import main
+from hirsel.daemon.main import main
 from hirsel.home.layout import Home
 
 main(Home(sys.argv[1]), json.loads(sys.argv[2]))

@@ -12,20 +12,20 @@ from msgspec.structs import asdict
 
 from hirsel.client.pool import InnerPool
 from hirsel.config.settings import load_settings
+from hirsel.daemon.local_node import default_name
 from hirsel.daemon.logind import logout_finding
-from hirsel.daemon.machine import default_name
 from hirsel.devices.registry import check_settings
 from hirsel.home.disks import is_networked, shortage
 from hirsel.home.files import lock_holder
 from hirsel.home.layout import Home
 from hirsel.home.records import saved_flags
 from hirsel.home.users import own_name
-from hirsel.model.cards import Finding
 from hirsel.model.errors import HirselError
+from hirsel.model.gpus.cards import Finding
 from hirsel.model.text import counted
 from hirsel.node.keeper.cgroups import delegated_cgroup
 from hirsel.node.probe import Probe
-from hirsel.node.steward.watch import GuestWatch
+from hirsel.node.reconciler.guests import GuestWatch
 
 
 def examine(pool: InnerPool, config: str | None) -> list[dict[str, Any]]:

@@ -11,9 +11,9 @@ from typing import Any
 from msgspec import structs
 
 from hirsel.config.settings import load_settings
-from hirsel.daemon.claim import Claim
-from hirsel.daemon.machine import Machine
-from hirsel.daemon.process import Starter
+from hirsel.daemon.controller_lock import Claim
+from hirsel.daemon.local_node import Machine
+from hirsel.daemon.main import Starter
 from hirsel.devices.registry import check_settings
 from hirsel.home.files import read_json
 from hirsel.home.layout import Home
@@ -36,7 +36,7 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
         if allocation and shared:
             raise BadRequest("a pool inside a Slurm allocation cannot be shared")
         if shared is not None:
-            from hirsel.daemon.sharing import settle_sharing
+            from hirsel.daemon.shared_socket import settle_sharing
 
             settle_sharing(home, shared)
         if allocation:  # the cards are the agents' to watch
@@ -51,18 +51,18 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
 async def _serve(machine: Machine, claim: Claim | None, listened: str | None) -> None:
     machine.catch_signals()
     try:
-        from hirsel.engine.servers import configure
+        from hirsel.transport.dask_servers import configure
 
         configure(machine.node, os.path.join(machine.home.host, "dask"))
         # A node that goes away is routine here, and a traceback to Dask.
         for name, level in (("distributed", logging.CRITICAL), ("tornado.general", logging.ERROR)):
             logging.getLogger(name).setLevel(level)
         if claim is None:
-            from hirsel.daemon.member import Member
+            from hirsel.daemon.worker_node import Member
 
             await Member(machine).serve()
         else:
-            from hirsel.daemon.head import Head
+            from hirsel.daemon.controller_node import Head
 
             await Head(machine, claim, listened).serve()
     finally:

@@ -16,7 +16,7 @@ from tornado.netutil import bind_sockets
 
 from hirsel.client.location import Location
 from hirsel.dashboard.guard import Guard
-from hirsel.dashboard.place import Options, Place
+from hirsel.dashboard.paths import Options, Place
 from hirsel.dashboard.relay import Relay
 from hirsel.dashboard.server import LONGEST_REQUEST, application
 from hirsel.home.files import read_json, try_lock, write_json

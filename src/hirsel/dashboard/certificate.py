@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from hirsel.dashboard.guard import address_in
-from hirsel.dashboard.place import Options, Place
+from hirsel.dashboard.paths import Options, Place
 from hirsel.home.files import write_file
 from hirsel.model.errors import BadRequest
 

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any
 
-from hirsel.dashboard.place import Options, Place
+from hirsel.dashboard.paths import Options, Place
 from hirsel.home.files import lock_holder, read_json
 from hirsel.model.errors import HirselError, error_for
 

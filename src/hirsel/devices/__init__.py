@@ -2,9 +2,9 @@
 
 from hirsel.devices.changes import Change, MakeInstance, MakeVgpu, RemoveInstance, RemoveVgpu
 from hirsel.devices.monitor import Fault, Forbidden, Monitor, Scan, Trouble
-from hirsel.model.cards import Card, Finding, GpuProcess
-from hirsel.model.pci import pci_address
-from hirsel.model.slices import Cut, MigInstance, MigProfile, Vgpu, VgpuType
+from hirsel.model.gpus.cards import Card, Finding, GpuProcess
+from hirsel.model.gpus.partitions import Cut, MigInstance, MigProfile, Vgpu, VgpuType
+from hirsel.model.gpus.pci import pci_address
 
 __all__ = [
     "Card",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from hirsel.model.slices import Cut, Vgpu
+from hirsel.model.gpus.partitions import Cut, Vgpu
 
 
 class MakeInstance(Struct, frozen=True, tag=True):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from hirsel.devices.changes import Change
-from hirsel.model.cards import Card, Finding
+from hirsel.model.gpus.cards import Card, Finding
 
 STOP_FIRST = "stop the pool on this node with `hirsel down`, since it holds the driver open"
 """This is part of any advice to reset a card or to change its MIG mode."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from hirsel.devices.monitor import Monitor
-from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.text import printable, quoted
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from distributed import Client, get_client
 
 from hirsel.dvm.prrte import DvmError
 from hirsel.model.errors import BadRequest
+from hirsel.model.launcher_env import STEP_VARIABLES
 from hirsel.model.limits import MAX_RANKS
 from hirsel.model.units import parse_duration, parse_integer
-from hirsel.model.variables import STEP_VARIABLES
 
 URI, RUN = "hirsel_dvm_uri", "hirsel_dvm_run"
 Word = str | bytes | os.PathLike[str] | int | float

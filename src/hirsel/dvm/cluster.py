@@ -117,7 +117,14 @@ def _start_warden(dvm: str, arguments: list[str], folder: str | None = None, slu
     scratch = folder or tempfile.mkdtemp(prefix=f"hirsel-dvm-{dvm}-")
     env = prrte.environment(scratch, slurm)
     _wardens[dvm] = subprocess.Popen(
-        [sys.executable, "-P", "-m", "hirsel.dvm.warden", scratch, *prrte.command(bool(folder), arguments)],
+        [
+            sys.executable,
+            "-P",
+            "-m",
+            "hirsel.dvm.daemon_wrapper",
+            scratch,
+            *prrte.command(bool(folder), arguments),
+        ],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=env,

@@ -11,7 +11,7 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from hirsel.dvm import escort, pmi
+from hirsel.dvm import pmi, rank_wrapper
 from hirsel.dvm.dvm import Dvm
 from hirsel.dvm.prrte import DvmError
 from hirsel.dvm.slots import Layout
@@ -53,11 +53,11 @@ class Launch:
         self._token, self._secret = os.urandom(16).hex(), pmi.new_secret()
         with self._listen() as calls, self._listen() as pmi_calls:
             self._env["PMI_PORT"] = f"{self._address}:{pmi_calls.getsockname()[1]}"
-            call = f"{escort.CALL}={self._address} {calls.getsockname()[1]} {self._token}"
+            call = f"{rank_wrapper.CALL}={self._address} {calls.getsockname()[1]} {self._token}"
             server = await asyncio.start_server(self._attend, sock=calls, backlog=4096)
             chores: list[asyncio.Future[Any]] = [asyncio.create_task(self._serve_pmi(pmi_calls))]
             try:
-                argv = [self._python, "-P", "-m", "hirsel.dvm.escort"]
+                argv = [self._python, "-P", "-m", "hirsel.dvm.rank_wrapper"]
                 with dvm.followed(await dvm.spawn(argv, self._layout, [call], True)) as ending:
                     self._began.set()
                     chores.append(asyncio.create_task(self._over.wait()))
@@ -122,8 +122,8 @@ class Launch:
             env = self._env | {"PMI_ID": str(self._secret + int(rank))}
             writer.write(json.dumps(self._command | {"env": env}).encode() + b"\n")
             while True:
-                kind, number = escort.HEADER.unpack(await reader.readexactly(escort.HEADER.size))
-                if kind == escort.STATUS:
+                kind, number = rank_wrapper.HEADER.unpack(await reader.readexactly(rank_wrapper.HEADER.size))
+                if kind == rank_wrapper.STATUS:
                     break
                 stream = self._streams[kind]
                 stream += await reader.readexactly(number)

@@ -7,7 +7,7 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 
 from hirsel.dvm.cluster import ClusterSite
-from hirsel.dvm.fleet import Fleet
+from hirsel.dvm.manager import Fleet
 from hirsel.dvm.prrte import require_prrte
 from hirsel.dvm.service import Service
 from hirsel.model.units import parse_duration

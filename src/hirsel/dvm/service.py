@@ -10,8 +10,8 @@ from distributed.comm import Comm
 
 from hirsel.dvm.calls import RUN, URI
 from hirsel.dvm.cluster import ClusterSite
-from hirsel.dvm.fleet import Fleet
 from hirsel.dvm.launch import Launch
+from hirsel.dvm.manager import Fleet
 from hirsel.dvm.prrte import DvmError
 from hirsel.dvm.slots import Layout, Slots
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import resource
 
-from hirsel.model.rlimits import RESOURCES, UNLIMITED
+from hirsel.model.jobs.rlimits import RESOURCES, UNLIMITED
 
 
 def get_limit(number: int, pid: int = 0) -> tuple[int, int]:

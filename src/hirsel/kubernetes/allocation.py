@@ -9,10 +9,10 @@ from itertools import islice
 from msgspec.structs import replace
 
 from hirsel.config.kubernetes import KubernetesSettings
-from hirsel.kubernetes.shelf import Shelf
+from hirsel.kubernetes.inventory import Shelf
 from hirsel.kubernetes.slots import Slice, Slot
-from hirsel.model.caps import caps_for
 from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.gpus.memory_caps import caps_for
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, format_size
 

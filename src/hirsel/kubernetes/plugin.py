@@ -16,12 +16,12 @@ from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
-from hirsel.kubernetes.desk import Desk
 from hirsel.kubernetes.endpoint import Endpoint, socket_path
+from hirsel.kubernetes.inventory_store import Desk
 from hirsel.kubernetes.pods import PodWatch
+from hirsel.kubernetes.reconciler import Supply
 from hirsel.kubernetes.resources import resources_of
 from hirsel.kubernetes.service import Service
-from hirsel.kubernetes.supply import Supply
 from hirsel.model.errors import BadRequest, Conflict, HirselError
 
 _TEND_EVERY = 0.1

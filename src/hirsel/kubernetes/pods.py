@@ -13,11 +13,11 @@ import grpc
 
 from hirsel.kubernetes import allocation
 from hirsel.kubernetes.endpoint import identity_of
+from hirsel.kubernetes.inventory import Shelf
 from hirsel.kubernetes.protocol import call, pod_resources
-from hirsel.kubernetes.shelf import Shelf
-from hirsel.model.caps import limit_bytes
-from hirsel.model.cards import Card, GpuProcess
 from hirsel.model.errors import Unavailable
+from hirsel.model.gpus.cards import Card, GpuProcess
+from hirsel.model.gpus.memory_caps import limit_bytes
 from hirsel.model.pods import PodUse
 
 WARM_UP = 15.0

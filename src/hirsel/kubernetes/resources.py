@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.model.errors import BadRequest, did_you_mean
-from hirsel.model.options import parse_gpu
-from hirsel.model.spec import WHOLE_CARD_OFFERING
+from hirsel.model.jobs.options import parse_gpu
+from hirsel.model.jobs.spec import WHOLE_CARD_OFFERING
 from hirsel.model.text import quoted
 from hirsel.model.units import GIB, MIB
 

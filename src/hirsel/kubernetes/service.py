@@ -10,7 +10,7 @@ import grpc
 
 from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.kubernetes import allocation
-from hirsel.kubernetes.desk import Desk
+from hirsel.kubernetes.inventory_store import Desk
 from hirsel.kubernetes.protocol import VERSION, plugin
 from hirsel.kubernetes.slots import Slot
 from hirsel.model.errors import BadRequest, Conflict, HirselError

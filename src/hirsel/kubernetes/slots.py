@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hirsel.kubernetes.resources import Resource
-from hirsel.model.cards import Card
+from hirsel.model.gpus.cards import Card
 from hirsel.model.units import MIB
 
 

@@ -12,11 +12,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hirsel.model.cards import Survey
+from hirsel.model.external_leases import Loan, LoanReport
+from hirsel.model.gpus.cards import Survey
 from hirsel.model.guests import Guest
-from hirsel.model.loans import Loan, LoanReport
+from hirsel.model.jobs.spec import Command
 from hirsel.model.records import Exit, Halt, Lease, LogFile, NodeInfo, Place, Progress, Wiring
-from hirsel.model.spec import Command
 
 
 class Message(Struct, tag=True, omit_defaults=True):

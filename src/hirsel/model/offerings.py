@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
-from hirsel.model.options import check_names, parse_flag, parse_gpu, parse_words, with_isolation
-from hirsel.model.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest
+from hirsel.model.jobs.options import check_names, parse_flag, parse_gpu, parse_words, with_isolation
+from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest
 from hirsel.model.text import quoted
 from hirsel.model.units import parse_integer
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from hirsel.model.cards import Card
+from hirsel.model.gpus.cards import Card
 from hirsel.model.units import format_apart
 
 

@@ -11,9 +11,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from hirsel.model.cards import Card
-from hirsel.model.indices import Runs
-from hirsel.model.spec import JobSpec
+from hirsel.model.gpus.cards import Card
+from hirsel.model.jobs.array_indices import Runs
+from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.units import MIB
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]

@@ -20,22 +20,21 @@ import psutil
 from msgspec.structs import replace
 
 from hirsel.dvm.prrte import find_prrte
-from hirsel.engine.link import Link
-from hirsel.home.chores import Chores
+from hirsel.home.background_tasks import Chores
 from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
-from hirsel.node import notices
-from hirsel.node.cores import prefer_cores
-from hirsel.node.environment import rank_setups
-from hirsel.node.files import Files
-from hirsel.node.keeper import protocol
-from hirsel.node.keepers import Keepers
-from hirsel.node.owners import Owners
+from hirsel.node.files.requests import Files
+from hirsel.node.keeper_router import Keepers
+from hirsel.node.launch import advisory_leases, protocol
+from hirsel.node.launch.cpu_affinity import prefer_cores
+from hirsel.node.launch.environment import rank_setups
+from hirsel.node.process_owners import Owners
+from hirsel.node.reconciler.loop import Errand, Steward
 from hirsel.node.signalling import send_to_ranks
-from hirsel.node.steward.steward import Errand, Steward
+from hirsel.transport.link import Link
 
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(list[m.Order]).decode
@@ -113,7 +112,7 @@ class Agent:
             news: list[m.News] = [each for each in words if not isinstance(each, protocol.Contested)]
             if len(news) < len(words) and self._last is not None:  # or the task would be sent straight back
                 await asyncio.sleep(random.random() * 0.05)  # two pools that both gave way must not tie again
-                cards = notices.with_notices(self.info.id, self._last.survey.cards)
+                cards = advisory_leases.with_notices(self.info.id, self._last.survey.cards)
                 news.insert(
                     0, replace(self._last, survey=replace(self._last.survey, cards=cards), prepared=())
                 )
@@ -146,7 +145,9 @@ class Agent:
                 setups = rank_setups(order, self.info.name, cards, os.environb)
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
-                sizes = notices.sizes_of(cards.values(), [x for p in order.places.values() for x in p.leases])
+                sizes = advisory_leases.sizes_of(
+                    cards.values(), [x for p in order.places.values() for x in p.leases]
+                )
                 return protocol.Launch(replace(order, command=replace(order.command, env={})), setups, sizes)
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
@@ -199,7 +200,7 @@ class Agent:
         survey = reading.survey
         if pids := [process.pid for card in survey.cards for process in card.processes]:
             survey = self._owners.fill_in(survey, (await self._keeper.identify(pids))[0])
-        cards = notices.with_notices(self.info.id, survey.cards)
+        cards = advisory_leases.with_notices(self.info.id, survey.cards)
         survey = replace(survey, cards=cards, findings=(*survey.findings, *self._keeper.findings))
         problem = shortage(self._home.logs)
         self._last = replace(

@@ -1,29 +1,6 @@
-"""`python -m hirsel.node.deputy HOME USER`: reads and deletes one user's files for the agent, as that user.
+"""A process of the release before may still start this module, so it runs the one that replaced it."""
 
-Paths of logs and checkpoints are the user's to choose, so root must never follow them.
-"""
-
-from __future__ import annotations
-
-import sys
-
-import msgspec
-
-from hirsel.home.layout import Home
-from hirsel.home.users import UserHome, account_of, become
-from hirsel.node.files import FileOrder, do
-from hirsel.node.keeper import protocol
-
-
-def main() -> None:
-    home = UserHome(Home(sys.argv[1]), sys.argv[2])
-    become(account_of(home.user))
-    orders, answers = sys.stdin.buffer, sys.stdout.buffer
-    while size := int.from_bytes(orders.read(protocol.HEADER), "big"):
-        (order,) = msgspec.msgpack.decode(orders.read(size), type=list[FileOrder])
-        answers.write(protocol.frame([do(home, order)]))
-        answers.flush()
-
+import runpy
 
 if __name__ == "__main__":
-    main()
+    runpy.run_module("hirsel.node.files.user_helper", run_name="__main__", alter_sys=True)

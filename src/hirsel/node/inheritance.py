@@ -12,8 +12,8 @@ import resource
 from collections.abc import Iterator
 
 from hirsel.home.rlimits import get_limit, set_limit
-from hirsel.model.cards import Finding
-from hirsel.model.rlimits import RESOURCES, UNLIMITED
+from hirsel.model.gpus.cards import Finding
+from hirsel.model.jobs.rlimits import RESOURCES, UNLIMITED
 from hirsel.model.units import MIB, format_duration, format_size
 
 _ALLOCATION_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_TASK_ID")

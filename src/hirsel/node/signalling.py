@@ -10,7 +10,7 @@ import psutil
 from hirsel.home.users import account_of
 from hirsel.model.errors import HirselError
 from hirsel.model.messages import Signal, Signalled
-from hirsel.node.keepers import Keepers
+from hirsel.node.keeper_router import Keepers
 
 
 async def send_to_ranks(order: Signal, keepers: Keepers) -> Signalled:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hirsel.model.spec import MILLION, WHOLE_CARD_OFFERING
+from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING
 from hirsel.model.units import MIB, format_size
-from hirsel.scheduling.rooms import is_model
+from hirsel.scheduling.resources.capacity import is_model
 from hirsel.selftest.results import View
 
 CPUS_PER_RANK = 0.001

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from hirsel.model.errors import HirselError
 from hirsel.model.units import MIB
-from hirsel.scheduling.baseline import QUIET_SECONDS
+from hirsel.scheduling.resources.baseline import QUIET_SECONDS
 from hirsel.selftest.interrupts import Interrupts
 from hirsel.selftest.jobs import CheckJob, submitted
 from hirsel.selftest.placement import IDLE_DRIFT, SharePlan, plan_share, share_request, why_no_job_starts

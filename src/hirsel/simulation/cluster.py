@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hirsel.model.cards import Card, Survey
 from hirsel.model.errors import BadRequest
+from hirsel.model.gpus.cards import Card, Survey
 from hirsel.model.messages import Hello, Reading, Start
 from hirsel.model.records import Node, NodeInfo
-from hirsel.scheduling import events
-from hirsel.scheduling.pool import Pool
+from hirsel.scheduling.core import Pool
+from hirsel.scheduling.state import events
 from hirsel.simulation.trace import TraceJob, TraceNode
 
 CARD_BYTES = 16 * 10**9

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.spec import JobSpec
-from hirsel.scheduling import events
+from hirsel.model.jobs.spec import JobSpec
+from hirsel.scheduling.state import events
 from hirsel.simulation.cluster import Cluster, Placement
 from hirsel.simulation.trace import MAX_JOBS, TraceJob, TraceNode
 

@@ -12,10 +12,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Ended, Started
 from hirsel.model.records import Exit
-from hirsel.model.spec import JobSpec
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
 from hirsel.simulation.cluster import Cluster, Placement
 from hirsel.simulation.trace import TraceJob, TraceNode
 

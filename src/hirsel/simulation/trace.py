@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hirsel.model.spec import MILLION, GpuRequest, Needs
+from hirsel.model.jobs.spec import MILLION, GpuRequest, Needs
 from hirsel.model.text import quoted
 from hirsel.model.units import MAX_CPUS, MAX_SIZE, MIB
-from hirsel.simulation.sheets import Row, read_rows
+from hirsel.simulation.csv_rows import Row, read_rows
 
 MAX_NODES = 20_000
 MAX_JOBS = 1_000_000

@@ -7,7 +7,7 @@ import pytest
 
 import hirsel
 from hirsel.model.errors import BadRequest
-from hirsel.model.submission import parse_submission
+from hirsel.model.jobs.submission import parse_submission
 from rigs.needs import need
 from rigs.pools import eventually
 

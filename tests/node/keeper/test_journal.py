@@ -8,7 +8,7 @@ from hirsel.home.files import boot_id
 from hirsel.model.messages import Ended, Started
 from hirsel.model.records import Exit
 from hirsel.node.keeper.journal import VERSION, Began, Journal, Opened
-from hirsel.node.keeper.protocol import frame
+from hirsel.node.launch.protocol import frame
 
 MARK = 0x3ABCDEF1 << 32
 

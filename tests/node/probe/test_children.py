@@ -101,7 +101,7 @@ def test_the_child_ends_when_its_parent_is_killed(nvml, when):
     nvml.add_card(fault="hang")
     script = """
 import sys
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.node.probe import Probe
 probe = Probe(DeviceSettings(), "node")
 probe.start()

@@ -3,8 +3,8 @@
 import pytest
 
 from hirsel.devices import Scan
-from hirsel.model.cards import Card
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.node.probe.health import Health
 from hirsel.node.probe.protocol import Answered, Failed, Scanned, Target
 from hirsel.node.probe.survey import survey_of

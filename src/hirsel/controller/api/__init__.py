@@ -1,1 +1,1 @@
-"""The HTTP API. `hirsel.controller.contract` describes its routes."""
+"""The HTTP API. `hirsel.controller.api.schema` describes its routes."""

@@ -9,23 +9,23 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
-from hirsel.controller.api.http import Call, Caller, Route
 from hirsel.controller.controller import Controller
-from hirsel.controller.views import View, view_of
+from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
-from hirsel.model import indices
 from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable
-from hirsel.model.launchers import launcher_warnings
+from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.jobs.launchers import launcher_warnings
+from hirsel.model.jobs.options import update_spec
+from hirsel.model.jobs.signals import check_timed_signal
+from hirsel.model.jobs.spec import JobSpec
+from hirsel.model.jobs.submission import Submission, parse_submission
 from hirsel.model.mpi import MPI_IS_OFF
-from hirsel.model.options import update_spec
 from hirsel.model.records import Job, State, Task
-from hirsel.model.refs import parse_ref
-from hirsel.model.signals import check_timed_signal
-from hirsel.model.spec import JobSpec
-from hirsel.model.submission import Submission, parse_submission
 from hirsel.model.units import format_duration
-from hirsel.scheduling import events
-from hirsel.scheduling.recovery import has_checkpoint
+from hirsel.scheduling.lifecycle.retries import has_checkpoint
+from hirsel.scheduling.state import events
+from hirsel.transport.http_server import Call, Caller, Route
 
 JOB = "/v1/jobs/([^/]+)"
 _PAGE = 1000
@@ -151,7 +151,7 @@ class JobRoutes:
             page = controller.store.tasks(job.id, state, after, limit)
             for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
                 if state in (None, theirs):
-                    unrecorded = itertools.islice(indices.each(runs, after), limit)
+                    unrecorded = itertools.islice(array_indices.each(runs, after), limit)
                     page += [controller.task(job, index) for index in unrecorded]
             page = sorted(page, key=lambda task: task.index)[:limit]
         return {
@@ -175,9 +175,9 @@ class JobRoutes:
         )
         tasks = [task for task in tasks if task.state in wanted]
         skipped: list[int] | None = None if one is None and "cancelled" in wanted else []
-        if tasks and indices.contains(job.skipped, tasks[0].index):
+        if tasks and array_indices.contains(job.skipped, tasks[0].index):
             tasks, skipped = [], [tasks[0].index]
-        count = len(tasks) + (indices.count(job.skipped) if skipped is None else len(skipped))
+        count = len(tasks) + (array_indices.count(job.skipped) if skipped is None else len(skipped))
         if len(wanted) == len(_FINISHED) and (job.unfinished if one is None else not count):
             hint = "; to run its failed tasks again now, add --failed" if one is None else ""
             raise Conflict(f"job {call.target} has not ended{hint}")

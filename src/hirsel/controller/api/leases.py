@@ -8,23 +8,23 @@ from urllib.parse import unquote
 
 import msgspec
 
-from hirsel.controller import lending
-from hirsel.controller.api.http import Call, Route
+from hirsel.controller.api import lease_flows
 from hirsel.controller.api.pool import NODE, node_named
 from hirsel.controller.controller import Controller
-from hirsel.controller.lease_views import guest_views, loan_view, offering_views
-from hirsel.controller.views import View
+from hirsel.controller.views.jobs import View
+from hirsel.controller.views.leases import guest_views, loan_view, offering_views
 from hirsel.model.errors import BadRequest, Conflict, NotFound
+from hirsel.model.external_leases import HolderKind, Loan, parse_loan_id
 from hirsel.model.guests import parse_uuid
+from hirsel.model.jobs.options import check_names, parse_text
 from hirsel.model.limits import MAX_OFFERING_COUNT
-from hirsel.model.loans import HolderKind, Loan, parse_loan_id
 from hirsel.model.offerings import parse_offering
-from hirsel.model.options import check_names, parse_text
 from hirsel.model.pods import PodUse
 from hirsel.model.text import quoted
-from hirsel.scheduling import events
-from hirsel.scheduling.lending import loan_request
-from hirsel.scheduling.strays import dead_in, strays_of
+from hirsel.scheduling.leases.acquire import loan_request
+from hirsel.scheduling.leases.guest_conflicts import dead_in, strays_of
+from hirsel.scheduling.state import events
+from hirsel.transport.http_server import Call, Route
 
 OFFERING, LEASE = "/v1/offerings/([^/]+)", "/v1/leases/([^/]+)"
 
@@ -79,13 +79,13 @@ class LeaseRoutes:
             raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
         node = node_named(controller, name).id if (name := _text(call, "node")) else None
         event = self._request(
-            call, cast(HolderKind, kind), _text(call, "holder") or lending.UNNAMED, node, None
+            call, cast(HolderKind, kind), _text(call, "holder") or lease_flows.UNNAMED, node, None
         )
         event.token = _text(call, "token")
         if event.uuid:
-            await lending.look(controller, None)
-        earlier = lending.earlier_loan(controller.pool.state, event)
-        return loan_view(controller.pool.state, await lending.made(controller, earlier or event))
+            await lease_flows.look(controller, None)
+        earlier = lease_flows.earlier_loan(controller.pool.state, event)
+        return loan_view(controller.pool.state, await lease_flows.made(controller, earlier or event))
 
     async def release(self, call: Call) -> View:
         if (loan := self._loan(call)) is None:
@@ -99,7 +99,7 @@ class LeaseRoutes:
                 + (f"held by pod {pod}" if pod else "Kubernetes', and a pod may hold it")
                 + "\nLower the count that the plugin offers. If the plugin is gone for good, use --force."
             )
-        return (await lending.give_back(self._controller, [loan]))[0]
+        return (await lease_flows.give_back(self._controller, [loan]))[0]
 
     async def pods(self, call: Call) -> View:
         """A node's device plugin says what its pods hold, and is told its leases."""
@@ -113,7 +113,7 @@ class LeaseRoutes:
         return {"leases": [loan_view(controller.pool.state, loan) for loan in loans]}
 
     async def guests(self, call: Call) -> View:
-        await lending.look(self._controller, None)
+        await lease_flows.look(self._controller, None)
         state = self._controller.pool.state
         problems = {node.name: node.guest_problem for node in state.members() if node.guest_problem}
         return {"guests": guest_views(state), "problems": problems}
@@ -122,11 +122,11 @@ class LeaseRoutes:
         check_names(call.fields, ("guest", "offering", "count", "node", "uuid"))
         controller = self._controller
         event = self._request(call, "guest", "", None, "")
-        node, guest = await lending.find_guest(controller, _required(call, "guest"), _text(call, "node"))
+        node, guest = await lease_flows.find_guest(controller, _required(call, "guest"), _text(call, "node"))
         if not guest.persistent:
             raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
         event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
-        loans, changed = await lending.attach(controller, event, guest)
+        loans, changed = await lease_flows.attach(controller, event, guest)
         state = controller.pool.state
         now = next((each for each in state.nodes[node.id].guests if each.uuid == guest.uuid), guest)
         return {
@@ -141,7 +141,7 @@ class LeaseRoutes:
     async def detach(self, call: Call) -> View:
         check_names(call.fields, ("guest", "offering", "node", "uuid"))
         controller, name, device = self._controller, _text(call, "offering"), _uuid(call)
-        node, guest = await lending.find_guest(
+        node, guest = await lease_flows.find_guest(
             controller, _required(call, "guest"), _text(call, "node"), True
         )
         loans = [loan for loan in node.loans.values() if loan.guest == guest.uuid]
@@ -152,11 +152,11 @@ class LeaseRoutes:
         strays = [*(lease for lease, _ in strays_of(node, guest)), *dead_in(node, guest)]
         strays = [lease for lease in strays if not name and device in (None, lease.uuid)]
         if strays:
-            await lending.look(controller, node, (guest.uuid, strays))
+            await lease_flows.look(controller, node, (guest.uuid, strays))
         return {
             "guest": guest.name,
             "node": node.name,
-            "leases": await lending.give_back(controller, loans),
+            "leases": await lease_flows.give_back(controller, loans),
             "unplugged": [lease.device for lease in strays],
         }
 

@@ -13,17 +13,17 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from hirsel.controller.api.http import Call, Route
 from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
-from hirsel.controller.views import View, attempt_view, view_of
+from hirsel.controller.views.jobs import View, attempt_view, view_of
 from hirsel.home.logs import read_logs
-from hirsel.model import indices
 from hirsel.model.errors import BadRequest, NotFound, Unavailable
+from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.messages import LogChunk, LogRead, ReadLogs
 from hirsel.model.records import Attempt, Job, Task
-from hirsel.model.refs import Ref, parse_ref
 from hirsel.model.text import counted
+from hirsel.transport.http_server import Call, Route
 
 _BUDGET = 2**20
 _SLOWEST_POLL = 0.2
@@ -153,7 +153,7 @@ class _Reader:
     def _next_index(self, job: Job) -> int | None:
         after = self.cursor.index
         found = [task.index for task in self._controller.store.tasks(job.id, None, after, 1)]
-        if self._follow and (fresh := next(indices.each(job.fresh, after), None)) is not None:
+        if self._follow and (fresh := next(array_indices.each(job.fresh, after), None)) is not None:
             found.append(fresh)
         return min(found, default=None)
 

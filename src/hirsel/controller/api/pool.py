@@ -5,17 +5,17 @@ from __future__ import annotations
 import asyncio
 from urllib.parse import unquote
 
-from hirsel.controller.api.http import Call, Route
 from hirsel.controller.controller import Controller
-from hirsel.controller.pruning import prune
-from hirsel.controller.status import findings, pool_status
-from hirsel.controller.views import View
-from hirsel.model.cards import selects
+from hirsel.controller.retention import prune
+from hirsel.controller.views.jobs import View
+from hirsel.controller.views.nodes import findings, pool_status
 from hirsel.model.errors import BadRequest, NotFound, Unavailable, did_you_mean
+from hirsel.model.gpus.cards import selects
 from hirsel.model.messages import ClearFault
 from hirsel.model.text import quoted
-from hirsel.scheduling import events
-from hirsel.scheduling.ledger import NodeLedger
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state import events
+from hirsel.transport.http_server import Call, Route
 
 NODE = "/v1/nodes/([^/]+)"
 

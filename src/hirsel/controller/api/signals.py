@@ -5,15 +5,15 @@ from __future__ import annotations
 import asyncio
 from functools import partial
 
-from hirsel.controller.api.http import Call, Route
 from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
-from hirsel.controller.views import View, view_of
+from hirsel.controller.views.jobs import View, view_of
 from hirsel.model.errors import Conflict, Unavailable
+from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.jobs.signals import parse_signal
 from hirsel.model.messages import Signal
-from hirsel.model.refs import parse_ref
 from hirsel.model.revisions import SIGNALS_REVISION
-from hirsel.model.signals import parse_signal
+from hirsel.transport.http_server import Call, Route
 
 
 class SignalRoutes:

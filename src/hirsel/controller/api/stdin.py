@@ -8,15 +8,15 @@ import time
 
 from tornado.iostream import IOStream
 
-from hirsel.controller.api.http import Call, Route
 from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
-from hirsel.controller.views import View
+from hirsel.controller.views.jobs import View
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.jobs.submission import parse_terminal
 from hirsel.model.messages import Feed
-from hirsel.model.refs import parse_ref
-from hirsel.model.submission import parse_terminal
-from hirsel.scheduling import events
+from hirsel.scheduling.state import events
+from hirsel.transport.http_server import Call, Route
 
 _PATIENCE = 10.0
 """How long input stays open with no feeder, which may be finding a restarted controller."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from hirsel.devices.changes import Change
 from hirsel.devices.monitor import Monitor, Scan
 from hirsel.devices.nvml.xids import XidClasses
-from hirsel.model.cards import Card
+from hirsel.model.gpus.cards import Card
 
 if TYPE_CHECKING:
     from hirsel.devices.nvml.driver import Driver

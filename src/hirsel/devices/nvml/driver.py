@@ -15,7 +15,7 @@ from hirsel.devices.nvml.events import XidWatch
 from hirsel.devices.nvml.mig import Geometry
 from hirsel.devices.nvml.readings import Identity, read_card, read_identity
 from hirsel.devices.nvml.xids import XidClasses, fault_of
-from hirsel.model.cards import Card, Finding
+from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.text import counted
 
 _NO_LIBRARY = Finding(

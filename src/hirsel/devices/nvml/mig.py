@@ -12,7 +12,7 @@ import pynvml
 
 from hirsel.devices.monitor import Trouble
 from hirsel.devices.nvml.calls import optional
-from hirsel.model.slices import Cut, MigProfile
+from hirsel.model.gpus.partitions import Cut, MigProfile
 from hirsel.model.units import MIB
 
 _MOST = 64

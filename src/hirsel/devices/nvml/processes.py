@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hirsel.devices.nvml.calls import optional
-from hirsel.model.cards import GpuProcess
+from hirsel.model.gpus.cards import GpuProcess
 
 
 def read_processes(handle: Any, instance: str | None = None) -> tuple[GpuProcess, ...] | None:

@@ -12,9 +12,9 @@ from msgspec import Struct
 from hirsel.devices.nvml.calls import optional
 from hirsel.devices.nvml.mig import Geometry, Placed
 from hirsel.devices.nvml.processes import read_processes, with_utilization
-from hirsel.model.cards import Card, GpuProcess
-from hirsel.model.pci import pci_address
-from hirsel.model.slices import MigInstance
+from hirsel.model.gpus.cards import Card, GpuProcess
+from hirsel.model.gpus.partitions import MigInstance
+from hirsel.model.gpus.pci import pci_address
 
 _COMPUTE_MODES: dict[int, Literal["exclusive", "prohibited"]] = {
     pynvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD: "exclusive",

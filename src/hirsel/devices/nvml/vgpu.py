@@ -5,7 +5,7 @@ from __future__ import annotations
 import pynvml
 
 from hirsel.devices.nvml.calls import optional
-from hirsel.model.slices import VgpuType
+from hirsel.model.gpus.partitions import VgpuType
 
 
 def supported_types(address: str) -> list[VgpuType]:

@@ -12,9 +12,9 @@ from hirsel.devices.changes import Change
 from hirsel.devices.monitor import Monitor, Scan, Trouble
 from hirsel.devices.simulated.models import parse_cards
 from hirsel.home.files import write_file
-from hirsel.model.cards import Card, Finding
 from hirsel.model.errors import HirselError
-from hirsel.model.slices import Cut, Vgpu
+from hirsel.model.gpus.cards import Card, Finding
+from hirsel.model.gpus.partitions import Cut, Vgpu
 from hirsel.model.text import counted
 
 _Slices = dict[str, tuple[tuple[Cut, ...], tuple[Vgpu, ...]]]

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from hirsel.devices.changes import Change, MakeInstance, MakeVgpu, RemoveInstance
 from hirsel.devices.monitor import Trouble
 from hirsel.devices.simulated.models import MODELS
-from hirsel.model.cards import Card
-from hirsel.model.slices import Cut, MigInstance, Vgpu
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.partitions import Cut, MigInstance, Vgpu
 from hirsel.model.units import MIB
 
 

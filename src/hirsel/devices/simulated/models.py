@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hirsel.model.errors import BadRequest, did_you_mean
-from hirsel.model.slices import MigProfile, VgpuType
+from hirsel.model.gpus.partitions import MigProfile, VgpuType
 from hirsel.model.text import quoted
 from hirsel.model.units import GIB, MIB, parse_integer
 

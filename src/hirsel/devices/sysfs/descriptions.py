@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hirsel.model.slices import VgpuType
+from hirsel.model.gpus.partitions import VgpuType
 from hirsel.model.text import printable
 from hirsel.model.units import GIB, MIB
 

@@ -10,9 +10,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from hirsel.devices.monitor import Trouble
-from hirsel.model.cards import Card
-from hirsel.model.pci import pci_address
-from hirsel.model.slices import VgpuType
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.partitions import VgpuType
+from hirsel.model.gpus.pci import pci_address
 from hirsel.model.text import printable
 
 _NO_PRIVILEGE = "the agent may not write to sysfs, which needs root"

@@ -11,8 +11,8 @@ from hirsel.devices.changes import Change, MakeVgpu, RemoveVgpu
 from hirsel.devices.monitor import Monitor, Scan, Trouble
 from hirsel.devices.sysfs import files
 from hirsel.devices.sysfs.descriptions import parse_creatable
-from hirsel.model.cards import Card, Finding
-from hirsel.model.slices import Vgpu, VgpuType
+from hirsel.model.gpus.cards import Card, Finding
+from hirsel.model.gpus.partitions import Vgpu, VgpuType
 from hirsel.model.text import counted
 
 _CURRENT, _CREATABLE = "nvidia/current_vgpu_type", "nvidia/creatable_vgpu_types"

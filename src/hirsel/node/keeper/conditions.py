@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hirsel.home.rlimits import get_limit
-from hirsel.model.rlimits import RESOURCES, UNLIMITED, SoftLimits
+from hirsel.model.jobs.rlimits import RESOURCES, UNLIMITED, SoftLimits
 from hirsel.model.units import MIB
 from hirsel.node.inheritance import least_niceness
 

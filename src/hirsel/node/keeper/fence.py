@@ -16,8 +16,8 @@ import struct
 import time
 from collections.abc import Iterable
 
-from hirsel.node.keeper.protocol import clock
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.launch.protocol import clock
 
 _TIMER_ABSTIME = 1
 

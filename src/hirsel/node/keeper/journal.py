@@ -19,8 +19,9 @@ from hirsel.home.files import boot_id
 from hirsel.model.errors import HirselError
 from hirsel.model.messages import Ended, Message, Started
 from hirsel.model.records import Exit, Halt
-from hirsel.node.keeper import processes, protocol
+from hirsel.node.keeper import processes
 from hirsel.node.keeper.cgroups import Cgroup
+from hirsel.node.launch import protocol
 
 VERSION = 1
 """It is raised only for a change that an earlier keeper would misread. New kinds of record need none."""

@@ -16,23 +16,23 @@ from hirsel.model import messages as m
 from hirsel.model.records import Exit, Halt, LogFile
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
-from hirsel.node import notices
-from hirsel.node.environment import add_default
-from hirsel.node.keeper import nccl, protocol
-from hirsel.node.keeper.families import identify
+from hirsel.node.keeper import nccl
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
-from hirsel.node.keeper.mpi.signs import Signs
+from hirsel.node.keeper.mpi.detection import Signs
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
+from hirsel.node.keeper.poller import Watch
+from hirsel.node.keeper.process_tree import identify
 from hirsel.node.keeper.programs import CannotStart, arguments, find_program
 from hirsel.node.keeper.progress import Follower, take_last_word
-from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.terminal import Terminal
-from hirsel.node.keeper.watch import Watch
+from hirsel.node.launch import advisory_leases, protocol
+from hirsel.node.launch.environment import add_default
+from hirsel.node.launch.protocol import Launch, clock
 
 AHEAD_EXPIRY = 0.25
 """A task sent ahead is given back if it has not started by then, so it delays nothing for longer."""
@@ -237,7 +237,7 @@ class Keeper:
         if grant not in self._notices:
             leases = (lease for place in launch.start.places.values() for lease in place.leases)
             node = next(iter(launch.start.places.values())).node
-            if (posted := notices.post(node, leases, launch.sizes)) is None:
+            if (posted := advisory_leases.post(node, leases, launch.sizes)) is None:
                 return False
             self._notices[grant] = posted
         return True

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
-from hirsel.model.spec import Command
 from hirsel.model.text import printable, readable
 from hirsel.node.keeper.conditions import Conditions
 from hirsel.node.keeper.sessions import Redirections, start_session

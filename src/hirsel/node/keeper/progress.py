@@ -12,9 +12,9 @@ import msgspec
 from hirsel.model.messages import Progressed
 from hirsel.model.records import Halt, Progress
 from hirsel.model.units import format_duration
-from hirsel.node.keeper.protocol import clock
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.launch.protocol import clock
 
 _EVERY = 1.0
 """A rank writes its step no more often than this, and is looked at as often."""

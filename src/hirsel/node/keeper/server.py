@@ -13,18 +13,18 @@ import sys
 
 import msgspec
 
-from hirsel.home.children import become_subreaper, signal_pipe
 from hirsel.home.files import remove_file, try_lock
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import node_id
+from hirsel.home.subreaper import become_subreaper, signal_pipe
 from hirsel.home.users import UserHome, account_of, become
 from hirsel.node.inheritance import raise_soft_limits
-from hirsel.node.keeper import protocol
 from hirsel.node.keeper.journal import Journal, NewerJournal
 from hirsel.node.keeper.keeper import Keeper
-from hirsel.node.keeper.protocol import clock
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import Spawner
+from hirsel.node.launch import protocol
+from hirsel.node.launch.protocol import clock
 
 LINGER = 20.0
 """Seconds that a keeper with no ranks waits for an agent. Its journal keeps the exits for the next."""

@@ -15,18 +15,18 @@ from collections.abc import Container, Sequence
 from hirsel.home.layout import Home
 from hirsel.home.logs import chosen_log, own_log
 from hirsel.home.users import UserHome
+from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
-from hirsel.model.spec import Command
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
 from hirsel.node.keeper.conditions import conditions_for
 from hirsel.node.keeper.programs import CannotStart, arguments, filled_in, find_program, run_program, shown
-from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.sessions import Duplicate, Open
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.keeper.torch_cap import cap_torch
+from hirsel.node.launch.protocol import Launch, clock
 
 _PORTS = range(20_000, 29_400)
 """Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""

@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 
 from hirsel.model.records import Halt
 from hirsel.model.units import format_duration
-from hirsel.node.keeper.families import families, surely_left_nothing
+from hirsel.node.keeper.process_tree import families, surely_left_nothing
 from hirsel.node.keeper.processes import send_signal
-from hirsel.node.keeper.protocol import clock
 from hirsel.node.keeper.rank import Rank, Status
 from hirsel.node.keeper.savers import Savers
+from hirsel.node.launch.protocol import clock
 
 LEFTOVER_GRACE = 5.0
 """The most time given to processes that a rank leaves behind when it exits by itself."""

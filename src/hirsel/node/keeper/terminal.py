@@ -6,8 +6,8 @@ import contextlib
 import os
 import termios
 
+from hirsel.node.keeper.poller import Watch
 from hirsel.node.keeper.stdin import Stdin
-from hirsel.node.keeper.watch import Watch
 
 _AT_ONCE = 64
 """Reads before the keeper turns to its other ranks."""

@@ -11,7 +11,7 @@ import glob
 import os
 import re
 
-from hirsel.node.environment import add_default
+from hirsel.node.launch.environment import add_default
 
 _VARIABLE = b"PYTORCH_CUDA_ALLOC_CONF"
 _OPTION = b"per_process_memory_fraction"

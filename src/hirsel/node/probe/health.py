@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hirsel.devices import Scan, pci_address
-from hirsel.model.cards import Card, Finding
+from hirsel.model.gpus.cards import Card, Finding
 from hirsel.node.probe.protocol import Answered, Failed, Result, Scanned, Target
 
 PROBE = Target("")

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from hirsel.devices.changes import Change
 from hirsel.devices.monitor import RESET_ADVICE
-from hirsel.model.cards import Card, Survey
-from hirsel.model.devices import DeviceSettings
 from hirsel.model.errors import HirselError
+from hirsel.model.gpus.cards import Card, Survey
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.text import printable
 from hirsel.node.probe.faults import FaultLog
 from hirsel.node.probe.health import PROBE, Health

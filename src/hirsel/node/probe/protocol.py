@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from hirsel.devices import Scan
 from hirsel.devices.changes import Change
-from hirsel.model.cards import Card
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 
 
 class Target(Struct, frozen=True, array_like=True):

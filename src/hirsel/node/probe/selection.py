@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from hirsel.model.cards import Finding, cuda_uuid, is_index, selects
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.cards import Finding, cuda_uuid, is_index, selects
+from hirsel.model.gpus.monitor_settings import DeviceSettings
+from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
 from hirsel.model.text import quoted
-from hirsel.model.variables import HIDDEN_BY_VARIABLE
 from hirsel.node.probe.health import Report
 from hirsel.node.probe.numbering import counted_by_cuda, is_nvidia
 

@@ -8,8 +8,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from hirsel.devices import Fault
-from hirsel.model.cards import Card, Finding, Survey
-from hirsel.model.devices import DeviceSettings
+from hirsel.model.gpus.cards import Card, Finding, Survey
+from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
 from hirsel.node.probe.health import Health, Report

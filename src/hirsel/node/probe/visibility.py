@@ -6,7 +6,7 @@ import os
 
 from msgspec.structs import replace
 
-from hirsel.model.cards import NOT_ENFORCED, Card, Finding, Survey, shares_subject
+from hirsel.model.gpus.cards import NOT_ENFORCED, Card, Finding, Survey, shares_subject
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _ADVICE = "Jobs still get their caps, but none is stopped for an overrun."

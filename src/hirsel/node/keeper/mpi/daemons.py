@@ -15,10 +15,10 @@ from hirsel.dvm import prrte
 from hirsel.model import messages as m
 from hirsel.model.mpi import PLACEHOLDER_FOLDER
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.protocol import clock
+from hirsel.node.keeper.poller import Watch
 from hirsel.node.keeper.sessions import Duplicate, Open, Redirections, start_session
 from hirsel.node.keeper.supervisor import Supervisor
-from hirsel.node.keeper.watch import Watch
+from hirsel.node.launch.protocol import clock
 
 _GRACE = 2.0
 _SCRATCH = ("/tmp", "/dev/shm")

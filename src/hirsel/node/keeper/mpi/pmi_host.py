@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable
 
 from hirsel.node.keeper import processes
+from hirsel.node.keeper.poller import Watch
 from hirsel.node.keeper.sessions import Duplicate, start_session
 from hirsel.node.keeper.supervisor import Supervisor
-from hirsel.node.keeper.watch import Watch
 
 
 class PmiHost:

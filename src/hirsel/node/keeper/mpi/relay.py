@@ -12,7 +12,7 @@ import socket
 import time
 
 from hirsel.model.mpi import status_of_abort
-from hirsel.node.keeper.watch import Watch
+from hirsel.node.keeper.poller import Watch
 
 _URI = re.compile(rb"(.*;tcp4://)([0-9.]+):([0-9]+)")
 _ABORT = b"\0\0\0\0\x02\x01\x02"

@@ -15,16 +15,16 @@ from hirsel.dvm.wiring import DESERTED, rank_defaults, wiring_of
 from hirsel.model import messages as m
 from hirsel.model.mpi import NEVER_JOINED
 from hirsel.model.records import Halt
-from hirsel.node.environment import add_default
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.mpi.daemons import Daemons, Scratch
 from hirsel.node.keeper.mpi.pmi_host import PmiHost
 from hirsel.node.keeper.mpi.relay import Relay
+from hirsel.node.keeper.poller import Watch
 from hirsel.node.keeper.processes import Process
-from hirsel.node.keeper.protocol import Launch, clock
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.supervisor import Supervisor
-from hirsel.node.keeper.watch import Watch
+from hirsel.node.launch.environment import add_default
+from hirsel.node.launch.protocol import Launch, clock
 
 _ARRIVAL = 30.0
 _LOOK_EVERY = 1.0

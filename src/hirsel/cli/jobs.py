@@ -1,0 +1,188 @@
+"""Listing jobs, showing one, and waiting for them."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from hirsel.cli import job_text
+from hirsel.cli.job_text import View
+from hirsel.cli.options import reporting, the_pool
+from hirsel.cli.printing import cut, say, show_json, show_lines, table
+from hirsel.client.line import LONG_POLL
+from hirsel.home.users import own_name
+from hirsel.model.text import printable
+from hirsel.model.units import format_duration, format_size, parse_duration
+
+_TIMED_OUT = 124
+
+
+@click.command()
+@click.argument("id", required=False)
+@click.option("-a", "--all", "everything", is_flag=True, help="Include the jobs that have ended.")
+@click.option("--failed", is_flag=True, help="Only those that failed.")
+@click.option("--state", help="Only queued, running, succeeded, failed or cancelled ones.")
+@reporting
+def jobs(id: str | None, everything: bool, failed: bool, state: str | None, as_json: bool) -> None:
+    """List jobs, or the tasks of the array ID."""
+    pool, state = the_pool(), "failed" if failed else state and state.lower()
+    listed = pool.job(id).tasks(state) if id else pool.jobs(all=everything, state=state)
+    if as_json:
+        show_json(listed)
+    elif listed:
+        show_lines(_table(listed))
+    elif state or everything:
+        say(f"there are no {state + ' ' if state else ''}{'tasks' if id else 'jobs'}")
+    else:
+        say("no job is queued or running; --all lists those that have ended")
+
+
+def _table(listed: Sequence[View]) -> list[str]:
+    rows = [("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", "NOTE"), *map(_row, listed)]
+    all_mine = {job["user"] for job in listed} == {own_name()}
+    return table([(row[0], *row[2:]) for row in rows] if all_mine else rows)
+
+
+def _estimate(job: View) -> str | None:
+    if (at := job["estimated_start"]) is None:
+        return None
+    wait = at - time.time()
+    return "it should start shortly" if wait < 1 else f"it should start within {format_duration(wait)}"
+
+
+def _row(job: View) -> tuple[object, ...]:
+    nodes = list(dict.fromkeys(rank["node"] for rank in job["ranks"]))
+    gpus = [gpu for rank in job["ranks"] for gpu in rank["gpus"]]
+    gpu = job["request"]["gpu"] and job["request"]["gpu"].removesuffix(" on one card")
+    if job["ranks"]:
+        gpu = gpus and f"{len(gpus)} x " * (len(gpus) > 1) + format_size(gpus[0]["memory_bytes"])
+    note = "; ".join(
+        filter(
+            None,
+            [job_text.tally(job.get("tasks", {})), job["reason"], _estimate(job), *job.get("warnings", ())],
+        )
+    )
+    return (
+        job["id"],
+        job["user"],
+        cut(job.get("line") or job["name"], 40),
+        "held" if job["held"] and job["state"] == "queued" else job["state"],
+        _run_time(job),
+        gpu + " (simulated)" * any(one["simulated"] for one in gpus) if gpu else None,
+        cut(",".join(nodes), 30) or None,
+        note,
+    )
+
+
+def _run_time(job: View) -> str | None:
+    if job["started_at"] is None:
+        return None
+    return format_duration((job["ended_at"] or time.time()) - job["started_at"])
+
+
+@click.command()
+@click.argument("id")
+@reporting
+def show(id: str, as_json: bool) -> None:
+    """Show all there is to know of a job or a task."""
+    job = the_pool().job(id).show()
+    if as_json:
+        show_json(job)
+    else:
+        show_lines(table([(label, value) for label, value in _facts(job) if value is not None]))
+
+
+def _facts(job: View) -> Iterator[tuple[str, object]]:
+    yield from (("job", job["id"]), ("name", job["name"]), ("user", job["user"]))
+    yield "state", job["state"] + " (held)" * job["held"]
+    yield from (("reason", job["reason"]), ("estimate", _estimate(job)), ("exit code", job["exit_code"]))
+    yield from (
+        ("command", shlex.join(job["command"]) or None),
+        ("line", job.get("line")),
+        ("folder", job["cwd"]),
+    )
+    yield from (("asked for", job_text.asked_for(job["request"])), ("rules", job_text.rules(job["request"])))
+    if "tasks" in job:
+        yield "tasks", f"{job['array']}: {job_text.tally(job['tasks'])}"
+        yield "failed", job["failed_tasks"] or None
+        yield from (("", hint) for hint in job_text.retry_hint(job))
+    for label in ("submitted", "started", "ended"):
+        if at := job[f"{label}_at"]:
+            yield label, time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+    yield "run time", _run_time(job)
+    for rank in job["ranks"]:
+        pid = f", pid {rank['pid']}" if rank["pid"] else ""
+        yield f"rank {rank['rank']}", f"on {rank['node']} with {job_text.holding(rank)}{pid}"
+        yield from (("output", path) for path in rank["log_files"])
+    usage = job.get("usage") or {}
+    yield "GPU use", job_text.gpu_usage(usage)
+    yield "peak RAM", usage.get("peak_ram_bytes") and format_size(usage["peak_ram_bytes"])
+    yield from (("warning", warning) for warning in job.get("warnings", ()))
+    yield "step", job.get("step")
+    if job.get("checkpoint_step") is not None and job["checkpoint_dir"]:
+        yield "checkpoint", f"step {job['checkpoint_step']:,} in {job['checkpoint_dir']}"
+    for attempt in job.get("attempts", ()):
+        if job["attempt"] > 1 or not job["ranks"] or attempt["resumed_step"] is not None:
+            yield f"attempt {attempt['attempt']}", job_text.story(attempt)
+    yield from (("" if at else "last lines", line) for at, line in enumerate(job_text.last_lines(job)))
+
+
+@click.command()
+@click.argument("ids", nargs=-1, metavar="ID...")
+@click.option("--all", "everything", is_flag=True, help="Wait until no job is queued or running.")
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, with status 124.")
+@reporting
+def wait(ids: tuple[str, ...], everything: bool, timeout: str | None, as_json: bool) -> int:
+    """Wait for jobs to end; exit with 0 only if all succeeded.
+
+    --all also counts submitted jobs that have ended since it was last used.
+    """
+    if bool(ids) == everything:
+        raise click.UsageError("name the jobs to wait for, or pass --all")
+    pool, limit = the_pool(), None if timeout is None else parse_duration(timeout, "--timeout")
+    watched = os.isatty(2)
+    reports = pool.line.progress(None if everything else list(ids), limit, 0.25 if watched else LONG_POLL)
+    try:
+        for report in _with_bar(reports) if watched else reports:
+            last = report
+    except TimeoutError:
+        say(f"gave up after {timeout}: {job_text.tally(last['tasks'])}")
+        return _TIMED_OUT
+    if as_json:
+        show_json(
+            {key: last[key] for key in ("tasks", "unsuccessful", "unsuccessful_jobs")}
+            if everything
+            else pool.wait(ids)
+        )
+    for job in last["unsuccessful_jobs"]:
+        say("\n".join([job_text.ending(job), *job_text.last_lines(job), *job_text.retry_hint(job)]))
+    if more := last["unsuccessful"] - len(last["unsuccessful_jobs"]):
+        say(f"{more:,} more did not succeed; `hirsel jobs --failed` lists the failures")
+    return int(last["unsuccessful"] > 0)
+
+
+def _with_bar(reports: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        row = bar.add_task("", total=None)
+        for report in reports:
+            tasks, total = report["tasks"], sum(report["tasks"].values())
+            text = printable("; ".join(filter(None, [job_text.tally(tasks), report["reason"]])))
+            ended = total - tasks.get("queued", 0) - tasks.get("running", 0)
+            bar.update(
+                row, total=total, completed=ended, description=cut(text, max(20, bar.console.width - 45))
+            )
+            yield report

@@ -1,0 +1,129 @@
+"""Submitting jobs, and streaming their output."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from hirsel.cli.attach import Attachment
+from hirsel.cli.log_output import JsonTranscript, Transcript
+from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
+from hirsel.cli.printing import say, show_json, show_lines
+from hirsel.cli.stdin import has_input
+from hirsel.client.line import Line
+from hirsel.client.submission import submission
+
+OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
+_rank_option = click.option("--rank", type=click.IntRange(0), help="Only this rank's output, with no prefix.")
+_tail_option = click.option(
+    "--tail", type=click.IntRange(0), metavar="N", help="Begin N lines before the end."
+)
+
+
+def submitters_environment() -> dict[bytes, bytes]:
+    """Python adds LC_CTYPE to its own environment in the C locale, and the job must not get that."""
+    env = dict(os.environb)
+    if b"LC_CTYPE" in env:
+        with open("/proc/self/environ", "rb") as file:
+            original = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del env[b"LC_CTYPE"]
+        env |= {name: value for name, value in original.items() if name == b"LC_CTYPE"}
+    return {name: value for name, value in env.items() if name}
+
+
+def reach(line: Line, body: dict[str, Any]) -> None:
+    starts = False
+
+    def check() -> None:
+        from hirsel.model.jobs.submission import parse_submission
+
+        nonlocal starts
+        parse_submission(body)
+        starts = True
+
+    line.reach(start=True, before_starting=check)  # a mistyped option is no reason to start a pool
+    if starts:
+        from hirsel.cli.card_warnings import warn_of_card_choice
+
+        warn_of_card_choice(line)
+
+
+@click.command(context_settings=OPTIONS_END_AT_COMMAND)
+@job_options
+@click.option("--no-stdin", is_flag=True, help="Leave standard input unread.")
+@click.option("--tied", is_flag=True, help="Cancel the job if this command ends, however it does.")
+@click.option("-q", "--quiet", is_flag=True, help="Say nothing but warnings, unless the job fails.")
+@_rank_option
+@pool_option
+def run(
+    command: tuple[str, ...], no_stdin: bool, tied: bool, quiet: bool, rank: int | None, **options: Any
+) -> int:
+    """Run a job and stream its output.
+
+    It waits for room, and exits with the job's own status. Ctrl-C cancels the job, and a second Ctrl-C
+    kills it. A hang-up only detaches. A pool is started if none runs.
+    """
+    pool = the_pool()
+    body = submission(command, None, submitters_environment(), given(options))
+    feeds = not no_stdin and body["lines"] is None and "array" not in body["options"] and has_input()
+    reach(pool.line, body)
+    attachment = Attachment(pool.line, Transcript(rank, narrate=not quiet, warn=True), owns=True)
+    id, warnings = pool.line.submit(body | {"attached": True, "stdin": feeds, "tied": tied})
+    for warning in warnings:
+        say(f"warning: {warning}")
+    return attachment.follow(pool.job(id), feeds, tied, rank=rank)
+
+
+@click.command(context_settings=OPTIONS_END_AT_COMMAND)
+@job_options
+@reporting
+def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Queue a job and print its id.
+
+    Once the id is printed, the job is on disk. A pool is started if none runs.
+    """
+    pool = the_pool()
+    body = submission(command, None, submitters_environment(), given(options))
+    reach(pool.line, body)
+    id, warnings = pool.line.submit(body)
+    for warning in warnings:
+        say(f"warning: {warning}")
+    if as_json:
+        show_json(pool.job(id).show())
+    else:
+        show_lines([id])
+
+
+@click.command()
+@click.argument("id")
+@_rank_option
+@_tail_option
+@pool_option
+def attach(id: str, rank: int | None, tail: int | None) -> int:
+    """Stream a job's output again, and exit with its status.
+
+    Ctrl-C only detaches; `hirsel cancel` ends the job.
+    """
+    pool = the_pool()
+    attachment = Attachment(pool.line, Transcript(rank, narrate=True), owns=False)
+    return attachment.follow(pool.job(id), False, rank=rank, tail=tail, latest=True)
+
+
+@click.command()
+@click.argument("id")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
+@_rank_option
+@_tail_option
+@click.option("--attempt", type=click.IntRange(1), help="Only this attempt. [default: all, in order]")
+@reporting
+def logs(id: str, follow: bool, as_json: bool, **choices: Any) -> int:
+    """Print a job's output.
+
+    Its standard output goes to standard output, and its standard error to standard error.
+    """
+    transcript = JsonTranscript() if as_json else Transcript(choices["rank"], headings=True, warn=True)
+    for answer in the_pool().job(id).output(follow=follow, **choices):
+        transcript.add(answer)
+    return 125 if transcript.incomplete else 0

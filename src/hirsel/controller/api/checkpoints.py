@@ -1,0 +1,132 @@
+"""Passes checkpoints from the nodes that hold them to the attempt that needs them.
+
+The caller shows its attempt's key. The folder is the one in the job's record, so no call reaches another.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import os
+import posixpath
+import time
+
+from hirsel.controller.controller import Controller
+from hirsel.controller.views.jobs import View
+from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable
+from hirsel.model.limits import MAX_SHARD_READ
+from hirsel.model.messages import AskShards, ShardAct, Shards
+from hirsel.model.records import Task
+from hirsel.model.text import readable
+from hirsel.scheduling.lifecycle.retries import latest_saved
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.orders import nodes_of
+from hirsel.transport.http_server import Call, Document, Route
+
+ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
+_PATIENCE = 30.0
+_LONGEST = 4096
+_AT_ONCE = 4
+"""Reads share each node's link with its heartbeats, which must not queue behind many of them."""
+
+
+class ShardRoutes:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._reading = asyncio.Semaphore(_AT_ONCE)
+
+    def routes(self) -> list[Route]:
+        return [
+            ("POST", ATTEMPT, self.holders),
+            ("POST", ATTEMPT + "/read", self.read),
+            ("POST", ATTEMPT + "/remove", self.remove),
+        ]
+
+    async def holders(self, call: Call) -> View:
+        """Each other node that has checkpoints, or may have some and does not answer."""
+        task, _ = self._admit(call)
+        controller, state = self._controller, self._controller.pool.state
+        attempts = [attempt for each in controller.lineage(task) for attempt in each.attempts]
+        ids = {node for attempt in attempts for node in nodes_of(attempt)}
+        if controller.store.command(task.job).checkpoint_dir is not None:
+            ids |= {node.id for node in state.members()}
+        # Nodes whose home is within the controller's, as in Slurm, have no disk of their own.
+        others = [
+            state.nodes[node]
+            for node in sorted(ids - {*nodes_of(task.attempt)})
+            if not controller.shared_logs(node)
+        ]
+        # The pool hears of commits, but not of their folder, so it can vouch only for the job's own.
+        needed = {
+            node for attempt in attempts if latest_saved(attempt) is not None for node in nodes_of(attempt)
+        }
+        needed = needed if _path(call, "within") in (b"", b".") else set()
+        deadline = time.monotonic() + _PATIENCE
+        while time.monotonic() < deadline and any(map(_may_return, others)):
+            await asyncio.sleep(0.1)  # after a restart of the controller, nodes take a moment to return
+        listed = await asyncio.gather(*(self._list(call, node) for node in others))
+        return {
+            "nodes": [
+                node | {"needed": node["id"] in needed}
+                for node in listed
+                if node["files"] or node["runs"] or node["problem"]
+            ]
+        }
+
+    async def _list(self, call: Call, node: NodeLedger) -> View:
+        view: View = {"id": node.id, "name": node.name, "files": {}, "runs": [], "problem": None}
+        try:
+            answer = await self._ask(call, node.id, "list")
+        except HirselError as error:
+            return view | {"problem": str(error)}
+        return view | {"files": answer.files, "runs": answer.runs}
+
+    async def read(self, call: Call) -> Document:
+        async with self._reading:
+            answer = await self._ask(call, call.text("node", _LONGEST), "read")
+        return Document("application/octet-stream", answer.data)
+
+    async def remove(self, call: Call) -> View:
+        await self._ask(call, call.text("node", _LONGEST), "remove")
+        return {}
+
+    async def _ask(self, call: Call, node: str, act: ShardAct) -> Shards:
+        (task, folder), name = self._admit(call), readable(_path(call, "name"))
+        user = self._controller.store.command(task.job).user
+        offset, size = call.integer("offset", 0), call.integer("size", 0, 0, MAX_SHARD_READ)
+        asking = self._controller.sessions.ask(
+            node, lambda n: AskShards(n, folder, act, name, offset, size, user)
+        )
+        try:
+            answer: Shards = await asyncio.wait_for(asking, _PATIENCE)
+        except TimeoutError:
+            raise Unavailable(f"its disk gave no answer within {_PATIENCE:g} s") from None
+        if answer.problem:
+            raise Conflict(answer.problem)
+        return answer
+
+    def _admit(self, call: Call) -> tuple[Task, bytes]:
+        controller, ticket = self._controller, int(call.target)
+        task = controller.pool.state.tickets.get(ticket)
+        key = call.text("key", _LONGEST).encode()
+        if task is None or not hmac.compare_digest(key, controller.key_of(ticket).encode()):
+            raise Conflict("checkpoints are served only to their own job's running attempt")
+        within = _path(call, "within")
+        if within.startswith(b"/") or b".." in within.split(b"/"):
+            raise BadRequest("within must be a path inside the job's checkpoint folder")
+        index = None if controller.job(task.job).spec.array is None else task.index
+        folder = controller.store.command(task.job).checkpoints(task.job, index)
+        return task, posixpath.join(folder, within)
+
+
+def _may_return(node: NodeLedger) -> bool:
+    return not (node.keeper or node.record.dead or node.record.removed)
+
+
+def _path(call: Call, name: str) -> bytes:
+    """Unlike text, a path keeps the bytes that are not UTF-8."""
+    if "\0" not in call.text(name, _LONGEST):
+        with contextlib.suppress(UnicodeEncodeError):
+            return os.fsencode(call.fields.get(name) or "")
+    raise BadRequest(f"{name} holds a character that no path can")

@@ -1,0 +1,110 @@
+"""Inviting, enrolling and removing nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from typing import TYPE_CHECKING
+
+import distributed
+
+import hirsel
+from hirsel.config.settings import parse_name
+from hirsel.controller.api.pool import NODE, node_named
+from hirsel.controller.controller import Controller
+from hirsel.controller.store.members import Roster
+from hirsel.controller.views.jobs import View
+from hirsel.model.addresses import DEFAULT_PORT, format_address, parse_address
+from hirsel.model.errors import BadRequest, Conflict
+from hirsel.model.versions import check_protocol
+from hirsel.scheduling.lifecycle.nodes import check_name, check_removable
+from hirsel.scheduling.state import events
+from hirsel.transport.http_server import Call, Route
+from hirsel.trust.invitation import Invitation, new_secret
+
+if TYPE_CHECKING:
+    from hirsel.controller.listeners.tls import Door
+
+_LIFETIME = 3600.0
+
+
+class MemberRoutes:
+    def __init__(self, controller: Controller, roster: Roster, door: Door | None) -> None:
+        self._controller, self._roster, self._door = controller, roster, door
+
+    def routes(self) -> list[Route]:
+        return [
+            ("POST", "/v1/invitations", self.invite),
+            ("POST", "/v1/invitations/revoke", self.revoke),
+            ("POST", "/v1/knock", self.knock),
+            ("POST", NODE + "/remove", self.remove),
+        ]
+
+    def open_routes(self) -> list[Route]:
+        """For callers with no certificate."""
+        return [("POST", "/v1/enrol", self.enrol)]
+
+    async def invite(self, call: Call) -> View:
+        if (door := self._door) is None:
+            raise Conflict(
+                "this pool listens on no port, so no machine can join it\n"
+                f"Run `hirsel down --keep-jobs`, and then `hirsel up --listen 0.0.0.0:{DEFAULT_PORT}`."
+            )
+        addresses = door.addresses()
+        if given := call.fields.get("address"):
+            host, port = parse_address(given, "--address")
+            addresses = [format_address(host, port if str(given).endswith(f":{port}") else door.port)]
+        lifetime = call.duration("expires")
+        word, expires_at = self.new_invitation(_LIFETIME if lifetime is None else lifetime, addresses)
+        loopback = not given and door.only_on_loopback()
+        return {"invitation": word, "addresses": addresses, "expires_at": expires_at, "loopback": loopback}
+
+    def new_invitation(self, lifetime: float, addresses: list[str]) -> tuple[str, float]:
+        """Its word, and when it expires."""
+        assert self._door is not None
+        expires_at = self._roster.invite(secret := new_secret(), lifetime)
+        return Invitation(addresses, self._door.authority.server_fingerprint, secret).word(), expires_at
+
+    async def revoke(self, call: Call) -> View:
+        return {"revoked": self._roster.revoke_invitations()}
+
+    async def knock(self, call: Call) -> View:
+        """Asked before Dask is spoken, because Dask would fail with no word of why."""
+        peer = f"node {name}" if (name := call.fields.get("name")) else "this node"
+        check_protocol(peer, call.fields.get("protocol"), call.fields.get("version"))
+        if self._controller.shared and call.fields.get("root") is False:
+            raise Conflict("this pool is shared, and runs each job as its submitter; join it as root")
+        return {
+            "version": hirsel.__version__,
+            "dask": distributed.__version__,
+            "shared": self._controller.shared,
+        }
+
+    async def enrol(self, call: Call) -> View:
+        from hirsel.trust.authority import fingerprint_of
+
+        assert self._door is not None
+        controller, node = self._controller, str(call.fields.get("node"))
+        if not re.fullmatch(r"[0-9a-f]{12}", node):
+            raise BadRequest("the node's id must be 12 hex digits")
+        self._roster.check_invitation(str(call.fields.get("secret")), node)
+        await self.knock(call)
+        if node == controller.own_node or node in controller.sessions.by_node:
+            raise Conflict(
+                f"node {controller.pool.state.nodes[node].name} is in the pool with the same id; "
+                "if this home was copied from there, set HIRSEL_HOME to a new folder"
+            )
+        check_name(controller.pool.state, node, parse_name(call.fields.get("name"), "the name"))
+        certificate = self._door.authority.certify(node, str(call.fields.get("public_key")))
+        self._roster.admit(node, fingerprint_of(certificate))
+        return {"certificate": certificate.decode(), "authority": self._door.authority.certificate}
+
+    async def remove(self, call: Call) -> View:
+        controller = self._controller
+        node = node_named(controller, call.target)
+        check_removable(controller.pool.state, node)
+        self._roster.remove(node.id)  # first, so that a crash in between leaves it shut out
+        controller.carry_out(events.Removed(node.id))
+        if self._door is not None:
+            asyncio.get_running_loop().call_soon(self._door.shut_out, node.id)  # once this call is answered
+        return {"name": node.name, "state": "removed", "jobs": []}

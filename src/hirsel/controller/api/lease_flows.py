@@ -1,0 +1,159 @@
+"""Sees a client's request for a loan through. The loan goes on by itself if the client goes away."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from hirsel.controller.controller import Controller
+from hirsel.controller.views.jobs import View
+from hirsel.controller.views.leases import loan_view
+from hirsel.model.errors import Conflict, HirselError, NotFound, Unavailable, did_you_mean
+from hirsel.model.external_leases import Loan
+from hirsel.model.guests import Guest
+from hirsel.model.messages import Look, Looked
+from hirsel.model.records import Lease
+from hirsel.model.text import printable, quoted
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.pool_state import PoolState
+
+PATIENCE = 60.0
+UNNAMED = "unnamed"
+
+
+async def look(
+    controller: Controller, only: NodeLedger | None, unplug: tuple[str, list[Lease]] | None = None
+) -> None:
+    """Have nodes that serve guests report them anew."""
+
+    async def ask(node: NodeLedger) -> None:
+        asking = controller.sessions.ask(node.id, lambda call: Look(call, unplug))
+        with contextlib.suppress(*(() if unplug else (Unavailable, TimeoutError))):
+            looked: Looked = await asyncio.wait_for(asking, PATIENCE if unplug else PATIENCE / 3)
+            if looked.problem:
+                raise HirselError(looked.problem)
+
+    await asyncio.gather(
+        *map(ask, [only] if only else filter(_serves_guests, controller.pool.state.members()))
+    )
+
+
+def _serves_guests(node: NodeLedger) -> bool:
+    return any(card.for_guests for card in node.record.cards) or any(x.guest for x in node.loans.values())
+
+
+async def find_guest(
+    controller: Controller, name: str, on: str | None, or_remembered: bool = False
+) -> tuple[NodeLedger, Guest]:
+    """By name or UUID. `or_remembered` also finds one that has a loan, but that its node does not list."""
+    await look(controller, None)
+    members = controller.pool.state.members()
+    if on is not None and all(node.name != on for node in members):
+        raise NotFound(f"there is no node {quoted(on)}{did_you_mean(on, sorted(n.name for n in members))}")
+    nodes = [node for node in members if on in (None, node.name) and _serves_guests(node)]
+    troubles = {n.id: "it is lost" if n.keeper is None else n.guest_problem for n in nodes}
+    known = [(node, guest) for node in nodes for guest in node.guests if not troubles[node.id]]
+    found = [(node, guest) for node, guest in known if name == guest.name or name.lower() == guest.uuid]
+    if not found and or_remembered:
+        loans = (x for node in nodes for x in node.loans.values() if x.guest and name in (x.holder, x.guest))
+        remembered = {(x.node, x.guest): Guest(uuid=x.guest or "", name=x.holder) for x in loans}
+        found = [(controller.pool.state.nodes[node], guest) for (node, _), guest in remembered.items()]
+    if len(found) > 1:
+        places = " and ".join(node.name for node, _ in found)
+        raise Conflict(f"there is a guest {quoted(name)} on {places}; choose one with --node")
+    if found:
+        return found[0]
+    if unheard := [f"on {node.name}, {troubles[node.id]}" for node in nodes if troubles[node.id]]:
+        raise Unavailable(f"cannot look for guest {quoted(name)} everywhere: {'; '.join(unheard[:3])}")
+    hint = printable(did_you_mean(name, sorted(guest.name for _, guest in known)))
+    raise NotFound(f"there is no guest {quoted(name)} on a node with cards for guests{hint}")
+
+
+def earlier_loan(state: PoolState, event: events.Borrowed) -> Loan | None:
+    """The loan that the same request made before, known by its token, or by its holder and UUID."""
+    for loan in state.loans.values():
+        has_uuid = any(lease.uuid == event.uuid for lease in loan.leases)
+        again = has_uuid and loan.holder == event.holder != UNNAMED
+        if loan.guest is None and (again or (event.token is not None and loan.token == event.token)):
+            taken = f"that {'UUID' if again else 'token'} is taken by lease {loan.name}"
+            if loan.state == "returning":
+                raise Conflict(f"{taken}, which is being released")
+            same = (loan.offering, loan.holder, len(loan.places)) == (
+                event.offering,
+                event.holder,
+                event.times,
+            )
+            if not same or event.node not in (None, loan.node) or (event.uuid and not has_uuid):
+                raise Conflict(f"{taken}, which was asked for differently; `hirsel leases` shows it")
+            return loan
+    return None
+
+
+async def attach(controller: Controller, event: events.Borrowed, guest: Guest) -> tuple[list[Loan], bool]:
+    """See that the guest has the offering as often as asked. Gives those loans, and whether any is new."""
+    loans = [
+        loan
+        for loan in controller.pool.state.loans.values()
+        if (loan.node, loan.guest, loan.offering) == (event.node, guest.uuid, event.offering)
+        and loan.state != "returning"
+        and (event.uuid is None or any(lease.uuid == event.uuid for lease in loan.leases))
+    ]
+    lost = [x for x in loans if x.state == "held" and any(y.device not in guest.defined for y in x.leases)]
+    for loan in lost:
+        controller.carry_out(events.Remade(loan.id))
+    more = event.times - sum(len(loan.places) for loan in loans)
+    wanted: list[Loan | events.Borrowed] = [replace(event, times=more)] if more > 0 else []
+    return [await made(controller, each) for each in (*wanted, *loans)], bool(lost or wanted)
+
+
+async def made(controller: Controller, wanted: Loan | events.Borrowed) -> Loan:
+    """Wait until a loan, new or not, is whole. If it cannot be, raise once all of it has been undone."""
+    if isinstance(wanted, events.Borrowed):
+        wanted.id = int(controller.store.number("last_loan")) + 1
+        controller.carry_out(wanted)
+    loan = controller.pool.state.loans.get(wanted.id) if isinstance(wanted, events.Borrowed) else wanted
+    assert loan is not None
+    loan, gone = await _follow(
+        controller, loan, lambda now: now.state == "held" or (now.state == "returning" and bool(now.problem))
+    )
+    if loan.refusal:
+        raise HirselError(loan.refusal + ("" if gone else f"; lease {loan.name} is still being undone"))
+    if loan.state == "returning":
+        raise Conflict(f"lease {loan.name} was released while it was being made")
+    if loan.state == "making":
+        node = controller.pool.state.nodes[loan.node].name
+        raise Unavailable(
+            f"node {node} has not finished making lease {loan.name}, and will go on when it can\n"
+            f"`hirsel leases` shows how far it is, and `hirsel release {loan.name}` calls it off."
+        )
+    if loan.problem:
+        raise HirselError(f"lease {loan.name} is held, but is not whole: {loan.problem}")
+    return loan
+
+
+async def give_back(controller: Controller, loans: Sequence[Loan]) -> list[View]:
+    """A loan that a running guest keeps, or whose node is away, is released as soon as it can be."""
+    for loan in loans:
+        controller.carry_out(events.GivenBack(loan.id))
+    views = []
+    for loan in loans:
+        loan, gone = await _follow(controller, loan, lambda now: now.state == "held" or bool(now.problem))
+        if loan.state == "held" and not gone:
+            raise HirselError(f"lease {loan.name} stays as it was: {loan.problem}")
+        view = loan_view(controller.pool.state, loan)
+        views.append(view | {"state": "released", "problem": None} if gone else view)
+    return views
+
+
+async def _follow(controller: Controller, loan: Loan, enough: Callable[[Loan], bool]) -> tuple[Loan, bool]:
+    """The loan as last seen, and whether it is gone. It gives up if the node is lost, or too slow."""
+    deadline = asyncio.get_running_loop().time() + PATIENCE
+    while now := controller.pool.state.loans.get(loan.id):
+        loan, left = now, deadline - asyncio.get_running_loop().time()
+        if enough(loan) or left <= 0 or controller.pool.state.nodes[loan.node].keeper is None:
+            return loan, False
+        await controller.change(None, min(left, 0.5))
+    return loan, True

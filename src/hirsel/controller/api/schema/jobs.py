@@ -1,0 +1,337 @@
+"""The JSON of jobs, in and out."""
+
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+from msgspec import Meta
+
+from hirsel.controller.api.schema.values import Amount, Duration, Id, Kind, PageOptions, Time, Wait, Words
+from hirsel.controller.views.search import Order, Wanted
+from hirsel.model.records import State
+
+
+class Gpu(TypedDict):
+    """One slice of a card."""
+
+    uuid: str
+    card_uuid: str
+    kind: Kind
+    memory_bytes: int
+    profile: str | None
+    index: int | None
+    model: str | None
+    simulated: bool
+
+
+class Rank(TypedDict):
+    rank: int
+    node: str
+    pid: int | None
+    gpus: list[Gpu]
+    cpus: float
+    memory_bytes: int
+    exit_code: int | None
+    log_files: list[str]
+
+
+class Request(TypedDict):
+    """What a job asked for. Amounts are for each rank, and durations are seconds."""
+
+    gpu: Annotated[str | None, Meta(description="In words.")]
+    gpu_cards: int | None
+    gpu_memory_bytes: int | None
+    gpu_fraction: float | None
+    gpu_profile: str | None
+    offering: str | None
+    isolated: bool
+    gpu_model: list[str]
+    device_policy: Literal["cuda-required", "cuda-preferred", "cpu-only"]
+    cpus: float
+    memory_bytes: int
+    ranks: int | None
+    most_ranks: int | None
+    nodes: int | None
+    each_node: bool
+    on: list[str]
+    share_cards: bool
+    mpi: bool
+    own_dvm: bool
+    launcher: bool
+    preemptible: bool
+    time: float | None
+    grace: float
+    retries: int | None
+    stall_after: float | None
+    signal: str | None
+    signal_before: float | None
+    requeue: bool
+    priority: int
+    max_parallel: int | None
+    after: list[Id]
+    after_any: list[Id]
+
+
+class Use(TypedDict):
+    """What an attempt used. `gpu_memory_bytes` is the largest slice that it held."""
+
+    gpu_memory_bytes: int | None
+    peak_gpu_memory_bytes: int | None
+    mean_utilization: float | None
+    peak_ram_bytes: int | None
+    cpu_seconds: float | None
+
+
+class Checkpoint(TypedDict):
+    at: Time
+    step: int
+
+
+class Attempt(TypedDict):
+    attempt: int
+    started_at: Time | None
+    ended_at: Time | None
+    exit_code: int | None
+    reason: str | None
+    nodes: list[str]
+    ranks: int
+    resumed_step: int | None
+    step: int | None
+    checkpoint_step: int | None
+    checkpoints: Annotated[list[Checkpoint], Meta(description="The last 100 that the pool heard of.")]
+
+
+class Job(TypedDict):
+    """A job, a task, or a whole array. Only an array has `tasks`, and only the others have `attempts`."""
+
+    id: Id
+    name: str
+    user: str
+    state: State
+    exit_code: int | None
+    reason: Annotated[str | None, Meta(description="Why it waits, or why it did not succeed.")]
+    attempt: int
+    submitted_at: Time
+    started_at: Time | None
+    ended_at: Time | None
+    ranks: list[Rank]
+    command: list[str]
+    cwd: str | None
+    held: bool
+    request: Request
+    estimated_start: Time | None
+    array: NotRequired[str]
+    tasks: NotRequired[dict[str, int]]
+    failed_tasks: NotRequired[str]
+    index: NotRequired[int]
+    line: NotRequired[str | None]
+    checkpoint_dir: NotRequired[str | None]
+    attempts: NotRequired[list[Attempt]]
+    step: NotRequired[int | None]
+    checkpoint_step: NotRequired[int | None]
+    failed_rank: NotRequired[int | None]
+    last_lines: NotRequired[str]
+    usage: NotRequired[Use | None]
+    warnings: NotRequired[list[str]]
+
+
+class Retried(Job):
+    retried: int
+
+
+class Signalled(Job):
+    signalled: Annotated[int, Meta(description="How many ranks were sent the signal.")]
+
+
+class Changes(TypedDict, total=False):
+    """The options of `hirsel update`."""
+
+    gpu: Amount
+    gpu_model: Words
+    isolated: bool
+    device_policy: str
+    cpus: Amount
+    mem: Amount
+    on: Words
+    name: str
+    time: Duration
+    grace: Duration
+    retries: int
+    priority: int
+    max_parallel: int
+    preemptible: bool
+
+
+class Options(Changes, total=False):
+    """The options of `hirsel submit`."""
+
+    ranks: int | str
+    nodes: int
+    each_node: bool
+    share_cards: bool
+    mpi: bool
+    own_dvm: bool
+    launcher: bool
+    output: str
+    error: str
+    checkpoint_dir: str
+    no_requeue: bool
+    array: str
+    after: Words
+    after_any: Words
+    stall_after: Duration
+    signal: Annotated[str, Meta(examples=["USR1@5m"])]
+    resume_from: Id
+
+
+class Submission(TypedDict):
+    """In arguments, variables and paths, a byte that is not UTF-8 is a lone surrogate, U+DC80 to U+DCFF."""
+
+    command: Annotated[list[str], Meta(min_length=1, examples=[["python", "train.py"]])]
+    cwd: Annotated[str, Meta(pattern="^/")]
+    env: NotRequired[dict[str, str]]
+    umask: NotRequired[Annotated[int, Meta(ge=0, le=0o777)]]
+    limits: NotRequired[
+        Annotated[
+            dict[str, int | None],
+            Meta(description="Soft resource limits, by prlimit's names such as nofile. Null is no limit."),
+        ]
+    ]
+    niceness: NotRequired[Annotated[int, Meta(ge=-20, le=19)]]
+    options: NotRequired[Options]
+    lines: NotRequired[Annotated[list[str], Meta(description="One task for each.")]]
+    attached: NotRequired[Annotated[bool, Meta(description="Its submitter follows it to its end.")]]
+    stdin: NotRequired[bool]
+    tied: NotRequired[Annotated[bool, Meta(description="It lives as long as its tether.")]]
+    terminal: NotRequired[tuple[int, int]]
+    token: NotRequired[Annotated[str, Meta(description="Makes the request safe to repeat.")]]
+
+
+class Submitted(TypedDict):
+    id: Id
+    warnings: list[str]
+
+
+class Paging(TypedDict, total=False):
+    state: State
+    after: Annotated[int, Meta(ge=0, description="The `next` of the page before.")]
+
+
+class Listing(Paging, total=False):
+    all: bool
+
+
+class TaskListing(Paging, total=False):
+    limit: Annotated[int, Meta(ge=1, le=1000)]
+
+
+class Jobs(TypedDict):
+    """Up to 1,000, in order."""
+
+    jobs: list[Job]
+    next: int | None
+
+
+class Searching(PageOptions, total=False):
+    text: Annotated[str, Meta(description="Part of a name in any letter case, or a whole id.")]
+    user: str
+    state: Wanted
+    sort: Order
+    descending: bool
+
+
+class Found(TypedDict):
+    now: Time
+    total: int
+    jobs: list[Job]
+
+
+class Cancelling(TypedDict, total=False):
+    grace: Duration
+
+
+class Signalling(TypedDict):
+    signal: Annotated[str | int, Meta(examples=["USR1"])]
+
+
+class Retrying(TypedDict, total=False):
+    failed: bool
+    cancelled: bool
+
+
+class Reading(TypedDict, total=False):
+    cursor: Annotated[dict[str, Any] | None, Meta(description="From the answer before.")]
+    follow: bool
+    wait: Wait
+    rank: Annotated[int, Meta(ge=0)]
+    attempt: Annotated[int, Meta(ge=1)]
+    latest: Annotated[bool, Meta(description="Begin with the latest attempt.")]
+    tail: Annotated[int, Meta(ge=0, description="Begin this many lines before the end.")]
+    tail_bytes: Annotated[int, Meta(ge=1, description="The furthest that `tail` goes back.")]
+
+
+class Chunk(TypedDict):
+    rank: int
+    stream: Literal["stdout", "stderr"]
+    data: Annotated[str, Meta(description="In base64.")]
+
+
+class AttemptRead(TypedDict):
+    attempt: int
+    started_at: Time | None
+    ended_at: Time | None
+    exit_code: int | None
+    reason: str | None
+    ranks: list[Rank]
+    failed_rank: int | None
+    last_lines: str
+    usage: Use
+    warnings: list[str]
+
+
+class Output(TypedDict):
+    id: Id
+    job: Job
+    attempt: AttemptRead | None
+    chunks: list[Chunk]
+    problems: list[str]
+    more: Annotated[bool, Meta(description="More can be read at once.")]
+    done: bool
+    attempt_over: NotRequired[bool]
+    cursor: dict[str, Any]
+
+
+class Input(TypedDict, total=False):
+    offset: Annotated[int, Meta(ge=0)]
+    data: Annotated[str, Meta(description="In base64.")]
+    last: bool
+    size: Annotated[tuple[int, int], Meta(description="A terminal's rows and columns.")]
+
+
+class Taken(TypedDict):
+    offset: Annotated[int | None, Meta(description="How much was taken, or null once no more will be.")]
+
+
+class Waiting(TypedDict, total=False):
+    jobs: list[Id] | None
+    all: bool
+    wait: Wait
+    since: Annotated[list[float] | None, Meta(description="From the answer before.")]
+
+
+class Progress(TypedDict):
+    done: bool
+    tasks: dict[str, int]
+    reason: str | None
+    unsuccessful: int
+    unsuccessful_jobs: list[Job]
+    since: NotRequired[list[float]]
+
+
+class Idling(TypedDict, total=False):
+    wait: Wait
+
+
+class Idle(TypedDict):
+    idle: bool
+    unfinished: int
+    unfinished_tasks: int
+    unfinished_jobs: list[Job]

@@ -1,0 +1,90 @@
+"""Makes the OpenAPI document from the operations' types."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import msgspec
+
+import hirsel
+from hirsel.controller.api.schema.operations import OPERATIONS, Operation
+from hirsel.controller.api.schema.values import Failure, Nothing
+
+Json = dict[str, Any]
+
+_ABOUT = (
+    "JSON on the pool's Unix socket, where the kernel names the caller, and under TLS with a token. "
+    "Within /v1, fields and routes are added, and never renamed or removed. An unknown reading is null."
+)
+_EXAMPLES = {
+    "job": "1",
+    "node": "gpu-1",
+    "offering": "small",
+    "lease": "L1",
+    "user": "default",
+    "token": "0a1b",
+}
+_FAILURES = {
+    "400": "A wrong call, or a request that can never be met",
+    "401": "The caller is not known",
+    "403": "The caller may not do that",
+    "404": "There is no such thing",
+    "409": "Not in its present state",
+    "413": "The request is too large",
+    "500": "Hirsel failed",
+    "503": "The pool or a node does not answer",
+    "507": "The pool could not write to its disk, so nothing changed",
+}
+
+
+@cache
+def document() -> Json:
+    operations = [(tag, operation) for tag, group in OPERATIONS.items() for operation in group]
+    types = [Failure, *(kind for _, each in operations for kind in (each.fields, each.answer) if kind)]
+    references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    schema_of = dict(zip(types, references, strict=True))
+    paths: dict[str, Json] = {}
+    for tag, operation in operations:
+        described = _describe(operation, schema_of, schemas)
+        paths.setdefault(operation.path, {})[operation.method.lower()] = {"tags": [tag]} | described
+    failures = {code: {"description": text} | _json(schema_of[Failure]) for code, text in _FAILURES.items()}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Hirsel", "version": hirsel.__version__, "description": _ABOUT},
+        "security": [{"token": []}, {}],
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "responses": failures,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _json(schema: Json) -> Json:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _describe(operation: Operation, schema_of: dict[Any, Json], schemas: dict[str, Json]) -> Json:
+    text = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+    answer = _json(schema_of[operation.answer]) if operation.answer else text
+    described: Json = {
+        "operationId": operation.summary.lower().replace(",", "").replace(" ", "_"),
+        "summary": operation.summary,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": example}
+            for name, example in _EXAMPLES.items()
+            if f"{{{name}}}" in operation.path
+        ],
+        "responses": {"200": {"description": "Done"} | answer}
+        | {code: {"$ref": f"#/components/responses/{code}"} for code in _FAILURES},
+    }
+    fields = schemas[operation.fields.__name__]
+    if operation.method == "GET":
+        described["parameters"] += [
+            {"name": name, "in": "query", "schema": schema} for name, schema in fields["properties"].items()
+        ]
+    elif operation.fields is not Nothing:
+        described["requestBody"] = {"required": bool(fields["required"])} | _json(schema_of[operation.fields])
+    return described

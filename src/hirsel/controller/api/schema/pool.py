@@ -1,0 +1,248 @@
+"""The JSON of the pool, its nodes and their cards."""
+
+from typing import Annotated, Literal, TypedDict
+
+from msgspec import Meta
+
+from hirsel.controller.api.schema.jobs import Job
+from hirsel.controller.api.schema.leases import Offering, OfferingSum
+from hirsel.controller.api.schema.values import Duration, Id, Kind, PageOptions, Time
+
+
+class Slice(TypedDict):
+    """What one holder has of a card."""
+
+    kind: Kind
+    profile: Annotated[str | None, Meta(description="Its MIG profile or vGPU type.")]
+    memory_bytes: int
+    used_bytes: int | None
+    holder: Literal["job", "pod", "kubernetes", "guest", "other"]
+    name: str
+    user: str | None
+    job: Id | None
+    rank: int | None
+    lease: str | None
+    idle_seconds: Annotated[int | None, Meta(description="Set once it has sat idle for a minute.")]
+
+
+class Instance(TypedDict):
+    uuid: str
+    profile: str
+    memory_bytes: int
+    start: int | None
+
+
+class Vgpu(TypedDict):
+    device: str
+    type: str
+
+
+class Pod(TypedDict):
+    namespace: str
+    name: str
+    container: str
+    resource: str
+    leases: list[str]
+    memory_bytes: int
+    used_bytes: int | None
+    over_share: bool
+
+
+class Process(TypedDict):
+    pid: int
+    user: str | None
+    command: str | None
+    memory_bytes: int | None
+    job: Id | None
+    pod: str | None
+    rank: int | None
+
+
+class Card(TypedDict):
+    uuid: str
+    index: int
+    model: str
+    pci_address: str | None
+    memory_bytes: Annotated[int, Meta(description="What can be leased: its total less the driver's reserve.")]
+    leased_bytes: int
+    foreign_bytes: Annotated[int, Meta(description="Used outside any lease.")]
+    excess_bytes: Annotated[int, Meta(description="Used by ranks beyond their leases.")]
+    free_bytes: Annotated[int, Meta(description="What could be given out.")]
+    used_bytes: int | None
+    utilization: Annotated[int | None, Meta(description="Percent.")]
+    temperature_celsius: int | None
+    power_watts: float | None
+    power_limit_watts: float | None
+    driver_version: str | None
+    cuda_version: str | None
+    healthy: bool
+    problem: str | None
+    mig_mode: bool
+    mig_instances: list[Instance]
+    for_guests: bool
+    vgpus: list[Vgpu]
+    simulated: bool
+    jobs: list[Id]
+    leases: list[str]
+    slices: list[Slice]
+    pods: list[Pod]
+    processes: list[Process]
+
+
+class Node(TypedDict):
+    id: str
+    name: str
+    state: Literal["up", "draining", "lost"]
+    reason: Annotated[str | None, Meta(description="Why nothing can start on it.")]
+    agent_pid: int | None
+    version: str | None
+    address: str | None
+    labels: dict[str, str]
+    mpi: bool
+    overrun: Annotated[Literal["stop", "warn"], Meta(description="What happens to a rank over its share.")]
+    overrun_after: Annotated[float, Meta(description="The seconds for which a rank may be over its share.")]
+    cpus: float
+    leased_cpus: float
+    memory_bytes: int
+    leased_memory_bytes: int
+    gpus: list[Card]
+
+
+class Controller(TypedDict):
+    pid: int
+    host: str
+    home: str
+    address: str | None
+    version: str
+    problem: str | None
+
+
+class Allocation(TypedDict):
+    job: str
+    ends_at: Time | None
+
+
+class Tasks(TypedDict):
+    queued: int
+    running: int
+
+
+class Heading(TypedDict):
+    controller: Controller
+    allocation: Allocation | None
+    paused: str | None
+    tasks: Tasks
+
+
+class Status(Heading):
+    nodes: list[Node]
+    offerings: list[Offering]
+
+
+class Totals(TypedDict):
+    """The sizes are sums over all cards."""
+
+    nodes: int
+    nodes_lost: int
+    cards: int
+    cards_simulated: int
+    cards_unhealthy: int
+    memory_bytes: int
+    leased_bytes: int
+    used_bytes: int
+    foreign_bytes: int
+    free_bytes: int
+
+
+class Alert(TypedDict):
+    kind: Literal["lost", "closed", "unhealthy", "idle"]
+    node: str
+    card: int | None
+    job: Id | None
+    text: str
+
+
+class Looking(PageOptions, total=False):
+    find: Annotated[str, Meta(description="Part of a node's name, state, label, model, holder or user.")]
+
+
+class Overview(Heading):
+    now: Time
+    totals: Totals
+    offerings: list[OfferingSum]
+    alerts: list[Alert]
+    more_alerts: bool
+    waiting: Annotated[list[Job], Meta(description="The first few.")]
+    nodes_found: int
+    nodes: Annotated[list[Node], Meta(description="One page of those found, by name.")]
+
+
+class Span(TypedDict, total=False):
+    span: Literal["hour", "day"]
+
+
+class CardHistory(TypedDict):
+    uuid: str
+    index: int
+    utilization: list[float | None]
+    used_bytes: list[float | None]
+    leased_bytes: list[float | None]
+    temperature_celsius: list[float | None]
+    power_watts: list[float | None]
+
+
+class History(TypedDict):
+    """Each series has a point for every `step` seconds from `start`."""
+
+    start: Time
+    step: int
+    cards: list[CardHistory]
+
+
+class Finding(TypedDict):
+    node: str | None
+    level: Literal["ok", "note", "warning", "error"]
+    subject: str
+    text: str
+    advice: str | None
+
+
+class Findings(TypedDict):
+    findings: list[Finding]
+
+
+class NodeChanged(TypedDict):
+    name: str
+    state: Literal["up", "draining", "lost", "removed"]
+    jobs: list[Id]
+
+
+class Clearing(TypedDict, total=False):
+    card: Annotated[str, Meta(description="Its index, its UUID or the start of it, or its PCI address.")]
+    node: str
+
+
+class Cleared(TypedDict):
+    node: str
+    uuid: str
+    problem: str | None
+
+
+class Pruning(TypedDict, total=False):
+    older_than: Duration
+
+
+class Pruned(TypedDict):
+    pruned: int
+
+
+class Stopping(TypedDict, total=False):
+    force: bool
+    keep_jobs: bool
+    grace: Duration
+
+
+class Stopped(TypedDict):
+    pid: int
+    cancelled: list[Id]
+    unfinished: int

@@ -1,0 +1,57 @@
+"""Who is calling: the peer of a Unix socket, a node and whom it vouches for, or the bearer of a token."""
+
+from __future__ import annotations
+
+import contextlib
+import grp
+import os
+import pwd
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
+
+from tornado.iostream import IOStream
+
+from hirsel.controller.store.tokens import Tokens
+from hirsel.home.users import name_of, own_name
+from hirsel.model.errors import Denied, Unidentified
+from hirsel.transport.http_server import Caller
+
+
+class Callers:
+    def __init__(self, tokens: Tokens, admins: Sequence[str], shared: bool) -> None:
+        self.tokens, self.shared, self._admins, self._owner = tokens, shared, admins, own_name()
+        self._known: WeakKeyDictionary[IOStream, str | None] = WeakKeyDictionary()
+        self.on_bearer: Callable[[IOStream], None] = lambda stream: None
+        """Told of a connection that has shown a good token."""
+
+    def trust(self, stream: IOStream) -> None:
+        """It has a node's certificate, so it is the pool's owner until it says whom it acts for."""
+        self._known[stream] = self._owner
+
+    def meet(self, stream: IOStream, uid: int) -> None:
+        self._known[stream] = self._owner if uid == os.geteuid() else name_of(uid)
+
+    def narrow(self, stream: IOStream, user: str) -> None:
+        self._known[stream] = user
+
+    def identify(self, stream: IOStream, authorization: str | None) -> Caller:
+        user, read_only = self._known.get(stream), False
+        if authorization is not None:
+            scheme, _, word = authorization.partition(" ")
+            if (token := self.tokens.find(word) if scheme.lower() == "bearer" else None) is None:
+                raise Unidentified("the token is not valid in this pool, or was revoked")
+            user, read_only = token.user, token.read_only
+            self.on_bearer(stream)
+        elif user is None:
+            raise Unidentified("the pool does not know who is calling; that needs a user name, or a token")
+        if user != self._owner and not self.shared:
+            raise Denied("this pool serves only its owner")
+        owner = user == self._owner
+        return Caller(user, not read_only and (owner or self._is_admin(user)), owner, read_only)
+
+    def _is_admin(self, user: str) -> bool:
+        for group in (name[1:] for name in self._admins if name.startswith("@")):
+            with contextlib.suppress(KeyError):
+                if grp.getgrnam(group).gr_gid in os.getgrouplist(user, pwd.getpwnam(user).pw_gid):
+                    return True
+        return user in self._admins

@@ -1,0 +1,1 @@
+"""These modules accept connections: the links of agents, and clients that use TLS."""

@@ -1,0 +1,122 @@
+"""The Dask scheduler plugin: it takes each agent's link, and turns what the agent says into events."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+from distributed import Scheduler, SchedulerPlugin
+from distributed.comm import Comm
+from distributed.comm.inproc import InProc
+
+from hirsel.controller.controller import Controller
+from hirsel.controller.mpi.per_user import Sites
+from hirsel.controller.sessions import Session
+from hirsel.model import messages as m
+from hirsel.model.errors import Conflict
+from hirsel.model.versions import check_protocol
+from hirsel.scheduling.state import events
+from hirsel.transport.link import OPERATION, Link
+
+logger = logging.getLogger(__name__)
+_decode = msgspec.msgpack.Decoder(m.Bulletin).decode
+
+_TICK = 1.0
+_PAUSE = 3.0
+"""A tick this late means that the controller was not listening, so nodes' silence proves nothing."""
+
+
+class ControllerPlugin(SchedulerPlugin):
+    name = "hirsel-controller"
+
+    def __init__(self, controller: Controller, site: Sites) -> None:
+        self._controller, self._site = controller, site
+        self.certified: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
+        """The node whose certificate each comm from outside was opened with."""
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        scheduler.handlers[OPERATION] = self._serve
+
+    async def keep_time(self) -> None:
+        controller = self._controller
+        longest_silence = min(15.0, max(controller.settings.requeue_after / 2, 3.0))
+        while True:
+            before = time.clock_gettime(time.CLOCK_BOOTTIME)
+            await asyncio.sleep(_TICK)
+            elapsed = time.clock_gettime(time.CLOCK_BOOTTIME) - before
+            for session in list(controller.sessions.by_node.values()):
+                session.silent_for = 0.0 if elapsed > _PAUSE else session.silent_for + elapsed
+                if session.silent_for > longest_silence and not session.local:
+                    session.close()
+            controller.note(events.Ticked(None if elapsed > _PAUSE else elapsed))
+            controller.history.sample(controller.pool.state)
+
+    async def _serve(self, comm: Comm, worker: str, protocol: int, version: str, **_: Any) -> None:
+        controller = self._controller
+        session = Session(Link(comm), local=isinstance(comm, InProc))
+        node = controller.own_node if session.local else self.certified[comm]
+        try:
+            check_protocol("this node", protocol, version)
+            bulletin = _decode(await session.link.receive())
+            self._welcome(node, session, bulletin)
+            while controller.sessions.by_node.get(node) is session:
+                self._hear(node, session, bulletin)
+                bulletin = _decode(await session.link.receive())
+        except Conflict as refusal:
+            session.send([m.Retire(str(refusal))])
+            await session.link.flush()
+        except OSError:
+            pass
+        except Exception:
+            logger.exception("dropped the link to node %s", node)
+        finally:
+            session.close()
+            if controller.sessions.by_node.get(node) is session:
+                del controller.sessions.by_node[node]
+                logger.info("node %s left", controller.pool.state.nodes[node].name)
+                controller.note(events.Left(node))
+        if not session.local:
+            await self._scheduler.remove_worker(worker, stimulus_id=OPERATION, expected=True, close=False)
+
+    def _welcome(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
+        controller, hello = self._controller, bulletin.news[0]
+        if not isinstance(hello, m.Hello) or hello.info.id != node or hello.info.local != session.local:
+            raise Conflict("this node's certificate was made for another node; join with a new invitation")
+        if earlier := controller.sessions.by_node.pop(node, None):
+            earlier.close()
+            controller.note(events.Left(node))
+        controller.catch_up()  # orders meant for the earlier link must not reach this one
+        session.heard(bulletin.sent_at)
+        hello.reports = [session.in_our_time(report) for report in hello.reports]
+        controller.note(events.Joined(hello, controller.settings.requeue_after))
+        controller.sessions.by_node[node] = session
+        self._site.on_joined(node, hello.daemons)
+        if not controller.store_problem:
+            logger.info("node %s joined", hello.info.name)
+
+    def _hear(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
+        controller = self._controller
+        session.heard(bulletin.sent_at)
+        reports: list[m.Report | m.Reading] = []
+        beat = None
+        for news in bulletin.news:
+            if isinstance(news, m.LogsRead | m.Shards | m.Fed | m.Looked | m.Signalled):
+                if (call := session.calls.get(news.call)) and not call.done():
+                    call.set_result(news)
+            elif isinstance(news, m.Beat):
+                beat = news
+            elif isinstance(news, m.DaemonEnded):
+                self._site.on_daemon_ended(node, news)
+            elif isinstance(news, m.Reading):
+                reports.append(news)
+            elif not isinstance(news, m.Hello):
+                reports.append(session.in_our_time(news))
+        if reports:
+            controller.note(events.Reported(node, reports))
+        if beat:
+            controller.order(node, m.Pulse(beat.clock, controller.settings.requeue_after))

@@ -1,0 +1,165 @@
+"""The pool's one TCP port. Nothing reaches Dask until the caller's certificate is found good.
+
+Dask's own TLS listener admits any certificate that the authority ever signed, and unpickles what
+comes. This one checks the list of members first, and only then hands the stream to the scheduler.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+from distributed import Scheduler
+from distributed.comm.tcp import MAX_BUFFER_SIZE, TLS
+from tornado.httpserver import HTTPServer
+from tornado.iostream import IOStream, SSLIOStream
+from tornado.netutil import bind_sockets
+from tornado.tcpserver import TCPServer
+
+from hirsel.controller.authentication import Callers
+from hirsel.controller.listeners.agents import ControllerPlugin
+from hirsel.controller.store.members import Roster
+from hirsel.model.addresses import format_address, parse_address
+from hirsel.model.errors import BadRequest, Removed
+from hirsel.transport.http_server import Call, Route, http_server
+from hirsel.trust import tls
+from hirsel.trust.authority import Authority
+
+_STRANGER_SECONDS = 10.0
+_MOST_STRANGERS = 256
+"""Connections not yet known to be a member's. Past this the oldest is dropped, so none can hold the door."""
+_STRANGER_BYTES = 2**14
+
+
+async def _tell_removed(call: Call) -> None:
+    raise Removed("this node was removed from the pool; `hirsel join` with a new invitation brings it back")
+
+
+class Door(TCPServer):
+    def __init__(self, authority: Authority, roster: Roster, callers: Callers, listen: str) -> None:
+        context = tls.server_context(authority.certificate, authority.server_key)
+        super().__init__(ssl_options=context, max_buffer_size=int(MAX_BUFFER_SIZE))
+        self.authority, self._roster, self._callers = authority, roster, callers
+        callers.on_bearer = self._welcome
+        self.host, port = parse_address(listen, "--listen")
+        try:
+            self._bound = bind_sockets(port, self.host, backlog=1024)
+        except OSError as error:
+            raise BadRequest(f"cannot listen on {listen}: {error.strerror}") from None
+        self.port: int = self._bound[0].getsockname()[1]
+        self._named_address = None
+        if "SLURM_JOB_ID" in os.environ:  # a cluster's nodes know each other by name
+            with contextlib.suppress(OSError):
+                self._named_address = socket.gethostbyname(socket.gethostname())
+        self._shut = False
+        self._strangers: dict[IOStream, None] = {}
+        self._members: WeakKeyDictionary[IOStream, str] = WeakKeyDictionary()
+        self._removed = http_server([(method, ".*", _tell_removed) for method in ("GET", "POST")])
+
+    def open(
+        self, scheduler: Scheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[Route]
+    ) -> None:
+        self._scheduler, self._plugin, self._api = scheduler, plugin, api
+        self._enrolment = http_server(enrol, _STRANGER_BYTES, max_header_size=_STRANGER_BYTES)
+        self.add_sockets(self._bound)
+
+    def addresses(self) -> list[str]:
+        """Where other machines may find it, likeliest first."""
+        if self.host not in ("0.0.0.0", "::"):
+            return [format_address(self.host, self.port)]
+        family = socket.AF_INET6 if self.host == "::" else socket.AF_INET
+        # Every machine with Docker or libvirt has the same address on these.
+        hosts = [
+            entry.address
+            for name, entries in psutil.net_if_addrs().items()
+            if not name.startswith(("docker", "virbr", "br-"))
+            for entry in entries
+            if entry.family == family and "%" not in entry.address
+        ]
+        outward = [host for host in hosts if not host.startswith("127.") and host != "::1"]
+        outward.sort(key=lambda host: (host != self._named_address, host.startswith("169.254.")))
+        return [format_address(host, self.port) for host in outward[:8] or hosts]
+
+    def only_on_loopback(self) -> bool:
+        """As with `--listen $(hostname)` on Debian, where a machine's own name is 127.0.1.1."""
+        return all(ipaddress.ip_address(bound.getsockname()[0]).is_loopback for bound in self._bound)
+
+    def stop(self) -> None:
+        """Let nobody further in, since the store is about to close."""
+        super().stop()
+        self._shut = True
+        for stream in [*self._strangers, *self._members]:
+            stream.close()
+
+    def shut_out(self, node: str) -> None:
+        for stream, owner in list(self._members.items()):
+            if owner == node:
+                stream.close()
+
+    async def handle_stream(self, stream: IOStream, address: tuple[Any, ...]) -> None:
+        assert isinstance(stream, SSLIOStream)
+        self._strangers[stream] = None
+        if len(self._strangers) > _MOST_STRANGERS:
+            self._turn_away(next(iter(self._strangers)))
+        asyncio.get_running_loop().call_later(_STRANGER_SECONDS, self._turn_away, stream)
+        with contextlib.suppress(OSError):
+            await stream.wait_for_handshake()
+        if stream.closed() or self._shut:
+            self._turn_away(stream)
+            return
+        stream.set_nodelay(True)
+        assert isinstance(stream.socket, ssl.SSLSocket)
+        purpose, certificate = stream.socket.selected_alpn_protocol(), stream.socket.getpeercert(True)
+        if node := self._member(certificate):
+            self._strangers.pop(stream, None)
+            self._members[stream] = node
+            if purpose == tls.DASK:
+                await self._hand_to_dask(stream, address, node)
+            else:
+                self._callers.trust(stream)
+                self._api.handle_stream(stream, address)
+        elif purpose == tls.ENROL:
+            stream.max_buffer_size = 8 * _STRANGER_BYTES
+            self._enrolment.handle_stream(stream, address)
+        elif certificate and purpose == tls.API:
+            self._removed.handle_stream(stream, address)
+        elif (
+            purpose in (tls.API, None) and not certificate
+        ):  # the API reads no body before it has seen a token
+            self._api.handle_stream(stream, address)
+        else:
+            self._turn_away(stream)
+
+    def _welcome(self, stream: IOStream) -> None:
+        if stream in self._strangers:
+            del self._strangers[stream]
+            self._members[stream] = ""
+
+    def _member(self, certificate: bytes | None) -> str | None:
+        if certificate is None:
+            return None
+        fingerprint = tls.fingerprint(certificate)
+        return (
+            "owner" if fingerprint == self.authority.owner_fingerprint else self._roster.member(fingerprint)
+        )
+
+    def _turn_away(self, stream: IOStream) -> None:
+        if stream in self._strangers:
+            del self._strangers[stream]
+            stream.close()
+
+    async def _hand_to_dask(self, stream: IOStream, address: tuple[Any, ...], node: str) -> None:
+        comm = TLS(stream, "tls://" + self.addresses()[0], "tls://" + format_address(*address[:2]))
+        self._plugin.certified[comm] = node
+        assert self._scheduler.listener is not None
+        with contextlib.suppress(OSError):
+            await self._scheduler.listener.on_connection(comm)
+            await self._scheduler.handle_comm(comm)

@@ -1,0 +1,1 @@
+"""These modules run the DVMs that wire MPI jobs."""

@@ -1,0 +1,60 @@
+"""A DVM runs as one user, so a shared pool has a site, with DVMs of its own, for each who runs MPI jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+
+from distributed import Scheduler
+
+from hirsel.controller.controller import Controller
+from hirsel.controller.mpi.dvm_site import PoolSite, user_sites
+from hirsel.model import messages as m
+from hirsel.model.mpi import MPI_IS_OFF
+from hirsel.scheduling.state import events
+
+
+class Sites:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self.own = PoolSite(controller, None)
+        self._sites: dict[str | None, PoolSite] = {None: self.own}
+        self._scheduler: Scheduler | None = None
+        controller.after_commit = self._wire_what_is_ready
+
+    def start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        with contextlib.suppress(OSError):
+            for user in os.listdir(user_sites(self._controller)) if self._controller.shared else ():
+                self._site_of(user)
+
+    async def close(self) -> None:
+        self._controller.after_commit = lambda: None
+        await asyncio.gather(*(site.close() for site in self._sites.values()))
+
+    def on_joined(self, node: str, daemons: list[str]) -> None:
+        known = {name for site in self._sites.values() for name in site.on_joined(node, daemons)}
+        for name in daemons:
+            if name not in known:
+                self._controller.order(node, m.StopDaemon(name))
+
+    def on_daemon_ended(self, node: str, news: m.DaemonEnded) -> None:
+        for site in self._sites.values():
+            site.on_daemon_ended(node, news)
+
+    def _site_of(self, user: str | None) -> PoolSite:
+        if user not in self._sites:
+            assert self._scheduler is not None
+            self._sites[user] = PoolSite(self._controller, user)
+            self._sites[user].plugin.begin(self._scheduler)
+        return self._sites[user]
+
+    def _wire_what_is_ready(self) -> None:
+        state = self._controller.pool.state
+        while state.unwired:
+            ticket = state.unwired.pop()
+            if not self._controller.allows_mpi:  # it was queued before that changed
+                self._controller.note(events.Unwirable(ticket, MPI_IS_OFF))
+            elif task := state.tickets.get(ticket):
+                self._site_of(self._controller.store.command(task.job).user).wire(ticket)

@@ -1,0 +1,40 @@
+"""Brings the pool to where its controller may stop."""
+
+from __future__ import annotations
+
+import asyncio
+
+from hirsel.controller.controller import Controller
+from hirsel.model.errors import Conflict
+from hirsel.model.text import counted, first_of
+from hirsel.scheduling.dispatch.launch import is_lined_up
+from hirsel.scheduling.state import events
+
+_LAST_WORDS = 0.3
+"""Time for whoever follows an ended job to read how it ended."""
+
+
+async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
+    """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
+    state = controller.pool.state
+    running = sorted({task.job for task in state.tickets.values() if not is_lined_up(state, task)})
+    if state.tickets and not force:
+        running = running or sorted({grant.job for grant in state.grants.values()})
+        raise Conflict(
+            f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
+            "--force cancels them, and --keep-jobs stops the pool and leaves them running."
+        )
+    controller.carry_out(events.Closing(grace))
+    for job in running:
+        controller.carry_out(events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace))
+    while _ranks_within_reach(controller):
+        await controller.change(None, 1.0)
+    if running:
+        await asyncio.sleep(_LAST_WORDS)
+    return running
+
+
+def _ranks_within_reach(controller: Controller) -> bool:
+    state = controller.pool.state
+    ranks = (rank for task in state.tickets.values() for rank in task.attempt.ranks)
+    return any(rank.exit is None and state.nodes[rank.place.node].keeper for rank in ranks)

@@ -1,0 +1,1 @@
+"""These modules keep the pool on disk, in SQLite."""

@@ -1,0 +1,55 @@
+"""Who has been invited, and whose certificate is good. Secrets are stored only as hashes."""
+
+from __future__ import annotations
+
+import time
+
+from hirsel.controller.store.database import Database
+from hirsel.model.errors import BadRequest
+from hirsel.model.units import format_duration
+from hirsel.trust.invitation import digest_of
+
+_REMEMBERED = 30 * 86400
+"""How long an expired invitation is told apart from a wrong one."""
+
+
+class Roster:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def invite(self, secret: str, lifetime: float) -> float:
+        now = time.time()
+        with self._database.transaction() as sql:
+            sql.execute("DELETE FROM invitations WHERE expires_at < ?", (now - _REMEMBERED,))
+            sql.execute("INSERT INTO invitations VALUES (?, ?, ?)", (digest_of(secret), now, now + lifetime))
+        return now + lifetime
+
+    def revoke_invitations(self) -> int:
+        with self._database.transaction() as sql:
+            return sql.execute("DELETE FROM invitations WHERE expires_at > ?", (time.time(),)).rowcount
+
+    def check_invitation(self, secret: str, node: str) -> None:
+        sql, advice = self._database.sql, "ask for a new one with `hirsel invite`"
+        query = "SELECT made_at, expires_at FROM invitations WHERE digest = ?"
+        if (row := sql.execute(query, (digest_of(secret),)).fetchone()) is None:
+            raise BadRequest(f"the invitation is not valid in this pool, or was revoked; {advice}")
+        if (late := time.time() - row[1]) >= 0:
+            raise BadRequest(f"the invitation expired {format_duration(late)} ago; {advice}")
+        if sql.execute("SELECT 1 FROM members WHERE node = ? AND removed_at >= ?", (node, row[0])).fetchone():
+            raise BadRequest(f"this node was removed from the pool after the invitation was made; {advice}")
+
+    def admit(self, node: str, fingerprint: str) -> None:
+        with self._database.transaction() as sql:
+            sql.execute("REPLACE INTO members VALUES (?, ?, NULL)", (node, fingerprint))
+
+    def remove(self, node: str) -> None:
+        with self._database.transaction() as sql:
+            sql.execute("UPDATE members SET removed_at = ? WHERE node = ?", (time.time(), node))
+
+    def member(self, fingerprint: str) -> str | None:
+        query = "SELECT node FROM members WHERE fingerprint = ? AND removed_at IS NULL"
+        row = self._database.sql.execute(query, (fingerprint,)).fetchone()
+        return row[0] if row else None
+
+    def has_members(self) -> bool:
+        return bool(self._database.sql.execute("SELECT 1 FROM members WHERE removed_at IS NULL").fetchone())

@@ -1,0 +1,1 @@
+"""These modules hold recent readings of cards and pods, in memory only."""

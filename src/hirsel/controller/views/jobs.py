@@ -1,0 +1,233 @@
+"""Jobs and tasks as clients see them. A field, once released, keeps its name and its meaning."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from hirsel.controller.controller import Controller
+from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.signals import signal_name
+from hirsel.model.jobs.spec import MILLION, JobSpec
+from hirsel.model.records import Attempt, Job, Lease, Progress, Rank, State, Task, card_of
+from hirsel.model.text import counted, readable
+from hirsel.scheduling.lifecycle.retries import latest_saved
+from hirsel.scheduling.resources.ledger import NodeLedger
+
+View = dict[str, Any]
+_MOST_FAILED_LISTED = 1000
+
+
+def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
+    """One task, or else the whole job."""
+    if task is None and job.spec.array is None:
+        task = controller.task(job, 0)
+    command = controller.store.command(job.id)
+    view: View = {
+        "id": str(job.id),
+        "name": job.spec.name,
+        "user": job.user,
+        "state": "queued",
+        "exit_code": None,
+        "reason": None,
+        "attempt": 0,
+        "submitted_at": job.submitted_at,
+        "started_at": None,
+        "ended_at": None,
+        "ranks": [],
+        "command": [readable(word) for word in command.argv],
+        "cwd": readable(command.cwd),
+        "held": job.held,
+        "request": _request(job.spec),
+        "estimated_start": controller.pool.estimated_start(job.id),
+    }
+    if task is None:
+        return view | _array(controller, job)
+    if job.spec.array is not None:
+        view |= {"id": f"{job.id}.{task.index}", "index": task.index}
+    if command.each_line:
+        view["line"] = readable(controller.store.line(job.id, task.index))
+    folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
+    view["checkpoint_dir"] = os.path.join(controller.checkpoints_of(command.user), readable(folder))
+    return view | _task(controller, job, task)
+
+
+def task_counts(controller: Controller, job: Job) -> dict[State, int]:
+    entry = controller.pool.state.jobs.get(job.id)
+    running = sum(task.state == "running" for task in entry.live.values()) if entry else 0
+    return {
+        "queued": job.unfinished - running,
+        "running": running,
+        "succeeded": job.succeeded,
+        "failed": job.failed,
+        "cancelled": job.cancelled,
+    }
+
+
+def _request(spec: JobSpec) -> View:
+    needs, gpu = spec.needs, spec.needs.gpu
+    return {
+        "gpu": gpu and gpu.describe(),
+        "gpu_cards": gpu.cards if gpu and gpu.whole else None,
+        "gpu_memory_bytes": gpu and gpu.memory_bytes,
+        "gpu_fraction": gpu.millionths / MILLION if gpu and gpu.millionths else None,
+        "gpu_profile": gpu and gpu.profile,
+        "offering": gpu and gpu.offering,
+        "isolated": bool(gpu and gpu.isolated),
+        "gpu_model": list(needs.models),
+        "device_policy": needs.device_policy,
+        "cpus": cpus(needs.millicpus),
+        "memory_bytes": needs.memory_bytes,
+        "ranks": None if needs.each_node else needs.ranks,
+        "most_ranks": needs.most_ranks,
+        "nodes": needs.nodes,
+        "each_node": needs.each_node,
+        "on": list(needs.on),
+        "share_cards": needs.share_cards,
+        "mpi": needs.mpi,
+        "own_dvm": spec.own_dvm,
+        "launcher": spec.launcher,
+        "preemptible": spec.preemptible,
+        "time": spec.time_limit,
+        "grace": spec.grace,
+        "retries": spec.retries,
+        "stall_after": spec.stall_after,
+        "signal": spec.signal and signal_name(spec.signal[0]),
+        "signal_before": spec.signal and spec.signal[1],
+        "requeue": spec.requeue,
+        "priority": spec.priority,
+        "max_parallel": spec.max_parallel,
+        "after": [str(other) for other in spec.after],
+        "after_any": [str(other) for other in spec.after_any],
+    }
+
+
+def cpus(millicpus: int) -> float:
+    return millicpus / 1000 if millicpus % 1000 else millicpus // 1000
+
+
+def _array(controller: Controller, job: Job) -> View:
+    entry = controller.pool.state.jobs.get(job.id)
+    failed = controller.store.failed_indices(job.id, _MOST_FAILED_LISTED) if job.failed else []
+    view: View = {
+        "state": job.outcome or ("running" if entry and entry.live and job.started_at else "queued"),
+        "attempt": int(job.started_at is not None),
+        "started_at": job.started_at,
+        "ended_at": job.ended_at,
+        "array": array_indices.format_runs(job.spec.array or []),
+        "tasks": {state: count for state, count in task_counts(controller, job).items() if count},
+        "failed_tasks": array_indices.format_runs(array_indices.runs_of(failed)),
+    }
+    if job.outcome == "succeeded":
+        view["exit_code"] = 0
+    elif job.outcome == "failed":
+        first = controller.task(job, failed[0])
+        view["exit_code"] = first.attempt.exit_code
+        view["reason"] = (
+            f"{job.failed:,} of {counted(job.size, 'task')} failed; {job.id}.{first.index}: {first.reason}"
+        )
+    elif job.outcome == "cancelled":
+        view["reason"] = job.cancel_reason or f"{job.cancelled:,} of its tasks were cancelled"
+    elif entry and entry.has_tasks_to_give:
+        view["reason"] = controller.pool.why_waiting(job.id)
+    elif entry and view["state"] == "queued":
+        view["reason"] = controller.pool.how_it_goes(next(iter(entry.live.values())))
+    return view
+
+
+def _task(controller: Controller, job: Job, task: Task) -> View:
+    view: View = {
+        "state": task.state,
+        "reason": task.reason,
+        "attempt": len(task.attempts),
+        "ended_at": task.ended_at,
+        "attempts": [_summary(controller, attempt) for attempt in task.attempts],
+        "step": _latest((a.progress or Progress()).reached for a in task.attempts),
+        "checkpoint_step": _latest(map(latest_saved, task.attempts)),
+        "failed_rank": None,
+        "last_lines": "",
+        "usage": None,
+        "warnings": [],
+    }
+    if task.under_way:
+        view["reason"] = controller.pool.how_it_goes(task)
+    elif task.state == "queued":
+        return view | {"reason": controller.pool.why_waiting(job.id)}
+    return view | attempt_view(controller, task.attempt) if task.attempts else view
+
+
+def _latest(steps: Iterable[int | None]) -> int | None:
+    return next((step for step in reversed(list(steps)) if step is not None), None)
+
+
+def _summary(controller: Controller, attempt: Attempt) -> View:
+    nodes, progress = controller.pool.state.nodes, attempt.progress or Progress()
+    return {
+        "attempt": attempt.number,
+        "started_at": attempt.started_at,
+        "ended_at": attempt.ended_at,
+        "exit_code": attempt.exit_code,
+        "reason": attempt.reason,
+        "nodes": list(dict.fromkeys(nodes[rank.place.node].name for rank in attempt.ranks)),
+        "ranks": len(attempt.ranks),
+        "resumed_step": progress.resumed,
+        "step": progress.reached,
+        "checkpoint_step": progress.committed,
+        "checkpoints": [{"at": at, "step": step} for at, step in attempt.commits],
+    }
+
+
+def attempt_view(controller: Controller, attempt: Attempt) -> View:
+    nodes = controller.pool.state.nodes
+    culprit = None if attempt.failed_rank is None else attempt.ranks[attempt.failed_rank].exit
+    return {
+        "started_at": attempt.started_at,
+        "exit_code": attempt.exit_code,
+        "ranks": [_rank(at, rank, nodes[rank.place.node]) for at, rank in enumerate(attempt.ranks)],
+        "failed_rank": attempt.failed_rank,
+        "last_lines": readable(culprit.last_lines) if culprit else "",
+        "usage": _usage(attempt),
+        "warnings": list(attempt.warnings.values()),
+    }
+
+
+def _usage(attempt: Attempt) -> View:
+    exits = [rank.exit for rank in attempt.ranks if rank.exit]
+    seconds = [exit.cpu_seconds for exit in exits if exit.cpu_seconds is not None]
+    samples = attempt.utilization_samples
+    leases = [lease.memory_bytes for rank in attempt.ranks for lease in rank.place.leases]
+    return {
+        "gpu_memory_bytes": max(leases, default=None),
+        "peak_gpu_memory_bytes": max(filter(None, (r.peak_gpu_bytes for r in attempt.ranks)), default=None),
+        "mean_utilization": round(attempt.utilization_sum / samples, 1) if samples else None,
+        "peak_ram_bytes": max(filter(None, (exit.peak_ram_bytes for exit in exits)), default=None),
+        "cpu_seconds": round(sum(seconds), 3) if seconds else None,
+    }
+
+
+def _rank(number: int, rank: Rank, node: NodeLedger) -> View:
+    return {
+        "rank": number,
+        "node": node.name,
+        "pid": rank.pid,
+        "gpus": [slice_view(lease, node) for lease in rank.place.leases],
+        "cpus": cpus(rank.place.millicpus),
+        "memory_bytes": rank.place.memory_bytes,
+        "exit_code": rank.exit.code if rank.exit and not rank.vacant else None,
+        "log_files": [readable(log.path) for log in rank.logs if log],
+    }
+
+
+def slice_view(lease: Lease, node: NodeLedger) -> View:
+    card = card_of(lease, node.record.cards)
+    return {
+        "uuid": lease.uuid,
+        "card_uuid": lease.card_uuid,
+        "kind": lease.kind,
+        "memory_bytes": lease.memory_bytes,
+        "profile": lease.profile,
+        "index": card and card.index,
+        "model": card and card.model,
+        "simulated": lease.simulated,
+    }

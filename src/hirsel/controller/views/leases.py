@@ -1,0 +1,170 @@
+"""Offerings, loans and guests as clients see them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hirsel.controller.views.jobs import View, slice_view
+from hirsel.guests.definitions import hostdev_xml
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.cards import Card
+from hirsel.model.guests import Guest
+from hirsel.model.jobs.spec import MILLION, GpuRequest
+from hirsel.model.records import Lease
+from hirsel.model.text import quoted
+from hirsel.scheduling.leases.guest_conflicts import dead_in, sharers, strays_of
+from hirsel.scheduling.policy.offerings import catalogue, counts, free_rooms
+from hirsel.scheduling.resources.capacity import is_model
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import PoolState
+
+_VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
+
+
+def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
+    nodes, rooms = sorted(state.members(), key=lambda node: node.name), free_rooms(state)
+    views: list[View] = []
+    alike: dict[object, tuple[Card, set[str]]] = {}
+    for node in nodes:
+        for card in node.record.cards:
+            alike.setdefault(_make_of(card), (card, set()))[1].add(node.id)
+    for name, gpu in catalogue(state).items():
+        total, each = counts(state, gpu, rooms)
+        sized = [
+            (ids, card, size) for card, ids in alike.values() if (size := _size_on(card, gpu)) is not None
+        ]
+        having, named = set().union(*(ids for ids, _, _ in sized)), state.offerings.get(name)
+        kind = next((card.vgpu_type(gpu.vgpu) for _, card, _ in sized), None)
+        views.append(
+            {
+                "name": name,
+                "kind": gpu.kind,
+                "memory_bytes": gpu.memory_bytes or min((size for _, _, size in sized if size), default=None),
+                "used": total.used,
+                "max": total.max,
+                "gives": gpu.describe(),
+                "count": gpu.cards,
+                "fraction": gpu.millionths and gpu.millionths / MILLION,
+                "profile": gpu.profile,
+                "vgpu": kind
+                and {"type": kind.id, "name": kind.name} | {k: getattr(kind, k) for k in _VGPU_DETAILS},
+                "for_guests": gpu.for_guests,
+                "gpu_model": list(gpu.models),
+                "cap": named and named.cap,
+                "source": "found" if named is None else "config" if named.configured else "command",
+                "simulated": any(card.simulated for _, card, _ in sized),
+            }
+        )
+        if by_node:
+            listed = (node for node in nodes if node.id in having or each[node.id].max)
+            views[-1]["nodes"] = [{"name": node.name} | each[node.id]._asdict() for node in listed]
+    return views
+
+
+def _make_of(card: Card) -> object:
+    """Cards that agree in this give slices of the same sizes."""
+    made = frozenset((each.profile, each.memory_bytes) for each in card.instances)
+    modes = card.mig_mode, card.for_guests, card.simulated
+    return card.model, card.memory_bytes, modes, card.mig_profiles, card.vgpu_types, made
+
+
+def _size_on(card: Card, gpu: GpuRequest) -> int | None:
+    """The bytes of one slice on this card, 0 if that is unknown, or `None` if it is not for this card."""
+    if not is_model(card.model, gpu.models):
+        return None
+    if gpu.for_guests:
+        kind = card.vgpu_type(gpu.vgpu)
+        whole = card.memory_bytes if gpu.passthrough and card.for_guests == "whole" else None
+        return kind.memory_bytes or 0 if kind else whole
+    if card.undivided:
+        size = gpu.bytes_on(card.memory_bytes)
+        return None if gpu.only_mig or size > card.memory_bytes else size
+    sizes = [(each.profile, each.memory_bytes) for each in card.instances]
+    sizes += [(each.name, each.memory_bytes) for each in card.mig_profiles]
+    fitting = (size for name, size in sizes if name == gpu.profile or size >= (gpu.memory_bytes or size + 1))
+    return None if card.for_guests else min(fitting, default=None)
+
+
+def loan_view(state: PoolState, loan: Loan) -> View:
+    node = state.nodes[loan.node]
+    away = f"node {node.name} is lost" if node.keeper is None else None
+    return {
+        "id": loan.name,
+        "state": "releasing" if loan.state == "returning" else loan.state,
+        "problem": away or loan.problem or loan.refusal,
+        "offering": loan.offering,
+        "count": len(loan.places),
+        "kind": loan.kind,
+        "holder": loan.holder,
+        "guest_uuid": loan.guest,
+        "token": loan.token,
+        "node": node.name,
+        "made_at": loan.made_at,
+        "gpus": [_device(lease, node) for lease in loan.leases],
+        "hostdev": "\n".join(filter(None, map(hostdev_xml, loan.leases))) or None,
+    }
+
+
+def _device(lease: Lease, node: NodeLedger) -> View:
+    address = lease.address if lease.bus == "pci" else None
+    return slice_view(lease, node) | {
+        "start": lease.start,
+        "pci_address": address,
+        "hostdev": hostdev_xml(lease),
+    }
+
+
+def guest_views(state: PoolState) -> list[View]:
+    """The guests that have, or are meant to have, any of the pool's devices."""
+    views = []
+    for node in sorted(state.members(), key=lambda node: node.name):
+        unlisted = {x.guest: Guest(uuid=x.guest, name=x.holder) for x in node.loans.values() if x.guest}
+        guests = unlisted | {guest.uuid: guest for guest in node.guests}
+        for guest in sorted(guests.values(), key=lambda guest: guest.name):
+            seen = (
+                guest is not unlisted.get(guest.uuid) and node.keeper is not None and not node.guest_problem
+            )
+            if devices := list(_devices_of(node, guest, seen)):
+                names = {"name": guest.name, "uuid": guest.uuid, "node": node.name}
+                views.append(names | {"running": guest.running if seen else None, "gpus": devices})
+    return views
+
+
+def _devices_of(node: NodeLedger, guest: Guest, seen: bool) -> Iterator[View]:
+    listed = set()
+    strays = {lease.device: loan for lease, loan in strays_of(node, guest)}
+    for loan in node.loans.values():
+        for lease in loan.leases:
+            if loan.guest != guest.uuid and not guest.holds(lease.device):
+                continue
+            listed.add(lease.device)
+            if stray := strays.get(lease.device):
+                problem = f"it belongs to {stray.who}; `hirsel vm detach` takes it out of this guest"
+            elif seen and loan.state == "held" and loan.guest and lease.device not in guest.defined:
+                problem = "it is no longer in the guest's definition; attach it again, or detach it"
+            else:
+                problem = loan.problem or ("" if loan.guest else _shared(node, guest, lease.device))
+            yield _row(guest, lease.device, loan.offering, None if stray else loan.name, problem)
+    for card in node.record.cards:
+        theirs = {vgpu.device: vgpu.type for vgpu in card.vgpus}
+        theirs |= {card.pci_address: "passthrough"} if card.for_guests == "whole" and card.pci_address else {}
+        for device, offering in theirs.items():
+            if guest.holds(device) and device not in listed:
+                yield _row(guest, device, offering, None, _shared(node, guest, device))
+    for lease in dead_in(node, guest):
+        yield _row(guest, lease.uuid, None, None, "there is no such vGPU; `hirsel vm detach` takes it out")
+
+
+def _shared(node: NodeLedger, guest: Guest, device: str) -> str:
+    others = ", ".join(quoted(other.name) for other in sharers(node, guest, device))
+    return others and f"it is also in the definition of {others}"
+
+
+def _row(guest: Guest, device: str, offering: str | None, lease: str | None, problem: str) -> View:
+    return {
+        "device": device,
+        "offering": offering,
+        "lease": lease,
+        "needs_restart": guest.running and (device in guest.defined) != (device in guest.live),
+        "problem": problem or None,
+    }

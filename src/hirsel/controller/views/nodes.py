@@ -1,0 +1,216 @@
+"""The pool as clients see it: nodes, cards and offerings, all from the one ledger."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+import hirsel
+from hirsel.controller.controller import Controller
+from hirsel.controller.views.jobs import View, cpus
+from hirsel.controller.views.leases import guest_views, offering_views
+from hirsel.controller.views.slices import free_bytes, slices_by_card
+from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
+from hirsel.model.mpi import how_to_get_prrte
+from hirsel.model.pods import PodUse
+from hirsel.model.records import card_of
+from hirsel.model.text import quoted
+from hirsel.scheduling.resources.card_usage import CardAccount
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import PoolState
+
+
+def pool_status(controller: Controller) -> View:
+    state = controller.pool.state
+    nodes = sorted(state.members(), key=lambda node: node.name)
+    return heading(controller) | {
+        "nodes": [node_view(controller, node) for node in nodes],
+        "offerings": offering_views(state),
+    }
+
+
+def task_totals(state: PoolState) -> dict[str, int]:
+    running = sum(task.state == "running" for task in state.tickets.values())
+    return {
+        "queued": sum(entry.job.unfinished for entry in state.jobs.values()) - running,
+        "running": running,
+    }
+
+
+def heading(controller: Controller) -> View:
+    state = controller.pool.state
+    return {
+        "controller": {
+            "pid": os.getpid(),
+            "host": controller.home.hostname,
+            "home": controller.home.path,
+            "address": controller.address,
+            "version": hirsel.__version__,
+            "problem": controller.store_problem,
+        },
+        "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
+        "paused": state.term.paused,
+        "tasks": task_totals(state),
+    }
+
+
+def findings(controller: Controller) -> list[View]:
+    found = []
+    for node in sorted(controller.pool.state.members(), key=lambda node: node.name):
+        notes = [msgspec.structs.asdict(finding) for finding in (*node.findings, *_unenforced(node))]
+        if node.keeper is None:
+            advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
+            notes = [{"level": "error", "subject": "agent", "text": "it does not answer", "advice": advice}]
+        elif node.disk_problem:
+            advice = "Free some room, or use `hirsel prune`."
+            notes.append({"level": "error", "subject": "logs", "text": node.disk_problem, "advice": advice})
+        if node.keeper:
+            text = "PRRTE is installed" if node.record.info.prrte else "there is no PRRTE, which --mpi needs"
+            level, hint = (
+                ("ok", None)
+                if node.record.info.prrte
+                else ("note", f"For MPI jobs, {how_to_get_prrte(node.record.info.installs_prrte)}.")
+            )
+            notes.append({"level": level, "subject": "mpi", "text": text, "advice": hint})
+        for loan in node.loans.values() if node.keeper else ():
+            if loan.problem:
+                text = f"for {loan.who}: {loan.problem}"
+                notes.append(
+                    {"level": "warning", "subject": f"lease {loan.name}", "text": text, "advice": None}
+                )
+        for pod in controller.pods.on(node.id):
+            if pod.overrun:
+                advice = "Pods are never stopped for that. Ask its owner to request more, or to use less."
+                notes.append(
+                    {"level": "warning", "subject": f"pod {pod.pod}", "text": pod.overrun, "advice": advice}
+                )
+        found += [{"node": node.name} | note for note in notes]
+    for offering in offering_views(controller.pool.state):
+        if not offering["nodes"]:
+            note = Finding("warning", f"offering {offering['name']}", f"no card can give {offering['gives']}")
+            found.append({"node": None} | msgspec.structs.asdict(note))
+    for guest in guest_views(controller.pool.state):
+        for device in guest["gpus"]:
+            if device["problem"] and device["lease"] is None:
+                subject, text = (
+                    f"guest {quoted(guest['name'])}",
+                    f"it has {device['device']}, but {device['problem']}",
+                )
+                found.append(
+                    {
+                        "node": guest["node"],
+                        "level": "warning",
+                        "subject": subject,
+                        "text": text,
+                        "advice": None,
+                    }
+                )
+    return found
+
+
+def _unenforced(node: NodeLedger) -> Iterator[Finding]:
+    """Yield a warning for each card on which a job cannot be measured, unless the node has given one."""
+    told = {finding.subject for finding in node.findings if finding.level == "warning"}
+    for account in node.accounts():
+        subject, reasons = shares_subject(account.card), list(account.use.unattributed.values())
+        if reasons and account.card.undivided and subject not in told:
+            advice = "Such a job is not stopped for an overrun, so give it a whole card or cap it yourself."
+            yield Finding("warning", subject, f"{NOT_ENFORCED}: {reasons[0]}", advice)
+
+
+def node_view(controller: Controller, node: NodeLedger) -> View:
+    state, info, pods = controller.pool.state, node.record.info, controller.pods.on(node.id)
+    slices = slices_by_card(state, node, pods)
+    millicpus, memory_bytes = node.held()
+    holders: dict[str, dict[str, None]] = {}
+    for holding in node.job_holdings():
+        for lease in holding.place.leases:
+            holders.setdefault(lease.card_uuid, {})[str(holding.job)] = None
+    loans: dict[str, dict[str, None]] = {}
+    for loan in node.loans.values():
+        for card in filter(None, (card_of(lease, node.record.cards) for lease in loan.leases)):
+            loans.setdefault(card.uuid, {})[loan.name] = None
+    return {
+        "id": node.id,
+        "name": node.name,
+        "state": node.state,
+        "reason": node.obstacle and f"it {node.obstacle}",
+        "agent_pid": info.agent_pid if node.keeper else None,
+        "version": info.version,
+        "address": info.address,
+        "labels": info.labels,
+        "mpi": info.prrte,
+        "overrun": "stop" if info.stops_overruns else "warn",
+        "overrun_after": info.overrun_after,
+        "cpus": cpus(info.millicpus),
+        "leased_cpus": cpus(millicpus),
+        "memory_bytes": info.memory_bytes,
+        "leased_memory_bytes": memory_bytes,
+        "gpus": [
+            _card(state, a, list(holders.get(a.card.uuid, ())), pods, node.keeper is not None)
+            | {
+                "leases": list(loans.get(a.card.uuid, ())),
+                "slices": slices[a.card.uuid],
+                "free_bytes": free_bytes(node, a),
+            }
+            for a in node.accounts()
+        ],
+    }
+
+
+def _card(
+    state: PoolState, account: CardAccount, jobs: list[str], pods: Sequence[PodUse], current: bool
+) -> View:
+    card = account.card
+    readings = {
+        "used_bytes": card.used_bytes,
+        "utilization": card.utilization,
+        "temperature_celsius": card.temperature_celsius,
+        "power_watts": card.power_watts,
+    }
+    return {
+        "uuid": card.uuid,
+        "index": card.index,
+        "model": card.model,
+        "pci_address": card.pci_address,
+        "memory_bytes": card.memory_bytes,
+        "leased_bytes": account.leased_bytes,
+        "foreign_bytes": account.foreign_bytes,
+        "excess_bytes": account.excess_bytes,
+        **(readings if current else dict.fromkeys(readings)),
+        "power_limit_watts": card.power_limit_watts,
+        "driver_version": card.driver_version,
+        "cuda_version": card.cuda_version,
+        "healthy": card.healthy,
+        "problem": card.problem,
+        "mig_mode": card.mig_mode,
+        "mig_instances": [msgspec.structs.asdict(instance) for instance in card.instances],
+        "for_guests": card.for_guests is not None,
+        "vgpus": [{"device": vgpu.device, "type": vgpu.type} for vgpu in card.vgpus],
+        "simulated": card.simulated,
+        "jobs": jobs,
+        "pods": [_pod(pod) for pod in pods if pod.card_uuid == card.uuid],
+        "processes": [_process(state, process, pods) for process in card.processes if current],
+    }
+
+
+def _pod(pod: PodUse) -> View:
+    fields = ("namespace", "name", "container", "resource", "leases", "memory_bytes", "used_bytes")
+    return {field: getattr(pod, field) for field in fields} | {"over_share": pod.overrun is not None}
+
+
+def _process(state: PoolState, process: GpuProcess, pods: Sequence[PodUse]) -> View:
+    job = None
+    if process.ticket is not None and (task := state.tickets.get(process.ticket)):
+        job = str(task.job) if state.jobs[task.job].job.spec.array is None else f"{task.job}.{task.index}"
+    return {
+        "pid": process.pid,
+        "user": process.user,
+        "command": process.command,
+        "memory_bytes": process.memory_bytes,
+        "job": job,
+        "pod": next((pod.pod for pod in pods if process.pid in pod.pids), None),
+        "rank": process.rank,
+    }

@@ -1,0 +1,118 @@
+"""A card as its slices: who holds each, how much of it they really use, and what is left."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from hirsel.controller.views.jobs import View
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.cards import Card
+from hirsel.model.pods import PodUse
+from hirsel.model.records import Lease, card_of
+from hirsel.scheduling.lifecycle.idle_usage import idle_seconds
+from hirsel.scheduling.policy.offerings import taken_without_lease
+from hirsel.scheduling.resources.card_usage import CardAccount, card_room
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import PoolState
+
+
+def slices_by_card(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
+    found: dict[str, list[View]] = {card.uuid: [] for card in node.record.cards}
+    for uuid, view in (*_of_jobs(state, node), *_of_loans(state, node, pods), *_of_outsiders(node)):
+        found[uuid].append(view)
+    return found
+
+
+def free_bytes(node: NodeLedger, account: CardAccount) -> int:
+    """What could still be given out."""
+    card = account.card
+    if node.obstacle or not card.healthy:
+        return 0
+    if card.undivided:
+        return max(0, card_room(account, node.record.info.foreign_tolerance, drained=False).free_bytes)
+    return node.room_now().free_on_cut_cards()[card.uuid]
+
+
+def _slice(lease: Lease, holder: str, name: str, /, **known: object) -> View:
+    unknown = dict.fromkeys(("used_bytes", "user", "job", "rank", "lease", "idle_seconds"))
+    sizes = {"kind": lease.kind, "profile": lease.profile, "memory_bytes": lease.memory_bytes}
+    return sizes | {"holder": holder, "name": name} | unknown | known
+
+
+def _of_jobs(state: PoolState, node: NodeLedger) -> Iterator[tuple[str, View]]:
+    accounts = {account.card.uuid: account for account in node.accounts()}
+    granted = [(grant, rank, holding) for (grant, rank), holding in node.holdings.items()]
+    for grant, rank, holding in (*granted, *((None, key[1], each) for key, each in node.preparing.items())):
+        if not holding.place.leases or (entry := state.jobs.get(holding.job)) is None:
+            continue
+        job, tickets = entry.job, set() if grant is None else entry.grants[grant].tickets
+        task = f".{state.tickets[min(tickets)].index}" if tickets and job.spec.array is not None else ""
+        for lease in holding.place.leases:
+            if account := accounts.get(lease.card_uuid):
+                measured = node.keeper and grant not in account.use.unattributed
+                yield (
+                    lease.card_uuid,
+                    _slice(
+                        lease,
+                        "job",
+                        job.spec.name,
+                        user=job.user,
+                        job=f"{job.id}{task}",
+                        rank=rank,
+                        used_bytes=_used_by(account.card, tickets, rank) if measured else None,
+                        idle_seconds=idle_seconds(state, node, str(grant), lease),
+                    ),
+                )
+
+
+def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
+    """Unknown where the card holds memory that cannot be traced to anyone, as inside a container."""
+    own = [each.memory_bytes for each in card.processes if each.ticket in tickets and each.rank == rank]
+    if own:
+        return None if None in own else sum(filter(None, own))
+    traced = all(each.user is not None or each.ticket is not None for each in card.processes)
+    return 0 if card.used_bytes == 0 or (card.processes and traced) else None
+
+
+def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
+    kubernetes: dict[str, list[tuple[Loan, Lease]]] = {}
+    for loan in node.loans.values():
+        for lease in loan.leases:
+            if (card := card_of(lease, node.record.cards)) is None:
+                continue
+            if loan.kind == "kubernetes":
+                kubernetes.setdefault(card.uuid, []).append((loan, lease))
+            else:
+                idle = idle_seconds(state, node, loan.name, lease)
+                yield card.uuid, _slice(lease, loan.kind, loan.holder, lease=loan.name, idle_seconds=idle)
+    for uuid, held in kubernetes.items():  # a pod may have part of one lease, or several
+        left = sum(lease.memory_bytes for _, lease in held)
+        for pod in pods:
+            its = [(loan, lease) for loan, lease in held if loan.name in pod.leases]
+            if pod.card_uuid == uuid and its and left:
+                (loan, lease), size = its[0], min(pod.memory_bytes, left)
+                left -= size
+                view = _slice(lease, "pod", pod.pod, lease=loan.name, used_bytes=pod.used_bytes)
+                yield (
+                    uuid,
+                    view
+                    | {"memory_bytes": size, "idle_seconds": idle_seconds(state, node, loan.name, lease)},
+                )
+        if left:
+            taken = {name for pod in pods for name in pod.leases}
+            loan, lease = next((each for each in held if each[0].name not in taken), held[-1])
+            yield (
+                uuid,
+                _slice(lease, "kubernetes", "Kubernetes, with no pod", memory_bytes=left, lease=loan.name),
+            )
+
+
+def _of_outsiders(node: NodeLedger) -> Iterator[tuple[str, View]]:
+    for card, device, vgpu_type, guest in taken_without_lease(node):
+        if vgpu_type is None:
+            lease = Lease(device, card.uuid, "whole", card.memory_bytes)
+        else:
+            size = (kind := card.vgpu_type(vgpu_type)) and kind.memory_bytes
+            lease = Lease(device, card.uuid, "vgpu", size or 0, profile=vgpu_type)
+        holder = ("guest", guest.name) if guest else ("other", "made outside the pool")
+        yield card.uuid, _slice(lease, *holder)

@@ -1,0 +1,129 @@
+"""`python -m hirsel.daemon.slurm.offline_api HOME`: answers one client of a Slurm pool between allocations.
+
+It is the controller with no nodes, so it starts nothing. Its standard input is the client's connection,
+and it holds the home's lock only for moments, so that an allocation can always take it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import os
+import socket
+import sys
+import time
+from typing import Any
+
+from tornado.iostream import IOStream
+
+from hirsel.config.settings import load_settings
+from hirsel.controller.api.accounts import TeamRoutes
+from hirsel.controller.api.table import common_routes
+from hirsel.controller.authentication import Callers
+from hirsel.controller.controller import Controller
+from hirsel.controller.store.database import Database
+from hirsel.controller.store.records import Store
+from hirsel.controller.store.tokens import Tokens
+from hirsel.home.files import read_json, try_lock, write_json
+from hirsel.home.layout import Home
+from hirsel.model.errors import Conflict, Moved, NotFound, Unavailable
+from hirsel.scheduling.state import events
+from hirsel.slurm.record import may_still_run
+from hirsel.transport.http_server import Call, Route, find_route, http_server
+
+_KEEP, _LONGEST_HOLD, _LONGEST_WAIT, _POLL = 0.1, 2.0, 30.0, 2.0
+
+
+class Clerk:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._desk: tuple[int, Database, Controller, list[Route]] | None = None
+        self._opened_at = 0.0
+        self._closer: asyncio.TimerHandle | None = None
+
+    async def answer(self, method: str, call: Call) -> Any:
+        wait = min(call.duration("wait") or 0.0, _POLL)
+        if self._closer:
+            self._closer.cancel()
+        try:
+            routes = await self._open()
+            try:
+                respond, target = find_route(routes, method, call.target)
+            except NotFound:
+                raise Conflict("this needs a running pool, and no allocation is running") from None
+            answer = respond(
+                Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream, call.caller)
+            )
+            answer = await answer if inspect.isawaitable(answer) else answer
+        finally:
+            self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)
+        news = not isinstance(answer, dict) or any(map(answer.get, ("done", "idle", "more", "chunks")))
+        if wait and not news and ("cursor" in call.fields or "cursor" not in answer):
+            await asyncio.sleep(wait)
+        return answer
+
+    async def _open(self) -> list[Route]:
+        if self._desk and time.monotonic() - self._opened_at > _LONGEST_HOLD:
+            self.close()
+            await asyncio.sleep(_KEEP)
+        if self._desk is None:
+            lock = await self._lock()
+            try:
+                self._desk = lock, *self._load()
+            except BaseException:
+                os.close(lock)
+                raise
+            self._opened_at = time.monotonic()
+        return self._desk[3]
+
+    async def _lock(self) -> int:
+        deadline, checked = time.monotonic() + _LONGEST_WAIT, None
+        while True:
+            lock = try_lock(self._home.controller_lock)
+            record = read_json(self._home.controller_record) or {}
+            if record != checked and may_still_run(checked := record):
+                if lock is not None:
+                    os.close(lock)
+                raise Moved(f"the pool is starting in allocation {record['slurm']['job']}")
+            if lock is not None:
+                return lock
+            if time.monotonic() > deadline:
+                raise Unavailable(f"another process keeps {self._home.controller_lock} locked")
+            await asyncio.sleep(0.02)
+
+    def _load(self) -> tuple[Database, Controller, list[Route]]:
+        home = self._home
+        database = Database(home.store)
+        controller = Controller(home, load_settings({}).pool, Store(database), own_node="")
+        controller.note(events.Paused("no allocation is running; it waits for `hirsel up` in the next"))
+        controller.carry_out(events.Disbanded())
+        if (record := read_json(home.controller_record) or {}).get("state") != "down":
+            write_json(home.controller_record, record | {"state": "down"})
+        team = TeamRoutes(controller, Callers(Tokens(database), (), shared=False), lambda: ([], ""))
+        looks = [route for route in team.routes() if route[0] == "GET"]
+        return database, controller, common_routes(controller) + looks
+
+    def close(self) -> None:
+        if self._desk:
+            (lock, database, controller, _), self._desk = self._desk, None
+            controller.catch_up()
+            database.close()
+            os.close(lock)
+
+
+async def _serve(home: Home) -> None:
+    clerk, stream = Clerk(home), IOStream(socket.socket(fileno=0))
+    routes: list[Route] = [
+        ("GET", "(.*)", lambda call: clerk.answer("GET", call)),
+        ("POST", "(.*)", lambda call: clerk.answer("POST", call)),
+    ]
+    http_server(routes).handle_stream(stream, ("", 0))
+    while not stream.closed():
+        await asyncio.sleep(0.05)
+    clerk.close()
+
+
+if __name__ == "__main__":
+    os.umask(0o077)
+    if not os.fork():  # so that its client has no child to wait for
+        asyncio.run(_serve(Home(sys.argv[1])))

@@ -1,0 +1,43 @@
+"""The shelf as the plugin's threads share it: under one lock, and on disk before anyone is answered."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from hirsel.home.files import boot_id
+from hirsel.home.versioned import VersionedFile
+from hirsel.kubernetes.inventory import FORMAT, Saved, Shelf
+from hirsel.kubernetes.resources import Resource
+
+_UNSEEN = "its MIG instance has not been seen since the node started"
+
+
+class Desk:
+    def __init__(self, resources: Sequence[Resource], path: str) -> None:
+        self._file = VersionedFile(path, Saved, FORMAT, "delete it, and it is made again from the pool")
+        self._boot, saved = boot_id(), self._file.found
+        slots = saved.slots
+        if saved.boot != self._boot:
+            slots = [replace(slot, problem=_UNSEEN if slot.is_mig else None) for slot in slots]
+        self.shelf = Shelf(resources, replace(saved, slots=slots))
+        self.changed = threading.Condition()
+        """Hold it to read the shelf, and wait on it for news."""
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Shelf]:
+        with self.changed:
+            try:
+                yield self.shelf
+            finally:
+                self.changed.notify_all()
+            now = Saved(
+                boot=self._boot,
+                slots=list(self.shelf.slots.values()),
+                given=self.shelf.given,
+                replies=self.shelf.replies,
+            )
+            self._file.save(now)

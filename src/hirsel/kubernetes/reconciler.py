@@ -1,0 +1,162 @@
+"""Keeps the shelf in step with the node, the pool and the kubelet. Any of the three may be away."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from hirsel.client.http import ask
+from hirsel.client.launch import own_endpoint
+from hirsel.client.pool import Pool
+from hirsel.home.layout import Home
+from hirsel.kubernetes.inventory_store import Desk
+from hirsel.kubernetes.pods import Holder, PodWatch, marked_processes, recorded_ids, uses
+from hirsel.kubernetes.protocol import MAX_MESSAGE_BYTES
+from hirsel.kubernetes.resources import Resource, check_unit
+from hirsel.kubernetes.slots import Slot, as_found, slot_of, token_for
+from hirsel.model.errors import BadRequest, Conflict, HirselError, NotFound, did_you_mean
+from hirsel.model.pods import OwnNode, PodUse
+from hirsel.model.text import quoted
+
+Tell = Callable[[str, str | None], None]
+"""Takes a topic, and what is wrong with it or `None`. Only changes are said aloud."""
+
+_PATIENCE = 5.0
+
+
+class Supply:
+    def __init__(self, home: Home, pool: Pool, desk: Desk, pods: PodWatch, tell: Tell) -> None:
+        self._home, self._pool, self._desk, self._pods, self._tell = home, pool, desk, pods, tell
+        self._resources = list(desk.shelf.resources.values())
+        self._node: OwnNode | None = None
+        self._holders: list[Holder] = []
+        self._overrunning: set[str] = set()
+
+    def check(self) -> None:
+        """Refuse what can never work on this node, before anything is leased."""
+        self.hear_node()
+        if (node := self._node) is None:
+            return
+        sizes = sorted((card.memory_bytes for card in node.cards if card.undivided), reverse=True)
+        for resource in self._resources:
+            if resource.unit:
+                check_unit(resource.unit, sizes[: resource.count], MAX_MESSAGE_BYTES)
+        try:
+            offerings = {
+                each["name"]: each
+                for each in self._pool.request("GET", "/v1/offerings", None, _PATIENCE)["offerings"]
+            }
+        except HirselError:
+            return
+        for resource in self._resources:
+            name = resource.offering
+            by_amount = name[0].isdigit() and "g." not in name
+            if (
+                name not in offerings
+                and not by_amount
+                and resource.count
+                and all(c.healthy for c in node.cards)
+            ):
+                raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, offerings)}")
+            if name in offerings and offerings[name]["for_guests"]:
+                raise BadRequest(f"{name} is {offerings[name]['gives']}, which only a guest can use")
+        # Whole cards first, and then large before small, since a small slice can shut out a large one.
+        self._resources.sort(
+            key=lambda r: (
+                r.count is None,
+                offerings.get(r.offering, {}).get("kind") != "whole",
+                -(offerings.get(r.offering, {}).get("memory_bytes") or 0),
+            )
+        )
+
+    def round(self) -> None:
+        self.hear_node()
+        self._hear_kubelet()
+        if self._node is None:
+            return
+        try:
+            self._trade(self._node, self._use())
+        except HirselError as error:
+            self._tell("pool", f"{str(error).splitlines()[0]}; what is leased is still served")
+        else:
+            self._tell("pool", None)
+
+    def hear_node(self, patience: float = _PATIENCE) -> None:
+        try:
+            answer = ask(own_endpoint(self._home), "GET", "/v1/own-node", None, patience)
+        except HirselError:
+            self._tell("agent", "this node's agent does not answer, so the cards' health is as last seen")
+            return
+        self._node = msgspec.convert(answer, OwnNode)
+        self._tell("agent", None)
+        self._stock(list(self._desk.shelf.slots.values()))
+
+    def _hear_kubelet(self) -> None:
+        asked_at = time.monotonic()
+        try:
+            self._holders, complete = self._pods.holders(self._desk.shelf.names())
+        except HirselError as error:
+            self._tell("pods", str(error))
+            return
+        self._tell("pods", None)
+        listed = ((each.resource, id) for each in self._holders for id in each.ids)
+        recorded = recorded_ids(self._pods.plugin_dir)
+        with self._desk.changing() as shelf:
+            shelf.hear(listed, recorded or (), complete or recorded is not None, asked_at)
+
+    def _use(self) -> list[PodUse]:
+        marked = marked_processes(self._node.cards if self._node else ())
+        with self._desk.changed:
+            found = list(uses(self._desk.shelf, self._holders, marked))
+        over = {use.pod: use.overrun for use in found if use.overrun}
+        for pod in self._overrunning ^ over.keys():
+            self._tell(f"pod {pod}", f"pod {pod} {over[pod]}" if pod in over else None)
+        self._overrunning = set(over)
+        return found
+
+    def _trade(self, node: OwnNode, use: list[PodUse]) -> None:
+        body = {"pods": msgspec.to_builtins(use)}
+        leases = self._pool.request("POST", f"/v1/nodes/{node.name}/pods", body, _PATIENCE)["leases"]
+        every = [(slot, lease["state"]) for lease in leases if (slot := slot_of(lease))]
+        slots = [slot for slot, state in every if state == "held"]
+        self._stock(slots)
+        with self._desk.changing() as shelf:
+            unused = shelf.take_back(time.monotonic())
+        for slot in unused:
+            self._pool.release(slot.lease, force=True)
+            self._tell(slot.lease, f"gave {slot.stem} of {slot.resource} back to the pool")
+        known = [slot for slot, _ in every if slot.lease not in {each.lease for each in unused}]
+        for resource in self._resources:
+            self._top_up(node, resource, known)
+
+    def _top_up(self, node: OwnNode, resource: Resource, known: Sequence[Slot]) -> None:
+        have = sum(slot.key == resource.key for slot in known)
+        taken = {slot.number for slot in known if slot.resource == resource.name}
+        for number in (number for number in itertools.count() if number not in taken):
+            if resource.count is not None and have >= resource.count:
+                self._tell(resource.name, None)
+                return
+            token = token_for(node.id, resource, number)
+            try:
+                lease = self._pool.lease(
+                    resource.offering, holder=resource.name, kind="kubernetes", node=node.name, token=token
+                )
+            except (Conflict, NotFound) as error:
+                short = (
+                    f"{resource.name} has {have} of {resource.count or 'all'}, and waits for more: {error}"
+                )
+                self._tell(resource.name, short if resource.count or not have else None)
+                return
+            have += 1
+            if slot := slot_of(lease):
+                self.hear_node()  # which knows the new instance
+                self._stock([*self._desk.shelf.slots.values(), slot], fresh=slot.lease)
+
+    def _stock(self, slots: list[Slot], fresh: str = "") -> None:
+        assert self._node is not None
+        found = [as_found(slot, self._node.cards) for slot in slots]
+        with self._desk.changing() as shelf:
+            shelf.stock(found, {fresh}, time.monotonic())

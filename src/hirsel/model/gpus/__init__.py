@@ -1,0 +1,1 @@
+"""These modules describe cards, their partitions and their memory caps."""

@@ -1,0 +1,1 @@
+"""These modules describe what a user submits, and check it."""

@@ -1,0 +1,178 @@
+"""What a user asks for: the job's needs, its rules, and the command to run."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
+from hirsel.model.jobs.array_indices import Runs
+from hirsel.model.jobs.rlimits import SoftLimits
+from hirsel.model.text import counted
+from hirsel.model.units import format_size
+
+MILLION = 1_000_000
+WHOLE_CARD_OFFERING = "gpu"
+PASSTHROUGH_OFFERING = "passthrough"
+
+
+class GpuRequest(Struct, frozen=True, omit_defaults=True):
+    """One holder's GPU: whole cards, or else parts of cards by size, fraction, MIG profile or vGPU type."""
+
+    cards: int = 1
+    """How many slices."""
+    memory_bytes: int | None = None
+    millionths: int | None = None
+    profile: str | None = None
+    vgpu: str | None = None
+    passthrough: bool = False
+    """Whole cards that are bound to vfio-pci."""
+    isolated: bool = False
+    offering: str | None = None
+    """The name that it was asked for by. The pool fills in the other fields from it."""
+    models: tuple[str, ...] = ()
+    """The cards that its offering allows."""
+
+    @property
+    def whole(self) -> bool:
+        return (self.memory_bytes, self.millionths, self.profile, self.vgpu) == (None, None, None, None)
+
+    @property
+    def only_mig(self) -> bool:
+        return self.profile is not None or (self.isolated and self.memory_bytes is not None)
+
+    @property
+    def for_guests(self) -> bool:
+        return self.passthrough or self.vgpu is not None
+
+    @property
+    def kind(self) -> str:
+        return "vgpu" if self.vgpu else "mig" if self.only_mig else "whole" if self.whole else "share"
+
+    def bytes_on(self, card_bytes: int) -> int:
+        """How much of a card of this size the request takes."""
+        if self.millionths is not None:
+            return card_bytes * self.millionths // MILLION
+        return card_bytes if self.memory_bytes is None else self.memory_bytes
+
+    def is_met_by(self, instance: MigInstance) -> bool:
+        if self.memory_bytes is not None:
+            return owns_its_memory(instance) and self.memory_bytes <= instance.memory_bytes
+        return self.profile == instance.profile
+
+    def describe(self) -> str:
+        if self.whole:
+            return counted(self.cards, "whole card") + " bound to vfio-pci" * self.passthrough
+        size = format_size(self.memory_bytes or 0)
+        if self.vgpu or self.only_mig:
+            noun = "vGPU" if self.vgpu else "MIG instance"
+            many = f"a {noun}" if self.cards == 1 else counted(self.cards, noun)
+            return f"{many} of {self.vgpu or self.profile or 'at least ' + size}"
+        if self.millionths is not None:
+            cards = "a card" if self.cards == 1 else f"each of {self.cards} cards"
+            return f"{self.millionths / MILLION:g} of {cards}"
+        return f"{size} on {'one card' if self.cards == 1 else f'each of {self.cards} cards'}"
+
+
+class KeeperNeed(Struct, frozen=True, omit_defaults=True):
+    """A job names `option`, which only a keeper of this revision or a later one can honour."""
+
+    option: str
+    revision: int
+    user: str = ""
+    """Whose keeper would run the job, or nothing for the agent's own."""
+
+
+class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
+    """Everything that decides where a job fits. Jobs with equal needs wait in one line."""
+
+    gpu: GpuRequest | None = None
+    gpu_optional: bool = False
+    """The `cuda-preferred` policy: the CPU will do when no GPU is free."""
+    models: tuple[str, ...] = ()
+    millicpus: int = 1000
+    memory_bytes: int = 0
+    ranks: int = 1
+    most_ranks: int | None = None
+    """With this, `ranks` is the least, and each attempt takes as many as fit."""
+    nodes: int | None = None
+    each_node: bool = False
+    on: tuple[str, ...] = ()
+    share_cards: bool = False
+    mpi: bool = False
+    keeper: KeeperNeed | None = None
+
+    @property
+    def widest(self) -> int:
+        return self.most_ranks or self.ranks
+
+    @property
+    def needs_dvm(self) -> bool:
+        """A lone rank is rightly a world of one."""
+        return self.mpi and (self.widest > 1 or self.each_node)
+
+    @property
+    def device_policy(self) -> str:
+        if self.gpu is None:
+            return "cpu-only"
+        return "cuda-preferred" if self.gpu_optional else "cuda-required"
+
+
+class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the scheduler knows of a job."""
+
+    name: str
+    needs: Needs = Needs()
+    time_limit: float | None = None
+    endless: bool = False
+    """It asked for no time limit, so the pool's default is not for it."""
+    grace: float = 60.0
+    retries: int | None = None
+    """`None` leaves it to whether the job has checkpoints."""
+    stall_after: float | None = None
+    signal: tuple[int, float] | None = None
+    """A signal for each rank's first process, and how many seconds before the time limit it is sent."""
+    requeue: bool = True
+    priority: int = 0
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    array: Runs | None = None
+    max_parallel: int | None = None
+    preemptible: bool = False
+    modest: bool = False
+    """Its priority was not set by an administrator, so a high one passes only the same user's jobs."""
+    tied: bool = False
+    """It is cancelled when its submitter goes away."""
+    own_dvm: bool = False
+    launcher: bool = False
+    """The command runs once, as rank 0, and starts the other ranks itself."""
+    attached: bool = False
+    """Its submitter follows it, as `hirsel run` does."""
+    stdin: bool = False
+    """Its submitter feeds standard input to rank 0 of the first attempt."""
+
+
+class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What only the node needs of a job. It is bytes, because Linux's arguments and paths are."""
+
+    argv: tuple[bytes, ...]
+    cwd: bytes
+    env: dict[bytes, bytes] = {}
+    umask: int = 0o022
+    limits: SoftLimits = ()
+    """The submitter's soft resource limits. Those that it does not name are the keeper's."""
+    niceness: int | None = None
+    output: bytes | None = None
+    error: bytes | None = None
+    checkpoint_dir: bytes | None = None
+    """Absolute, or else within each node's own folder of checkpoints."""
+    resume_from: tuple[int, int | None] | None = None
+    """The job, and perhaps the task of it, whose folder that is."""
+    each_line: bool = False
+    user: str | None = None
+    """Whom it runs as, if that is not the pool's owner."""
+    terminal: tuple[int, int] | None = None
+    """It runs on a terminal, of so many rows and columns."""
+
+    def checkpoints(self, job: int, index: int | None) -> bytes:
+        folder = self.checkpoint_dir or b"%d" % job
+        return folder if index is None else b"%s/%d" % (folder, index)

@@ -1,0 +1,183 @@
+"""Checks the JSON that a client submits, and splits it into spec, command and lines.
+
+Arguments, variables and paths may hold bytes that are not UTF-8. In JSON each such byte is a lone
+surrogate from U+DC80 to U+DCFF, as Python writes it.
+"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from hirsel.model import limits
+from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.jobs.job_ids import Ref, parse_ref
+from hirsel.model.jobs.options import PATH_OPTIONS, build_spec, check_names
+from hirsel.model.jobs.rlimits import parse_limits
+from hirsel.model.jobs.spec import Command, JobSpec
+from hirsel.model.text import quoted, readable
+from hirsel.model.units import format_size, parse_integer
+
+_FIELDS = (
+    "command",
+    "cwd",
+    "env",
+    "umask",
+    "limits",
+    "niceness",
+    "options",
+    "lines",
+    "attached",
+    "stdin",
+    "token",
+    "tied",
+    "terminal",
+)
+_PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
+
+
+class Submission(NamedTuple):
+    spec: JobSpec
+    command: Command
+    lines: list[bytes] | None
+    token: str | None
+    """Chosen by the client, so that sending a request twice makes one job."""
+    resume_from: Ref | None = None
+
+
+def parse_submission(body: dict[str, Any]) -> Submission:
+    check_names(body, _FIELDS)
+    options = _typed(body, "options", dict, {})
+    argv = tuple(_bytes(word, "an argument") for word in _typed(body, "command", list, []))
+    if not argv or not argv[0]:
+        raise BadRequest("there is no command to run")
+    variables = tuple(_typed(body, "env", dict, {}).items())
+    try:
+        env = _remembered_environment(variables)
+    except TypeError:  # a list or a table among them, which is refused by name
+        env = _environment(variables)
+    size = sum(map(len, argv)) + sum(map(len, env)) + sum(map(len, env.values()))
+    if size > limits.MAX_COMMAND_BYTES:
+        raise _too_large(size)
+    cwd = _bytes(body.get("cwd"), "the working directory")
+    if not cwd.startswith(b"/"):
+        raise BadRequest(f"the working directory {quoted(readable(cwd))} must be an absolute path")
+    lines = None if body.get("lines") is None else _lines(_typed(body, "lines", list, []))
+    spec = build_spec(options, _default_name(argv), None if lines is None else len(lines))
+    output, error, checkpoint_dir = (_path(options.get(name), name, cwd) for name in PATH_OPTIONS)
+    command = Command(
+        argv=argv,
+        cwd=cwd,
+        env=dict(env),
+        umask=parse_integer(body.get("umask", 0o022), "umask", 0, 0o777),
+        limits=parse_limits(_typed(body, "limits", dict, {})),
+        niceness=parse_integer(body["niceness"], "niceness", -20, 19) if "niceness" in body else None,
+        output=output,
+        error=error,
+        checkpoint_dir=checkpoint_dir,
+        each_line=lines is not None,
+        terminal=parse_terminal(body.get("terminal")),
+    )
+    stdin = _typed(body, "stdin", bool, False) and spec.array is None
+    spec = replace(
+        spec,
+        attached=_typed(body, "attached", bool, False),
+        stdin=stdin,
+        tied=_typed(body, "tied", bool, False),
+    )
+    token = _typed(body, "token", str, "")
+    if not re.fullmatch(r"[-\w]{0,128}", token, re.ASCII):
+        raise BadRequest("token must be at most 128 letters, digits and dashes")
+    if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
+        raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
+    return Submission(spec, command, lines, token or None, None if earlier is None else parse_ref(earlier))
+
+
+def _environment(variables: tuple[tuple[str, object], ...]) -> dict[bytes, bytes]:
+    env = {
+        _bytes(name, "a variable's name"): _bytes(value, f"the variable {quoted(name)}")
+        for name, value in variables
+    }
+    env.pop(b"HIRSEL_TOKEN", None)  # the store must never hold one
+    for name in env:
+        if not name or b"=" in name:
+            raise BadRequest(f"{quoted(readable(name))} cannot be a variable's name")
+    if (size := sum(map(len, env)) + sum(map(len, env.values()))) > limits.MAX_COMMAND_BYTES:
+        raise _too_large(size)
+    return env
+
+
+_remembered_environment = lru_cache(maxsize=2)(_environment)
+"""The jobs of a sweep have the same, and checking it is most of the work."""
+
+
+def _too_large(size: int) -> BadRequest:
+    return BadRequest(
+        f"the command and its environment take {format_size(size)}; "
+        f"the limit is {format_size(limits.MAX_COMMAND_BYTES)}"
+    )
+
+
+def parse_terminal(value: object) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise BadRequest(f"a terminal's size is its rows and its columns, not {quoted(value)}")
+    return parse_integer(value[0], "rows", 1, 2**15), parse_integer(value[1], "columns", 1, 2**15)
+
+
+def _typed(body: dict[str, Any], field: str, kind: type, default: Any) -> Any:
+    value = body.get(field, default)
+    if not isinstance(value, kind):
+        raise BadRequest(f"{field} must be a {kind.__name__}, not {quoted(value)}")
+    return value
+
+
+def _bytes(value: object, what: str) -> bytes:
+    if not isinstance(value, str):
+        raise BadRequest(f"{what} must be text, not {quoted(value)}")
+    if "\0" in value:
+        raise BadRequest(f"{what} holds a NUL character, which no program can be given: {quoted(value)}")
+    try:
+        return value.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise BadRequest(f"{what} is not valid Unicode: {quoted(value)}") from None
+
+
+def _lines(texts: list[Any]) -> list[bytes]:
+    lines = [_bytes(text, "a line of --each-line") for text in texts]
+    if lines and len(longest := max(lines, key=len)) > limits.MAX_LINE_BYTES:
+        raise BadRequest(
+            f"line {lines.index(longest) + 1} of --each-line has {len(longest):,} bytes; "
+            f"the limit is {limits.MAX_LINE_BYTES:,}"
+        )
+    return lines
+
+
+def _path(value: object, option: str, cwd: bytes) -> bytes | None:
+    if value is None:
+        return None
+    flag = "--" + option.replace("_", "-")
+    path = _bytes(value, flag)
+    if not 0 < len(path) < 4096:
+        raise BadRequest(f"{flag} must be a path of 1 to 4,095 bytes")
+    if option != "checkpoint_dir":
+        for field in re.findall(r"\{\w*\}", str(value)):
+            if field not in _PATTERN_FIELDS:
+                raise BadRequest(f"{flag} has an unknown field {field}{did_you_mean(field, _PATTERN_FIELDS)}")
+        return path
+    return posixpath.join(cwd, path)
+
+
+def _default_name(argv: tuple[bytes, ...]) -> str:
+    """The script's name rather than its interpreter's, so that a list of jobs is not all `python`."""
+    name = posixpath.basename(argv[0]) or argv[0]
+    if re.fullmatch(rb"python[0-9.]*|bash|sh|julia|Rscript", name):
+        rest = [word for word in argv[1:4] if word not in (b"-u", b"-m")]
+        if rest and not rest[0].startswith(b"-"):
+            name = posixpath.basename(rest[0]) or name
+    return readable(name)

@@ -1,0 +1,117 @@
+"""The orders that touch jobs' files: done by the agent for its own user, and by a deputy for any other."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import msgspec
+
+from hirsel.home import logs
+from hirsel.home.layout import Home
+from hirsel.home.prepare import node_id
+from hirsel.home.users import account_of, users_folder
+from hirsel.model import messages as m
+from hirsel.model.errors import HirselError
+from hirsel.node.launch import protocol
+
+FileOrder = m.ReadLogs | m.AskShards | m.Forget
+Answer = m.LogsRead | m.Shards | None
+
+_PATIENCE, _LINGER = 60.0, 30.0
+
+
+def do(home: Home, order: FileOrder) -> Answer:
+    if isinstance(order, m.ReadLogs):
+        return m.LogsRead(order.call, logs.read_logs(home.logs, order))
+    if isinstance(order, m.AskShards):
+        from hirsel.node.files import checkpoints  # it loads NumPy, which most agents never need
+
+        return checkpoints.serve(home.checkpoints, order)
+    logs.forget_logs(home.logs, order.jobs)
+    return None
+
+
+class Files:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._deputies: dict[str, _Deputy] = {}
+
+    async def run(self, order: FileOrder) -> Answer:
+        if isinstance(order, m.Forget):
+            with contextlib.suppress(OSError):
+                for user in os.listdir(users_folder(node_id(self._home))) if os.geteuid() == 0 else ():
+                    await self._through(user, order)
+        elif order.user is not None:
+            return await self._through(order.user, order)
+        return await asyncio.to_thread(do, self._home, order)
+
+    async def _through(self, user: str, order: FileOrder) -> Answer:
+        try:
+            return await self._deputies.setdefault(user, _Deputy(self._home, user)).ask(order)
+        except HirselError as error:
+            if isinstance(order, m.ReadLogs):
+                return m.LogsRead(order.call, [m.LogChunk(x.offset, problem=str(error)) for x in order.reads])
+            return m.Shards(order.call, problem=str(error)) if isinstance(order, m.AskShards) else None
+
+
+class _Deputy:
+    def __init__(self, home: Home, user: str) -> None:
+        self._home, self._user = home, user
+        self._turn = asyncio.Lock()
+        self._child: tuple[subprocess.Popen[bytes], asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def ask(self, order: FileOrder) -> Answer:
+        async with self._turn:
+            if self._timer:
+                self._timer.cancel()
+            try:
+                async with asyncio.timeout(_PATIENCE):
+                    if self._child is None or self._child[0].poll() is not None:
+                        await self._start()
+                    assert self._child is not None
+                    _, reader, writer = self._child
+                    writer.write(protocol.frame([order]))
+                    size = int.from_bytes(await reader.readexactly(protocol.HEADER), "big")
+                    answers: list[Answer] = msgspec.msgpack.decode(
+                        await reader.readexactly(size), type=list[Answer]
+                    )
+            except (OSError, EOFError, msgspec.DecodeError):
+                self._end()
+                raise HirselError(f"the files of {self._user} gave no answer") from None
+            self._timer = asyncio.get_running_loop().call_later(_LINGER, self._end)
+            return answers[0]
+
+    async def _start(self) -> None:
+        self._end()
+        await asyncio.to_thread(account_of, self._user)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "hirsel.node.files.user_helper",
+                self._home.path,
+                self._user,
+            ]
+            process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._child = (process, *await asyncio.open_unix_connection(sock=ours))
+
+    def _end(self) -> None:
+        if self._child is not None:
+            (process, _, writer), self._child = self._child, None
+            writer.close()
+            process.kill()
+            asyncio.get_running_loop().call_later(1, process.poll)

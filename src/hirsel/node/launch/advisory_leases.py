@@ -1,0 +1,80 @@
+"""Advisory leases, by which separate pools on one machine keep off each other's memory.
+
+A notice is the name of an abstract Unix socket. That needs no root and no file, anyone on the machine can
+read it, and it is gone when its holder is. Nothing listens on it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import socket
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from hirsel.model.gpus.cards import Card
+from hirsel.model.records import Lease
+
+_NOTICE = re.compile(rb" @hirsel-lease/([0-9a-f]+)/([0-9a-f]{16})/([0-9]{1,15})/")
+
+
+def _key(uuid: str) -> str:
+    return hashlib.blake2s(uuid.encode(), digest_size=8).hexdigest()
+
+
+def _posted(node: str) -> tuple[Counter[str], Counter[str]]:
+    """Bytes by slice: this node's pool's, and other pools'."""
+    ours: Counter[str] = Counter()
+    theirs: Counter[str] = Counter()
+    try:
+        with open("/proc/net/unix", "rb") as file:
+            listed = file.read()
+    except OSError:
+        listed = b""
+    for pool, key, size in _NOTICE.findall(listed):
+        (ours if pool.decode() == node else theirs)[key.decode()] += int(size)
+    return ours, theirs
+
+
+def post(node: str, leases: Iterable[Lease], sizes: Mapping[str, int]) -> list[socket.socket] | None:
+    """Hold notices of these leases, or give `None` if another pool has the memory.
+
+    Posting before looking means that of two pools that race, at least one sees the other.
+    """
+    notices = []
+    for lease in (leases := [lease for lease in leases if lease.uuid in sizes]):
+        notices.append(socket.socket(socket.AF_UNIX))
+        notices[-1].bind(
+            f"\0hirsel-lease/{node}/{_key(lease.uuid)}/{lease.memory_bytes}/{os.urandom(6).hex()}"
+        )
+    ours, theirs = _posted(node) if notices else (Counter(), Counter())
+    if all(not theirs[key := _key(x.uuid)] or ours[key] + theirs[key] <= sizes[x.uuid] for x in leases):
+        return notices
+    for notice in notices:
+        notice.close()
+    return None
+
+
+def with_notices(node: str, cards: Sequence[Card]) -> tuple[Card, ...]:
+    theirs = _posted(node)[1] if any(not card.simulated for card in cards) else Counter()
+    return tuple(
+        replace(
+            card,
+            promised_bytes=min(theirs[_key(card.uuid)], card.memory_bytes),
+            promised_instances=tuple(each.uuid for each in card.instances if theirs[_key(each.uuid)]),
+        )
+        if theirs or card.promised_bytes or card.promised_instances
+        else card
+        for card in cards
+    )
+
+
+def sizes_of(cards: Iterable[Card], leases: Sequence[Lease]) -> dict[str, int]:
+    """What each of these leases' slices holds. No other pool can have a simulated card."""
+    real = {card.uuid: card.memory_bytes for card in cards if not card.simulated}
+    return {
+        x.uuid: x.memory_bytes if x.kind == "mig" else real[x.uuid] for x in leases if x.card_uuid in real
+    }

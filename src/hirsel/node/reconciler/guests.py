@@ -1,0 +1,82 @@
+"""Keeps the list of a node's guests, and says what is wrong among them."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from hirsel.guests.libvirt import Hung, Libvirt, NotInstalled
+from hirsel.model.errors import HirselError
+from hirsel.model.gpus.cards import Card, Finding
+from hirsel.model.guests import Guest
+from hirsel.model.records import Lease
+from hirsel.model.text import counted
+
+NO_LIBVIRT = "none"
+_PAUSE_AFTER_A_HANG = 60.0
+_ADVICE = "Guests need libvirt. [node] libvirt sets its address, and the agent's user must be allowed in."
+
+
+class GuestWatch:
+    def __init__(self, uri: str | None) -> None:
+        self.libvirt = Libvirt(uri)
+        self.guests: tuple[Guest, ...] = ()
+        """As last seen."""
+        self.problem: str | None = None
+        self._earlier: tuple[Guest, ...] | None = None
+        self._answered = False
+        self._paused_until = 0.0
+        self._in_the_dark = False
+        """There may be guests, and libvirt has never said what they hold."""
+        self._ever_answered = False
+
+    async def look(self, insist: bool = False) -> None:
+        """A libvirt that hangs is asked seldom, so that it does not hold up the readings of the cards."""
+        if self.libvirt.uri == NO_LIBVIRT or (time.monotonic() < self._paused_until and not insist):
+            return
+        try:
+            guests = await asyncio.to_thread(self.libvirt.guests)
+        except HirselError as error:
+            self.problem, self._answered = str(error), False
+            self._paused_until = time.monotonic() + _PAUSE_AFTER_A_HANG * isinstance(error, Hung)
+            self._in_the_dark = not self._ever_answered and not isinstance(error, NotInstalled)
+        else:
+            self._earlier = self.guests if self._answered else None
+            self.guests, self.problem, self._answered, self._paused_until = guests, None, True, 0.0
+            self._in_the_dark, self._ever_answered = False, True
+
+    async def unplug(self, uuid: str, leases: Sequence[Lease]) -> None:
+        """Take these devices out of a guest's definition."""
+        try:
+            for lease in leases:
+                await asyncio.to_thread(self.libvirt.unplug, uuid, lease)
+        finally:
+            await self.look()
+
+    def withheld(self, card: Card) -> Card:
+        """Devices that exist already are not offered while any guest might hold them."""
+        if not self._in_the_dark:
+            return card
+        if card.for_guests == "whole":
+            return replace(card, cut_problem="libvirt has not said whether a guest holds it")
+        return replace(card, vgpus=tuple(replace(vgpu, spare=False) for vgpu in card.vgpus))
+
+    def guest(self, uuid: str | None) -> Guest | None:
+        return next((guest for guest in self.guests if guest.uuid == uuid), None)
+
+    def is_gone(self, uuid: str) -> bool:
+        """Missing twice running, since some tools redefine a guest by deleting it first."""
+        if self.problem or self._earlier is None:
+            return False
+        return all(guest.uuid != uuid for guest in (*self.guests, *self._earlier))
+
+    def findings(self, cards: Sequence[Card]) -> Iterator[Finding]:
+        if self.problem:
+            yield Finding("warning", "guests", self.problem, _ADVICE)
+        elif self._answered and any(card.for_guests for card in cards):
+            yield Finding(
+                "ok", "guests", f"libvirt at {self.libvirt.uri} has {counted(len(self.guests), 'guest')}"
+            )

@@ -1,0 +1,175 @@
+"""One round at a time: carry out what was ordered, put right what is lent, and read the cards and guests.
+
+A round is never cut short by a broken link, and rounds go on while there is none.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from hirsel.config.settings import NodeSettings
+from hirsel.home.background_tasks import Chores
+from hirsel.home.layout import Home
+from hirsel.model.errors import HirselError
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.cards import Card, Finding, Survey, selects
+from hirsel.model.messages import Lend, Look, Looked, Prepare, Reading
+from hirsel.model.records import card_of
+from hirsel.model.text import quoted
+from hirsel.node.probe import Probe
+from hirsel.node.reconciler.guests import GuestWatch
+from hirsel.node.reconciler.journal import Journal
+from hirsel.node.reconciler.leases import Lender
+from hirsel.node.reconciler.mig import Cutter
+from hirsel.node.reconciler.pacing import Pacing
+
+Errand = Prepare | Lend | Look
+
+
+class Steward:
+    def __init__(self, home: Home, settings: NodeSettings, probe: Probe) -> None:
+        self.probe = probe
+        self._pacing = Pacing(settings.probe_every, settings.foreign_tolerance)
+        self._spares, self._hand_over = settings.vgpus, settings.hand_over
+        self._journal = Journal(home.device_journal)
+        self._cutter = Cutter(probe, self._journal, settings.hand_over)
+        self._watch = GuestWatch(settings.libvirt)
+        self._lender = Lender(probe, self._journal, self._cutter, self._watch, self._cards, self._spares)
+        self._working = asyncio.Lock()
+        self._rounds = Chores()
+        self._survey, self._survey_after = Survey(), -1
+        self._ended_at: float | None = None
+        self._last_cards: tuple[Card, ...] | None = None
+
+    @property
+    def every(self) -> float:
+        """The seconds to wait before the next round."""
+        return self._pacing.interval(time.monotonic())
+
+    def hurry(self) -> None:
+        """Shorten the wait between rounds for a few seconds, because a card's memory is about to be freed."""
+        self._pacing.hurry(time.monotonic())
+
+    async def round(self, errands: Sequence[Errand] = ()) -> tuple[Reading, list[Looked]]:
+        return await self._rounds.see_through(self._round(errands))
+
+    async def last_cards(self) -> tuple[Card, ...]:
+        """As the last round left them, when what is lent had been put back."""
+        return (await self.round())[0].survey.cards if self._last_cards is None else self._last_cards
+
+    async def last_findings(self) -> tuple[Finding, ...]:
+        await self.last_cards()
+        return self._survey.findings
+
+    async def keep_loans(self) -> None:
+        """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
+        while True:
+            idle = self._ended_at is None or time.monotonic() - self._ended_at > max(2 * self.every, 1.0)
+            if self._journal.entries.loans and idle and not self._rounds.unfinished:
+                await self.round()
+            await asyncio.sleep(max(self.every, 1.0))
+
+    async def restore(self) -> dict[str, str | None]:
+        """Only make again the vGPUs that are lent, without asking libvirt. Gives each lease's problem."""
+        async with self._working:
+            self._survey_after = -1
+            loans = list(filter(_is_for_a_guest, self._journal.entries.loans))
+            problems = await self._lender.restore(loans)
+            return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in loans}
+
+    async def _round(self, errands: Sequence[Errand]) -> tuple[Reading, list[Looked]]:
+        async with self._working:
+            self._survey_after = -1
+            for errand in errands:
+                if isinstance(errand, Lend):
+                    self._lender.take(errand.loans)
+            problems = await self._lender.restore(filter(self._should_be_there, self._journal.entries.loans))
+            preparing = [errand for errand in errands if isinstance(errand, Prepare)]
+            for errand in preparing:
+                await self._prepare(errand)
+            looks = [errand for errand in errands if isinstance(errand, Look)]
+            if any(card.for_guests for card in await self._cards()) or self._has_guests():
+                await self._watch.look(insist=bool(looks))
+            looked = [Looked(look.call, await self._unplug(look)) for look in looks]
+            loans = await self._lender.carry_out(problems)
+            cards = tuple(map(self._watch.withheld, await self._cards()))
+            findings = (*self._survey.findings, *self._findings(cards), *await self._save())
+            self._ended_at, self._last_cards = time.monotonic(), cards
+            self._pacing.observe(cards, self._ended_at)
+            return Reading(
+                Survey(cards, findings),
+                guests=self._watch.guests,
+                guest_problem=self._watch.problem,
+                loans=loans,
+                prepared=tuple(errand.id for errand in preparing),
+            ), looked
+
+    def _should_be_there(self, loan: Loan) -> bool:
+        return loan.state == "held" or (self._ended_at is None and _is_for_a_guest(loan))
+
+    def _has_guests(self) -> bool:
+        return any(loan.guest for loan in self._journal.entries.loans)
+
+    async def _cards(self) -> tuple[Card, ...]:
+        if self._survey_after != self.probe.changes:
+            self._survey_after = self.probe.changes
+            survey = await self.probe.read()
+            self._survey = replace(survey, cards=tuple(self._marked(card) for card in survey.cards))
+        return tuple(map(self._cutter.with_setback, self._survey.cards))
+
+    def _marked(self, card: Card) -> Card:
+        if not card.vgpus:
+            return self._cutter.marked(card)
+        return replace(card, vgpus=tuple(replace(v, spare=v.device in self._spares) for v in card.vgpus))
+
+    async def _prepare(self, errand: Prepare) -> None:
+        with contextlib.suppress(HirselError):  # the card's reading says why
+            for lease in errand.leases:
+                card = card_of(lease, await self._cards())
+                if card and card.instance_at(lease.profile, lease.start) is None:
+                    await self._cutter.make(card, lease)
+
+    async def _unplug(self, look: Look) -> str | None:
+        if look.unplug is None:
+            return None
+        try:
+            await self._watch.unplug(*look.unplug)
+        except HirselError as error:
+            return str(error)
+        return None
+
+    async def _save(self) -> list[Finding]:
+        try:
+            if self._journal.unsaved:
+                await asyncio.to_thread(self._journal.save)
+        except HirselError as error:
+            return [Finding("error", "leases", str(error), "Free some room, or a reboot may lose vGPUs.")]
+        return []
+
+    def _findings(self, cards: Sequence[Card]) -> Iterator[Finding]:
+        yield from self._watch.findings(cards)
+        for card in cards:
+            if card.cut_problem and card.mig_profiles:
+                text = f"cannot be cut: {card.cut_problem}"
+                yield Finding("warning", f"card {card.index}", text, "It is tried again by itself.")
+        for selector in self._hand_over:
+            if not any(card.mig_mode and selects(selector, card) for card in cards):
+                yield Finding(
+                    "warning", "[node] hand_over", f"{quoted(selector)} matches no card in MIG mode"
+                )
+        present = {vgpu.device for card in cards for vgpu in card.vgpus}
+        for device in self._spares:
+            if device not in present:
+                yield Finding(
+                    "warning", "[node] vgpus", f"there is no vGPU {device}", "Make it, or unlist it."
+                )
+
+
+def _is_for_a_guest(loan: Loan) -> bool:
+    """Even one still being made: the agent may have stopped before it heard that the lease was held."""
+    return loan.state != "returning" and bool(loan.leases[0].bus)

@@ -1,0 +1,112 @@
+"""Gives a job's tasks their places: one now, and short ones ahead of time on places that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.spec import Needs
+from hirsel.model.records import Attempt, Exit, Place, Rank, Task
+from hirsel.scheduling.state.orders import order_start
+from hirsel.scheduling.state.pool_state import Grant, OpenJob, PoolState
+
+AHEAD_SECONDS = 0.06
+"""How much work is queued at a keeper, so that short tasks need not wait for the controller."""
+MOST_AHEAD = 64
+
+
+def start(state: PoolState, entry: OpenJob, places: Sequence[Place], passing: bool = False) -> None:
+    job = entry.job
+    grant = Grant(state.last_ticket + 1, job.id, places, job.spec.needs, state.now, passing)
+    state.open_grant(entry, grant)
+    if streak := state.streaks.proven(job):
+        streak.grants.add(grant.id)
+    job.nodes.update(place.node for place in places)
+    order_start(state, job, [_give(state, entry, grant, ahead=False)])
+    state.save_job(entry)
+
+
+def send_ahead(state: PoolState, entry: OpenJob) -> None:
+    spec = entry.job.spec
+    if spec.array is None:
+        _follow_its_like(state, entry)
+        return
+    # After a crash nobody knows whether a task sent ahead had begun, which --no-requeue cannot bear.
+    if entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
+        return
+    if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
+        return
+    waiting = entry.job.unfinished - len(entry.live)
+    depth = min(_depth(entry.pace), waiting // max(1, len(entry.grants)))
+    for grant in entry.grants.values():
+        if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
+            continue
+        tasks: list[Task] = []
+        while len(grant.tickets) <= depth and entry.has_tasks_to_give:
+            tasks.append(_give(state, entry, grant, ahead=True))
+        if tasks:
+            order_start(state, entry.job, tasks)
+            state.save_job(entry)
+
+
+def _follow_its_like(state: PoolState, entry: OpenJob) -> None:
+    job = entry.job
+    if not entry.wants_places or (streak := state.streaks.proven(job)) is None:
+        return
+    grants = [state.grants[each] for each in streak.grants if each in state.grants]
+    for grant in sorted(grants, key=lambda grant: (len(grant.tickets), grant.id)):
+        if len(grant.tickets) > _depth(streak.pace):
+            return
+        if state.jobs[grant.job].job.spec == job.spec and _takes_more(state, grant, job.spec.needs):
+            job.nodes.add(grant.places[0].node)
+            order_start(state, job, [_give(state, entry, grant, ahead=True)])
+            state.save_job(entry)
+            return
+
+
+def is_lined_up(state: PoolState, task: Task) -> bool:
+    """A whole job that was sent ahead, and is not known to have started. To its user it is still queued."""
+    return task.attempt.ahead and task.state == "queued" and state.jobs[task.job].job.spec.array is None
+
+
+def _depth(pace: float) -> int:
+    return min(MOST_AHEAD, int(AHEAD_SECONDS / max(pace, 1e-4)))
+
+
+def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
+    if grant.needs != needs or needs.widest > 1 or needs.each_node:
+        return False
+    node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
+    if node.obstacle or (needs.gpu and not leases):
+        return False
+    room = node.room_now()
+    if room.millicpus < 0 or room.memory_bytes < 0:  # the node has come back with less to offer
+        return False
+    if not leases:
+        return True
+    sound = node.sound_slices()
+    return all(lease.uuid in sound for lease in leases)
+
+
+def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:
+    job = entry.job
+    if entry.again:
+        _, task = entry.again.popitem(0)
+    else:
+        task = Task(job=job.id, index=job.fresh[0][0])
+        array_indices.remove(job.fresh, task.index)
+    state.last_ticket += 1
+    attempt = Attempt(
+        number=len(task.attempts) + 1,
+        ticket=state.last_ticket,
+        grant=grant.id,
+        ranks=[Rank(place=place, keeper=state.nodes[place.node].keeper or "") for place in grant.places],
+        ahead=ahead,
+        released=len(grant.places) == 1 or job.spec.launcher,
+    )
+    for rank in attempt.ranks[1:] if job.spec.launcher else ():
+        rank.vacant, rank.exit = True, Exit(at=state.now, code=0)
+    task.attempts.append(attempt)
+    state.track(entry, task)
+    state.save_task(task)
+    return task

@@ -1,0 +1,65 @@
+"""A pool that is going down, or whose nodes are only lent: what may start, and what must stop."""
+
+from __future__ import annotations
+
+from hirsel.model.jobs.spec import JobSpec
+from hirsel.model.records import Halt
+from hirsel.model.units import format_duration
+from hirsel.scheduling.dispatch.launch import is_lined_up
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.orders import order_stop
+from hirsel.scheduling.state.pool_state import PoolState
+
+MARGIN = 5.0
+"""Left after the last rank's grace time, in which to store its end and bring the pool down."""
+ENDING = "the allocation is ending"
+
+
+def on_closing(state: PoolState, event: events.Closing) -> None:
+    """A recall would not do for the jobs that are lined up, since one may have started just now."""
+    state.closing = state.stirred = True
+    for task in state.tickets.values():
+        if is_lined_up(state, task):
+            grace = state.jobs[task.job].job.spec.grace if event.grace is None else event.grace
+            order_stop(state, task, Halt("fault", "the pool went down", grace, planned=True))
+
+
+def on_paused(state: PoolState, event: events.Paused) -> None:
+    state.term.paused, state.stirred = event.reason, True
+
+
+def on_limited(state: PoolState, event: events.Limited) -> None:
+    term, state.stirred = state.term, True
+    if event.ends_at is not None and (term.ends_at is None or event.ends_at > term.ends_at):
+        # Else a job with a long grace time could never start in a short allocation.
+        term.longest_grace = max(0.0, event.ends_at - state.now - MARGIN) / 2
+    term.ends_at = event.ends_at
+    for entry in state.jobs.values():
+        state.line_up(entry)
+
+
+def _grace(state: PoolState, spec: JobSpec) -> float:
+    return min(spec.grace, state.term.longest_grace)
+
+
+def too_late(state: PoolState, spec: JobSpec) -> str | None:
+    """Why the job must wait for another allocation."""
+    if state.term.ends_at is None:
+        return None
+    left = state.term.ends_at - state.now
+    if spec.time_limit is not None and spec.time_limit > left and not spec.preemptible:
+        return (
+            f"its time limit of {format_duration(spec.time_limit)} passes the allocation's end; "
+            "with --preemptible it would start"
+        )
+    return ENDING if left <= _grace(state, spec) + MARGIN else None
+
+
+def stop_what_is_due(state: PoolState) -> None:
+    if state.term.ends_at is None:
+        return
+    left = state.term.ends_at - state.now - MARGIN
+    for task in state.tickets.values():
+        spec, halt = state.jobs[task.job].job.spec, task.attempt.halt
+        if left <= (grace := _grace(state, spec)) and not (halt and halt.grace <= grace):
+            order_stop(state, task, Halt("fault", ENDING, grace, planned=True))

@@ -1,0 +1,175 @@
+"""Chooses the slices of a new loan, or says why there are none."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from hirsel.model.errors import BadRequest, Conflict, Unavailable
+from hirsel.model.external_leases import Loan
+from hirsel.model.jobs.options import parse_gpu
+from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest, Needs
+from hirsel.model.limits import MAX_LOANS
+from hirsel.model.records import Lease, Place
+from hirsel.model.text import quoted
+from hirsel.scheduling.leases.transitions import order_loans, save_loan
+from hirsel.scheduling.placement.fit import place
+from hirsel.scheduling.policy.offerings import (
+    catalogue,
+    counts,
+    free_rooms,
+    free_under_cap,
+    holders,
+    holders_in_words,
+    offering_named,
+)
+from hirsel.scheduling.policy.pending_reasons import card_troubles
+from hirsel.scheduling.resources.capacity import Room
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.partitions import GuestStock
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.pool_state import PoolState
+
+_MOST_NAMED = 12
+
+
+def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, GpuRequest]:
+    """The offering's name as the pool spells it, and what it gives. A size or a fraction will do as well."""
+    name = asked.strip().lower()
+    if for_guest and name == WHOLE_CARD_OFFERING:
+        name = PASSTHROUGH_OFFERING
+    gpu = parse_gpu(name) if name[:1].isdigit() and name not in catalogue(state) else None
+    if gpu is None or gpu.profile:
+        gpu = offering_named(state, name)
+    if for_guest and not gpu.for_guests:
+        raise BadRequest(
+            f"{name} is {gpu.describe()}, which a guest cannot use; "
+            f"it needs a vGPU type, or {PASSTHROUGH_OFFERING} for a card that is bound to vfio-pci"
+        )
+    return name, gpu
+
+
+def on_borrowed(state: PoolState, event: events.Borrowed) -> None:
+    name, gpu = loan_request(state, event.offering, event.guest is not None)
+    if state.closing:
+        raise Unavailable("the pool is going down")
+    if event.node is not None and (obstacle := state.nodes[event.node].obstacle):
+        raise Unavailable(f"node {state.nodes[event.node].name} {obstacle}")
+    rooms = [room for room in free_rooms(state) if event.node in (None, room.info.id)]
+    rooms = [room for room in rooms if len(state.nodes[room.info.id].loans) < MAX_LOANS]
+    left = free_under_cap(state, gpu)
+    places = None
+    if left is None or left >= event.times:
+        roomy = [room for room in rooms if room.count(gpu) >= event.times]
+        needs = Needs(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=True)
+        places = _with_uuid(state, event, needs, rooms) if event.uuid else place(needs, roomy)
+    if not places:
+        raise Conflict(_why_full(state, name, gpu, event, rooms))
+    loan = Loan(
+        id=event.id,
+        node=places[0].node,
+        offering=name,
+        places=tuple(_named(one, event) for one in places),
+        kind=event.kind,
+        holder=event.holder,
+        made_at=state.now,
+        guest=event.guest,
+        token=event.token,
+    )
+    save_loan(state, loan)
+    order_loans(state, state.nodes[loan.node])
+
+
+def _named(one: Place, event: events.Borrowed) -> Place:
+    leases = (
+        lease if lease.uuid else replace(lease, uuid=event.uuid or event.new_uuid()) for lease in one.leases
+    )
+    return replace(one, leases=tuple(leases))
+
+
+def _with_uuid(
+    state: PoolState, event: events.Borrowed, needs: Needs, rooms: list[Room]
+) -> list[Place] | None:
+    """The vGPU that has the caller's UUID, if that is the caller's to have, or else room for a new one."""
+    gpu, uuid = needs.gpu, event.uuid
+    assert gpu is not None
+    if gpu.vgpu is None or gpu.cards * event.times > 1:
+        raise BadRequest(f"a UUID names one vGPU, and {event.offering} would give {gpu.describe()}")
+    for node in state.members():
+        if existing := _existing(node, event, gpu):
+            free = any(room.info.id == node.id for room in rooms)
+            return [Place(node.id, 0, 0, (existing,), gpu.offering)] if free else None
+    new = ((room, each) for room in rooms for each in room.usable(needs, gpu) if not each.uuid)
+    if (best := min(new, key=lambda pair: pair[1].order, default=None)) is None:
+        return None
+    lease = best[1].lease(gpu)
+    if lease.bus != "mdev":
+        raise BadRequest(f"a vGPU of {gpu.vgpu} is a PCI function, and cannot be given the UUID {uuid}")
+    return [Place(best[0].info.id, 0, 0, (lease,), gpu.offering)]
+
+
+def _existing(node: NodeLedger, event: events.Borrowed, gpu: GpuRequest) -> Lease | None:
+    """Raise if the UUID is someone else's on this node."""
+    uuid = event.uuid or ""
+    for loan in node.loans.values():
+        if any(lease.uuid == uuid for lease in loan.leases):
+            raise Conflict(f"the UUID {uuid} is taken by {loan.who}")
+    guests = [guest for guest in node.guests if guest.holds(uuid)]
+    # A cloud manager may write the UUID into its guest's definition before it asks for the lease.
+    if others := [g for g in guests if g.uuid != event.guest and (event.guest or g.name != event.holder)]:
+        raise Conflict(f"the UUID {uuid} is taken by guest {quoted(others[0].name)} on {node.name}")
+    for account in node.accounts():
+        for vgpu in account.card.vgpus:
+            if vgpu.device == uuid:
+                if vgpu.type != gpu.vgpu or not (vgpu.spare or guests) or event.node not in (None, node.id):
+                    raise Conflict(f"the UUID {uuid} is taken by a vGPU of {vgpu.type} on {node.name}")
+                return GuestStock(account.card, (), frozenset()).lease_of(vgpu)
+    return None
+
+
+def _why_full(state: PoolState, name: str, gpu: GpuRequest, event: events.Borrowed, rooms: list[Room]) -> str:
+    nodes = [node for node in state.members() if event.node in (None, node.id)]
+    total, by_node = counts(state, gpu, rooms)
+    capped = (left := free_under_cap(state, gpu)) is not None and left < event.times
+    used, most = total if event.node is None or capped else by_node[event.node]
+    where = "" if event.node is None or capped else f" on {nodes[0].name}"
+    state_of_it = (
+        "has no room" if not most else "is full" if used == most else f"has too little room for {event.times}"
+    )
+    parts = [
+        f"{name} {state_of_it}{where}: {used} / {most}"
+        + ", which is its cap" * (capped and state.cap_left(gpu) == 0)
+    ]
+    who = (
+        [each for node in state.members() for each in holders(node, gpu)]
+        if capped
+        else _on_its_cards(nodes, gpu)
+    )
+    if held := holders_in_words(who, _MOST_NAMED):
+        parts.append(held)
+    if gpu.offering in state.capped:
+        parts.append("a job waits for its cap")
+    if kept := [str(each.job) for each in state.reservations if not gpu.for_guests]:
+        parts.append(f"room is kept for job {' and job '.join(kept)}")
+    parts += [f"node {node.name} {node.obstacle}" for node in nodes if node.obstacle]
+    parts += [
+        f"node {node.name} has {MAX_LOANS:,} leases, the limit"
+        for node in nodes
+        if len(node.loans) >= MAX_LOANS
+    ]
+    return "; ".join(parts + card_troubles(Needs(gpu=gpu), nodes)[:3])
+
+
+def _on_its_cards(nodes: list[NodeLedger], gpu: GpuRequest) -> list[str]:
+    """Whoever holds anything that competes with it, such as a vGPU of another size."""
+    who = []
+    for node in nodes:
+        if gpu.for_guests:
+            cards = [card for card in node.record.cards if card.vgpu_type(gpu.vgpu)]
+            rivals = [GpuRequest(vgpu=kind.id) for card in cards for kind in card.vgpu_types]
+            for rival in rivals if gpu.vgpu else [GpuRequest(passthrough=True)]:
+                note = f" ({rival.vgpu})" * (rival.vgpu != gpu.vgpu)
+                who += [holder + note for holder in holders(node, rival)]
+        else:
+            who += [f"job {holding.job}" for holding in node.job_holdings() if holding.place.leases]
+            who += [loan.who for loan in node.loans.values() if loan.leases[0].bus is None]
+    return who

@@ -1,0 +1,1 @@
+"""These modules handle the events in the lives of jobs and nodes."""

@@ -1,0 +1,147 @@
+"""What follows when an attempt, a task or a job comes to its end."""
+
+from __future__ import annotations
+
+from hirsel.model.jobs import array_indices
+from hirsel.model.limits import MAX_REQUEUES
+from hirsel.model.records import Job, State, Task
+from hirsel.scheduling.lifecycle.exit_status import Verdict, judge
+from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED, count_keeper_loss
+from hirsel.scheduling.lifecycle.retries import broke_new_ground, retries_of
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState
+
+
+def end_attempt(state: PoolState, task: Task) -> None:
+    """Every rank has ended: finish the task, or queue it again."""
+    entry, attempt = state.jobs[task.job], task.attempt
+    spec = entry.job.spec
+    verdict = judge(attempt, lambda node: state.nodes[node].name)
+    if count_keeper_loss(state, task):
+        verdict = Verdict("stopped", KEEPER_KILLED)
+    if verdict.kind == "fault" and not attempt.released:
+        take_back(state, task)
+        return
+    if verdict.kind == "failed" and (problem := _sick_card(state, task)):
+        verdict = verdict._replace(kind="fault", reason=f"{verdict.reason}, and {problem}")
+    ended_at = max(rank.exit.at for rank in attempt.ranks if rank.exit)
+    attempt.ended_at = max(ended_at, attempt.started_at or entry.job.submitted_at)
+    attempt.reason, attempt.exit_code, attempt.failed_rank = verdict.reason, verdict.exit_code, verdict.rank
+    state.untrack(entry, task)
+    if attempt.started_at is not None:
+        entry.pace = attempt.ended_at - attempt.started_at
+        state.streaks.note_end(entry.job, entry.pace, attempt.grant, closed=attempt.grant not in state.grants)
+    else:
+        state.streaks.end(entry.job)
+    state.totals.attempts[verdict.kind] += 1
+    if broke_new_ground(task):
+        task.failures = task.requeues = 0
+    task.failures += verdict.kind == "failed"
+    task.requeues += verdict.kind == "fault" and not verdict.planned
+    again = (verdict.kind == "failed" and task.failures <= retries_of(spec, task)) or (
+        verdict.kind == "fault" and spec.requeue and task.requeues <= MAX_REQUEUES
+    )
+    if again and not task.cancelling:
+        _queue_again(state, entry, task)
+    else:
+        outcome, reason = _final(task, verdict, again, spec.requeue)
+        finish_task(state, entry, task, outcome, reason, attempt.ended_at)
+    settle(state, entry, attempt.ended_at)
+
+
+def _final(task: Task, verdict: Verdict, again: bool, requeue: bool) -> tuple[State, str | None]:
+    if verdict.kind == "succeeded":
+        return "succeeded", None
+    if verdict.kind == "cancelled":
+        return "cancelled", verdict.reason
+    if task.cancelling and (again or verdict.kind == "fault" or verdict.rank is None):
+        return "cancelled", task.reason
+    if verdict.kind == "fault":
+        why = f"it had already been requeued {MAX_REQUEUES} times" if requeue else "it has --no-requeue"
+        return "failed", f"{verdict.reason}; {why}"
+    return "failed", verdict.reason
+
+
+def _sick_card(state: PoolState, task: Task) -> str | None:
+    for rank in task.attempt.ranks:
+        node = state.nodes[rank.place.node]
+        for lease in rank.place.leases:
+            for card in node.record.cards:
+                if card.uuid == lease.card_uuid and card.problem:
+                    return f"card {card.index} on {node.name} is unhealthy: {card.problem}"
+    return None
+
+
+def take_back(state: PoolState, task: Task) -> None:
+    """Undo an attempt that is known never to have run."""
+    entry = state.jobs[task.job]
+    state.untrack(entry, task)
+    task.attempts.pop()
+    entry.pace = None
+    state.streaks.end(entry.job)
+    if task.cancelling:
+        finish_task(state, entry, task, "cancelled", task.reason, state.now)
+    else:
+        _queue_again(state, entry, task)
+    settle(state, entry, state.now)
+
+
+def _queue_again(state: PoolState, entry: OpenJob, task: Task) -> None:
+    task.state = "queued"
+    entry.queue_again(task)
+    state.save_task(task)
+
+
+def finish_task(
+    state: PoolState, entry: OpenJob, task: Task, outcome: State, reason: str | None, at: float
+) -> None:
+    task.state, task.reason, task.ended_at, task.cancelling = outcome, reason, at, False
+    count_finished(entry.job, outcome, 1)
+    state.save_task(task)
+
+
+def count_finished(job: Job, outcome: State, tasks: int) -> None:
+    if outcome == "succeeded":
+        job.succeeded += tasks
+    elif outcome == "failed":
+        job.failed += tasks
+    else:
+        job.cancelled += tasks
+
+
+def cancel_waiting(state: PoolState, entry: OpenJob, reason: str) -> None:
+    """Cancel every task that has no attempt under way."""
+    job = entry.job
+    job.cancel_reason = reason
+    job.cancelled += array_indices.count(job.fresh)
+    array_indices.merge(job.skipped, job.fresh)
+    job.fresh = []
+    for task in (entry.again or {}).values():
+        finish_task(state, entry, task, "cancelled", reason, state.now)
+    entry.again = None
+
+
+def dependency_reason(other: int, outcome: State) -> str:
+    return f"job {other}, which it was to follow, {'failed' if outcome == 'failed' else 'was cancelled'}"
+
+
+def settle(state: PoolState, entry: OpenJob, at: float) -> None:
+    """Store a changed job. If it has ended, close it and tell the jobs that wait for it."""
+    changed = [entry]
+    while changed:  # not recursive: a chain of dependencies may be very long
+        entry = changed.pop()
+        job = entry.job
+        state.save_job(entry)
+        if (outcome := job.outcome) is None or job.id not in state.jobs:
+            continue
+        job.ended_at, job.held = max(at, job.submitted_at), False
+        del state.jobs[job.id]
+        state.totals.jobs[outcome] += 1
+        for other in job.awaiting:
+            state.dependents.get(other, set()).discard(job.id)
+        job.awaiting = set()
+        for dependent_id in sorted(state.dependents.pop(job.id, ())):
+            dependent = state.jobs[dependent_id]
+            dependent.job.awaiting.discard(job.id)
+            if outcome != "succeeded" and job.id in dependent.job.spec.after:
+                cancel_waiting(state, dependent, dependency_reason(job.id, outcome))
+            changed.append(dependent)

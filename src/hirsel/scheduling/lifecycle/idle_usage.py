@@ -1,0 +1,120 @@
+"""Samples how leases are used, at each reading: for the users' tallies, and for the rule on idle leases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hirsel.model.records import Halt, Lease, Task, card_of
+from hirsel.model.units import format_duration
+from hirsel.scheduling.resources.baseline import may_be_display
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.utilization import is_idle
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.fair_share import Tally, millicards_of
+from hirsel.scheduling.state.orders import order_stop
+from hirsel.scheduling.state.pool_state import PoolState
+
+UNKNOWN_USER = ""
+_LONGEST_GAP = 30.0
+_STORE_EVERY = 60.0
+_NOTABLY_IDLE = 60.0
+
+
+def sample(state: PoolState, node: NodeLedger) -> None:
+    elapsed = max(0.0, min(state.now - state.read_at.get(node.id, state.now), _LONGEST_GAP))
+    state.read_at[node.id] = state.now
+    for account in node.accounts() if any(card.used_bytes for card in node.record.cards) else ():
+        unowned = (each for each in account.card.processes if each.ticket is None)
+        strangers = [each for each in unowned if not may_be_display(each)]
+        listed = sum(each.memory_bytes or 0 for each in strangers)
+        if account.disturbed and listed:
+            part = min(account.foreign_bytes, listed) / listed / max(1, account.card.memory_bytes)
+            for each in strangers:
+                state.user(each.user or UNKNOWN_USER).tally.outside += (
+                    (each.memory_bytes or 0) * part * elapsed
+                )
+    before = state.idle_since.pop(node.id, {})
+    if not (node.holdings or node.loans) or not node.record.cards:
+        return
+    accounts = {account.card.uuid: account for account in node.accounts()}
+    unused = list(_idle_loans(node))
+    for task in state.tasks_on(node):
+        attempt = task.attempt
+        leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
+        if attempt.started_at is None or not leases:
+            continue
+        idle = [
+            x
+            for x in leases
+            if x.card_uuid in accounts
+            and is_idle(accounts[x.card_uuid], node.baselines[x.card_uuid], x, attempt)
+        ]
+        unused += [(str(attempt.grant), lease.uuid) for lease in idle]
+        tally = state.user(state.jobs[task.job].job.user).tally
+        tally.idle += (
+            sum(millicards_of(node, x) for x in idle)
+            / 1000
+            * min(elapsed, max(0, state.now - attempt.started_at))
+        )
+        if state.policy.idle_warn or state.policy.idle_end:
+            _apply_rule(state, task, busy=len(idle) < len(leases) or elapsed >= _LONGEST_GAP)
+    state.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}
+
+
+def idle_seconds(state: PoolState, node: NodeLedger, holder: str, lease: Lease) -> int | None:
+    """How long the slice of a grant or a loan has sat idle, if that is long enough to point out."""
+    since = state.idle_since.get(node.id, {}).get((holder, lease.uuid))
+    return round(state.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
+
+
+def idle_slices(state: PoolState, node: NodeLedger) -> int:
+    return sum(_is_notable(state, node, since) for since in state.idle_since.get(node.id, {}).values())
+
+
+def _is_notable(state: PoolState, node: NodeLedger, since: float) -> bool:
+    least = min(_NOTABLY_IDLE, state.policy.idle_warn or _NOTABLY_IDLE)
+    return node.keeper is not None and state.read_at[node.id] - since >= least
+
+
+def _idle_loans(node: NodeLedger) -> Iterator[tuple[str, str]]:
+    """The pool cannot tell a loan's processes, so it goes by the card, or by a guest that is off."""
+    off = {guest.uuid for guest in node.guests if not guest.running}
+    for loan in node.loans.values():
+        for lease in loan.leases:
+            card = card_of(lease, node.record.cards)
+            if loan.guest in off if loan.guest else card and card.utilization == 0 and not card.for_guests:
+                yield loan.name, lease.uuid
+
+
+def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
+    """A gang is idle only while all its slices are. A time with no readings counts as busy."""
+    attempt, policy = task.attempt, state.policy
+    if busy or attempt.ticket not in state.busy_at:
+        state.busy_at[attempt.ticket] = state.now
+        if attempt.warnings.pop("idle", None):
+            state.save_task(task)
+    idle_for, warn_after = (
+        state.now - state.busy_at[attempt.ticket],
+        policy.idle_warn or (policy.idle_end or 0) / 2,
+    )
+    if policy.idle_end and idle_for >= policy.idle_end and "idle" in attempt.warnings:
+        reason = f"its GPU sat idle for {format_duration(policy.idle_end)}"
+        order_stop(state, task, Halt("idle", reason, state.jobs[task.job].job.spec.grace))
+    elif idle_for >= warn_after and "idle" not in attempt.warnings:
+        fate = f", and it is ended after {format_duration(policy.idle_end)}" if policy.idle_end else ""
+        attempt.warnings["idle"] = f"its GPU has sat idle for {format_duration(warn_after)}{fate}"
+        state.save_task(task)
+
+
+def store_if_due(state: PoolState) -> None:
+    if abs(state.now - state.tallied_at) >= _STORE_EVERY:
+        on_tallied(state, events.Tallied())
+
+
+def on_tallied(state: PoolState, event: events.Tallied) -> None:
+    state.tallied_at = state.now
+    for name, user in state.users.items():
+        user.catch_up(state.now)
+        if user.tally != Tally():
+            state.changes.usage.append((int(state.now // 3600), name, user.tally))
+            user.tally = Tally()

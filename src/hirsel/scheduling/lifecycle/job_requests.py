@@ -1,0 +1,150 @@
+"""What users do to jobs. A request that is refused changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hirsel.model.errors import Conflict
+from hirsel.model.jobs import array_indices
+from hirsel.model.messages import Recall, Retime
+from hirsel.model.records import Halt, Job, State
+from hirsel.scheduling.lifecycle.completion import (
+    cancel_waiting,
+    count_finished,
+    dependency_reason,
+    finish_task,
+    settle,
+)
+from hirsel.scheduling.policy.admission import refuse_the_impossible
+from hirsel.scheduling.policy.offerings import with_offering
+from hirsel.scheduling.policy.priority import refuse_unfair_update
+from hirsel.scheduling.policy.quotas import refuse_beyond_quota
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.orders import nodes_of, order_stop
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState
+
+
+def on_submitted(state: PoolState, event: events.Submitted) -> None:
+    spec = with_offering(state, event.spec)
+    refuse_the_impossible(state, spec.needs)
+    refuse_beyond_quota(state, event.user, spec)
+    fresh = list(event.spec.array or [(0, 1, 1)])
+    job = Job(
+        id=event.id,
+        user=event.user,
+        spec=spec,
+        submitted_at=state.now,
+        size=array_indices.count(fresh),
+        fresh=fresh,
+    )
+    state.packer.learn(spec.needs, job.size)
+    entry = state.jobs[job.id] = OpenJob(job)
+    if reason := _failed_dependency(job, event.outcomes):
+        cancel_waiting(state, entry, reason)
+    _await_dependencies(state, job)
+    settle(state, entry, state.now)
+
+
+def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
+    if (entry := state.jobs.get(event.job)) is None:
+        return
+    job, index = entry.job, event.index
+    halt = Halt("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
+    if index is None:
+        cancel_waiting(state, entry, event.reason)
+        _recall(state, entry)
+    elif entry.again and index in entry.again:
+        finish_task(state, entry, entry.again.pop(index), "cancelled", event.reason, state.now)
+    elif array_indices.contains(job.fresh, index):
+        array_indices.remove(job.fresh, index)
+        array_indices.merge(job.skipped, [(index, index + 1, 1)])
+        job.cancelled += 1
+        job.cancel_reason = event.reason
+    for task in entry.live.values():
+        if index in (None, task.index):
+            task.cancelling, task.reason = True, event.reason
+            state.save_task(task)
+            order_stop(state, task, halt)
+    settle(state, entry, state.now)
+
+
+def on_held(state: PoolState, event: events.Held) -> None:
+    if (entry := state.jobs.get(event.job)) is None:
+        raise Conflict(f"job {event.job} has ended; to run it again, use `hirsel retry {event.job}`")
+    entry.job.held = event.held
+    if event.held:
+        _recall(state, entry)
+    state.save_job(entry)
+
+
+def on_updated(state: PoolState, event: events.Updated) -> None:
+    entry = state.jobs.get(event.job.id) or OpenJob(event.job)
+    old, new = entry.job.spec, event.spec
+    if new.needs.gpu != old.needs.gpu:
+        new = with_offering(state, new)
+    if new.needs != old.needs:
+        refuse_the_impossible(state, new.needs)
+    if (new.needs, new.preemptible) != (old.needs, old.preemptible):
+        refuse_beyond_quota(state, entry.job.user, new)
+    if not event.by_admin:
+        refuse_unfair_update(state, entry, new)
+    held = [grant for grant in entry.grants.values() if grant.job == entry.job.id]
+    for grant in held:
+        state.charge(entry.job, grant, -1)
+    entry.job.spec = new
+    for grant in held:
+        state.charge(entry.job, grant, 1)
+    _recall(state, entry)
+    if (new.time_limit, new.grace) != (old.time_limit, old.grace):
+        for task in entry.live.values():
+            for node in nodes_of(task.attempt):
+                state.order(node, Retime(task.attempt.ticket, new.time_limit, new.grace))
+    state.save_job(entry)
+
+
+def on_retried(state: PoolState, event: events.Retried) -> None:
+    entry = state.jobs.get(event.job.id) or OpenJob(event.job)
+    job = entry.job
+    if reason := _failed_dependency(job, event.outcomes):
+        raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
+    refuse_the_impossible(state, job.spec.needs)
+    for task in event.tasks:
+        count_finished(job, task.state, -1)
+        task.state, task.reason, task.ended_at = "queued", None, None
+        task.failures = task.requeues = task.keeper_losses = 0
+        entry.queue_again(task)
+        state.save_task(task)
+    if event.skipped is None:
+        revived, job.skipped = job.skipped, []
+    else:
+        revived = [(index, index + 1, 1) for index in event.skipped]
+        for index in event.skipped:
+            array_indices.remove(job.skipped, index)
+    job.cancelled -= array_indices.count(revived)
+    if not job.cancelled:
+        job.cancel_reason = None
+    array_indices.merge(job.fresh, revived)
+    if job.id not in state.jobs:
+        state.jobs[job.id] = entry
+        job.ended_at = None
+        _await_dependencies(state, job)
+    settle(state, entry, state.now)
+
+
+def _failed_dependency(job: Job, outcomes: Mapping[int, State]) -> str | None:
+    for other in job.spec.after:
+        if outcomes.get(other, "succeeded") != "succeeded":
+            return dependency_reason(other, outcomes[other])
+    return None
+
+
+def _await_dependencies(state: PoolState, job: Job) -> None:
+    job.awaiting = {other for other in job.spec.after + job.spec.after_any if other in state.jobs}
+    for other in job.awaiting:
+        state.dependents.setdefault(other, set()).add(job.id)
+
+
+def _recall(state: PoolState, entry: OpenJob) -> None:
+    ahead = (task.attempt for task in entry.live.values() if task.attempt.ahead and task.state == "queued")
+    for node in dict.fromkeys(attempt.ranks[0].place.node for attempt in ahead):
+        state.order(node, Recall(entry.job.id))

@@ -1,0 +1,184 @@
+"""What keepers say of ranks. A report about an attempt that is no longer current changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
+from hirsel.model.records import Attempt, Exit, Halt, Progress, Task
+from hirsel.scheduling.dispatch.mig_setup import on_answered
+from hirsel.scheduling.leases.transitions import on_loan_reports
+from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
+from hirsel.scheduling.lifecycle.exit_status import is_clean
+from hirsel.scheduling.lifecycle.idle_usage import sample
+from hirsel.scheduling.lifecycle.overruns import watch
+from hirsel.scheduling.resources.ledger import NodeLedger, identity
+from hirsel.scheduling.state import events
+from hirsel.scheduling.state.orders import nodes_of, order_stop, release
+from hirsel.scheduling.state.pool_state import PoolState
+
+BLAMELESS_AFTER = 10.0
+"""A gang that fails when one of its nodes has been lost this long is taken to have failed of that."""
+_COMMITS_KEPT = 100
+
+
+def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
+    exits = []
+    for report in reports:
+        if isinstance(report, Reading):
+            on_reading(state, node, report)
+            continue
+        task = state.tickets.get(report.ticket)
+        if (
+            task
+            and isinstance(report, Started | Ended)
+            and report.by not in (None, state.jobs[task.job].job.user)
+        ):
+            continue
+        if isinstance(report, Ended):
+            exits.append((report.ticket, report.rank))
+        elif isinstance(report, Returned) and report.disk_problem:
+            node.disk_problem = report.disk_problem
+        if task is None or not _is_its_own(node, task, report):
+            continue
+        if isinstance(report, Started):
+            _on_started(state, task, report)
+        elif isinstance(report, Ended):
+            end_rank(state, task, report.rank, report.exit)
+        elif isinstance(report, Ready):
+            _on_ready(state, node, task, report)
+        elif isinstance(report, Warned):
+            _warn(state, task, report.text)
+        elif isinstance(report, Progressed):
+            _on_progress(state, task, report.progress)
+        else:
+            take_back(state, task)
+    if exits:
+        state.order(node.id, Stored(exits))
+
+
+def _is_its_own(node: NodeLedger, task: Task, report: Report) -> bool:
+    """A keeper that served another pool may remember tickets which here name other attempts."""
+    ranks = task.attempt.ranks
+    if isinstance(report, Started | Ended):
+        return 0 <= report.rank < len(ranks) and ranks[report.rank].place.node == node.id
+    return any(rank.place.node == node.id for rank in ranks)
+
+
+def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
+    cards = reading.survey.cards
+    if list(map(identity, cards)) != list(map(identity, node.record.cards)):
+        state.save_node(node)
+    if node.read(cards) or (node.disk_problem, node.leaving) != (reading.disk_problem, reading.leaving):
+        state.stirred = True
+    if (node.record.info.prrte, node.record.info.older_keepers) != (reading.prrte, reading.older_keepers):
+        node.record.info = replace(node.record.info, prrte=reading.prrte, older_keepers=reading.older_keepers)
+        state.save_node(node)
+        state.stirred = True
+    if node.guests != reading.guests:
+        node.guests = reading.guests
+        node.forget_sums()
+    node.leaving, node.guest_problem = reading.leaving, reading.guest_problem
+    node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
+    if reading.prepared:
+        on_answered(state, node, reading.prepared)
+    on_loan_reports(state, node, reading.loans)
+    watch(state, node)
+    sample(state, node)
+
+
+def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> None:
+    attempt = task.attempt
+    if attempt.released or attempt.halt:
+        return
+    for rank in attempt.ranks:
+        if rank.place.node == node.id:
+            rank.port, rank.pmi_port = ready.port, ready.pmi_port
+    if all(rank.port is not None for rank in attempt.ranks):
+        if state.jobs[task.job].job.spec.needs.mpi:
+            state.unwired.add(attempt.ticket)
+        else:
+            release(state, task)
+
+
+def awaits_wiring(state: PoolState, ticket: int) -> Task | None:
+    """Not until every node has said that it is ready, which it says again after a failed commit."""
+    task = state.tickets.get(ticket)
+    if task is None or task.attempt.released or task.attempt.halt:
+        return None
+    return task if all(rank.port is not None for rank in task.attempt.ranks) else None
+
+
+def on_wired(state: PoolState, event: events.Wired) -> None:
+    if task := awaits_wiring(state, event.ticket):
+        task.attempt.wiring = event.wiring
+        release(state, task)
+
+
+def on_unwirable(state: PoolState, event: events.Unwirable) -> None:
+    if task := awaits_wiring(state, event.ticket):
+        order_stop(state, task, Halt("mpi", event.problem))
+
+
+def _warn(state: PoolState, task: Task, text: str) -> None:
+    task.attempt.warnings["mpi"] = text
+    state.save_task(task)
+
+
+def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
+    """A step alone is stored only with the next change that matters."""
+    before = task.attempt.progress
+    _take_progress(state, task.attempt, progress)
+    if before is None or (before.committed, before.resumed) != (progress.committed, progress.resumed):
+        state.save_task(task)
+
+
+def _take_progress(state: PoolState, attempt: Attempt, progress: Progress) -> None:
+    if progress.committed not in (None, attempt.progress and attempt.progress.committed):
+        assert progress.committed is not None
+        attempt.commits = (*attempt.commits, (state.now, progress.committed))[-_COMMITS_KEPT:]
+        state.totals.checkpoints += 1
+    attempt.progress = progress
+
+
+def _on_started(state: PoolState, task: Task, report: Started) -> None:
+    attempt, entry = task.attempt, state.jobs[task.job]
+    rank = attempt.ranks[report.rank]
+    if rank.pid is not None:
+        return
+    rank.pid, rank.logs = report.pid, report.logs
+    at = max(report.at, entry.job.submitted_at)
+    attempt.started_at = min(at, attempt.started_at or at)
+    if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):
+        task.state = "running"
+    state.save_task(task)
+    if entry.job.started_at is None:
+        entry.job.started_at = at
+        state.totals.started_after(at - entry.job.submitted_at)
+        state.changes.jobs[entry.job.id] = entry.job  # which frees nothing, so no pass is due
+
+
+def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
+    attempt = task.attempt
+    if attempt.ranks[number].exit is not None:
+        return
+    attempt.ranks[number].exit = exit
+    if exit.progress:
+        _take_progress(state, attempt, exit.progress)
+    state.save_task(task)
+    if exit.warning:
+        _warn(state, task, exit.warning)
+    if all(rank.exit for rank in attempt.ranks):
+        end_attempt(state, task)
+    elif not is_clean(exit):
+        grace = state.jobs[task.job].job.spec.grace
+        halt = Halt("peer", f"rank {number} {'called MPI_Abort' if exit.aborted else 'failed'}", grace)
+        if exit.halt:
+            halt = exit.halt if exit.halt.cause == "stall" else replace(exit.halt, grace=grace)
+        else:
+            for node in (state.nodes[node] for node in nodes_of(attempt)):
+                if node.lost_for >= BLAMELESS_AFTER:
+                    halt = Halt("fault", f"node {node.name} was lost", grace)
+        order_stop(state, task, halt)

@@ -1,0 +1,1 @@
+"""These modules choose the nodes and cards for a request."""

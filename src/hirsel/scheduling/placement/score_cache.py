@@ -1,0 +1,106 @@
+"""For each kind of lone rank, the groups of nodes that it fits on, best first.
+
+A group's score holds until the mix changes, so each placement scores only the groups that are new.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from hirsel.model.jobs.spec import Needs
+from hirsel.scheduling.placement.node_classes import Census, Group
+from hirsel.scheduling.placement.node_shapes import CardShape, Shape
+
+if TYPE_CHECKING:
+    from hirsel.scheduling.placement.fragmentation import Appraiser
+
+MOST_RANKINGS = 1024
+
+
+class Score(NamedTuple):
+    """The lower is better."""
+
+    loss: int
+    has_cards: bool
+    cards: tuple[CardShape, ...]
+    """Those to take."""
+    millicpus: int
+
+
+@dataclass(slots=True)
+class _Ranking:
+    heap: list[tuple[Score, int, Group]] = field(default_factory=list)
+    serial: int = 0
+    """Of the last group that it has seen."""
+
+
+class Rankings:
+    def __init__(self, census: Census, appraiser: Appraiser) -> None:
+        self._census, self.appraiser = census, appraiser
+        self._rankings: dict[Needs, _Ranking] = {}
+        """The least recently used first."""
+
+    def best(self, needs: Needs, is_open: Callable[[int], bool]) -> tuple[Score, int] | None:
+        """The best of the open nodes, by its place in the census."""
+        heap, closed, found = self._up_to_date(needs).heap, [], None
+        while heap and not found:
+            score, _, group = heap[0]
+            if (at := next(filter(is_open, group.members), None)) is not None:
+                found = score, at
+            elif group.members:
+                closed.append(heapq.heappop(heap))
+            else:
+                heapq.heappop(heap)
+        for entry in closed:
+            heapq.heappush(heap, entry)
+        return found
+
+    def scores(self, needs: Needs, shapes: Iterable[Shape]) -> dict[Shape, Score]:
+        """Of those that the rank fits on."""
+        serving: dict[CardShape, bool] = {}
+        options = [(shape, sets) for shape in shapes if (sets := _sets_of_cards(needs, shape, serving))]
+        if not options:
+            return {}
+        self.appraiser.forget_if_over(2 * len(self._census.nodes) + 2048)
+        return {
+            shape: Score(choice.loss, shape.has_cards, choice.cards, shape.millicpus)
+            for (shape, _), choice in zip(options, self.appraiser.choose(needs, options), strict=True)
+        }
+
+    def _up_to_date(self, needs: Needs) -> _Ranking:
+        census = self._census
+        ranking = self._rankings[needs] = self._rankings.pop(needs, _Ranking())
+        if len(self._rankings) > MOST_RANKINGS:
+            del self._rankings[next(iter(self._rankings))]
+        if ranking.serial == census.last_serial:
+            return ranking
+        if len(ranking.heap) > 2 * len(census.groups):
+            ranking.heap = sorted(entry for entry in ranking.heap if entry[2].members)
+        shapes = (group.shape for group in census.groups_since(ranking.serial))
+        for shape, score in self.scores(needs, shapes).items():
+            group = census.groups[shape]
+            heapq.heappush(ranking.heap, (score, group.serial, group))
+        ranking.serial = census.last_serial
+        return ranking
+
+
+def _sets_of_cards(
+    needs: Needs, shape: Shape, serving: dict[CardShape, bool]
+) -> Sequence[tuple[CardShape, ...]]:
+    """The different ways for a rank to sit on a node. One of several cards takes the tightest."""
+    if not shape.holds(needs):
+        return ()
+    if (gpu := needs.gpu) is None:
+        return [()]
+    cards = []
+    for card in shape.cards:
+        if (serves := serving.get(card)) is None:
+            serves = serving[card] = card.serves(gpu, needs.models, needs.memory_bytes)
+        if serves:
+            cards.append(card)
+    if len(cards) < gpu.cards:
+        return ()
+    return [(card,) for card in dict.fromkeys(cards)] if gpu.cards == 1 else [tuple(cards[: gpu.cards])]

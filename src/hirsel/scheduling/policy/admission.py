@@ -1,0 +1,244 @@
+"""Refuses a job that could never start in this pool, and says why in plain words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from operator import itemgetter
+
+from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.gpus.partitions import MigInstance
+from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
+from hirsel.model.mpi import how_to_get_prrte
+from hirsel.model.text import counted, first_of, quoted
+from hirsel.model.units import format_apart, format_cpus, format_size
+from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
+from hirsel.scheduling.resources.capacity import CardRoom, Room, allows, is_allowed, is_model, model_words
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import PoolState
+
+
+def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
+    """Raise unless the job would fit in this pool with every node up and every card free."""
+    _check_cap(state, needs)
+    if state.term.paused or state.packer.admits_ever(needs):
+        return
+    members = state.members()
+    nodes = [node for node in members if is_allowed(node.record.info, needs.on)]
+    _check_on(needs.on, members, nodes)
+    try:
+        _check_fit(needs, nodes)
+    except BadRequest as refusal:
+        if (
+            needs.gpu
+            and not needs.gpu_optional
+            and (hidden := hidden_cards(nodes))
+            and _lacks_cards(needs, nodes)
+        ):
+            raise BadRequest(f"{refusal}\n{hidden}") from None
+        raise
+
+
+def _lacks_cards(needs: Needs, nodes: list[NodeLedger]) -> bool:
+    return place(only_gpu(needs), [node.room_ever() for node in nodes]) is None
+
+
+def hidden_cards(nodes: list[NodeLedger]) -> str | None:
+    """Say which cards CUDA_VISIBLE_DEVICES hid from these nodes when they started, if it hid any."""
+    notes = []
+    for node in nodes:
+        reasons = [each.text.partition(HIDDEN_BY_VARIABLE) for each in node.findings]
+        if values := [value for _, found, value in reasons if found]:
+            hid = counted(len(values), "card")
+            notes.append(f"on {node.name} with CUDA_VISIBLE_DEVICES={values[0]}, which hides {hid}")
+    if not notes:
+        return None
+    return (
+        f"Hirsel was started {first_of(notes, 3)}. "
+        "To offer every card, unset it and run `hirsel down --keep-jobs && hirsel up` there."
+    )
+
+
+def _check_fit(needs: Needs, nodes: list[NodeLedger]) -> None:
+    if needs.each_node:
+        nodes = [node for node in nodes if node.in_service] or nodes
+    rooms = [node.room_ever() for node in nodes]
+    if place(needs, rooms) is not None:
+        if lack := lack_of_prrte(needs, nodes):
+            raise BadRequest(lack)
+        return
+    if needs.gpu_optional:
+        needs = without_gpu(needs)
+    short = [room.info.name for room in rooms if not room.capacity(needs)]
+    if needs.each_node and len(short) < len(rooms):
+        raise BadRequest(
+            f"--each-node cannot be met: {short[0]} can never hold {_one_rank(needs)}\n"
+            "Choose nodes with --on, or let ranks do without a GPU with --device-policy cuda-preferred."
+        )
+    if needs.gpu:
+        _check_gpu(needs, needs.gpu, nodes, rooms)
+    largest = max(rooms, key=lambda room: room.millicpus)
+    if needs.millicpus > largest.millicpus:
+        raise BadRequest(
+            f"no node can ever hold {format_cpus(needs.millicpus)}; "
+            f"the largest has {format_cpus(largest.millicpus)} ({largest.info.name})"
+        )
+    largest = max(rooms, key=lambda room: room.memory_bytes)
+    if needs.memory_bytes > largest.memory_bytes:
+        asked, most = format_apart(needs.memory_bytes, largest.memory_bytes)
+        raise BadRequest(
+            f"no node can ever hold {asked} of RAM; the largest has {most} ({largest.info.name})"
+        )
+    if needs.nodes and needs.nodes > len(rooms):
+        choice = counted(len(rooms), "node")
+        raise BadRequest(f"--nodes {needs.nodes} can never be met; it has only {choice} to choose from")
+    if not any(room.capacity(needs) for room in rooms):
+        raise BadRequest(f"no one node can ever hold {_one_rank(needs)}")
+    sharing = needs.gpu and not needs.gpu.whole and not needs.share_cards
+    raise BadRequest(
+        f"the pool can never hold {gang_in_words(needs)}; it has room for {most_ranks(needs, rooms)} at most"
+        + ("\nEach rank gets a card of its own, unless you pass --share-cards." if sharing else "")
+    )
+
+
+def _check_cap(state: PoolState, needs: Needs) -> None:
+    offering = state.offerings.get(needs.gpu.offering or "") if needs.gpu else None
+    if offering and offering.cap is not None and needs.ranks > offering.cap and not needs.gpu_optional:
+        raise BadRequest(
+            f"the offering {offering.name} has a cap of {offering.cap}, "
+            f"so it can never serve {counted(needs.ranks, 'rank')}"
+        )
+
+
+def lack_of_prrte(needs: Needs, nodes: list[NodeLedger]) -> str | None:
+    lacking = [node.record.info for node in nodes if not node.record.info.prrte]
+    if not needs.needs_dvm or not lacking:
+        return None
+    able = [node.room_ever() for node in nodes if node.record.info.prrte]
+    if not needs.each_node and place(needs, able) is not None:
+        return None
+    names = first_of([info.name for info in lacking], 5)
+    where = f"on {lacking[0].name}, and likewise on the others, " if len(lacking) > 1 else ""
+    advice = how_to_get_prrte(lacking[0].installs_prrte)
+    return f"--mpi needs PRRTE, which is missing on {names}; {where}{advice}"
+
+
+def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[NodeLedger]) -> None:
+    if on:
+        infos = [node.record.info for node in members]
+        known = [i.name for i in infos] + [f"{key}={value}" for i in infos for key, value in i.labels.items()]
+        for term in on:
+            if term not in known:
+                raise BadRequest(
+                    f"--on {quoted(term)} matches no node{did_you_mean(term, sorted(set(known)))}"
+                )
+    if not allowed:
+        raise BadRequest(f"no node matches all of --on {','.join(on)}" if on else "the pool has no nodes")
+
+
+def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: list[Room]) -> None:
+    cards = [(card, room) for room in rooms for card in room.kinds()]
+    if not cards:
+        where = f"no node that matches --on {','.join(needs.on)} has a" if needs.on else "this pool has no"
+        others = {
+            "MIG mode" if c.for_guests is None else "guests' use" for n in nodes for c in n.record.cards
+        }
+        outside = f" outside {' and '.join(sorted(others))}" if others else ""
+        raise BadRequest(
+            f"the job needs a GPU, but {where} GPU{outside}\n"
+            "`hirsel doctor` says why. To fall back to the CPU, pass --device-policy cuda-preferred."
+        )
+    models = sorted({card.card.model for card, _ in cards})
+    cards = [(card, room) for card, room in cards if is_model(card.card.model, needs.models)]
+    if not cards:
+        near = did_you_mean(needs.models[0], {word for model in models for word in model_words(model)})
+        raise BadRequest(
+            f"no card matches --gpu-model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
+            f"There are: {', '.join(models)}."
+        )
+    if not (cards := [(card, room) for card, room in cards if allows(needs, card.card)]):
+        raise BadRequest(
+            f"the offering {gpu.offering} allows only {', '.join(gpu.models)}, and there is none for the job"
+        )
+    if not any(card.could_serve(gpu) for card, _ in cards):
+        raise BadRequest(_in_the_way(gpu, nodes) or _wrong_kind(gpu, [card for card, _ in cards]))
+    card, room = max(((c, room) for c, room in cards if c.could_serve(gpu)), key=lambda p: p[0].memory_bytes)
+    if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
+        several = -(-gpu.memory_bytes // card.memory_bytes)
+        advice = "For a whole card, ask for --gpu 1."
+        if gpu.memory_bytes > card.card.total_bytes * 1.1 and several <= len(room.matching(needs)):
+            advice = f"For several cards, ask for --gpu {several}."
+        asked = format_size(gpu.memory_bytes).replace(" ", "").replace("i", "")
+        _, most = format_apart(gpu.memory_bytes, card.memory_bytes)
+        raise BadRequest(
+            f"no card can ever hold --gpu {asked}; "
+            f"the largest is {most} ({card.card.model} on {room.info.name})\n{advice}"
+        )
+    most_cards, name = max(
+        ((len(room.usable(needs, gpu)), room.info.name) for room in rooms), key=itemgetter(0)
+    )
+    if gpu.cards > most_cards and gpu.offering:
+        raise BadRequest(f"no node can ever hold {gpu.describe()}, as the offering {gpu.offering} asks")
+    if gpu.cards > most_cards:
+        raise BadRequest(
+            f"no node can ever hold --gpu {gpu.cards}; the largest has "
+            f"{counted(most_cards, 'card')} ({name})\n"
+            f"A bare number counts cards. For a share of one, add a unit, as in --gpu {gpu.cards}GB."
+        )
+
+
+def _in_the_way(gpu: GpuRequest, nodes: list[NodeLedger]) -> str | None:
+    for node in nodes:
+        for card in node.record.cards:
+            if any(
+                gpu.is_met_by(MigInstance("", each.name, each.memory_bytes)) for each in card.mig_profiles
+            ):
+                if all(cut.ours for cut in card.cuts):
+                    continue
+                return (
+                    f"card {card.index} on {node.name} could hold {gpu.describe()}, but for instances that "
+                    "Hirsel did not make\nTo let it rearrange them, name the card in [node] hand_over."
+                )
+    return None
+
+
+def _wrong_kind(gpu: GpuRequest, cards: list[CardRoom]) -> str:
+    sizes = {card.instance.profile: card.memory_bytes for card in cards if card.instance}
+    there = ", ".join(
+        f"{profile} ({format_size(sizes[profile])})" for profile in sorted(sizes, key=sizes.__getitem__)
+    )
+    if not gpu.only_mig:
+        return (
+            f"the job needs {gpu.describe()}, but there are only MIG instances: {there}\n"
+            f"Ask for one by its size or its profile, as in --gpu {max(sizes, key=sizes.__getitem__)}."
+        )
+    if sizes:
+        return f"no node has {gpu.describe()}; there are: {there}"
+    if gpu.profile is None:
+        return (
+            "--isolated needs a card in MIG mode, and there is none; a whole card, --gpu 1, is isolated too"
+        )
+    size = re.findall(r"[0-9]+gb", gpu.profile)[0].upper()
+    return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
+
+
+def _one_rank(needs: Needs) -> str:
+    parts = [needs.gpu.describe()] if needs.gpu else []
+    parts.append(format_cpus(needs.millicpus))
+    if needs.memory_bytes:
+        parts.append(f"{format_size(needs.memory_bytes)} of RAM")
+    return " and ".join(parts)
+
+
+def gang_in_words(needs: Needs) -> str:
+    over = f" over {counted(needs.nodes, 'node')}" if needs.nodes else ""
+    return f"{needs.ranks:,} ranks{over}, each with {_one_rank(needs)}"
+
+
+def most_ranks(needs: Needs, rooms: Sequence[Room]) -> int:
+    capacities = sorted((room.capacity(needs) for room in rooms), reverse=True)
+    if not needs.nodes:
+        return sum(capacities)
+    each, extra = divmod(needs.ranks, needs.nodes)
+    return sum(min(capacity, each + (at < extra)) for at, capacity in enumerate(capacities[: needs.nodes]))

@@ -1,0 +1,158 @@
+"""Says in plain words why a job waits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hirsel.model.errors import BadRequest
+from hirsel.model.jobs.spec import Needs
+from hirsel.model.records import Job, NodeInfo
+from hirsel.model.units import format_apart, format_cpus, format_size
+from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
+from hirsel.scheduling.policy.admission import gang_in_words, lack_of_prrte, most_ranks, refuse_the_impossible
+from hirsel.scheduling.policy.offerings import held_by, within_cap
+from hirsel.scheduling.policy.priority import turn_of
+from hirsel.scheduling.resources.capacity import Room, allows, is_allowed
+from hirsel.scheduling.resources.card_usage import CardAccount
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.backfill_hold import Reservation
+from hirsel.scheduling.state.pool_state import PoolState
+
+
+def why_capped(state: PoolState, job: Job) -> str | None:
+    """The cap of its offering holds it up, or holds up a job ahead of it."""
+    needs = job.spec.needs
+    if needs.gpu is None or needs.gpu_optional or state.cap_left(needs.gpu) is None:
+        return None
+    name = needs.gpu.offering or ""
+    firsts = (state.jobs[first].job for first in state.queue.firsts() if state.jobs[first].wants_places)
+    for other in sorted(firsts, key=lambda other: turn_of(state, other)):
+        theirs = other.spec.needs
+        if theirs.gpu is None or theirs.gpu.offering != name or turn_of(state, other) > turn_of(state, job):
+            continue
+        if within_cap(state, theirs) is None:
+            if other is not job and theirs != needs:
+                return f"job {other.id}, ahead of it, waits for the cap of {name}"
+            cap = f"the offering {name} has a cap of {state.offerings[name].cap}"
+            return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
+    return None
+
+
+def why_no_room(state: PoolState, needs: Needs, ahead: Sequence[Reservation]) -> str:
+    nodes = state.candidates(needs)
+    allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
+    if needs.each_node:
+        allowed = [node for node in allowed if node.in_service] or allowed
+    if lack := lack_of_prrte(needs, allowed):
+        return lack
+    away = [
+        f"node {node.name} {node.obstacle}"
+        for node in allowed
+        if node.obstacle and (needs.gpu_optional or needs.each_node or node.room_ever().capacity(needs))
+    ]
+    if not nodes:
+        return _listed(away) or "no node of the pool can hold it"
+    try:
+        refuse_the_impossible(state, needs)
+    except BadRequest as refusal:  # it was submitted when the pool had other nodes
+        return str(refusal).partition("\n")[0]
+    rooms = [node.room_now() for node in nodes]
+    if place(needs, rooms) is not None:
+        jobs = dict.fromkeys(each.job for each in ahead if any(node.id in each.places for node in nodes))
+        if not jobs:
+            return "it is about to start"
+        return f"the free room is kept for job {' and job '.join(map(str, list(jobs)[:5]))}, ahead of it"
+    if needs.gpu_optional:
+        needs = without_gpu(needs)
+    if needs.each_node:
+        short = [room for room in rooms if not room.capacity(needs)]
+        shortage = f"on {short[0].info.name}, {_shortage(needs, short[:1])}"
+    elif needs.ranks > 1:
+        shortage = f"needs {gang_in_words(needs)}; there is room for {most_ranks(needs, rooms)}"
+    else:
+        shortage = _shortage(needs, rooms)
+    return "; ".join(filter(None, [shortage, _listed(card_troubles(needs, nodes)), _listed(away)]))
+
+
+def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
+    if gpu := needs.gpu:
+        with_cards = [room for room in rooms if room.capacity(only_gpu(needs))]
+        if not with_cards and gpu.whole:
+            most = max(sum(card.whole for card in room.matching(needs)) for room in rooms)
+            return f"needs {gpu.describe()}; " + (
+                f"the most free on one node is {most}" if most else "none is free"
+            )
+        if not with_cards and (gpu.only_mig or gpu.cards > 1):
+            return f"needs {gpu.describe()}; none is free"
+        if not with_cards:
+            cards = (card for room in rooms for card in room.kinds() if allows(needs, card.card))
+            most = max((c.free_bytes for c in cards if gpu.memory_bytes or not c.instance), default=0)
+            free = format_apart(gpu.memory_bytes, max(most, 0))[1] if gpu.memory_bytes else None
+            return f"needs {gpu.describe()}; the most free is {free or format_size(max(most, 0))}"
+        rooms = with_cards
+    with_cpus = [room for room in rooms if room.millicpus >= needs.millicpus]
+    if not with_cpus:
+        most = max(0, *(room.millicpus for room in rooms))
+        return f"needs {format_cpus(needs.millicpus)}; the most free is {format_cpus(most)}"
+    most = max(0, *(_ram_beside_gpu(needs, room) for room in with_cpus))
+    asked, free_ram = format_apart(needs.memory_bytes, most)
+    return f"needs {asked} of RAM; the most free is {free_ram}"
+
+
+def _ram_beside_gpu(needs: Needs, room: Room) -> int:
+    """Return the RAM that a rank could have, once its share of an integrated card is taken out of that."""
+    gpu, most = needs.gpu, room.memory_bytes
+    for card in room.cards:
+        if gpu and not gpu.whole and card.card.integrated:
+            most = min(most, card.free_bytes - card.lease(gpu).memory_bytes)
+    return most
+
+
+def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
+    troubles = []
+    for node in nodes if needs.gpu else ():
+        for account in node.accounts():
+            card = account.card
+            where = f"card {card.index} on {node.name}"
+            if not allows(needs, card) or (needs.gpu and needs.gpu.for_guests) != bool(card.for_guests):
+                continue
+            if card.problem:
+                troubles.append(f"{where} is unhealthy")
+            elif card.cut_problem:
+                verb = "given" if card.for_guests == "whole" else "cut"
+                troubles.append(f"{where} cannot be {verb}: {card.cut_problem}")
+            elif card.promised_bytes:
+                troubles.append(
+                    f"{format_size(card.promised_bytes)} of {where} is leased by another pool there"
+                )
+            elif account.lent and not card.for_guests:
+                troubles.append(
+                    f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"
+                )
+            elif card.undivided and (trouble := _use_in_words(account, where, node.record.info)):
+                troubles.append(trouble)
+    return troubles
+
+
+def _use_in_words(account: CardAccount, where: str, info: NodeInfo) -> str | None:
+    card, use = account.card, account.use
+    if card.exclusive and (account.granted or use.foreign_context):
+        return f"{where} is in exclusive-process compute mode, and is in use"
+    if use.disturbed:
+        users = sorted({p.user for p in card.processes if p.user and p.ticket is None})
+        by = f" by {', '.join(users)}" if users else ""
+        part = f"{format_size(use.foreign_bytes)} of " if use.foreign_bytes else ""
+        return f"{part}{where} is used outside the pool{by}"
+    if use.freeing:
+        return f"the driver has yet to free an ended process's memory on {where}"
+    if account.ram_bytes:
+        return (
+            f"{where} shares the system's memory, of which jobs hold {format_size(account.ram_bytes)} as RAM"
+        )
+    if use.foreign_bytes > info.foreign_tolerance:
+        return f"{format_size(use.foreign_bytes)} of {where} is taken by a desktop or the driver"
+    return None
+
+
+def _listed(items: list[str]) -> str:
+    return "; ".join(items[:3]) + (f", and {len(items) - 3} more" if len(items) > 3 else "")

@@ -1,0 +1,119 @@
+"""Chooses the cheapest preemptible jobs whose places would let a more urgent one start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hirsel.model.records import Halt, Job, Place
+from hirsel.scheduling.placement.fit import place
+from hirsel.scheduling.policy.backfill import kept_on
+from hirsel.scheduling.policy.forecast import ends_on, room_without
+from hirsel.scheduling.policy.priority import Standing, evictable, outranks
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.backfill_hold import Reservation, by_node
+from hirsel.scheduling.state.orders import order_stop
+from hirsel.scheduling.state.pool_state import Grant, PoolState
+
+_RESTART_SECONDS = 60.0
+"""What a restart is taken to cost, over and above the work that is lost."""
+_MOST_NODES_TRIED = 16
+
+
+class Victim(NamedTuple):
+    job: Job
+    grant: Grant
+    cost: float
+
+
+class Eviction(NamedTuple):
+    victims: list[Victim]
+    places: list[Place]
+    leaving: set[int]
+
+    @property
+    def cost(self) -> tuple[float, int]:
+        return sum(victim.cost for victim in self.victims), len(self.victims)
+
+
+def victims_for(state: PoolState, job: Job, standing: Standing) -> dict[int, Victim]:
+    return {
+        grant.id: Victim(other, grant, _cost(state, grant, theirs))
+        for theirs, other, grant in evictable(state)
+        if outranks(job, standing, other, theirs)
+    }
+
+
+def _cost(state: PoolState, grant: Grant, standing: Standing) -> float:
+    """Card-seconds lost. A job in a checkpointer's loop saves when it is stopped, and so loses none."""
+    attempts = [state.tickets[ticket].attempt for ticket in grant.tickets]
+    unsaved = (each for each in attempts if not (each.progress and each.progress.step is not None))
+    lost = sum(state.now - (each.started_at or state.now) for each in unsaved)
+    return (lost + _RESTART_SECONDS) * grant.load.weight * (1e-6 if standing.beyond_quota else 1)
+
+
+def plan(
+    state: PoolState,
+    job: Job,
+    nodes: Sequence[NodeLedger],
+    victims: dict[int, Victim],
+    ahead: list[Reservation],
+) -> Eviction | None:
+    """Jobs that are being stopped already cost nothing, so a plan may have no victim."""
+    needs = replace(job.spec.needs, most_ranks=None)
+    going = {n.id: {grant for grant, end in ends_on(state, n).items() if end <= state.now} for n in nodes}
+    grants = {n.id: {grant for grant, _ in n.holdings} for n in nodes}
+
+    def places_without(chosen: set[int], among: Sequence[NodeLedger]) -> list[Place] | None:
+        gone = ((node, frozenset(going[node.id] | (chosen & grants[node.id]))) for node in among)
+        return place(needs, [room_without(state, node, each, kept_on(node, ahead)) for node, each in gone])
+
+    def pared(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
+        """Take them all, and then spare each that can be spared, the dearest first."""
+        chosen = {grant for node in among for grant in grants[node.id] - going[node.id] if grant in victims}
+        if (places := places_without(chosen, among)) is None:
+            return None
+        for victim in sorted(map(victims.__getitem__, sorted(chosen, reverse=True)), key=order, reverse=True):
+            if fewer := places_without(chosen - {victim.grant.id}, among):
+                chosen.remove(victim.grant.id)
+                places = fewer
+        leaving = chosen.union(*(going[one.node] for one in places))
+        return Eviction([victims[grant] for grant in sorted(chosen)], places, leaving)
+
+    def plans() -> Iterator[Eviction | None]:
+        def cheapest(node: NodeLedger) -> float:
+            return 0 if going[node.id] else min(victims[x].cost for x in grants[node.id] if x in victims)
+
+        helpful = sorted(
+            (n for n in nodes if going[n.id] or not grants[n.id].isdisjoint(victims)), key=cheapest
+        )
+        alone = [] if needs.each_node else [[n] for n in helpful if places_without(set(victims), [n])]
+        for among in alone[:_MOST_NODES_TRIED] or [list(nodes)]:
+            yield pared(among, lambda victim: victim.cost)
+            yield pared(among, lambda victim: victim.cost / max(victim.grant.load.weight, 1e-9))
+            yield pared(among, lambda victim: -victim.grant.load.weight)
+
+    if places := places_without(set(), nodes):
+        return Eviction([], places, set().union(*(going[one.node] for one in places)))
+    if places_without(set(victims), nodes) is None:
+        return None
+    return min(filter(None, plans()), key=lambda eviction: eviction.cost, default=None)
+
+
+def carry_out(state: PoolState, job: Job, eviction: Eviction) -> Reservation:
+    """A planned fault: the victims are requeued, and spend no retries."""
+    for victim in eviction.victims:
+        halt = Halt("fault", f"it was preempted by job {job.id}", victim.job.spec.grace, planned=True)
+        for ticket in sorted(victim.grant.tickets):
+            order_stop(state, state.tickets[ticket], halt)
+    return Reservation(
+        job.id,
+        job.spec.needs,
+        by_node(eviction.places),
+        state.last_ticket,
+        state.now,
+        eviction.leaving,
+        evicted=True,
+    )

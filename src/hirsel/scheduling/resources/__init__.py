@@ -1,0 +1,1 @@
+"""These modules account for what each node has, what is allocated, and what is free."""

@@ -1,0 +1,266 @@
+"""What a node has to give, and the places that some ranks would take in it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, Literal
+
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
+from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.model.records import Lease, NodeInfo, Place
+from hirsel.scheduling.resources.partitions import Offer, Stock
+
+
+@dataclass(slots=True)
+class CardRoom:
+    """A card, a MIG instance that stays as it is, or one slice that a stock offers."""
+
+    card: Card
+    free_bytes: int
+    whole: bool
+    """It could be given out whole."""
+    slack_bytes: int = 0
+    """Foreign use too small to matter, which fractions overlook so that two halves make a card."""
+    load: float = 0.0
+    """In a room that imagines the leases gone, the part of the card that they hold now."""
+    instance: MigInstance | None = None
+    offer: Offer | None = None
+    desktop_bytes: int = 0
+    """The memory that is in use with nobody computing. A fraction is a part of what this leaves."""
+
+    @property
+    def uuid(self) -> str:
+        return (self.offer.lease if self.offer else self.instance or self.card).uuid
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """The lower is given first: a card already cut, and then the tightest."""
+        return self.load, self.whole, self.free_bytes, self.offer.order if self.offer else ()
+
+    @property
+    def memory_bytes(self) -> int:
+        return (self.instance or self.card).memory_bytes
+
+    def could_serve(self, gpu: GpuRequest) -> bool:
+        """It is of the right kind, whether or not it is free."""
+        return gpu.is_met_by(self.instance) if self.instance else not gpu.only_mig and not gpu.for_guests
+
+    def lease(self, gpu: GpuRequest) -> Lease:
+        card = self.card
+        if self.offer:
+            return self.offer.lease
+        if instance := self.instance:
+            start = instance.start if owns_its_memory(instance) else None
+            return Lease(
+                self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated, instance.profile, start
+            )
+        kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
+        size = gpu.bytes_on(card.memory_bytes)
+        if gpu.millionths and self.desktop_bytes:
+            _, size = fractions_beside(self.desktop_bytes, gpu, card.memory_bytes, self.free_bytes)
+        return Lease(card.uuid, card.uuid, kind, size, card.simulated)
+
+    def shares(self, gpu: GpuRequest) -> int:
+        """How many ranks it could serve."""
+        if self.offer:
+            return 1
+        if self.instance or not self.could_serve(gpu):
+            return int(self.could_serve(gpu) and self.free_bytes >= self.memory_bytes)
+        if gpu.whole:
+            return int(self.whole)
+        if gpu.millionths and self.desktop_bytes:
+            count, _ = fractions_beside(self.desktop_bytes, gpu, self.card.memory_bytes, self.free_bytes)
+        else:
+            slack = self.slack_bytes if gpu.millionths else 0
+            count = max(0, self.free_bytes + slack) // max(1, gpu.bytes_on(self.card.memory_bytes))
+        return 1 if count > 1 and self.card.exclusive else count
+
+
+def fractions_beside(
+    desktop_bytes: int, gpu: GpuRequest, card_bytes: int, free_bytes: int
+) -> tuple[int, int]:
+    """Return how many leases of a fraction fit beside a desktop, and the size of each.
+
+    A desktop that has grown since the first half was leased leaves a little less than a half. The second
+    lease then gives up as much as an eighth, so that it need not wait and is promised only what is there.
+    """
+    size = max(1, gpu.bytes_on(card_bytes - desktop_bytes))
+    count = max(0, free_bytes + min(size // 8, desktop_bytes // 2)) // size
+    return count, min(size, free_bytes // count) if count else size
+
+
+@dataclass(slots=True)
+class Room:
+    """A room never changes, so it remembers its answers."""
+
+    info: NodeInfo
+    millicpus: int
+    memory_bytes: int
+    cards: list[CardRoom]
+    stocks: list[Stock] = field(default_factory=list)
+    load: float = 0.0
+    _capacities: dict[Needs, int] = field(default_factory=dict, init=False)
+    _counts: dict[GpuRequest, int] = field(default_factory=dict, init=False)
+    _free: Counter[str] | None = field(default=None, init=False)
+    _tightnesses: dict[Needs, tuple[Any, ...]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        for room in self.cards:
+            if room.card.integrated:
+                self.memory_bytes = min(self.memory_bytes, max(0, room.free_bytes + room.slack_bytes))
+
+    def capacity(self, needs: Needs) -> int:
+        """How many of the job's ranks fit, taking its GPU as required."""
+        if (ranks := self._capacities.get(needs)) is None:
+            ranks = needs.ranks
+            if needs.millicpus:
+                ranks = min(ranks, self.millicpus // needs.millicpus)
+            if needs.memory_bytes:
+                ranks = min(ranks, self.memory_bytes // needs.memory_bytes)
+            if needs.gpu and ranks > 0:
+                cards = self.usable(needs, needs.gpu)
+                slices = sum(card.shares(needs.gpu) for card in cards) if needs.share_cards else len(cards)
+                ranks = min(ranks, slices // needs.gpu.cards)
+                for card in cards if needs.memory_bytes else ():
+                    if card.card.integrated and not needs.gpu.whole:  # a whole card's lease covers its RAM
+                        each = card.lease(needs.gpu).memory_bytes + needs.memory_bytes
+                        ranks = min(ranks, (card.free_bytes + card.slack_bytes) // each)
+            if len(self._capacities) > 1000:
+                self._capacities.clear()
+            ranks = self._capacities[needs] = max(ranks, 0)
+        return ranks
+
+    def tightness(self, needs: Needs) -> tuple[Any, ...]:
+        """The lower is filled first, so that whole cards and nodes stay free. A rank must fit."""
+        if (tightness := self._tightnesses.get(needs)) is None:
+            first = self.usable(needs, needs.gpu)[0].order if needs.gpu else bool(self.cards)
+            whole_cards = sum(card.whole for card in self.cards)
+            if len(self._tightnesses) > 1000:
+                self._tightnesses.clear()
+            tightness = self._tightnesses[needs] = self.load, first, whole_cards, self.millicpus
+        return tightness
+
+    def matching(self, needs: Needs) -> list[CardRoom]:
+        return [room for room in self.cards if allows(needs, room.card)]
+
+    def kinds(self) -> list[CardRoom]:
+        """Its cards and instances, and one instance of each profile that could be made."""
+        made = [(stock.card, instance) for stock in self.stocks for instance in stock.kinds()]
+        return self.cards + [CardRoom(card, each.memory_bytes, False, instance=each) for card, each in made]
+
+    def usable(self, needs: Needs, gpu: GpuRequest) -> list[CardRoom]:
+        """What could serve a rank, best first. All of them could be given at once."""
+        cards = [card for card in self.matching(needs) if card.shares(gpu)]
+        for stock in self.stocks:
+            for offer in stock.offers(gpu) if allows(needs, stock.card) else ():
+                cards.append(
+                    CardRoom(stock.card, offer.lease.memory_bytes, False, 0, offer.load, offer=offer)
+                )
+        return sorted(cards, key=attrgetter("order"))
+
+    def count(self, gpu: GpuRequest) -> int:
+        """How many holders it could serve, if they asked one after another."""
+        if (count := self._counts.get(gpu)) is None:
+            count = self._counts[gpu] = self._count(gpu)
+        return count
+
+    def free_on_cut_cards(self) -> Counter[str]:
+        """By card, the most bytes that one kind of slice would give."""
+        if self._free is None:
+            self._free = Counter()
+            for each in self.cards:
+                self._free[each.card.uuid] += each.free_bytes
+            for stock in self.stocks:
+                card = stock.card
+                kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles]
+                kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [
+                    GpuRequest(passthrough=True)
+                ]
+                sums = (sum(offer.lease.memory_bytes for offer in stock.offers(kind)) for kind in kinds)
+                self._free[card.uuid] += max(sums)
+        return self._free
+
+    def _count(self, gpu: GpuRequest) -> int:
+        cards = self.usable(Needs(gpu=gpu), gpu)
+        left = {id(card): card.shares(gpu) for card in cards}
+        if gpu.cards == 1 or max(left.values(), default=1) == 1:
+            return sum(left.values()) // gpu.cards
+        served = 0
+        while len(cards) >= gpu.cards:  # each holder's shares are on different cards
+            chosen = _best_linked(cards, gpu.cards)
+            served += (holders := min(left[id(card)] for card in chosen))
+            left |= {id(card): left[id(card)] - holders for card in chosen}
+            cards = [card for card in cards if left[id(card)]]
+        return served
+
+    def places(self, needs: Needs, ranks: int) -> list[Place]:
+        """Places for that many ranks, which must be within `capacity`."""
+        gpu = needs.gpu
+        if gpu is None:
+            return [Place(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
+        usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
+        chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
+        leases = [room.lease(gpu) for room in sorted(chosen, key=lambda room: room.card.index)]
+        groups = (tuple(leases[at : at + gpu.cards]) for at in range(0, wanted, gpu.cards))
+        return [Place(self.info.id, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups]
+
+
+def _best_linked(cards: list[CardRoom], wanted: int) -> list[CardRoom]:
+    """The set with the most NVLinks within it, grown greedily from each card in turn."""
+    if wanted in (1, len(cards)) or not any(room.card.nvlink_peers for room in cards if not room.offer):
+        return cards[:wanted]
+    best, most = cards[:wanted], 0
+    for seed in cards:
+        group, members, links = [seed], {seed.uuid}, 0
+        while len(group) < wanted:
+            others = (room for room in cards if room.uuid not in members)
+            closest = max(others, key=lambda room: len(members.intersection(room.card.nvlink_peers)))
+            links += len(members.intersection(closest.card.nvlink_peers))
+            group.append(closest)
+            members.add(closest.uuid)
+        if links > most:
+            best, most = group, links
+    return best
+
+
+def _doubled_up(cards: list[CardRoom], gpu: GpuRequest, wanted: int) -> list[CardRoom]:
+    """More ranks than cards: deal the ranks out as evenly as the cards' room allows."""
+    turns = [(turn, at) for at, card in enumerate(cards) for turn in range(min(card.shares(gpu), wanted))]
+    return [cards[at] for _, at in sorted(turns)[:wanted]]
+
+
+def allows(needs: Needs, card: Card) -> bool:
+    """The card is of a model that both the job and its offering allow."""
+    if needs.gpu and needs.gpu.models and not is_model(card.model, needs.gpu.models):
+        return False
+    return is_model(card.model, needs.models)
+
+
+@lru_cache(maxsize=4096)
+def is_model(model: str, wanted: tuple[str, ...]) -> bool:
+    """Whole words match, so `a10` is not an A100, and `a100-80gb` is an `NVIDIA A100-SXM4-80GB`."""
+    have = model_words(model)
+    joined = {have[at - 1] + have[at] for at in range(1, len(have))}  # `rtx3090`
+    return not wanted or any(words and set(words) <= joined.union(have) for words in map(model_words, wanted))
+
+
+def model_words(model: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", model.lower())
+
+
+def is_allowed(info: NodeInfo, on: tuple[str, ...]) -> bool:
+    """`--on`: any of the names given, and for each label given, any of its values."""
+    if not on:
+        return True
+    wanted: dict[str | None, list[str]] = {}
+    for term in on:
+        label, equals, value = term.partition("=")
+        wanted.setdefault(label if equals else None, []).append(value if equals else term)
+    return all(
+        (info.name if label is None else info.labels.get(label)) in values for label, values in wanted.items()
+    )

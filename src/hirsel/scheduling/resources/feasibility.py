@@ -1,0 +1,41 @@
+"""Which nodes belong to the pool, and which of them a job may use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hirsel.model.jobs.spec import Needs
+from hirsel.scheduling.resources.capacity import is_allowed
+from hirsel.scheduling.resources.keeper_revisions import keeper_is_able
+from hirsel.scheduling.resources.ledger import NodeLedger
+
+
+def is_member(node: NodeLedger) -> bool:
+    return not node.record.removed and not node.record.info.bystander
+
+
+def members(ledgers: Mapping[str, NodeLedger]) -> list[NodeLedger]:
+    return [node for node in ledgers.values() if is_member(node)]
+
+
+def candidates(ledgers: Mapping[str, NodeLedger], needs: Needs) -> list[NodeLedger]:
+    """The nodes that a job may use now."""
+    nodes = [node for node in members(ledgers) if is_allowed(node.record.info, needs.on)]
+    if needs.needs_dvm or needs.keeper:
+        able = [node for node in nodes if _has_the_software(node, needs)]
+        lacking = any(node.in_service and not _has_the_software(node, needs) for node in nodes)
+        nodes = [] if needs.each_node and lacking else able
+    if needs.each_node:
+        # A node that is only briefly away must not be left out without a word.
+        nodes = [node for node in nodes if node.in_service]
+        return [] if any(node.obstacle for node in nodes) else nodes
+    return [node for node in nodes if not node.obstacle]
+
+
+def is_open(node: NodeLedger, needs: Needs) -> bool:
+    usable = is_member(node) and not node.obstacle
+    return usable and is_allowed(node.record.info, needs.on) and _has_the_software(node, needs)
+
+
+def _has_the_software(node: NodeLedger, needs: Needs) -> bool:
+    return (node.record.info.prrte or not needs.needs_dvm) and keeper_is_able(node.record.info, needs)

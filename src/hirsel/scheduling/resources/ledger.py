@@ -1,0 +1,248 @@
+"""One node's leases, whoever holds them, and the room that they leave."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from hirsel.model.external_leases import Loan
+from hirsel.model.gpus.cards import Card, Finding
+from hirsel.model.guests import Guest
+from hirsel.model.records import Node, Place, card_of
+from hirsel.scheduling.resources.attribution import CardUse, measured_grants
+from hirsel.scheduling.resources.baseline import Baseline
+from hirsel.scheduling.resources.capacity import CardRoom, Room
+from hirsel.scheduling.resources.card_usage import NO_GRANT, CardAccount, card_rooms, stock_of
+from hirsel.scheduling.resources.partitions import Stock
+
+
+class Holding(NamedTuple):
+    job: int
+    place: Place
+
+
+class NodeLedger:
+    def __init__(
+        self, record: Node, grant_of: Callable[[int], int | None], clock: Callable[[], float]
+    ) -> None:
+        self.record = record
+        self.keeper: str | None = None
+        """The keeper behind the node's link, or `None` while there is no link."""
+        self.lost_for = 0.0
+        self.disk_problem: str | None = None
+        self.leaving = False
+        self.findings: tuple[Finding, ...] = ()
+        self.clearing: set[int] = set()
+        """Attempts that were written off but still run here. Until they are gone, nothing is free."""
+        self.dying: set[tuple[int, int]] = set()
+        """Their ranks that have yet to end, by ticket and rank."""
+        self.holdings: dict[tuple[int, int], Holding] = {}
+        """By grant and rank."""
+        self.preparing: dict[tuple[int, int], Holding] = {}
+        """By preparation and rank."""
+        self.loans: dict[int, Loan] = {}
+        self.guests: tuple[Guest, ...] = ()
+        self.guest_problem: str | None = None
+        self.watchers: list[Callable[[], None]] = []
+        """Each is called whenever the room may have changed."""
+        self.baselines: defaultdict[str, Baseline] = defaultdict(Baseline)
+        """By card, what its readings so far have shown."""
+        self.assumed_use: dict[str, CardUse] = {}
+        """By card, the use that an imagined ledger has in place of a reading."""
+        self._grant_of, self._clock = grant_of, clock
+        self._accounts: list[CardAccount] | None = None
+        self._rooms: dict[str, Room] = {}
+
+    @property
+    def id(self) -> str:
+        return self.record.info.id
+
+    @property
+    def name(self) -> str:
+        return self.record.info.name
+
+    @property
+    def state(self) -> str:
+        return "lost" if self.keeper is None else "draining" if self.record.draining else "up"
+
+    @property
+    def in_service(self) -> bool:
+        """`--each-node` counts it, and so waits for it if it is away."""
+        return not self.record.draining and not self.record.dead
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why nothing can start here, to follow the node's name."""
+        if self.keeper is None:
+            return "is lost"
+        if self.record.draining:
+            return "is draining"
+        if self.leaving:
+            return "is being stopped"
+        if self.clearing:
+            return "is ending ranks that were requeued while it was lost"
+        return self.disk_problem and f"has no room for logs ({self.disk_problem})"
+
+    def hold(self, grant: int, rank: int, holding: Holding) -> None:
+        self.holdings[grant, rank] = holding
+        self.forget_sums()
+
+    def release(self, grant: int, rank: int) -> None:
+        del self.holdings[grant, rank]
+        self.forget_sums()
+
+    def read(self, cards: tuple[Card, ...]) -> bool:
+        """Take a new reading, and say whether it changes what is free."""
+        before = self._free()
+        self.record.cards = cards
+        self._update_baselines()
+        self._accounts = None
+        if changed := self._free() != before:
+            self._forget_rooms()
+        return changed
+
+    @property
+    def freeing(self) -> bool:
+        """The driver has yet to free the memory of a process that has ended, so more room is coming."""
+        return any(account.use.freeing for account in self.accounts())
+
+    def forget_sums(self) -> None:
+        self._accounts = None
+        self._forget_rooms()
+
+    def places(self) -> Iterator[Place]:
+        """Everything that is held here, by anyone."""
+        yield from (holding.place for holding in self.job_holdings())
+        yield from (place for loan in self.loans.values() for place in loan.places)
+
+    def job_holdings(self) -> Iterator[Holding]:
+        return chain(self.holdings.values(), self.preparing.values())
+
+    def accounts(self) -> list[CardAccount]:
+        if self._accounts is None:
+            accounts, tolerance = self._leases_by_card(), self.record.info.foreign_tolerance
+            for account in accounts:
+                uuid = account.card.uuid
+                account.add_up(self._grant_of, tolerance, self.baselines[uuid], self.assumed_use.get(uuid))
+                if account.card.integrated:
+                    account.ram_bytes = self.held()[1]
+            self._accounts = accounts
+        return self._accounts
+
+    def sound_slices(self) -> set[str]:
+        return {uuid for account in self.accounts() for uuid in account.sound_slices()}
+
+    def room_now(self) -> Room:
+        if "now" not in self._rooms:
+            info = self.record.info
+            millicpus, memory_bytes = self.held()
+            cards, stocks = self._slices(drained=False)
+            self._rooms["now"] = Room(
+                info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards, stocks
+            )
+        return self._rooms["now"]
+
+    def room_drained(self) -> Room:
+        """The room there would be if the pool's own jobs ended."""
+        if "drained" not in self._rooms:
+            info = self.record.info
+            cards, stocks = self._slices(drained=True)
+            load = self.held()[0] / info.millicpus + sum(card.load for card in cards) / max(1, len(cards))
+            self._rooms["drained"] = Room(info, info.millicpus, info.memory_bytes, cards, stocks, load)
+        return self._rooms["drained"]
+
+    def room_ever(self) -> Room:
+        """The room there would be if every card were healthy and nobody used it."""
+        if "ever" not in self._rooms:
+            info = self.record.info
+            unused = [CardAccount(replace(card, cut_problem=None)) for card in self.record.cards]
+            cards = [room for account in unused for room in card_rooms(account, 0, drained=False)]
+            stocks = [stock for account in unused if (stock := stock_of(account, (), drained=False))]
+            self._rooms["ever"] = Room(info, info.millicpus, info.memory_bytes, cards, stocks)
+        return self._rooms["ever"]
+
+    def held(self) -> tuple[int, int]:
+        """The thousandths of a CPU, and the bytes of RAM, that ranks hold."""
+        places = [holding.place for holding in self.job_holdings()]
+        return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
+
+    def _leases_by_card(self) -> list[CardAccount]:
+        """Return an account for each card, with its leases and no sums."""
+        accounts = {card.uuid: CardAccount(card) for card in self.record.cards}
+        held = [(grant, holding.place) for (grant, _), holding in self.holdings.items()]
+        held += [(NO_GRANT, holding.place) for holding in self.preparing.values()]
+        for grant, place in held:
+            for lease in place.leases:
+                if account := accounts.get(lease.card_uuid):
+                    account.granted.append((grant, lease))
+        for lease in (lease for loan in self.loans.values() for lease in loan.leases):
+            if card := card_of(lease, self.record.cards):
+                accounts[card.uuid].lent.append(lease)
+        return list(accounts.values())
+
+    def _update_baselines(self) -> None:
+        now, tolerance = self._clock(), self.record.info.foreign_tolerance
+        for account in self._leases_by_card():
+            card = account.card
+            if card.used_bytes is None and not card.healthy:  # it gave no reading, which says nothing new
+                continue
+            measured = measured_grants(card, self._grant_of)
+            unmeasured = bool(account.lent) or not all(measured.get(grant) for grant, _ in account.granted)
+            self.baselines[card.uuid].update(card, account.granted, unmeasured, now, tolerance)
+
+    def _forget_rooms(self) -> None:
+        self._rooms.clear()
+        for watcher in self.watchers:
+            watcher()
+
+    def _slices(self, drained: bool) -> tuple[list[CardRoom], list[Stock]]:
+        working = [account for account in self.accounts() if account.card.healthy]
+        tolerance = self.record.info.foreign_tolerance
+        return (
+            [room for account in working for room in card_rooms(account, tolerance, drained)],
+            [stock for account in working if (stock := stock_of(account, self.guests, drained))],
+        )
+
+    def _free(self) -> list[object]:
+        return [
+            (
+                *identity(a.card),
+                a.card.healthy,
+                a.card.cut_problem,
+                a.foreign_bytes,
+                a.excess_bytes,
+                a.disturbed,
+                a.use.desktop_bytes,
+                a.use.freeing,
+                a.card.exclusive and a.use.foreign_context,
+                a.card.exclusive,
+                a.held_instances,
+                a.foreign_instances,
+            )
+            for a in self.accounts()
+        ]
+
+
+def identity(card: Card) -> tuple[object, ...]:
+    """What is worth storing of a card: the rest is read anew within seconds."""
+    return (
+        card.uuid,
+        card.index,
+        card.model,
+        card.memory_bytes,
+        card.mig_mode,
+        card.instances,
+        card.mig_profiles,
+        card.cuts,
+        card.for_guests,
+        card.vgpu_types,
+        card.vgpus,
+        card.functions,
+        card.nvlink_peers,
+        card.compute_mode,
+        card.integrated,
+    )

@@ -1,0 +1,226 @@
+"""Cards whose slices are made on demand, and what each could give for a request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.partitions import Cut, MigInstance, MigProfile, Vgpu, VgpuType
+from hirsel.model.jobs.spec import GpuRequest
+from hirsel.model.records import Lease
+from hirsel.scheduling.resources.mig_layouts import compute_slices, full_layouts, is_plain, mask_of, slices_of
+
+
+class Offer(NamedTuple):
+    lease: Lease
+    order: tuple[int, ...]
+    """Among equal slices, the lower is given first. It never falls along one stock's offers."""
+    load: float = 0.0
+    """Where jobs are imagined gone, how much of the slice they hold now."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stock:
+    card: Card
+
+    def offers(self, gpu: GpuRequest) -> Iterable[Offer]:
+        """What it would give to such requests, one after another, until it is full."""
+        raise NotImplementedError
+
+    def kinds(self) -> Iterable[MigInstance]:
+        """One of each kind of instance that a job could get."""
+        return ()
+
+    def fits(self, lease: Lease) -> bool:
+        """It could give a job this very lease."""
+        return False
+
+    def without(self, leases: Iterable[Lease]) -> Stock:
+        """What is left once these leases of a job are set aside."""
+        return self
+
+
+def cut_of(card: Card, lease: Lease) -> Cut | None:
+    profile = card.profile(lease.profile) if lease.card_uuid == card.uuid else None
+    return profile.at(lease.start) if profile and lease.start is not None else None
+
+
+@dataclass(frozen=True, slots=True)
+class MigStock(Stock):
+    busy: frozenset[Cut]
+    """What must stay. Any other instance is Hirsel's own and idle, and makes way."""
+    leaving: frozenset[Cut] = frozenset()
+    """Where jobs are imagined gone, what is busy now."""
+    _offers: dict[GpuRequest, list[Offer]] = field(default_factory=dict, init=False, compare=False)
+
+    def offers(self, gpu: GpuRequest) -> list[Offer]:
+        if gpu not in self._offers:
+            if len(self._offers) > 100:
+                self._offers.clear()
+            self._offers[gpu] = list(self._work_out(gpu))
+        return self._offers[gpu]
+
+    def _work_out(self, gpu: GpuRequest) -> Iterator[Offer]:
+        card, idle, leaving = self.card, self._idle(), mask_of(self.leaving)
+        wanted, cuttable = _profiles_for(card.mig_profiles, gpu), card.cut_problem is None
+        taken = mask_of(self.busy).bit_count()
+        order, load = (-taken, 0), 0.0
+        for profile, start, kept in _plan(card.mig_profiles, wanted, self.busy, idle, self.leaving, cuttable):
+            instance = card.instance_at(profile.name, start) if kept else None
+            uuid = instance.uuid if instance else f"{card.uuid}/{profile.name}@{start}"
+            lease = Lease(uuid, card.uuid, "mig", profile.memory_bytes, card.simulated, profile.name, start)
+            order = max(order, (-taken, not kept))
+            load = max(load, (slices_of(profile.at(start)) & leaving).bit_count() / profile.size)
+            yield Offer(lease, order, load)
+
+    def kinds(self) -> list[MigInstance]:
+        return [
+            MigInstance(self.card.uuid, profile.name, profile.memory_bytes)
+            for profile in self.card.mig_profiles
+            if self.offers(GpuRequest(profile=profile.name))
+        ]
+
+    def fits(self, lease: Lease) -> bool:
+        cut = cut_of(self.card, lease)
+        if cut is None or any(map(cut.clashes, self.busy)):
+            return False
+        return self.card.cut_problem is None or cut in self._idle()
+
+    def without(self, leases: Iterable[Lease]) -> MigStock:
+        kept = [cut for lease in leases if (cut := cut_of(self.card, lease))]
+        return MigStock(self.card, self.busy.union(kept), self.leaving) if kept else self
+
+    def _idle(self) -> frozenset[Cut]:
+        whole = {(instance.profile, instance.start) for instance in self.card.instances}
+        ready = (cut for cut in self.card.cuts if cut.ours and (cut.profile, cut.start) in whole)
+        return frozenset(Cut(cut.profile, cut.start, cut.size) for cut in ready) - self.busy
+
+
+@lru_cache(maxsize=1024)
+def _profiles_for(profiles: tuple[MigProfile, ...], gpu: GpuRequest) -> tuple[MigProfile, ...]:
+    if gpu.memory_bytes is None:
+        return tuple(profile for profile in profiles if profile.name == gpu.profile)
+    large = [each for each in profiles if is_plain(each) and each.memory_bytes >= gpu.memory_bytes]
+    return tuple(profile for profile in large if profile.size == min(each.size for each in large))
+
+
+@lru_cache(maxsize=8192)
+def _plan(
+    profiles: tuple[MigProfile, ...],
+    wanted: tuple[MigProfile, ...],
+    busy: frozenset[Cut],
+    idle: frozenset[Cut],
+    leaving: frozenset[Cut],
+    cuttable: bool,
+) -> tuple[tuple[MigProfile, int, bool], ...]:
+    """Each next instance's profile and start, and whether it is there already.
+
+    It goes where the most full layouts stay within reach, and among such places, where an idle one stands.
+    """
+    choices = []
+    for profile in wanted:
+        if sum(cut.profile == profile.name for cut in busy) >= profile.most:
+            continue
+        for cut in map(profile.at, profile.starts):
+            if (cuttable or cut in idle) and not any(map(cut.clashes, busy)):
+                merit = (
+                    (slices_of(cut) & mask_of(leaving)).bit_count(),
+                    -full_layouts(profiles, mask_of(busy) | slices_of(cut)),
+                    cut not in idle,
+                    -compute_slices(profile),
+                    sum(map(cut.clashes, idle)),
+                    -cut.start,
+                )
+                choices.append((merit, profile, cut))
+    if not choices:
+        return ()
+    _, profile, cut = min(choices, key=lambda choice: choice[0])
+    spared = frozenset(other for other in idle if not cut.clashes(other))
+    return (
+        (profile, cut.start, cut in idle),
+        *_plan(profiles, wanted, busy | {cut}, spared, leaving, cuttable),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class GuestStock(Stock):
+    lent: tuple[Lease, ...]
+    claimed: frozenset[str]
+    """The devices in guests' definitions, whoever put them there."""
+
+    def offers(self, gpu: GpuRequest) -> Iterator[Offer]:
+        card = self.card
+        if (
+            gpu.passthrough
+            and card.for_guests == "whole"
+            and not card.cut_problem
+            and self.is_free(card.pci_address or "")
+        ):
+            size, address = card.memory_bytes, card.pci_address
+            lease = Lease(
+                card.uuid, card.uuid, "whole", size, bus="pci", address=address, card_address=address
+            )
+            yield Offer(lease, ())
+        if kind := card.vgpu_type(gpu.vgpu):
+            for vgpu in card.vgpus:
+                if vgpu.spare and vgpu.type == kind.id and self.is_free(vgpu.device):
+                    yield Offer(self.lease_of(vgpu), (0,))
+            # A card that is in use fills first, which keeps the others free for other sizes.
+            order = (1, -len(card.vgpus) - len(self._unmade()))
+            yield from (Offer(self._lease(kind.id, "", at), order) for at in self._addresses(kind))
+
+    def is_free(self, device: str) -> bool:
+        return device not in self.claimed and all(lease.device != device for lease in self.lent)
+
+    def lease_of(self, vgpu: Vgpu) -> Lease:
+        """For a vGPU that exists."""
+        return self._lease(vgpu.type, vgpu.device, vgpu.address, borrowed=True)
+
+    def _lease(self, type: str, uuid: str, address: str | None, borrowed: bool = False) -> Lease:
+        card, kind = self.card, self.card.vgpu_type(type)
+        return Lease(
+            uuid,
+            card.uuid,
+            "vgpu",
+            (kind and kind.memory_bytes) or 0,
+            card.simulated,
+            profile=type,
+            bus="mdev" if card.for_guests == "mdev" else "pci",
+            address=address,
+            card_address=card.pci_address,
+            borrowed=borrowed,
+        )
+
+    def _unmade(self) -> list[Lease]:
+        made = {vgpu.device for vgpu in self.card.vgpus}
+        return [lease for lease in self.lent if lease.device not in made]
+
+    def _addresses(self, kind: VgpuType) -> list[str | None]:
+        """Where further vGPUs would be made. A card holds one size at a time."""
+        card, unmade = self.card, self._unmade()
+        if card.cut_problem:
+            return []
+        for vgpu in card.vgpus:  # where a size is unknown, the driver's count has the last word
+            if _same_size(kind, card.vgpu_type(vgpu.type)) is False:
+                return []
+        if not all(_same_size(kind, card.vgpu_type(lease.profile)) for lease in unmade):
+            return []
+        room = kind.available - len(unmade)
+        if kind.max_instances is not None:
+            room = min(room, kind.max_instances - len(card.vgpus) - len(unmade))
+        if card.functions is None:
+            return [card.pci_address] * room
+        taken = self.claimed | {lease.address for lease in self.lent}
+        free: list[str | None] = [function for function in card.functions if function not in taken]
+        return free[: max(room, 0)]
+
+
+def _same_size(kind: VgpuType, other: VgpuType | None) -> bool | None:
+    if other is not None and other.id == kind.id:
+        return True
+    if other is None or None in (kind.memory_bytes, other.memory_bytes):
+        return None
+    return kind.memory_bytes == other.memory_bytes

@@ -1,0 +1,120 @@
+"""What each user holds, and has lately held. Amounts of GPU are in thousandths of a card."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from hirsel.model.jobs.spec import WHOLE_CARD_OFFERING
+from hirsel.model.quotas import Quota
+from hirsel.model.records import Lease, Place
+from hirsel.scheduling.resources.ledger import NodeLedger
+
+CPUS_TO_A_CARD = 100
+"""So many CPUs weigh as one card, which lets jobs with no GPU take turns too."""
+LOOK_AHEAD = 600.0
+"""What is held now weighs as if it had been held this many seconds more, so that turns alternate at once."""
+_LN_2 = math.log(2)
+
+
+@dataclass(slots=True)
+class Load:
+    millicards: int = 0
+    millicpus: int = 0
+    offerings: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def weight(self) -> float:
+        return (self.millicards + self.millicpus / CPUS_TO_A_CARD) / 1000
+
+    def add(self, other: Load, sign: int = 1) -> None:
+        self.millicards += sign * other.millicards
+        self.millicpus += sign * other.millicpus
+        for name, count in other.offerings.items():
+            self.offerings[name] += sign * count
+
+
+def total(*loads: Load) -> Load:
+    summed = Load()
+    for load in loads:
+        summed.add(load)
+    return summed
+
+
+def load_of(nodes: Mapping[str, NodeLedger], places: Iterable[Place]) -> Load:
+    load = Load()
+    for place in places:
+        load.millicpus += place.millicpus
+        if place.offering:
+            load.offerings[place.offering] += 1
+        for lease in place.leases:
+            load.millicards += millicards_of(nodes[place.node], lease)
+            if lease.kind != "share":
+                load.offerings[lease.profile or WHOLE_CARD_OFFERING] += 1
+    return load
+
+
+def millicards_of(node: NodeLedger, lease: Lease) -> int:
+    if lease.kind == "whole":
+        return 1000
+    size = next((card.memory_bytes for card in node.record.cards if card.uuid == lease.card_uuid), 0)
+    return max(1, round(1000 * lease.memory_bytes / size - 0.49)) if size else 1000
+
+
+def excess(quota: Quota | None, held: Load, more: Load) -> str | None:
+    """The part of the quota that `more` would pass, in words."""
+    if quota is None:
+        return None
+    if (
+        quota.millicards is not None
+        and more.millicards
+        and held.millicards + more.millicards > quota.millicards
+    ):
+        return f"{quota.millicards / 1000:g} GPU{'s' * (quota.millicards != 1000)}"
+    for name, most in quota.offerings.items():
+        if more.offerings[name] and held.offerings[name] + more.offerings[name] > most:
+            return f"{most} of {name}"
+    return None
+
+
+@dataclass(slots=True)
+class Tally:
+    """Card-seconds that are not stored yet."""
+
+    leased: float = 0.0
+    idle: float = 0.0
+    outside: float = 0.0
+    weight: float = 0.0
+
+
+@dataclass(slots=True)
+class User:
+    half_life: float
+    at: float
+    recent: float = 0.0
+    """Card-seconds up to `at`, each counting for half as much with every half-life."""
+    held: Load = field(default_factory=Load)
+    firm: Load = field(default_factory=Load)
+    """The part of it that cannot be preempted, which is what a quota limits."""
+    tally: Tally = field(default_factory=Tally)
+
+    def weight(self, now: float) -> float:
+        """The lighter user goes first."""
+        self.catch_up(now)
+        return self.recent + self.held.weight * LOOK_AHEAD
+
+    def take(self, load: Load, firm: bool, now: float, sign: int = 1) -> None:
+        self.catch_up(now)
+        self.held.add(load, sign)
+        if firm:
+            self.firm.add(load, sign)
+
+    def catch_up(self, now: float) -> None:
+        if (elapsed := now - self.at) > 0:
+            kept = 0.5 ** (elapsed / self.half_life)
+            self.recent = self.recent * kept + self.held.weight * (1 - kept) * self.half_life / _LN_2
+            self.tally.weight += self.held.weight * elapsed
+            self.tally.leased += self.held.millicards / 1000 * elapsed
+        self.at = now

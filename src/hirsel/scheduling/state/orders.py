@@ -1,0 +1,94 @@
+"""Makes orders from the records, so that one sent again after a broken link is the same order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from hirsel.model.messages import Go, Start, Stop, TaskOrder
+from hirsel.model.records import Attempt, Halt, Job, Place, Task
+from hirsel.scheduling.state.pool_state import PoolState
+
+LOOPBACK = "127.0.0.1"
+
+
+def nodes_of(attempt: Attempt) -> list[str]:
+    return list(dict.fromkeys(rank.place.node for rank in attempt.ranks))
+
+
+def layout_of(attempt: Attempt) -> list[tuple[str, int]]:
+    """Its nodes in rank order, each with its number of ranks."""
+    return [(node, len(list(run))) for node, run in groupby(rank.place.node for rank in attempt.ranks)]
+
+
+def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | None = None) -> None:
+    """Start tasks that share one grant."""
+    first, spec = tasks[0].attempt, job.spec
+    nodes = nodes_of(first)
+    hosts = [_host(state, rank.place) for rank in first.ranks] if spec.launcher else None
+    for node_rank, node in enumerate(nodes[:1] if spec.launcher else nodes):
+        if only in (None, node):
+            start = Start(
+                job=job.id,
+                name=spec.name,
+                grant=first.grant,
+                tasks=[TaskOrder(task.attempt.ticket, task.index, task.attempt.number) for task in tasks],
+                places={at: rank.place for at, rank in enumerate(first.ranks) if rank.place.node == node},
+                world_size=1 if spec.launcher else len(first.ranks),
+                node_rank=node_rank,
+                node_count=len(nodes),
+                array=spec.array is not None,
+                ahead=first.ahead,
+                time_limit=spec.time_limit,
+                grace=spec.grace,
+                requeue=spec.requeue,
+                stdin=spec.stdin and first.number == 1,
+                mpi=spec.needs.mpi,
+                elastic=spec.needs.most_ranks is not None and not spec.launcher,
+                stall_after=spec.stall_after,
+                signal=spec.signal,
+                hosts=hosts,
+            )
+            state.order(node, start)
+
+
+def _host(state: PoolState, place: Place) -> tuple[str, list[str]]:
+    info = state.nodes[place.node].record.info
+    return info.hostname or info.name, [lease.uuid for lease in place.leases]
+
+
+def release(state: PoolState, task: Task) -> None:
+    task.attempt.released = True
+    state.save_task(task)
+    order_go(state, task.attempt)
+
+
+def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> None:
+    infos = [state.nodes[node].record.info for node in nodes_of(attempt)]
+    # The controller's own node is reached at the address by which the others reach the controller.
+    here = next((info.controller_address for info in infos if info.controller_address), LOOPBACK)
+    addresses = [info.address or here for info in infos] if len(infos) > 1 else [LOOPBACK]
+    port = attempt.ranks[0].port
+    assert port is not None
+    for info, address in zip(infos, addresses, strict=True):
+        if only in (None, info.id):
+            go = Go(attempt.ticket, addresses[0], port, address)
+            if attempt.wiring:
+                go.wiring, go.pmi_port = attempt.wiring, attempt.ranks[0].pmi_port
+                go.ranks_by_node = [count for _, count in layout_of(attempt)]
+            state.order(info.id, go)
+
+
+def order_stop(state: PoolState, task: Task, halt: Halt) -> None:
+    """Stop every rank. The first cause stands; a later one can only shorten the grace time."""
+    attempt = task.attempt
+    if attempt.halt is not None:
+        if halt.grace >= attempt.halt.grace:
+            return
+        halt = replace(attempt.halt, grace=halt.grace)
+    attempt.halt = halt
+    state.save_task(task)
+    for node in dict.fromkeys(rank.place.node for rank in attempt.ranks if rank.exit is None):
+        state.order(node, Stop(attempt.ticket, halt))
