@@ -16,7 +16,7 @@ from hirsel.model.gpus.cards import Survey
 from hirsel.model.jobs.options import build_spec
 from hirsel.model.messages import Ended, Hello, Reading, Start, Started
 from hirsel.model.records import Exit, NodeInfo
-from hirsel.scheduling.core import Pool
+from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state import events
 
 SHORT, LONG, EACH_ROUND = size((1_000, 100_000, 60), (100, 1_000, 10))
@@ -27,7 +27,7 @@ class Core:
     """The scheduler alone, with four nodes of eight cards, whose queue is kept at one length."""
 
     def __init__(self, length: int) -> None:
-        self.pool, self.dice, self.now, self.jobs = Pool(), random.Random(0), 0.0, 0
+        self.pool, self.dice, self.now, self.jobs = SchedulerCore(), random.Random(0), 0.0, 0
         self.running: list[tuple[str, int]] = []
         for name in "abcd":
             cards = tuple(new_card("a100-80gb", "", at, name) for at in range(8))

@@ -15,9 +15,9 @@ import sys
 
 from hirsel.config.settings import load_settings
 from hirsel.daemon.enrolment import enrol
-from hirsel.daemon.local_node import Machine
+from hirsel.daemon.local_node import LocalNode
 from hirsel.daemon.main import Starter
-from hirsel.daemon.worker_node import Member
+from hirsel.daemon.worker_node import WorkerNode
 from hirsel.home.files import write_file
 from hirsel.home.layout import Home
 from hirsel.transport.dask_servers import configure
@@ -42,8 +42,8 @@ async def run(folder: str, count: int, invitation: Invitation) -> None:
             home, flags = Home(f"{folder}/{number}"), {"name": f"n{number}", "simulate": "a100-80gb:8"}
             enrol(home, invitation, flags)
             write_file(home.daemon_lock, b"")
-            machines.append(Machine(home, load_settings(flags), flags, arrival := Arrival()))
-            tasks.append(asyncio.create_task(Member(machines[-1]).serve()))
+            machines.append(LocalNode(home, load_settings(flags), flags, arrival := Arrival()))
+            tasks.append(asyncio.create_task(WorkerNode(machines[-1]).serve()))
             await asyncio.wait_for(arrival.joined.wait(), 60)
         print("joined", flush=True)
         await asyncio.to_thread(sys.stdin.read)

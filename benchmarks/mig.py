@@ -22,8 +22,8 @@ from hirsel.model.errors import BadRequest
 from hirsel.model.gpus.cards import Card, Survey
 from hirsel.model.jobs.options import build_spec
 from hirsel.model.messages import Ended, Hello, Prepare, Reading, Start, Started
-from hirsel.model.records import Exit, Lease, NodeInfo
-from hirsel.scheduling.core import Pool
+from hirsel.model.records import DeviceAssignment, Exit, NodeInfo
+from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state import events
 
 CARDS, JOBS, BACKLOG = 8, size(600, 40), 24
@@ -75,7 +75,7 @@ class Replay:
     """One node. The next job is submitted whenever fewer than `BACKLOG` wait."""
 
     def __init__(self, jobs: list[Job], cards: list[Card], whole: bool = False) -> None:
-        self.jobs, self.whole, self.pool = jobs, whole, Pool()
+        self.jobs, self.whole, self.pool = jobs, whole, SchedulerCore()
         self.cards = {card.uuid: replace(card, index=at) for at, card in enumerate(cards)}
         self.now = self.node_free_at = 0.0
         self.waiting = 0
@@ -129,7 +129,7 @@ class Replay:
         self.waiting -= 1
         self._tell(events.Reported("n", [Started(ticket, 0, 1, self.now)]))
 
-    def _changes(self, lease: Lease) -> list[MakeInstance | RemoveInstance]:
+    def _changes(self, lease: DeviceAssignment) -> list[MakeInstance | RemoveInstance]:
         card = self.cards[lease.card_uuid]
         cut = card.profile(lease.profile).at(lease.start)
         return [*(RemoveInstance(other) for other in card.cuts if cut.clashes(other)), MakeInstance(cut)]

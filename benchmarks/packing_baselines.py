@@ -5,9 +5,9 @@ import heapq
 import math
 from collections import Counter
 
-from hirsel.model.jobs.spec import JobSpec, Needs
+from hirsel.model.jobs.spec import JobSpec, ResourceRequest
 from hirsel.model.messages import Ended, Started
-from hirsel.model.records import Exit, Place
+from hirsel.model.records import Exit, Placement
 from hirsel.scheduling.resources.capacity import is_model
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
@@ -71,10 +71,10 @@ class Fgd:
         return total / self._covered
 
 
-def first_fit(nodes: list[NodeLedger], needs: Needs) -> list[Place] | None:
+def first_fit(nodes: list[NodeLedger], needs: ResourceRequest) -> list[Placement] | None:
     for node in nodes:
-        if not node.obstacle and (room := node.room_now()).capacity(needs):
-            return room.places(needs, 1)
+        if not node.obstacle and (capacity := node.free()).ranks_that_fit(needs):
+            return capacity.places(needs, 1)
     return None
 
 

@@ -135,15 +135,15 @@ def test_the_reserve_is_made_once_and_holds_the_log_whatever_the_size_of_a_page(
         store.executescript(f"PRAGMA page_size = {page}; PRAGMA journal_mode = WAL;")
     with contextlib.closing(Database(str(tmp_path / "pool.db"))) as database:
         database.keep_reserve()
-        room, written = (tmp_path / "pool.db-wal").stat().st_size, database.sql.total_changes
+        capacity, written = (tmp_path / "pool.db-wal").stat().st_size, database.sql.total_changes
 
         database.keep_reserve()
 
         assert database.sql.total_changes == written
         database.sql.execute("PRAGMA synchronous = OFF")
-        for number in range(2 * room // page):
+        for number in range(2 * capacity // page):
             database.sql.execute("REPLACE INTO meta VALUES ('number', ?)", (number,))
-        assert (tmp_path / "pool.db-wal").stat().st_size <= room * 1.05
+        assert (tmp_path / "pool.db-wal").stat().st_size <= capacity * 1.05
 
 
 def test_a_commit_that_took_effect_but_reported_an_error_does_not_cost_the_next_job_its_id(tmp_path):
@@ -158,7 +158,7 @@ def test_a_commit_that_took_effect_but_reported_an_error_does_not_cost_the_next_
         controller.pool.handle(events.Joined(node(), 300), 0)
         submission = parse_submission({"command": ["true"], "cwd": "/"})
         with contextlib.closing(store.database), pytest.raises(StoreFailed):
-            controller.carry_out(events.Submitted(1, "ada", submission.spec), (1, submission))
+            controller.apply_and_commit(events.Submitted(1, "ada", submission.spec), (1, submission))
         return controller.last_job
 
     assert asyncio.run(submit()) == 1

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from hirsel.config.settings import NodeSettings
 from hirsel.guests.libvirt import Libvirt
 from hirsel.home.layout import Home
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.messages import Lend
-from hirsel.model.records import Lease, Place
+from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.node.probe import Probe
-from hirsel.node.reconciler import Steward
+from hirsel.node.reconciler import DeviceReconciler
 
 UUID = "4b20d080-1b54-4048-85b3-a6a62d165c01"
 
@@ -27,16 +27,18 @@ def test_a_running_guest_keeps_its_vgpu_until_it_is_shut_down(libvirt, tmp_path,
     probe = Probe(
         DeviceSettings(monitors=("simulated",), options={"simulated": {"cards": "v100-32gb+vgpu"}}), ""
     )
-    steward = Steward(home, NodeSettings(libvirt=libvirt.uri), probe)
+    reconciler = DeviceReconciler(home, NodeSettings(libvirt=libvirt.uri), probe)
 
     async def after(*loans):
-        reading, _ = await steward.round([Lend(list(loans))])
+        reading, _ = await reconciler.round([Lend(list(loans))])
         return [each.stage for each in reading.loans], reading.survey.cards[0]
 
     async def story():
         _, card = await after()
-        place = Place("n", 0, leases=(Lease(UUID, card.uuid, "vgpu", 1, profile="nvidia-357", bus="mdev"),))
-        loan = Loan(
+        place = Placement(
+            "n", 0, leases=(DeviceAssignment(UUID, card.uuid, "vgpu", 1, profile="nvidia-357", bus="mdev"),)
+        )
+        loan = ExternalLease(
             id=1, node="n", offering="", places=(place,), kind="guest", holder="", made_at=0, guest=guest
         )
         assert (await after(loan))[0] == ["ready"]

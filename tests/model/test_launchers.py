@@ -3,11 +3,11 @@ import shlex
 import pytest
 
 from hirsel.model.jobs.launchers import launcher_warnings
-from hirsel.model.jobs.spec import Needs
+from hirsel.model.jobs.spec import ResourceRequest
 
 
 def warnings_for(command, **needs):
-    return launcher_warnings([word.encode() for word in shlex.split(command)], Needs(**needs))
+    return launcher_warnings([word.encode() for word in shlex.split(command)], ResourceRequest(**needs))
 
 
 @pytest.mark.parametrize(

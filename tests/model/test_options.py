@@ -6,7 +6,7 @@ from msgspec import msgpack
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.options import OPTIONS, build_spec, parse_gpu, update_spec
-from hirsel.model.jobs.spec import GpuRequest, JobSpec, Needs
+from hirsel.model.jobs.spec import GpuRequest, JobSpec, ResourceRequest
 from hirsel.model.units import GIB
 
 
@@ -17,7 +17,7 @@ def spec_of(**options):
 def test_by_default_a_job_is_one_rank_with_one_cpu_and_no_limit():
     spec = spec_of(gpu=None)
 
-    assert spec.needs == Needs(gpu=None, millicpus=1000, memory_bytes=0, ranks=1)
+    assert spec.needs == ResourceRequest(gpu=None, millicpus=1000, memory_bytes=0, ranks=1)
     assert (spec.name, spec.time_limit, spec.grace, spec.retries) == ("train.py", None, 60, None)
 
 

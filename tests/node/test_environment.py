@@ -5,7 +5,7 @@ import pytest
 from hirsel.model.gpus.cards import Card
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
-from hirsel.model.records import Lease, Place
+from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.units import MIB
 from hirsel.node.launch.environment import add_default, rank_setups
 
@@ -25,15 +25,15 @@ def card(number, numbered=True):
 
 
 def whole(number, simulated=False):
-    return Lease(f"GPU-{number}", f"GPU-{number}", "whole", 39 * GIB, simulated)
+    return DeviceAssignment(f"GPU-{number}", f"GPU-{number}", "whole", 39 * GIB, simulated)
 
 
 def share(number, size):
-    return Lease(f"GPU-{number}", f"GPU-{number}", "share", size)
+    return DeviceAssignment(f"GPU-{number}", f"GPU-{number}", "share", size)
 
 
 def rank(*leases, cpus=1):
-    return Place("node-id", int(cpus * 1000), leases=leases)
+    return Placement("node-id", int(cpus * 1000), leases=leases)
 
 
 def setups(*places, env=None, cards=None, first=0, index=0, attempt=1, **fields):
@@ -218,7 +218,7 @@ def test_a_cap_is_not_passed_on_to_a_job_that_has_no_share():
 def test_a_uuid_with_no_prefix_is_not_left_to_pass_for_an_index():
     uuid = "54d0709b-558d-5a59-9c65-0c5fc14a21a4"
 
-    [env] = environments(rank(Lease(uuid, uuid, "whole", GIB)))
+    [env] = environments(rank(DeviceAssignment(uuid, uuid, "whole", GIB)))
 
     assert (env["CUDA_VISIBLE_DEVICES"], env["HIRSEL_GPU_UUIDS"]) == (f"GPU-{uuid}", uuid)
 

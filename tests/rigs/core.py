@@ -10,7 +10,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hirsel.model.errors import HirselError
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, GpuProcess, Survey
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.options import build_spec, update_spec
@@ -18,7 +18,7 @@ from hirsel.model.messages import Ended, Hello, Reading, Ready, Start, Started
 from hirsel.model.offerings import Offering
 from hirsel.model.records import Exit, Job, Node, NodeInfo, Task
 from hirsel.model.units import GIB, MIB
-from hirsel.scheduling.core import Pool
+from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import nodes_of
 
@@ -79,11 +79,11 @@ def started_tasks(orders):
 
 
 class CheckedPool:
-    """The real `Pool`, with a store that holds only what the pool asked to have stored."""
+    """The real `SchedulerCore`, with a store that holds only what the pool asked to have stored."""
 
     def __init__(self):
         self.now = 1000.0
-        self.core = Pool()
+        self.core = SchedulerCore()
         self.jobs, self.tasks, self.nodes, self.last_ticket = {}, {}, {}, 0
         self.loans, self.offerings = {}, {}
         self.hellos = {}
@@ -104,7 +104,7 @@ class CheckedPool:
         self.tasks |= {key: _copy(task, Task) for key, task in changes.tasks.items()}
         self.nodes |= {key: _copy(one, Node) for key, one in changes.nodes.items()}
         for stored, changed, kind in (
-            (self.loans, changes.loans, Loan),
+            (self.loans, changes.loans, ExternalLease),
             (self.offerings, changes.offerings, Offering),
         ):
             for key, record in changed.items():
@@ -117,12 +117,12 @@ class CheckedPool:
 
     def restart(self):
         """The controller is killed, and comes back knowing only what was stored."""
-        self.core = Pool(
+        self.core = SchedulerCore(
             [_copy(one, Node) for one in self.nodes.values()],
             [_copy(job, Job) for job in self.jobs.values() if job.ended_at is None],
             [_copy(task, Task) for task in self.tasks.values() if task.state in ("queued", "running")],
             self.last_ticket,
-            [_copy(loan, Loan) for loan in self.loans.values()],
+            [_copy(loan, ExternalLease) for loan in self.loans.values()],
             self.offerings.values(),
         )
         check(self)

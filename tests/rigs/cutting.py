@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from hirsel.devices.changes import MakeInstance, MakeVgpu, RemoveInstance, RemoveVgpu
 from hirsel.devices.simulated.cards import changed, new_card
 from hirsel.devices.simulated.models import parse_cards
-from hirsel.model.external_leases import LoanReport
+from hirsel.model.external_leases import ExternalLeaseReport
 from hirsel.model.gpus.cards import Survey
 from hirsel.model.gpus.partitions import Cut, Vgpu
 from hirsel.model.messages import Lend, Prepare, Reading
 from hirsel.model.offerings import parse_offering
-from hirsel.scheduling.policy.offerings import counts, free_rooms, offering_named
+from hirsel.scheduling.policy.offerings import counts, free_capacities, offering_named
 from hirsel.scheduling.state import events
 from rigs.core import FREEZE_AFTER, CheckedPool, node, submitted
 
@@ -23,7 +23,7 @@ class CuttingPool(CheckedPool):
 
     def __init__(self, **nodes):
         super().__init__()
-        self.cards, self.errands, self.theirs = {}, [], set()
+        self.cards, self.device_orders, self.theirs = {}, [], set()
         self._ids = itertools.count(1)
         for name, spec in nodes.items():
             hello = node(name, [new_card(*each, 0, "") for each in parse_cards(spec)], cpus=4096)
@@ -32,7 +32,7 @@ class CuttingPool(CheckedPool):
 
     def handle(self, event):
         orders = super().handle(event)
-        self.errands += [(name, order) for name, order in orders if isinstance(order, Prepare | Lend)]
+        self.device_orders += [(name, order) for name, order in orders if isinstance(order, Prepare | Lend)]
         return orders
 
     def submit(self, settle=True, **options):
@@ -50,12 +50,12 @@ class CuttingPool(CheckedPool):
         number = next(self._ids)
         fresh = (str(uuid.UUID(int=number * 1000 + at)) for at in itertools.count())
         fields = {"kind": "other", "holder": "cloud", "new_uuid": lambda: next(fresh)} | fields
-        self.handle(events.Borrowed(id=number, offering=offering, **fields))
+        self.handle(events.LeaseRequested(id=number, offering=offering, **fields))
         self.settle()
         return number
 
     def give_back(self, loan):
-        self.handle(events.GivenBack(loan))
+        self.handle(events.LeaseReleased(loan))
         self.settle()
 
     def offer(self, name, **fields):
@@ -63,7 +63,7 @@ class CuttingPool(CheckedPool):
 
     def count(self, offering):
         state = self.core.state
-        return tuple(counts(state, offering_named(state, offering), free_rooms(state))[0])
+        return tuple(counts(state, offering_named(state, offering), free_capacities(state))[0])
 
     def placed(self, job):
         return (job, 0) in self.tasks and self.task(job).under_way
@@ -78,11 +78,11 @@ class CuttingPool(CheckedPool):
         self.tell(card.partition("/")[0])
 
     def settle(self):
-        while self.errands:
+        while self.device_orders:
             self.step()
 
     def step(self):
-        name, order = self.errands.pop(0)
+        name, order = self.device_orders.pop(0)
         if isinstance(order, Prepare):
             for lease in order.leases:
                 self._make(lease)
@@ -91,7 +91,9 @@ class CuttingPool(CheckedPool):
             for lease in loan.leases:
                 (self._remove if loan.state == "returning" else self._make)(lease)
         stages = {"returning": "returned"}
-        reports = tuple(LoanReport(x.id, x.version, stages.get(x.state, "ready")) for x in order.loans)
+        reports = tuple(
+            ExternalLeaseReport(x.id, x.version, stages.get(x.state, "ready")) for x in order.loans
+        )
         return self.tell(name, loans=reports)
 
     def tell(self, name, **fields):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from hirsel.model import messages as m
-from hirsel.model.records import Exit, Halt
+from hirsel.model.records import Exit, StopRequest
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Work:
     start: m.Start
     task: m.TaskOrder
     released: bool = True
-    halt: Halt | None = None
+    halt: StopRequest | None = None
     killed: bool = False
     """It runs no more, but holds its memory until it is reaped."""
 

@@ -46,7 +46,7 @@ def test_an_idle_instance_is_kept_for_the_next_job_on_any_of_several_cards():
 
     second = pool.submit(gpu="2g.10gb", settle=False)
 
-    assert not pool.errands and pool.cards_of(second) == pool.cards_of(first)
+    assert not pool.device_orders and pool.cards_of(second) == pool.cards_of(first)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_an_array_makes_no_more_instances_than_it_has_tasks_or_may_run(pool):
 @pytest.mark.parametrize("fault", ["link", "controller"])
 def test_an_order_that_was_lost_is_made_anew(pool, fault):
     job = pool.submit(gpu="3g.20gb", settle=False)
-    pool.errands.clear()
+    pool.device_orders.clear()
     pool.handle(events.Left("n1")) if fault == "link" else pool.restart()
 
     pool.rejoin("n1")
@@ -151,12 +151,14 @@ def test_an_order_that_was_lost_is_made_anew(pool, fault):
 
 def test_a_card_that_cannot_be_cut_says_why_and_costs_no_attempt(pool):
     job = pool.submit(gpu="1g.5gb", no_requeue=True, settle=False)
-    (_, order), sound = pool.errands.pop(), pool.cards["n1/0"]
+    (_, order), sound = pool.device_orders.pop(), pool.cards["n1/0"]
     pool.cards["n1/0"] = replace(sound, cut_problem="the driver refuses")
 
     pool.tell("n1", prepared=(order.id,))
 
-    assert not pool.errands and "card 0 on n1 cannot be cut: the driver refuses" in pool.why_waiting(job)
+    assert not pool.device_orders and "card 0 on n1 cannot be cut: the driver refuses" in pool.why_waiting(
+        job
+    )
     pool.cards["n1/0"] = sound
     pool.tell("n1")
     pool.settle()

@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.messages import Go, Ready, Start, Stop
-from hirsel.model.records import Halt
+from hirsel.model.records import StopRequest
 from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, sent, started, submitted
 
@@ -220,7 +220,7 @@ def test_a_rank_that_finishes_early_stops_nobody():
     assert pool.jobs[1].outcome == "succeeded"
 
 
-@pytest.mark.parametrize("halt", [None, Halt("peer", "rank 0 called MPI_Abort")])
+@pytest.mark.parametrize("halt", [None, StopRequest("peer", "rank 0 called MPI_Abort")])
 def test_a_rank_that_open_mpi_aborts_over_a_dead_peer_is_not_blamed(halt):
     pool = pool_of(node())
     pool.handle(submitted(1, ranks=2))

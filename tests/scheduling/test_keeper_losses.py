@@ -2,7 +2,7 @@
 
 from hirsel.model.limits import MAX_KEEPER_LOSSES
 from hirsel.model.messages import Reading
-from hirsel.model.records import Halt
+from hirsel.model.records import StopRequest
 from hirsel.scheduling.lifecycle.keeper_losses import EARLY
 from hirsel.scheduling.state import events
 from rigs.core import node, pool_of, submitted
@@ -54,7 +54,7 @@ def test_a_task_that_is_given_out_again_at_once_is_not_counted_twice():
     for _ in range(MAX_KEEPER_LOSSES):
         pool.run(1), pool.run(2)
         for job in (1, 2):
-            pool.end(job, code=143, halt=Halt("fault", "its node was shut down", keeper_lost=True))
+            pool.end(job, code=143, halt=StopRequest("fault", "its node was shut down", keeper_lost=True))
 
     assert states(pool) == ["queued", "failed"]
 
@@ -66,7 +66,7 @@ def test_a_node_that_is_brought_down_on_purpose_is_no_tasks_fault():
     for _ in range(MAX_KEEPER_LOSSES):
         pool.run(1)
         pool.report("n1", Reading(hello.reading.survey, leaving=True))
-        pool.end(1, code=143, halt=Halt("fault", "its node was shut down", keeper_lost=True))
+        pool.end(1, code=143, halt=StopRequest("fault", "its node was shut down", keeper_lost=True))
         pool.rejoin("n1")
 
     assert states(pool) == ["queued"]
@@ -79,7 +79,7 @@ def test_losses_that_are_far_apart_or_of_another_kind_do_not_add_up():
     lose_keeper(pool, 2 * MAX_KEEPER_LOSSES, after=EARLY + 1)
     lose_keeper(pool, MAX_KEEPER_LOSSES - 1)
     pool.run(1)
-    pool.end(1, code=None, halt=Halt("fault", "its node rebooted"))
+    pool.end(1, code=None, halt=StopRequest("fault", "its node rebooted"))
     lose_keeper(pool, MAX_KEEPER_LOSSES - 1)
 
     assert states(pool) == ["queued"]

@@ -4,7 +4,7 @@ import pytest
 
 from hirsel.model.errors import Conflict
 from hirsel.model.messages import Ended, Retime, Returned, Started, Stop, Stored
-from hirsel.model.records import Exit, Halt
+from hirsel.model.records import Exit, StopRequest
 from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, submitted
 
@@ -70,7 +70,7 @@ def test_retries_keep_the_jobs_turn_until_they_are_spent():
     ("exit", "reason"),
     [
         ({"code": 127, "problem": "no such program"}, "could not start on n1: no such program"),
-        ({"code": 0, "halt": Halt("time", "it ran out of time")}, "it ran out of time"),
+        ({"code": 0, "halt": StopRequest("time", "it ran out of time")}, "it ran out of time"),
     ],
 )
 def test_what_a_retry_would_only_repeat_is_not_retried(exit, reason):
@@ -102,7 +102,9 @@ def test_a_node_cannot_end_another_nodes_rank():
 def test_a_cancelled_job_keeps_its_place_until_its_processes_are_gone():
     pool = one_running_one_waiting(retries=3, grace="9s")
 
-    assert pool.handle(events.Cancelled(1)) == [("n1", Stop(pool.ticket(1), Halt("cancel", "cancelled", 9)))]
+    assert pool.handle(events.Cancelled(1)) == [
+        ("n1", Stop(pool.ticket(1), StopRequest("cancel", "cancelled", 9)))
+    ]
     assert pool.core.how_it_goes(pool.task(1)) == "it is being stopped: cancelled"
     assert started(pool.end(1, code=0)) == [2]
     assert pool.ending(1) == ("cancelled", "cancelled")

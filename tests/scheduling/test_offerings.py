@@ -6,7 +6,7 @@ import random
 import pytest
 
 from hirsel.model.errors import BadRequest, Conflict, NotFound
-from hirsel.model.external_leases import LoanReport
+from hirsel.model.external_leases import ExternalLeaseReport
 from hirsel.scheduling.policy.offerings import catalogue
 from hirsel.scheduling.state import events
 from rigs.cutting import CuttingPool
@@ -128,7 +128,9 @@ def test_a_wrong_name_lists_the_near_ones():
 
 def test_a_card_keeps_to_one_size_even_before_its_first_vgpu_is_made():
     pool = CuttingPool(n1="v100-32gb+vgpu")
-    pool.handle(events.Borrowed(id=50, offering="nvidia-357", kind="other", holder="a", new_uuid=lambda: "u"))
+    pool.handle(
+        events.LeaseRequested(id=50, offering="nvidia-357", kind="other", holder="a", new_uuid=lambda: "u")
+    )
 
     with pytest.raises(
         Conflict, match=r"nvidia-356 has no room: 0 / 0; held by 'a' \(lease L50\) \(nvidia-357\)"
@@ -152,9 +154,11 @@ def test_a_loan_outlasts_the_controller_and_keeps_jobs_off_its_memory():
 def test_a_report_of_an_earlier_state_changes_nothing():
     pool = CuttingPool(n1="v100-32gb+vgpu")
     loan = pool.borrow("nvidia-357")
-    pool.handle(events.GivenBack(loan))
+    pool.handle(events.LeaseReleased(loan))
 
-    pool.tell("n1", loans=(LoanReport(loan, 0, "failed", "late"), LoanReport(loan, 1, "returned")))
+    pool.tell(
+        "n1", loans=(ExternalLeaseReport(loan, 0, "failed", "late"), ExternalLeaseReport(loan, 1, "returned"))
+    )
 
     assert (pool.loans[loan].state, pool.loans[loan].problem) == ("returning", None)
     with pytest.raises(Conflict, match="still has leases"):
@@ -163,9 +167,9 @@ def test_a_report_of_an_earlier_state_changes_nothing():
 
 def test_a_mig_lease_is_not_held_until_a_reading_has_shown_its_instance():
     pool = CuttingPool(n1="a100-40gb+mig")
-    pool.handle(events.Borrowed(id=1, offering="3g.20gb", kind="other", holder="cloud", new_uuid=str))
+    pool.handle(events.LeaseRequested(id=1, offering="3g.20gb", kind="other", holder="cloud", new_uuid=str))
 
-    pool.tell("n1", loans=(LoanReport(1, 0, "ready"),))
+    pool.tell("n1", loans=(ExternalLeaseReport(1, 0, "ready"),))
     assert pool.loans[1].state == "making"
 
     pool.settle()

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from hirsel.devices.simulated.cards import new_card
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.options import build_spec, parse_gpu
-from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.placement.node_shapes import card_shape
-from hirsel.scheduling.placement.workload_mix import MEMORY, MOST_KINDS, Mix
+from hirsel.scheduling.placement.workload_mix import MEMORY, MOST_KINDS, WorkloadMix
 from hirsel.scheduling.policy import backfill
-from hirsel.scheduling.resources.capacity import CardRoom, Room, allows
+from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, allows
 from hirsel.scheduling.state import events
 from rigs.core import card, check_fits, gib, mib, node, pool_of, stranger, submitted
 
@@ -84,7 +84,7 @@ def test_a_size_takes_a_mig_instance_before_it_cuts_into_a_whole_card():
 
 
 def test_the_mix_follows_a_change_of_habits():
-    mix = Mix()
+    mix = WorkloadMix()
     for gpu in (0.3, 0.7):
         for _ in range(3 * MEMORY // 64):
             mix.learn(needs_of(gpu=gpu), 64)
@@ -94,9 +94,9 @@ def test_the_mix_follows_a_change_of_habits():
 
 
 def test_jobs_that_all_differ_are_summed_up_and_not_left_out():
-    mix = Mix()
+    mix = WorkloadMix()
     for at in range(1000):
-        mix.learn(Needs(gpu=GpuRequest(millionths=300_000), millicpus=1000 + at), 1)
+        mix.learn(ResourceRequest(gpu=GpuRequest(millionths=300_000), millicpus=1000 + at), 1)
     for _ in range(100):
         mix.learn(needs_of(gpu=1), 1)
 
@@ -138,20 +138,20 @@ def test_it_places_exactly_the_jobs_that_fit(seed):
         elif state.packer.place(needs_of(**(options := random_options(dice, names))), {}):
             pool.handle(submitted(job, **options))
 
-        now = ledger.room_now()
-        less = Room(now.info, now.millicpus // 2, now.memory_bytes, now.cards[1:], now.stocks)
+        now = ledger.free()
+        less = Capacity(now.info, now.millicpus // 2, now.memory_bytes, now.cards[1:], now.partitioners)
         for limited in ({}, {ledger.id: less}):
             needs = needs_of(**random_options(dice, names))
-            rooms = {each.id: limited.get(each.id) or each.room_now() for each in state.candidates(needs)}
-            ours, plain = state.packer.place(needs, limited), place(needs, list(rooms.values()))
+            capacities = {each.id: limited.get(each.id) or each.free() for each in state.candidates(needs)}
+            ours, plain = state.packer.place(needs, limited), place(needs, list(capacities.values()))
             assert (ours is None) == (plain is None)
             for one in ours or ():
                 assert len(one.leases) == len(plain[0].leases)
                 held = state.nodes[one.node]
-                check_fits(rooms[one.node].info, held.record.cards, [*held.places(), one])
-                assert rooms[one.node].capacity(needs if one.leases else replace(needs, gpu=None))
+                check_fits(capacities[one.node].info, held.record.cards, [*held.places(), one])
+                assert capacities[one.node].ranks_that_fit(needs if one.leases else replace(needs, gpu=None))
             if state.packer.admits_ever(needs):
-                assert place(needs, [each.room_ever() for each in state.members()])
+                assert place(needs, [each.total() for each in state.members()])
 
 
 def test_a_node_that_is_gone_admits_nothing():
@@ -174,14 +174,16 @@ def test_a_cards_shape_serves_exactly_what_its_room_does(seed):
         gpu = parse_gpu(dice.choice([1, 2, 0.001, 0.25, 0.5, "1MB", "8GB", "16GB"]))
         edge = gpu.bytes_on(size) - dice.choice([0, slack])
         free = dice.choice([edge - 1, edge, edge + 1, -slack, 0, size, dice.randint(-size, size)])
-        room = CardRoom(card(size, dice.choice(["Tesla T4", "A10"])), free, dice.random() < 0.5, slack)
-        room.desktop_bytes = dice.choice([0, 0, size // 16])
+        capacity = CardCapacity(
+            card(size, dice.choice(["Tesla T4", "A10"])), free, dice.random() < 0.5, slack
+        )
+        capacity.desktop_bytes = dice.choice([0, 0, size // 16])
         gpu = replace(gpu, models=dice.choice([(), (), ("t4",)]))
-        needs = Needs(gpu=gpu, models=dice.choice([(), (), ("t4",), ("a10",)]))
+        needs = ResourceRequest(gpu=gpu, models=dice.choice([(), (), ("t4",), ("a10",)]))
 
-        serves = card_shape(room).serves(gpu, needs.models)
+        serves = card_shape(capacity).serves(gpu, needs.models)
 
-        assert serves == (allows(needs, room.card) and room.shares(gpu) > 0), (room, needs)
+        assert serves == (allows(needs, capacity.card) and capacity.shares(gpu) > 0), (capacity, needs)
         answers.add(serves)
     assert answers == {True, False}
 

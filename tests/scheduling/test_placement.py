@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.messages import Reading, Returned, Start
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, sent, started, submitted
 
@@ -23,7 +23,7 @@ def test_an_order_carries_the_lease_and_the_jobs_rules():
     [(name, start)] = pool.handle(submitted(1, gpu="10GB", cpus=2, mem="1GB", time="1h", grace="5s"))
 
     assert name == "n1"
-    assert start.places[0].leases == (Lease("n1/0", "n1/0", "share", gib(10)),)
+    assert start.places[0].leases == (DeviceAssignment("n1/0", "n1/0", "share", gib(10)),)
     assert (start.places[0].millicpus, start.places[0].memory_bytes) == (2000, gib(1))
     assert (start.job, start.tasks[0].attempt, start.time_limit, start.grace) == (1, 1, 3600, 5)
 

@@ -4,7 +4,7 @@ import pytest
 
 from hirsel.model.errors import BadRequest
 from hirsel.model.messages import Progressed
-from hirsel.model.records import Halt, Progress
+from hirsel.model.records import Progress, StopRequest
 from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, submitted
 
@@ -65,7 +65,7 @@ def test_a_job_that_always_stalls_comes_to_an_end():
 
     for _ in range(4):
         pool.run(1)
-        pool.end(1, code=137, halt=Halt("stall", "it stalled"))
+        pool.end(1, code=137, halt=StopRequest("stall", "it stalled"))
 
     assert pool.ending(1) == ("failed", "it stalled")
 

@@ -25,7 +25,7 @@ def run(pool, job, **options):
 
 
 def ration(pool, user, **fields):
-    return pool.handle(events.Rationed(user, parse_quota(user, fields)))
+    return pool.handle(events.QuotaSet(user, parse_quota(user, fields)))
 
 
 def stopped(pool, orders):

@@ -7,7 +7,7 @@ from rigs.core import node, pool_of, sent, started, submitted
 
 def lent_for(seconds):
     pool = pool_of(node())
-    pool.handle(events.Limited(pool.now + seconds))
+    pool.handle(events.DeadlineSet(pool.now + seconds))
     return pool
 
 
@@ -19,7 +19,7 @@ def test_a_job_that_would_pass_the_end_waits_until_there_is_more_time():
         assert started(pool.handle(submitted(job, **options))) == [job]
 
     assert "passes the allocation's end" in pool.why_waiting(1)
-    assert started(pool.handle(events.Limited(pool.now + 3 * 3600))) == [1]
+    assert started(pool.handle(events.DeadlineSet(pool.now + 3 * 3600))) == [1]
 
 
 def test_each_job_is_stopped_its_own_grace_before_the_end_and_spends_no_retry():

@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.units import GIB
 from hirsel.simulation.trace import TraceJob, read_jobs, read_nodes
 
@@ -33,11 +33,13 @@ def saved(tmp_path):
     ],
 )
 def test_every_way_of_saving_reads_the_same(saved, text, encoding):
-    share = Needs(gpu=GpuRequest(millionths=250_000), models=("A10", "T4"), millicpus=4000, memory_bytes=GIB)
+    share = ResourceRequest(
+        gpu=GpuRequest(millionths=250_000), models=("A10", "T4"), millicpus=4000, memory_bytes=GIB
+    )
 
     assert read_jobs(saved(text, encoding), timed=True) == [
         TraceJob("é", share, 0, 90),
-        TraceJob("b", Needs(millicpus=500), 5, 15),
+        TraceJob("b", ResourceRequest(millicpus=500), 5, 15),
     ]
 
 

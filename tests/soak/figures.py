@@ -8,7 +8,7 @@ from soak.plan import LONG
 
 def figures(evidence, struck):
     ranks = [life for life in evidence.lives if not life.job.startswith("lease-")]
-    resumes = {life.attempt: life.deeds["resumed"] for life in ranks if "resumed" in life.deeds}
+    resumes = {life.attempt: life.intents["resumed"] for life in ranks if "resumed" in life.intents}
     return {
         "faults": len(struck),
         "by kind": dict(sorted(Counter(fault.kind for fault in struck).items())),

@@ -49,7 +49,7 @@ def attempts_by_job(lives):
 
 def _finishers(attempt):
     """One life for each rank, if every rank finished."""
-    ranks = {life.rank: life for life in attempt if "finished" in life.deeds}
+    ranks = {life.rank: life for life in attempt if "finished" in life.intents}
     return list(ranks.values()) if len(ranks) == attempt[0].ranks else []
 
 
@@ -79,7 +79,7 @@ def held_twice(evidence):
             holders[device] = held = [*(x for x in holders[device] if x.last > life.first), life]
             if len(held) > 1 and sum(x.slices[device] for x in held) > evidence.cards.get(device, -1):
                 yield f"{device} was held by {[x.attempt for x in held]} at line {life.first}"
-        if missed := life.deeds.get("missed"):
+        if missed := life.intents.get("missed"):
             yield f"{missed['device']} was taken from {life.attempt}"
 
 
@@ -94,7 +94,7 @@ def wrong_results(evidence):
     jobs = attempts_by_job(evidence.lives)
     for name, (kind, steps) in evidence.accepted.items():
         for attempt, lives in jobs[name].items() if kind.startswith("checkpointing") else ():
-            parts = [life.deeds["finished"]["result"] for life in _finishers(lives)]
+            parts = [life.intents["finished"]["result"] for life in _finishers(lives)]
             if parts and sum(parts) % 2**64 != right_result(steps):
                 yield f"{name} ended with a wrong result, in {attempt}"
 

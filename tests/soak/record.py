@@ -17,7 +17,7 @@ class Life:
     ranks: int = 1
     slices: dict = field(default_factory=dict)
     """Bytes, by device."""
-    deeds: dict = field(default_factory=dict)
+    intents: dict = field(default_factory=dict)
     """Its last line of each kind."""
 
 
@@ -43,5 +43,5 @@ def lives_in(lines):
             place = {key: line[key] for key in ("rank", "ranks", "slices") if key in line}
             lives[line["who"]] = Life(line["job"], line["attempt"], number, number, **place)
         life = lives[line["who"]]
-        life.last, life.deeds[line["did"]] = number, line
+        life.last, life.intents[line["did"]] = number, line
     return list(lives.values())

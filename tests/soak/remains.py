@@ -40,7 +40,7 @@ def clear_scratch(lives):
 
 def _scratch(lives):
     """The hosts share /tmp and /dev/shm with the machine. A rank's mark says how its keeper names things."""
-    keepers = {life.deeds["began"].get("mark", 0) >> 32 for life in lives}
+    keepers = {life.intents["began"].get("mark", 0) >> 32 for life in lives}
     patterns = (f"{top}/hirsel-mpi-{keeper:x}-*" for top in ("/tmp", "/dev/shm") for keeper in keepers)
     return [path for pattern in patterns for path in glob.glob(pattern)]
 

@@ -27,7 +27,7 @@ DEFECTS = {
     "lost": Defect(
         "a job whose keeper died counts as succeeded",
         "scheduling/lifecycle/exit_status.py",
-        {'Verdict("fault", exit.halt.reason,': 'Verdict("succeeded", exit.halt.reason,'},
+        {'Outcome("fault", exit.halt.reason,': 'Outcome("succeeded", exit.halt.reason,'},
         ("kill keeper",),
     ),
     "overlap": Defect(
@@ -80,7 +80,7 @@ DEFECTS = {
     "account": Defect(
         "a job that exits with 0 counts as stopped",
         "scheduling/lifecycle/exit_status.py",
-        {'Verdict("succeeded", exit_code=0)\n    exits.sort': 'Verdict("stopped")\n    exits.sort'},
+        {'Outcome("succeeded", exit_code=0)\n    exits.sort': 'Outcome("stopped")\n    exits.sort'},
     ),
     "traceback": Defect(
         "the controller trips over a node that leaves",

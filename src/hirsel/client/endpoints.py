@@ -40,7 +40,7 @@ class SocketEndpoint:
         return connection
 
 
-class ClerkEndpoint:
+class OfflineEndpoint:
     """A Slurm pool between allocations, for which a process is started to answer this one connection."""
 
     def __init__(self, home: Home) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hirsel.client.endpoints import ClerkEndpoint
+from hirsel.client.endpoints import OfflineEndpoint
 from hirsel.client.http import PATIENCE, Connection
 from hirsel.client.launch import launch
 from hirsel.client.location import BetweenAllocations, Location, NotRunning
@@ -149,4 +149,4 @@ class Line:
             return Connection(self.location)
         except BetweenAllocations:
             assert self.location.home is not None
-            return Connection(ClerkEndpoint(self.location.home))
+            return Connection(OfflineEndpoint(self.location.home))

@@ -17,7 +17,7 @@ from hirsel.model.errors import Denied, Unidentified
 from hirsel.transport.http_server import Caller
 
 
-class Callers:
+class Authenticator:
     def __init__(self, tokens: Tokens, admins: Sequence[str], shared: bool) -> None:
         self.tokens, self.shared, self._admins, self._owner = tokens, shared, admins, own_name()
         self._known: WeakKeyDictionary[IOStream, str | None] = WeakKeyDictionary()

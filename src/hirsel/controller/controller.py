@@ -26,7 +26,7 @@ from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
-from hirsel.scheduling.core import Pool, Team
+from hirsel.scheduling.core import SchedulerCore, Team
 from hirsel.scheduling.state.events import Event, Reported
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Controller:
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[int | None, set[asyncio.Future[None]]] = {}
 
-    def _load(self) -> Pool:
+    def _load(self) -> SchedulerCore:
         self.last_job = int(self.store.number("last_job"))
         jobs, nodes = self.store.open_jobs(), self.store.nodes()
         tasks = [task for job in jobs for task in self.store.open_tasks(job.id)]
@@ -74,16 +74,18 @@ class Controller:
             self.store.hours(now - 8 * policy.half_life),
             now,
         )
-        return Pool(nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings, team)
+        return SchedulerCore(
+            nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings, team
+        )
 
-    def note(self, event: Event) -> None:
+    def apply(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""
         try:
             self._orders += self.pool.handle(event, time.time())
         except HirselError:
             raise
         except Exception:
-            self._start_over()  # a defect must not reach the disk half applied
+            self._reload()  # a defect must not reach the disk half applied
             raise
         if self._can_wait(event):
             self._commit_due = True
@@ -103,19 +105,19 @@ class Controller:
 
     def _time_is_up(self) -> None:
         self._timer = None
-        self.catch_up()
+        self.flush()
 
     def order(self, node: str, order: Order) -> None:
         """Send an order after those that are waiting for the next commit."""
         self._orders.append((node, order))
         self._commit_soon()
 
-    def carry_out(self, event: Event, new: tuple[int, Submission] | None = None) -> None:
+    def apply_and_commit(self, event: Event, new: tuple[int, Submission] | None = None) -> None:
         """Apply and commit a client's request, or raise with nothing changed."""
-        self.note(event)
+        self.apply(event)
         self._commit(new)
 
-    def catch_up(self) -> None:
+    def flush(self) -> None:
         """Make the store agree with memory."""
         if self._commit_due:
             with contextlib.suppress(StoreFailed):
@@ -125,7 +127,7 @@ class Controller:
         self._commit_due = True
         if not self._hurried:
             self._hurried = True
-            asyncio.get_running_loop().call_soon(self.catch_up)
+            asyncio.get_running_loop().call_soon(self.flush)
 
     def _commit(self, new: tuple[int, Submission] | None = None) -> None:
         self._commit_due = self._hurried = False
@@ -136,7 +138,7 @@ class Controller:
                 if self.store_problem != str(error):
                     logger.error("%s", error)
                 self.store_problem = str(error)
-                self._start_over()
+                self._reload()
                 raise
             self.store_problem = None
             self.last_job = new[0] if new else self.last_job
@@ -147,7 +149,7 @@ class Controller:
             for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
                 self.wake(job)
 
-    def _start_over(self) -> None:
+    def _reload(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
         before = self.pool.state
         self._orders = []
@@ -172,7 +174,7 @@ class Controller:
     def key_of(self, ticket: int) -> str:
         return hmac.digest(self.store.secret, b"%d" % ticket, "sha256").hex()[:32]
 
-    async def change(self, job: int | None, timeout: float) -> bool:
+    async def wait_for_change(self, job: int | None, timeout: float) -> bool:
         """Wait until the job (or any, for `None`) changes, or else the time is up."""
         watcher = asyncio.get_running_loop().create_future()
         watchers = self._watchers.setdefault(job, set())
@@ -183,7 +185,7 @@ class Controller:
             watchers.discard(watcher)
             if not watchers and self._watchers.get(job) is watchers:
                 del self._watchers[job]
-        self.catch_up()
+        self.flush()
         return watcher.done()
 
     def wake(self, job: int | None) -> None:

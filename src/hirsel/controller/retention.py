@@ -19,12 +19,12 @@ async def prune(controller: Controller, older_than: float | None, spare_recent: 
     settings, store, now = controller.settings, controller.store, time.time()
     ended_before = now - (settings.keep_for if older_than is None else older_than)
     pruned = 0
-    controller.catch_up()
+    controller.flush()
     while jobs := store.prunable(ended_before, settings.keep_jobs, now - spare_recent, _BATCH):
         store.delete(jobs)
         pruned += len(jobs)
         await asyncio.sleep(0)
-        controller.catch_up()
+        controller.flush()
     for node in list(controller.pool.state.nodes):
         if node in controller.sessions.by_node:
             if forgotten := store.take_forgotten(node):

@@ -7,7 +7,7 @@ import asyncio
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import Conflict
 from hirsel.model.text import counted, first_of
-from hirsel.scheduling.dispatch.launch import is_lined_up
+from hirsel.scheduling.dispatch.launch import is_prefilled
 from hirsel.scheduling.state import events
 
 _LAST_WORDS = 0.3
@@ -17,18 +17,20 @@ _LAST_WORDS = 0.3
 async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
     state = controller.pool.state
-    running = sorted({task.job for task in state.tickets.values() if not is_lined_up(state, task)})
+    running = sorted({task.job for task in state.tickets.values() if not is_prefilled(state, task)})
     if state.tickets and not force:
         running = running or sorted({grant.job for grant in state.grants.values()})
         raise Conflict(
             f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
             "--force cancels them, and --keep-jobs stops the pool and leaves them running."
         )
-    controller.carry_out(events.Closing(grace))
+    controller.apply_and_commit(events.Closing(grace))
     for job in running:
-        controller.carry_out(events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace))
+        controller.apply_and_commit(
+            events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace)
+        )
     while _ranks_within_reach(controller):
-        await controller.change(None, 1.0)
+        await controller.wait_for_change(None, 1.0)
     if running:
         await asyncio.sleep(_LAST_WORDS)
     return running

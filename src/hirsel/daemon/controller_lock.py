@@ -12,7 +12,7 @@ from hirsel.model.errors import Conflict
 from hirsel.slurm.allocation import Allocation, job_state
 from hirsel.slurm.record import is_ours, is_slurms, may_still_run
 
-_CLERK_SECONDS = 20.0
+_OFFLINE_API_TIMEOUT = 20.0
 _COMPLETING_SECONDS = 150.0
 
 
@@ -59,7 +59,7 @@ class Claim:
                     "A pool has one allocation at a time: chain them with sbatch --dependency=singleton."
                 )
             time.sleep(2)
-        deadline = time.monotonic() + _CLERK_SECONDS
+        deadline = time.monotonic() + _OFFLINE_API_TIMEOUT
         while try_lock(home.controller_lock) is None:
             if time.monotonic() > deadline:
                 raise Conflict(f"the pool in {home.path} already runs in another allocation")

@@ -30,7 +30,7 @@ from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.host_limits import usable_memory, usable_millicpus
 from hirsel.node.keeper_router import Keepers
 from hirsel.node.probe import Probe
-from hirsel.node.reconciler import Steward
+from hirsel.node.reconciler import DeviceReconciler
 
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
@@ -44,7 +44,7 @@ def default_name(home: Home) -> str:
     return re.sub(r"[^-A-Za-z0-9_.]", "-", home.hostname).strip("-_.") or "node"
 
 
-class Machine:
+class LocalNode:
     def __init__(
         self,
         home: Home,
@@ -63,7 +63,7 @@ class Machine:
         self.keeper = Keepers(home)
         self.keeper.warm_up()
         self.probe = Probe(settings.devices, self.node, Path(home.card_faults), home.host)
-        self.steward = Steward(home, settings.node, self.probe)
+        self.reconciler = DeviceReconciler(home, settings.node, self.probe)
         self.probe.start()
 
     def info(self) -> NodeInfo:
@@ -90,11 +90,11 @@ class Machine:
         """What a node answers by itself, whether or not there is a controller."""
         return [
             ("GET", "/v1/own-node", self._own_node),
-            ("POST", "/v1/own-node/restore", lambda _: asyncio.shield(self.steward.restore())),
+            ("POST", "/v1/own-node/restore", lambda _: asyncio.shield(self.reconciler.restore())),
         ]
 
     async def _own_node(self, _: object) -> Any:
-        return msgspec.to_builtins(OwnNode(self.node, self._name, await self.steward.last_cards()))
+        return msgspec.to_builtins(OwnNode(self.node, self._name, await self.reconciler.last_cards()))
 
     def save_options(self, flags: dict[str, Any], listen: str | None = None) -> None:
         options = {"flags": flags, "foreground": self.starter.foreground, "listen": listen}
@@ -122,7 +122,7 @@ class Machine:
         """Declare the daemon ready, and serve until the home is deleted."""
         from hirsel.transport.http_server import owner_socket
 
-        for finding in await self.steward.last_findings() if self.starter.foreground else ():
+        for finding in await self.reconciler.last_findings() if self.starter.foreground else ():
             if warns_of_choice(finding.level, finding.subject):  # in the background, the command says it
                 logger.warning("%s: %s", finding.subject, finding.text)
         socket = owner_socket(self.home.socket(name), server, meet)

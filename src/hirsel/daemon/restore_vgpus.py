@@ -14,7 +14,7 @@ from hirsel.home.layout import Home
 from hirsel.home.prepare import node_id
 from hirsel.home.records import saved_flags
 from hirsel.node.probe import Probe
-from hirsel.node.reconciler import Steward
+from hirsel.node.reconciler import DeviceReconciler
 
 
 def restore_vgpus(home: Home, config: str | None) -> dict[str, str | None]:
@@ -31,4 +31,4 @@ def restore_vgpus(home: Home, config: str | None) -> dict[str, str | None]:
         settings = load_settings(flags)
         probe = Probe(settings.devices, node_id(home), folder=home.host)
         cleanup.callback(probe.close)
-        return asyncio.run(Steward(home, settings.node, probe).restore())
+        return asyncio.run(DeviceReconciler(home, settings.node, probe).restore())

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from hirsel.config.settings import load_settings
 from hirsel.daemon.controller_lock import Claim
-from hirsel.daemon.local_node import Machine
+from hirsel.daemon.local_node import LocalNode
 from hirsel.daemon.main import Starter
 from hirsel.devices.registry import check_settings
 from hirsel.home.files import read_json
@@ -41,29 +41,29 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
             settle_sharing(home, shared)
         if allocation:  # the cards are the agents' to watch
             settings = replace(settings, devices=structs.replace(settings.devices, monitors=()))
-    machine = Machine(home, settings, flags, starter, request.get("cores"))
+    local_node = LocalNode(home, settings, flags, starter, request.get("cores"))
     try:
-        asyncio.run(_serve(machine, claim, saved.get("listen")))
+        asyncio.run(_serve(local_node, claim, saved.get("listen")))
     finally:
-        machine.probe.close()
+        local_node.probe.close()
 
 
-async def _serve(machine: Machine, claim: Claim | None, listened: str | None) -> None:
-    machine.catch_signals()
+async def _serve(local_node: LocalNode, claim: Claim | None, listened: str | None) -> None:
+    local_node.catch_signals()
     try:
         from hirsel.transport.dask_servers import configure
 
-        configure(machine.node, os.path.join(machine.home.host, "dask"))
+        configure(local_node.node, os.path.join(local_node.home.host, "dask"))
         # A node that goes away is routine here, and a traceback to Dask.
         for name, level in (("distributed", logging.CRITICAL), ("tornado.general", logging.ERROR)):
             logging.getLogger(name).setLevel(level)
         if claim is None:
-            from hirsel.daemon.worker_node import Member
+            from hirsel.daemon.worker_node import WorkerNode
 
-            await Member(machine).serve()
+            await WorkerNode(local_node).serve()
         else:
-            from hirsel.daemon.controller_node import Head
+            from hirsel.daemon.controller_node import ControllerNode
 
-            await Head(machine, claim, listened).serve()
+            await ControllerNode(local_node, claim, listened).serve()
     finally:
-        await machine.release()
+        await local_node.release()

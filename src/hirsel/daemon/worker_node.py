@@ -15,7 +15,7 @@ from hirsel.client.endpoints import member_endpoint, read_membership
 from hirsel.client.http import Connection
 from hirsel.controller.views.jobs import View
 from hirsel.daemon.enrolment import KNOCK
-from hirsel.daemon.local_node import Machine
+from hirsel.daemon.local_node import LocalNode
 from hirsel.daemon.shared_socket import Relay, open_shared_socket, settle_sharing, stop_sharing
 from hirsel.home.files import read_json
 from hirsel.home.layout import NODE_SOCKET
@@ -33,38 +33,38 @@ logger = logging.getLogger(__name__)
 _FIRST_TRIES_FOR = 8.0
 
 
-class Member:
-    def __init__(self, machine: Machine) -> None:
-        self._machine, home = machine, machine.home
+class WorkerNode:
+    def __init__(self, local_node: LocalNode) -> None:
+        self._local_node, home = local_node, local_node.home
         membership = read_membership(home)
         self._endpoint = member_endpoint(home, membership)
         self._security = MemberSecurity(tls.member_context(tls.DASK, membership["authority"], home.node_key))
-        self._agent = Agent(home, machine.info(), machine.steward, machine.keeper)
+        self._agent = Agent(home, local_node.info(), local_node.reconciler, local_node.keeper)
         self._leaving: asyncio.Task[None] | None = None
         self._shared: PeerSocket | None = None
 
     async def serve(self) -> None:
-        self._share(os.path.exists(self._machine.home.shared_mark))
+        self._share(os.path.exists(self._local_node.home.shared_mark))
 
         async def open_up() -> None:
-            if not self._machine.starter.patient:
+            if not self._local_node.starter.patient:
                 await self._agent.joined.wait()
-            self._machine.save_options(self._machine.flags)
+            self._local_node.save_options(self._local_node.flags)
             routes: list[Route] = [
                 ("POST", "/v1/down", self._bring_down),
-                *self._machine.routes(),
+                *self._local_node.routes(),
             ]
-            await self._machine.serve_socket(NODE_SOCKET, http_server(routes))
+            await self._local_node.serve_socket(NODE_SOCKET, http_server(routes))
 
         try:
-            await self._machine.until_stopped(
+            await self._local_node.until_stopped(
                 self._stay_linked(),
-                self._machine.keeper.keep_alive(),
-                self._machine.steward.keep_loans(),
+                self._local_node.keeper.keep_alive(),
+                self._local_node.reconciler.keep_loans(),
                 open_up(),
             )
         except Removed:
-            self._machine.keeper.end_ranks()  # they were written off before it could be removed
+            self._local_node.keeper.end_ranks()  # they were written off before it could be removed
             raise
 
     async def _stay_linked(self) -> None:
@@ -75,7 +75,7 @@ class Member:
                 complaint = None
             except (Unavailable, Conflict) as error:
                 # A service waits for its controller without end; a person at a terminal is told.
-                patient = self._agent.joined.is_set() or self._machine.starter.patient
+                patient = self._agent.joined.is_set() or self._local_node.starter.patient
                 if not patient and (
                     isinstance(error, Conflict) or time.monotonic() - began > _FIRST_TRIES_FOR
                 ):
@@ -87,7 +87,7 @@ class Member:
     def _knock(self) -> tuple[str, tuple[str, int], View]:
         """This node's address on the route to the controller, the controller's, and its answer."""
         # `hirsel join` with a new invitation tells a running agent where the controller has moved.
-        addresses = (read_json(self._machine.home.membership) or {}).get("addresses")
+        addresses = (read_json(self._local_node.home.membership) or {}).get("addresses")
         if addresses and set(addresses) != set(self._endpoint.addresses):
             self._endpoint.addresses = addresses
         knock = {"name": self._agent.info.name} | KNOCK
@@ -99,7 +99,7 @@ class Member:
         own, controller, answer = await asyncio.to_thread(self._knock)
         dask = answer["dask"]
         self._share(answer["shared"])
-        address = self._machine.settings.node.address or own
+        address = self._local_node.settings.node.address or own
         self._agent.info = replace(self._agent.info, address=address, controller_address=controller[0])
         plugin = AgentPlugin(self._agent)
         worker = make_worker("tls://" + format_address(*controller), plugin, self._security)
@@ -120,7 +120,7 @@ class Member:
             await worker.discard()
 
     def _share(self, shared: bool) -> None:
-        home = self._machine.home
+        home = self._local_node.home
         if shared and self._shared is None:
             settle_sharing(home, True)
             self._shared = open_shared_socket(home, Relay(self._endpoint).serve)
@@ -142,14 +142,14 @@ class Member:
 
     async def _running_jobs(self) -> list[int]:
         jobs = await self._agent.running_jobs()
-        return await self._machine.keeper.running_jobs() if jobs is None else jobs
+        return await self._local_node.keeper.running_jobs() if jobs is None else jobs
 
     async def _leave(self, keep_jobs: bool, busy: bool) -> None:
         if not keep_jobs:
             self._agent.take_leave()
         if busy:
-            self._machine.keeper.end_ranks()
+            self._local_node.keeper.end_ranks()
             while await self._running_jobs():
                 await asyncio.sleep(0.1)
         # Once its last reports are out.
-        asyncio.get_running_loop().call_later(0.1, self._machine.stopping.set)
+        asyncio.get_running_loop().call_later(0.1, self._local_node.stopping.set)

@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from hirsel.client.endpoints import ClerkEndpoint
+from hirsel.client.endpoints import OfflineEndpoint
 from hirsel.client.location import BetweenAllocations, Location
 from hirsel.model.errors import HirselError, Unavailable, body_of
 
@@ -100,7 +100,7 @@ class Relay:
             return self._location.open()
         except BetweenAllocations:
             assert self._location.home is not None
-            return ClerkEndpoint(self._location.home).open()
+            return OfflineEndpoint(self._location.home).open()
 
 
 def _bearing(token: str | None) -> dict[str, str]:

@@ -22,7 +22,7 @@ from hirsel.slurm.allocation import Allocation
 
 _REMOTE_TOOLS = ["--pmixmca", "ptl_base_remote_connections", "1"]
 """Lets `prun` connect from a task on another host."""
-_wardens: dict[str, subprocess.Popen[bytes]] = {}
+_wrappers: dict[str, subprocess.Popen[bytes]] = {}
 """This process's own, by DVM."""
 
 
@@ -68,30 +68,30 @@ class ClusterSite:
     async def start(self, dvm: Dvm, host: str | None, arguments: list[str]) -> None:
         if host is None:
             remote = dvm.hosts.keys() != {self.own_host}
-            _start_warden(dvm.name, arguments + _REMOTE_TOOLS * remote, dvm.folder, self.slurm)
+            _start_wrapper(dvm.name, arguments + _REMOTE_TOOLS * remote, dvm.folder, self.slurm)
             return
         worker = next((worker for worker, its in self._host_of.items() if its == host), None)
         if worker is None:
             raise DvmError(f"the last worker on {host} has left")
         self._starters.setdefault(dvm.name, []).append(worker)
-        outcome = (await self._on_workers([worker], _start_warden, dvm.name, arguments))[worker]
+        outcome = (await self._on_workers([worker], _start_wrapper, dvm.name, arguments))[worker]
         if isinstance(outcome, Exception):
             raise DvmError(f"the worker on {host} cannot start the DVM's daemon: {outcome}")
 
     def problem(self, dvm: Dvm) -> str | None:
         if any(worker not in self._scheduler.workers for worker in self._starters.get(dvm.name, ())):
             return "a worker that held one of its daemons has left"
-        if (warden := _wardens.get(dvm.name)) is None or warden.poll() is None or warden.stdout is None:
+        if (wrapper := _wrappers.get(dvm.name)) is None or wrapper.poll() is None or wrapper.stdout is None:
             return None
-        return f"prte exited. {warden.stdout.peek().decode(errors='replace')}".strip()  # type: ignore[attr-defined]
+        return f"prte exited. {wrapper.stdout.peek().decode(errors='replace')}".strip()  # type: ignore[attr-defined]
 
     async def users(self, dvm: Dvm) -> list[str] | None:
         return [] if await dvm.jobs() else None
 
     async def stop(self, dvm: Dvm) -> None:
-        await _stop_warden(dvm.name)
+        await _stop_wrapper(dvm.name)
         workers = [w for w in self._starters.pop(dvm.name, ()) if w in self._scheduler.workers]
-        await self._on_workers(workers, _stop_warden, dvm.name)
+        await self._on_workers(workers, _stop_wrapper, dvm.name)
 
     async def _on_workers(
         self, workers: list[str], function: Callable[..., Any], *args: Any
@@ -112,11 +112,11 @@ def _host_name() -> str:
     return socket.gethostname()
 
 
-def _start_warden(dvm: str, arguments: list[str], folder: str | None = None, slurm: bool = False) -> None:
+def _start_wrapper(dvm: str, arguments: list[str], folder: str | None = None, slurm: bool = False) -> None:
     prrte = require_prrte()
     scratch = folder or tempfile.mkdtemp(prefix=f"hirsel-dvm-{dvm}-")
     env = prrte.environment(scratch, slurm)
-    _wardens[dvm] = subprocess.Popen(
+    _wrappers[dvm] = subprocess.Popen(
         [
             sys.executable,
             "-P",
@@ -133,7 +133,7 @@ def _start_warden(dvm: str, arguments: list[str], folder: str | None = None, slu
     )
 
 
-async def _stop_warden(dvm: str) -> None:
-    if warden := _wardens.pop(dvm, None):
+async def _stop_wrapper(dvm: str) -> None:
+    if wrapper := _wrappers.pop(dvm, None):
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            await asyncio.to_thread(warden.communicate, b".", 15)
+            await asyncio.to_thread(wrapper.communicate, b".", 15)

@@ -39,7 +39,7 @@ class Launch:
         entries = [*rank_defaults().items(), *(entry.split(b"=", 1) for entry in env)]
         self._env = {os.fsdecode(name): os.fsdecode(value) for name, value in entries}
         self._streams = {1: bytearray(), 2: bytearray()}
-        self._escorts: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
+        self._wrappers: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
         self._statuses: list[int] = []
         self._verdict: int | None = None
         self._began, self._over = asyncio.Event(), asyncio.Event()
@@ -67,7 +67,7 @@ class Launch:
                     verdict = self._verdict
             finally:
                 server.close()
-                await self._dismiss_escorts()
+                await self._dismiss_wrappers()
                 for chore in chores:
                     chore.cancel()
                 await asyncio.wait(chores)
@@ -118,7 +118,7 @@ class Launch:
             await asyncio.wait_for(self._began.wait(), 300)
             if token != self._token:  # it is late, from a DVM that was given up
                 return
-            self._escorts[task] = writer
+            self._wrappers[task] = writer
             env = self._env | {"PMI_ID": str(self._secret + int(rank))}
             writer.write(json.dumps(self._command | {"env": env}).encode() + b"\n")
             while True:
@@ -135,11 +135,11 @@ class Launch:
             elif len(self._statuses) == self._ranks and not any(self._statuses):
                 self._end(0)
 
-    async def _dismiss_escorts(self) -> None:
+    async def _dismiss_wrappers(self) -> None:
         """Their slots are free only once they have gone."""
-        for writer in self._escorts.values():
+        for writer in self._wrappers.values():
             with contextlib.suppress(OSError, RuntimeError):
                 writer.write_eof()
-        if self._escorts:
-            for late in (await asyncio.wait(self._escorts, timeout=_SETTLE))[1]:
+        if self._wrappers:
+            for late in (await asyncio.wait(self._wrappers, timeout=_SETTLE))[1]:
                 late.cancel()

@@ -14,7 +14,7 @@ from distributed import Scheduler, SchedulerPlugin
 
 from hirsel.dvm.dvm import Dvm, Site
 from hirsel.dvm.prrte import DvmError
-from hirsel.home.background_tasks import Chores
+from hirsel.home.background_tasks import BackgroundTasks
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _MOST_LAUNCHES = 500
 """PRRTE and PMIx keep about 100 KiB for every job that they have run."""
 
 
-class Fleet(SchedulerPlugin):
+class DvmManager(SchedulerPlugin):
     """The DVMs behind a `DvmPlugin`. A pool registers one directly, with a site of its own."""
 
     name = "hirsel-dvm"
@@ -40,7 +40,7 @@ class Fleet(SchedulerPlugin):
         self.site, self._registered_as = site, registered_as or self
         self.current: Dvm | None = None
         self.running: dict[str, Dvm] = {}
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._booting, self._stirred = asyncio.Lock(), asyncio.Event()
         self._closed = False
 
@@ -62,10 +62,10 @@ class Fleet(SchedulerPlugin):
         for dvm in list(self.running.values()):
             if dvm.name in spare:
                 del self.running[dvm.name]
-                self._chores.start(dvm.let_go())
+                self._background.start(dvm.let_go())
             else:
                 self._end(dvm)
-        await asyncio.gather(*self._chores.unfinished, return_exceptions=True)
+        await asyncio.gather(*self._background.unfinished, return_exceptions=True)
 
     @contextlib.asynccontextmanager
     async def shared(self, needed: Collection[str] = ()) -> AsyncIterator[Dvm]:
@@ -135,7 +135,7 @@ class Fleet(SchedulerPlugin):
     def _end(self, dvm: Dvm) -> None:
         self._retire(dvm)
         if self.running.pop(dvm.name, None):
-            self._chores.start(dvm.stop())
+            self._background.start(dvm.stop())
 
     async def _watch(self) -> None:
         looks: dict[str, asyncio.Task[None]] = {}

@@ -7,7 +7,7 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 
 from hirsel.dvm.cluster import ClusterSite
-from hirsel.dvm.manager import Fleet
+from hirsel.dvm.manager import DvmManager
 from hirsel.dvm.prrte import require_prrte
 from hirsel.dvm.service import Service
 from hirsel.model.units import parse_duration
@@ -20,7 +20,7 @@ class DvmPlugin(SchedulerPlugin):
     `patience` gets no more jobs, and one that gives none for `give_up_after` is ended with its jobs.
     """
 
-    name = Fleet.name
+    name = DvmManager.name
     idempotent = True
 
     def __init__(
@@ -29,25 +29,27 @@ class DvmPlugin(SchedulerPlugin):
         self._idle = parse_duration(idle, "idle")
         self._patience = parse_duration(patience, "patience")
         self._give_up_after = parse_duration(give_up_after, "give_up_after")
-        self._fleet: Fleet | None = None
+        self._manager: DvmManager | None = None
 
     async def start(self, scheduler: Scheduler) -> None:
         require_prrte()
         site = ClusterSite(scheduler)
-        fleet = self._fleet = Fleet(self._idle, self._patience, self._give_up_after, site, registered_as=self)
-        scheduler.handlers.update(Service(fleet, site).handlers())
-        fleet.begin(scheduler)
+        manager = self._manager = DvmManager(
+            self._idle, self._patience, self._give_up_after, site, registered_as=self
+        )
+        scheduler.handlers.update(Service(manager, site).handlers())
+        manager.begin(scheduler)
         if await site.hosts():
             try:
-                async with fleet.shared():
+                async with manager.shared():
                     pass
             except BaseException:
-                await fleet.close()
+                await manager.close()
                 raise
 
     async def before_close(self, *_: Any, **__: Any) -> None:
         await self.close()
 
     async def close(self) -> None:
-        if self._fleet:
-            await self._fleet.close()
+        if self._manager:
+            await self._manager.close()

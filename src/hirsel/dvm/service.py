@@ -11,14 +11,14 @@ from distributed.comm import Comm
 from hirsel.dvm.calls import RUN, URI
 from hirsel.dvm.cluster import ClusterSite
 from hirsel.dvm.launch import Launch
-from hirsel.dvm.manager import Fleet
+from hirsel.dvm.manager import DvmManager
 from hirsel.dvm.prrte import DvmError
 from hirsel.dvm.slots import Layout, Slots
 
 
 class Service:
-    def __init__(self, fleet: Fleet, site: ClusterSite) -> None:
-        self._fleet, self._site = fleet, site
+    def __init__(self, manager: DvmManager, site: ClusterSite) -> None:
+        self._manager, self._site = manager, site
         self._slots = Slots()
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
 
@@ -26,7 +26,7 @@ class Service:
         return {URI: self._uri, RUN: self._run}
 
     async def _uri(self) -> str:
-        async with self._fleet.shared() as dvm:
+        async with self._manager.shared() as dvm:
             await dvm.jobs()
             return dvm.uri
 
@@ -45,12 +45,12 @@ class Service:
         try:
             launch = Launch(layout, self._site.address, **command)
             try:
-                async with self._fleet.shared(dict(layout)) as dvm:
+                async with self._manager.shared(dict(layout)) as dvm:
                     return await launch.run(dvm)
             except DvmError:
                 if launch.began:
                     raise
-            async with self._fleet.shared(dict(layout)) as dvm:
+            async with self._manager.shared(dict(layout)) as dvm:
                 return await launch.run(dvm)
         finally:
             self._slots.give_back(layout)

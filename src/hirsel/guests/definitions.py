@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 
 _PCI_PARTS = ("domain", "bus", "slot", "function")
 
 
-def hostdev_xml(lease: Lease) -> str | None:
+def hostdev_xml(lease: DeviceAssignment) -> str | None:
     """`None` for a slice that no guest can be given."""
     if lease.bus is None:
         return None

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import ParseError
 from hirsel.guests.definitions import devices_of, hostdev_xml, parse_domains
 from hirsel.model.errors import Unavailable
 from hirsel.model.guests import Guest, parse_uuid
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.model.text import printable
 
 DEADLINE = 15.0
@@ -43,11 +43,11 @@ class Libvirt:
                 pass
         return self._guests()
 
-    def plug(self, guest: str, lease: Lease) -> None:
+    def plug(self, guest: str, lease: DeviceAssignment) -> None:
         """Add a device to a guest's definition. A running guest gets it when it next starts."""
         self._virsh("attach-device", guest, "/dev/stdin", "--config", input=hostdev_xml(lease))
 
-    def unplug(self, guest: str, lease: Lease) -> None:
+    def unplug(self, guest: str, lease: DeviceAssignment) -> None:
         self._virsh("detach-device", guest, "/dev/stdin", "--config", input=hostdev_xml(lease))
 
     def _guests(self) -> tuple[Guest, ...]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Chores:
+class BackgroundTasks:
     def __init__(self) -> None:
         self.unfinished: set[asyncio.Task[Any]] = set()
 

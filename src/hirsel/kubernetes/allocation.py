@@ -9,7 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from hirsel.config.kubernetes import KubernetesSettings
-from hirsel.kubernetes.inventory import Shelf
+from hirsel.kubernetes.inventory import Inventory
 from hirsel.kubernetes.slots import Slice, Slot
 from hirsel.model.errors import BadRequest, Conflict
 from hirsel.model.gpus.memory_caps import caps_for
@@ -20,29 +20,33 @@ MARK = "HIRSEL_ALLOCATION"
 """Names a container's resource and one of its ids, by which its processes are known on a card."""
 
 
-def slots_of(shelf: Shelf, resource: str, ids: Sequence[str]) -> dict[Slot, int]:
+def slots_of(inventory: Inventory, resource: str, ids: Sequence[str]) -> dict[Slot, int]:
     """How many of these ids lie in each slot."""
     if not ids:
         raise BadRequest(f"the list of ids of {resource} is empty")
     if len(set(ids)) < len(ids):
         raise BadRequest(f"the id {quoted(Counter(ids).most_common(1)[0][0])} of {resource} is repeated")
     try:
-        counts = Counter(map(shelf.by_id(resource).__getitem__, ids))
+        counts = Counter(map(inventory.by_id(resource).__getitem__, ids))
     except KeyError as error:
         raise BadRequest(f"{quoted(error.args[0])} is not an id of {resource}") from None
-    return {shelf.slots[name]: counts[name] for name in sorted(counts)}
+    return {inventory.slots[name]: counts[name] for name in sorted(counts)}
 
 
-def prefer(shelf: Shelf, resource: str, available: list[str], required: list[str], size: int) -> list[str]:
+def prefer(
+    inventory: Inventory, resource: str, available: list[str], required: list[str], size: int
+) -> list[str]:
     """All on one card if they can be, and then on the fullest that holds them."""
     free: Counter[str] = Counter()
-    for slot, count in slots_of(shelf, resource, available).items():
+    for slot, count in slots_of(inventory, resource, available).items():
         free[slot.slices[0].card_uuid] += count
-    begun = {slot.slices[0].card_uuid for slot in slots_of(shelf, resource, required)} if required else set()
-    chosen, taken, by_id = list(required), set(required), shelf.by_id(resource)
+    begun = (
+        {slot.slices[0].card_uuid for slot in slots_of(inventory, resource, required)} if required else set()
+    )
+    chosen, taken, by_id = list(required), set(required), inventory.by_id(resource)
     cards = sorted(free, key=lambda c: (c not in begun, free[c] < size, abs(free[c] - size), c))
     for card in cards:
-        names = {name for name, slot in shelf.slots.items() if slot.slices[0].card_uuid == card}
+        names = {name for name, slot in inventory.slots.items() if slot.slices[0].card_uuid == card}
         there = (id for id in available if by_id[id] in names and id not in taken)
         chosen += islice(there, max(0, size - len(chosen)))
     if len(chosen) != size or size < 1:
@@ -50,12 +54,12 @@ def prefer(shelf: Shelf, resource: str, available: list[str], required: list[str
     return chosen
 
 
-def check_usable(shelf: Shelf, slots: Sequence[Slot], replied: bool = False) -> None:
+def check_usable(inventory: Inventory, slots: Sequence[Slot], replied: bool = False) -> None:
     """`replied` is for a container that is about to start on the last reply for these slots."""
     for slot in slots:
         if slot.problem:
             raise Conflict(f"this node cannot give {slot.resource} now: {slot.problem}")
-        if shelf.has_changed(slot) if replied else shelf.is_stale(slot):
+        if inventory.has_changed(slot) if replied else inventory.is_stale(slot):
             raise Conflict(
                 f"the MIG instance behind {slot.resource} was made again, as after a reboot, "
                 "and has a new UUID; delete the pod that holds it, and create it again"

@@ -30,7 +30,7 @@ class Saved(Struct):
     """By slot: the UUIDs in the last reply for it. The kubelet keeps that reply, even through a reboot."""
 
 
-class Shelf:
+class Inventory:
     def __init__(self, resources: Sequence[Resource], saved: Saved) -> None:
         self.resources = {resource.key: resource for resource in resources}
         self.given, self.replies = set(saved.given), dict(saved.replies)

@@ -10,34 +10,34 @@ from msgspec.structs import replace
 
 from hirsel.home.files import boot_id
 from hirsel.home.versioned import VersionedFile
-from hirsel.kubernetes.inventory import FORMAT, Saved, Shelf
+from hirsel.kubernetes.inventory import FORMAT, Inventory, Saved
 from hirsel.kubernetes.resources import Resource
 
 _UNSEEN = "its MIG instance has not been seen since the node started"
 
 
-class Desk:
+class InventoryStore:
     def __init__(self, resources: Sequence[Resource], path: str) -> None:
         self._file = VersionedFile(path, Saved, FORMAT, "delete it, and it is made again from the pool")
         self._boot, saved = boot_id(), self._file.found
         slots = saved.slots
         if saved.boot != self._boot:
             slots = [replace(slot, problem=_UNSEEN if slot.is_mig else None) for slot in slots]
-        self.shelf = Shelf(resources, replace(saved, slots=slots))
+        self.inventory = Inventory(resources, replace(saved, slots=slots))
         self.changed = threading.Condition()
         """Hold it to read the shelf, and wait on it for news."""
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[Shelf]:
+    def changing(self) -> Iterator[Inventory]:
         with self.changed:
             try:
-                yield self.shelf
+                yield self.inventory
             finally:
                 self.changed.notify_all()
             now = Saved(
                 boot=self._boot,
-                slots=list(self.shelf.slots.values()),
-                given=self.shelf.given,
-                replies=self.shelf.replies,
+                slots=list(self.inventory.slots.values()),
+                given=self.inventory.given,
+                replies=self.inventory.replies,
             )
             self._file.save(now)

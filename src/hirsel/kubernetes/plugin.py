@@ -17,16 +17,16 @@ from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
 from hirsel.kubernetes.endpoint import Endpoint, socket_path
-from hirsel.kubernetes.inventory_store import Desk
+from hirsel.kubernetes.inventory_store import InventoryStore
 from hirsel.kubernetes.pods import PodWatch
-from hirsel.kubernetes.reconciler import Supply
+from hirsel.kubernetes.reconciler import InventoryReconciler
 from hirsel.kubernetes.resources import resources_of
 from hirsel.kubernetes.service import Service
 from hirsel.model.errors import BadRequest, Conflict, HirselError
 
 _TEND_EVERY = 0.1
 """After a reboot the kubelet gives plugins about a second to register, and then rejects their pods."""
-_SUPPLY_EVERY = 1.0
+_RECONCILE_INTERVAL = 1.0
 
 
 class Plugin:
@@ -43,14 +43,18 @@ class Plugin:
         self._claim_folder()
         if try_lock(home.plugin_lock) is None:
             raise Conflict(f"a device plugin already runs in {home.path}")
-        self._desk = Desk(resources, home.plugin_slots)
+        self._inventory_store = InventoryStore(resources, home.plugin_slots)
         if not resources:
             raise BadRequest(
                 "nothing is offered to Kubernetes; use --offer gpu=all, or `offer` under [kubernetes]\n"
                 "To give everything back to the pool, offer a count of 0."
             )
-        self._supply = Supply(
-            home, pool, self._desk, PodWatch(settings.pod_resources_socket, settings.plugin_dir), self._tell
+        self._reconciler = InventoryReconciler(
+            home,
+            pool,
+            self._inventory_store,
+            PodWatch(settings.pod_resources_socket, settings.plugin_dir),
+            self._tell,
         )
         self._endpoints: dict[str, Endpoint] = {}
         self._told: dict[str, str] = {}
@@ -62,11 +66,13 @@ class Plugin:
         started = launch(self._home, {"flags": flags, "patient": True})
         if started and not os.path.exists(self._home.membership):
             self._say(f"started a private pool in {self._home.path}, as none ran there")
-        if resuming := bool(self._desk.shelf.slots):  # pods may be waiting, so the pool is asked later
-            self._supply.hear_node(patience=1.0)
+        if resuming := bool(
+            self._inventory_store.inventory.slots
+        ):  # pods may be waiting, so the pool is asked later
+            self._reconciler.hear_node(patience=1.0)
         else:
-            self._supply.check()
-            self._supply.round()
+            self._reconciler.check()
+            self._reconciler.round()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stopping.set())
         threading.Thread(target=self._keep_supplied, args=(started, resuming), daemon=True).start()
@@ -95,17 +101,19 @@ class Plugin:
 
     def _tend(self) -> None:
         self._claim_folder()
-        with self._desk.changed:
-            names = sorted(self._desk.shelf.names() | self._endpoints.keys())
+        with self._inventory_store.changed:
+            names = sorted(self._inventory_store.inventory.names() | self._endpoints.keys())
         problem = None
         for name in names:
             if name not in self._endpoints:
                 self._endpoints[name] = Endpoint(
-                    Service(name, self._desk, self._settings), self._settings.plugin_dir
+                    Service(name, self._inventory_store, self._settings), self._settings.plugin_dir
                 )
             try:
                 if self._endpoints[name].tend():
-                    self._say(f"registered {name}, with {len(self._desk.shelf.by_id(name)):,} ids")
+                    self._say(
+                        f"registered {name}, with {len(self._inventory_store.inventory.by_id(name)):,} ids"
+                    )
             except HirselError as error:
                 problem = problem or str(error)
         self._tell("kubelet", problem)
@@ -113,9 +121,9 @@ class Plugin:
     def _keep_supplied(self, own_pool: bool, unchecked: bool) -> None:
         try:
             if unchecked:
-                self._supply.check()
-                self._supply.round()
-            while not self._stopping.wait(_SUPPLY_EVERY):
+                self._reconciler.check()
+                self._reconciler.round()
+            while not self._stopping.wait(_RECONCILE_INTERVAL):
                 try:
                     # Nobody else looks after a pool that was started for the plugin.
                     if (
@@ -125,7 +133,7 @@ class Plugin:
                     ):
                         with contextlib.suppress(HirselError):
                             launch(self._home, {})
-                    self._supply.round()
+                    self._reconciler.round()
                 except HirselError as error:
                     self._tell("disk", str(error))
         except BaseException as error:  # a defect must not leave a plugin that looks well and hears nothing

@@ -13,7 +13,7 @@ import grpc
 
 from hirsel.kubernetes import allocation
 from hirsel.kubernetes.endpoint import identity_of
-from hirsel.kubernetes.inventory import Shelf
+from hirsel.kubernetes.inventory import Inventory
 from hirsel.kubernetes.protocol import call, pod_resources
 from hirsel.model.errors import Unavailable
 from hirsel.model.gpus.cards import Card, GpuProcess
@@ -96,12 +96,12 @@ def marked_processes(cards: Sequence[Card]) -> dict[tuple[str, str, str], list[G
 
 
 def uses(
-    shelf: Shelf, holders: Sequence[Holder], marked: dict[tuple[str, str, str], list[GpuProcess]]
+    inventory: Inventory, holders: Sequence[Holder], marked: dict[tuple[str, str, str], list[GpuProcess]]
 ) -> Iterator[PodUse]:
     for holder in holders:
-        if not (ids := list(holder.ids & shelf.by_id(holder.resource).keys())):
+        if not (ids := list(holder.ids & inventory.by_id(holder.resource).keys())):
             continue
-        counts = allocation.slots_of(shelf, holder.resource, ids)
+        counts = allocation.slots_of(inventory, holder.resource, ids)
         slices = allocation.slices_of(counts)
         for card in dict.fromkeys(each.card_uuid for each in slices):
             processes = marked.get((holder.resource, min(holder.ids), card), [])

@@ -12,7 +12,7 @@ from hirsel.client.http import ask
 from hirsel.client.launch import own_endpoint
 from hirsel.client.pool import Pool
 from hirsel.home.layout import Home
-from hirsel.kubernetes.inventory_store import Desk
+from hirsel.kubernetes.inventory_store import InventoryStore
 from hirsel.kubernetes.pods import Holder, PodWatch, marked_processes, recorded_ids, uses
 from hirsel.kubernetes.protocol import MAX_MESSAGE_BYTES
 from hirsel.kubernetes.resources import Resource, check_unit
@@ -27,10 +27,18 @@ Tell = Callable[[str, str | None], None]
 _PATIENCE = 5.0
 
 
-class Supply:
-    def __init__(self, home: Home, pool: Pool, desk: Desk, pods: PodWatch, tell: Tell) -> None:
-        self._home, self._pool, self._desk, self._pods, self._tell = home, pool, desk, pods, tell
-        self._resources = list(desk.shelf.resources.values())
+class InventoryReconciler:
+    def __init__(
+        self, home: Home, pool: Pool, inventory_store: InventoryStore, pods: PodWatch, tell: Tell
+    ) -> None:
+        self._home, self._pool, self._inventory_store, self._pods, self._tell = (
+            home,
+            pool,
+            inventory_store,
+            pods,
+            tell,
+        )
+        self._resources = list(inventory_store.inventory.resources.values())
         self._node: OwnNode | None = None
         self._holders: list[Holder] = []
         self._overrunning: set[str] = set()
@@ -92,25 +100,25 @@ class Supply:
             return
         self._node = msgspec.convert(answer, OwnNode)
         self._tell("agent", None)
-        self._stock(list(self._desk.shelf.slots.values()))
+        self._stock(list(self._inventory_store.inventory.slots.values()))
 
     def _hear_kubelet(self) -> None:
         asked_at = time.monotonic()
         try:
-            self._holders, complete = self._pods.holders(self._desk.shelf.names())
+            self._holders, complete = self._pods.holders(self._inventory_store.inventory.names())
         except HirselError as error:
             self._tell("pods", str(error))
             return
         self._tell("pods", None)
         listed = ((each.resource, id) for each in self._holders for id in each.ids)
         recorded = recorded_ids(self._pods.plugin_dir)
-        with self._desk.changing() as shelf:
-            shelf.hear(listed, recorded or (), complete or recorded is not None, asked_at)
+        with self._inventory_store.changing() as inventory:
+            inventory.hear(listed, recorded or (), complete or recorded is not None, asked_at)
 
     def _use(self) -> list[PodUse]:
         marked = marked_processes(self._node.cards if self._node else ())
-        with self._desk.changed:
-            found = list(uses(self._desk.shelf, self._holders, marked))
+        with self._inventory_store.changed:
+            found = list(uses(self._inventory_store.inventory, self._holders, marked))
         over = {use.pod: use.overrun for use in found if use.overrun}
         for pod in self._overrunning ^ over.keys():
             self._tell(f"pod {pod}", f"pod {pod} {over[pod]}" if pod in over else None)
@@ -123,8 +131,8 @@ class Supply:
         every = [(slot, lease["state"]) for lease in leases if (slot := slot_of(lease))]
         slots = [slot for slot, state in every if state == "held"]
         self._stock(slots)
-        with self._desk.changing() as shelf:
-            unused = shelf.take_back(time.monotonic())
+        with self._inventory_store.changing() as inventory:
+            unused = inventory.take_back(time.monotonic())
         for slot in unused:
             self._pool.release(slot.lease, force=True)
             self._tell(slot.lease, f"gave {slot.stem} of {slot.resource} back to the pool")
@@ -153,10 +161,10 @@ class Supply:
             have += 1
             if slot := slot_of(lease):
                 self.hear_node()  # which knows the new instance
-                self._stock([*self._desk.shelf.slots.values(), slot], fresh=slot.lease)
+                self._stock([*self._inventory_store.inventory.slots.values(), slot], fresh=slot.lease)
 
     def _stock(self, slots: list[Slot], fresh: str = "") -> None:
         assert self._node is not None
         found = [as_found(slot, self._node.cards) for slot in slots]
-        with self._desk.changing() as shelf:
-            shelf.stock(found, {fresh}, time.monotonic())
+        with self._inventory_store.changing() as inventory:
+            inventory.stock(found, {fresh}, time.monotonic())

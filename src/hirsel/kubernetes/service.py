@@ -10,15 +10,15 @@ import grpc
 
 from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.kubernetes import allocation
-from hirsel.kubernetes.inventory_store import Desk
+from hirsel.kubernetes.inventory_store import InventoryStore
 from hirsel.kubernetes.protocol import VERSION, plugin
 from hirsel.kubernetes.slots import Slot
 from hirsel.model.errors import BadRequest, Conflict, HirselError
 
 
 class Service:
-    def __init__(self, resource: str, desk: Desk, settings: KubernetesSettings) -> None:
-        self.resource, self._desk, self._settings = resource, desk, settings
+    def __init__(self, resource: str, inventory_store: InventoryStore, settings: KubernetesSettings) -> None:
+        self.resource, self._inventory_store, self._settings = resource, inventory_store, settings
         self.watchers = 0
         self.left_at: float | None = None
         """When the last watcher went."""
@@ -37,29 +37,36 @@ class Service:
 
     def options(self) -> Any:
         """A check before each start stops containers restarting without the plugin, so only MIG has it."""
-        with self._desk.changed:
+        with self._inventory_store.changed:
             mig = any(
-                slot.is_mig for slot in self._desk.shelf.slots.values() if slot.resource == self.resource
+                slot.is_mig
+                for slot in self._inventory_store.inventory.slots.values()
+                if slot.resource == self.resource
             )
         return plugin.DevicePluginOptions(pre_start_required=mig, get_preferred_allocation_available=True)
 
     def _watch(self, _: Any, context: Any) -> Iterator[Any]:
-        desk, sent = self._desk, None
+        inventory_store, sent = self._inventory_store, None
 
         def leave() -> None:
-            with desk.changed:
+            with inventory_store.changed:
                 self.watchers, self.left_at = self.watchers - 1, time.monotonic()
-                desk.changed.notify_all()
+                inventory_store.changed.notify_all()
 
-        with desk.changed:
+        with inventory_store.changed:
             self.watchers += context.add_callback(leave)
         while True:
-            with desk.changed:
-                while context.is_active() and (desk.shelf.edition, desk.shelf.listing(self.resource)) == sent:
-                    desk.changed.wait()
-                sent = desk.shelf.edition, desk.shelf.listing(self.resource)
+            with inventory_store.changed:
+                while (
+                    context.is_active()
+                    and (inventory_store.inventory.edition, inventory_store.inventory.listing(self.resource))
+                    == sent
+                ):
+                    inventory_store.changed.wait()
+                sent = inventory_store.inventory.edition, inventory_store.inventory.listing(self.resource)
                 slots = [
-                    (desk.shelf.slots[name], "Healthy" if sound else "Unhealthy") for name, sound in sent[1]
+                    (inventory_store.inventory.slots[name], "Healthy" if sound else "Unhealthy")
+                    for name, sound in sent[1]
                 ]
             if not context.is_active():
                 return
@@ -70,19 +77,21 @@ class Service:
         answer = plugin.PreferredAllocationResponse()
         for each in _containers(request):
             ids = each.available_deviceIDs[:], each.must_include_deviceIDs[:]
-            with self._desk.changed:
-                chosen = allocation.prefer(self._desk.shelf, self.resource, *ids, each.allocation_size)
+            with self._inventory_store.changed:
+                chosen = allocation.prefer(
+                    self._inventory_store.inventory, self.resource, *ids, each.allocation_size
+                )
             answer.container_responses.add(deviceIDs=chosen)
         return answer
 
     def _allocate(self, request: Any) -> Any:
         answer = plugin.AllocateResponse()
         slots: list[Slot] = []
-        with self._desk.changing() as shelf:
+        with self._inventory_store.changing() as inventory:
             for ids in (each.devices_ids[:] for each in _containers(request)):
-                counts = allocation.slots_of(shelf, self.resource, ids)
+                counts = allocation.slots_of(inventory, self.resource, ids)
                 allocation.check_one_card(counts)
-                allocation.check_usable(shelf, list(counts))
+                allocation.check_usable(inventory, list(counts))
                 slices = allocation.slices_of(counts)
                 variables = allocation.variables(self.resource, ids, slices, self._settings)
                 cdi_devices = self._settings.cdi_devices([each.uuid for each in slices])
@@ -91,13 +100,15 @@ class Service:
                     cdi_devices=[{"name": name} for name in cdi_devices],
                 )
                 slots += counts
-            shelf.give(slots, time.monotonic())
+            inventory.give(slots, time.monotonic())
         return answer
 
     def _pre_start(self, request: Any) -> Any:
-        with self._desk.changed:
-            slots = allocation.slots_of(self._desk.shelf, self.resource, request.devices_ids[:])
-            allocation.check_usable(self._desk.shelf, list(slots), replied=True)
+        with self._inventory_store.changed:
+            slots = allocation.slots_of(
+                self._inventory_store.inventory, self.resource, request.devices_ids[:]
+            )
+            allocation.check_usable(self._inventory_store.inventory, list(slots), replied=True)
         return plugin.PreStartContainerResponse()
 
 

@@ -8,19 +8,19 @@ from typing import Literal
 from msgspec import Struct
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.records import Lease, Place
+from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import quoted
 
 HolderKind = Literal["guest", "kubernetes", "other"]
 
 
-class Loan(Struct, kw_only=True, omit_defaults=True):
+class ExternalLease(Struct, kw_only=True, omit_defaults=True):
     """Slices of one node, held until they are given back. Users see it as a lease with an id."""
 
     id: int
     node: str
     offering: str
-    places: tuple[Place, ...]
+    places: tuple[Placement, ...]
     """One for each time that the offering is taken."""
     kind: HolderKind
     holder: str
@@ -42,7 +42,7 @@ class Loan(Struct, kw_only=True, omit_defaults=True):
         return f"L{self.id}"
 
     @property
-    def leases(self) -> list[Lease]:
+    def leases(self) -> list[DeviceAssignment]:
         return [lease for place in self.places for lease in place.leases]
 
     @property
@@ -54,7 +54,7 @@ Stage = Literal["ready", "failed", "waiting", "returned", "abandoned"]
 """`failed` means that the node has stopped trying, and `waiting` that it will try again."""
 
 
-class LoanReport(Struct, frozen=True, omit_defaults=True):
+class ExternalLeaseReport(Struct, frozen=True, omit_defaults=True):
     id: int
     version: int
     stage: Stage

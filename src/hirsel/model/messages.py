@@ -12,11 +12,20 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hirsel.model.external_leases import Loan, LoanReport
+from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport
 from hirsel.model.gpus.cards import Survey
 from hirsel.model.guests import Guest
 from hirsel.model.jobs.spec import Command
-from hirsel.model.records import Exit, Halt, Lease, LogFile, NodeInfo, Place, Progress, Wiring
+from hirsel.model.records import (
+    DeviceAssignment,
+    Exit,
+    LogFile,
+    NodeInfo,
+    Placement,
+    Progress,
+    StopRequest,
+    Wiring,
+)
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -39,7 +48,7 @@ class Start(Message, tag="Start", kw_only=True):
     name: str
     grant: int
     tasks: list[TaskOrder]
-    places: dict[int, Place]
+    places: dict[int, Placement]
     """This node's ranks."""
     world_size: int = 1
     """With more than one rank the node only checks that it could start, and then waits for `Go`."""
@@ -98,7 +107,7 @@ class NeedDaemon(Message, tag="NeedDaemon"):
 
 class Stop(Message, tag="Stop"):
     ticket: int
-    halt: Halt
+    halt: StopRequest
 
 
 class Recall(Message, tag="Recall"):
@@ -143,20 +152,20 @@ class Prepare(Message, tag="Prepare"):
     """Make the MIG instances of these leases. A `Reading` says when that has been tried."""
 
     id: int
-    leases: list[Lease]
+    leases: list[DeviceAssignment]
 
 
 class Lend(Message, tag="Lend"):
     """All the loans of this node. It keeps them on disk, and makes its devices and guests agree."""
 
-    loans: list[Loan]
+    loans: list[ExternalLease]
 
 
 class Look(Message, tag="Look"):
     """Send a fresh `Reading`, and then `Looked`."""
 
     call: int
-    unplug: tuple[str, list[Lease]] | None = None
+    unplug: tuple[str, list[DeviceAssignment]] | None = None
     """First take these out of the definition of this guest, to which they were never lent."""
 
 
@@ -287,7 +296,7 @@ class Reading(Message, tag="Reading"):
     guests: tuple[Guest, ...] = ()
     """As last seen. Only a node with cards for guests looks."""
     guest_problem: str | None = None
-    loans: tuple[LoanReport, ...] = ()
+    loans: tuple[ExternalLeaseReport, ...] = ()
     prepared: tuple[int, ...] = ()
     """The `Prepare` orders that were tried since the last reading, well or not."""
     older_keepers: dict[str, int] = {}

@@ -73,7 +73,7 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     """The longest that its keeper may have been told to run on without the controller."""
 
 
-class Lease(Struct, frozen=True, omit_defaults=True):
+class DeviceAssignment(Struct, frozen=True, omit_defaults=True):
     """One slice given to one holder."""
 
     uuid: str
@@ -99,25 +99,25 @@ class Lease(Struct, frozen=True, omit_defaults=True):
         return self.address if self.bus == "pci" and self.address else self.uuid
 
 
-def card_of(lease: Lease, cards: Iterable[Card]) -> Card | None:
+def card_of(lease: DeviceAssignment, cards: Iterable[Card]) -> Card | None:
     """A card for guests is known by its address, since it shows a UUID only while NVML works."""
     if lease.card_address:
         return next((card for card in cards if card.pci_address == lease.card_address), None)
     return next((card for card in cards if card.uuid == lease.card_uuid), None)
 
 
-class Place(Struct, frozen=True, omit_defaults=True):
+class Placement(Struct, frozen=True, omit_defaults=True):
     """All that one rank holds."""
 
     node: str
     millicpus: int
     memory_bytes: int = 0
-    leases: tuple[Lease, ...] = ()
+    leases: tuple[DeviceAssignment, ...] = ()
     offering: str | None = None
     """The named offering that the leases count towards."""
 
 
-class Halt(Struct, frozen=True):
+class StopRequest(Struct, frozen=True):
     """The pool's decision to stop an attempt."""
 
     cause: StopCause
@@ -162,7 +162,7 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     signal: int | None = None
     problem: str | None = None
     """Why it could not be started."""
-    halt: Halt | None = None
+    halt: StopRequest | None = None
     """Set if the pool had begun to stop it while it still ran."""
     last_lines: bytes = b""
     log_sizes: tuple[int, int] | None = None
@@ -184,7 +184,7 @@ class Wiring(Struct, frozen=True):
 
 
 class Rank(Struct, kw_only=True, omit_defaults=True):
-    place: Place
+    place: Placement
     keeper: str
     """The keeper that it was ordered from. If that one never heard of it, it never ran."""
     port: int | None = None
@@ -210,7 +210,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     released: bool = False
     """Its ranks may start. A gang's are released only once all of them can."""
     wiring: Wiring | None = None
-    halt: Halt | None = None
+    halt: StopRequest | None = None
     started_at: float | None = None
     ended_at: float | None = None
     reason: str | None = None

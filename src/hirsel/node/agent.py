@@ -20,7 +20,7 @@ import psutil
 from msgspec.structs import replace
 
 from hirsel.dvm.prrte import find_prrte
-from hirsel.home.background_tasks import Chores
+from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
@@ -32,7 +32,7 @@ from hirsel.node.launch import advisory_leases, protocol
 from hirsel.node.launch.cpu_affinity import prefer_cores
 from hirsel.node.launch.environment import rank_setups
 from hirsel.node.process_owners import Owners
-from hirsel.node.reconciler.loop import Errand, Steward
+from hirsel.node.reconciler.loop import DeviceOrder, DeviceReconciler
 from hirsel.node.signalling import send_to_ranks
 from hirsel.transport.link import Link
 
@@ -44,17 +44,17 @@ SILENCE = 20.0
 
 
 class Agent:
-    def __init__(self, home: Home, info: NodeInfo, steward: Steward, keeper: Keepers) -> None:
+    def __init__(self, home: Home, info: NodeInfo, reconciler: DeviceReconciler, keeper: Keepers) -> None:
         self.info = info
         self.joined = asyncio.Event()
         """Set once the controller has first accepted the node."""
-        self._home, self._steward, self._keeper = home, steward, keeper
-        self._errands: list[Errand] = []
+        self._home, self._reconciler, self._keeper = home, reconciler, keeper
+        self._device_orders: list[DeviceOrder] = []
         self._owners = Owners()
         self._last: m.Reading | None = None
         self._link: Link | None = None
         self._files = Files(home)
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
         self._unanswered = 0.0
@@ -64,8 +64,8 @@ class Agent:
         """Work until either connection breaks. Raises `Conflict` if the controller turns the node away."""
         tasks: list[asyncio.Task[None]] = []
         try:
-            self._errands.clear()  # they were meant for the last link
-            first, _ = await self._steward.round()
+            self._device_orders.clear()  # they were meant for the last link
+            first, _ = await self._reconciler.round()
             greeting = await self._keeper.open()
             # What the keeper says from here on must follow the hello, so it is held until then.
             held: list[m.News] = []
@@ -117,7 +117,7 @@ class Agent:
                     0, replace(self._last, survey=replace(self._last.survey, cards=cards), prepared=())
                 )
             if self._ends_a_listed_rank(news):  # its memory is given out once a reading shows it free
-                self._steward.hurry()
+                self._reconciler.hurry()
                 self._stale.set()
             if self._link is None:
                 held.extend(news)
@@ -155,14 +155,14 @@ class Agent:
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
             case m.ReadLogs() | m.AskShards() | m.Forget():
-                self._chores.start(self._answer(self._files.run(order)))
+                self._background.start(self._answer(self._files.run(order)))
             case m.Signal():
-                self._chores.start(self._answer(send_to_ranks(order, self._keeper)))
+                self._background.start(self._answer(send_to_ranks(order, self._keeper)))
             case m.ClearFault():
-                self._steward.probe.clear(order.card_uuid)
+                self._reconciler.probe.clear(order.card_uuid)
                 self._stale.set()
             case m.Prepare() | m.Lend() | m.Look():
-                self._errands.append(order)
+                self._device_orders.append(order)
                 self._stale.set()
             case m.Retire():
                 raise Conflict(order.reason)
@@ -187,12 +187,12 @@ class Agent:
     async def _watch_cards(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            timer = loop.call_later(self._steward.every, self._stale.set)
+            timer = loop.call_later(self._reconciler.every, self._stale.set)
             await self._stale.wait()
             timer.cancel()
             self._stale.clear()
-            errands, self._errands = self._errands, []
-            reading, looked = await self._steward.round(errands)
+            device_orders, self._device_orders = self._device_orders, []
+            reading, looked = await self._reconciler.round(device_orders)
             self._report([await self._reading(reading)])
             self._report([*looked])  # apart, so that whoever waits for them finds the reading taken in
 

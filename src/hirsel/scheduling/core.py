@@ -1,4 +1,4 @@
-"""The pool's state machine. Its state changes only through `Pool.handle`."""
+"""The pool's state machine. Its state changes only through `SchedulerCore.handle`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from hirsel.model.external_leases import Loan
-from hirsel.model.jobs.spec import Needs
+from hirsel.model.external_leases import ExternalLease
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Policy, Quota
@@ -18,7 +18,7 @@ from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import idle_usage, job_requests, rank_reports
 from hirsel.scheduling.lifecycle import nodes as membership
 from hirsel.scheduling.policy import offerings, quotas
-from hirsel.scheduling.policy.pending_reasons import why_capped, why_no_room
+from hirsel.scheduling.policy.pending_reasons import why_capped, why_no_capacity
 from hirsel.scheduling.resources.capacity import is_allowed
 from hirsel.scheduling.resources.keeper_revisions import why_kept_from
 from hirsel.scheduling.state import events
@@ -40,15 +40,15 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Ticked: membership.on_ticked,
     events.Closing: pool_deadline.on_closing,
     events.Paused: pool_deadline.on_paused,
-    events.Limited: pool_deadline.on_limited,
-    events.Disbanded: membership.on_disbanded,
+    events.DeadlineSet: pool_deadline.on_deadline_set,
+    events.AllocationEnded: membership.on_allocation_ended,
     events.Wired: rank_reports.on_wired,
     events.Unwirable: rank_reports.on_unwirable,
     events.Offered: offerings.on_offered,
-    events.Borrowed: acquire.on_borrowed,
-    events.GivenBack: transitions.on_given_back,
+    events.LeaseRequested: acquire.on_lease_requested,
+    events.LeaseReleased: transitions.on_lease_released,
     events.Remade: transitions.on_remade,
-    events.Rationed: quotas.on_rationed,
+    events.QuotaSet: quotas.on_quota_set,
     events.Tallied: idle_usage.on_tallied,
 }
 
@@ -61,22 +61,22 @@ class Team(NamedTuple):
     now: float = 0.0
 
 
-class Pool:
+class SchedulerCore:
     def __init__(
         self,
         nodes: Iterable[Node] = (),
         jobs: Iterable[Job] = (),
         tasks: Iterable[Task] = (),
         last_ticket: int = 0,
-        loans: Iterable[Loan] = (),
+        loans: Iterable[ExternalLease] = (),
         offerings: Iterable[Offering] = (),
         team: Team | None = None,
     ) -> None:
         """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost."""
         state = self.state = PoolState(last_ticket)
-        self._reasons: dict[tuple[Needs, int], str] = {}
-        state.policy, rations, hours, state.now = team or Team()
-        state.quotas, state.tallied_at = {quota.user: quota for quota in rations}, state.now
+        self._reasons: dict[tuple[ResourceRequest, int], str] = {}
+        state.policy, quotas, hours, state.now = team or Team()
+        state.quotas, state.tallied_at = {quota.user: quota for quota in quotas}, state.now
         for hour, user, weight in hours:
             state.user(user).recent += weight * 0.5 ** (
                 max(0, state.now - (hour + 1) * 3600) / state.policy.half_life
@@ -107,9 +107,9 @@ class Pool:
         state = self.state
         state.now = now
         _HANDLERS[type(event)](state, event)
-        if state.stirred:
+        if state.needs_pass:
             dispatch(state)
-            state.stirred = False
+            state.needs_pass = False
             self._reasons.clear()
         orders, state.orders = state.orders, []
         return orders
@@ -137,7 +137,7 @@ class Pool:
             return "its MIG instance is being made"
         if entry.throttled:
             return f"at most {job.spec.max_parallel} of its tasks may run at once"
-        if part := not job.spec.preemptible and state.rationed.get((job.user, job.spec.needs)):
+        if part := not job.spec.preemptible and state.quota_blocked.get((job.user, job.spec.needs)):
             return f"it would pass the quota of {job.user}, which is {part}; --preemptible lifts that"
         ahead = list(takewhile(lambda reservation: reservation.job != job.id, state.reservations))
         if stopping := self._making_way(job.id):
@@ -149,7 +149,7 @@ class Pool:
             needs = job.spec.needs
             infos = (node.record.info for node in state.members())
             outdated = why_kept_from((info for info in infos if is_allowed(info, needs.on)), needs)
-            full = why_no_room(state, needs, ahead) if state.candidates(needs) or not outdated else None
+            full = why_no_capacity(state, needs, ahead) if state.candidates(needs) or not outdated else None
             self._reasons[key] = "; ".join(filter(None, [full, outdated]))
         return self._reasons[key]
 

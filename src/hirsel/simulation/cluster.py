@@ -1,4 +1,4 @@
-"""The real `Pool`, with a trace's nodes joined to it."""
+"""The real `SchedulerCore`, with a trace's nodes joined to it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hirsel.model.errors import BadRequest
 from hirsel.model.gpus.cards import Card, Survey
 from hirsel.model.messages import Hello, Reading, Start
 from hirsel.model.records import Node, NodeInfo
-from hirsel.scheduling.core import Pool
+from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state import events
 from hirsel.simulation.trace import TraceJob, TraceNode
 
@@ -34,7 +34,7 @@ class Cluster:
     def __init__(self, nodes: Sequence[TraceNode]) -> None:
         records = [_record(node) for node in nodes]
         self._indices = {card.uuid: card.index for record in records for card in record.cards}
-        self.pool = Pool(records)
+        self.pool = SchedulerCore(records)
         for record in records:
             reading = Reading(Survey(record.cards))
             hello = Hello(info=record.info, reading=reading, keeper="simulated", tickets=[], reports=[])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hirsel.model.jobs.spec import MILLION, GpuRequest, Needs
+from hirsel.model.jobs.spec import MILLION, GpuRequest, ResourceRequest
 from hirsel.model.text import quoted
 from hirsel.model.units import MAX_CPUS, MAX_SIZE, MIB
 from hirsel.simulation.csv_rows import Row, read_rows
@@ -28,7 +28,7 @@ class TraceNode(NamedTuple):
 
 class TraceJob(NamedTuple):
     name: str
-    needs: Needs
+    needs: ResourceRequest
     arrives_at: float = 0.0
     seconds: float = 0.0
     user: str = ""
@@ -64,17 +64,17 @@ def _amounts(row: Row) -> tuple[int, int]:
     return row.whole("cpu_milli", MAX_CPUS * 1000), row.whole("memory_mib", MAX_SIZE // MIB) * MIB
 
 
-def _needs(row: Row) -> Needs:
+def _needs(row: Row) -> ResourceRequest:
     millicpus, memory_bytes = _amounts(row)
     if not (cards := row.whole("num_gpu", MAX_CARDS)):
         if row.text("gpu_milli") and row.whole("gpu_milli", 1000):
             raise row.error("num_gpu", "it is 0, but gpu_milli asks for part of a GPU")
-        return Needs(millicpus=millicpus, memory_bytes=memory_bytes)
+        return ResourceRequest(millicpus=millicpus, memory_bytes=memory_bytes)
     if not (milli := row.whole("gpu_milli", 1000)):
         raise row.error("gpu_milli", "it is 0, but num_gpu asks for a GPU; a whole one is 1000")
     gpu = GpuRequest(cards=cards, millionths=milli * 1000 if milli < 1000 else None)
     models = tuple(sorted({model.strip() for model in row.text("gpu_spec").split("|")} - {""}))
-    return Needs(gpu=gpu, models=models, millicpus=millicpus, memory_bytes=memory_bytes)
+    return ResourceRequest(gpu=gpu, models=models, millicpus=millicpus, memory_bytes=memory_bytes)
 
 
 def _times(row: Row) -> tuple[float, float]:

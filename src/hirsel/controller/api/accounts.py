@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from urllib.parse import unquote
 
-from hirsel.controller.authentication import Callers
+from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.model.errors import BadRequest, Denied, NotFound
@@ -26,8 +26,10 @@ Whereabouts = Callable[[], tuple[list[str], str]]
 
 
 class TeamRoutes:
-    def __init__(self, controller: Controller, callers: Callers, whereabouts: Whereabouts) -> None:
-        self._controller, self._callers, self._whereabouts = controller, callers, whereabouts
+    def __init__(
+        self, controller: Controller, authenticator: Authenticator, whereabouts: Whereabouts
+    ) -> None:
+        self._controller, self._authenticator, self._whereabouts = controller, authenticator, whereabouts
 
     def routes(self) -> list[Route]:
         return [
@@ -43,24 +45,24 @@ class TeamRoutes:
         ]
 
     async def me(self, call: Call) -> View:
-        return {"user": call.caller.name, "admin": call.caller.admin, "shared": self._callers.shared}
+        return {"user": call.caller.name, "admin": call.caller.admin, "shared": self._authenticator.shared}
 
     async def act_for(self, call: Call) -> View:
         """A node hands this connection to one of its users."""
-        self._callers.narrow(call.stream, user := parse_user(call.fields.get("user")))
+        self._authenticator.narrow(call.stream, user := parse_user(call.fields.get("user")))
         return {"user": user}
 
     async def tokens(self, call: Call) -> View:
-        tokens = self._callers.tokens.of(None if call.caller.admin else call.caller.name)
+        tokens = self._authenticator.tokens.of(None if call.caller.admin else call.caller.name)
         return {"tokens": [token._asdict() for token in tokens]}
 
     async def make_token(self, call: Call) -> View:
         check_names(call.fields, ("user", "name", "expires", "read_only"))
         user = parse_user(call.fields.get("user") or call.caller.name)
-        if user != call.caller.name and not (call.caller.admin and self._callers.shared):
+        if user != call.caller.name and not (call.caller.admin and self._authenticator.shared):
             raise Denied("only the administrators of a shared pool may make tokens for others")
         name = None if call.fields.get("name") is None else parse_text(call.fields["name"], "--name")
-        token, secret = self._callers.tokens.make(
+        token, secret = self._authenticator.tokens.make(
             user, name, call.duration("expires"), call.flag("read_only")
         )
         addresses, fingerprint = self._whereabouts()
@@ -70,7 +72,7 @@ class TeamRoutes:
     async def revoke(self, call: Call) -> View:
         if all(token["id"] != call.target for token in (await self.tokens(call))["tokens"]):
             raise NotFound(f"there is no token {quoted(call.target)}; `hirsel token list` shows their ids")
-        self._callers.tokens.revoke(call.target)
+        self._authenticator.tokens.revoke(call.target)
         return {"id": call.target}
 
     async def quotas(self, call: Call) -> View:
@@ -81,19 +83,19 @@ class TeamRoutes:
         quota = parse_quota(unquote(call.target), call.fields)
         for name in quota.offerings:
             offering_named(self._controller.pool.state, name)
-        self._controller.carry_out(events.Rationed(quota.user, quota))
+        self._controller.apply_and_commit(events.QuotaSet(quota.user, quota))
         return _quota(quota)
 
     async def remove_quota(self, call: Call) -> View:
-        self._controller.carry_out(events.Rationed(user := parse_user(unquote(call.target)), None))
+        self._controller.apply_and_commit(events.QuotaSet(user := parse_user(unquote(call.target)), None))
         return {"user": user}
 
     async def usage(self, call: Call) -> View:
         controller = self._controller
         if not (span := _WEEK if call.fields.get("since") is None else call.duration("since")):
             raise BadRequest("--since must be a time such as 24h or 30d")
-        controller.note(events.Tallied())
-        controller.catch_up()
+        controller.apply(events.Tallied())
+        controller.flush()
         state, since = controller.pool.state, time.time() - span
         totals = controller.store.usage(since)
         views = []

@@ -55,7 +55,7 @@ def guarded(controller: Controller, routes: Iterable[Route]) -> list[Route]:
             return answer(call)
 
         async def checked(call: Call) -> Any:
-            controller.catch_up()
+            controller.flush()
             admit(route, call)
             value = await answer(call)
             return value if call.caller.admin else _seen_by(call.caller, value)

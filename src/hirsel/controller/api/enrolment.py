@@ -12,7 +12,7 @@ import hirsel
 from hirsel.config.settings import parse_name
 from hirsel.controller.api.pool import NODE, node_named
 from hirsel.controller.controller import Controller
-from hirsel.controller.store.members import Roster
+from hirsel.controller.store.members import MemberRegistry
 from hirsel.controller.views.jobs import View
 from hirsel.model.addresses import DEFAULT_PORT, format_address, parse_address
 from hirsel.model.errors import BadRequest, Conflict
@@ -23,14 +23,16 @@ from hirsel.transport.http_server import Call, Route
 from hirsel.trust.invitation import Invitation, new_secret
 
 if TYPE_CHECKING:
-    from hirsel.controller.listeners.tls import Door
+    from hirsel.controller.listeners.tls import TlsListener
 
 _LIFETIME = 3600.0
 
 
 class MemberRoutes:
-    def __init__(self, controller: Controller, roster: Roster, door: Door | None) -> None:
-        self._controller, self._roster, self._door = controller, roster, door
+    def __init__(
+        self, controller: Controller, registry: MemberRegistry, tls_listener: TlsListener | None
+    ) -> None:
+        self._controller, self._registry, self._tls_listener = controller, registry, tls_listener
 
     def routes(self) -> list[Route]:
         return [
@@ -45,28 +47,30 @@ class MemberRoutes:
         return [("POST", "/v1/enrol", self.enrol)]
 
     async def invite(self, call: Call) -> View:
-        if (door := self._door) is None:
+        if (tls_listener := self._tls_listener) is None:
             raise Conflict(
                 "this pool listens on no port, so no machine can join it\n"
                 f"Run `hirsel down --keep-jobs`, and then `hirsel up --listen 0.0.0.0:{DEFAULT_PORT}`."
             )
-        addresses = door.addresses()
+        addresses = tls_listener.addresses()
         if given := call.fields.get("address"):
             host, port = parse_address(given, "--address")
-            addresses = [format_address(host, port if str(given).endswith(f":{port}") else door.port)]
+            addresses = [format_address(host, port if str(given).endswith(f":{port}") else tls_listener.port)]
         lifetime = call.duration("expires")
         word, expires_at = self.new_invitation(_LIFETIME if lifetime is None else lifetime, addresses)
-        loopback = not given and door.only_on_loopback()
+        loopback = not given and tls_listener.only_on_loopback()
         return {"invitation": word, "addresses": addresses, "expires_at": expires_at, "loopback": loopback}
 
     def new_invitation(self, lifetime: float, addresses: list[str]) -> tuple[str, float]:
         """Its word, and when it expires."""
-        assert self._door is not None
-        expires_at = self._roster.invite(secret := new_secret(), lifetime)
-        return Invitation(addresses, self._door.authority.server_fingerprint, secret).word(), expires_at
+        assert self._tls_listener is not None
+        expires_at = self._registry.invite(secret := new_secret(), lifetime)
+        return Invitation(
+            addresses, self._tls_listener.authority.server_fingerprint, secret
+        ).word(), expires_at
 
     async def revoke(self, call: Call) -> View:
-        return {"revoked": self._roster.revoke_invitations()}
+        return {"revoked": self._registry.revoke_invitations()}
 
     async def knock(self, call: Call) -> View:
         """Asked before Dask is spoken, because Dask would fail with no word of why."""
@@ -83,11 +87,11 @@ class MemberRoutes:
     async def enrol(self, call: Call) -> View:
         from hirsel.trust.authority import fingerprint_of
 
-        assert self._door is not None
+        assert self._tls_listener is not None
         controller, node = self._controller, str(call.fields.get("node"))
         if not re.fullmatch(r"[0-9a-f]{12}", node):
             raise BadRequest("the node's id must be 12 hex digits")
-        self._roster.check_invitation(str(call.fields.get("secret")), node)
+        self._registry.check_invitation(str(call.fields.get("secret")), node)
         await self.knock(call)
         if node == controller.own_node or node in controller.sessions.by_node:
             raise Conflict(
@@ -95,16 +99,18 @@ class MemberRoutes:
                 "if this home was copied from there, set HIRSEL_HOME to a new folder"
             )
         check_name(controller.pool.state, node, parse_name(call.fields.get("name"), "the name"))
-        certificate = self._door.authority.certify(node, str(call.fields.get("public_key")))
-        self._roster.admit(node, fingerprint_of(certificate))
-        return {"certificate": certificate.decode(), "authority": self._door.authority.certificate}
+        certificate = self._tls_listener.authority.certify(node, str(call.fields.get("public_key")))
+        self._registry.admit(node, fingerprint_of(certificate))
+        return {"certificate": certificate.decode(), "authority": self._tls_listener.authority.certificate}
 
     async def remove(self, call: Call) -> View:
         controller = self._controller
         node = node_named(controller, call.target)
         check_removable(controller.pool.state, node)
-        self._roster.remove(node.id)  # first, so that a crash in between leaves it shut out
-        controller.carry_out(events.Removed(node.id))
-        if self._door is not None:
-            asyncio.get_running_loop().call_soon(self._door.shut_out, node.id)  # once this call is answered
+        self._registry.remove(node.id)  # first, so that a crash in between leaves it shut out
+        controller.apply_and_commit(events.Removed(node.id))
+        if self._tls_listener is not None:
+            asyncio.get_running_loop().call_soon(
+                self._tls_listener.shut_out, node.id
+            )  # once this call is answered
         return {"name": node.name, "state": "removed", "jobs": []}

@@ -61,7 +61,7 @@ class JobRoutes:
         if job_id is None:
             self._check_open()
             if submission.spec.after or submission.spec.after_any or submission.resume_from:
-                controller.catch_up()
+                controller.flush()
             submission = self._with_earlier_folder(submission, caller)
             spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
             if spec.needs.keeper and not caller.owner:
@@ -70,7 +70,7 @@ class JobRoutes:
                 )
             job_id = controller.last_job + 1
             event = events.Submitted(job_id, caller.name, spec, self._outcomes(spec, True))
-            controller.carry_out(event, (job_id, submission))
+            controller.apply_and_commit(event, (job_id, submission))
             if spec.tied:
                 controller.tethers[job_id] = None
         spec, argv = submission.spec, submission.command.argv
@@ -163,7 +163,7 @@ class JobRoutes:
         ref = parse_ref(call.target)
         self._controller.resolve(ref)
         reason = f"it was cancelled by {call.caller.name}"
-        self._controller.carry_out(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
+        self._controller.apply_and_commit(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
         return await self.show(call)
 
     async def retry(self, call: Call) -> View:
@@ -186,7 +186,7 @@ class JobRoutes:
             self._check_mpi(job.spec)
             if job.outcome:  # whoever followed it and fed it has gone
                 job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
-            controller.carry_out(events.Retried(job, tasks, skipped, self._outcomes(job.spec, False)))
+            controller.apply_and_commit(events.Retried(job, tasks, skipped, self._outcomes(job.spec, False)))
         return await self.show(call) | {"retried": count}
 
     async def update(self, call: Call) -> View:
@@ -196,12 +196,12 @@ class JobRoutes:
             spec = replace(spec, modest=not call.caller.admin)
         if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
             spec = self._within_rules(spec, call.caller, new=False)
-        self._controller.carry_out(events.Updated(job, spec, call.caller.admin))
+        self._controller.apply_and_commit(events.Updated(job, spec, call.caller.admin))
         return await self.show(call)
 
     async def _hold(self, call: Call, held: bool) -> View:
         job = self._whole_job(call, "held or resumed")
-        self._controller.carry_out(events.Held(job.id, held))
+        self._controller.apply_and_commit(events.Held(job.id, held))
         return await self.show(call)
 
     def _whole_job(self, call: Call, verb: str) -> Job:

@@ -11,10 +11,10 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.leases import loan_view
 from hirsel.model.errors import Conflict, HirselError, NotFound, Unavailable, did_you_mean
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.guests import Guest
 from hirsel.model.messages import Look, Looked
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.model.text import printable, quoted
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
@@ -25,7 +25,7 @@ UNNAMED = "unnamed"
 
 
 async def look(
-    controller: Controller, only: NodeLedger | None, unplug: tuple[str, list[Lease]] | None = None
+    controller: Controller, only: NodeLedger | None, unplug: tuple[str, list[DeviceAssignment]] | None = None
 ) -> None:
     """Have nodes that serve guests report them anew."""
 
@@ -72,7 +72,7 @@ async def find_guest(
     raise NotFound(f"there is no guest {quoted(name)} on a node with cards for guests{hint}")
 
 
-def earlier_loan(state: PoolState, event: events.Borrowed) -> Loan | None:
+def earlier_loan(state: PoolState, event: events.LeaseRequested) -> ExternalLease | None:
     """The loan that the same request made before, known by its token, or by its holder and UUID."""
     for loan in state.loans.values():
         has_uuid = any(lease.uuid == event.uuid for lease in loan.leases)
@@ -92,7 +92,9 @@ def earlier_loan(state: PoolState, event: events.Borrowed) -> Loan | None:
     return None
 
 
-async def attach(controller: Controller, event: events.Borrowed, guest: Guest) -> tuple[list[Loan], bool]:
+async def attach(
+    controller: Controller, event: events.LeaseRequested, guest: Guest
+) -> tuple[list[ExternalLease], bool]:
     """See that the guest has the offering as often as asked. Gives those loans, and whether any is new."""
     loans = [
         loan
@@ -103,18 +105,18 @@ async def attach(controller: Controller, event: events.Borrowed, guest: Guest) -
     ]
     lost = [x for x in loans if x.state == "held" and any(y.device not in guest.defined for y in x.leases)]
     for loan in lost:
-        controller.carry_out(events.Remade(loan.id))
+        controller.apply_and_commit(events.Remade(loan.id))
     more = event.times - sum(len(loan.places) for loan in loans)
-    wanted: list[Loan | events.Borrowed] = [replace(event, times=more)] if more > 0 else []
+    wanted: list[ExternalLease | events.LeaseRequested] = [replace(event, times=more)] if more > 0 else []
     return [await made(controller, each) for each in (*wanted, *loans)], bool(lost or wanted)
 
 
-async def made(controller: Controller, wanted: Loan | events.Borrowed) -> Loan:
+async def made(controller: Controller, wanted: ExternalLease | events.LeaseRequested) -> ExternalLease:
     """Wait until a loan, new or not, is whole. If it cannot be, raise once all of it has been undone."""
-    if isinstance(wanted, events.Borrowed):
+    if isinstance(wanted, events.LeaseRequested):
         wanted.id = int(controller.store.number("last_loan")) + 1
-        controller.carry_out(wanted)
-    loan = controller.pool.state.loans.get(wanted.id) if isinstance(wanted, events.Borrowed) else wanted
+        controller.apply_and_commit(wanted)
+    loan = controller.pool.state.loans.get(wanted.id) if isinstance(wanted, events.LeaseRequested) else wanted
     assert loan is not None
     loan, gone = await _follow(
         controller, loan, lambda now: now.state == "held" or (now.state == "returning" and bool(now.problem))
@@ -134,10 +136,10 @@ async def made(controller: Controller, wanted: Loan | events.Borrowed) -> Loan:
     return loan
 
 
-async def give_back(controller: Controller, loans: Sequence[Loan]) -> list[View]:
+async def give_back(controller: Controller, loans: Sequence[ExternalLease]) -> list[View]:
     """A loan that a running guest keeps, or whose node is away, is released as soon as it can be."""
     for loan in loans:
-        controller.carry_out(events.GivenBack(loan.id))
+        controller.apply_and_commit(events.LeaseReleased(loan.id))
     views = []
     for loan in loans:
         loan, gone = await _follow(controller, loan, lambda now: now.state == "held" or bool(now.problem))
@@ -148,12 +150,14 @@ async def give_back(controller: Controller, loans: Sequence[Loan]) -> list[View]
     return views
 
 
-async def _follow(controller: Controller, loan: Loan, enough: Callable[[Loan], bool]) -> tuple[Loan, bool]:
+async def _follow(
+    controller: Controller, loan: ExternalLease, enough: Callable[[ExternalLease], bool]
+) -> tuple[ExternalLease, bool]:
     """The loan as last seen, and whether it is gone. It gives up if the node is lost, or too slow."""
     deadline = asyncio.get_running_loop().time() + PATIENCE
     while now := controller.pool.state.loans.get(loan.id):
         loan, left = now, deadline - asyncio.get_running_loop().time()
         if enough(loan) or left <= 0 or controller.pool.state.nodes[loan.node].keeper is None:
             return loan, False
-        await controller.change(None, min(left, 0.5))
+        await controller.wait_for_change(None, min(left, 0.5))
     return loan, True

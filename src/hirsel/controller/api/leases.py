@@ -14,7 +14,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.leases import guest_views, loan_view, offering_views
 from hirsel.model.errors import BadRequest, Conflict, NotFound
-from hirsel.model.external_leases import HolderKind, Loan, parse_loan_id
+from hirsel.model.external_leases import ExternalLease, HolderKind, parse_loan_id
 from hirsel.model.guests import parse_uuid
 from hirsel.model.jobs.options import check_names, parse_text
 from hirsel.model.limits import MAX_OFFERING_COUNT
@@ -53,14 +53,14 @@ class LeaseRoutes:
 
     async def define(self, call: Call) -> View:
         offering = parse_offering(unquote(call.target), call.fields)
-        self._controller.carry_out(events.Offered(offering.name, offering))
+        self._controller.apply_and_commit(events.Offered(offering.name, offering))
         return next(
             view for view in offering_views(self._controller.pool.state) if view["name"] == offering.name
         )
 
     async def remove(self, call: Call) -> View:
         name = unquote(call.target).strip().lower()
-        self._controller.carry_out(events.Offered(name, None))
+        self._controller.apply_and_commit(events.Offered(name, None))
         return {"name": name}
 
     async def leases(self, call: Call) -> View:
@@ -162,9 +162,9 @@ class LeaseRoutes:
 
     def _request(
         self, call: Call, kind: HolderKind, holder: str, node: str | None, guest: str | None
-    ) -> events.Borrowed:
+    ) -> events.LeaseRequested:
         name, _ = loan_request(self._controller.pool.state, _required(call, "offering"), guest is not None)
-        return events.Borrowed(
+        return events.LeaseRequested(
             id=0,
             offering=name,
             kind=kind,
@@ -176,7 +176,7 @@ class LeaseRoutes:
             uuid=_uuid(call),
         )
 
-    def _loan(self, call: Call) -> Loan | None:
+    def _loan(self, call: Call) -> ExternalLease | None:
         """`None` for one that has been released. No id is given twice, so a late call finds nothing."""
         number = parse_loan_id(call.target)
         if not 0 < number <= self._controller.store.number("last_loan"):

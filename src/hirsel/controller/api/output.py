@@ -65,7 +65,10 @@ class OutputRoutes:
                 return answer | {"cursor": msgspec.to_builtins(reader.cursor)}
             if reader.is_current():
                 pause = min(pause * 1.5, _SLOWEST_POLL) if answer["attempt"] else 1.0
-                if await self._controller.change(reader.ref.job, min(pause, left)) and answer["attempt"]:
+                if (
+                    await self._controller.wait_for_change(reader.ref.job, min(pause, left))
+                    and answer["attempt"]
+                ):
                     pause = 0.004  # as when a key has been pressed, and its echo is about to come
 
 
@@ -118,7 +121,7 @@ class _Reader:
 
     async def _step(self) -> View:
         controller, cursor = self._controller, self.cursor
-        controller.catch_up()
+        controller.flush()
         job = controller.job(self.ref.job)
         # A copy, because only what had ended before the logs were read is known to be read in full.
         task = self._read_from = msgspec.msgpack.decode(

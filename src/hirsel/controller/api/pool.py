@@ -72,12 +72,12 @@ class PoolRoutes:
 
     async def _drain(self, call: Call, draining: bool) -> View:
         node = node_named(self._controller, call.target)
-        self._controller.carry_out(events.Drained(node.id, draining))
+        self._controller.apply_and_commit(events.Drained(node.id, draining))
         return self._node(node)
 
     async def dead(self, call: Call) -> View:
         node = node_named(self._controller, call.target)
-        self._controller.carry_out(events.DeclaredDead(node.id))
+        self._controller.apply_and_commit(events.DeclaredDead(node.id))
         return self._node(node)
 
     def _node(self, node: NodeLedger) -> View:

@@ -51,7 +51,7 @@ class StdinRoutes:
                 )
                 controller.wake(job_id)
                 return {"offset": fed.offset}
-            await controller.change(job_id, 60)
+            await controller.wait_for_change(job_id, 60)
         return {"offset": None}
 
     async def tether(self, call: Call) -> View:
@@ -73,7 +73,9 @@ class StdinRoutes:
                 # After a restart of the controller, a submitter needs time to find it again.
                 if now - since >= (_PATIENCE / 4 if tethers[job] else 3 * _PATIENCE):
                     del tethers[job]
-                    controller.note(events.Cancelled(job, reason="the command that it was tied to has ended"))
+                    controller.apply(
+                        events.Cancelled(job, reason="the command that it was tied to has ended")
+                    )
 
     async def close_abandoned(self) -> None:
         alone_since: dict[int, float] = {}

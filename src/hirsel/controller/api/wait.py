@@ -29,7 +29,7 @@ class WaitRoutes:
         """Wait until nothing runs and nothing can start, and say what remains."""
         controller, deadline = self._controller, call.deadline()
         while not self._is_idle() and (left := deadline - asyncio.get_running_loop().time()) > 0:
-            await controller.change(None, min(left, 1.0))
+            await controller.wait_for_change(None, min(left, 1.0))
         jobs = [entry.job for entry in controller.pool.state.jobs.values()] if self._is_idle() else []
         return {
             "idle": self._is_idle(),
@@ -52,7 +52,7 @@ class WaitRoutes:
         refs = list(dict.fromkeys(map(parse_ref, names)))
         for ref in [ref for ref in refs if not self._ended(ref)]:
             while not self._ended(ref) and (left := deadline - asyncio.get_running_loop().time()) > 0:
-                await controller.change(ref.job, left)
+                await controller.wait_for_change(ref.job, left)
         counts: Counter[str] = Counter()
         unsuccessful, unfinished = [], []
         for ref in refs:
@@ -86,7 +86,7 @@ class WaitRoutes:
             case _:
                 since, began = controller.store.number(mark), time.time()
         while any(open_jobs()) and (left := deadline - asyncio.get_running_loop().time()) > 0:
-            await controller.change(None, left)
+            await controller.wait_for_change(None, left)
         counts: Counter[str] = Counter()
         unsuccessful = []
         for job, succeeded, failed, cancelled in controller.store.ended_since(since, began, user):

@@ -53,7 +53,7 @@ class ControllerPlugin(SchedulerPlugin):
                 session.silent_for = 0.0 if elapsed > _PAUSE else session.silent_for + elapsed
                 if session.silent_for > longest_silence and not session.local:
                     session.close()
-            controller.note(events.Ticked(None if elapsed > _PAUSE else elapsed))
+            controller.apply(events.Ticked(None if elapsed > _PAUSE else elapsed))
             controller.history.sample(controller.pool.state)
 
     async def _serve(self, comm: Comm, worker: str, protocol: int, version: str, **_: Any) -> None:
@@ -79,7 +79,7 @@ class ControllerPlugin(SchedulerPlugin):
             if controller.sessions.by_node.get(node) is session:
                 del controller.sessions.by_node[node]
                 logger.info("node %s left", controller.pool.state.nodes[node].name)
-                controller.note(events.Left(node))
+                controller.apply(events.Left(node))
         if not session.local:
             await self._scheduler.remove_worker(worker, stimulus_id=OPERATION, expected=True, close=False)
 
@@ -89,11 +89,11 @@ class ControllerPlugin(SchedulerPlugin):
             raise Conflict("this node's certificate was made for another node; join with a new invitation")
         if earlier := controller.sessions.by_node.pop(node, None):
             earlier.close()
-            controller.note(events.Left(node))
-        controller.catch_up()  # orders meant for the earlier link must not reach this one
+            controller.apply(events.Left(node))
+        controller.flush()  # orders meant for the earlier link must not reach this one
         session.heard(bulletin.sent_at)
         hello.reports = [session.in_our_time(report) for report in hello.reports]
-        controller.note(events.Joined(hello, controller.settings.requeue_after))
+        controller.apply(events.Joined(hello, controller.settings.requeue_after))
         controller.sessions.by_node[node] = session
         self._site.on_joined(node, hello.daemons)
         if not controller.store_problem:
@@ -117,6 +117,6 @@ class ControllerPlugin(SchedulerPlugin):
             elif not isinstance(news, m.Hello):
                 reports.append(session.in_our_time(news))
         if reports:
-            controller.note(events.Reported(node, reports))
+            controller.apply(events.Reported(node, reports))
         if beat:
             controller.order(node, m.Pulse(beat.clock, controller.settings.requeue_after))

@@ -24,9 +24,9 @@ from tornado.iostream import IOStream, SSLIOStream
 from tornado.netutil import bind_sockets
 from tornado.tcpserver import TCPServer
 
-from hirsel.controller.authentication import Callers
+from hirsel.controller.authentication import Authenticator
 from hirsel.controller.listeners.agents import ControllerPlugin
-from hirsel.controller.store.members import Roster
+from hirsel.controller.store.members import MemberRegistry
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.errors import BadRequest, Removed
 from hirsel.transport.http_server import Call, Route, http_server
@@ -43,12 +43,14 @@ async def _tell_removed(call: Call) -> None:
     raise Removed("this node was removed from the pool; `hirsel join` with a new invitation brings it back")
 
 
-class Door(TCPServer):
-    def __init__(self, authority: Authority, roster: Roster, callers: Callers, listen: str) -> None:
+class TlsListener(TCPServer):
+    def __init__(
+        self, authority: Authority, registry: MemberRegistry, authenticator: Authenticator, listen: str
+    ) -> None:
         context = tls.server_context(authority.certificate, authority.server_key)
         super().__init__(ssl_options=context, max_buffer_size=int(MAX_BUFFER_SIZE))
-        self.authority, self._roster, self._callers = authority, roster, callers
-        callers.on_bearer = self._welcome
+        self.authority, self._registry, self._authenticator = authority, registry, authenticator
+        authenticator.on_bearer = self._welcome
         self.host, port = parse_address(listen, "--listen")
         try:
             self._bound = bind_sockets(port, self.host, backlog=1024)
@@ -124,7 +126,7 @@ class Door(TCPServer):
             if purpose == tls.DASK:
                 await self._hand_to_dask(stream, address, node)
             else:
-                self._callers.trust(stream)
+                self._authenticator.trust(stream)
                 self._api.handle_stream(stream, address)
         elif purpose == tls.ENROL:
             stream.max_buffer_size = 8 * _STRANGER_BYTES
@@ -148,7 +150,7 @@ class Door(TCPServer):
             return None
         fingerprint = tls.fingerprint(certificate)
         return (
-            "owner" if fingerprint == self.authority.owner_fingerprint else self._roster.member(fingerprint)
+            "owner" if fingerprint == self.authority.owner_fingerprint else self._registry.member(fingerprint)
         )
 
     def _turn_away(self, stream: IOStream) -> None:

@@ -12,7 +12,7 @@ import time
 
 from hirsel.controller.controller import Controller
 from hirsel.dvm.dvm import Dvm
-from hirsel.dvm.manager import Fleet
+from hirsel.dvm.manager import DvmManager
 from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
 from hirsel.home.disks import shortage
@@ -43,7 +43,7 @@ class PoolSite:
         self.own_host: str | None = controller.own_node
         settings = controller.settings
         patience = settings.dvm_patience
-        self.plugin = Fleet(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
+        self.plugin = DvmManager(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
         self._folders = (
             os.path.join(user_sites(controller), user) if user else os.path.join(controller.home.host, "dvm")
         )
@@ -161,7 +161,7 @@ class PoolSite:
                     began = time.monotonic()
                 if failures >= _TRIES and time.monotonic() - began > _PATIENCE:
                     reason = f"its ranks could not be wired for MPI: {problem}"
-                    controller.note(events.Unwirable(ticket, reason))
+                    controller.apply(events.Unwirable(ticket, reason))
                     return
                 await asyncio.sleep(min(0.2 * failures, _LONGEST_PAUSE))
         finally:
@@ -177,7 +177,7 @@ class PoolSite:
                 self._needed.add(dvm.name)
                 self._controller.order(self._controller.own_node, m.NeedDaemon(dvm.name, True))
             await dvm.spawn(placeholder(attempt.ticket, secret), layout)
-            self._controller.note(events.Wired(attempt.ticket, Wiring(dvm.name, secret)))
+            self._controller.apply(events.Wired(attempt.ticket, Wiring(dvm.name, secret)))
 
     def _tasks_on(self, dvm: str) -> list[Task]:
         tasks = self._controller.pool.state.tickets.values()

@@ -55,6 +55,6 @@ class Sites:
         while state.unwired:
             ticket = state.unwired.pop()
             if not self._controller.allows_mpi:  # it was queued before that changed
-                self._controller.note(events.Unwirable(ticket, MPI_IS_OFF))
+                self._controller.apply(events.Unwirable(ticket, MPI_IS_OFF))
             elif task := state.tickets.get(ticket):
                 self._site_of(self._controller.store.command(task.job).user).wire(ticket)

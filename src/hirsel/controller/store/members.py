@@ -13,7 +13,7 @@ _REMEMBERED = 30 * 86400
 """How long an expired invitation is told apart from a wrong one."""
 
 
-class Roster:
+class MemberRegistry:
     def __init__(self, database: Database) -> None:
         self._database = database
 

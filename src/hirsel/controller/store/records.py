@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from hirsel.controller.store.database import Database
 from hirsel.model.errors import StoreFailed
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs.spec import Command
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.offerings import Offering
@@ -92,8 +92,11 @@ class Store:
                 last = max(*changes.loans, self.number("last_loan"))
                 sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
 
-    def loans(self) -> list[Loan]:
-        return [msgpack.decode(row[0], type=Loan) for row in self._sql.execute("SELECT record FROM loans")]
+    def loans(self) -> list[ExternalLease]:
+        return [
+            msgpack.decode(row[0], type=ExternalLease)
+            for row in self._sql.execute("SELECT record FROM loans")
+        ]
 
     def offerings(self) -> list[Offering]:
         rows = self._sql.execute("SELECT record FROM offerings")

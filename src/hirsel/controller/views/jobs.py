@@ -10,7 +10,7 @@ from hirsel.controller.controller import Controller
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.signals import signal_name
 from hirsel.model.jobs.spec import MILLION, JobSpec
-from hirsel.model.records import Attempt, Job, Lease, Progress, Rank, State, Task, card_of
+from hirsel.model.records import Attempt, DeviceAssignment, Job, Progress, Rank, State, Task, card_of
 from hirsel.model.text import counted, readable
 from hirsel.scheduling.lifecycle.retries import latest_saved
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -219,7 +219,7 @@ def _rank(number: int, rank: Rank, node: NodeLedger) -> View:
     }
 
 
-def slice_view(lease: Lease, node: NodeLedger) -> View:
+def slice_view(lease: DeviceAssignment, node: NodeLedger) -> View:
     card = card_of(lease, node.record.cards)
     return {
         "uuid": lease.uuid,

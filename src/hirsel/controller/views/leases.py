@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from hirsel.controller.views.jobs import View, slice_view
 from hirsel.guests.definitions import hostdev_xml
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card
 from hirsel.model.guests import Guest
 from hirsel.model.jobs.spec import MILLION, GpuRequest
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.model.text import quoted
 from hirsel.scheduling.leases.guest_conflicts import dead_in, sharers, strays_of
-from hirsel.scheduling.policy.offerings import catalogue, counts, free_rooms
+from hirsel.scheduling.policy.offerings import catalogue, counts, free_capacities
 from hirsel.scheduling.resources.capacity import is_model
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
@@ -22,14 +22,14 @@ _VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
 
 
 def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
-    nodes, rooms = sorted(state.members(), key=lambda node: node.name), free_rooms(state)
+    nodes, capacities = sorted(state.members(), key=lambda node: node.name), free_capacities(state)
     views: list[View] = []
     alike: dict[object, tuple[Card, set[str]]] = {}
     for node in nodes:
         for card in node.record.cards:
             alike.setdefault(_make_of(card), (card, set()))[1].add(node.id)
     for name, gpu in catalogue(state).items():
-        total, each = counts(state, gpu, rooms)
+        total, each = counts(state, gpu, capacities)
         sized = [
             (ids, card, size) for card, ids in alike.values() if (size := _size_on(card, gpu)) is not None
         ]
@@ -85,7 +85,7 @@ def _size_on(card: Card, gpu: GpuRequest) -> int | None:
     return None if card.for_guests else min(fitting, default=None)
 
 
-def loan_view(state: PoolState, loan: Loan) -> View:
+def loan_view(state: PoolState, loan: ExternalLease) -> View:
     node = state.nodes[loan.node]
     away = f"node {node.name} is lost" if node.keeper is None else None
     return {
@@ -105,7 +105,7 @@ def loan_view(state: PoolState, loan: Loan) -> View:
     }
 
 
-def _device(lease: Lease, node: NodeLedger) -> View:
+def _device(lease: DeviceAssignment, node: NodeLedger) -> View:
     address = lease.address if lease.bus == "pci" else None
     return slice_view(lease, node) | {
         "start": lease.start,

@@ -16,7 +16,7 @@ from hirsel.controller.views.leases import offering_views
 from hirsel.controller.views.nodes import task_totals
 from hirsel.controller.views.slices import free_bytes
 from hirsel.model.records import State
-from hirsel.scheduling.lifecycle.exit_status import VerdictKind
+from hirsel.scheduling.lifecycle.exit_status import OutcomeKind
 from hirsel.scheduling.lifecycle.idle_usage import idle_slices
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -114,7 +114,7 @@ def _jobs(state: PoolState) -> Iterator[Metric]:
     for each in get_args(State)[2:]:
         ended.add_metric((each,), totals.jobs[each])
     attempts = CounterMetricFamily("hirsel_attempts_ended", "Attempts that have ended.", labels=("verdict",))
-    for each in get_args(VerdictKind):
+    for each in get_args(OutcomeKind):
         attempts.add_metric((each,), totals.attempts[each])
     saved = CounterMetricFamily("hirsel_checkpoints", "Commits that the pool heard of.", totals.checkpoints)
     yield from (tasks, longest, waits, ended, attempts, saved)

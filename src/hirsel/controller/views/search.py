@@ -35,7 +35,7 @@ class Search(NamedTuple):
 
 def search(controller: Controller, query: Search) -> tuple[int, list[int]]:
     """How many match, and the ids on the page."""
-    controller.catch_up()
+    controller.flush()
     rows = _unfinished(controller, query)
     total, end = len(rows), query.offset + query.limit
     if query.state not in ("unfinished", "queued", "running"):

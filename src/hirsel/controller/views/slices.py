@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from hirsel.controller.views.jobs import View
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card
 from hirsel.model.pods import PodUse
-from hirsel.model.records import Lease, card_of
+from hirsel.model.records import DeviceAssignment, card_of
 from hirsel.scheduling.lifecycle.idle_usage import idle_seconds
 from hirsel.scheduling.policy.offerings import taken_without_lease
-from hirsel.scheduling.resources.card_usage import CardAccount, card_room
+from hirsel.scheduling.resources.card_usage import CardAccount, card_capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -29,11 +29,11 @@ def free_bytes(node: NodeLedger, account: CardAccount) -> int:
     if node.obstacle or not card.healthy:
         return 0
     if card.undivided:
-        return max(0, card_room(account, node.record.info.foreign_tolerance, drained=False).free_bytes)
-    return node.room_now().free_on_cut_cards()[card.uuid]
+        return max(0, card_capacity(account, node.record.info.foreign_tolerance, drained=False).free_bytes)
+    return node.free().free_on_cut_cards()[card.uuid]
 
 
-def _slice(lease: Lease, holder: str, name: str, /, **known: object) -> View:
+def _slice(lease: DeviceAssignment, holder: str, name: str, /, **known: object) -> View:
     unknown = dict.fromkeys(("used_bytes", "user", "job", "rank", "lease", "idle_seconds"))
     sizes = {"kind": lease.kind, "profile": lease.profile, "memory_bytes": lease.memory_bytes}
     return sizes | {"holder": holder, "name": name} | unknown | known
@@ -75,7 +75,7 @@ def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
 
 
 def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
-    kubernetes: dict[str, list[tuple[Loan, Lease]]] = {}
+    kubernetes: dict[str, list[tuple[ExternalLease, DeviceAssignment]]] = {}
     for loan in node.loans.values():
         for lease in loan.leases:
             if (card := card_of(lease, node.record.cards)) is None:
@@ -110,9 +110,9 @@ def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Ite
 def _of_outsiders(node: NodeLedger) -> Iterator[tuple[str, View]]:
     for card, device, vgpu_type, guest in taken_without_lease(node):
         if vgpu_type is None:
-            lease = Lease(device, card.uuid, "whole", card.memory_bytes)
+            lease = DeviceAssignment(device, card.uuid, "whole", card.memory_bytes)
         else:
             size = (kind := card.vgpu_type(vgpu_type)) and kind.memory_bytes
-            lease = Lease(device, card.uuid, "vgpu", size or 0, profile=vgpu_type)
+            lease = DeviceAssignment(device, card.uuid, "vgpu", size or 0, profile=vgpu_type)
         holder = ("guest", guest.name) if guest else ("other", "made outside the pool")
         yield card.uuid, _slice(lease, *holder)

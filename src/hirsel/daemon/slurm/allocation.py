@@ -27,7 +27,7 @@ _ASK_EVERY = 120.0
 """An allocation's time limit can be changed, but a site's slurmctld must not be pestered."""
 
 
-class Tenancy:
+class SlurmAllocation:
     def __init__(self, allocation: Allocation, controller: Controller) -> None:
         self.allocation, self._controller = allocation, controller
         self._steps = recorded_steps(allocation, controller.home.host)
@@ -35,9 +35,9 @@ class Tenancy:
         """The agents are still there from an earlier controller."""
         self._leaving = False
         controller.allocation = allocation.job
-        controller.note(events.Paused("the allocation's nodes are starting"))
+        controller.apply(events.Paused("the allocation's nodes are starting"))
         if not self.resumed:
-            controller.carry_out(events.Disbanded())
+            controller.apply_and_commit(events.AllocationEnded())
 
     async def move_in(self, invite: Callable[[], str], flags: dict[str, Any]) -> None:
         """Return once the nodes have joined."""
@@ -64,7 +64,7 @@ class Tenancy:
                 logger.warning("%s", problem)
                 break
             await asyncio.sleep(0.02)
-        controller.note(events.Paused(None))
+        controller.apply(events.Paused(None))
 
     async def stay(self) -> None:
         """Return when the agents' steps have ended, as they do with the allocation."""
@@ -101,4 +101,4 @@ class Tenancy:
         left = await asyncio.to_thread(self.allocation.seconds_left)
         ends_at = None if left is None else now + left
         if ends_at is None or known is None or abs(ends_at - known) > 5:
-            self._controller.note(events.Limited(ends_at))
+            self._controller.apply(events.DeadlineSet(ends_at))

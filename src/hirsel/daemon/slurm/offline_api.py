@@ -19,7 +19,7 @@ from tornado.iostream import IOStream
 from hirsel.config.settings import load_settings
 from hirsel.controller.api.accounts import TeamRoutes
 from hirsel.controller.api.table import common_routes
-from hirsel.controller.authentication import Callers
+from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.database import Database
 from hirsel.controller.store.records import Store
@@ -34,10 +34,10 @@ from hirsel.transport.http_server import Call, Route, find_route, http_server
 _KEEP, _LONGEST_HOLD, _LONGEST_WAIT, _POLL = 0.1, 2.0, 30.0, 2.0
 
 
-class Clerk:
+class OfflineApi:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._desk: tuple[int, Database, Controller, list[Route]] | None = None
+        self._inventory_store: tuple[int, Database, Controller, list[Route]] | None = None
         self._opened_at = 0.0
         self._closer: asyncio.TimerHandle | None = None
 
@@ -63,18 +63,18 @@ class Clerk:
         return answer
 
     async def _open(self) -> list[Route]:
-        if self._desk and time.monotonic() - self._opened_at > _LONGEST_HOLD:
+        if self._inventory_store and time.monotonic() - self._opened_at > _LONGEST_HOLD:
             self.close()
             await asyncio.sleep(_KEEP)
-        if self._desk is None:
+        if self._inventory_store is None:
             lock = await self._lock()
             try:
-                self._desk = lock, *self._load()
+                self._inventory_store = lock, *self._load()
             except BaseException:
                 os.close(lock)
                 raise
             self._opened_at = time.monotonic()
-        return self._desk[3]
+        return self._inventory_store[3]
 
     async def _lock(self) -> int:
         deadline, checked = time.monotonic() + _LONGEST_WAIT, None
@@ -95,32 +95,32 @@ class Clerk:
         home = self._home
         database = Database(home.store)
         controller = Controller(home, load_settings({}).pool, Store(database), own_node="")
-        controller.note(events.Paused("no allocation is running; it waits for `hirsel up` in the next"))
-        controller.carry_out(events.Disbanded())
+        controller.apply(events.Paused("no allocation is running; it waits for `hirsel up` in the next"))
+        controller.apply_and_commit(events.AllocationEnded())
         if (record := read_json(home.controller_record) or {}).get("state") != "down":
             write_json(home.controller_record, record | {"state": "down"})
-        team = TeamRoutes(controller, Callers(Tokens(database), (), shared=False), lambda: ([], ""))
+        team = TeamRoutes(controller, Authenticator(Tokens(database), (), shared=False), lambda: ([], ""))
         looks = [route for route in team.routes() if route[0] == "GET"]
         return database, controller, common_routes(controller) + looks
 
     def close(self) -> None:
-        if self._desk:
-            (lock, database, controller, _), self._desk = self._desk, None
-            controller.catch_up()
+        if self._inventory_store:
+            (lock, database, controller, _), self._inventory_store = self._inventory_store, None
+            controller.flush()
             database.close()
             os.close(lock)
 
 
 async def _serve(home: Home) -> None:
-    clerk, stream = Clerk(home), IOStream(socket.socket(fileno=0))
+    offline_api, stream = OfflineApi(home), IOStream(socket.socket(fileno=0))
     routes: list[Route] = [
-        ("GET", "(.*)", lambda call: clerk.answer("GET", call)),
-        ("POST", "(.*)", lambda call: clerk.answer("POST", call)),
+        ("GET", "(.*)", lambda call: offline_api.answer("GET", call)),
+        ("POST", "(.*)", lambda call: offline_api.answer("POST", call)),
     ]
     http_server(routes).handle_stream(stream, ("", 0))
     while not stream.closed():
         await asyncio.sleep(0.05)
-    clerk.close()
+    offline_api.close()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from hirsel.model.jobs.spec import Needs
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.text import readable
 
 _LAUNCHER = re.compile(
@@ -22,7 +22,7 @@ _TAKES_A_NAME = ("-n", "--name", "-p", "--prefix", "--with", "--extra", "activat
 _ONE_A_NODE = re.compile(r"--(node|machine)[-_]rank|--rdzv[-_]endpoint")
 
 
-def launcher_warnings(argv: Sequence[bytes], needs: Needs) -> list[str]:
+def launcher_warnings(argv: Sequence[bytes], needs: ResourceRequest) -> list[str]:
     if needs.widest == 1 and not needs.each_node:
         return []
     words = [readable(word[:4096]) for word in argv[:64]]

@@ -16,7 +16,14 @@ from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.signals import parse_timed_signal
-from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING, GpuRequest, JobSpec, KeeperNeed, Needs
+from hirsel.model.jobs.spec import (
+    MILLION,
+    WHOLE_CARD_OFFERING,
+    GpuRequest,
+    JobSpec,
+    KeeperNeed,
+    ResourceRequest,
+)
 from hirsel.model.revisions import SIGNALS_REVISION
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
@@ -98,7 +105,7 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     return replace(spec, **changes)
 
 
-def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
+def _with_rank_options(needs: ResourceRequest, given: Mapping[str, Any]) -> ResourceRequest:
     changes: dict[str, Any] = {}
     if "gpu_model" in given:
         changes["models"] = parse_words(given["gpu_model"], "--gpu-model")
@@ -131,7 +138,7 @@ def _with_rank_options(needs: Needs, given: Mapping[str, Any]) -> Needs:
     return needs
 
 
-def check_sharing(needs: Needs) -> None:
+def check_sharing(needs: ResourceRequest) -> None:
     if needs.share_cards and needs.gpu and (needs.gpu.whole or needs.gpu.cards > 1):
         raise BadRequest("--share-cards needs a share of a card for each rank, such as --gpu 10GB or 0.5")
 
@@ -142,7 +149,7 @@ def with_isolation(gpu: GpuRequest, isolated: bool) -> GpuRequest:
     return replace(gpu, isolated=isolated)
 
 
-def _gang(given: Mapping[str, Any]) -> Needs:
+def _gang(given: Mapping[str, Any]) -> ResourceRequest:
     nodes = parse_integer(given["nodes"], "--nodes", 1, limits.MAX_RANKS) if "nodes" in given else None
     ranks, most = _ranks(given["ranks"]) if "ranks" in given else (nodes or 1, None)
     each_node = parse_flag(given, "each_node")
@@ -156,7 +163,7 @@ def _gang(given: Mapping[str, Any]) -> Needs:
             "with --mpi Hirsel starts the ranks, and with --launcher the command does; choose one"
         )
     share_cards = parse_flag(given, "share_cards")
-    return Needs(
+    return ResourceRequest(
         ranks=ranks, most_ranks=most, nodes=nodes, each_node=each_node, share_cards=share_cards, mpi=mpi
     )
 

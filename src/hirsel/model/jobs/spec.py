@@ -82,7 +82,7 @@ class KeeperNeed(Struct, frozen=True, omit_defaults=True):
     """Whose keeper would run the job, or nothing for the agent's own."""
 
 
-class Needs(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
+class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
     """Everything that decides where a job fits. Jobs with equal needs wait in one line."""
 
     gpu: GpuRequest | None = None
@@ -121,7 +121,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the scheduler knows of a job."""
 
     name: str
-    needs: Needs = Needs()
+    needs: ResourceRequest = ResourceRequest()
     time_limit: float | None = None
     endless: bool = False
     """It asked for no time limit, so the pool's default is not for it."""

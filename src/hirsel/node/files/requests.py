@@ -39,7 +39,7 @@ def do(home: Home, order: FileOrder) -> Answer:
 class Files:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._deputies: dict[str, _Deputy] = {}
+        self._deputies: dict[str, _UserHelper] = {}
 
     async def run(self, order: FileOrder) -> Answer:
         if isinstance(order, m.Forget):
@@ -52,14 +52,14 @@ class Files:
 
     async def _through(self, user: str, order: FileOrder) -> Answer:
         try:
-            return await self._deputies.setdefault(user, _Deputy(self._home, user)).ask(order)
+            return await self._deputies.setdefault(user, _UserHelper(self._home, user)).ask(order)
         except HirselError as error:
             if isinstance(order, m.ReadLogs):
                 return m.LogsRead(order.call, [m.LogChunk(x.offset, problem=str(error)) for x in order.reads])
             return m.Shards(order.call, problem=str(error)) if isinstance(order, m.AskShards) else None
 
 
-class _Deputy:
+class _UserHelper:
     def __init__(self, home: Home, user: str) -> None:
         self._home, self._user = home, user
         self._turn = asyncio.Lock()

@@ -18,7 +18,7 @@ import msgspec
 from hirsel.home.files import boot_id
 from hirsel.model.errors import HirselError
 from hirsel.model.messages import Ended, Message, Started
-from hirsel.model.records import Exit, Halt
+from hirsel.model.records import Exit, StopRequest
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.launch import protocol
@@ -131,7 +131,9 @@ class Journal:
         if os.path.exists(self._path):
             # After a reboot every pid in the journal belongs to someone else.
             _end_survivors(unended if same_boot else [], mark_base)
-        halt = Halt("fault", "its keeper died" if same_boot else "its node rebooted", keeper_lost=same_boot)
+        halt = StopRequest(
+            "fault", "its keeper died" if same_boot else "its node rebooted", keeper_lost=same_boot
+        )
         for began in unended:
             self._remember(Ended(began.started.ticket, began.started.rank, Exit(at=time.time(), halt=halt)))
         self.rewrite()

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hirsel.model import messages as m
-from hirsel.model.records import Exit, Halt, LogFile
+from hirsel.model.records import Exit, LogFile, StopRequest
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
@@ -34,7 +34,7 @@ from hirsel.node.launch import advisory_leases, protocol
 from hirsel.node.launch.environment import add_default
 from hirsel.node.launch.protocol import Launch, clock
 
-AHEAD_EXPIRY = 0.25
+PREFILL_EXPIRY = 0.25
 """A task sent ahead is given back if it has not started by then, so it delays nothing for longer."""
 REPORT_DELAY = 0.02
 """While short tasks are lined up, their reports are gathered for this long."""
@@ -141,7 +141,9 @@ class Keeper:
         """The machine is going down, so what is stopped now is requeued."""
         self.leaving = True
         ranks = list(self.supervisor.running)
-        halts = [Halt("fault", "its node was shut down", rank.grace, keeper_lost=True) for rank in ranks]
+        halts = [
+            StopRequest("fault", "its node was shut down", rank.grace, keeper_lost=True) for rank in ranks
+        ]
         for rank, halt in zip(ranks, halts, strict=True):
             # One that has only just exited may have had the same signal.
             if rank.status is None or rank.settles_at:
@@ -155,7 +157,7 @@ class Keeper:
             self.supervisor.freeze()
         if fenced and self.leaving:  # a frozen rank can make no use of its grace time
             frozen = [rank for rank in self.supervisor.running if rank.frozen_at is not None]
-            self.supervisor.stop(frozen, Halt("fault", "its node was shut down"))
+            self.supervisor.stop(frozen, StopRequest("fault", "its node was shut down"))
         ended = self.supervisor.step()
         if not fenced:
             self.supervisor.thaw()
@@ -169,13 +171,13 @@ class Keeper:
         gone = self.leaving and not busy and not self.daemons.running
         for grant, line in list(self._lines.items()):
             while line and (line[0].expires_at <= clock() or gone):
-                self._never_started(line.popleft(), Halt("fault", "its node was shut down"))
+                self._never_started(line.popleft(), StopRequest("fault", "its node was shut down"))
             while line and line[0].released and grant not in busy and not fenced and not self.leaving:
                 try:
                     if not self._worlds.wire(line[0].task.ticket, line[0].launch):
                         break
                 except Unwired as error:
-                    self._never_started(line.popleft(), Halt("fault", str(error)))
+                    self._never_started(line.popleft(), StopRequest("fault", str(error)))
                     continue
                 except Exception as error:
                     waiting = line.popleft()
@@ -207,7 +209,7 @@ class Keeper:
         start = launch.start
         assert start.command is not None
         known = {one.task.ticket for one in self._lines.get(start.grant, ())}
-        expires_at = clock() + AHEAD_EXPIRY if start.ahead else math.inf
+        expires_at = clock() + PREFILL_EXPIRY if start.ahead else math.inf
         for task in start.tasks:
             key = task.ticket, next(iter(start.places))
             if task.ticket in known or key in self._journal.began or key in self._journal.ended:
@@ -217,7 +219,9 @@ class Keeper:
                 if start.grant not in self._ports:
                     self._ports[start.grant] = free_port(self._ports.values())
                 if launch.sizes and not self._post_notices(launch):
-                    self._never_started(waiting, Halt("fault", "another pool took its card"), contested=True)
+                    self._never_started(
+                        waiting, StopRequest("fault", "another pool took its card"), contested=True
+                    )
                     continue
                 if not waiting.released:
                     find_program(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
@@ -299,7 +303,7 @@ class Keeper:
                 if start.world_size == 1:
                     self._tell(m.Returned(ticket, disk_problem=str(error)))
                 else:
-                    halt = Halt("fault", f"a node had no room for logs ({error})")
+                    halt = StopRequest("fault", f"a node had no room for logs ({error})")
                     self._end_unstarted(waiting, numbers[at:], Exit(at=time.time(), halt=halt))
                 return at > 0
             except Exception as error:
@@ -319,7 +323,7 @@ class Keeper:
                     self._tell(warning)
         return True
 
-    def _never_started(self, waiting: Waiting, halt: Halt, contested: bool = False) -> None:
+    def _never_started(self, waiting: Waiting, halt: StopRequest, contested: bool = False) -> None:
         if contested:
             self._tell(protocol.Contested())
         if waiting.launch.start.world_size == 1:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import msgspec
 
 from hirsel.model.messages import Progressed
-from hirsel.model.records import Halt, Progress
+from hirsel.model.records import Progress, StopRequest
 from hirsel.model.units import format_duration
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.supervisor import Supervisor
@@ -52,7 +52,7 @@ class Follower:
         limit = rank.start.stall_after
         if limit and progress.step is not None and not rank.halt and now - rank.advanced_at > limit + _EVERY:
             reason = f"it stalled for {format_duration(limit)}, at or after step {progress.step:,}"
-            halt = Halt("stall", reason, min(rank.grace, limit))
+            halt = StopRequest("stall", reason, min(rank.grace, limit))
             self._supervisor.stop(self._supervisor.of_ticket(rank.key[0]), halt)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from hirsel.home.logs import last_lines
 from hirsel.model.messages import Start
-from hirsel.model.records import Exit, Halt, Progress
+from hirsel.model.records import Exit, Progress, StopRequest
 from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.keeper.savers import SaveInProgress
 from hirsel.node.keeper.stdin import Stdin
@@ -43,7 +43,7 @@ class Rank:
     cgroup: Cgroup | None = None
     status: Status | None = None
     """Set once its first process has been reaped. Others may live on."""
-    halt: Halt | None = None
+    halt: StopRequest | None = None
     kill_at: float = math.inf
     """Finite once it has had SIGTERM."""
     save: SaveInProgress | None = None

@@ -11,7 +11,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from hirsel.model.records import Halt
+from hirsel.model.records import StopRequest
 from hirsel.model.units import format_duration
 from hirsel.node.keeper.process_tree import families, surely_left_nothing
 from hirsel.node.keeper.processes import send_signal
@@ -46,7 +46,7 @@ class Supervisor:
             return 0.0
         return min((rank.next_deadline for rank in self.running), default=math.inf)
 
-    def stop(self, ranks: Sequence[Rank], halt: Halt) -> None:
+    def stop(self, ranks: Sequence[Rank], halt: StopRequest) -> None:
         self._reap()  # one that has already exited keeps its own status
         for rank in ranks:
             if rank.status is None and rank.halt is None:
@@ -80,7 +80,7 @@ class Supervisor:
                 send_signal([rank.pid], rank.start.signal[0])
             if rank.times_out_at <= now and rank.time_limit is not None:
                 limit = format_duration(rank.time_limit)
-                self.stop([rank], Halt("time", f"it reached its time limit of {limit}", rank.grace))
+                self.stop([rank], StopRequest("time", f"it reached its time limit of {limit}", rank.grace))
             if (save := rank.save) and save.look_at <= now and self._savers.is_over(save, now):
                 rank.save = None
                 send_signal(save.still_to_signal(families([rank], self.running)[0]), signal.SIGTERM)

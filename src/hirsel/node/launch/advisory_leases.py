@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from hirsel.model.gpus.cards import Card
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 
 _NOTICE = re.compile(rb" @hirsel-lease/([0-9a-f]+)/([0-9a-f]{16})/([0-9]{1,15})/")
 
@@ -39,7 +39,9 @@ def _posted(node: str) -> tuple[Counter[str], Counter[str]]:
     return ours, theirs
 
 
-def post(node: str, leases: Iterable[Lease], sizes: Mapping[str, int]) -> list[socket.socket] | None:
+def post(
+    node: str, leases: Iterable[DeviceAssignment], sizes: Mapping[str, int]
+) -> list[socket.socket] | None:
     """Hold notices of these leases, or give `None` if another pool has the memory.
 
     Posting before looking means that of two pools that race, at least one sees the other.
@@ -72,7 +74,7 @@ def with_notices(node: str, cards: Sequence[Card]) -> tuple[Card, ...]:
     )
 
 
-def sizes_of(cards: Iterable[Card], leases: Sequence[Lease]) -> dict[str, int]:
+def sizes_of(cards: Iterable[Card], leases: Sequence[DeviceAssignment]) -> dict[str, int]:
     """What each of these leases' slices holds. No other pool can have a simulated card."""
     real = {card.uuid: card.memory_bytes for card in cards if not card.simulated}
     return {

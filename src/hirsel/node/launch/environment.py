@@ -10,7 +10,7 @@ from hirsel.model.gpus.cards import Card, cuda_uuid
 from hirsel.model.gpus.memory_caps import cap_bytes, caps_for
 from hirsel.model.launcher_env import STEP_VARIABLES
 from hirsel.model.messages import Start
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.node.launch.protocol import RankSetup
 from hirsel.node.launch.slurm_environment import in_allocation
 
@@ -94,7 +94,7 @@ def _entry(name: bytes, value: bytes) -> bytes:
 
 
 def _device_variables(
-    own: tuple[Lease, ...], visible: list[str], cards: Mapping[str, Card]
+    own: tuple[DeviceAssignment, ...], visible: list[str], cards: Mapping[str, Card]
 ) -> dict[str, str]:
     numbers = [card.cuda_index if (card := cards.get(uuid)) else None for uuid in visible]
     real = bool(own) and not own[0].simulated

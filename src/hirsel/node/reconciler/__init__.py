@@ -4,6 +4,6 @@
 guests, and `journal` is what they must remember through a crash or a reboot.
 """
 
-from hirsel.node.reconciler.loop import Steward
+from hirsel.node.reconciler.loop import DeviceReconciler
 
-__all__ = ["Steward"]
+__all__ = ["DeviceReconciler"]

@@ -12,7 +12,7 @@ from hirsel.guests.libvirt import Hung, Libvirt, NotInstalled
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.model.text import counted
 
 NO_LIBVIRT = "none"
@@ -48,7 +48,7 @@ class GuestWatch:
             self.guests, self.problem, self._answered, self._paused_until = guests, None, True, 0.0
             self._in_the_dark, self._ever_answered = False, True
 
-    async def unplug(self, uuid: str, leases: Sequence[Lease]) -> None:
+    async def unplug(self, uuid: str, leases: Sequence[DeviceAssignment]) -> None:
         """Take these devices out of a guest's definition."""
         try:
             for lease in leases:

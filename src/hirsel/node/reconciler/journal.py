@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hirsel.home.files import boot_id
 from hirsel.home.versioned import VersionedFile
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 
 FORMAT = 1
 
@@ -26,8 +26,8 @@ class Entries(Struct):
     format: int = FORMAT
     boot: str = ""
     instances: list[Made] = []
-    loans: list[Loan] = []
-    deeds: dict[int, set[str]] = {}
+    loans: list[ExternalLease] = []
+    intents: dict[int, set[str]] = field(default_factory=dict, name="deeds")
     """By loan: the vGPUs that were made for it, and what was put into its guest's definition."""
     libvirt: dict[int, str] = {}
     """By loan: where its guest was found. A guest that is missing anywhere else proves nothing."""
@@ -41,7 +41,7 @@ class Journal:
             self.entries.boot, self.entries.instances = boot_id(), []
             for loan in self.entries.loans:  # nor do vGPUs, and anyone may make the next on a function
                 functions = {f"make {lease.device}" for lease in loan.leases if lease.bus == "pci"}
-                self.entries.deeds.get(loan.id, set()).difference_update(functions)
+                self.entries.intents.get(loan.id, set()).difference_update(functions)
         self._saved = msgspec.json.encode(self.entries)
 
     @property

@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from hirsel.config.settings import NodeSettings
-from hirsel.home.background_tasks import Chores
+from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.home.layout import Home
 from hirsel.model.errors import HirselError
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, Finding, Survey, selects
 from hirsel.model.messages import Lend, Look, Looked, Prepare, Reading
 from hirsel.model.records import card_of
@@ -24,24 +24,26 @@ from hirsel.model.text import quoted
 from hirsel.node.probe import Probe
 from hirsel.node.reconciler.guests import GuestWatch
 from hirsel.node.reconciler.journal import Journal
-from hirsel.node.reconciler.leases import Lender
-from hirsel.node.reconciler.mig import Cutter
+from hirsel.node.reconciler.leases import LeaseReconciler
+from hirsel.node.reconciler.mig import MigManager
 from hirsel.node.reconciler.pacing import Pacing
 
-Errand = Prepare | Lend | Look
+DeviceOrder = Prepare | Lend | Look
 
 
-class Steward:
+class DeviceReconciler:
     def __init__(self, home: Home, settings: NodeSettings, probe: Probe) -> None:
         self.probe = probe
         self._pacing = Pacing(settings.probe_every, settings.foreign_tolerance)
         self._spares, self._hand_over = settings.vgpus, settings.hand_over
         self._journal = Journal(home.device_journal)
-        self._cutter = Cutter(probe, self._journal, settings.hand_over)
+        self._mig_manager = MigManager(probe, self._journal, settings.hand_over)
         self._watch = GuestWatch(settings.libvirt)
-        self._lender = Lender(probe, self._journal, self._cutter, self._watch, self._cards, self._spares)
+        self._lease_reconciler = LeaseReconciler(
+            probe, self._journal, self._mig_manager, self._watch, self._cards, self._spares
+        )
         self._working = asyncio.Lock()
-        self._rounds = Chores()
+        self._rounds = BackgroundTasks()
         self._survey, self._survey_after = Survey(), -1
         self._ended_at: float | None = None
         self._last_cards: tuple[Card, ...] | None = None
@@ -55,8 +57,8 @@ class Steward:
         """Shorten the wait between rounds for a few seconds, because a card's memory is about to be freed."""
         self._pacing.hurry(time.monotonic())
 
-    async def round(self, errands: Sequence[Errand] = ()) -> tuple[Reading, list[Looked]]:
-        return await self._rounds.see_through(self._round(errands))
+    async def round(self, device_orders: Sequence[DeviceOrder] = ()) -> tuple[Reading, list[Looked]]:
+        return await self._rounds.see_through(self._round(device_orders))
 
     async def last_cards(self) -> tuple[Card, ...]:
         """As the last round left them, when what is lent had been put back."""
@@ -79,24 +81,26 @@ class Steward:
         async with self._working:
             self._survey_after = -1
             loans = list(filter(_is_for_a_guest, self._journal.entries.loans))
-            problems = await self._lender.restore(loans)
+            problems = await self._lease_reconciler.restore(loans)
             return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in loans}
 
-    async def _round(self, errands: Sequence[Errand]) -> tuple[Reading, list[Looked]]:
+    async def _round(self, device_orders: Sequence[DeviceOrder]) -> tuple[Reading, list[Looked]]:
         async with self._working:
             self._survey_after = -1
-            for errand in errands:
-                if isinstance(errand, Lend):
-                    self._lender.take(errand.loans)
-            problems = await self._lender.restore(filter(self._should_be_there, self._journal.entries.loans))
-            preparing = [errand for errand in errands if isinstance(errand, Prepare)]
-            for errand in preparing:
-                await self._prepare(errand)
-            looks = [errand for errand in errands if isinstance(errand, Look)]
+            for device_order in device_orders:
+                if isinstance(device_order, Lend):
+                    self._lease_reconciler.take(device_order.loans)
+            problems = await self._lease_reconciler.restore(
+                filter(self._should_be_there, self._journal.entries.loans)
+            )
+            preparing = [device_order for device_order in device_orders if isinstance(device_order, Prepare)]
+            for device_order in preparing:
+                await self._prepare(device_order)
+            looks = [device_order for device_order in device_orders if isinstance(device_order, Look)]
             if any(card.for_guests for card in await self._cards()) or self._has_guests():
                 await self._watch.look(insist=bool(looks))
             looked = [Looked(look.call, await self._unplug(look)) for look in looks]
-            loans = await self._lender.carry_out(problems)
+            loans = await self._lease_reconciler.carry_out(problems)
             cards = tuple(map(self._watch.withheld, await self._cards()))
             findings = (*self._survey.findings, *self._findings(cards), *await self._save())
             self._ended_at, self._last_cards = time.monotonic(), cards
@@ -106,10 +110,10 @@ class Steward:
                 guests=self._watch.guests,
                 guest_problem=self._watch.problem,
                 loans=loans,
-                prepared=tuple(errand.id for errand in preparing),
+                prepared=tuple(device_order.id for device_order in preparing),
             ), looked
 
-    def _should_be_there(self, loan: Loan) -> bool:
+    def _should_be_there(self, loan: ExternalLease) -> bool:
         return loan.state == "held" or (self._ended_at is None and _is_for_a_guest(loan))
 
     def _has_guests(self) -> bool:
@@ -120,19 +124,19 @@ class Steward:
             self._survey_after = self.probe.changes
             survey = await self.probe.read()
             self._survey = replace(survey, cards=tuple(self._marked(card) for card in survey.cards))
-        return tuple(map(self._cutter.with_setback, self._survey.cards))
+        return tuple(map(self._mig_manager.with_setback, self._survey.cards))
 
     def _marked(self, card: Card) -> Card:
         if not card.vgpus:
-            return self._cutter.marked(card)
+            return self._mig_manager.marked(card)
         return replace(card, vgpus=tuple(replace(v, spare=v.device in self._spares) for v in card.vgpus))
 
-    async def _prepare(self, errand: Prepare) -> None:
+    async def _prepare(self, device_order: Prepare) -> None:
         with contextlib.suppress(HirselError):  # the card's reading says why
-            for lease in errand.leases:
+            for lease in device_order.leases:
                 card = card_of(lease, await self._cards())
                 if card and card.instance_at(lease.profile, lease.start) is None:
-                    await self._cutter.make(card, lease)
+                    await self._mig_manager.make(card, lease)
 
     async def _unplug(self, look: Look) -> str | None:
         if look.unplug is None:
@@ -170,6 +174,6 @@ class Steward:
                 )
 
 
-def _is_for_a_guest(loan: Loan) -> bool:
+def _is_for_a_guest(loan: ExternalLease) -> bool:
     """Even one still being made: the agent may have stopped before it heard that the lease was held."""
     return loan.state != "returning" and bool(loan.leases[0].bus)

@@ -13,7 +13,7 @@ from hirsel.devices.changes import MakeInstance, RemoveInstance
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Card, selects
 from hirsel.model.gpus.partitions import Cut
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.node.probe.probe import Probe, Refused
 from hirsel.node.reconciler.journal import Journal, Made
 
@@ -26,7 +26,7 @@ class _Setback(NamedTuple):
     until: float
 
 
-class Cutter:
+class MigManager:
     def __init__(self, probe: Probe, journal: Journal, hand_over: Sequence[str]) -> None:
         self._probe, self._journal, self._hand_over = probe, journal, hand_over
         self._setbacks: dict[str, _Setback] = {}
@@ -51,7 +51,7 @@ class Cutter:
             else card
         )
 
-    async def make(self, card: Card, lease: Lease) -> None:
+    async def make(self, card: Card, lease: DeviceAssignment) -> None:
         """`card` is a fresh reading, marked. After a failure the card is left alone for a while."""
         if card.cut_problem:
             raise HirselError(card.cut_problem)
@@ -64,7 +64,7 @@ class Cutter:
             raise
         self._setbacks.pop(card.uuid, None)
 
-    async def _make(self, card: Card, lease: Lease) -> None:
+    async def _make(self, card: Card, lease: DeviceAssignment) -> None:
         if (profile := card.profile(lease.profile)) is None or lease.start is None:
             raise HirselError(f"the agent cannot make a {lease.profile} on card {card.index}")
         cut = profile.at(lease.start)

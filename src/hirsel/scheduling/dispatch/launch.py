@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.spec import Needs
-from hirsel.model.records import Attempt, Exit, Place, Rank, Task
+from hirsel.model.jobs.spec import ResourceRequest
+from hirsel.model.records import Attempt, Exit, Placement, Rank, Task
 from hirsel.scheduling.state.orders import order_start
 from hirsel.scheduling.state.pool_state import Grant, OpenJob, PoolState
 
-AHEAD_SECONDS = 0.06
+PREFILL_SECONDS = 0.06
 """How much work is queued at a keeper, so that short tasks need not wait for the controller."""
-MOST_AHEAD = 64
+MAX_PREFILL = 64
 
 
-def start(state: PoolState, entry: OpenJob, places: Sequence[Place], passing: bool = False) -> None:
+def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], passing: bool = False) -> None:
     job = entry.job
     grant = Grant(state.last_ticket + 1, job.id, places, job.spec.needs, state.now, passing)
     state.open_grant(entry, grant)
@@ -26,7 +26,7 @@ def start(state: PoolState, entry: OpenJob, places: Sequence[Place], passing: bo
     state.save_job(entry)
 
 
-def send_ahead(state: PoolState, entry: OpenJob) -> None:
+def prefill(state: PoolState, entry: OpenJob) -> None:
     spec = entry.job.spec
     if spec.array is None:
         _follow_its_like(state, entry)
@@ -64,23 +64,23 @@ def _follow_its_like(state: PoolState, entry: OpenJob) -> None:
             return
 
 
-def is_lined_up(state: PoolState, task: Task) -> bool:
+def is_prefilled(state: PoolState, task: Task) -> bool:
     """A whole job that was sent ahead, and is not known to have started. To its user it is still queued."""
     return task.attempt.ahead and task.state == "queued" and state.jobs[task.job].job.spec.array is None
 
 
 def _depth(pace: float) -> int:
-    return min(MOST_AHEAD, int(AHEAD_SECONDS / max(pace, 1e-4)))
+    return min(MAX_PREFILL, int(PREFILL_SECONDS / max(pace, 1e-4)))
 
 
-def _takes_more(state: PoolState, grant: Grant, needs: Needs) -> bool:
+def _takes_more(state: PoolState, grant: Grant, needs: ResourceRequest) -> bool:
     if grant.needs != needs or needs.widest > 1 or needs.each_node:
         return False
     node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
     if node.obstacle or (needs.gpu and not leases):
         return False
-    room = node.room_now()
-    if room.millicpus < 0 or room.memory_bytes < 0:  # the node has come back with less to offer
+    capacity = node.free()
+    if capacity.millicpus < 0 or capacity.memory_bytes < 0:  # the node has come back with less to offer
         return False
     if not leases:
         return True

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hirsel.model.jobs.spec import JobSpec
-from hirsel.model.records import Halt
+from hirsel.model.records import StopRequest
 from hirsel.model.units import format_duration
-from hirsel.scheduling.dispatch.launch import is_lined_up
+from hirsel.scheduling.dispatch.launch import is_prefilled
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
@@ -17,19 +17,19 @@ ENDING = "the allocation is ending"
 
 def on_closing(state: PoolState, event: events.Closing) -> None:
     """A recall would not do for the jobs that are lined up, since one may have started just now."""
-    state.closing = state.stirred = True
+    state.closing = state.needs_pass = True
     for task in state.tickets.values():
-        if is_lined_up(state, task):
+        if is_prefilled(state, task):
             grace = state.jobs[task.job].job.spec.grace if event.grace is None else event.grace
-            order_stop(state, task, Halt("fault", "the pool went down", grace, planned=True))
+            order_stop(state, task, StopRequest("fault", "the pool went down", grace, planned=True))
 
 
 def on_paused(state: PoolState, event: events.Paused) -> None:
-    state.term.paused, state.stirred = event.reason, True
+    state.term.paused, state.needs_pass = event.reason, True
 
 
-def on_limited(state: PoolState, event: events.Limited) -> None:
-    term, state.stirred = state.term, True
+def on_deadline_set(state: PoolState, event: events.DeadlineSet) -> None:
+    term, state.needs_pass = state.term, True
     if event.ends_at is not None and (term.ends_at is None or event.ends_at > term.ends_at):
         # Else a job with a long grace time could never start in a short allocation.
         term.longest_grace = max(0.0, event.ends_at - state.now - MARGIN) / 2
@@ -62,4 +62,4 @@ def stop_what_is_due(state: PoolState) -> None:
     for task in state.tickets.values():
         spec, halt = state.jobs[task.job].job.spec, task.attempt.halt
         if left <= (grace := _grace(state, spec)) and not (halt and halt.grace <= grace):
-            order_stop(state, task, Halt("fault", ENDING, grace, planned=True))
+            order_stop(state, task, StopRequest("fault", ENDING, grace, planned=True))

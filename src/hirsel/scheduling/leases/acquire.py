@@ -5,27 +5,27 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from hirsel.model.errors import BadRequest, Conflict, Unavailable
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs.options import parse_gpu
-from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest, Needs
+from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest, ResourceRequest
 from hirsel.model.limits import MAX_LOANS
-from hirsel.model.records import Lease, Place
+from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import quoted
 from hirsel.scheduling.leases.transitions import order_loans, save_loan
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy.offerings import (
     catalogue,
     counts,
-    free_rooms,
+    free_capacities,
     free_under_cap,
     holders,
     holders_in_words,
     offering_named,
 )
 from hirsel.scheduling.policy.pending_reasons import card_troubles
-from hirsel.scheduling.resources.capacity import Room
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.resources.partitions import GuestStock
+from hirsel.scheduling.resources.partitions import GuestPartitioner
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -48,23 +48,23 @@ def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, Gp
     return name, gpu
 
 
-def on_borrowed(state: PoolState, event: events.Borrowed) -> None:
+def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
     name, gpu = loan_request(state, event.offering, event.guest is not None)
     if state.closing:
         raise Unavailable("the pool is going down")
     if event.node is not None and (obstacle := state.nodes[event.node].obstacle):
         raise Unavailable(f"node {state.nodes[event.node].name} {obstacle}")
-    rooms = [room for room in free_rooms(state) if event.node in (None, room.info.id)]
-    rooms = [room for room in rooms if len(state.nodes[room.info.id].loans) < MAX_LOANS]
+    capacities = [capacity for capacity in free_capacities(state) if event.node in (None, capacity.info.id)]
+    capacities = [capacity for capacity in capacities if len(state.nodes[capacity.info.id].loans) < MAX_LOANS]
     left = free_under_cap(state, gpu)
     places = None
     if left is None or left >= event.times:
-        roomy = [room for room in rooms if room.count(gpu) >= event.times]
-        needs = Needs(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=True)
-        places = _with_uuid(state, event, needs, rooms) if event.uuid else place(needs, roomy)
+        roomy = [capacity for capacity in capacities if capacity.count(gpu) >= event.times]
+        needs = ResourceRequest(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=True)
+        places = _with_uuid(state, event, needs, capacities) if event.uuid else place(needs, roomy)
     if not places:
-        raise Conflict(_why_full(state, name, gpu, event, rooms))
-    loan = Loan(
+        raise Conflict(_why_full(state, name, gpu, event, capacities))
+    loan = ExternalLease(
         id=event.id,
         node=places[0].node,
         offering=name,
@@ -79,7 +79,7 @@ def on_borrowed(state: PoolState, event: events.Borrowed) -> None:
     order_loans(state, state.nodes[loan.node])
 
 
-def _named(one: Place, event: events.Borrowed) -> Place:
+def _named(one: Placement, event: events.LeaseRequested) -> Placement:
     leases = (
         lease if lease.uuid else replace(lease, uuid=event.uuid or event.new_uuid()) for lease in one.leases
     )
@@ -87,8 +87,8 @@ def _named(one: Place, event: events.Borrowed) -> Place:
 
 
 def _with_uuid(
-    state: PoolState, event: events.Borrowed, needs: Needs, rooms: list[Room]
-) -> list[Place] | None:
+    state: PoolState, event: events.LeaseRequested, needs: ResourceRequest, capacities: list[Capacity]
+) -> list[Placement] | None:
     """The vGPU that has the caller's UUID, if that is the caller's to have, or else room for a new one."""
     gpu, uuid = needs.gpu, event.uuid
     assert gpu is not None
@@ -96,18 +96,20 @@ def _with_uuid(
         raise BadRequest(f"a UUID names one vGPU, and {event.offering} would give {gpu.describe()}")
     for node in state.members():
         if existing := _existing(node, event, gpu):
-            free = any(room.info.id == node.id for room in rooms)
-            return [Place(node.id, 0, 0, (existing,), gpu.offering)] if free else None
-    new = ((room, each) for room in rooms for each in room.usable(needs, gpu) if not each.uuid)
+            free = any(capacity.info.id == node.id for capacity in capacities)
+            return [Placement(node.id, 0, 0, (existing,), gpu.offering)] if free else None
+    new = (
+        (capacity, each) for capacity in capacities for each in capacity.usable(needs, gpu) if not each.uuid
+    )
     if (best := min(new, key=lambda pair: pair[1].order, default=None)) is None:
         return None
     lease = best[1].lease(gpu)
     if lease.bus != "mdev":
         raise BadRequest(f"a vGPU of {gpu.vgpu} is a PCI function, and cannot be given the UUID {uuid}")
-    return [Place(best[0].info.id, 0, 0, (lease,), gpu.offering)]
+    return [Placement(best[0].info.id, 0, 0, (lease,), gpu.offering)]
 
 
-def _existing(node: NodeLedger, event: events.Borrowed, gpu: GpuRequest) -> Lease | None:
+def _existing(node: NodeLedger, event: events.LeaseRequested, gpu: GpuRequest) -> DeviceAssignment | None:
     """Raise if the UUID is someone else's on this node."""
     uuid = event.uuid or ""
     for loan in node.loans.values():
@@ -122,13 +124,15 @@ def _existing(node: NodeLedger, event: events.Borrowed, gpu: GpuRequest) -> Leas
             if vgpu.device == uuid:
                 if vgpu.type != gpu.vgpu or not (vgpu.spare or guests) or event.node not in (None, node.id):
                     raise Conflict(f"the UUID {uuid} is taken by a vGPU of {vgpu.type} on {node.name}")
-                return GuestStock(account.card, (), frozenset()).lease_of(vgpu)
+                return GuestPartitioner(account.card, (), frozenset()).lease_of(vgpu)
     return None
 
 
-def _why_full(state: PoolState, name: str, gpu: GpuRequest, event: events.Borrowed, rooms: list[Room]) -> str:
+def _why_full(
+    state: PoolState, name: str, gpu: GpuRequest, event: events.LeaseRequested, capacities: list[Capacity]
+) -> str:
     nodes = [node for node in state.members() if event.node in (None, node.id)]
-    total, by_node = counts(state, gpu, rooms)
+    total, by_node = counts(state, gpu, capacities)
     capped = (left := free_under_cap(state, gpu)) is not None and left < event.times
     used, most = total if event.node is None or capped else by_node[event.node]
     where = "" if event.node is None or capped else f" on {nodes[0].name}"
@@ -156,7 +160,7 @@ def _why_full(state: PoolState, name: str, gpu: GpuRequest, event: events.Borrow
         for node in nodes
         if len(node.loans) >= MAX_LOANS
     ]
-    return "; ".join(parts + card_troubles(Needs(gpu=gpu), nodes)[:3])
+    return "; ".join(parts + card_troubles(ResourceRequest(gpu=gpu), nodes)[:3])
 
 
 def _on_its_cards(nodes: list[NodeLedger], gpu: GpuRequest) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hirsel.model.external_leases import Loan, LoanReport
+from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport
 from hirsel.model.messages import Lend
 from hirsel.scheduling.dispatch.mig_setup import bound
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -19,14 +19,14 @@ def order_loans(state: PoolState, node: NodeLedger) -> None:
     state.order(node.id, Lend([replace(loan) for loan in node.loans.values()]))
 
 
-def save_loan(state: PoolState, loan: Loan) -> None:
+def save_loan(state: PoolState, loan: ExternalLease) -> None:
     node = state.nodes[loan.node]
     state.loans[loan.id] = node.loans[loan.id] = state.changes.loans[loan.id] = loan
-    node.forget_sums()
-    state.stirred = True
+    node.invalidate()
+    state.needs_pass = True
 
 
-def on_given_back(state: PoolState, event: events.GivenBack) -> None:
+def on_lease_released(state: PoolState, event: events.LeaseReleased) -> None:
     if (loan := state.loans.get(event.loan)) and loan.state != "returning":
         _turn(state, loan, "returning")
         order_loans(state, state.nodes[loan.node])
@@ -38,7 +38,7 @@ def on_remade(state: PoolState, event: events.Remade) -> None:
     order_loans(state, state.nodes[loan.node])
 
 
-def on_loan_reports(state: PoolState, node: NodeLedger, reports: Iterable[LoanReport]) -> None:
+def on_loan_reports(state: PoolState, node: NodeLedger, reports: Iterable[ExternalLeaseReport]) -> None:
     turned = False
     for report in reports:
         if (loan := node.loans.get(report.id)) and loan.version == report.version:
@@ -53,7 +53,7 @@ def forget_loans(state: PoolState, node: NodeLedger) -> None:
         _delete(state, loan)
 
 
-def _hear(state: PoolState, node: NodeLedger, loan: Loan, report: LoanReport) -> None:
+def _hear(state: PoolState, node: NodeLedger, loan: ExternalLease, report: ExternalLeaseReport) -> None:
     # A MIG instance has a UUID only once it is made, and may have another after a reboot.
     places = tuple(replace(p, leases=tuple(bound(node, x) or x for x in p.leases)) for p in loan.places)
     if places != loan.places:
@@ -85,13 +85,16 @@ def _hear(state: PoolState, node: NodeLedger, loan: Loan, report: LoanReport) ->
 
 
 def _turn(
-    state: PoolState, loan: Loan, to: Literal["making", "held", "returning"], problem: str | None = None
+    state: PoolState,
+    loan: ExternalLease,
+    to: Literal["making", "held", "returning"],
+    problem: str | None = None,
 ) -> None:
     loan.state, loan.version, loan.problem = to, loan.version + 1, problem
     save_loan(state, loan)
 
 
-def _delete(state: PoolState, loan: Loan) -> None:
+def _delete(state: PoolState, loan: ExternalLease) -> None:
     save_loan(state, loan)
     del state.loans[loan.id], state.nodes[loan.node].loans[loan.id]
     state.changes.loans[loan.id] = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hirsel.model.jobs import array_indices
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
-from hirsel.scheduling.lifecycle.exit_status import Verdict, judge
+from hirsel.scheduling.lifecycle.exit_status import Outcome, judge
 from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED, count_keeper_loss
 from hirsel.scheduling.lifecycle.retries import broke_new_ground, retries_of
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
@@ -17,7 +17,7 @@ def end_attempt(state: PoolState, task: Task) -> None:
     spec = entry.job.spec
     verdict = judge(attempt, lambda node: state.nodes[node].name)
     if count_keeper_loss(state, task):
-        verdict = Verdict("stopped", KEEPER_KILLED)
+        verdict = Outcome("stopped", KEEPER_KILLED)
     if verdict.kind == "fault" and not attempt.released:
         take_back(state, task)
         return
@@ -48,7 +48,7 @@ def end_attempt(state: PoolState, task: Task) -> None:
     settle(state, entry, attempt.ended_at)
 
 
-def _final(task: Task, verdict: Verdict, again: bool, requeue: bool) -> tuple[State, str | None]:
+def _final(task: Task, verdict: Outcome, again: bool, requeue: bool) -> tuple[State, str | None]:
     if verdict.kind == "succeeded":
         return "succeeded", None
     if verdict.kind == "cancelled":

@@ -12,11 +12,11 @@ _PEER_LOST = (14, 75)
 """Open MPI aborts a rank with these when a peer dies, at times before that death has been seen."""
 
 
-VerdictKind = Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
+OutcomeKind = Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
 
 
-class Verdict(NamedTuple):
-    kind: VerdictKind
+class Outcome(NamedTuple):
+    kind: OutcomeKind
     """`failed` is the job's own failure; `stopped` is one that a retry would only repeat."""
     reason: str | None = None
     exit_code: int | None = None
@@ -32,21 +32,21 @@ def _lost_a_peer(exit: Exit) -> bool:
     return exit.aborted and exit.code in _PEER_LOST
 
 
-def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
+def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Outcome:
     exits = [
         (rank.exit, at) for at, rank in enumerate(attempt.ranks) if rank.exit and not is_clean(rank.exit)
     ]
     if not exits and attempt.progress and attempt.progress.stopped:
-        return Verdict("failed", "it stopped on SIGTERM before its last step", 128 + signal.SIGTERM, 0)
+        return Outcome("failed", "it stopped on SIGTERM before its last step", 128 + signal.SIGTERM, 0)
     if not exits:
-        return Verdict("succeeded", exit_code=0)
+        return Outcome("succeeded", exit_code=0)
     exits.sort(key=lambda pair: (_lost_a_peer(pair[0]), pair[0].at))
     # The peers of a lost rank fail too, and are often heard of first.
     for exit, at in exits:
         if exit.halt and exit.halt.cause == "fault":
-            return Verdict("fault", exit.halt.reason, exit.code, at, exit.halt.planned)
+            return Outcome("fault", exit.halt.reason, exit.code, at, exit.halt.planned)
     if attempt.halt and attempt.halt.cause == "fault":
-        return Verdict("fault", attempt.halt.reason, planned=attempt.halt.planned)
+        return Outcome("fault", attempt.halt.reason, planned=attempt.halt.planned)
     own = [(exit, at) for exit, at in exits if not exit.halt or exit.halt.cause != "peer"]
     exit, at = (own or exits)[0]
     if _lost_a_peer(exit):  # the peer may still have been exiting when it was told to stop
@@ -55,20 +55,20 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Verdict:
     if aborted := (exit.halt and exit.halt.aborted) or (exit.aborted and not exit.halt and (at, exit.code)):
         at, code = aborted
         if not code:
-            return Verdict("succeeded", exit_code=0)
+            return Outcome("succeeded", exit_code=0)
         node = name_of(attempt.ranks[at].place.node)
-        return Verdict("failed", f"rank {at} on {node} called MPI_Abort with code {code}", code, at)
+        return Outcome("failed", f"rank {at} on {node} called MPI_Abort with code {code}", code, at)
     if exit.halt and exit.halt.cause != "peer":
         code = next((other.code for other, _ in exits if other.code), exit.code)
         if exit.halt.cause == "stall":
-            return Verdict("failed", exit.halt.reason, code)
-        return Verdict("cancelled" if exit.halt.cause == "cancel" else "stopped", exit.halt.reason, code)
+            return Outcome("failed", exit.halt.reason, code)
+        return Outcome("cancelled" if exit.halt.cause == "cancel" else "stopped", exit.halt.reason, code)
     node = name_of(attempt.ranks[at].place.node)
     who = f"rank {at} " if len(attempt.ranks) > 1 and not attempt.ranks[-1].vacant else ""
     if exit.problem:
-        return Verdict("stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at)
+        return Outcome("stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at)
     where = f"rank {at} on {node} failed first: it " if who else ""
-    return Verdict("failed", where + _ending(exit), exit.code, at)
+    return Outcome("failed", where + _ending(exit), exit.code, at)
 
 
 def _ending(exit: Exit) -> str:

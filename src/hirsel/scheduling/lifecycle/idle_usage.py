@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hirsel.model.records import Halt, Lease, Task, card_of
+from hirsel.model.records import DeviceAssignment, StopRequest, Task, card_of
 from hirsel.model.units import format_duration
 from hirsel.scheduling.resources.baseline import may_be_display
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -61,7 +61,7 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     state.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}
 
 
-def idle_seconds(state: PoolState, node: NodeLedger, holder: str, lease: Lease) -> int | None:
+def idle_seconds(state: PoolState, node: NodeLedger, holder: str, lease: DeviceAssignment) -> int | None:
     """How long the slice of a grant or a loan has sat idle, if that is long enough to point out."""
     since = state.idle_since.get(node.id, {}).get((holder, lease.uuid))
     return round(state.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
@@ -99,7 +99,7 @@ def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
     )
     if policy.idle_end and idle_for >= policy.idle_end and "idle" in attempt.warnings:
         reason = f"its GPU sat idle for {format_duration(policy.idle_end)}"
-        order_stop(state, task, Halt("idle", reason, state.jobs[task.job].job.spec.grace))
+        order_stop(state, task, StopRequest("idle", reason, state.jobs[task.job].job.spec.grace))
     elif idle_for >= warn_after and "idle" not in attempt.warnings:
         fate = f", and it is ended after {format_duration(policy.idle_end)}" if policy.idle_end else ""
         attempt.warnings["idle"] = f"its GPU has sat idle for {format_duration(warn_after)}{fate}"

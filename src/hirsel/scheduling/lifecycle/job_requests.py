@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
 from hirsel.model.messages import Recall, Retime
-from hirsel.model.records import Halt, Job, State
+from hirsel.model.records import Job, State, StopRequest
 from hirsel.scheduling.lifecycle.completion import (
     cancel_waiting,
     count_finished,
@@ -49,7 +49,7 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
     if (entry := state.jobs.get(event.job)) is None:
         return
     job, index = entry.job, event.index
-    halt = Halt("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
+    halt = StopRequest("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
     if index is None:
         cancel_waiting(state, entry, event.reason)
         _recall(state, entry)

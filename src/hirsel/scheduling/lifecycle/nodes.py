@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hirsel.model.errors import Conflict
 from hirsel.model.messages import Ended, Retime, Returned, Started, Stop
-from hirsel.model.records import Exit, Halt, Node, Task
+from hirsel.model.records import Exit, Node, StopRequest, Task
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.dispatch.mig_setup import on_answered
 from hirsel.scheduling.dispatch.pool_deadline import stop_what_is_due
@@ -46,9 +46,9 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     node.record.freeze_after = max(before, event.freeze_after)
     node.record.info, node.record.dead = info, False
     node.keeper, node.lost_for = hello.keeper, 0.0
-    node.forget_sums()
+    node.invalidate()
     state.save_node(node)
-    state.stirred = True
+    state.needs_pass = True
 
     known = set(hello.tickets)
     current = {
@@ -58,7 +58,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     }
     node.clearing = known - current
     for ticket in sorted(node.clearing):
-        state.order(node.id, Stop(ticket, Halt("fault", "it was requeued while its node was lost")))
+        state.order(node.id, Stop(ticket, StopRequest("fault", "it was requeued while its node was lost")))
     ended = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Ended)}
     running = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Started)}
     node.dying = {key for key in running - ended if key[0] in node.clearing}
@@ -83,7 +83,7 @@ def on_reported(state: PoolState, event: events.Reported) -> None:
                 node.dying.discard((report.ticket, report.rank))
             if all(ticket != report.ticket for ticket, _ in node.dying):
                 node.clearing.discard(report.ticket)
-                state.stirred = True
+                state.needs_pass = True
     on_reports(state, node, event.reports)
 
 
@@ -104,7 +104,7 @@ def _account_for(state: PoolState, node: NodeLedger, task: Task, same_boot: bool
     unheard = all(attempt.ranks[at].keeper == node.keeper and attempt.ranks[at].pid is None for at in ranks)
     if not unheard:
         reason = f"node {node.name} restarted, or its keeper did"
-        _end_ranks(state, node, task, Halt("fault", reason, keeper_lost=same_boot))
+        _end_ranks(state, node, task, StopRequest("fault", reason, keeper_lost=same_boot))
     elif len(attempt.ranks) == 1 or attempt.ranks[-1].vacant:
         take_back(state, task)
     elif attempt.halt:
@@ -117,7 +117,7 @@ def _open_ranks(task: Task, node: NodeLedger) -> list[int]:
     return [at for at, rank in enumerate(task.attempt.ranks) if rank.place.node == node.id and not rank.exit]
 
 
-def _end_ranks(state: PoolState, node: NodeLedger, task: Task, halt: Halt) -> None:
+def _end_ranks(state: PoolState, node: NodeLedger, task: Task, halt: StopRequest) -> None:
     for at in _open_ranks(task, node):
         end_rank(state, task, at, Exit(at=state.now, halt=halt))
 
@@ -125,11 +125,11 @@ def _end_ranks(state: PoolState, node: NodeLedger, task: Task, halt: Halt) -> No
 def on_left(state: PoolState, event: events.Left) -> None:
     node = state.nodes[event.node]
     node.keeper, node.lost_for = None, 0.0
-    state.stirred = True
+    state.needs_pass = True
     on_answered(state, node, state.preparations)
     for task in state.tasks_on(node):
         if not task.attempt.released:  # its ranks cannot have started, so there is nothing to wait for
-            _end_ranks(state, node, task, Halt("fault", f"node {node.name} was lost"))
+            _end_ranks(state, node, task, StopRequest("fault", f"node {node.name} was lost"))
     if node.leaving and not node.holdings:  # it said goodbye, so --each-node need not wait for it
         _write_off(state, node, f"node {node.name} was stopped", frozen_only=True)
 
@@ -152,33 +152,33 @@ def on_declared_dead(state: PoolState, event: events.DeclaredDead) -> None:
     _write_off(state, node, f"node {node.name} was declared dead", frozen_only=False)
 
 
-def on_disbanded(state: PoolState, event: events.Disbanded) -> None:
+def on_allocation_ended(state: PoolState, event: events.AllocationEnded) -> None:
     for node in state.members():
         if node.keeper is None:
             for task in state.tasks_on(node):
-                _end_ranks(state, node, task, Halt("fault", "its allocation ended", planned=True))
+                _end_ranks(state, node, task, StopRequest("fault", "its allocation ended", planned=True))
             forget_loans(state, node)
             node.record.dead, node.record.removed, node.record.draining = True, True, False
             state.save_node(node)
-    state.stirred = True
+    state.needs_pass = True
 
 
 def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: bool) -> None:
     if not node.record.dead:
         node.record.dead = True
         state.save_node(node)
-        state.stirred = True
+        state.needs_pass = True
     for task in state.tasks_on(node):
         # A --no-requeue rank is never frozen, so it may well be running still.
         if state.jobs[task.job].job.spec.requeue or not task.attempt.released or not frozen_only:
-            _end_ranks(state, node, task, Halt("fault", reason))
+            _end_ranks(state, node, task, StopRequest("fault", reason))
 
 
 def on_drained(state: PoolState, event: events.Drained) -> None:
     node = state.nodes[event.node]
     node.record.draining = event.draining
     state.save_node(node)
-    state.stirred = True
+    state.needs_pass = True
 
 
 def check_removable(state: PoolState, node: NodeLedger) -> None:
@@ -201,4 +201,4 @@ def on_removed(state: PoolState, event: events.Removed) -> None:
     on_answered(state, node, state.preparations)
     node.record.removed, node.record.draining, node.keeper = True, False, None
     state.save_node(node)
-    state.stirred = True
+    state.needs_pass = True

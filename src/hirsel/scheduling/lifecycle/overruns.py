@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hirsel.model.gpus.cards import NOT_ENFORCED
 from hirsel.model.gpus.memory_caps import limit_bytes
-from hirsel.model.records import Halt, Lease, Task
+from hirsel.model.records import DeviceAssignment, StopRequest, Task
 from hirsel.model.units import format_apart
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -84,7 +84,7 @@ def _check_share(
     task: Task,
     at: int,
     account: CardAccount,
-    shares: Sequence[Lease],
+    shares: Sequence[DeviceAssignment],
     used: int,
 ) -> None:
     attempt, card, info = task.attempt, account.card, node.record.info
@@ -103,7 +103,7 @@ def _check_share(
         f"{_who(task, at)} stayed over its GPU share: its peak was {sizes[0]}, and its share is {sizes[1]}"
     )
     if info.stops_overruns:
-        order_stop(state, task, Halt("overrun", reason, state.jobs[task.job].job.spec.grace))
+        order_stop(state, task, StopRequest("overrun", reason, state.jobs[task.job].job.spec.grace))
     else:
         _warn(state, task, f"{at} overrun", reason)
 

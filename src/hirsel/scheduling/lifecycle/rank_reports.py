@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
-from hirsel.model.records import Attempt, Exit, Halt, Progress, Task
+from hirsel.model.records import Attempt, Exit, Progress, StopRequest, Task
 from hirsel.scheduling.dispatch.mig_setup import on_answered
 from hirsel.scheduling.leases.transitions import on_loan_reports
 from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
@@ -72,14 +72,14 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     if list(map(identity, cards)) != list(map(identity, node.record.cards)):
         state.save_node(node)
     if node.read(cards) or (node.disk_problem, node.leaving) != (reading.disk_problem, reading.leaving):
-        state.stirred = True
+        state.needs_pass = True
     if (node.record.info.prrte, node.record.info.older_keepers) != (reading.prrte, reading.older_keepers):
         node.record.info = replace(node.record.info, prrte=reading.prrte, older_keepers=reading.older_keepers)
         state.save_node(node)
-        state.stirred = True
+        state.needs_pass = True
     if node.guests != reading.guests:
         node.guests = reading.guests
-        node.forget_sums()
+        node.invalidate()
     node.leaving, node.guest_problem = reading.leaving, reading.guest_problem
     node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
     if reading.prepared:
@@ -119,7 +119,7 @@ def on_wired(state: PoolState, event: events.Wired) -> None:
 
 def on_unwirable(state: PoolState, event: events.Unwirable) -> None:
     if task := awaits_wiring(state, event.ticket):
-        order_stop(state, task, Halt("mpi", event.problem))
+        order_stop(state, task, StopRequest("mpi", event.problem))
 
 
 def _warn(state: PoolState, task: Task, text: str) -> None:
@@ -174,11 +174,11 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         end_attempt(state, task)
     elif not is_clean(exit):
         grace = state.jobs[task.job].job.spec.grace
-        halt = Halt("peer", f"rank {number} {'called MPI_Abort' if exit.aborted else 'failed'}", grace)
+        halt = StopRequest("peer", f"rank {number} {'called MPI_Abort' if exit.aborted else 'failed'}", grace)
         if exit.halt:
             halt = exit.halt if exit.halt.cause == "stall" else replace(exit.halt, grace=grace)
         else:
             for node in (state.nodes[node] for node in nodes_of(attempt)):
                 if node.lost_for >= BLAMELESS_AFTER:
-                    halt = Halt("fault", f"node {node.name} was lost", grace)
+                    halt = StopRequest("fault", f"node {node.name} was lost", grace)
         order_stop(state, task, halt)

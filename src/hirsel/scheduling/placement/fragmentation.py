@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hirsel.model.jobs.spec import GpuRequest, Needs
-from hirsel.scheduling.placement.node_shapes import CardShape, Shape
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.scheduling.placement.node_shapes import CardShape, NodeShape
 from hirsel.scheduling.placement.workload_mix import Kind
 
 FED_ALONE, FED_MIXED = 0.25, 0.5
@@ -36,7 +36,7 @@ class Choice(NamedTuple):
     cards: Cards
 
 
-class Appraiser:
+class FragmentationScorer:
     """Holds for one mix.
 
     A tally has a column for each kind, and four rows that add up over cards: the bytes within its reach,
@@ -58,14 +58,16 @@ class Appraiser:
         self._takes: dict[tuple[str, int], tuple[Array, Array]] = {}
         self._card_tallies: dict[CardShape, Array] = {}
         self._changes: dict[tuple[Cards, GpuRequest | None], Array] = {}
-        self._nodes: dict[Shape, tuple[Array, float, int]] = {}
+        self._nodes: dict[NodeShape, tuple[Array, float, int]] = {}
 
     def forget_if_over(self, most: int) -> None:
         for cache in (self._takes, self._card_tallies, self._changes, self._nodes):
             if len(cache) > most:
                 cache.clear()
 
-    def choose(self, needs: Needs, options: Sequence[tuple[Shape, Sequence[Cards]]]) -> list[Choice]:
+    def choose(
+        self, needs: ResourceRequest, options: Sequence[tuple[NodeShape, Sequence[Cards]]]
+    ) -> list[Choice]:
         """For each shape, which of its sets of cards one rank should take."""
         self._meet([shape for shape, _ in options if shape not in self._nodes])
         tallies, changes, millicpus, memory_bytes = [], [], [], []
@@ -74,7 +76,7 @@ class Appraiser:
             changes += [self._change(cards, needs.gpu) for cards in sets]
             millicpus += [shape.millicpus - needs.millicpus] * len(sets)
             memory_bytes += [shape.memory_bytes - needs.memory_bytes] * len(sets)
-        left = self._worth(np.array(tallies) + np.array(changes), millicpus, memory_bytes)
+        left = self._score(np.array(tallies) + np.array(changes), millicpus, memory_bytes)
         choices, at = [], 0
         for shape, sets in options:
             _, before, free_bytes = self._nodes[shape]
@@ -83,16 +85,16 @@ class Appraiser:
             choices.append(Choice(round(before - most + FULLER * free_bytes), sets[own.index(most)]))
         return choices
 
-    def _meet(self, shapes: list[Shape]) -> None:
+    def _meet(self, shapes: list[NodeShape]) -> None:
         if shapes:
             tallies = [sum(map(self._tally, shape.cards), self._nothing) for shape in shapes]
-            worths = self._worth(
+            scores = self._score(
                 np.array(tallies), [s.millicpus for s in shapes], [s.memory_bytes for s in shapes]
             )
-            for shape, tally, worth in zip(shapes, tallies, worths, strict=True):
-                self._nodes[shape] = tally, worth, int(tally[3, 0])
+            for shape, tally, score in zip(shapes, tallies, scores, strict=True):
+                self._nodes[shape] = tally, score, int(tally[3, 0])
 
-    def _worth(self, tallies: Array, millicpus: list[int], memory_bytes: list[int]) -> list[float]:
+    def _score(self, tallies: Array, millicpus: list[int], memory_bytes: list[int]) -> list[float]:
         reach, cards, taken, free = tallies.transpose(1, 0, 2)
         cpus, memory = np.array(millicpus, float), np.array(memory_bytes, float)
         ranks = np.minimum(
@@ -101,8 +103,8 @@ class Appraiser:
         reach = reach * ((ranks >= 1) & (cards >= self._cards))
         alone = np.minimum(reach, ranks * self._cards * taken / np.maximum(cards, 1))
         mixed = np.minimum(_times(cpus, self._millicpus_a_byte), _times(memory, self._memory_a_byte))
-        worth = ((reach + FED_ALONE * alone) * self._weights).sum(axis=1)
-        rounded: list[float] = np.rint(worth + FED_MIXED * np.minimum(free[:, 0], mixed)).tolist()
+        score = ((reach + FED_ALONE * alone) * self._weights).sum(axis=1)
+        rounded: list[float] = np.rint(score + FED_MIXED * np.minimum(free[:, 0], mixed)).tolist()
         return rounded
 
     def _change(self, cards: Cards, gpu: GpuRequest | None) -> Array:

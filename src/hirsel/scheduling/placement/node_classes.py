@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from hirsel.scheduling.placement.node_shapes import Shape, has_slices, shape_of
+from hirsel.scheduling.placement.node_shapes import NodeShape, has_slices, shape_of
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 
@@ -16,18 +16,18 @@ from hirsel.scheduling.resources.ledger import NodeLedger
 class Group:
     """Nodes of one shape, whether or not they are up. Once it is empty it is never used again."""
 
-    shape: Shape
+    shape: NodeShape
     serial: int
     members: list[int] = field(default_factory=list)
-    """Places in `Census.nodes`, in order."""
+    """Places in `NodeClasses.nodes`, in order."""
 
 
-class Census:
+class NodeClasses:
     def __init__(self, ledgers: Mapping[str, NodeLedger]) -> None:
         """Nodes may be added to `ledgers`, but never taken out."""
         self._ledgers = ledgers
         self.nodes: list[NodeLedger] = []
-        self.groups: dict[Shape, Group] = {}
+        self.groups: dict[NodeShape, Group] = {}
         """Oldest first."""
         self.last_serial = 0
         self.with_cards: set[int] = set()
@@ -52,10 +52,10 @@ class Census:
             yield group
 
     def _regroup(self, at: int) -> None:
-        room = self.nodes[at].room_now()
-        shape = shape_of(room)
+        capacity = self.nodes[at].free()
+        shape = shape_of(capacity)
         (self.with_cards.add if shape.has_cards else self.with_cards.discard)(at)
-        (self.with_slices.add if has_slices(room) else self.with_slices.discard)(at)
+        (self.with_slices.add if has_slices(capacity) else self.with_slices.discard)(at)
         if old := self._group_of.get(at):
             if old.shape == shape:
                 return

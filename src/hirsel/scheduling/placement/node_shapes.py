@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from hirsel.model.jobs.spec import GpuRequest, Needs
-from hirsel.scheduling.resources.capacity import CardRoom, Room, fractions_beside, is_model
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, fractions_beside, is_model
 
 
 class CardShape(Struct, frozen=True, order=True, cache_hash=True):
-    """An undivided card. The lower is given first, as with `CardRoom.order`."""
+    """An undivided card. The lower is given first, as with `CardCapacity.order`."""
 
     whole: bool
     free_bytes: int
@@ -43,44 +43,46 @@ class CardShape(Struct, frozen=True, order=True, cache_hash=True):
         return gpu.bytes_on(self.memory_bytes)
 
 
-class Shape(Struct, frozen=True, cache_hash=True):
+class NodeShape(Struct, frozen=True, cache_hash=True):
     millicpus: int
     memory_bytes: int
     cards: tuple[CardShape, ...]
     """In order, and without those that are full."""
     has_cards: bool
 
-    def holds(self, needs: Needs) -> bool:
+    def holds(self, needs: ResourceRequest) -> bool:
         """It has the CPUs and the RAM for one rank."""
         return needs.millicpus <= self.millicpus and needs.memory_bytes <= self.memory_bytes
 
 
-def card_shape(room: CardRoom) -> CardShape:
-    card = room.card
+def card_shape(capacity: CardCapacity) -> CardShape:
+    card = capacity.card
     return CardShape(
-        room.whole,
-        room.free_bytes,
+        capacity.whole,
+        capacity.free_bytes,
         card.memory_bytes,
-        room.slack_bytes,
+        capacity.slack_bytes,
         card.model,
-        room.desktop_bytes,
+        capacity.desktop_bytes,
         card.integrated,
     )
 
 
-def shape_of(room: Room) -> Shape:
+def shape_of(capacity: Capacity) -> NodeShape:
     cards = [
         card_shape(card)
-        for card in room.cards
+        for card in capacity.cards
         if not card.instance and (card.whole or card.free_bytes + card.slack_bytes > 0)
     ]
-    has_cards = bool(room.cards or room.stocks)
-    return Shape(max(0, room.millicpus), max(0, room.memory_bytes), tuple(sorted(cards)), has_cards)
+    has_cards = bool(capacity.cards or capacity.partitioners)
+    return NodeShape(
+        max(0, capacity.millicpus), max(0, capacity.memory_bytes), tuple(sorted(cards)), has_cards
+    )
 
 
-def has_slices(room: Room) -> bool:
+def has_slices(capacity: Capacity) -> bool:
     """It has MIG instances or can make some, of which its shape says nothing."""
-    return bool(room.stocks) or any(card.instance for card in room.cards)
+    return bool(capacity.partitioners) or any(card.instance for card in capacity.cards)
 
 
 def has_shape(gpu: GpuRequest) -> bool:

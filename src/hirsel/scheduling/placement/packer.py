@@ -10,14 +10,14 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from hirsel.model.jobs.spec import Needs
-from hirsel.model.records import Place
+from hirsel.model.jobs.spec import ResourceRequest
+from hirsel.model.records import Placement
 from hirsel.scheduling.placement.fit import place, without_gpu
-from hirsel.scheduling.placement.node_classes import Census
+from hirsel.scheduling.placement.node_classes import NodeClasses
 from hirsel.scheduling.placement.node_shapes import CardShape, card_shape, has_shape, shape_of
 from hirsel.scheduling.placement.score_cache import Rankings
-from hirsel.scheduling.placement.workload_mix import Mix
-from hirsel.scheduling.resources.capacity import Room
+from hirsel.scheduling.placement.workload_mix import WorkloadMix
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.feasibility import candidates, is_member, is_open, members
 from hirsel.scheduling.resources.ledger import NodeLedger
 
@@ -27,23 +27,23 @@ _MOST_WITNESSES = 32
 class Packer:
     def __init__(self, nodes: Mapping[str, NodeLedger]) -> None:
         self._nodes = nodes
-        self._mix = Mix()
-        self._census = Census(nodes)
+        self._mix = WorkloadMix()
+        self._node_classes = NodeClasses(nodes)
         self._rankings: Rankings | None = None
         self._ranked_nodes = 0
         self._witnesses: list[NodeLedger] = []
         """Nodes that could hold recent jobs, and so are likely to hold the next."""
 
-    def learn(self, needs: Needs, tasks: int) -> None:
+    def learn(self, needs: ResourceRequest, tasks: int) -> None:
         self._mix.learn(needs, tasks)
 
-    def admits_ever(self, needs: Needs) -> bool:
+    def admits_ever(self, needs: ResourceRequest) -> bool:
         """True only if the job would fit in the empty pool. False says nothing."""
         if not _is_lone(needs) or needs.on:
             return False
 
         def holds(node: NodeLedger) -> bool:
-            return is_member(node) and node.room_ever().capacity(needs) > 0
+            return is_member(node) and node.total().ranks_that_fit(needs) > 0
 
         if any(map(holds, self._witnesses)):
             return True
@@ -51,71 +51,73 @@ class Packer:
             self._witnesses = [witness, *self._witnesses[: _MOST_WITNESSES - 1]]
         return witness is not None
 
-    def place(self, needs: Needs, limited: Mapping[str, Room]) -> list[Place] | None:
+    def place(self, needs: ResourceRequest, limited: Mapping[str, Capacity]) -> list[Placement] | None:
         """`limited` stands in for the room of the few nodes on which some is kept for other jobs."""
         if self._is_worth_ranking(needs):
             places = self._place_lone(needs, limited)
             if places is None and needs.gpu and needs.gpu_optional:
                 return self._place_lone(without_gpu(needs), limited)
             return places
-        return place(
-            needs, [limited.get(node.id) or node.room_now() for node in candidates(self._nodes, needs)]
-        )
+        return place(needs, [limited.get(node.id) or node.free() for node in candidates(self._nodes, needs)])
 
-    def _is_worth_ranking(self, needs: Needs) -> bool:
+    def _is_worth_ranking(self, needs: ResourceRequest) -> bool:
         gpu = needs.gpu
         if gpu is None and len(self._nodes) == 1:
             return False
         if not _is_lone(needs) or (gpu and (not has_shape(gpu) or (needs.share_cards and gpu.cards > 1))):
             return False
-        self._census.update()
-        return bool(self._census.with_cards)
+        self._node_classes.update()
+        return bool(self._node_classes.with_cards)
 
-    def _place_lone(self, needs: Needs, limited: Mapping[str, Room]) -> list[Place] | None:
-        nodes, rankings = self._census.nodes, self._current_rankings()
-        rooms = [
-            room for id, room in limited.items() if room.capacity(needs) and is_open(self._nodes[id], needs)
+    def _place_lone(self, needs: ResourceRequest, limited: Mapping[str, Capacity]) -> list[Placement] | None:
+        nodes, rankings = self._node_classes.nodes, self._current_rankings()
+        capacities = [
+            capacity
+            for id, capacity in limited.items()
+            if capacity.ranks_that_fit(needs) and is_open(self._nodes[id], needs)
         ]
         found = []
         if best := rankings.best(needs, lambda at: nodes[at].id not in limited and is_open(nodes[at], needs)):
-            found.append((best[0], nodes[best[1]].room_now()))
-        if shapes := {shape_of(room): room for room in reversed(rooms)}:
+            found.append((best[0], nodes[best[1]].free()))
+        if shapes := {shape_of(capacity): capacity for capacity in reversed(capacities)}:
             found += [(score, shapes[shape]) for shape, score in rankings.scores(needs, shapes).items()]
         chosen = min(found, key=lambda each: each[0], default=None)
-        if needs.gpu and needs.gpu.memory_bytes is not None and self._census.with_slices:
+        if needs.gpu and needs.gpu.memory_bytes is not None and self._node_classes.with_slices:
             # A MIG instance can meet a size too, and is given where it is the tighter fit.
-            others = (nodes[at] for at in sorted(self._census.with_slices))
-            sliced = [limited.get(node.id) or node.room_now() for node in others if is_open(node, needs)]
+            others = (nodes[at] for at in sorted(self._node_classes.with_slices))
+            sliced = [limited.get(node.id) or node.free() for node in others if is_open(node, needs)]
             places = place(replace(needs, gpu_optional=False), [*sliced, chosen[1]] if chosen else sliced)
             if places and any(lease.kind == "mig" for lease in places[0].leases):
                 return places
         return _take(needs, chosen[1], chosen[0].cards) if chosen else None
 
     def _current_rankings(self) -> Rankings:
-        kinds, census = self._mix.kinds(), self._census
+        kinds, node_classes = self._mix.kinds(), self._node_classes
         if (
             self._rankings is None
-            or self._rankings.appraiser.kinds is not kinds
-            or self._ranked_nodes != len(census.with_cards)
+            or self._rankings.scorer.kinds is not kinds
+            or self._ranked_nodes != len(node_classes.with_cards)
         ):
             from hirsel.scheduling.placement.fragmentation import (
-                Appraiser,  # a pool with no GPU needs no NumPy
+                FragmentationScorer,  # a pool with no GPU needs no NumPy
             )
 
             sizes = [card.memory_bytes for node in members(self._nodes) for card in node.record.cards]
-            self._rankings = Rankings(census, Appraiser(kinds, sum(sizes) // max(1, len(sizes))))
-            self._ranked_nodes = len(census.with_cards)
+            self._rankings = Rankings(
+                node_classes, FragmentationScorer(kinds, sum(sizes) // max(1, len(sizes)))
+            )
+            self._ranked_nodes = len(node_classes.with_cards)
         return self._rankings
 
 
-def _is_lone(needs: Needs) -> bool:
+def _is_lone(needs: ResourceRequest) -> bool:
     return needs.widest == 1 and not needs.each_node and needs.nodes in (None, 1)
 
 
-def _take(needs: Needs, room: Room, cards: tuple[CardShape, ...]) -> list[Place]:
+def _take(needs: ResourceRequest, capacity: Capacity, cards: tuple[CardShape, ...]) -> list[Placement]:
     """Where a rank has several cards, the room chooses them, as it knows their links."""
     if needs.gpu is None or len(cards) > 1:
-        return room.places(needs, 1)
-    card = next(card for card in room.cards if not card.instance and card_shape(card) == cards[0])
+        return capacity.places(needs, 1)
+    card = next(card for card in capacity.cards if not card.instance and card_shape(card) == cards[0])
     lease = card.lease(needs.gpu)
-    return [Place(room.info.id, needs.millicpus, needs.memory_bytes, (lease,), needs.gpu.offering)]
+    return [Placement(capacity.info.id, needs.millicpus, needs.memory_bytes, (lease,), needs.gpu.offering)]

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from hirsel.model.jobs.spec import Needs
-from hirsel.scheduling.placement.node_classes import Census, Group
-from hirsel.scheduling.placement.node_shapes import CardShape, Shape
+from hirsel.model.jobs.spec import ResourceRequest
+from hirsel.scheduling.placement.node_classes import Group, NodeClasses
+from hirsel.scheduling.placement.node_shapes import CardShape, NodeShape
 
 if TYPE_CHECKING:
-    from hirsel.scheduling.placement.fragmentation import Appraiser
+    from hirsel.scheduling.placement.fragmentation import FragmentationScorer
 
 MOST_RANKINGS = 1024
 
@@ -38,12 +38,12 @@ class _Ranking:
 
 
 class Rankings:
-    def __init__(self, census: Census, appraiser: Appraiser) -> None:
-        self._census, self.appraiser = census, appraiser
-        self._rankings: dict[Needs, _Ranking] = {}
+    def __init__(self, node_classes: NodeClasses, scorer: FragmentationScorer) -> None:
+        self._node_classes, self.scorer = node_classes, scorer
+        self._rankings: dict[ResourceRequest, _Ranking] = {}
         """The least recently used first."""
 
-    def best(self, needs: Needs, is_open: Callable[[int], bool]) -> tuple[Score, int] | None:
+    def best(self, needs: ResourceRequest, is_open: Callable[[int], bool]) -> tuple[Score, int] | None:
         """The best of the open nodes, by its place in the census."""
         heap, closed, found = self._up_to_date(needs).heap, [], None
         while heap and not found:
@@ -58,37 +58,37 @@ class Rankings:
             heapq.heappush(heap, entry)
         return found
 
-    def scores(self, needs: Needs, shapes: Iterable[Shape]) -> dict[Shape, Score]:
+    def scores(self, needs: ResourceRequest, shapes: Iterable[NodeShape]) -> dict[NodeShape, Score]:
         """Of those that the rank fits on."""
         serving: dict[CardShape, bool] = {}
         options = [(shape, sets) for shape in shapes if (sets := _sets_of_cards(needs, shape, serving))]
         if not options:
             return {}
-        self.appraiser.forget_if_over(2 * len(self._census.nodes) + 2048)
+        self.scorer.forget_if_over(2 * len(self._node_classes.nodes) + 2048)
         return {
             shape: Score(choice.loss, shape.has_cards, choice.cards, shape.millicpus)
-            for (shape, _), choice in zip(options, self.appraiser.choose(needs, options), strict=True)
+            for (shape, _), choice in zip(options, self.scorer.choose(needs, options), strict=True)
         }
 
-    def _up_to_date(self, needs: Needs) -> _Ranking:
-        census = self._census
+    def _up_to_date(self, needs: ResourceRequest) -> _Ranking:
+        node_classes = self._node_classes
         ranking = self._rankings[needs] = self._rankings.pop(needs, _Ranking())
         if len(self._rankings) > MOST_RANKINGS:
             del self._rankings[next(iter(self._rankings))]
-        if ranking.serial == census.last_serial:
+        if ranking.serial == node_classes.last_serial:
             return ranking
-        if len(ranking.heap) > 2 * len(census.groups):
+        if len(ranking.heap) > 2 * len(node_classes.groups):
             ranking.heap = sorted(entry for entry in ranking.heap if entry[2].members)
-        shapes = (group.shape for group in census.groups_since(ranking.serial))
+        shapes = (group.shape for group in node_classes.groups_since(ranking.serial))
         for shape, score in self.scores(needs, shapes).items():
-            group = census.groups[shape]
+            group = node_classes.groups[shape]
             heapq.heappush(ranking.heap, (score, group.serial, group))
-        ranking.serial = census.last_serial
+        ranking.serial = node_classes.last_serial
         return ranking
 
 
 def _sets_of_cards(
-    needs: Needs, shape: Shape, serving: dict[CardShape, bool]
+    needs: ResourceRequest, shape: NodeShape, serving: dict[CardShape, bool]
 ) -> Sequence[tuple[CardShape, ...]]:
     """The different ways for a rank to sit on a node. One of several cards takes the tightest."""
     if not shape.holds(needs):

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from hirsel.model.jobs.spec import MILLION, GpuRequest, Needs
+from hirsel.model.jobs.spec import MILLION, GpuRequest, ResourceRequest
 from hirsel.scheduling.placement.node_shapes import has_shape
 
 MOST_KINDS = 96
@@ -36,13 +36,13 @@ _EXPECTED = {
 """Counted as if seen, so that a new pool already keeps cards and nodes whole."""
 
 
-class Mix:
+class WorkloadMix:
     def __init__(self) -> None:
         self._seen: defaultdict[Kind, float] = defaultdict(float)
         self._total = self._news = 0.0
         self._kinds = _summary({})
 
-    def learn(self, needs: Needs, tasks: int) -> None:
+    def learn(self, needs: ResourceRequest, tasks: int) -> None:
         if needs.gpu is None or not has_shape(needs.gpu):
             return
         ranks = min(tasks * needs.ranks, MOST_AT_ONCE)

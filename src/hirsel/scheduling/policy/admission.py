@@ -8,18 +8,25 @@ from operator import itemgetter
 
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.gpus.partitions import MigInstance
-from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.text import counted, first_of, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
-from hirsel.scheduling.resources.capacity import CardRoom, Room, allows, is_allowed, is_model, model_words
+from hirsel.scheduling.resources.capacity import (
+    Capacity,
+    CardCapacity,
+    allows,
+    is_allowed,
+    is_model,
+    model_words,
+)
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
 
 
-def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
+def refuse_the_impossible(state: PoolState, needs: ResourceRequest) -> None:
     """Raise unless the job would fit in this pool with every node up and every card free."""
     _check_cap(state, needs)
     if state.term.paused or state.packer.admits_ever(needs):
@@ -40,8 +47,8 @@ def refuse_the_impossible(state: PoolState, needs: Needs) -> None:
         raise
 
 
-def _lacks_cards(needs: Needs, nodes: list[NodeLedger]) -> bool:
-    return place(only_gpu(needs), [node.room_ever() for node in nodes]) is None
+def _lacks_cards(needs: ResourceRequest, nodes: list[NodeLedger]) -> bool:
+    return place(only_gpu(needs), [node.total() for node in nodes]) is None
 
 
 def hidden_cards(nodes: list[NodeLedger]) -> str | None:
@@ -60,49 +67,50 @@ def hidden_cards(nodes: list[NodeLedger]) -> str | None:
     )
 
 
-def _check_fit(needs: Needs, nodes: list[NodeLedger]) -> None:
+def _check_fit(needs: ResourceRequest, nodes: list[NodeLedger]) -> None:
     if needs.each_node:
         nodes = [node for node in nodes if node.in_service] or nodes
-    rooms = [node.room_ever() for node in nodes]
-    if place(needs, rooms) is not None:
+    capacities = [node.total() for node in nodes]
+    if place(needs, capacities) is not None:
         if lack := lack_of_prrte(needs, nodes):
             raise BadRequest(lack)
         return
     if needs.gpu_optional:
         needs = without_gpu(needs)
-    short = [room.info.name for room in rooms if not room.capacity(needs)]
-    if needs.each_node and len(short) < len(rooms):
+    short = [capacity.info.name for capacity in capacities if not capacity.ranks_that_fit(needs)]
+    if needs.each_node and len(short) < len(capacities):
         raise BadRequest(
             f"--each-node cannot be met: {short[0]} can never hold {_one_rank(needs)}\n"
             "Choose nodes with --on, or let ranks do without a GPU with --device-policy cuda-preferred."
         )
     if needs.gpu:
-        _check_gpu(needs, needs.gpu, nodes, rooms)
-    largest = max(rooms, key=lambda room: room.millicpus)
+        _check_gpu(needs, needs.gpu, nodes, capacities)
+    largest = max(capacities, key=lambda capacity: capacity.millicpus)
     if needs.millicpus > largest.millicpus:
         raise BadRequest(
             f"no node can ever hold {format_cpus(needs.millicpus)}; "
             f"the largest has {format_cpus(largest.millicpus)} ({largest.info.name})"
         )
-    largest = max(rooms, key=lambda room: room.memory_bytes)
+    largest = max(capacities, key=lambda capacity: capacity.memory_bytes)
     if needs.memory_bytes > largest.memory_bytes:
         asked, most = format_apart(needs.memory_bytes, largest.memory_bytes)
         raise BadRequest(
             f"no node can ever hold {asked} of RAM; the largest has {most} ({largest.info.name})"
         )
-    if needs.nodes and needs.nodes > len(rooms):
-        choice = counted(len(rooms), "node")
+    if needs.nodes and needs.nodes > len(capacities):
+        choice = counted(len(capacities), "node")
         raise BadRequest(f"--nodes {needs.nodes} can never be met; it has only {choice} to choose from")
-    if not any(room.capacity(needs) for room in rooms):
+    if not any(capacity.ranks_that_fit(needs) for capacity in capacities):
         raise BadRequest(f"no one node can ever hold {_one_rank(needs)}")
     sharing = needs.gpu and not needs.gpu.whole and not needs.share_cards
     raise BadRequest(
-        f"the pool can never hold {gang_in_words(needs)}; it has room for {most_ranks(needs, rooms)} at most"
+        f"the pool can never hold {gang_in_words(needs)}; "
+        f"it has room for {most_ranks(needs, capacities)} at most"
         + ("\nEach rank gets a card of its own, unless you pass --share-cards." if sharing else "")
     )
 
 
-def _check_cap(state: PoolState, needs: Needs) -> None:
+def _check_cap(state: PoolState, needs: ResourceRequest) -> None:
     offering = state.offerings.get(needs.gpu.offering or "") if needs.gpu else None
     if offering and offering.cap is not None and needs.ranks > offering.cap and not needs.gpu_optional:
         raise BadRequest(
@@ -111,11 +119,11 @@ def _check_cap(state: PoolState, needs: Needs) -> None:
         )
 
 
-def lack_of_prrte(needs: Needs, nodes: list[NodeLedger]) -> str | None:
+def lack_of_prrte(needs: ResourceRequest, nodes: list[NodeLedger]) -> str | None:
     lacking = [node.record.info for node in nodes if not node.record.info.prrte]
     if not needs.needs_dvm or not lacking:
         return None
-    able = [node.room_ever() for node in nodes if node.record.info.prrte]
+    able = [node.total() for node in nodes if node.record.info.prrte]
     if not needs.each_node and place(needs, able) is not None:
         return None
     names = first_of([info.name for info in lacking], 5)
@@ -137,8 +145,10 @@ def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[Node
         raise BadRequest(f"no node matches all of --on {','.join(on)}" if on else "the pool has no nodes")
 
 
-def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: list[Room]) -> None:
-    cards = [(card, room) for room in rooms for card in room.kinds()]
+def _check_gpu(
+    needs: ResourceRequest, gpu: GpuRequest, nodes: list[NodeLedger], capacities: list[Capacity]
+) -> None:
+    cards = [(card, capacity) for capacity in capacities for card in capacity.kinds()]
     if not cards:
         where = f"no node that matches --on {','.join(needs.on)} has a" if needs.on else "this pool has no"
         others = {
@@ -150,33 +160,35 @@ def _check_gpu(needs: Needs, gpu: GpuRequest, nodes: list[NodeLedger], rooms: li
             "`hirsel doctor` says why. To fall back to the CPU, pass --device-policy cuda-preferred."
         )
     models = sorted({card.card.model for card, _ in cards})
-    cards = [(card, room) for card, room in cards if is_model(card.card.model, needs.models)]
+    cards = [(card, capacity) for card, capacity in cards if is_model(card.card.model, needs.models)]
     if not cards:
         near = did_you_mean(needs.models[0], {word for model in models for word in model_words(model)})
         raise BadRequest(
             f"no card matches --gpu-model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
             f"There are: {', '.join(models)}."
         )
-    if not (cards := [(card, room) for card, room in cards if allows(needs, card.card)]):
+    if not (cards := [(card, capacity) for card, capacity in cards if allows(needs, card.card)]):
         raise BadRequest(
             f"the offering {gpu.offering} allows only {', '.join(gpu.models)}, and there is none for the job"
         )
     if not any(card.could_serve(gpu) for card, _ in cards):
         raise BadRequest(_in_the_way(gpu, nodes) or _wrong_kind(gpu, [card for card, _ in cards]))
-    card, room = max(((c, room) for c, room in cards if c.could_serve(gpu)), key=lambda p: p[0].memory_bytes)
+    card, capacity = max(
+        ((c, capacity) for c, capacity in cards if c.could_serve(gpu)), key=lambda p: p[0].memory_bytes
+    )
     if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
         several = -(-gpu.memory_bytes // card.memory_bytes)
         advice = "For a whole card, ask for --gpu 1."
-        if gpu.memory_bytes > card.card.total_bytes * 1.1 and several <= len(room.matching(needs)):
+        if gpu.memory_bytes > card.card.total_bytes * 1.1 and several <= len(capacity.matching(needs)):
             advice = f"For several cards, ask for --gpu {several}."
         asked = format_size(gpu.memory_bytes).replace(" ", "").replace("i", "")
         _, most = format_apart(gpu.memory_bytes, card.memory_bytes)
         raise BadRequest(
             f"no card can ever hold --gpu {asked}; "
-            f"the largest is {most} ({card.card.model} on {room.info.name})\n{advice}"
+            f"the largest is {most} ({card.card.model} on {capacity.info.name})\n{advice}"
         )
     most_cards, name = max(
-        ((len(room.usable(needs, gpu)), room.info.name) for room in rooms), key=itemgetter(0)
+        ((len(capacity.usable(needs, gpu)), capacity.info.name) for capacity in capacities), key=itemgetter(0)
     )
     if gpu.cards > most_cards and gpu.offering:
         raise BadRequest(f"no node can ever hold {gpu.describe()}, as the offering {gpu.offering} asks")
@@ -203,7 +215,7 @@ def _in_the_way(gpu: GpuRequest, nodes: list[NodeLedger]) -> str | None:
     return None
 
 
-def _wrong_kind(gpu: GpuRequest, cards: list[CardRoom]) -> str:
+def _wrong_kind(gpu: GpuRequest, cards: list[CardCapacity]) -> str:
     sizes = {card.instance.profile: card.memory_bytes for card in cards if card.instance}
     there = ", ".join(
         f"{profile} ({format_size(sizes[profile])})" for profile in sorted(sizes, key=sizes.__getitem__)
@@ -223,7 +235,7 @@ def _wrong_kind(gpu: GpuRequest, cards: list[CardRoom]) -> str:
     return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
 
 
-def _one_rank(needs: Needs) -> str:
+def _one_rank(needs: ResourceRequest) -> str:
     parts = [needs.gpu.describe()] if needs.gpu else []
     parts.append(format_cpus(needs.millicpus))
     if needs.memory_bytes:
@@ -231,14 +243,16 @@ def _one_rank(needs: Needs) -> str:
     return " and ".join(parts)
 
 
-def gang_in_words(needs: Needs) -> str:
+def gang_in_words(needs: ResourceRequest) -> str:
     over = f" over {counted(needs.nodes, 'node')}" if needs.nodes else ""
     return f"{needs.ranks:,} ranks{over}, each with {_one_rank(needs)}"
 
 
-def most_ranks(needs: Needs, rooms: Sequence[Room]) -> int:
-    capacities = sorted((room.capacity(needs) for room in rooms), reverse=True)
+def most_ranks(needs: ResourceRequest, capacities: Sequence[Capacity]) -> int:
+    counts = sorted((capacity.ranks_that_fit(needs) for capacity in capacities), reverse=True)
     if not needs.nodes:
-        return sum(capacities)
+        return sum(counts)
     each, extra = divmod(needs.ranks, needs.nodes)
-    return sum(min(capacity, each + (at < extra)) for at, capacity in enumerate(capacities[: needs.nodes]))
+    return sum(
+        min(ranks_that_fit, each + (at < extra)) for at, ranks_that_fit in enumerate(counts[: needs.nodes])
+    )

@@ -8,20 +8,22 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from hirsel.model.jobs.spec import GpuRequest, Needs
-from hirsel.model.records import Job, Place
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.model.records import Job, Placement
 from hirsel.scheduling.placement.fit import only_gpu, place
-from hirsel.scheduling.policy.forecast import ends_on, room_without
+from hirsel.scheduling.policy.forecast import capacity_without, ends_on
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import Reservation, by_node
+from hirsel.scheduling.state.backfill_hold import BackfillHold, by_node
 from hirsel.scheduling.state.pool_state import PoolState
 
 
-def kept_on(node: NodeLedger, ahead: Sequence[Reservation]) -> list[Place]:
+def kept_on(node: NodeLedger, ahead: Sequence[BackfillHold]) -> list[Placement]:
     return [place for reservation in ahead for place in reservation.kept(node.id)]
 
 
-def timed(state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: set[int]) -> Reservation | None:
+def timed(
+    state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: set[int]
+) -> BackfillHold | None:
     """At the earliest time at which time limits make sure of room."""
     needs = replace(job.spec.needs, most_ranks=None)
     ends = {node.id: ends_on(state, node) for node in nodes}
@@ -30,9 +32,9 @@ def timed(state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: se
     def gone(node: str, at: float) -> frozenset[int]:
         return frozenset(grant for grant, end in ends[node].items() if end <= at or grant in evictable)
 
-    def places_at(at: float) -> list[Place] | None:
+    def places_at(at: float) -> list[Placement] | None:
         return place(
-            needs, [room_without(state, n, gone(n.id, at), kept_on(n, state.reservations)) for n in nodes]
+            needs, [capacity_without(state, n, gone(n.id, at), kept_on(n, state.reservations)) for n in nodes]
         )
 
     if not times or places_at(times[-1]) is None:
@@ -40,33 +42,33 @@ def timed(state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: se
     start = times[bisect_left(times, True, hi=len(times) - 1, key=lambda at: places_at(at) is not None)]
     places = by_node(places_at(start) or ())
     leaving = {grant for node in places for grant in gone(node, start)}
-    return Reservation(job.id, job.spec.needs, places, state.last_ticket, start, leaving)
+    return BackfillHold(job.id, job.spec.needs, places, state.last_ticket, start, leaving)
 
 
 def untimed(
-    state: PoolState, job: Job, nodes: Sequence[NodeLedger], earlier: list[Reservation]
-) -> Reservation | None:
+    state: PoolState, job: Job, nodes: Sequence[NodeLedger], earlier: list[BackfillHold]
+) -> BackfillHold | None:
     """On one set of nodes. `None` if the job waits for something other than the pool's own jobs."""
-    needs, drained = job.spec.needs, [node.room_drained() for node in nodes]
+    needs, drained = job.spec.needs, [node.free_if_drained() for node in nodes]
     # Room that moved from pass to pass would never empty.
     reservation = next((r for r in earlier if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
     moved = reservation is not None and needs.each_node and len(reservation.places) != len(nodes)
     if reservation is None or moved or not reservation.still_fits(drained):
         if (places := place(replace(needs, most_ranks=None), drained)) is None:
             return None
-        reservation = Reservation(job.id, needs, by_node(places), state.last_ticket)
+        reservation = BackfillHold(job.id, needs, by_node(places), state.last_ticket)
     reservation.keeps_cpus = (
-        not _needs_cards(needs) or place(only_gpu(needs), state.rooms_for(nodes)) is not None
+        not _needs_cards(needs) or place(only_gpu(needs), state.capacities_for(nodes)) is not None
     )
     return reservation
 
 
-def has_rival(state: PoolState, second: Reservation, nodes: Sequence[NodeLedger]) -> bool:
+def has_rival(state: PoolState, second: BackfillHold, nodes: Sequence[NodeLedger]) -> bool:
     """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them."""
     return any(_could_use(state, first, second) for first in _kept_for(state, second.needs, nodes))
 
 
-def surely_has_rival(state: PoolState, needs: Needs, nodes: Sequence[NodeLedger]) -> bool:
+def surely_has_rival(state: PoolState, needs: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
     """As `has_rival`, where that can be told without working out which places it would wait for."""
     return _is_unsized(needs.gpu) and any(
         _is_unsized(first.gpu) and not first.models and not (first.gpu and first.gpu.models)
@@ -74,7 +76,9 @@ def surely_has_rival(state: PoolState, needs: Needs, nodes: Sequence[NodeLedger]
     )
 
 
-def _kept_for(state: PoolState, needs: Needs, nodes: Sequence[NodeLedger]) -> Iterator[Needs]:
+def _kept_for(
+    state: PoolState, needs: ResourceRequest, nodes: Sequence[NodeLedger]
+) -> Iterator[ResourceRequest]:
     """The needs of the same kind that room is kept for on any of these nodes."""
     for first in state.reservations:
         if _kind(first.needs) == _kind(needs) and any(node.id in first.places for node in nodes):
@@ -85,22 +89,22 @@ def _is_unsized(gpu: GpuRequest | None) -> bool:
     return gpu is None or (gpu.memory_bytes is None and gpu.profile is None)
 
 
-def _could_use(state: PoolState, needs: Needs, other: Reservation) -> bool:
+def _could_use(state: PoolState, needs: ResourceRequest, other: BackfillHold) -> bool:
     """A job that waits for other cards, as of another model, must not leave a later one to starve."""
     if not (gpu := needs.gpu) or (gpu == other.needs.gpu and needs.models == other.needs.models):
         return True
     for node, places in other.places.items():
-        usable = {room.card.uuid for room in state.nodes[node].room_ever().usable(needs, gpu)}
+        usable = {capacity.card.uuid for capacity in state.nodes[node].total().usable(needs, gpu)}
         if not places[0].leases or any(x.card_uuid in usable for one in places for x in one.leases):
             return True
     return False
 
 
-def _kind(needs: Needs) -> tuple[bool, bool]:
+def _kind(needs: ResourceRequest) -> tuple[bool, bool]:
     """Jobs that need several places at once are a kind of their own, or a long sweep would starve them."""
     several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
     return _needs_cards(needs), several
 
 
-def _needs_cards(needs: Needs) -> bool:
+def _needs_cards(needs: ResourceRequest) -> bool:
     return needs.gpu is not None and not needs.gpu_optional

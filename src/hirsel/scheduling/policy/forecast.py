@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from hirsel.model.records import Place
+from hirsel.model.records import Placement
 from hirsel.scheduling.resources.attribution import NO_USE
-from hirsel.scheduling.resources.capacity import Room
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import Holding, NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -36,22 +36,24 @@ def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
     return ends
 
 
-def room_without(
-    state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Place] = ()
-) -> Room:
+def capacity_without(
+    state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Placement] = ()
+) -> Capacity:
     """`gone` are grants, and `taken` are places that other jobs will have had by then."""
-    now = node.room_now()
+    now = node.free()
     if not gone and not taken and not node.freeing:
         return now
-    basis, rooms = state.imagined.get(node.id, (None, {}))
-    if basis is not now or len(rooms) > _MOST_KEPT:
-        state.imagined[node.id] = now, (rooms := {})
-    if (key := (gone, tuple(taken))) not in rooms:
-        rooms[key] = _imagine(state, node, gone, taken).room_now()
-    return rooms[key]
+    basis, capacities = state.imagined.get(node.id, (None, {}))
+    if basis is not now or len(capacities) > _MOST_KEPT:
+        state.imagined[node.id] = now, (capacities := {})
+    if (key := (gone, tuple(taken))) not in capacities:
+        capacities[key] = _imagine(state, node, gone, taken).free()
+    return capacities[key]
 
 
-def _imagine(state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Place]) -> NodeLedger:
+def _imagine(
+    state: PoolState, node: NodeLedger, gone: frozenset[int], taken: Sequence[Placement]
+) -> NodeLedger:
     cards, uses = [], {}
     for account in node.accounts():
         card = account.card

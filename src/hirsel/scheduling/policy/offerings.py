@@ -11,14 +11,20 @@ from hirsel.model.errors import BadRequest, Conflict, NotFound, did_you_mean
 from hirsel.model.gpus.cards import Card
 from hirsel.model.guests import Guest
 from hirsel.model.jobs.options import check_sharing, with_isolation
-from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest, JobSpec, Needs
+from hirsel.model.jobs.spec import (
+    PASSTHROUGH_OFFERING,
+    WHOLE_CARD_OFFERING,
+    GpuRequest,
+    JobSpec,
+    ResourceRequest,
+)
 from hirsel.model.limits import MAX_OFFERINGS
 from hirsel.model.offerings import Offering
-from hirsel.model.records import Lease, Place
+from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import printable, quoted
 from hirsel.scheduling.placement.fit import without_gpu
 from hirsel.scheduling.policy.admission import hidden_cards
-from hirsel.scheduling.resources.capacity import Room
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import PoolState
@@ -80,7 +86,7 @@ def with_offering(state: PoolState, spec: JobSpec) -> JobSpec:
     return replace(spec, needs=needs)
 
 
-def within_cap(state: PoolState, needs: Needs) -> Needs | None:
+def within_cap(state: PoolState, needs: ResourceRequest) -> ResourceRequest | None:
     """What a job may have of its needs under its offering's cap, or `None` if it must wait."""
     left = state.cap_left(needs.gpu)
     if left is None:
@@ -90,18 +96,18 @@ def within_cap(state: PoolState, needs: Needs) -> Needs | None:
     return replace(needs, most_ranks=min(needs.most_ranks, left)) if needs.most_ranks else needs
 
 
-def free_rooms(state: PoolState) -> list[Room]:
+def free_capacities(state: PoolState) -> list[Capacity]:
     """What a new request could have: what is free, less what is kept for the jobs that wait."""
-    return state.rooms_for(node for node in state.members() if not node.obstacle)
+    return state.capacities_for(node for node in state.members() if not node.obstacle)
 
 
 def free_under_cap(state: PoolState, gpu: GpuRequest) -> int | None:
     return 0 if gpu.offering in state.capped else state.cap_left(gpu)
 
 
-def counts(state: PoolState, gpu: GpuRequest, rooms: list[Room]) -> tuple[Count, dict[str, Count]]:
+def counts(state: PoolState, gpu: GpuRequest, capacities: list[Capacity]) -> tuple[Count, dict[str, Count]]:
     """For the pool, and for each node by its id."""
-    free = {room.info.id: room.count(gpu) for room in rooms}
+    free = {capacity.info.id: capacity.count(gpu) for capacity in capacities}
     left = free_under_cap(state, gpu)
 
     def count(used: int, more: int) -> Count:
@@ -131,13 +137,13 @@ def holders_in_words(who: Iterable[str], most: int = _MOST_NAMED) -> str | None:
     return f"held by {', '.join(names[:most])}{more}" if names else None
 
 
-def _times(place: Place, gpu: GpuRequest) -> int:
+def _times(place: Placement, gpu: GpuRequest) -> int:
     if gpu.offering:
         return int(place.offering == gpu.offering)
     return sum(_is_of(lease, gpu) for lease in place.leases)
 
 
-def _is_of(lease: Lease, gpu: GpuRequest) -> bool:
+def _is_of(lease: DeviceAssignment, gpu: GpuRequest) -> bool:
     if lease.kind == "whole":
         return gpu.whole and gpu.passthrough == (lease.bus is not None)
     return lease.kind == gpu.kind and lease.profile == (gpu.profile or gpu.vgpu)
@@ -175,7 +181,7 @@ def on_offered(state: PoolState, event: events.Offered) -> None:
     else:
         del state.offerings[event.name]
     state.changes.offerings[event.name] = event.offering
-    state.stirred = True
+    state.needs_pass = True
 
 
 def _check_new(state: PoolState, offering: Offering, before: Offering | None) -> None:

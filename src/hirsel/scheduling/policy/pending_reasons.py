@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hirsel.model.errors import BadRequest
-from hirsel.model.jobs.spec import Needs
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Job, NodeInfo
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy.admission import gang_in_words, lack_of_prrte, most_ranks, refuse_the_impossible
 from hirsel.scheduling.policy.offerings import held_by, within_cap
-from hirsel.scheduling.policy.priority import turn_of
-from hirsel.scheduling.resources.capacity import Room, allows, is_allowed
+from hirsel.scheduling.policy.priority import priority_key
+from hirsel.scheduling.resources.capacity import Capacity, allows, is_allowed
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import Reservation
+from hirsel.scheduling.state.backfill_hold import BackfillHold
 from hirsel.scheduling.state.pool_state import PoolState
 
 
@@ -26,9 +26,13 @@ def why_capped(state: PoolState, job: Job) -> str | None:
         return None
     name = needs.gpu.offering or ""
     firsts = (state.jobs[first].job for first in state.queue.firsts() if state.jobs[first].wants_places)
-    for other in sorted(firsts, key=lambda other: turn_of(state, other)):
+    for other in sorted(firsts, key=lambda other: priority_key(state, other)):
         theirs = other.spec.needs
-        if theirs.gpu is None or theirs.gpu.offering != name or turn_of(state, other) > turn_of(state, job):
+        if (
+            theirs.gpu is None
+            or theirs.gpu.offering != name
+            or priority_key(state, other) > priority_key(state, job)
+        ):
             continue
         if within_cap(state, theirs) is None:
             if other is not job and theirs != needs:
@@ -38,7 +42,7 @@ def why_capped(state: PoolState, job: Job) -> str | None:
     return None
 
 
-def why_no_room(state: PoolState, needs: Needs, ahead: Sequence[Reservation]) -> str:
+def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[BackfillHold]) -> str:
     nodes = state.candidates(needs)
     allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
     if needs.each_node:
@@ -48,7 +52,7 @@ def why_no_room(state: PoolState, needs: Needs, ahead: Sequence[Reservation]) ->
     away = [
         f"node {node.name} {node.obstacle}"
         for node in allowed
-        if node.obstacle and (needs.gpu_optional or needs.each_node or node.room_ever().capacity(needs))
+        if node.obstacle and (needs.gpu_optional or needs.each_node or node.total().ranks_that_fit(needs))
     ]
     if not nodes:
         return _listed(away) or "no node of the pool can hold it"
@@ -56,8 +60,8 @@ def why_no_room(state: PoolState, needs: Needs, ahead: Sequence[Reservation]) ->
         refuse_the_impossible(state, needs)
     except BadRequest as refusal:  # it was submitted when the pool had other nodes
         return str(refusal).partition("\n")[0]
-    rooms = [node.room_now() for node in nodes]
-    if place(needs, rooms) is not None:
+    capacities = [node.free() for node in nodes]
+    if place(needs, capacities) is not None:
         jobs = dict.fromkeys(each.job for each in ahead if any(node.id in each.places for node in nodes))
         if not jobs:
             return "it is about to start"
@@ -65,50 +69,50 @@ def why_no_room(state: PoolState, needs: Needs, ahead: Sequence[Reservation]) ->
     if needs.gpu_optional:
         needs = without_gpu(needs)
     if needs.each_node:
-        short = [room for room in rooms if not room.capacity(needs)]
+        short = [capacity for capacity in capacities if not capacity.ranks_that_fit(needs)]
         shortage = f"on {short[0].info.name}, {_shortage(needs, short[:1])}"
     elif needs.ranks > 1:
-        shortage = f"needs {gang_in_words(needs)}; there is room for {most_ranks(needs, rooms)}"
+        shortage = f"needs {gang_in_words(needs)}; there is room for {most_ranks(needs, capacities)}"
     else:
-        shortage = _shortage(needs, rooms)
+        shortage = _shortage(needs, capacities)
     return "; ".join(filter(None, [shortage, _listed(card_troubles(needs, nodes)), _listed(away)]))
 
 
-def _shortage(needs: Needs, rooms: Sequence[Room]) -> str:
+def _shortage(needs: ResourceRequest, capacities: Sequence[Capacity]) -> str:
     if gpu := needs.gpu:
-        with_cards = [room for room in rooms if room.capacity(only_gpu(needs))]
+        with_cards = [capacity for capacity in capacities if capacity.ranks_that_fit(only_gpu(needs))]
         if not with_cards and gpu.whole:
-            most = max(sum(card.whole for card in room.matching(needs)) for room in rooms)
+            most = max(sum(card.whole for card in capacity.matching(needs)) for capacity in capacities)
             return f"needs {gpu.describe()}; " + (
                 f"the most free on one node is {most}" if most else "none is free"
             )
         if not with_cards and (gpu.only_mig or gpu.cards > 1):
             return f"needs {gpu.describe()}; none is free"
         if not with_cards:
-            cards = (card for room in rooms for card in room.kinds() if allows(needs, card.card))
+            cards = (card for capacity in capacities for card in capacity.kinds() if allows(needs, card.card))
             most = max((c.free_bytes for c in cards if gpu.memory_bytes or not c.instance), default=0)
             free = format_apart(gpu.memory_bytes, max(most, 0))[1] if gpu.memory_bytes else None
             return f"needs {gpu.describe()}; the most free is {free or format_size(max(most, 0))}"
-        rooms = with_cards
-    with_cpus = [room for room in rooms if room.millicpus >= needs.millicpus]
+        capacities = with_cards
+    with_cpus = [capacity for capacity in capacities if capacity.millicpus >= needs.millicpus]
     if not with_cpus:
-        most = max(0, *(room.millicpus for room in rooms))
+        most = max(0, *(capacity.millicpus for capacity in capacities))
         return f"needs {format_cpus(needs.millicpus)}; the most free is {format_cpus(most)}"
-    most = max(0, *(_ram_beside_gpu(needs, room) for room in with_cpus))
+    most = max(0, *(_ram_beside_gpu(needs, capacity) for capacity in with_cpus))
     asked, free_ram = format_apart(needs.memory_bytes, most)
     return f"needs {asked} of RAM; the most free is {free_ram}"
 
 
-def _ram_beside_gpu(needs: Needs, room: Room) -> int:
+def _ram_beside_gpu(needs: ResourceRequest, capacity: Capacity) -> int:
     """Return the RAM that a rank could have, once its share of an integrated card is taken out of that."""
-    gpu, most = needs.gpu, room.memory_bytes
-    for card in room.cards:
+    gpu, most = needs.gpu, capacity.memory_bytes
+    for card in capacity.cards:
         if gpu and not gpu.whole and card.card.integrated:
             most = min(most, card.free_bytes - card.lease(gpu).memory_bytes)
     return most
 
 
-def card_troubles(needs: Needs, nodes: list[NodeLedger]) -> list[str]:
+def card_troubles(needs: ResourceRequest, nodes: list[NodeLedger]) -> list[str]:
     troubles = []
     for node in nodes if needs.gpu else ():
         for account in node.accounts():

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hirsel.model.records import Halt, Job, Place
+from hirsel.model.records import Job, Placement, StopRequest
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy.backfill import kept_on
-from hirsel.scheduling.policy.forecast import ends_on, room_without
-from hirsel.scheduling.policy.priority import Standing, evictable, outranks
+from hirsel.scheduling.policy.forecast import capacity_without, ends_on
+from hirsel.scheduling.policy.priority import PreemptionClass, evictable, outranks
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import Reservation, by_node
+from hirsel.scheduling.state.backfill_hold import BackfillHold, by_node
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import Grant, PoolState
 
@@ -30,7 +30,7 @@ class Victim(NamedTuple):
 
 class Eviction(NamedTuple):
     victims: list[Victim]
-    places: list[Place]
+    places: list[Placement]
     leaving: set[int]
 
     @property
@@ -38,20 +38,20 @@ class Eviction(NamedTuple):
         return sum(victim.cost for victim in self.victims), len(self.victims)
 
 
-def victims_for(state: PoolState, job: Job, standing: Standing) -> dict[int, Victim]:
+def victims_for(state: PoolState, job: Job, preemption_class: PreemptionClass) -> dict[int, Victim]:
     return {
         grant.id: Victim(other, grant, _cost(state, grant, theirs))
         for theirs, other, grant in evictable(state)
-        if outranks(job, standing, other, theirs)
+        if outranks(job, preemption_class, other, theirs)
     }
 
 
-def _cost(state: PoolState, grant: Grant, standing: Standing) -> float:
+def _cost(state: PoolState, grant: Grant, preemption_class: PreemptionClass) -> float:
     """Card-seconds lost. A job in a checkpointer's loop saves when it is stopped, and so loses none."""
     attempts = [state.tickets[ticket].attempt for ticket in grant.tickets]
     unsaved = (each for each in attempts if not (each.progress and each.progress.step is not None))
     lost = sum(state.now - (each.started_at or state.now) for each in unsaved)
-    return (lost + _RESTART_SECONDS) * grant.load.weight * (1e-6 if standing.beyond_quota else 1)
+    return (lost + _RESTART_SECONDS) * grant.load.weight * (1e-6 if preemption_class.beyond_quota else 1)
 
 
 def plan(
@@ -59,16 +59,18 @@ def plan(
     job: Job,
     nodes: Sequence[NodeLedger],
     victims: dict[int, Victim],
-    ahead: list[Reservation],
+    ahead: list[BackfillHold],
 ) -> Eviction | None:
     """Jobs that are being stopped already cost nothing, so a plan may have no victim."""
     needs = replace(job.spec.needs, most_ranks=None)
     going = {n.id: {grant for grant, end in ends_on(state, n).items() if end <= state.now} for n in nodes}
     grants = {n.id: {grant for grant, _ in n.holdings} for n in nodes}
 
-    def places_without(chosen: set[int], among: Sequence[NodeLedger]) -> list[Place] | None:
+    def places_without(chosen: set[int], among: Sequence[NodeLedger]) -> list[Placement] | None:
         gone = ((node, frozenset(going[node.id] | (chosen & grants[node.id]))) for node in among)
-        return place(needs, [room_without(state, node, each, kept_on(node, ahead)) for node, each in gone])
+        return place(
+            needs, [capacity_without(state, node, each, kept_on(node, ahead)) for node, each in gone]
+        )
 
     def pared(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
         """Take them all, and then spare each that can be spared, the dearest first."""
@@ -102,13 +104,13 @@ def plan(
     return min(filter(None, plans()), key=lambda eviction: eviction.cost, default=None)
 
 
-def carry_out(state: PoolState, job: Job, eviction: Eviction) -> Reservation:
+def carry_out(state: PoolState, job: Job, eviction: Eviction) -> BackfillHold:
     """A planned fault: the victims are requeued, and spend no retries."""
     for victim in eviction.victims:
-        halt = Halt("fault", f"it was preempted by job {job.id}", victim.job.spec.grace, planned=True)
+        halt = StopRequest("fault", f"it was preempted by job {job.id}", victim.job.spec.grace, planned=True)
         for ticket in sorted(victim.grant.tickets):
             order_stop(state, state.tickets[ticket], halt)
-    return Reservation(
+    return BackfillHold(
         job.id,
         job.spec.needs,
         by_node(eviction.places),

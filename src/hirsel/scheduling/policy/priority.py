@@ -15,7 +15,7 @@ from hirsel.scheduling.state.pool_state import Grant, OpenJob, PoolState
 from hirsel.scheduling.state.queue import due_at, pool_priority
 
 
-class Standing(NamedTuple):
+class PreemptionClass(NamedTuple):
     """The lower is the more urgent. Only a lower one evicts, so jobs never evict each other in circles."""
 
     beyond_quota: bool
@@ -23,28 +23,28 @@ class Standing(NamedTuple):
     preemptible: bool
 
 
-Turn = tuple[Standing, float, int, float, int]
+PriorityKey = tuple[PreemptionClass, float, int, float, int]
 
 
-def standing_of(job: Job, beyond_quota: bool) -> Standing:
-    return Standing(beyond_quota, -pool_priority(job.spec), job.spec.preemptible)
+def preemption_class_of(job: Job, beyond_quota: bool) -> PreemptionClass:
+    return PreemptionClass(beyond_quota, -pool_priority(job.spec), job.spec.preemptible)
 
 
-def turn_of(state: PoolState, job: Job) -> Turn:
+def priority_key(state: PoolState, job: Job) -> PriorityKey:
     """By standing, then the user who has had least, then that user's own priorities, and then `due_at`."""
     user = state.user(job.user)
     beyond = job.spec.preemptible and (
         (job.user, job.spec.needs) in state.beyond or is_beyond(state, job, least_load(job.spec.needs))
     )
-    due = job.submitted_at if job.id == state.called else due_at(job)
-    return standing_of(job, beyond), user.weight(state.now), -job.spec.priority, due, job.id
+    due = job.submitted_at if job.id == state.head_job else due_at(job)
+    return preemption_class_of(job, beyond), user.weight(state.now), -job.spec.priority, due, job.id
 
 
 def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None:
     """A running job must not keep, by an update, what it was given only because it would not keep it."""
     job, grants = entry.job, entry.grants.values()
     firmed = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
-    if part := excess(state.quota_of(job.user), state.user(job.user).firm, firmed):
+    if part := excess(state.quota_of(job.user), state.user(job.user).non_preemptible, firmed):
         raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
     before, after = ((spec.time_limit or math.inf) + spec.grace for spec in (job.spec, new))
     for reservation in state.reservations:
@@ -61,20 +61,20 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
             )
 
 
-def evictable(state: PoolState) -> Iterator[tuple[Standing, Job, Grant]]:
+def evictable(state: PoolState) -> Iterator[tuple[PreemptionClass, Job, Grant]]:
     """The running preemptible jobs. Those of a user's that began last are the ones beyond their quota."""
     counted: dict[str, Load] = {}
     for grant_id in sorted(state.preemptible):
         entry = state.jobs[state.preemptible[grant_id]]
         job, grant, beyond = entry.job, entry.grants[grant_id], False
         if quota := state.quota_of(job.user):
-            held = counted.setdefault(job.user, total(state.user(job.user).firm))
+            held = counted.setdefault(job.user, total(state.user(job.user).non_preemptible))
             beyond = excess(quota, held, grant.load) is not None
             held.add(grant.load)
-        yield standing_of(job, beyond), job, grant
+        yield preemption_class_of(job, beyond), job, grant
 
 
-def outranks(job: Job, standing: Standing, other: Job, theirs: Standing) -> bool:
-    if standing == theirs and job.user == other.user:
+def outranks(job: Job, preemption_class: PreemptionClass, other: Job, theirs: PreemptionClass) -> bool:
+    if preemption_class == theirs and job.user == other.user:
         return job.spec.priority > other.spec.priority
-    return standing < theirs
+    return preemption_class < theirs

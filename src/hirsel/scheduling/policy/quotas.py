@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from hirsel.model.errors import BadRequest, Conflict, NotFound
 from hirsel.model.gpus.cards import Card
-from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, Needs
-from hirsel.model.records import Job, Place
+from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, ResourceRequest
+from hirsel.model.records import Job, Placement
 from hirsel.model.text import quoted
 from hirsel.scheduling.resources.capacity import allows
 from hirsel.scheduling.state import events
@@ -23,15 +23,17 @@ def is_beyond(state: PoolState, job: Job, load: Load) -> bool:
 
 def over_quota(state: PoolState, job: Job, load: Load, kept: Load | None = None) -> str | None:
     """The part of its user's quota that keeps the job from taking this. A preemptible job has none."""
-    firm = state.user(job.user).firm
+    non_preemptible = state.user(job.user).non_preemptible
     return (
         None
         if job.spec.preemptible
-        else excess(state.quota_of(job.user), total(firm, kept) if kept else firm, load)
+        else excess(state.quota_of(job.user), total(non_preemptible, kept) if kept else non_preemptible, load)
     )
 
 
-def on_larger_cards(state: PoolState, needs: Needs, places: list[Place]) -> Needs | None:
+def on_larger_cards(
+    state: PoolState, needs: ResourceRequest, places: list[Placement]
+) -> ResourceRequest | None:
     """The same size is a smaller part of a larger card, and so of a quota."""
     if needs.gpu is None or needs.gpu.memory_bytes is None or not places[0].leases:
         return None
@@ -43,11 +45,11 @@ def on_larger_cards(state: PoolState, needs: Needs, places: list[Place]) -> Need
     return narrowed if models and len(_cards_for(state, narrowed)) < len(cards) else None
 
 
-def _cards_for(state: PoolState, needs: Needs) -> list[Card]:
+def _cards_for(state: PoolState, needs: ResourceRequest) -> list[Card]:
     return [card for node in state.members() for card in node.record.cards if allows(needs, card)]
 
 
-def least_load(needs: Needs) -> Load:
+def least_load(needs: ResourceRequest) -> Load:
     """What a job takes wherever it runs. A size is a part of a card that is not known until it is placed."""
     if (gpu := needs.gpu) is None or needs.gpu_optional:
         return Load()
@@ -74,7 +76,7 @@ def refuse_beyond_quota(state: PoolState, user: str, spec: JobSpec) -> None:
         )
 
 
-def on_rationed(state: PoolState, event: events.Rationed) -> None:
+def on_quota_set(state: PoolState, event: events.QuotaSet) -> None:
     before = state.quotas.get(event.user)
     if before and before.configured:
         raise Conflict(f"the config sets the quota of {event.user}; change it there, and restart the pool")
@@ -83,4 +85,4 @@ def on_rationed(state: PoolState, event: events.Rationed) -> None:
     elif state.quotas.pop(event.user, None) is None:
         raise NotFound(f"{quoted(event.user)} has no quota of their own")
     state.changes.quotas[event.user] = event.quota
-    state.stirred = True
+    state.needs_pass = True

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hirsel.model.gpus.cards import Card, GpuProcess
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.scheduling.resources.baseline import Baseline, may_be_display
 
 GRAPHICS_PART = 0.25
@@ -57,7 +57,7 @@ def measured_grants(card: Card, grant_of: GrantOf) -> dict[int | None, bool]:
 
 def attribute(
     card: Card,
-    granted: Sequence[tuple[int, Lease]],
+    granted: Sequence[tuple[int, DeviceAssignment]],
     lent_bytes: int,
     baseline: Baseline,
     grant_of: GrantOf,

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hirsel.model.gpus.cards import DISPLAY_PERCENT, Card, GpuProcess
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.model.units import GIB
 
 QUIET_SECONDS = 3.0
@@ -62,7 +62,12 @@ class Baseline:
         return self.quiet_bytes if appeared else self.idle_bytes
 
     def update(
-        self, card: Card, held: Sequence[tuple[int, Lease]], unmeasured: bool, now: float, tolerance: int
+        self,
+        card: Card,
+        held: Sequence[tuple[int, DeviceAssignment]],
+        unmeasured: bool,
+        now: float,
+        tolerance: int,
     ) -> None:
         """Take in a reading. `unmeasured` says that the listed sizes may omit some leaseholder's use."""
         since = max(self._read_at, now - _SAMPLE_SECONDS)

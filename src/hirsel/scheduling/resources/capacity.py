@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
-from hirsel.model.jobs.spec import GpuRequest, Needs
-from hirsel.model.records import Lease, NodeInfo, Place
-from hirsel.scheduling.resources.partitions import Offer, Stock
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.model.records import DeviceAssignment, NodeInfo, Placement
+from hirsel.scheduling.resources.partitions import Offer, Partitioner
 
 
 @dataclass(slots=True)
-class CardRoom:
+class CardCapacity:
     """A card, a MIG instance that stays as it is, or one slice that a stock offers."""
 
     card: Card
@@ -50,20 +50,20 @@ class CardRoom:
         """It is of the right kind, whether or not it is free."""
         return gpu.is_met_by(self.instance) if self.instance else not gpu.only_mig and not gpu.for_guests
 
-    def lease(self, gpu: GpuRequest) -> Lease:
+    def lease(self, gpu: GpuRequest) -> DeviceAssignment:
         card = self.card
         if self.offer:
             return self.offer.lease
         if instance := self.instance:
             start = instance.start if owns_its_memory(instance) else None
-            return Lease(
+            return DeviceAssignment(
                 self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated, instance.profile, start
             )
         kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
         size = gpu.bytes_on(card.memory_bytes)
         if gpu.millionths and self.desktop_bytes:
             _, size = fractions_beside(self.desktop_bytes, gpu, card.memory_bytes, self.free_bytes)
-        return Lease(card.uuid, card.uuid, kind, size, card.simulated)
+        return DeviceAssignment(card.uuid, card.uuid, kind, size, card.simulated)
 
     def shares(self, gpu: GpuRequest) -> int:
         """How many ranks it could serve."""
@@ -95,26 +95,26 @@ def fractions_beside(
 
 
 @dataclass(slots=True)
-class Room:
+class Capacity:
     """A room never changes, so it remembers its answers."""
 
     info: NodeInfo
     millicpus: int
     memory_bytes: int
-    cards: list[CardRoom]
-    stocks: list[Stock] = field(default_factory=list)
+    cards: list[CardCapacity]
+    partitioners: list[Partitioner] = field(default_factory=list)
     load: float = 0.0
-    _capacities: dict[Needs, int] = field(default_factory=dict, init=False)
+    _capacities: dict[ResourceRequest, int] = field(default_factory=dict, init=False)
     _counts: dict[GpuRequest, int] = field(default_factory=dict, init=False)
     _free: Counter[str] | None = field(default=None, init=False)
-    _tightnesses: dict[Needs, tuple[Any, ...]] = field(default_factory=dict, init=False)
+    _tightnesses: dict[ResourceRequest, tuple[Any, ...]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        for room in self.cards:
-            if room.card.integrated:
-                self.memory_bytes = min(self.memory_bytes, max(0, room.free_bytes + room.slack_bytes))
+        for capacity in self.cards:
+            if capacity.card.integrated:
+                self.memory_bytes = min(self.memory_bytes, max(0, capacity.free_bytes + capacity.slack_bytes))
 
-    def capacity(self, needs: Needs) -> int:
+    def ranks_that_fit(self, needs: ResourceRequest) -> int:
         """How many of the job's ranks fit, taking its GPU as required."""
         if (ranks := self._capacities.get(needs)) is None:
             ranks = needs.ranks
@@ -135,7 +135,7 @@ class Room:
             ranks = self._capacities[needs] = max(ranks, 0)
         return ranks
 
-    def tightness(self, needs: Needs) -> tuple[Any, ...]:
+    def tightness(self, needs: ResourceRequest) -> tuple[Any, ...]:
         """The lower is filled first, so that whole cards and nodes stay free. A rank must fit."""
         if (tightness := self._tightnesses.get(needs)) is None:
             first = self.usable(needs, needs.gpu)[0].order if needs.gpu else bool(self.cards)
@@ -145,21 +145,29 @@ class Room:
             tightness = self._tightnesses[needs] = self.load, first, whole_cards, self.millicpus
         return tightness
 
-    def matching(self, needs: Needs) -> list[CardRoom]:
-        return [room for room in self.cards if allows(needs, room.card)]
+    def matching(self, needs: ResourceRequest) -> list[CardCapacity]:
+        return [capacity for capacity in self.cards if allows(needs, capacity.card)]
 
-    def kinds(self) -> list[CardRoom]:
+    def kinds(self) -> list[CardCapacity]:
         """Its cards and instances, and one instance of each profile that could be made."""
-        made = [(stock.card, instance) for stock in self.stocks for instance in stock.kinds()]
-        return self.cards + [CardRoom(card, each.memory_bytes, False, instance=each) for card, each in made]
+        made = [
+            (partitioner.card, instance)
+            for partitioner in self.partitioners
+            for instance in partitioner.kinds()
+        ]
+        return self.cards + [
+            CardCapacity(card, each.memory_bytes, False, instance=each) for card, each in made
+        ]
 
-    def usable(self, needs: Needs, gpu: GpuRequest) -> list[CardRoom]:
+    def usable(self, needs: ResourceRequest, gpu: GpuRequest) -> list[CardCapacity]:
         """What could serve a rank, best first. All of them could be given at once."""
         cards = [card for card in self.matching(needs) if card.shares(gpu)]
-        for stock in self.stocks:
-            for offer in stock.offers(gpu) if allows(needs, stock.card) else ():
+        for partitioner in self.partitioners:
+            for offer in partitioner.offers(gpu) if allows(needs, partitioner.card) else ():
                 cards.append(
-                    CardRoom(stock.card, offer.lease.memory_bytes, False, 0, offer.load, offer=offer)
+                    CardCapacity(
+                        partitioner.card, offer.lease.memory_bytes, False, 0, offer.load, offer=offer
+                    )
                 )
         return sorted(cards, key=attrgetter("order"))
 
@@ -175,18 +183,18 @@ class Room:
             self._free = Counter()
             for each in self.cards:
                 self._free[each.card.uuid] += each.free_bytes
-            for stock in self.stocks:
-                card = stock.card
+            for partitioner in self.partitioners:
+                card = partitioner.card
                 kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles]
                 kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [
                     GpuRequest(passthrough=True)
                 ]
-                sums = (sum(offer.lease.memory_bytes for offer in stock.offers(kind)) for kind in kinds)
+                sums = (sum(offer.lease.memory_bytes for offer in partitioner.offers(kind)) for kind in kinds)
                 self._free[card.uuid] += max(sums)
         return self._free
 
     def _count(self, gpu: GpuRequest) -> int:
-        cards = self.usable(Needs(gpu=gpu), gpu)
+        cards = self.usable(ResourceRequest(gpu=gpu), gpu)
         left = {id(card): card.shares(gpu) for card in cards}
         if gpu.cards == 1 or max(left.values(), default=1) == 1:
             return sum(left.values()) // gpu.cards
@@ -198,28 +206,34 @@ class Room:
             cards = [card for card in cards if left[id(card)]]
         return served
 
-    def places(self, needs: Needs, ranks: int) -> list[Place]:
+    def places(self, needs: ResourceRequest, ranks: int) -> list[Placement]:
         """Places for that many ranks, which must be within `capacity`."""
         gpu = needs.gpu
         if gpu is None:
-            return [Place(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
+            return [Placement(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
         usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
         chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
-        leases = [room.lease(gpu) for room in sorted(chosen, key=lambda room: room.card.index)]
+        leases = [
+            capacity.lease(gpu) for capacity in sorted(chosen, key=lambda capacity: capacity.card.index)
+        ]
         groups = (tuple(leases[at : at + gpu.cards]) for at in range(0, wanted, gpu.cards))
-        return [Place(self.info.id, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups]
+        return [
+            Placement(self.info.id, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups
+        ]
 
 
-def _best_linked(cards: list[CardRoom], wanted: int) -> list[CardRoom]:
+def _best_linked(cards: list[CardCapacity], wanted: int) -> list[CardCapacity]:
     """The set with the most NVLinks within it, grown greedily from each card in turn."""
-    if wanted in (1, len(cards)) or not any(room.card.nvlink_peers for room in cards if not room.offer):
+    if wanted in (1, len(cards)) or not any(
+        capacity.card.nvlink_peers for capacity in cards if not capacity.offer
+    ):
         return cards[:wanted]
     best, most = cards[:wanted], 0
     for seed in cards:
         group, members, links = [seed], {seed.uuid}, 0
         while len(group) < wanted:
-            others = (room for room in cards if room.uuid not in members)
-            closest = max(others, key=lambda room: len(members.intersection(room.card.nvlink_peers)))
+            others = (capacity for capacity in cards if capacity.uuid not in members)
+            closest = max(others, key=lambda capacity: len(members.intersection(capacity.card.nvlink_peers)))
             links += len(members.intersection(closest.card.nvlink_peers))
             group.append(closest)
             members.add(closest.uuid)
@@ -228,13 +242,13 @@ def _best_linked(cards: list[CardRoom], wanted: int) -> list[CardRoom]:
     return best
 
 
-def _doubled_up(cards: list[CardRoom], gpu: GpuRequest, wanted: int) -> list[CardRoom]:
+def _doubled_up(cards: list[CardCapacity], gpu: GpuRequest, wanted: int) -> list[CardCapacity]:
     """More ranks than cards: deal the ranks out as evenly as the cards' room allows."""
     turns = [(turn, at) for at, card in enumerate(cards) for turn in range(min(card.shares(gpu), wanted))]
     return [cards[at] for _, at in sorted(turns)[:wanted]]
 
 
-def allows(needs: Needs, card: Card) -> bool:
+def allows(needs: ResourceRequest, card: Card) -> bool:
     """The card is of a model that both the job and its offering allow."""
     if needs.gpu and needs.gpu.models and not is_model(card.model, needs.gpu.models):
         return False

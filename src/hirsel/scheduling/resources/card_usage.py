@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.partitions import Cut
 from hirsel.model.guests import Guest
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.scheduling.resources.attribution import NO_USE, CardUse, GrantOf, attribute
 from hirsel.scheduling.resources.baseline import Baseline
-from hirsel.scheduling.resources.capacity import CardRoom
-from hirsel.scheduling.resources.partitions import GuestStock, MigStock, Stock, cut_of
+from hirsel.scheduling.resources.capacity import CardCapacity
+from hirsel.scheduling.resources.partitions import GuestPartitioner, MigPartitioner, Partitioner, cut_of
 
 NO_GRANT = 0
 """Stands for the grant of a lease whose MIG instance is still being made."""
@@ -24,9 +24,9 @@ _RAM_PART = 0.25
 @dataclass(slots=True)
 class CardAccount:
     card: Card
-    granted: list[tuple[int, Lease]] = field(default_factory=list)
+    granted: list[tuple[int, DeviceAssignment]] = field(default_factory=list)
     """Jobs' leases, each with its grant."""
-    lent: list[Lease] = field(default_factory=list)
+    lent: list[DeviceAssignment] = field(default_factory=list)
     """The leases of loans."""
     leased_bytes: int = 0
     lent_bytes: int = 0
@@ -38,7 +38,7 @@ class CardAccount:
     foreign_instances: frozenset[str] = frozenset()
 
     @property
-    def leases(self) -> list[Lease]:
+    def leases(self) -> list[DeviceAssignment]:
         return [lease for _, lease in self.granted] + self.lent
 
     @property
@@ -94,7 +94,7 @@ class CardAccount:
         self.held_instances, self.foreign_instances = frozenset(leased | used), frozenset(foreign)
 
 
-def card_room(account: CardAccount, tolerance: int, drained: bool) -> CardRoom:
+def card_capacity(account: CardAccount, tolerance: int, drained: bool) -> CardCapacity:
     """Return the room on an undivided card. `drained` imagines the jobs gone."""
     card, use = account.card, account.use
     taken = account.lent_bytes if drained else account.leased_bytes + use.excess_bytes
@@ -102,9 +102,9 @@ def card_room(account: CardAccount, tolerance: int, drained: bool) -> CardRoom:
     load = account.leased_bytes / max(1, card.memory_bytes) if drained else 0.0
     occupied = bool(taken) or (use.freeing and not drained)
     if card.exclusive and (occupied or use.foreign_context):
-        return CardRoom(card, free_bytes=0, whole=False, load=load)
+        return CardCapacity(card, free_bytes=0, whole=False, load=load)
     desktop = use.desktop_bytes if use.disturbed else use.foreign_bytes
-    return CardRoom(
+    return CardCapacity(
         card,
         free_bytes=card.memory_bytes - use.foreign_bytes - taken - ram,
         whole=not occupied and not use.disturbed and ram <= card.memory_bytes * _RAM_PART,
@@ -114,29 +114,31 @@ def card_room(account: CardAccount, tolerance: int, drained: bool) -> CardRoom:
     )
 
 
-def card_rooms(account: CardAccount, tolerance: int, drained: bool) -> Iterator[CardRoom]:
+def card_capacities(account: CardAccount, tolerance: int, drained: bool) -> Iterator[CardCapacity]:
     """The card itself, or those of its instances that stay as they are. `drained` imagines the jobs gone."""
     card = account.card
     if card.undivided:
-        yield card_room(account, tolerance, drained)
+        yield card_capacity(account, tolerance, drained)
     elif card.for_guests is None:
         ours, busy = {cut.start for cut in card.cuts if cut.ours}, _busy_instances(account, drained)
         for instance in card.instances:
             if instance.start not in ours:
                 load = float(drained and instance.uuid in account.held_instances)
                 free_bytes = 0 if instance.uuid in busy else instance.memory_bytes
-                yield CardRoom(card, free_bytes, False, load=load, instance=instance)
+                yield CardCapacity(card, free_bytes, False, load=load, instance=instance)
 
 
-def stock_of(account: CardAccount, guests: Sequence[Guest], drained: bool) -> Stock | None:
+def partitioner_of(account: CardAccount, guests: Sequence[Guest], drained: bool) -> Partitioner | None:
     card = account.card
     if card.for_guests:
         claimed = frozenset(device for guest in guests for device in (*guest.defined, *guest.live))
-        return GuestStock(card, tuple(account.lent), claimed)
+        return GuestPartitioner(card, tuple(account.lent), claimed)
     if not card.mig_profiles:
         return None
     now = _busy_cuts(account, drained=False)
-    return MigStock(card, _busy_cuts(account, drained=True), now) if drained else MigStock(card, now)
+    return (
+        MigPartitioner(card, _busy_cuts(account, drained=True), now) if drained else MigPartitioner(card, now)
+    )
 
 
 def _busy_instances(account: CardAccount, drained: bool) -> frozenset[str]:

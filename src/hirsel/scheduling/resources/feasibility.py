@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from hirsel.model.jobs.spec import Needs
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.scheduling.resources.capacity import is_allowed
 from hirsel.scheduling.resources.keeper_revisions import keeper_is_able
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -18,7 +18,7 @@ def members(ledgers: Mapping[str, NodeLedger]) -> list[NodeLedger]:
     return [node for node in ledgers.values() if is_member(node)]
 
 
-def candidates(ledgers: Mapping[str, NodeLedger], needs: Needs) -> list[NodeLedger]:
+def candidates(ledgers: Mapping[str, NodeLedger], needs: ResourceRequest) -> list[NodeLedger]:
     """The nodes that a job may use now."""
     nodes = [node for node in members(ledgers) if is_allowed(node.record.info, needs.on)]
     if needs.needs_dvm or needs.keeper:
@@ -32,10 +32,10 @@ def candidates(ledgers: Mapping[str, NodeLedger], needs: Needs) -> list[NodeLedg
     return [node for node in nodes if not node.obstacle]
 
 
-def is_open(node: NodeLedger, needs: Needs) -> bool:
+def is_open(node: NodeLedger, needs: ResourceRequest) -> bool:
     usable = is_member(node) and not node.obstacle
     return usable and is_allowed(node.record.info, needs.on) and _has_the_software(node, needs)
 
 
-def _has_the_software(node: NodeLedger, needs: Needs) -> bool:
+def _has_the_software(node: NodeLedger, needs: ResourceRequest) -> bool:
     return (node.record.info.prrte or not needs.needs_dvm) and keeper_is_able(node.record.info, needs)

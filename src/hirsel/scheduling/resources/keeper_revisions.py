@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from hirsel.model.jobs.spec import Needs
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import NodeInfo
 from hirsel.model.text import first_of
 
 
-def keeper_is_able(info: NodeInfo, needs: Needs) -> bool:
+def keeper_is_able(info: NodeInfo, needs: ResourceRequest) -> bool:
     """Whether the keeper that would start the job on this node honours all of its options."""
     return needs.keeper is None or (
         info.older_keepers.get(needs.keeper.user, info.revision) >= needs.keeper.revision
     )
 
 
-def why_kept_from(infos: Iterable[NodeInfo], needs: Needs) -> str | None:
+def why_kept_from(infos: Iterable[NodeInfo], needs: ResourceRequest) -> str | None:
     """Say which of these nodes the job is kept from, and until when."""
     if needs.keeper is None or not (unable := [info for info in infos if not keeper_is_able(info, needs)]):
         return None

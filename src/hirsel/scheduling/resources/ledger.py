@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
-from hirsel.model.records import Node, Place, card_of
+from hirsel.model.records import Node, Placement, card_of
 from hirsel.scheduling.resources.attribution import CardUse, measured_grants
 from hirsel.scheduling.resources.baseline import Baseline
-from hirsel.scheduling.resources.capacity import CardRoom, Room
-from hirsel.scheduling.resources.card_usage import NO_GRANT, CardAccount, card_rooms, stock_of
-from hirsel.scheduling.resources.partitions import Stock
+from hirsel.scheduling.resources.capacity import Capacity, CardCapacity
+from hirsel.scheduling.resources.card_usage import NO_GRANT, CardAccount, card_capacities, partitioner_of
+from hirsel.scheduling.resources.partitions import Partitioner
 
 
 class Holding(NamedTuple):
     job: int
-    place: Place
+    place: Placement
 
 
 class NodeLedger:
@@ -44,7 +44,7 @@ class NodeLedger:
         """By grant and rank."""
         self.preparing: dict[tuple[int, int], Holding] = {}
         """By preparation and rank."""
-        self.loans: dict[int, Loan] = {}
+        self.loans: dict[int, ExternalLease] = {}
         self.guests: tuple[Guest, ...] = ()
         self.guest_problem: str | None = None
         self.watchers: list[Callable[[], None]] = []
@@ -55,7 +55,7 @@ class NodeLedger:
         """By card, the use that an imagined ledger has in place of a reading."""
         self._grant_of, self._clock = grant_of, clock
         self._accounts: list[CardAccount] | None = None
-        self._rooms: dict[str, Room] = {}
+        self._capacities: dict[str, Capacity] = {}
 
     @property
     def id(self) -> str:
@@ -89,11 +89,11 @@ class NodeLedger:
 
     def hold(self, grant: int, rank: int, holding: Holding) -> None:
         self.holdings[grant, rank] = holding
-        self.forget_sums()
+        self.invalidate()
 
     def release(self, grant: int, rank: int) -> None:
         del self.holdings[grant, rank]
-        self.forget_sums()
+        self.invalidate()
 
     def read(self, cards: tuple[Card, ...]) -> bool:
         """Take a new reading, and say whether it changes what is free."""
@@ -102,7 +102,7 @@ class NodeLedger:
         self._update_baselines()
         self._accounts = None
         if changed := self._free() != before:
-            self._forget_rooms()
+            self._invalidate_capacities()
         return changed
 
     @property
@@ -110,11 +110,11 @@ class NodeLedger:
         """The driver has yet to free the memory of a process that has ended, so more room is coming."""
         return any(account.use.freeing for account in self.accounts())
 
-    def forget_sums(self) -> None:
+    def invalidate(self) -> None:
         self._accounts = None
-        self._forget_rooms()
+        self._invalidate_capacities()
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[Placement]:
         """Everything that is held here, by anyone."""
         yield from (holding.place for holding in self.job_holdings())
         yield from (place for loan in self.loans.values() for place in loan.places)
@@ -136,34 +136,42 @@ class NodeLedger:
     def sound_slices(self) -> set[str]:
         return {uuid for account in self.accounts() for uuid in account.sound_slices()}
 
-    def room_now(self) -> Room:
-        if "now" not in self._rooms:
+    def free(self) -> Capacity:
+        if "now" not in self._capacities:
             info = self.record.info
             millicpus, memory_bytes = self.held()
-            cards, stocks = self._slices(drained=False)
-            self._rooms["now"] = Room(
-                info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards, stocks
+            cards, partitioners = self._slices(drained=False)
+            self._capacities["now"] = Capacity(
+                info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards, partitioners
             )
-        return self._rooms["now"]
+        return self._capacities["now"]
 
-    def room_drained(self) -> Room:
+    def free_if_drained(self) -> Capacity:
         """The room there would be if the pool's own jobs ended."""
-        if "drained" not in self._rooms:
+        if "drained" not in self._capacities:
             info = self.record.info
-            cards, stocks = self._slices(drained=True)
+            cards, partitioners = self._slices(drained=True)
             load = self.held()[0] / info.millicpus + sum(card.load for card in cards) / max(1, len(cards))
-            self._rooms["drained"] = Room(info, info.millicpus, info.memory_bytes, cards, stocks, load)
-        return self._rooms["drained"]
+            self._capacities["drained"] = Capacity(
+                info, info.millicpus, info.memory_bytes, cards, partitioners, load
+            )
+        return self._capacities["drained"]
 
-    def room_ever(self) -> Room:
+    def total(self) -> Capacity:
         """The room there would be if every card were healthy and nobody used it."""
-        if "ever" not in self._rooms:
+        if "ever" not in self._capacities:
             info = self.record.info
             unused = [CardAccount(replace(card, cut_problem=None)) for card in self.record.cards]
-            cards = [room for account in unused for room in card_rooms(account, 0, drained=False)]
-            stocks = [stock for account in unused if (stock := stock_of(account, (), drained=False))]
-            self._rooms["ever"] = Room(info, info.millicpus, info.memory_bytes, cards, stocks)
-        return self._rooms["ever"]
+            cards = [
+                capacity for account in unused for capacity in card_capacities(account, 0, drained=False)
+            ]
+            partitioners = [
+                partitioner
+                for account in unused
+                if (partitioner := partitioner_of(account, (), drained=False))
+            ]
+            self._capacities["ever"] = Capacity(info, info.millicpus, info.memory_bytes, cards, partitioners)
+        return self._capacities["ever"]
 
     def held(self) -> tuple[int, int]:
         """The thousandths of a CPU, and the bytes of RAM, that ranks hold."""
@@ -194,17 +202,21 @@ class NodeLedger:
             unmeasured = bool(account.lent) or not all(measured.get(grant) for grant, _ in account.granted)
             self.baselines[card.uuid].update(card, account.granted, unmeasured, now, tolerance)
 
-    def _forget_rooms(self) -> None:
-        self._rooms.clear()
+    def _invalidate_capacities(self) -> None:
+        self._capacities.clear()
         for watcher in self.watchers:
             watcher()
 
-    def _slices(self, drained: bool) -> tuple[list[CardRoom], list[Stock]]:
+    def _slices(self, drained: bool) -> tuple[list[CardCapacity], list[Partitioner]]:
         working = [account for account in self.accounts() if account.card.healthy]
         tolerance = self.record.info.foreign_tolerance
         return (
-            [room for account in working for room in card_rooms(account, tolerance, drained)],
-            [stock for account in working if (stock := stock_of(account, self.guests, drained))],
+            [capacity for account in working for capacity in card_capacities(account, tolerance, drained)],
+            [
+                partitioner
+                for account in working
+                if (partitioner := partitioner_of(account, self.guests, drained))
+            ],
         )
 
     def _free(self) -> list[object]:

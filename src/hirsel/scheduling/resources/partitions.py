@@ -10,12 +10,12 @@ from typing import NamedTuple
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.partitions import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 from hirsel.model.jobs.spec import GpuRequest
-from hirsel.model.records import Lease
+from hirsel.model.records import DeviceAssignment
 from hirsel.scheduling.resources.mig_layouts import compute_slices, full_layouts, is_plain, mask_of, slices_of
 
 
 class Offer(NamedTuple):
-    lease: Lease
+    lease: DeviceAssignment
     order: tuple[int, ...]
     """Among equal slices, the lower is given first. It never falls along one stock's offers."""
     load: float = 0.0
@@ -23,7 +23,7 @@ class Offer(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stock:
+class Partitioner:
     card: Card
 
     def offers(self, gpu: GpuRequest) -> Iterable[Offer]:
@@ -34,22 +34,22 @@ class Stock:
         """One of each kind of instance that a job could get."""
         return ()
 
-    def fits(self, lease: Lease) -> bool:
+    def fits(self, lease: DeviceAssignment) -> bool:
         """It could give a job this very lease."""
         return False
 
-    def without(self, leases: Iterable[Lease]) -> Stock:
+    def without(self, leases: Iterable[DeviceAssignment]) -> Partitioner:
         """What is left once these leases of a job are set aside."""
         return self
 
 
-def cut_of(card: Card, lease: Lease) -> Cut | None:
+def cut_of(card: Card, lease: DeviceAssignment) -> Cut | None:
     profile = card.profile(lease.profile) if lease.card_uuid == card.uuid else None
     return profile.at(lease.start) if profile and lease.start is not None else None
 
 
 @dataclass(frozen=True, slots=True)
-class MigStock(Stock):
+class MigPartitioner(Partitioner):
     busy: frozenset[Cut]
     """What must stay. Any other instance is Hirsel's own and idle, and makes way."""
     leaving: frozenset[Cut] = frozenset()
@@ -71,7 +71,9 @@ class MigStock(Stock):
         for profile, start, kept in _plan(card.mig_profiles, wanted, self.busy, idle, self.leaving, cuttable):
             instance = card.instance_at(profile.name, start) if kept else None
             uuid = instance.uuid if instance else f"{card.uuid}/{profile.name}@{start}"
-            lease = Lease(uuid, card.uuid, "mig", profile.memory_bytes, card.simulated, profile.name, start)
+            lease = DeviceAssignment(
+                uuid, card.uuid, "mig", profile.memory_bytes, card.simulated, profile.name, start
+            )
             order = max(order, (-taken, not kept))
             load = max(load, (slices_of(profile.at(start)) & leaving).bit_count() / profile.size)
             yield Offer(lease, order, load)
@@ -83,15 +85,15 @@ class MigStock(Stock):
             if self.offers(GpuRequest(profile=profile.name))
         ]
 
-    def fits(self, lease: Lease) -> bool:
+    def fits(self, lease: DeviceAssignment) -> bool:
         cut = cut_of(self.card, lease)
         if cut is None or any(map(cut.clashes, self.busy)):
             return False
         return self.card.cut_problem is None or cut in self._idle()
 
-    def without(self, leases: Iterable[Lease]) -> MigStock:
+    def without(self, leases: Iterable[DeviceAssignment]) -> MigPartitioner:
         kept = [cut for lease in leases if (cut := cut_of(self.card, lease))]
-        return MigStock(self.card, self.busy.union(kept), self.leaving) if kept else self
+        return MigPartitioner(self.card, self.busy.union(kept), self.leaving) if kept else self
 
     def _idle(self) -> frozenset[Cut]:
         whole = {(instance.profile, instance.start) for instance in self.card.instances}
@@ -146,8 +148,8 @@ def _plan(
 
 
 @dataclass(frozen=True, slots=True)
-class GuestStock(Stock):
-    lent: tuple[Lease, ...]
+class GuestPartitioner(Partitioner):
+    lent: tuple[DeviceAssignment, ...]
     claimed: frozenset[str]
     """The devices in guests' definitions, whoever put them there."""
 
@@ -160,7 +162,7 @@ class GuestStock(Stock):
             and self.is_free(card.pci_address or "")
         ):
             size, address = card.memory_bytes, card.pci_address
-            lease = Lease(
+            lease = DeviceAssignment(
                 card.uuid, card.uuid, "whole", size, bus="pci", address=address, card_address=address
             )
             yield Offer(lease, ())
@@ -175,13 +177,13 @@ class GuestStock(Stock):
     def is_free(self, device: str) -> bool:
         return device not in self.claimed and all(lease.device != device for lease in self.lent)
 
-    def lease_of(self, vgpu: Vgpu) -> Lease:
+    def lease_of(self, vgpu: Vgpu) -> DeviceAssignment:
         """For a vGPU that exists."""
         return self._lease(vgpu.type, vgpu.device, vgpu.address, borrowed=True)
 
-    def _lease(self, type: str, uuid: str, address: str | None, borrowed: bool = False) -> Lease:
+    def _lease(self, type: str, uuid: str, address: str | None, borrowed: bool = False) -> DeviceAssignment:
         card, kind = self.card, self.card.vgpu_type(type)
-        return Lease(
+        return DeviceAssignment(
             uuid,
             card.uuid,
             "vgpu",
@@ -194,7 +196,7 @@ class GuestStock(Stock):
             borrowed=borrowed,
         )
 
-    def _unmade(self) -> list[Lease]:
+    def _unmade(self) -> list[DeviceAssignment]:
         made = {vgpu.device for vgpu in self.card.vgpus}
         return [lease for lease in self.lent if lease.device not in made]
 
@@ -208,14 +210,14 @@ class GuestStock(Stock):
                 return []
         if not all(_same_size(kind, card.vgpu_type(lease.profile)) for lease in unmade):
             return []
-        room = kind.available - len(unmade)
+        capacity = kind.available - len(unmade)
         if kind.max_instances is not None:
-            room = min(room, kind.max_instances - len(card.vgpus) - len(unmade))
+            capacity = min(capacity, kind.max_instances - len(card.vgpus) - len(unmade))
         if card.functions is None:
-            return [card.pci_address] * room
+            return [card.pci_address] * capacity
         taken = self.claimed | {lease.address for lease in self.lent}
         free: list[str | None] = [function for function in card.functions if function not in taken]
-        return free[: max(room, 0)]
+        return free[: max(capacity, 0)]
 
 
 def _same_size(kind: VgpuType, other: VgpuType | None) -> bool | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hirsel.model.records import Attempt, Lease
+from hirsel.model.records import Attempt, DeviceAssignment
 from hirsel.scheduling.resources.baseline import Baseline, may_be_display
 from hirsel.scheduling.resources.card_usage import CardAccount
 
 
-def utilization_of(account: CardAccount, lease: Lease, attempt: Attempt) -> int | None:
+def utilization_of(account: CardAccount, lease: DeviceAssignment, attempt: Attempt) -> int | None:
     """Return the percent of the card's time that the attempt uses, or `None` where that cannot be told."""
     card = account.card
     if lease.kind != "share" or not card.utilization:
@@ -25,7 +25,7 @@ def utilization_of(account: CardAccount, lease: Lease, attempt: Attempt) -> int 
     return 0 if absent and others and attempt.grant not in account.use.unattributed else None
 
 
-def is_idle(account: CardAccount, baseline: Baseline, lease: Lease, attempt: Attempt) -> bool:
+def is_idle(account: CardAccount, baseline: Baseline, lease: DeviceAssignment, attempt: Attempt) -> bool:
     """Say whether the attempt surely computes nothing on its slice. In doubt it is busy."""
     card = account.card
     if not card.healthy:

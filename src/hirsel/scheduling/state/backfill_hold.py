@@ -10,17 +10,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from hirsel.model.jobs.spec import Needs
-from hirsel.model.records import Place
-from hirsel.scheduling.resources.capacity import Room
+from hirsel.model.jobs.spec import ResourceRequest
+from hirsel.model.records import Placement
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 
 @dataclass(slots=True, eq=False)
-class Reservation:
+class BackfillHold:
     job: int
-    needs: Needs
-    places: dict[str, list[Place]]
+    needs: ResourceRequest
+    places: dict[str, list[Placement]]
     """By node."""
     last_ticket: int
     """When it was made. Later grants have passed it."""
@@ -33,23 +33,26 @@ class Reservation:
     keeps_cpus: bool = True
     """With no start in sight, CPUs and RAM are kept only once the cards are there, or they would idle."""
 
-    def all_places(self) -> list[Place]:
+    def all_places(self) -> list[Placement]:
         return [place for each in self.places.values() for place in each]
 
-    def kept(self, node: str) -> list[Place]:
+    def kept(self, node: str) -> list[Placement]:
         places = self.places.get(node, [])
-        return places if self.keeps_cpus else [Place(node, 0, 0, place.leases) for place in places]
+        return places if self.keeps_cpus else [Placement(node, 0, 0, place.leases) for place in places]
 
     def slices(self) -> set[tuple[str, str]]:
         """Its cards by node, or for a job with none, the node itself."""
         places = self.all_places()
         return {(x.node, card) for x in places for card in [y.card_uuid for y in x.leases] or [""]}
 
-    def still_fits(self, drained: Iterable[Room]) -> bool:
-        rooms = {room.info.id: room for room in drained}
-        return all(node in rooms and self._holds(rooms[node], places) for node, places in self.places.items())
+    def still_fits(self, drained: Iterable[Capacity]) -> bool:
+        capacities = {capacity.info.id: capacity for capacity in drained}
+        return all(
+            node in capacities and self._holds(capacities[node], places)
+            for node, places in self.places.items()
+        )
 
-    def limit(self, node: NodeLedger, room: Room, others: list[Place]) -> Room:
+    def limit(self, node: NodeLedger, capacity: Capacity, others: list[Placement]) -> Capacity:
         """What is left of `room` for a job behind this one. `others` are kept there for jobs ahead of it."""
         wanted = self.places[node.id]
         claims = wanted + others + [holding.place for holding in node.preparing.values()]
@@ -64,62 +67,74 @@ class Reservation:
             c.uuid: 0
             if c.card.exclusive and c.uuid in kept
             else c.free_bytes - claimed[c.uuid] - ram * c.card.integrated
-            for c in node.room_drained().cards
+            for c in node.free_if_drained().cards
         }
         keeps_ram = any(place.memory_bytes for place in wanted)
         cards = [
             replace(card, whole=False, free_bytes=min(card.free_bytes, spare[card.uuid]))
             if card.uuid in kept or (card.card.integrated and keeps_ram)
             else card
-            for card in room.cards
+            for card in capacity.cards
         ]
-        millicpus, memory_bytes = room.millicpus, room.memory_bytes
+        millicpus, memory_bytes = capacity.millicpus, capacity.memory_bytes
         if self.keeps_cpus:
-            millicpus = min(millicpus, room.info.millicpus - sum(p.millicpus for p in claims))
-            memory_bytes = min(memory_bytes, room.info.memory_bytes - ram)
+            millicpus = min(millicpus, capacity.info.millicpus - sum(p.millicpus for p in claims))
+            memory_bytes = min(memory_bytes, capacity.info.memory_bytes - ram)
         leases = [lease for place in wanted for lease in place.leases]
-        return Room(
-            room.info, millicpus, memory_bytes, cards, [stock.without(leases) for stock in room.stocks]
+        return Capacity(
+            capacity.info,
+            millicpus,
+            memory_bytes,
+            cards,
+            [partitioner.without(leases) for partitioner in capacity.partitioners],
         )
 
-    def _holds(self, room: Room, places: list[Place]) -> bool:
+    def _holds(self, capacity: Capacity, places: list[Placement]) -> bool:
         gpu = self.needs.gpu
-        shares = {card.uuid: card.shares(gpu) for card in room.cards} if gpu else {}
+        shares = {card.uuid: card.shares(gpu) for card in capacity.cards} if gpu else {}
         leases = [lease for place in places for lease in place.leases]
-        shares |= {lease.uuid: 1 for lease in leases if any(stock.fits(lease) for stock in room.stocks)}
+        shares |= {
+            lease.uuid: 1
+            for lease in leases
+            if any(partitioner.fits(lease) for partitioner in capacity.partitioners)
+        }
         wanted = Counter(lease.uuid for lease in leases)
         ram = sum(place.memory_bytes for place in places)
         shared = sum(lease.memory_bytes for lease in leases if lease.kind == "share")
         return (
-            sum(place.millicpus for place in places) <= room.millicpus
-            and ram <= room.memory_bytes
+            sum(place.millicpus for place in places) <= capacity.millicpus
+            and ram <= capacity.memory_bytes
             and all(
-                ram + shared <= c.free_bytes + c.slack_bytes for c in room.cards if ram and c.card.integrated
+                ram + shared <= c.free_bytes + c.slack_bytes
+                for c in capacity.cards
+                if ram and c.card.integrated
             )
             and all(count <= shares.get(uuid, 0) for uuid, count in wanted.items())
         )
 
 
-def by_node(places: Iterable[Place]) -> dict[str, list[Place]]:
-    grouped: dict[str, list[Place]] = {}
+def by_node(places: Iterable[Placement]) -> dict[str, list[Placement]]:
+    grouped: dict[str, list[Placement]] = {}
     for place in places:
         grouped.setdefault(place.node, []).append(place)
     return grouped
 
 
-def limited_rooms(nodes: dict[str, NodeLedger], reservations: Iterable[Reservation]) -> dict[str, Room]:
+def limited_capacities(
+    nodes: dict[str, NodeLedger], reservations: Iterable[BackfillHold]
+) -> dict[str, Capacity]:
     """By node, what these reservations leave where they keep any."""
-    rooms: dict[str, Room] = {}
-    kept: dict[str, list[Place]] = {}
+    capacities: dict[str, Capacity] = {}
+    kept: dict[str, list[Placement]] = {}
     for reservation in reservations:
         for id, places in reservation.places.items():
             others = kept.setdefault(id, [])
-            rooms[id] = reservation.limit(nodes[id], rooms.get(id) or nodes[id].room_now(), others)
+            capacities[id] = reservation.limit(nodes[id], capacities.get(id) or nodes[id].free(), others)
             others += places if reservation.start is not None else []
-    return rooms
+    return capacities
 
 
-def _bytes_by_card(places: list[Place]) -> Counter[str]:
+def _bytes_by_card(places: list[Placement]) -> Counter[str]:
     total: Counter[str] = Counter()
     for place in places:
         for lease in place.leases:

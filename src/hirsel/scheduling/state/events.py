@@ -109,14 +109,14 @@ class Paused:
 
 
 @dataclass(slots=True)
-class Limited:
+class DeadlineSet:
     """The nodes will be taken away, as at the end of an allocation."""
 
     ends_at: float | None
 
 
 @dataclass(slots=True)
-class Disbanded:
+class AllocationEnded:
     """The nodes have been taken away, and nothing runs on them any more."""
 
 
@@ -143,7 +143,7 @@ class Offered:
 
 
 @dataclass(slots=True, kw_only=True)
-class Borrowed:
+class LeaseRequested:
     """Something other than a job asks for slices. It gets them now, or is refused."""
 
     id: int
@@ -159,7 +159,7 @@ class Borrowed:
 
 
 @dataclass(slots=True)
-class GivenBack:
+class LeaseReleased:
     loan: int
 
 
@@ -171,7 +171,7 @@ class Remade:
 
 
 @dataclass(slots=True)
-class Rationed:
+class QuotaSet:
     """An administrator has set a user's quota, or with `None` removed it."""
 
     user: str
@@ -198,14 +198,14 @@ Event = (
     | Ticked
     | Closing
     | Paused
-    | Limited
-    | Disbanded
+    | DeadlineSet
+    | AllocationEnded
     | Wired
     | Unwirable
     | Offered
-    | Borrowed
-    | GivenBack
+    | LeaseRequested
+    | LeaseReleased
     | Remade
-    | Rationed
+    | QuotaSet
     | Tallied
 )

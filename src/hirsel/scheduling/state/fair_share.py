@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from hirsel.model.jobs.spec import WHOLE_CARD_OFFERING
 from hirsel.model.quotas import Quota
-from hirsel.model.records import Lease, Place
+from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 CPUS_TO_A_CARD = 100
@@ -43,7 +43,7 @@ def total(*loads: Load) -> Load:
     return summed
 
 
-def load_of(nodes: Mapping[str, NodeLedger], places: Iterable[Place]) -> Load:
+def load_of(nodes: Mapping[str, NodeLedger], places: Iterable[Placement]) -> Load:
     load = Load()
     for place in places:
         load.millicpus += place.millicpus
@@ -56,7 +56,7 @@ def load_of(nodes: Mapping[str, NodeLedger], places: Iterable[Place]) -> Load:
     return load
 
 
-def millicards_of(node: NodeLedger, lease: Lease) -> int:
+def millicards_of(node: NodeLedger, lease: DeviceAssignment) -> int:
     if lease.kind == "whole":
         return 1000
     size = next((card.memory_bytes for card in node.record.cards if card.uuid == lease.card_uuid), 0)
@@ -96,7 +96,7 @@ class User:
     recent: float = 0.0
     """Card-seconds up to `at`, each counting for half as much with every half-life."""
     held: Load = field(default_factory=Load)
-    firm: Load = field(default_factory=Load)
+    non_preemptible: Load = field(default_factory=Load)
     """The part of it that cannot be preempted, which is what a quota limits."""
     tally: Tally = field(default_factory=Tally)
 
@@ -105,11 +105,11 @@ class User:
         self.catch_up(now)
         return self.recent + self.held.weight * LOOK_AHEAD
 
-    def take(self, load: Load, firm: bool, now: float, sign: int = 1) -> None:
+    def take(self, load: Load, non_preemptible: bool, now: float, sign: int = 1) -> None:
         self.catch_up(now)
         self.held.add(load, sign)
-        if firm:
-            self.firm.add(load, sign)
+        if non_preemptible:
+            self.non_preemptible.add(load, sign)
 
     def catch_up(self, now: float) -> None:
         if (elapsed := now - self.at) > 0:

@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from hirsel.model.messages import Go, Start, Stop, TaskOrder
-from hirsel.model.records import Attempt, Halt, Job, Place, Task
+from hirsel.model.records import Attempt, Job, Placement, StopRequest, Task
 from hirsel.scheduling.state.pool_state import PoolState
 
 LOOPBACK = "127.0.0.1"
@@ -54,7 +54,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
             state.order(node, start)
 
 
-def _host(state: PoolState, place: Place) -> tuple[str, list[str]]:
+def _host(state: PoolState, place: Placement) -> tuple[str, list[str]]:
     info = state.nodes[place.node].record.info
     return info.hostname or info.name, [lease.uuid for lease in place.leases]
 
@@ -81,7 +81,7 @@ def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> Non
             state.order(info.id, go)
 
 
-def order_stop(state: PoolState, task: Task, halt: Halt) -> None:
+def order_stop(state: PoolState, task: Task, halt: StopRequest) -> None:
     """Stop every rank. The first cause stands; a later one can only shorten the grace time."""
     attempt = task.attempt
     if attempt.halt is not None:

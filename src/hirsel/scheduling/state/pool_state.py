@@ -8,22 +8,22 @@ from dataclasses import dataclass, field
 
 from sortedcontainers import SortedDict
 
-from hirsel.model.external_leases import Loan
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.spec import GpuRequest, Needs
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import DEFAULT_USER, Policy, Quota
-from hirsel.model.records import Job, Node, Place, Task
+from hirsel.model.records import Job, Node, Placement, Task
 from hirsel.scheduling.placement.packer import Packer
-from hirsel.scheduling.resources.capacity import Room
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.feasibility import candidates, members
 from hirsel.scheduling.resources.ledger import Holding, NodeLedger
-from hirsel.scheduling.state.backfill_hold import Reservation, limited_rooms
+from hirsel.scheduling.state.backfill_hold import BackfillHold, limited_capacities
 from hirsel.scheduling.state.counters import Totals
 from hirsel.scheduling.state.fair_share import Load, Tally, User, load_of
 from hirsel.scheduling.state.queue import Queue
-from hirsel.scheduling.state.short_jobs import Streaks
+from hirsel.scheduling.state.short_jobs import ShortJobHistory
 
 
 @dataclass(slots=True)
@@ -33,8 +33,8 @@ class Grant:
     id: int
     job: int
     """Whose turn it is on them."""
-    places: Sequence[Place]
-    needs: Needs | None
+    places: Sequence[Placement]
+    needs: ResourceRequest | None
     """What it was placed for; `None` if it takes no more tasks."""
     opened_at: float
     passing: bool = False
@@ -49,13 +49,13 @@ class Preparation:
 
     id: int
     job: int
-    needs: Needs
-    places: Sequence[Place]
+    needs: ResourceRequest
+    places: Sequence[Placement]
     waiting: set[str]
     """The nodes that have yet to answer."""
     user: str
     load: Load
-    firm: bool
+    non_preemptible: bool
 
 
 @dataclass(slots=True)
@@ -99,7 +99,7 @@ class Changes:
     jobs: dict[int, Job] = field(default_factory=dict)
     tasks: dict[tuple[int, int], Task] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
-    loans: dict[int, Loan | None] = field(default_factory=dict)
+    loans: dict[int, ExternalLease | None] = field(default_factory=dict)
     offerings: dict[str, Offering | None] = field(default_factory=dict)
     quotas: dict[str, Quota | None] = field(default_factory=dict)
     usage: list[tuple[int, str, Tally]] = field(default_factory=list)
@@ -112,7 +112,7 @@ class Changes:
 
 
 @dataclass(slots=True)
-class Term:
+class PoolDeadline:
     """How long the pool has its nodes. It is not stored, since each controller finds it out anew."""
 
     paused: str | None = None
@@ -128,16 +128,16 @@ class PoolState:
         self.jobs: dict[int, OpenJob] = {}
         self.tickets: dict[int, Task] = {}
         self.grants: dict[int, Grant] = {}
-        self.streaks = Streaks()
+        self.streaks = ShortJobHistory()
         self.offerings: dict[str, Offering] = {}
         """The named ones."""
         self.capped: set[str | None] = set()
         """Those whose cap a job waits for. What is left of it is kept for that job."""
-        self.rationed: dict[tuple[str, Needs], str] = {}
+        self.quota_blocked: dict[tuple[str, ResourceRequest], str] = {}
         """The part of a user's quota that their jobs with these needs wait for."""
-        self.beyond: set[tuple[str, Needs]] = set()
+        self.beyond: set[tuple[str, ResourceRequest]] = set()
         """Preemptible needs that were found, once placed, to pass their user's quota."""
-        self.called: int | None = None
+        self.head_job: int | None = None
         """The first job that room is kept for. It yields to no later one, however short."""
         self.policy = Policy()
         self.quotas: dict[str, Quota] = {}
@@ -152,24 +152,24 @@ class PoolState:
         self.totals = Totals()
         self.preemptible: dict[int, int] = {}
         """The job of each grant that may be evicted."""
-        self.imagined: dict[str, tuple[Room, dict[object, Room]]] = {}
+        self.imagined: dict[str, tuple[Capacity, dict[object, Capacity]]] = {}
         """By node: its room now, and the rooms that have been worked out from that."""
-        self.loans: dict[int, Loan] = {}
+        self.loans: dict[int, ExternalLease] = {}
         self.preparations: dict[int, Preparation] = {}
         self.last_preparation = 0
         self.dependents: dict[int, set[int]] = {}
         self.queue = Queue()
-        self.reservations: list[Reservation] = []
+        self.reservations: list[BackfillHold] = []
         self.over_since: dict[tuple[int, int, str], float] = {}
         """When a rank was first seen over its share, by ticket, rank and card."""
         self.unattributed_since: dict[tuple[int, str], float] = {}
         """When an attempt's use of a share first could not be measured, by ticket and card."""
         self.last_ticket = last_ticket
         self.closing = False
-        self.term = Term()
+        self.term = PoolDeadline()
         self.unwired: set[int] = set()
         """The tickets of MPI attempts that can start once a DVM has wired them."""
-        self.stirred = False
+        self.needs_pass = False
         """Something has happened that may let a job start."""
         self.changes = Changes()
         self.orders: list[tuple[str, Order]] = []
@@ -181,13 +181,13 @@ class PoolState:
     def members(self) -> list[NodeLedger]:
         return members(self.nodes)
 
-    def candidates(self, needs: Needs) -> list[NodeLedger]:
+    def candidates(self, needs: ResourceRequest) -> list[NodeLedger]:
         return candidates(self.nodes, needs)
 
-    def rooms_for(self, nodes: Iterable[NodeLedger]) -> list[Room]:
+    def capacities_for(self, nodes: Iterable[NodeLedger]) -> list[Capacity]:
         """What is free on these nodes, less what is kept for the jobs that wait."""
-        limited = limited_rooms(self.nodes, self.reservations)
-        return [limited.get(node.id) or node.room_now() for node in nodes]
+        limited = limited_capacities(self.nodes, self.reservations)
+        return [limited.get(node.id) or node.free() for node in nodes]
 
     def user(self, name: str) -> User:
         if name not in self.users:
@@ -230,7 +230,7 @@ class PoolState:
             self.queue.put(job)
         else:
             self.queue.discard(job.id)
-        self.stirred = True
+        self.needs_pass = True
 
     def open_grant(self, entry: OpenJob, grant: Grant) -> None:
         self.grants[grant.id] = grant
@@ -273,7 +273,7 @@ class PoolState:
             del self.unattributed_since[share]
         if attempt.warnings:  # it was charged for memory that it did not hold
             for place in grant.places:
-                self.nodes[place.node].forget_sums()
+                self.nodes[place.node].invalidate()
 
     def _hand_on(self, grant: Grant, job: Job, heir: Job) -> None:
         """The room that is left stays as it was."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from hirsel.model.jobs.spec import JobSpec, Needs
+from hirsel.model.jobs.spec import JobSpec, ResourceRequest
 from hirsel.model.records import Job
 
 Spot = tuple[int, int, float, int]
@@ -23,9 +23,9 @@ MOST_YIELD = 7 * 24 * 3600.0
 _STEP = 1.25
 
 
-class Line(NamedTuple):
+class JobClass(NamedTuple):
     user: str
-    needs: Needs
+    needs: ResourceRequest
     preemptible: bool
     length: int | None
     """Time limits within a quarter of each other are alike. A short job may pass where a long one may not."""
@@ -50,14 +50,14 @@ def _length_of(spec: JobSpec) -> int | None:
     return None if spec.time_limit is None else math.ceil(math.log(spec.time_limit + spec.grace, _STEP))
 
 
-def line_of(job: Job) -> Line:
-    return Line(job.user, job.spec.needs, job.spec.preemptible, _length_of(job.spec))
+def line_of(job: Job) -> JobClass:
+    return JobClass(job.user, job.spec.needs, job.spec.preemptible, _length_of(job.spec))
 
 
 class Queue:
     def __init__(self) -> None:
-        self._lines: dict[Line, SortedList[Spot]] = {}
-        self._entries: dict[int, tuple[Line, Spot]] = {}
+        self._lines: dict[JobClass, SortedList[Spot]] = {}
+        self._entries: dict[int, tuple[JobClass, Spot]] = {}
 
     def __contains__(self, job: int) -> bool:
         return job in self._entries

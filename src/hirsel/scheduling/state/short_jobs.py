@@ -22,7 +22,7 @@ class Streak:
     """Those opened for its jobs. Some may have closed."""
 
 
-class Streaks:
+class ShortJobHistory:
     """Jobs are alike if their user, name and options are. Nothing here is stored."""
 
     def __init__(self) -> None:

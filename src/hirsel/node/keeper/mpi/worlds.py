@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from hirsel.dvm.wiring import DESERTED, rank_defaults, wiring_of
 from hirsel.model import messages as m
 from hirsel.model.mpi import NEVER_JOINED
-from hirsel.model.records import Halt
+from hirsel.model.records import StopRequest
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.mpi.daemons import Daemons, Scratch
 from hirsel.node.keeper.mpi.pmi_host import PmiHost
@@ -161,7 +161,7 @@ class Worlds:
         if world.broken:
             world.look_at = math.inf
             ranks = self._supervisor.of_ticket(ticket)
-            self._supervisor.stop(ranks, Halt("mpi", DESERTED, world.start.grace))
+            self._supervisor.stop(ranks, StopRequest("mpi", DESERTED, world.start.grace))
             return
         secret = world.go.wiring.secret if world.go and world.go.wiring else None
         own = (found for key, found in world.placeholders.items() if key[0] == secret)
@@ -192,14 +192,16 @@ class Worlds:
                 ranks = self._supervisor.of_ticket(ticket)
                 for rank in ranks:
                     if rank.halt is None or rank.halt.reason == DESERTED:
-                        rank.halt = Halt("fault", _DIED, rank.grace)
-                self._supervisor.stop(ranks, Halt("fault", _DIED, world.start.grace))
+                        rank.halt = StopRequest("fault", _DIED, rank.grace)
+                self._supervisor.stop(ranks, StopRequest("fault", _DIED, world.start.grace))
         self._tell(news)
 
     def _on_abort(self, ticket: int, number: int, code: int) -> None:
         """Through PMI. The rank, which may be on another node, now waits to be ended."""
         if ranks := self._supervisor.of_ticket(ticket):
-            halt = Halt("abort", f"rank {number} called MPI_Abort", ranks[0].grace, aborted=(number, code))
+            halt = StopRequest(
+                "abort", f"rank {number} called MPI_Abort", ranks[0].grace, aborted=(number, code)
+            )
             self._supervisor.stop(ranks, halt)
 
 
