@@ -92,6 +92,8 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The card shows memory as used after its process has ended, and gives it to the next that asks."""
     process_list: Literal["complete", "partial", "none"] = "complete"
     """`processes` may lack some in a container, and is empty where the driver cannot list them."""
+    vendor: str = "nvidia"
+    """One rank is never given the cards of two vendors. The probe sets it from the card's monitor."""
 
     @property
     def healthy(self) -> bool:
