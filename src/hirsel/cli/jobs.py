@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
@@ -13,13 +14,17 @@ import click
 from hirsel.cli import job_text
 from hirsel.cli.job_text import View
 from hirsel.cli.options import reporting, the_pool
-from hirsel.cli.printing import cut, say, show_json, show_lines, table
+from hirsel.cli.printing import cut, say, show_json, show_json_list, show_lines, table
+from hirsel.client.jobs import path_of
 from hirsel.client.line import LONG_POLL
 from hirsel.home.users import own_name
 from hirsel.model.text import printable
 from hirsel.model.units import format_duration, format_size, parse_duration
 
 _TIMED_OUT = 124
+_BATCH = 1000
+"""A listing holds this many jobs in memory at a time. One that is no longer is aligned as a whole."""
+_HEADING = ("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", "NOTE")
 
 
 @click.command()
@@ -30,22 +35,28 @@ _TIMED_OUT = 124
 @reporting
 def jobs(id: str | None, everything: bool, failed: bool, state: str | None, as_json: bool) -> None:
     """List jobs, or the tasks of the array ID."""
-    pool, state = the_pool(), "failed" if failed else state and state.lower()
-    listed = pool.job(id).tasks(state) if id else pool.jobs(all=everything, state=state)
+    state = "failed" if failed else state and state.lower()
+    path, filters = (path_of(id) + "/tasks", {}) if id else ("/v1/jobs", {"all": everything})
+    listed = the_pool().line.pages(path, filters | {"state": state})
+    batches = iter(lambda: list(itertools.islice(listed, _BATCH)), [])
     if as_json:
-        show_json(listed)
-    elif listed:
-        show_lines(_table(listed))
+        show_json_list(batches)
+    elif first := next(batches, None):
+        _show_table(itertools.chain([first], batches))
     elif state or everything:
         say(f"there are no {state + ' ' if state else ''}{'tasks' if id else 'jobs'}")
     else:
         say("no job is queued or running; --all lists those that have ended")
 
 
-def _table(listed: Sequence[View]) -> list[str]:
-    rows = [("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", "NOTE"), *map(_row, listed)]
-    all_mine = {job["user"] for job in listed} == {own_name()}
-    return table([(row[0], *row[2:]) for row in rows] if all_mine else rows)
+def _show_table(batches: Iterable[list[View]]) -> None:
+    """Print each batch as it comes. The first with another user's job adds USER, under a new heading."""
+    me, all_mine, widths = own_name(), True, dict[int, int]()
+    for batch in batches:
+        if all_mine and any(job["user"] != me for job in batch):
+            all_mine, widths = False, {}
+        rows = [*([] if widths else [_HEADING]), *map(_row, batch)]
+        show_lines(table([(row[0], *row[2:]) for row in rows] if all_mine else rows, widths))
 
 
 def _estimate(job: View) -> str | None:

@@ -78,14 +78,27 @@ def show_json(value: Any) -> None:
     write(1, json.dumps(value, indent=2).encode() + b"\n")
 
 
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Columns that line up, with the last left ragged so that a narrow terminal hides nothing."""
+def show_json_list(batches: Iterable[list[Any]]) -> None:
+    """Print what `show_json` would for all the items, one non-empty batch at a time."""
+    started = False
+    for batch in batches:
+        write(1, (b"," if started else b"[") + json.dumps(batch, indent=2)[1:-2].encode())
+        started = True
+    write(1, b"\n]\n" if started else b"[]\n")
+
+
+def table(rows: Sequence[Sequence[object]], widths: dict[int, int] | None = None) -> list[str]:
+    """Align the columns, and leave the last ragged so that a narrow terminal hides nothing.
+
+    For a table that is printed in parts, pass the same `widths` each time. It is updated, and a column
+    then never narrows.
+    """
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
+    widths = {} if widths is None else widths
+    for at, column in enumerate(zip(*cells, strict=True)):
+        widths[at] = max(widths.get(at, 0), *map(width_of, column))
     return [
-        "  ".join(
-            cell + " " * (width - width_of(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
+        "  ".join(cell + " " * (widths[at] - width_of(cell)) for at, cell in enumerate(row)).rstrip()
         for row in cells
     ]
 
