@@ -39,6 +39,13 @@ def test_a_line_loses_only_the_spaces_at_its_end(config):
     assert read_lines(str(config)) == [" a\tb\t", "caf\udce9", "# c\x0cd"]
 
 
+def test_a_list_from_find_print0_is_not_taken_for_utf_16(config):
+    config.write_bytes(b".\0./ab.png\0./cd.png\0")
+
+    with pytest.raises(BadRequest, match="holds NUL bytes"):
+        read_lines(str(config))
+
+
 def test_keys_may_have_any_letter_case_and_dashes_but_labels_keep_theirs(config):
     config.write_text('[Node]\nKeep-Back = [0]\nLABELS = { Rack-Row = "B" }\n')
 

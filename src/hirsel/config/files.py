@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 import sys
 from typing import Any
@@ -13,12 +13,6 @@ from hirsel.model.text import quoted, quoted_path
 from hirsel.model.units import format_size
 
 _TABLES = ("node", "monitors", "pool", "job", "offerings", "kubernetes", "quotas")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: str, limit: int) -> str:
@@ -30,7 +24,8 @@ def read_text(path: str, limit: int) -> str:
         raise BadRequest(f"cannot read {quoted_path(path)}: {error.strerror}") from None
     if len(data) > limit:
         raise BadRequest(f"{path} is larger than the limit of {format_size(limit)}")
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    # A name with a byte order is a guess from NUL bytes, which `find -print0` writes too. Trust only a BOM.
+    encoding = "utf-8" if (found := json.detect_encoding(data)).endswith(("-le", "-be")) else found
     try:
         text = data.decode(encoding, "surrogateescape")
     except UnicodeDecodeError:
