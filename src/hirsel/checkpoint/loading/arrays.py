@@ -17,7 +17,7 @@ from hirsel.checkpoint.format.tree import ArrayRef, shown
 from hirsel.checkpoint.loading.changes import Make
 from hirsel.checkpoint.loading.reads import Part, Reads
 from hirsel.checkpoint.marks import Sharded
-from hirsel.checkpoint.state import arrays, tensors
+from hirsel.checkpoint.state import arrays, tensors, torch_internals
 from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.storage.memory import copy_all
 
@@ -110,7 +110,7 @@ class SavedArrays:
 
     def _spread(self, reference: ArrayRef, like: Any, name: str) -> Make:
         """State with a shape of its own, such as Adafactor's: split where the parameter's axes survive."""
-        shape, replicate = self.entry(reference).shape, tensors.dtensor_package().Replicate
+        shape, replicate = self.entry(reference).shape, torch_internals.dtensor_package().Replicate
         placements = tuple(
             each
             if hasattr(each, "dim") and len(shape) == like.ndim and shape[each.dim] == like.shape[each.dim]
@@ -164,8 +164,8 @@ def _empty(entry: Entry, shape: tuple[int, ...], like: Any) -> Any:
 
 
 def _distributed(part: Any, mesh: Any, placements: Any, shape: tuple[int, ...], like: Any) -> Any:
-    module, torch = tensors.dtensor_package(), tensors.imported()
+    module, torch = torch_internals.dtensor_package(), tensors.imported()
     if not part.numel():  # an empty shard keeps the lengths of its other axes
-        part = part.new_empty(tensors.shard_geometry(shape, mesh, placements)[0])
+        part = part.new_empty(torch_internals.shard_geometry(shape, mesh, placements)[0])
     stride = strides_of(shape) if like is None else like.stride()
     return module.DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)

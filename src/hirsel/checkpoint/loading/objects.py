@@ -3,28 +3,17 @@
 from __future__ import annotations
 
 import copy
-import functools
 from typing import TYPE_CHECKING, Any
 
 from hirsel.checkpoint.errors import Mismatch, some, warn
 from hirsel.checkpoint.format.tree import ArrayRef, ObjectRef, child, members, shown
 from hirsel.checkpoint.loading.arrays import template_of
 from hirsel.checkpoint.loading.changes import ready
-from hirsel.checkpoint.state import arrays, tensors, wrappers
+from hirsel.checkpoint.state import arrays, tensors, torch_internals, wrappers
 
 if TYPE_CHECKING:
     from hirsel.checkpoint.loading.matching import Matcher
 
-_STATE_METHODS = (
-    "state_dict",
-    "load_state_dict",
-    "_save_to_state_dict",
-    "_load_from_state_dict",
-    "set_extra_state",
-)
-_FSDP2_PACKAGES = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")
-"""FSDP2 is in the second of these before PyTorch 2.6."""
-_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _SHAPED_LIKE_THE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
@@ -71,28 +60,9 @@ def copied(state: Any, to_host: bool = False) -> Any:
     return state
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_stock_methods(kind: type) -> bool:
-    homes = (getattr(getattr(kind, method), "__module__", "") for method in _STATE_METHODS)
-    return all(home in ("torch.nn.modules.module", "torch.nn.modules.batchnorm") for home in homes)
-
-
-def _is_stock(model: Any) -> bool:
-    """Whether loading it is nothing more than filling the tensors that `state_dict()` gives."""
-    for module in model.modules():
-        hooks = (getattr(hook, "hook", hook) for table in _HOOKS for hook in getattr(module, table).values())
-        if not _has_stock_methods(module.__class__) or not all(map(_is_from_fsdp2, hooks)):
-            return False
-    return True
-
-
-def _is_from_fsdp2(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_FSDP2_PACKAGES)
-
-
 def _module(matcher: Matcher, saved: dict[Any, Any], live: Any, name: str) -> None:
     now = live.state_dict()
-    if _is_stock(live) and all(isinstance(item, ArrayRef) for item in saved.values()):
+    if torch_internals.loads_in_place(live) and all(isinstance(item, ArrayRef) for item in saved.values()):
         check_keys(name, [key for key in now if key not in saved], [key for key in saved if key not in now])
         for key, item in saved.items():
             if (local := template_of(now[key], where := child(name, key))) is None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from hirsel.checkpoint.errors import RankLost
 from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, Silence, Wire
+from hirsel.checkpoint.state.torch_internals import store_of
 
 _DATA, _NEVER_SENT = 1, 2
 _made: Counter[tuple[int, ...]] = Counter()
@@ -28,8 +29,7 @@ class GlooWire(Wire):
         ranks = tuple(dist.get_process_group_ranks(group))
         _made[ranks] += 1
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives the ranks
-        store = dist.distributed_c10d._get_process_group_store(group)
-        self._store = dist.PrefixStore(f"hirsel/{restarts}/{_made[ranks]}", store)
+        self._store = dist.PrefixStore(f"hirsel/{restarts}/{_made[ranks]}", store_of(group))
         try:
             self._group = dist.ProcessGroupGloo(self._store, self.rank, self.size, timedelta(seconds=timeout))
         except RuntimeError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hirsel.checkpoint.state import tensors
+from hirsel.checkpoint.state import tensors, torch_internals
 
 _BY_ROW, _BY_COLUMN = ("sparse_csr", "sparse_bsr"), ("sparse_csc", "sparse_bsc")
 
@@ -27,7 +27,7 @@ def taken_apart(value: Any) -> list[Any] | None:
         return None
     value, layout, shape = value.detach(), _short(value.layout), list(value.shape)
     if layout == "sparse_coo":  # as it is: coalescing would change the order of later sums
-        return [layout, shape, value._indices(), value._values(), value.is_coalesced()]
+        return [layout, shape, *torch_internals.uncoalesced_parts(value), value.is_coalesced()]
     if layout in _BY_ROW:
         return [layout, shape, value.crow_indices(), value.col_indices(), value.values()]
     if layout in _BY_COLUMN:
@@ -69,10 +69,8 @@ def put_together(kind: str, parts: list[Any]) -> Any:
             )
         case "mkldnn", [dense]:
             return dense.to_mkldnn()
-        case "quantized", [integers, scale, zero]:
-            return torch._make_per_tensor_quantized_tensor(integers, scale, zero)
-        case "quantized-channels", [integers, scales, zeros, axis]:
-            return torch._make_per_channel_quantized_tensor(integers, scales, zeros, axis)
+        case ("quantized", [_, _, _]) | ("quantized-channels", [_, _, _, _]):
+            return torch_internals.quantized(torch, *parts)
     raise ValueError(f"no value is made of {kind[:40]!r} and {len(parts)} parts")
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -17,10 +16,9 @@ from hirsel.checkpoint.format import dtypes
 from hirsel.checkpoint.format.boxes import Box
 from hirsel.checkpoint.format.shard import checksum
 from hirsel.checkpoint.state.local import Local
+from hirsel.checkpoint.state.torch_internals import dtensor_package, local_shard, shard_geometry, storage_id
 
 _FOLD = 1024
-_DTENSOR_PACKAGES = ("torch.distributed.tensor", "torch.distributed._tensor")
-"""Before PyTorch 2.5, the first of these exists but only the second has DTensor."""
 
 
 def imported() -> Any:
@@ -33,23 +31,9 @@ def _type_names() -> dict[Any, str]:
     return {getattr(imported(), name): name for name in dtypes.KNOWN if hasattr(imported(), name)}
 
 
-def dtensor_package() -> Any:
-    """Return the package that has DTensor, or `None` if the program has not imported it."""
-    for name in _DTENSOR_PACKAGES:
-        if hasattr(package := sys.modules.get(name), "DTensor"):
-            return package
-    return None
-
-
 def is_distributed(value: Any) -> bool:
     package = dtensor_package()
     return package is not None and isinstance(value, package.DTensor)
-
-
-def shard_geometry(shape: tuple[int, ...], mesh: Any, placements: Any) -> Any:
-    """Return the shape of this rank's shard of a DTensor, and its offset in the whole."""
-    utils = importlib.import_module(f"{dtensor_package().__name__}._utils")
-    return utils.compute_local_shape_and_global_offset(shape, mesh, placements)
 
 
 def describe(tensor: Any, torch: Any) -> Local | None:
@@ -76,9 +60,7 @@ def describe(tensor: Any, torch: Any) -> Local | None:
 
 
 def _describe_distributed(tensor: Any, torch: Any) -> Local | None:
-    part = tensor._local_tensor
-    if hasattr(part, "trigger_wait"):  # the result of a collective that may not have finished
-        part = part.trigger_wait()
+    part = local_shard(tensor)
     if (local := describe(part, torch)) is None:
         return None
     local.shape = tuple(tensor.shape)
@@ -86,13 +68,7 @@ def _describe_distributed(tensor: Any, torch: Any) -> Local | None:
     if local.box.volume and local.box.shape != tuple(part.shape):
         raise Unstorable(f"its local shape is {tuple(part.shape)}, but its placements give {local.box.shape}")
     # An empty shard has no address, and ties must look the same on every rank.
-    local.identity = (
-        part.untyped_storage()._cdata,
-        part.storage_offset(),
-        local.dtype,
-        local.shape,
-        local.box,
-    )
+    local.identity = (storage_id(part), part.storage_offset(), local.dtype, local.shape, local.box)
     return local
 
 

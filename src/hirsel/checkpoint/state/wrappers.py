@@ -8,13 +8,11 @@ sum. A resumed run is bit-equal only if its first step already uses the regroupe
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from typing import Any
 
-from hirsel.checkpoint.state import tensors
+from hirsel.checkpoint.state import tensors, torch_internals
 
-_STATELESS_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 _orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
@@ -25,14 +23,14 @@ def is_stateful(value: Any) -> bool:
 
 def unwrapped(value: Any) -> tuple[Any, Any]:
     """The object without DDP or `torch.compile`, which would put prefixes on its keys; and its DDP."""
-    torch, compiled, ddp = tensors.imported(), sys.modules.get("torch._dynamo.eval_frame"), None
+    torch, ddp = tensors.imported(), None
     while torch:
         if type(value) is torch.nn.parallel.DistributedDataParallel:
             value, ddp = value.module, value
         elif type(value) is torch.nn.DataParallel:
             value = value.module
-        elif compiled and isinstance(value, compiled.OptimizedModule):
-            value = value._orig_mod
+        elif (inner := torch_internals.uncompiled(value)) is not None:
+            value = inner
         else:
             break
     return value, ddp
@@ -43,14 +41,11 @@ def bucket_order(ddp: Any, ranks: int) -> list[int] | None:
     if ddp is None or not 3 <= ddp.process_group.size() <= ranks:
         return None
     if ddp not in _orders:
-        # These are PyTorch's private names. Without them the checkpoint is still right, to rounding.
+        # Without PyTorch's private names the checkpoint is still right, to rounding.
         with contextlib.suppress(AttributeError, RuntimeError, KeyError):
-            if ddp.reducer._rebuild_buckets():  # otherwise the next forward pass would do it
-                ddp._has_rebuilt_buckets = True
-            if ddp._has_rebuilt_buckets:
+            if torch_internals.rebuild_buckets(ddp):
                 index = {id(parameter): number for number, parameter in enumerate(ddp.module.parameters())}
-                buckets = ddp.reducer._get_zeros_like_grad_buckets()
-                _orders[ddp] = [index[id(each)] for bucket in buckets for each in bucket.parameters()]
+                _orders[ddp] = [index[id(each)] for each in torch_internals.bucketed_parameters(ddp)]
     return _orders.get(ddp)
 
 
@@ -65,10 +60,9 @@ def obstacle_to_regrouping(ddp: Any, order: Any) -> str | None:
         return "other parameters are trained now"
     if ddp.static_graph or ddp.find_unused_parameters:
         return "it has static_graph or find_unused_parameters"
-    if any(getattr(hook, "__module__", None) != _STATELESS_HOOKS for hook, _ in ddp._comm_hooks):
+    if torch_internals.has_stateful_comm_hook(ddp):
         return "it has a communication hook that may keep state"
-    hooks = ("_backward_hooks", "_post_accumulate_grad_hooks", "_in_backward_optimizers")
-    if any(getattr(parameter, name, None) for parameter in parameters for name in hooks):
+    if any(map(torch_internals.has_gradient_hooks, parameters)):
         return "its parameters have gradient hooks"
     if any(getattr(module, "sparse", False) is True for module in ddp.module.modules()):
         return "it has sparse gradients"
@@ -78,19 +72,16 @@ def obstacle_to_regrouping(ddp: Any, order: Any) -> str | None:
 def regroup_buckets(ddp: Any, order: list[int]) -> None:
     """Show DDP a backward pass in which the gradients become ready in the saved order."""
     torch, parameters = tensors.imported(), list(ddp.module.parameters())
-    if ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets():
-        ddp._has_rebuilt_buckets = True
+    if torch_internals.rebuild_buckets(ddp):
         return
     gradients = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
     with torch.enable_grad():
-        ddp.reducer.prepare_for_forward()
         # Autograd runs the nodes that were made last first.
         device = parameters[order[0]].device
         sums = [parameters[index].sum().real.to(device, torch.float32) for index in reversed(order)]
-        ddp.reducer.prepare_for_backward([])
-        torch.stack(sums).sum().backward()
-    ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
+        torch_internals.run_backward(ddp, torch.stack(sums).sum())
+    torch_internals.rebuild_buckets(ddp)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient
