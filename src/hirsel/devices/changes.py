@@ -7,21 +7,21 @@ from msgspec import Struct
 from hirsel.model.gpus.partitions import Cut, Vgpu
 
 
-class MakeInstance(Struct, frozen=True, tag=True):
+class MakeInstance(Struct, frozen=True, tag="MakeInstance"):
     """A GPU instance on free slices, with one compute instance that fills it."""
 
     cut: Cut
 
 
-class RemoveInstance(Struct, frozen=True, tag=True):
+class RemoveInstance(Struct, frozen=True, tag="RemoveInstance"):
     cut: Cut
 
 
-class MakeVgpu(Struct, frozen=True, tag=True):
+class MakeVgpu(Struct, frozen=True, tag="MakeVgpu"):
     vgpu: Vgpu
 
 
-class RemoveVgpu(Struct, frozen=True, tag=True):
+class RemoveVgpu(Struct, frozen=True, tag="RemoveVgpu"):
     vgpu: Vgpu
 
 

@@ -34,31 +34,31 @@ class Round(Struct, frozen=True):
     """In place of any reading, do this to the card `only`, if it still has this UUID."""
 
 
-class Calling(Struct, frozen=True, tag=True):
+class Calling(Struct, frozen=True, tag="Calling"):
     target: Target
     step: Literal["import", "open", "read", "change"]
     """`open` is a monitor's first scan in this process. Later scans are `read`."""
 
 
-class Scanned(Struct, frozen=True, tag=True):
+class Scanned(Struct, frozen=True, tag="Scanned"):
     target: Target
     scan: Scan
 
 
-class Answered(Struct, frozen=True, tag=True):
+class Answered(Struct, frozen=True, tag="Answered"):
     target: Target
     card: Card
     notes: tuple[str, ...] = ()
 
 
-class Failed(Struct, frozen=True, tag=True):
+class Failed(Struct, frozen=True, tag="Failed"):
     target: Target
     text: str
     advice: str | None = None
     forbidden: bool = False
 
 
-class Done(Struct, frozen=True, tag=True):
+class Done(Struct, frozen=True, tag="Done"):
     pass
 
 
