@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from hirsel.devices import Binding, Vendor
 from hirsel.devices.registry import check_settings
 from hirsel.model.errors import BadRequest
 from hirsel.model.gpus.monitor_settings import DeviceSettings
@@ -12,7 +13,7 @@ from rigs.probing import health, said
 PLUGIN = """
 import os, time
 from msgspec import Struct
-from hirsel.devices import Monitor, Scan
+from hirsel.devices import Binding, Monitor, Scan, Vendor
 from hirsel.model.gpus.cards import Card
 
 class Options(Struct):
@@ -96,6 +97,8 @@ def test_a_plugins_options_are_checked(install):
     [
         ({"module": "import no_such_module"}, "cannot be loaded: ModuleNotFoundError"),
         ({"module": "Acme = 3"}, "not a Monitor class"),
+        ({"module": "Acme.vendor = Vendor('acme', ('A=B',))"}, "must be a tuple of names"),
+        ({"module": "Acme.vendor = Vendor('acme', 'ACME')"}, "must be a tuple of names"),
         ({"module": "os.abort()"}, "the acme monitor crashed the probe"),
         ({"scan": "1 / 0"}, "ZeroDivisionError"),
         ({"scan": "return None"}, "Expected `object`, got `null`"),
@@ -113,3 +116,52 @@ def test_a_broken_plugin_takes_no_other_cards_down(install, nvml, probing, flaw,
 
     assert [(each.uuid, each.cuda_index) for each in survey.cards if each.healthy] == [(card.uuid, 0)]
     assert words in said(survey, "error")
+
+
+DECLARED = "Acme.vendor = Vendor('roadrunner', ('ACME_VISIBLE_DEVICES',))"
+ROADRUNNER = Vendor("roadrunner", ("ACME_VISIBLE_DEVICES",))
+GPU_UUID = "return Card(uuid='GPU-1', model='Acme', memory_bytes=8, total_bytes=8)"
+
+
+@pytest.mark.parametrize(
+    ("plugin", "vendor", "binding", "cuda_index"),
+    [
+        ({}, "acme", Binding(Vendor("acme")), None),
+        ({"module": "Acme.vendor = 0x1002"}, "acme", Binding(Vendor("acme")), None),
+        ({"read": GPU_UUID}, "nvidia", None, 0),
+        ({"read": GPU_UUID, "module": DECLARED}, "roadrunner", Binding(ROADRUNNER), None),
+    ],
+)
+def test_a_cards_vendor_comes_from_its_monitor(install, probing, plugin, vendor, binding, cuda_index):
+    install(**plugin)
+
+    [card] = probing(monitors=("acme",)).read().cards
+
+    assert (card.vendor, card.binding, card.cuda_index) == (vendor, binding, cuda_index)
+
+
+def test_the_vendor_of_a_monitor_that_hangs_is_known_all_the_same(install, probing):
+    install(scan="time.sleep(600)", module=DECLARED)
+    probe = probing(monitors=("acme",), deadline=0.2)
+
+    assert probe.read().cards == () and probe.probe.vendors == [ROADRUNNER]
+
+
+BOUND = (
+    "return Card(uuid='ACME-1', model='Acme', memory_bytes=2**30, total_bytes=2**30, "
+    "binding=Binding(self.vendor, '7', ('/dev/acme7',)))"
+)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "with_card", "without"),
+    [({}, "acme:0||unset", "cpu||unset"), ({"module": DECLARED, "read": BOUND}, "roadrunner:0||7", "cpu||")],
+)
+def test_a_job_is_given_a_plugins_card_as_the_plugin_says(install, new_home, plugin, with_card, without):
+    install(**plugin)
+    home = new_home(env={"PYTHONPATH": os.environ["PYTHONPATH"]})
+    home.configure('[node]\nmonitors = ["acme"]\n')
+    show = "sh", "-c", 'echo "$HIRSEL_DEVICE|${CUDA_VISIBLE_DEVICES-unset}|${ACME_VISIBLE_DEVICES-unset}"'
+
+    assert home.hirsel("run", "--gpu", "1", *show).stdout.strip() == with_card
+    assert home.hirsel("run", *show).stdout.strip() == without

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hirsel.devices import Binding, Vendor
 from hirsel.model.gpus.cards import Card
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
@@ -36,7 +37,7 @@ def rank(*leases, cpus=1):
     return Placement("node-id", int(cpus * 1000), leases=leases)
 
 
-def setups(*places, env=None, cards=None, first=0, index=0, attempt=1, **fields):
+def setups(*places, env=None, cards=None, first=0, index=0, attempt=1, vendors=(), **fields):
     start = Start(
         job=7,
         name="train",
@@ -47,7 +48,7 @@ def setups(*places, env=None, cards=None, first=0, index=0, attempt=1, **fields)
         **{"world_size": len(places)} | fields,
     )
     cards = map(card, range(4)) if cards is None else cards
-    return list(rank_setups(start, "gpu-1", {each.uuid: each for each in cards}).values())
+    return list(rank_setups(start, "gpu-1", {each.uuid: each for each in cards}, None, vendors).values())
 
 
 def encoded(env):
@@ -264,3 +265,52 @@ def test_a_lone_rank_keeps_the_rank_variables_that_a_user_set():
     theirs = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "gpu-2"}
 
     assert alone(env=theirs).items() >= theirs.items()
+
+
+ACME = Vendor("acme", ("ACME_VISIBLE_DEVICES",), device_type="xpu", none_visible="-1")
+NO_NVIDIA = {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": ""}
+
+
+def acme_card(number):
+    binding = Binding(ACME, f"a{number}", ("/dev/acmectl", f"/dev/acme{number}"))
+    return Card(
+        uuid=f"ACME-{number}", model="Acme", memory_bytes=GIB, total_bytes=GIB, vendor="acme", binding=binding
+    )
+
+
+def acme(number, kind="whole"):
+    return DeviceAssignment(f"ACME-{number}", f"ACME-{number}", kind, GIB)
+
+
+def test_each_rank_sees_only_the_cards_of_its_own_vendor():
+    cards = [card(0), acme_card(1), acme_card(2)]
+    theirs = {"ACME_VISIBLE_DEVICES": "a9", "CUDA_VISIBLE_DEVICES": "0"}
+
+    found = setups(rank(acme(2)), rank(whole(0)), rank(acme(1)), rank(), cards=cards, env=theirs)
+
+    envs = [decoded(setup.env) for setup in found]
+    assert column(envs, "ACME_VISIBLE_DEVICES") == ["a2,a1", "-1", "a2,a1", "-1"]
+    assert column(envs, "CUDA_VISIBLE_DEVICES") == ["", "0", "", ""]
+    assert column(envs, "NVIDIA_VISIBLE_DEVICES") == ["", "GPU-0", "", ""]
+    assert column(envs, "HIRSEL_DEVICE") == ["xpu:0", "cuda:0", "xpu:1", "cpu"]
+    files = ("/dev/acmectl", "/dev/acme2", "/dev/acme1")
+    assert [setup.device_files for setup in found] == [files, (), files, ()]
+
+
+def test_a_vendors_cards_are_hidden_even_if_the_node_offers_none_of_them():
+    assert alone(whole(0), vendors=[ACME])["ACME_VISIBLE_DEVICES"] == "-1"
+
+
+def test_a_vendor_whose_runtime_reads_cudas_variable_does_not_hide_nvidias_cards_from_their_rank():
+    assert alone(whole(1), vendors=[Vendor("hip", ("CUDA_VISIBLE_DEVICES",))])["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+def test_a_share_of_another_vendors_card_is_told_its_cap_but_gets_none_of_cudas():
+    [setup] = setups(rank(acme(1, "share")), cards=[acme_card(1)])
+
+    assert setup.cap_fraction is None and not CAPS & decoded(setup.env).keys()
+    assert setup.env[b"HIRSEL_GPU_CAP"] == b"%d" % (GIB // 2)
+
+
+def test_another_vendors_card_that_has_left_the_survey_is_not_taken_for_nvidias():
+    assert alone(acme(1)).items() >= NO_NVIDIA.items()

@@ -5,8 +5,10 @@ from hirsel.devices.monitor import Fault, Forbidden, Monitor, Scan, Trouble
 from hirsel.model.gpus.cards import Card, Finding, GpuProcess
 from hirsel.model.gpus.partitions import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 from hirsel.model.gpus.pci import pci_address
+from hirsel.model.gpus.vendors import Binding, Vendor
 
 __all__ = [
+    "Binding",
     "Card",
     "Change",
     "Cut",
@@ -23,6 +25,7 @@ __all__ = [
     "RemoveVgpu",
     "Scan",
     "Trouble",
+    "Vendor",
     "Vgpu",
     "VgpuType",
     "pci_address",

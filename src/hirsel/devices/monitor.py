@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from hirsel.devices.changes import Change
 from hirsel.model.gpus.cards import Card, Finding
+from hirsel.model.gpus.vendors import Vendor
 
 STOP_FIRST = "stop the pool on this node with `hirsel down`, since it holds the driver open"
 """This is part of any advice to reset a card or to change its MIG mode."""
@@ -60,6 +61,8 @@ class Monitor(ABC):
     """The monitor's table of the config, `[monitors.NAME]`, is checked against this."""
     automatic: ClassVar[bool] = True
     """Whether it runs on a node whose config names no monitors."""
+    vendor: Vendor | None = None
+    """Without one, a card whose UUID begins `GPU-` is NVIDIA's, and any other is named after the monitor."""
     folder: str | None = None
     """Where it may keep files of its own. It is set before the first scan, except for a passing look."""
 

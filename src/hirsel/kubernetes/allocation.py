@@ -9,6 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from hirsel.config.kubernetes import KubernetesSettings
+from hirsel.devices import nvidia
 from hirsel.kubernetes.inventory import Inventory
 from hirsel.kubernetes.slots import Slice, Slot
 from hirsel.model.errors import BadRequest, Conflict
@@ -89,23 +90,31 @@ def slices_of(counts: dict[Slot, int]) -> list[Slice]:
     return list(slices.values())
 
 
-def variables(
+def container_response(
     resource: str, ids: Sequence[str], slices: list[Slice], settings: KubernetesSettings
-) -> dict[str, str]:
-    uuids = [each.uuid for each in slices]
-    found = {
-        "NVIDIA_VISIBLE_DEVICES": settings.visible_devices(uuids),
-        "HIRSEL_GPU_UUIDS": ",".join(uuids),
+) -> dict[str, list[dict[str, str]]]:
+    """Return the variables, device files and CDI names that give a container these slices."""
+    vendor = slices[0].binding.vendor if slices[0].binding else nvidia.NVIDIA
+    # An image may ask for all of NVIDIA's cards, so they are hidden from a container that has none.
+    variables = nvidia.NVIDIA.showing(())
+    if uuids := [each.uuid for each in slices if each.binding is None]:
+        shares = [
+            caps_for(x.memory_bytes, x.card_bytes) for x in slices if x.kind == "share" and x.card_bytes
+        ]
+        caps = min(shares, key=lambda each: each.fraction, default=None)  # one cap holds for every card
+        variables = nvidia.container_variables(settings.visible_devices(uuids), caps, settings.torch_cap)
+    bound = [(x.binding, x.binding.id_of(x.uuid, x.kind)) for x in slices if x.binding]
+    for binding, _ in bound:
+        variables |= binding.vendor.showing([id for other, id in bound if other.vendor == binding.vendor])
+    variables |= {
+        "HIRSEL_GPU_UUIDS": ",".join(each.uuid for each in slices),
         "HIRSEL_GPU_MEMORY": ",".join(str(each.memory_bytes) for each in slices),
-        "HIRSEL_DEVICE": "cpu" if slices[0].simulated else "cuda:0",
+        "HIRSEL_DEVICE": "cpu" if slices[0].simulated else vendor.device(0),
         MARK: f"{resource} {min(ids)}",
     }
-    # One cap holds for every card that a framework sees.
-    if shares := [
-        caps_for(x.memory_bytes, x.card_bytes) for x in slices if x.kind == "share" and x.card_bytes
-    ]:
-        caps = min(shares, key=lambda each: each.fraction)
-        found |= caps.variables
-        if settings.torch_cap:
-            found["PYTORCH_CUDA_ALLOC_CONF"] = f"per_process_memory_fraction:{caps.fraction:g}"
-    return found
+    files = dict.fromkeys(path for binding, _ in bound for path in binding.device_files)
+    return {
+        "envs": [{"key": key, "value": value} for key, value in variables.items()],
+        "devices": [{"container_path": path, "host_path": path, "permissions": "rw"} for path in files],
+        "cdi_devices": [{"name": name} for name in settings.cdi_devices(uuids)],
+    }

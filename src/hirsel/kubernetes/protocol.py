@@ -46,7 +46,12 @@ DEVICE_PLUGIN: dict[str, Fields] = {
     "CDIDevice": {"name": (1, "string")},
     # On the wire, a map is a list of such pairs.
     "EnvsEntry": {"key": (1, "string"), "value": (2, "string")},
-    "ContainerAllocateResponse": {"envs": (1, ["EnvsEntry"]), "cdi_devices": (5, ["CDIDevice"])},
+    "DeviceSpec": {"container_path": (1, "string"), "host_path": (2, "string"), "permissions": (3, "string")},
+    "ContainerAllocateResponse": {
+        "envs": (1, ["EnvsEntry"]),
+        "devices": (3, ["DeviceSpec"]),
+        "cdi_devices": (5, ["CDIDevice"]),
+    },
     "AllocateResponse": {"container_responses": (1, ["ContainerAllocateResponse"])},
     "PreStartContainerRequest": {"devices_ids": (1, ["string"])},
     "PreStartContainerResponse": {},

@@ -93,12 +93,8 @@ class Service:
                 allocation.check_one_card(counts)
                 allocation.check_usable(inventory, list(counts))
                 slices = allocation.slices_of(counts)
-                variables = allocation.variables(self.resource, ids, slices, self._settings)
-                cdi_devices = self._settings.cdi_devices([each.uuid for each in slices])
-                answer.container_responses.add(
-                    envs=[{"key": key, "value": value} for key, value in variables.items()],
-                    cdi_devices=[{"name": name} for name in cdi_devices],
-                )
+                response = allocation.container_response(self.resource, ids, slices, self._settings)
+                answer.container_responses.add(**response)
                 slots += counts
             inventory.give(slots, time.monotonic())
         return answer

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hirsel.kubernetes.resources import Resource
 from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.vendors import Binding
 from hirsel.model.units import MIB
 
 
@@ -23,6 +24,8 @@ class Slice(Struct, frozen=True, kw_only=True):
     start: int | None = None
     simulated: bool = False
     card_bytes: int = 0
+    binding: Binding | None = None
+    """This is its card's, and so `None` for NVIDIA's."""
 
 
 class Slot(Struct, frozen=True, kw_only=True):
@@ -98,5 +101,5 @@ def as_found(slot: Slot, cards: Sequence[Card]) -> Slot:
                 each = replace(each, uuid=instance.uuid)
             else:
                 problem = f"its MIG instance on card {card.index} is missing"
-        slices.append(replace(each, card_bytes=card.total_bytes) if card else each)
+        slices.append(replace(each, card_bytes=card.total_bytes, binding=card.binding) if card else each)
     return replace(slot, slices=tuple(slices), problem=problem)

@@ -142,7 +142,9 @@ class Agent:
             case m.Start():
                 assert self._last is not None and order.command is not None
                 cards = {card.uuid: card for card in self._last.survey.cards}
-                setups = rank_setups(order, self.info.name, cards, os.environb)
+                setups = rank_setups(
+                    order, self.info.name, cards, os.environb, self._reconciler.probe.vendors
+                )
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
                 sizes = advisory_leases.sizes_of(

@@ -3,6 +3,7 @@
 import pytest
 
 from hirsel.devices import Scan
+from hirsel.devices.nvidia import NVIDIA
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.node.probe.health import Health
@@ -21,6 +22,7 @@ CARDS = (card("GPU-aa01", "0000:1a:00.0"), card("GPU-aa02", "0000:1b:00.0"), car
 def seen(cards=CARDS, monitor="nvml", health=None):
     """After one round in which these cards answered, and each `None` did not."""
     health = health or Health(deadline=10)
+    health.vendors["nvml"] = NVIDIA
     health.record(Scanned(Target(monitor), Scan(tuple(map(str, range(len(cards)))))), now=0)
     for key, each in enumerate(cards):
         target = Target(monitor, str(key))

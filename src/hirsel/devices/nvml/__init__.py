@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hirsel.devices.changes import Change
 from hirsel.devices.monitor import Monitor, Scan
+from hirsel.devices.nvidia import NVIDIA
 from hirsel.devices.nvml.xids import XidClasses
 from hirsel.model.gpus.cards import Card
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 class NvmlMonitor(Monitor):
     options_type = XidClasses
+    vendor = NVIDIA
 
     @cached_property
     def _driver(self) -> Driver:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from hirsel.devices.changes import Change
 from hirsel.devices.monitor import Monitor, Scan, Trouble
+from hirsel.devices.nvidia import NVIDIA
 from hirsel.devices.simulated.models import parse_cards
 from hirsel.home.files import write_file
 from hirsel.model.errors import HirselError
@@ -28,6 +29,7 @@ class SimulatedOptions(Struct, frozen=True):
 class SimulatedMonitor(Monitor):
     options_type = SimulatedOptions
     automatic = False
+    vendor = NVIDIA
 
     def __init__(self, options: SimulatedOptions, seed: str) -> None:
         super().__init__(options, seed)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from hirsel.model.gpus.partitions import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 from hirsel.model.gpus.pci import pci_address
+from hirsel.model.gpus.vendors import Binding
 
 NOT_ENFORCED = "shares are not being enforced"
 DISPLAY_PERCENT = 30
@@ -94,6 +95,8 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`processes` may lack some in a container, and is empty where the driver cannot list them."""
     vendor: str = "nvidia"
     """One rank is never given the cards of two vendors. The probe sets it from the card's monitor."""
+    binding: Binding | None = None
+    """This says how a job is given the card. The probe supplies a default, for all but NVIDIA's."""
 
     @property
     def healthy(self) -> bool:

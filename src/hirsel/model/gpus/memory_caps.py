@@ -16,11 +16,19 @@ _MARGIN_BYTES = 256 * MIB
 
 
 class Caps(NamedTuple):
-    """A share's cap, in the forms that frameworks take."""
+    """This is a share's cap, in the forms that frameworks take."""
 
+    size: int
     fraction: float
     """The cap as a part of the card's total, for PyTorch, whose older releases raise on being told it."""
-    variables: dict[str, str]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "CUPY_GPU_MEMORY_LIMIT": str(self.size),
+            "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": str(self.fraction),
+        }
 
 
 def allowance_bytes(total_bytes: int, gang: bool = False) -> int:
@@ -46,10 +54,4 @@ def limit_bytes(share_bytes: int, total_bytes: int, gang: bool = False) -> int:
 
 def caps_for(share_bytes: int, total_bytes: int, gang: bool = False) -> Caps:
     cap = cap_bytes(share_bytes, total_bytes, gang)
-    fraction = max(int(cap / total_bytes * 10_000), 1) / 10_000
-    variables = {
-        "CUPY_GPU_MEMORY_LIMIT": str(cap),
-        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": str(fraction),
-    }
-    return Caps(fraction, variables)
+    return Caps(cap, max(int(cap / total_bytes * 10_000), 1) / 10_000)

@@ -27,6 +27,8 @@ class RankSetup(Struct):
     """The part of its card that a framework may take, for a rank on a share."""
     cores: tuple[int, ...] = ()
     """The cores that it may be pinned to, best first."""
+    device_files: tuple[str, ...] = ()
+    """A driver that isolates the rank must let it open these."""
 
 
 class Launch(m.Message, tag="Launch"):

@@ -10,7 +10,7 @@ import signal
 import sys
 from typing import BinaryIO
 
-from hirsel.devices import Forbidden, Monitor, Trouble
+from hirsel.devices import Forbidden, Monitor, Trouble, Vendor
 from hirsel.devices.changes import Change
 from hirsel.devices.registry import Registry, described
 from hirsel.model.errors import BadRequest
@@ -58,7 +58,9 @@ class Reader:
                 self._monitors[name] = self._build(name, order)
             if (monitor := self._monitors[name]) is None:
                 return
-            self._announce(Calling(target, "open" if first else "read"))
+            # A monitor from before there were vendors may have an attribute of its own by this name.
+            vendor = monitor.vendor if isinstance(monitor.vendor, Vendor) else None
+            self._announce(Calling(target, "open" if first else "read", vendor))
             scan = monitor.scan()
             self._say(Scanned(target, scan))
         except Exception as error:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hirsel.devices import Scan, pci_address
+from hirsel.devices import Binding, Scan, Vendor, pci_address
+from hirsel.devices.nvidia import NVIDIA, is_nvidia_uuid
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.node.probe.protocol import Answered, Failed, Result, Scanned, Target
 
@@ -59,6 +60,8 @@ class _Seen:
 
 class Health:
     def __init__(self, deadline: float) -> None:
+        self.vendors: dict[str, Vendor] = {}
+        """This holds the vendor that each monitor has declared, whether or not any of its cards answers."""
         self._first_wait = min(deadline / 5, 2.0)
         self._longest_wait = self._first_wait * 30
         self._seen: dict[str, _Seen] = {}
@@ -152,7 +155,11 @@ class Health:
                 yield Finding("error", target.monitor or "probe", failure.text, failure.advice)
 
     def reports(self) -> list[Report]:
-        return [report for name, seen in self._seen.items() for report in self._reports_of(name, seen)]
+        return [
+            replace(report, card=_with_vendor(report.card, name, self.vendors.get(name)))
+            for name, seen in self._seen.items()
+            for report in self._reports_of(name, seen)
+        ]
 
     def _outage(self, monitor: str) -> Failed | None:
         sickness = self._sick.get(PROBE) or self._sick.get(Target(monitor))
@@ -175,6 +182,12 @@ class Health:
         for card in unlisted.values():
             target = Target(name, card.uuid)
             yield _silent(target, card, Failed(target, _VANISHED, _VANISHED_ADVICE))
+
+
+def _with_vendor(card: Card, monitor: str, declared: Vendor | None) -> Card:
+    binding = card.binding or Binding(declared or (NVIDIA if is_nvidia_uuid(card.uuid) else Vendor(monitor)))
+    name = binding.vendor.name
+    return replace(card, vendor=name, binding=None if name == NVIDIA.name else binding)
 
 
 def _silent(target: Target, known: Card | None, failure: Failed) -> Report:

@@ -1,9 +1,8 @@
-"""Merges monitors' reports into one list of cards, and numbers them as PCI and CUDA do. No I/O."""
+"""This module merges monitors' reports into one list of cards, numbered in PCI order. It does no I/O."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from msgspec.structs import asdict, replace
 
@@ -23,33 +22,9 @@ def arranged(reports: Sequence[Report]) -> list[Report]:
         peers = [
             other.card.uuid for other in merged if links and (report.card.uuid, other.card.uuid) in links
         ]
-        card = replace(report.card, index=index, cuda_index=None, nvlink_peers=tuple(peers))
+        card = replace(report.card, index=index, nvlink_peers=tuple(peers))
         numbered.append(replace(report, card=card))
     return numbered
-
-
-def counted_by_cuda(reports: Sequence[Report]) -> list[Report]:
-    """The cards that an index in CUDA_VISIBLE_DEVICES counts, a sick one keeping its place.
-
-    Simulated cards stand in for NVIDIA's only where there are none.
-    """
-    nvidia = [report for report in reports if is_nvidia(report) and not report.forbidden]
-    return [report for report in nvidia if not report.card.simulated] or nvidia
-
-
-def is_nvidia(report: Report) -> bool:
-    return report.monitor == "nvml" or report.card.uuid.startswith("GPU-")
-
-
-def with_cuda_indices(reports: Sequence[Report]) -> list[Report]:
-    """Number the cards up to the first that is sick, forbidden or cut up, which CUDA may or may not count."""
-    certain = takewhile(lambda each: each.card.healthy and each.card.undivided, filter(is_nvidia, reports))
-    uuids = {report.card.uuid for report in certain}
-    counted = (report.card.uuid for report in counted_by_cuda(reports))
-    numbers = {uuid: number for number, uuid in enumerate(counted) if uuid in uuids}
-    return [
-        replace(each, card=replace(each.card, cuda_index=numbers.get(each.card.uuid))) for each in reports
-    ]
 
 
 def _in_pci_order(reports: Sequence[Report]) -> list[Report]:
@@ -61,21 +36,28 @@ def _in_pci_order(reports: Sequence[Report]) -> list[Report]:
             places.append((not address, len(address), address))  # a domain can outgrow four digits
         else:
             follows = at > 0 and reports[at - 1].monitor == report.monitor
-            places.append(places[-1] if follows else (False, 0, "") if is_nvidia(report) else (True, 0, ""))
+            places.append(places[-1] if follows else (not _is_usable(report), 0, ""))
     return [reports[at] for at in sorted(range(len(reports)), key=places.__getitem__)]
 
 
+def _is_usable(report: Report) -> bool:
+    """Say whether the report's monitor knows how to give the card to a job, and does not just watch it."""
+    return report.card.binding is None or bool(report.card.binding.vendor.variables)
+
+
 def _merged(group: list[Report]) -> Report:
-    """The report with NVIDIA's UUID leads, or else the first. The others fill in what it lacks."""
+    """Merge into NVIDIA's report, or else the first that is usable. The others fill in what it lacks."""
     if len(group) == 1:
         return group[0]
-    lead, *others = sorted(group, key=lambda report: not is_nvidia(report))
+    lead, *others = sorted(
+        group, key=lambda report: (report.card.binding is not None, not _is_usable(report))
+    )
     fields = asdict(lead.card)
     for other in others:
         fields |= {name: value for name, value in asdict(other.card).items() if fields[name] in (None, ())}
     # One monitor's word will do, but no other can say what vGPUs a card holds.
     heard = [report for report in group if not report.monitor_down or report.card.for_guests] or group
     worst = next((report for report in heard if not report.card.healthy), heard[0])
-    fields["problem"] = worst.card.problem
+    fields |= {"problem": worst.card.problem, "binding": lead.card.binding}
     notes = tuple(note for report in group for note in report.notes)
     return replace(lead, card=replace(lead.card, **fields), advice=worst.advice, notes=notes)

@@ -18,6 +18,7 @@ from hirsel.devices.monitor import RESET_ADVICE
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Card, Survey
 from hirsel.model.gpus.monitor_settings import DeviceSettings
+from hirsel.model.gpus.vendors import Vendor
 from hirsel.model.text import printable
 from hirsel.node.probe.faults import FaultLog
 from hirsel.node.probe.health import PROBE, Health
@@ -69,6 +70,11 @@ class Probe:
     def sees_all(self) -> bool:
         """If not, a card that the last reading lacks may be there all the same."""
         return not self._health.sick()
+
+    @property
+    def vendors(self) -> list[Vendor]:
+        """The vendors that this node's monitors have declared. Asking never waits for a reading."""
+        return list(self._health.vendors.values())
 
     def start(self) -> None:
         """Begin the first round, so that it overlaps the caller's own start. Needs no event loop."""
@@ -152,6 +158,7 @@ class Probe:
                 return
 
     def _record(self, reader: Child) -> None:
+        self._health.vendors |= reader.vendors
         for result in reader.take_results():
             self._health.record(result, time.monotonic())
             if isinstance(result, Scanned):

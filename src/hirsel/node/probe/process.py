@@ -14,6 +14,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from hirsel.model.gpus.vendors import Vendor
 from hirsel.node.probe.protocol import Calling, Done, Result, Round, decode_reply, encode
 
 _PYTHON_SECONDS = 30.0  # starting Python from a busy network disk is slow, and says nothing of the cards
@@ -46,6 +47,7 @@ class Child:
         self._waiting = contextlib.ExitStack()
         self._killed = False
         self._results: list[Result] = []
+        self.vendors: dict[str, Vendor] = {}
         self.asked_at = 0.0
         self.rounds_done = 0
         self.busy = False
@@ -132,6 +134,8 @@ class Child:
         reply = decode_reply(line)
         if isinstance(reply, Calling):
             self.calling = reply
+            if reply.vendor:
+                self.vendors[reply.target.monitor] = reply.vendor
         elif isinstance(reply, Done):
             self.busy, self.calling = False, None
             self.rounds_done += 1

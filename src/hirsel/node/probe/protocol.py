@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from hirsel.devices import Scan
+from hirsel.devices import Scan, Vendor
 from hirsel.devices.changes import Change
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.monitor_settings import DeviceSettings
@@ -38,6 +38,8 @@ class Calling(Struct, frozen=True, tag="Calling"):
     target: Target
     step: Literal["import", "open", "read", "change"]
     """`open` is a monitor's first scan in this process. Later scans are `read`."""
+    vendor: Vendor | None = None
+    """A monitor's vendor is told before it scans, so that its cards are hidden even if its driver hangs."""
 
 
 class Scanned(Struct, frozen=True, tag="Scanned"):

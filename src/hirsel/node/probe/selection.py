@@ -1,19 +1,21 @@
-"""Which of a node's cards it offers: those that CUDA_VISIBLE_DEVICES shows and the config chooses. No I/O."""
+"""This module numbers NVIDIA's cards as CUDA does, and chooses which cards the node offers. It does no I/O.
+
+A card is offered if the config names it and, for one of NVIDIA's, if CUDA_VISIBLE_DEVICES shows it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
+from hirsel.devices.nvidia import CUDA_VARIABLE, is_nvidia, is_nvidia_uuid
 from hirsel.model.gpus.cards import Finding, cuda_uuid, is_index, selects
 from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
 from hirsel.model.text import quoted
 from hirsel.node.probe.health import Report
-from hirsel.node.probe.numbering import counted_by_cuda, is_nvidia
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 class Selection:
@@ -29,8 +31,8 @@ class Selection:
         for report in reports:
             if report.forbidden:
                 self._leave_out({report.card.uuid}, report.card.problem or "it is forbidden")
-        if VISIBLE in environment:
-            self._keep_visible(environment[VISIBLE], environment.get("CUDA_DEVICE_ORDER"))
+        if CUDA_VARIABLE in environment:
+            self._keep_visible(environment[CUDA_VARIABLE], environment.get("CUDA_DEVICE_ORDER"))
         if settings.offer is not None:
             chosen = self._matching(settings.offer, "cards")
             self._leave_out({each.card.uuid for each in reports} - chosen, "[node] cards does not name it")
@@ -44,7 +46,7 @@ class Selection:
         self.warnings.append(Finding("warning", subject, text, advice))
 
     def _keep_visible(self, value: str, order: str | None) -> None:
-        nvidia = [report for report in self.offered if is_nvidia(report) and not report.card.for_guests]
+        nvidia = [report for report in self.offered if is_nvidia(report.card) and not report.card.for_guests]
         if not nvidia:
             return
         counted = counted_by_cuda(nvidia)
@@ -59,7 +61,7 @@ class Selection:
         models = {each.card.model for each in counted if each.identified and not each.card.simulated}
         if shown and hidden and len(models) > 1 and order != "PCI_BUS_ID" and any(map(is_index, entries)):
             self._warn(
-                VISIBLE,
+                CUDA_VARIABLE,
                 "its indices were read in PCI order, but CUDA puts the fastest of unlike cards first",
                 "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or name the cards by UUID.",
             )
@@ -72,7 +74,7 @@ class Selection:
         for entry in entries:
             if is_index(entry):
                 found = [(each.card.uuid, each.card.uuid) for each in counted[int(entry) : int(entry) + 1]]
-            elif entry.startswith(("GPU-", "MIG-")):
+            elif is_nvidia_uuid(entry):
                 found = [
                     (each.card.uuid, uuid)
                     for each in nvidia
@@ -87,7 +89,7 @@ class Selection:
                 if entry not in ("", "-1", "NoDevFiles"):  # the usual ways to end the list on purpose
                     why = "names no card" if not found else "is ambiguous" if found[1:] else "is a repeat"
                     text = f"{quoted(entry)} {why}, which ends the list"
-                    self._warn(VISIBLE, text, "Correct or unset the variable, and restart the pool.")
+                    self._warn(CUDA_VARIABLE, text, "Correct or unset the variable, and restart the pool.")
                 return
             taken.add(found[0][1])
             yield found[0]
@@ -103,6 +105,26 @@ class Selection:
             if len(found) == 1 or key == "keep_back":
                 uuids |= found
         return uuids
+
+
+def counted_by_cuda(reports: Sequence[Report]) -> list[Report]:
+    """The cards that an index in CUDA_VISIBLE_DEVICES counts, a sick one keeping its place.
+
+    Simulated cards stand in for NVIDIA's only where there are none.
+    """
+    nvidia = [report for report in reports if is_nvidia(report.card) and not report.forbidden]
+    return [report for report in nvidia if not report.card.simulated] or nvidia
+
+
+def with_cuda_indices(reports: Sequence[Report]) -> list[Report]:
+    """Number the cards up to the first that is sick, forbidden or cut up, which CUDA may or may not count."""
+    nvidia = (report.card for report in reports if is_nvidia(report.card))
+    uuids = {card.uuid for card in takewhile(lambda card: card.healthy and card.undivided, nvidia)}
+    counted = (report.card.uuid for report in counted_by_cuda(reports))
+    numbers = {uuid: number for number, uuid in enumerate(counted) if uuid in uuids}
+    return [
+        replace(each, card=replace(each.card, cuda_index=numbers.get(each.card.uuid))) for each in reports
+    ]
 
 
 def _with_instances(report: Report, named: set[str]) -> Report:

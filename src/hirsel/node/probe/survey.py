@@ -13,8 +13,8 @@ from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
 from hirsel.node.probe.health import Health, Report
-from hirsel.node.probe.numbering import arranged, with_cuda_indices
-from hirsel.node.probe.selection import Selection
+from hirsel.node.probe.numbering import arranged
+from hirsel.node.probe.selection import Selection, with_cuda_indices
 
 _MIG_ADVICE = "Making instances needs privilege: run the agent as root, or give its user mig/config."
 _MODE_ADVICE = "Root can change that with `nvidia-smi --compute-mode=DEFAULT`."
