@@ -16,7 +16,7 @@ import msgspec
 
 import hirsel
 from hirsel.config.settings import Settings
-from hirsel.daemon.main import Starter
+from hirsel.daemon.readiness import Starter
 from hirsel.dvm.prrte import find_prrte
 from hirsel.home.extras import install_command
 from hirsel.home.files import remove_file, write_json

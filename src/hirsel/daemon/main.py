@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -11,6 +10,7 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
+from hirsel.daemon.readiness import Starter
 from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
@@ -18,32 +18,6 @@ from hirsel.model.errors import Conflict, HirselError
 from hirsel.node.inheritance import in_allocation, raise_soft_limits, reset_to_machine_defaults
 
 _LONGEST_LOG = 10 * 2**20
-
-
-class Starter:
-    """Whoever waits to hear that the daemon is ready: through a pipe, or on the terminal."""
-
-    def __init__(self, foreground: bool, patient: bool) -> None:
-        self.foreground = foreground
-        self.patient = patient or foreground
-        """A joined node is ready even while its controller cannot be reached."""
-        self._pipe = None if foreground else os.dup(1)
-
-    def tell(self, outcome: dict[str, Any]) -> None:
-        if self._pipe is not None:
-            with contextlib.suppress(OSError):  # it may have been interrupted
-                os.write(self._pipe, b"\n" + json.dumps(outcome).encode())
-            os.close(self._pipe)
-            self._pipe = None
-
-    def ready(self) -> None:
-        logging.getLogger("hirsel").info("ready, as process %d", os.getpid())
-        self.tell({"ready": True})
-        if address := os.environ.get("NOTIFY_SOCKET") if self.foreground else None:  # systemd's Type=notify
-            import socket
-
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notice:
-                notice.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
 
 
 def main(home: Home, request: dict[str, Any]) -> NoReturn:

@@ -13,7 +13,7 @@ from msgspec import structs
 from hirsel.config.settings import load_settings
 from hirsel.daemon.controller_lock import Claim
 from hirsel.daemon.local_node import LocalNode
-from hirsel.daemon.main import Starter
+from hirsel.daemon.readiness import Starter
 from hirsel.devices.registry import check_settings
 from hirsel.home.files import read_json
 from hirsel.home.layout import Home
