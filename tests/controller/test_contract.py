@@ -10,9 +10,9 @@ import pytest
 
 from hirsel.controller.api.schema import jobs, leases
 from hirsel.controller.api.schema.checking import check_answer
-from hirsel.controller.api.schema.operations import OPERATIONS, shape_of
 from hirsel.model import offerings
 from hirsel.model.jobs import options, submission
+from hirsel.model.routes import PUBLIC
 
 # Nothing that it makes up may run, so the node stays drained; and no call waits.
 CONFIG = """
@@ -38,10 +38,10 @@ def test_the_types_name_every_field_that_the_parsers_take():
 
 
 def test_an_answer_that_strays_from_its_type_is_caught():
-    check_answer({"id": "1", "warnings": []}, jobs.Submitted)
+    check_answer({"id": "1", "warnings": []}, "Submitted")
     for wrong in ({"id": 1, "warnings": []}, {"id": "1"}, {"id": "1", "warnings": [], "more": 1}):
         with pytest.raises(Exception, match=r"\$\.id|warnings|more"):
-            check_answer(wrong, jobs.Submitted)
+            check_answer(wrong, "Submitted")
 
 
 def test_schemathesis_finds_no_answer_that_the_document_does_not_describe(home):
@@ -55,9 +55,9 @@ def test_schemathesis_finds_no_answer_that_the_document_does_not_describe(home):
         connection.request("GET", "/v1/openapi.json")
         (home.folder / "openapi.json").write_bytes(document := connection.getresponse().read())
     described = {
-        shape_of(m.upper(), path) for path, methods in json.loads(document)["paths"].items() for m in methods
+        (m.upper(), path) for path, methods in json.loads(document)["paths"].items() for m in methods
     }
-    assert described == {shape_of(each.method, each.path) for group in OPERATIONS.values() for each in group}
+    assert described == {(each.method, each.path) for group in PUBLIC.values() for each in group}
     (home.folder / "schemathesis.toml").write_text(CONFIG)
     (home.folder / "hooks.py").write_text(HOOKS)
     token = home.json("token", "create")

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hirsel.controller.api.authorization import FOR_ANYONE, FOR_THE_JOBS_USER
+from hirsel.model.routes import ROUTES, Access
 from hirsel.trust.invitation import parse_token
 from rigs.lab import PORT
 from rigs.nvml import FakeNvml
@@ -36,29 +36,13 @@ def statuses(home, where, calls, token=None):
     return dict(zip(calls, map(int, answers), strict=True))
 
 
-def every_route():
-    """From the source, so that a new route is tried without being listed here."""
-    from unittest.mock import Mock
-
-    from hirsel.controller.api import accounts as team
-    from hirsel.controller.api import checkpoints, enrolment, jobs, leases, monitoring, output, pool, stdin
-    from hirsel.controller.api import wait as waiting
-    from hirsel.daemon.local_node import Machine
-
-    modules = (jobs, leases, enrolment, output, pool, checkpoints, stdin, team, waiting, monitoring)
-    kinds = [kind for each in modules for name, kind in vars(each).items() if name.endswith("Routes")]
-    routes = [route for kind in kinds for route in kind.routes(Mock())] + Machine.routes(Mock())
-    return [(method, pattern) for method, pattern, _ in routes] + [("POST", "/v1/down")]
-
-
 def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
     root = team.start()
     alice, bob = team.user("alice"), team.user("bob")
     alice.hirsel("run", "true")
-    routes = {
-        (method, re.sub(r"\(.*?\)", "1", pattern)): (method, pattern) for method, pattern in every_route()
-    }
-    assert len(routes) > 40 and set(routes.values()) >= FOR_ANYONE | FOR_THE_JOBS_USER
+    served = [route for route in ROUTES if route.access is not Access.INVITED]
+    routes = {(route.method, re.sub(r"\{.*?\}", "1", route.path)): route for route in served}
+    assert len(routes) == len(served) > 40
 
     strangers = statuses(bob, f"a:{PORT}", list(routes))
     forged = statuses(bob, f"a:{PORT}", list(routes), token="hirseltoken1" + "a" * 100)
@@ -66,11 +50,13 @@ def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
 
     assert set(strangers.values()) == set(forged.values()) == {401}
     for call, route in routes.items():
-        assert (others[call] == 403) == (route not in FOR_ANYONE), call
-        assert (owners[call] == 403) == (route not in FOR_ANYONE | FOR_THE_JOBS_USER), call
+        assert (others[call] == 403) == (route.access is not Access.USER), call
+        assert (owners[call] == 403) == (route.access is Access.ADMIN), call
         assert max(others[call], owners[call]) < 500, call
-    writes = {path for method, path in FOR_ANYONE if method == "POST" and "attempts" not in path}
-    assert writes == {"/v1/jobs", "/v1/wait", "/v1/tokens", "/v1/tokens/([^/]+)/revoke"}
+    writes = {
+        x.path for x in served if (x.method, x.access) == ("POST", Access.USER) and "attempts" not in x.path
+    }
+    assert writes == {"/v1/jobs", "/v1/wait", "/v1/tokens", "/v1/tokens/{token}/revoke"}
     harmless = [call for call in routes if call[1] != "/v1/down"]
     assert not {401, 403} & set(statuses(team.user("admin"), SOCKET, harmless).values())
     assert root.node()["state"] == "up"

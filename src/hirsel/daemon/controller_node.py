@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from hirsel.controller.api.accounts import TeamRoutes
-from hirsel.controller.api.authorization import guarded
 from hirsel.controller.api.checkpoints import ShardRoutes
 from hirsel.controller.api.enrolment import MemberRoutes
+from hirsel.controller.api.routing import guarded_routes
 from hirsel.controller.api.stdin import StdinRoutes
-from hirsel.controller.api.table import common_routes
 from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.listeners.agents import ControllerPlugin
@@ -35,11 +34,12 @@ from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.home.layout import API_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import HirselError, StoreFailed
+from hirsel.model.routes import ROUTES, Access
 from hirsel.node.agent import Agent
 from hirsel.node.dask_plugin import AgentPlugin
 from hirsel.scheduling.state import events
 from hirsel.transport.dask_servers import make_scheduler, make_worker
-from hirsel.transport.http_server import Call, Route, admitting, http_server
+from hirsel.transport.http_server import BoundRoute, Call, admitting, bind, http_server
 
 if TYPE_CHECKING:
     from hirsel.controller.listeners.tls import TlsListener
@@ -52,17 +52,14 @@ class ControllerNode:
         self._local_node, self._claim = local_node, claim
         self._database = Database(local_node.home.store)
         self._registry = MemberRegistry(self._database)
-        settings, shared = local_node.settings.pool, os.path.exists(local_node.home.shared_mark)
-        self._controller = Controller(
-            local_node.home, settings, Store(self._database), local_node.node, shared
-        )
+        home, settings = local_node.home, local_node.settings.pool
+        shared = os.path.exists(home.shared_mark)
+        self._controller = Controller(home, settings, Store(self._database), local_node.node, shared)
         self._authenticator = Authenticator(Tokens(self._database), settings.admins, shared)
         self._slurm = SlurmAllocation(claim.allocation, self._controller) if claim.allocation else None
-        self._tls_listener = self._make_tls_listener(listened)
-        self._listen = (
-            format_address(self._tls_listener.host, self._tls_listener.port) if self._tls_listener else None
-        )
-        self._addresses = self._tls_listener.addresses() if self._tls_listener else []
+        listener = self._tls_listener = self._make_tls_listener(listened)
+        self._listen = format_address(listener.host, listener.port) if listener else None
+        self._addresses = listener.addresses() if listener else []
         self._controller.address = next(iter(self._addresses), None)
         self._down = False
         self._background = BackgroundTasks()
@@ -123,7 +120,8 @@ class ControllerNode:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(agent.joined.wait(), 0.5)
             if self._tls_listener:
-                self._tls_listener.open(scheduler, plugin, api, members.open_routes())
+                invited = (route for route in ROUTES if route.access is Access.INVITED)
+                self._tls_listener.open(scheduler, plugin, api, bind(invited, {"enrolment": members}))
             if slurm:
                 await slurm.move_in(
                     lambda: members.new_invitation(_AGENTS_INVITED_FOR, self._addresses)[0], local_node.flags
@@ -154,27 +152,24 @@ class ControllerNode:
                 self._tls_listener.stop()
             await api.close_all_connections()
 
-    def _routes(self, stdin: StdinRoutes, members: MemberRoutes) -> list[Route]:
-        controller = self._controller
-        team = TeamRoutes(controller, self._authenticator, self._whereabouts)
-        routes = common_routes(controller)
-        for part in (ShardRoutes(controller), stdin, team, members, self._local_node):
-            routes += part.routes()
-        routes = guarded(controller, [*routes, ("POST", "/v1/down", self._bring_down)])
-        if os.environ.get("HIRSEL_CHECK_API"):
-            from hirsel.controller.api.schema.checking import checked
-
-            routes = checked(routes)
-        return routes
-
-    def _whereabouts(self) -> tuple[list[str], str]:
-        return (
-            (self._tls_listener.addresses(), self._tls_listener.authority.server_fingerprint)
-            if self._tls_listener
-            else ([], "0" * 64)
+    def _routes(self, stdin: StdinRoutes, members: MemberRoutes) -> list[BoundRoute]:
+        return guarded_routes(
+            self._controller,
+            (route for route in ROUTES if route.access is not Access.INVITED),
+            accounts=TeamRoutes(self._controller, self._authenticator, self._whereabouts),
+            checkpoints=ShardRoutes(self._controller),
+            stdin=stdin,
+            enrolment=members,
+            node=self._local_node,
+            daemon=self,
         )
 
-    async def _bring_down(self, call: Call) -> View:
+    def _whereabouts(self) -> tuple[list[str], str]:
+        if (listener := self._tls_listener) is None:
+            return [], "0" * 64
+        return listener.addresses(), listener.authority.server_fingerprint
+
+    async def bring_down(self, call: Call) -> View:
         # A caller that gives up must not leave the pool half down.
         closing = self._close(call.flag("keep_jobs"), call.flag("force"), call.duration("grace"))
         return await self._background.see_through(closing)

@@ -35,7 +35,7 @@ from hirsel.node.reconciler import DeviceReconciler
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
 
-    from hirsel.transport.http_server import Meet, Route
+    from hirsel.transport.http_server import Meet
 
 logger = logging.getLogger(__name__)
 
@@ -86,14 +86,11 @@ class LocalNode:
             installs_prrte=None if find_prrte() else install_command("mpi"),
         )
 
-    def routes(self) -> list[Route]:
-        """What a node answers by itself, whether or not there is a controller."""
-        return [
-            ("GET", "/v1/own-node", self._own_node),
-            ("POST", "/v1/own-node/restore", lambda _: asyncio.shield(self.reconciler.restore())),
-        ]
+    async def restore(self, _: object) -> Any:
+        return await asyncio.shield(self.reconciler.restore())
 
-    async def _own_node(self, _: object) -> Any:
+    async def own_node(self, _: object) -> Any:
+        """Describe this node. Like `restore`, it is answered whether or not there is a controller."""
         return msgspec.to_builtins(OwnNode(self.node, self._name, await self.reconciler.last_cards()))
 
     def save_options(self, flags: dict[str, Any], listen: str | None = None) -> None:

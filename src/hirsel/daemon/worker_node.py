@@ -21,11 +21,12 @@ from hirsel.home.files import read_json
 from hirsel.home.layout import NODE_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
+from hirsel.model.routes import ROUTES
 from hirsel.model.text import counted, first_of
 from hirsel.node.agent import Agent
 from hirsel.node.dask_plugin import AgentPlugin
 from hirsel.transport.dask_servers import MemberSecurity, make_worker
-from hirsel.transport.http_server import Call, PeerSocket, Route, http_server
+from hirsel.transport.http_server import Call, PeerSocket, bind, http_server
 from hirsel.trust import tls
 
 logger = logging.getLogger(__name__)
@@ -50,10 +51,8 @@ class WorkerNode:
             if not self._local_node.starter.patient:
                 await self._agent.joined.wait()
             self._local_node.save_options(self._local_node.flags)
-            routes: list[Route] = [
-                ("POST", "/v1/down", self._bring_down),
-                *self._local_node.routes(),
-            ]
+            groups = {"daemon": self, "node": self._local_node}
+            routes = bind((route for route in ROUTES if route.group in groups), groups)
             await self._local_node.serve_socket(NODE_SOCKET, http_server(routes))
 
         try:
@@ -129,7 +128,7 @@ class WorkerNode:
             self._shared = None
             stop_sharing(home)
 
-    async def _bring_down(self, call: Call) -> View:
+    async def bring_down(self, call: Call) -> View:
         jobs = [] if call.flag("keep_jobs") else await self._running_jobs()
         if jobs and not call.flag("force"):
             raise Conflict(

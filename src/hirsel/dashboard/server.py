@@ -12,10 +12,13 @@ from tornado import web
 from hirsel.dashboard.guard import KEY_HEADER, Guard
 from hirsel.dashboard.relay import Answer, Relay, refusal
 from hirsel.model.errors import BadRequest, Denied, HirselError, NotFound, Unidentified
+from hirsel.model.routes import ROUTES
 
 LONGEST_REQUEST = 2**16
-_LOOKS = r"/v1/(status|overview|search|usage|me|offerings|leases|openapi\.json|(jobs|nodes)(/[-\w.]+){0,2})"
-_ACTS = r"/v1/jobs/[0-9.]+/(cancel|output)"
+_RELAYED = {
+    method: "|".join(route.pattern(parameter) for route in ROUTES if route.relayed and route.method == method)
+    for method, parameter in (("GET", r"[-\w.]+"), ("POST", "[0-9.]+"))
+}
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
@@ -73,16 +76,16 @@ class _Handler(web.RequestHandler):
         request = self.request
         if not re.fullmatch(r"[!-~]*", request.query):
             raise BadRequest("the query must be percent-encoded")
-        if request.method == "GET" and re.fullmatch(_LOOKS, path, re.ASCII):
+        if not re.fullmatch(_RELAYED[str(request.method)], path, re.ASCII):
+            raise Denied("through the dashboard you can only look, read logs and cancel")
+        if request.method == "GET":
             answer, fresh_for = await self._relay.look(f"{path}?{request.query}")
             self.set_header("X-Fresh-For", f"{fresh_for:.3f}")
             return answer
-        if request.method == "POST" and (act := re.fullmatch(_ACTS, path)):
-            answer = await self._relay.post(f"{path}?{request.query}", request.body)
-            if act[1] == "cancel":
-                self._relay.forget()
-            return answer
-        raise Denied("through the dashboard you can only look, read logs and cancel")
+        answer = await self._relay.post(f"{path}?{request.query}", request.body)
+        if path.endswith("/cancel"):
+            self._relay.forget()
+        return answer
 
     def _send(self, answer: Answer) -> None:
         self.set_status(answer.status)

@@ -9,7 +9,8 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from types import CoroutineType
@@ -26,6 +27,7 @@ from hirsel.home.files import remove_file
 from hirsel.home.users import own_name
 from hirsel.model.errors import BadRequest, HirselError, NotFound, body_of, did_you_mean
 from hirsel.model.limits import MAX_REQUEST_BYTES
+from hirsel.model.routes import Route
 from hirsel.model.text import quoted
 from hirsel.model.units import format_size, parse_duration, parse_integer
 
@@ -70,6 +72,8 @@ class Call:
     """The query and the JSON body together."""
     stream: IOStream
     caller: Caller
+    timed_out: bool = False
+    """The handler had no news yet, and would have waited longer if the caller had let it."""
 
     def flag(self, name: str) -> bool:
         value = self.fields.get(name) or False
@@ -96,28 +100,50 @@ class Call:
         value = self.fields.get(name)
         return None if value is None else parse_duration(value, "--" + name.replace("_", "-"))
 
-    def deadline(self) -> float:
-        """When a call that waits must answer, on the loop's clock."""
-        return asyncio.get_running_loop().time() + min(self.duration("wait") or 0.0, _LONGEST_WAIT)
+    def countdown(self) -> Callable[[], float]:
+        """Return a function that a handler with no news asks for the seconds that it may still wait."""
+        deadline = time.monotonic() + min(self.duration("wait") or 0.0, _LONGEST_WAIT)
+
+        def time_left() -> float:
+            self.timed_out = (left := deadline - time.monotonic()) <= 0
+            return left
+
+        return time_left
 
 
-Answer = Callable[[Call], Any]
-"""It returns a coroutine, or else the answer itself, which saves several turns of the loop."""
-Route = tuple[str, str, Answer]
-"""The method, a pattern for the path, and what answers."""
+Handler = Callable[[Call], Any]
+"""A handler returns a coroutine, or else the answer itself, which saves several turns of the loop."""
+BoundRoute = tuple[str, str, Handler]
+"""A bound route is a method, a pattern for the path, and a handler."""
 
 
-def find_route(routes: Sequence[Route], method: str, path: str) -> tuple[Answer, str]:
-    for its_method, pattern, answer in routes:
+def bind(
+    routes: Iterable[Route],
+    groups: Mapping[str, object],
+    guard: Callable[[Route, Handler], Handler] = lambda route, handler: handler,
+) -> list[BoundRoute]:
+    """Give each route the handler that it names among `groups`."""
+    return [
+        (
+            route.method,
+            route.pattern(),
+            guard(route, getattr(groups[route.group], route.handler.partition(".")[2])),
+        )
+        for route in routes
+    ]
+
+
+def find_route(routes: Sequence[BoundRoute], method: str, path: str) -> tuple[Handler, str]:
+    for its_method, pattern, handler in routes:
         if its_method == method and (match := re.fullmatch(pattern, path)):
-            return answer, match[1] if match.groups() else ""
+            return handler, match[1] if match.groups() else ""
     raise NotFound(f"there is no route {method} {quoted(path)}")
 
 
 class _Api(httputil.HTTPServerConnectionDelegate):
     """It leaves out Tornado's web framework, which costs a submission more than the scheduler does."""
 
-    def __init__(self, routes: Sequence[Route], limit: int, identify: Identify) -> None:
+    def __init__(self, routes: Sequence[BoundRoute], limit: int, identify: Identify) -> None:
         self.routes, self.limit, self.identify = routes, limit, identify
 
     def start_request(self, server_conn: object, request_conn: httputil.HTTPConnection) -> _Exchange:
@@ -153,8 +179,8 @@ class _Exchange(httputil.HTTPMessageDelegate):
         if self._caller is None:
             return
         try:
-            answer, target = find_route(self._api.routes, self._method, self._path)
-            value = answer(Call(target, self._fields(), self._connection.stream, self._caller))
+            handler, target = find_route(self._api.routes, self._method, self._path)
+            value = handler(Call(target, self._fields(), self._connection.stream, self._caller))
             if isinstance(value, CoroutineType):
                 self._work = asyncio.create_task(self._reply_later(value))
                 self._connection.set_close_callback(self._abandon)
@@ -204,7 +230,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
 
 
 def http_server(
-    routes: Sequence[Route],
+    routes: Sequence[BoundRoute],
     limit: int = MAX_REQUEST_BYTES,
     identify: Identify = only_the_owner,
     **timeouts: Any,

@@ -1,1 +1,1 @@
-"""The HTTP API. `hirsel.controller.api.schema` describes its routes."""
+"""The HTTP API. `hirsel.model.routes` declares its routes, and this package holds their handlers."""

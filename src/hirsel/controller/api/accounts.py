@@ -15,10 +15,9 @@ from hirsel.model.quotas import Quota, parse_quota, parse_user
 from hirsel.model.text import quoted
 from hirsel.scheduling.policy.offerings import offering_named
 from hirsel.scheduling.state import events
-from hirsel.transport.http_server import Call, Route
+from hirsel.transport.http_server import Call
 from hirsel.trust.invitation import Invitation, token_word
 
-TOKEN, QUOTA = "/v1/tokens/([^/]+)", "/v1/quotas/([^/]+)"
 _WEEK = 7 * 86400.0
 
 Whereabouts = Callable[[], tuple[list[str], str]]
@@ -30,19 +29,6 @@ class TeamRoutes:
         self, controller: Controller, authenticator: Authenticator, whereabouts: Whereabouts
     ) -> None:
         self._controller, self._authenticator, self._whereabouts = controller, authenticator, whereabouts
-
-    def routes(self) -> list[Route]:
-        return [
-            ("GET", "/v1/me", self.me),
-            ("POST", "/v1/act-for", self.act_for),
-            ("GET", "/v1/tokens", self.tokens),
-            ("POST", "/v1/tokens", self.make_token),
-            ("POST", TOKEN + "/revoke", self.revoke),
-            ("GET", "/v1/quotas", self.quotas),
-            ("POST", QUOTA, self.set_quota),
-            ("POST", QUOTA + "/remove", self.remove_quota),
-            ("GET", "/v1/usage", self.usage),
-        ]
 
     async def me(self, call: Call) -> View:
         return {"user": call.caller.name, "admin": call.caller.admin, "shared": self._authenticator.shared}

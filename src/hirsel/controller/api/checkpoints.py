@@ -22,9 +22,8 @@ from hirsel.model.text import readable
 from hirsel.scheduling.lifecycle.retries import latest_saved
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.orders import nodes_of
-from hirsel.transport.http_server import Call, Document, Route
+from hirsel.transport.http_server import Call, Document
 
-ATTEMPT = "/v1/attempts/([0-9]{1,18})/checkpoints"
 _PATIENCE = 30.0
 _LONGEST = 4096
 _AT_ONCE = 4
@@ -35,13 +34,6 @@ class ShardRoutes:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._reading = asyncio.Semaphore(_AT_ONCE)
-
-    def routes(self) -> list[Route]:
-        return [
-            ("POST", ATTEMPT, self.holders),
-            ("POST", ATTEMPT + "/read", self.read),
-            ("POST", ATTEMPT + "/remove", self.remove),
-        ]
 
     async def holders(self, call: Call) -> View:
         """Each other node that has checkpoints, or may have some and does not answer."""

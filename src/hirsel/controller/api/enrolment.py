@@ -10,7 +10,7 @@ import distributed
 
 import hirsel
 from hirsel.config.settings import parse_name
-from hirsel.controller.api.pool import NODE, node_named
+from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.members import MemberRegistry
 from hirsel.controller.views.jobs import View
@@ -19,7 +19,7 @@ from hirsel.model.errors import BadRequest, Conflict
 from hirsel.model.versions import check_protocol
 from hirsel.scheduling.lifecycle.nodes import check_name, check_removable
 from hirsel.scheduling.state import events
-from hirsel.transport.http_server import Call, Route
+from hirsel.transport.http_server import Call
 from hirsel.trust.invitation import Invitation, new_secret
 
 if TYPE_CHECKING:
@@ -33,18 +33,6 @@ class MemberRoutes:
         self, controller: Controller, registry: MemberRegistry, tls_listener: TlsListener | None
     ) -> None:
         self._controller, self._registry, self._tls_listener = controller, registry, tls_listener
-
-    def routes(self) -> list[Route]:
-        return [
-            ("POST", "/v1/invitations", self.invite),
-            ("POST", "/v1/invitations/revoke", self.revoke),
-            ("POST", "/v1/knock", self.knock),
-            ("POST", NODE + "/remove", self.remove),
-        ]
-
-    def open_routes(self) -> list[Route]:
-        """For callers with no certificate."""
-        return [("POST", "/v1/enrol", self.enrol)]
 
     async def invite(self, call: Call) -> View:
         if (tls_listener := self._tls_listener) is None:
@@ -65,9 +53,8 @@ class MemberRoutes:
         """Its word, and when it expires."""
         assert self._tls_listener is not None
         expires_at = self._registry.invite(secret := new_secret(), lifetime)
-        return Invitation(
-            addresses, self._tls_listener.authority.server_fingerprint, secret
-        ).word(), expires_at
+        fingerprint = self._tls_listener.authority.server_fingerprint
+        return Invitation(addresses, fingerprint, secret).word(), expires_at
 
     async def revoke(self, call: Call) -> View:
         return {"revoked": self._registry.revoke_invitations()}
@@ -110,7 +97,6 @@ class MemberRoutes:
         self._registry.remove(node.id)  # first, so that a crash in between leaves it shut out
         controller.apply_and_commit(events.Removed(node.id))
         if self._tls_listener is not None:
-            asyncio.get_running_loop().call_soon(
-                self._tls_listener.shut_out, node.id
-            )  # once this call is answered
+            # The node's connections are closed once this call is answered.
+            asyncio.get_running_loop().call_soon(self._tls_listener.shut_out, node.id)
         return {"name": node.name, "state": "removed", "jobs": []}

@@ -9,6 +9,7 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
+from hirsel.controller.api.authorization import check_is_own
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
@@ -25,195 +26,185 @@ from hirsel.model.records import Job, State, Task
 from hirsel.model.units import format_duration
 from hirsel.scheduling.lifecycle.retries import has_checkpoint
 from hirsel.scheduling.state import events
-from hirsel.transport.http_server import Call, Caller, Route
+from hirsel.transport.http_server import Call, Caller
 
-JOB = "/v1/jobs/([^/]+)"
 _PAGE = 1000
 _FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 
-class JobRoutes:
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
-
-    def routes(self) -> list[Route]:
-        return [
-            ("POST", "/v1/jobs", self.submit),
-            ("GET", "/v1/jobs", self.jobs),
-            ("GET", JOB, self.show),
-            ("GET", JOB + "/tasks", self.tasks),
-            ("POST", JOB + "/cancel", self.cancel),
-            ("POST", JOB + "/retry", self.retry),
-            ("POST", JOB + "/update", self.update),
-            ("POST", JOB + "/hold", lambda call: self._hold(call, True)),
-            ("POST", JOB + "/resume", lambda call: self._hold(call, False)),
-        ]
-
-    def submit(self, call: Call) -> View:
-        controller, submission = self._controller, parse_submission(call.fields)
-        caller = call.caller
-        if not caller.owner:
-            command = replace(submission.command, user=caller.name)
-            submission = submission._replace(
-                command=command, token=submission.token and f"{caller.name} {submission.token}"
-            )
-        job_id = controller.store.job_with_token(submission.token) if submission.token else None
-        if job_id is None:
-            self._check_open()
-            if submission.spec.after or submission.spec.after_any or submission.resume_from:
-                controller.flush()
-            submission = self._with_earlier_folder(submission, caller)
-            spec = self._within_rules(replace(submission.spec, modest=not caller.admin), caller, new=True)
-            if spec.needs.keeper and not caller.owner:
-                spec = replace(
-                    spec, needs=replace(spec.needs, keeper=replace(spec.needs.keeper, user=caller.name))
-                )
-            job_id = controller.last_job + 1
-            event = events.Submitted(job_id, caller.name, spec, self._outcomes(spec, True))
-            controller.apply_and_commit(event, (job_id, submission))
-            if spec.tied:
-                controller.tethers[job_id] = None
-        spec, argv = submission.spec, submission.command.argv
-        return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
-
-    def _check_mpi(self, spec: JobSpec) -> None:
-        if spec.needs.mpi and not self._controller.allows_mpi:
-            raise Denied(MPI_IS_OFF)
-
-    def _within_rules(self, spec: JobSpec, caller: Caller, new: bool) -> JobSpec:
-        controller = self._controller
-        self._check_mpi(spec)
-        if spec.grace > controller.settings.max_grace and not caller.admin:
-            raise BadRequest(
-                f"the longest grace time in this pool is {format_duration(controller.settings.max_grace)}"
-            )
-        default, longest = controller.settings.default_time, controller.settings.max_time
-        if new and spec.time_limit is None and not spec.endless:
-            spec = replace(spec, time_limit=default or longest)
-        if longest and (spec.time_limit or math.inf) > longest and not (caller.admin and not new):
-            raise BadRequest(f"the longest time limit in this pool is {format_duration(longest)}")
-        if new or spec.time_limit is not None:  # a limit may be lifted later, and the signal goes with it
-            check_timed_signal(spec.signal, spec.time_limit)
-        return spec
-
-    def _with_earlier_folder(self, submission: Submission, caller: Caller) -> Submission:
-        if (ref := submission.resume_from) is None:
-            return submission
-        job, task = self._controller.resolve(ref)
-        check_is_own(caller._replace(admin=False), job)
-        if (job.spec.array is not None and ref.task is None) != (submission.spec.array is not None):
-            raise BadRequest(
-                f"--resume-from {ref}: an array resumes from a whole array, and only an array does"
-            )
-        if task and job.outcome and not any(map(has_checkpoint, self._controller.lineage(task))):
-            raise BadRequest(
-                f"--resume-from {ref}: that job has saved no checkpoint; if it keeps files of its own, "
-                "name their folder with --checkpoint-dir"
-            )
-        folder = self._controller.store.command(job.id).checkpoints(job.id, ref.task)
-        command = replace(submission.command, checkpoint_dir=folder, resume_from=(ref.job, ref.task))
-        return submission._replace(command=command)
-
-    def _check_open(self) -> None:
-        if problem := shortage(self._controller.home.path):
-            raise StoreFailed(f"no new job can be taken, as {problem}; free some room, or use `hirsel prune`")
-        if self._controller.pool.state.closing:
-            raise Unavailable("the pool is going down")
-
-    def _outcomes(self, spec: JobSpec, must_exist: bool) -> dict[int, State]:
-        find = self._controller.job if must_exist else self._controller.store.job
-        others = (find(other) for other in spec.after + spec.after_any)
-        return {job.id: job.outcome for job in others if job and job.outcome}
-
-    async def jobs(self, call: Call) -> View:
-        controller, state, after = self._controller, _state(call), call.integer("after", 0)
-        if state in _FINISHED or (call.flag("all") and not state):
-            page = controller.store.jobs(after, _PAGE, state)
-        else:
-            ids = sorted(job for job in controller.pool.state.jobs if job > after)
-            page = [controller.job(job) for job in ids[:_PAGE]]
-        views = [view_of(controller, job) for job in page]
-        return {
-            "jobs": [view for view in views if state in (None, view["state"])],
-            "next": page[-1].id if len(page) == _PAGE else None,
-        }
-
-    async def show(self, call: Call) -> View:
-        return view_of(self._controller, *self._controller.resolve(parse_ref(call.target)))
-
-    async def tasks(self, call: Call) -> View:
-        controller, state, after = self._controller, _state(call), call.integer("after", -1)
-        job, one = controller.resolve(parse_ref(call.target))
-        limit = call.integer("limit", _PAGE, 1, _PAGE)
-        if one is not None:
-            page = [one] if state in (None, one.state) else []
-        else:
-            page = controller.store.tasks(job.id, state, after, limit)
-            for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
-                if state in (None, theirs):
-                    unrecorded = itertools.islice(array_indices.each(runs, after), limit)
-                    page += [controller.task(job, index) for index in unrecorded]
-            page = sorted(page, key=lambda task: task.index)[:limit]
-        return {
-            "jobs": [view_of(controller, job, task) for task in page],
-            "next": page[-1].index if len(page) == limit and one is None else None,
-        }
-
-    async def cancel(self, call: Call) -> View:
-        ref = parse_ref(call.target)
-        self._controller.resolve(ref)
-        reason = f"it was cancelled by {call.caller.name}"
-        self._controller.apply_and_commit(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
-        return await self.show(call)
-
-    async def retry(self, call: Call) -> View:
-        controller = self._controller
-        job, one = controller.resolve(parse_ref(call.target))
-        wanted = [state for state in _FINISHED[1:] if call.flag(state)] or list(_FINISHED)
-        tasks: Iterable[Task] = (
-            [one] if one else (t for s in wanted for t in controller.store.tasks(job.id, s))
+def submit(controller: Controller, call: Call) -> View:
+    submission = parse_submission(call.fields)
+    caller = call.caller
+    if not caller.owner:
+        command = replace(submission.command, user=caller.name)
+        submission = submission._replace(
+            command=command, token=submission.token and f"{caller.name} {submission.token}"
         )
-        tasks = [task for task in tasks if task.state in wanted]
-        skipped: list[int] | None = None if one is None and "cancelled" in wanted else []
-        if tasks and array_indices.contains(job.skipped, tasks[0].index):
-            tasks, skipped = [], [tasks[0].index]
-        count = len(tasks) + (array_indices.count(job.skipped) if skipped is None else len(skipped))
-        if len(wanted) == len(_FINISHED) and (job.unfinished if one is None else not count):
-            hint = "; to run its failed tasks again now, add --failed" if one is None else ""
-            raise Conflict(f"job {call.target} has not ended{hint}")
-        if count:
-            self._check_open()
-            self._check_mpi(job.spec)
-            if job.outcome:  # whoever followed it and fed it has gone
-                job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
-            controller.apply_and_commit(events.Retried(job, tasks, skipped, self._outcomes(job.spec, False)))
-        return await self.show(call) | {"retried": count}
-
-    async def update(self, call: Call) -> View:
-        job = self._whole_job(call, "updated")
-        spec = update_spec(job.spec, call.fields)
-        if call.fields.get("priority") is not None:
-            spec = replace(spec, modest=not call.caller.admin)
-        if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
-            spec = self._within_rules(spec, call.caller, new=False)
-        self._controller.apply_and_commit(events.Updated(job, spec, call.caller.admin))
-        return await self.show(call)
-
-    async def _hold(self, call: Call, held: bool) -> View:
-        job = self._whole_job(call, "held or resumed")
-        self._controller.apply_and_commit(events.Held(job.id, held))
-        return await self.show(call)
-
-    def _whole_job(self, call: Call, verb: str) -> Job:
-        ref = parse_ref(call.target)
-        if ref.task is not None:
-            raise BadRequest(f"one task cannot be {verb}, only all of job {ref.job}")
-        return self._controller.job(ref.job)
+    job_id = controller.store.job_with_token(submission.token) if submission.token else None
+    if job_id is None:
+        _check_open(controller)
+        if submission.spec.after or submission.spec.after_any or submission.resume_from:
+            controller.flush()
+        submission = _with_earlier_folder(controller, submission, caller)
+        spec = _within_rules(controller, replace(submission.spec, modest=not caller.admin), caller, new=True)
+        if spec.needs.keeper and not caller.owner:
+            spec = replace(
+                spec, needs=replace(spec.needs, keeper=replace(spec.needs.keeper, user=caller.name))
+            )
+        job_id = controller.last_job + 1
+        event = events.Submitted(job_id, caller.name, spec, _outcomes(controller, spec, True))
+        controller.apply_and_commit(event, (job_id, submission))
+        if spec.tied:
+            controller.tethers[job_id] = None
+    spec, argv = submission.spec, submission.command.argv
+    return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
 
 
-def check_is_own(caller: Caller, job: Job) -> None:
-    if job.user != caller.name and not caller.admin:
-        raise Denied(f"job {job.id} belongs to {job.user}")
+def _check_mpi(controller: Controller, spec: JobSpec) -> None:
+    if spec.needs.mpi and not controller.allows_mpi:
+        raise Denied(MPI_IS_OFF)
+
+
+def _within_rules(controller: Controller, spec: JobSpec, caller: Caller, new: bool) -> JobSpec:
+    _check_mpi(controller, spec)
+    if spec.grace > controller.settings.max_grace and not caller.admin:
+        raise BadRequest(
+            f"the longest grace time in this pool is {format_duration(controller.settings.max_grace)}"
+        )
+    default, longest = controller.settings.default_time, controller.settings.max_time
+    if new and spec.time_limit is None and not spec.endless:
+        spec = replace(spec, time_limit=default or longest)
+    if longest and (spec.time_limit or math.inf) > longest and not (caller.admin and not new):
+        raise BadRequest(f"the longest time limit in this pool is {format_duration(longest)}")
+    if new or spec.time_limit is not None:  # a limit may be lifted later, and the signal goes with it
+        check_timed_signal(spec.signal, spec.time_limit)
+    return spec
+
+
+def _with_earlier_folder(controller: Controller, submission: Submission, caller: Caller) -> Submission:
+    if (ref := submission.resume_from) is None:
+        return submission
+    job, task = controller.resolve(ref)
+    check_is_own(caller._replace(admin=False), job)
+    if (job.spec.array is not None and ref.task is None) != (submission.spec.array is not None):
+        raise BadRequest(f"--resume-from {ref}: an array resumes from a whole array, and only an array does")
+    if task and job.outcome and not any(map(has_checkpoint, controller.lineage(task))):
+        raise BadRequest(
+            f"--resume-from {ref}: that job has saved no checkpoint; if it keeps files of its own, "
+            "name their folder with --checkpoint-dir"
+        )
+    folder = controller.store.command(job.id).checkpoints(job.id, ref.task)
+    command = replace(submission.command, checkpoint_dir=folder, resume_from=(ref.job, ref.task))
+    return submission._replace(command=command)
+
+
+def _check_open(controller: Controller) -> None:
+    if problem := shortage(controller.home.path):
+        raise StoreFailed(f"no new job can be taken, as {problem}; free some room, or use `hirsel prune`")
+    if controller.pool.state.closing:
+        raise Unavailable("the pool is going down")
+
+
+def _outcomes(controller: Controller, spec: JobSpec, must_exist: bool) -> dict[int, State]:
+    find = controller.job if must_exist else controller.store.job
+    others = (find(other) for other in spec.after + spec.after_any)
+    return {job.id: job.outcome for job in others if job and job.outcome}
+
+
+async def jobs(controller: Controller, call: Call) -> View:
+    state, after = _state(call), call.integer("after", 0)
+    if state in _FINISHED or (call.flag("all") and not state):
+        page = controller.store.jobs(after, _PAGE, state)
+    else:
+        ids = sorted(job for job in controller.pool.state.jobs if job > after)
+        page = [controller.job(job) for job in ids[:_PAGE]]
+    views = [view_of(controller, job) for job in page]
+    return {
+        "jobs": [view for view in views if state in (None, view["state"])],
+        "next": page[-1].id if len(page) == _PAGE else None,
+    }
+
+
+async def show(controller: Controller, call: Call) -> View:
+    return view_of(controller, *controller.resolve(parse_ref(call.target)))
+
+
+async def tasks(controller: Controller, call: Call) -> View:
+    state, after = _state(call), call.integer("after", -1)
+    job, one = controller.resolve(parse_ref(call.target))
+    limit = call.integer("limit", _PAGE, 1, _PAGE)
+    if one is not None:
+        page = [one] if state in (None, one.state) else []
+    else:
+        page = controller.store.tasks(job.id, state, after, limit)
+        for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
+            if state in (None, theirs):
+                unrecorded = itertools.islice(array_indices.each(runs, after), limit)
+                page += [controller.task(job, index) for index in unrecorded]
+        page = sorted(page, key=lambda task: task.index)[:limit]
+    return {
+        "jobs": [view_of(controller, job, task) for task in page],
+        "next": page[-1].index if len(page) == limit and one is None else None,
+    }
+
+
+async def cancel(controller: Controller, call: Call) -> View:
+    ref = parse_ref(call.target)
+    controller.resolve(ref)
+    reason = f"it was cancelled by {call.caller.name}"
+    controller.apply_and_commit(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
+    return await show(controller, call)
+
+
+async def retry(controller: Controller, call: Call) -> View:
+    job, one = controller.resolve(parse_ref(call.target))
+    wanted = [state for state in _FINISHED[1:] if call.flag(state)] or list(_FINISHED)
+    tasks: Iterable[Task] = [one] if one else (t for s in wanted for t in controller.store.tasks(job.id, s))
+    tasks = [task for task in tasks if task.state in wanted]
+    skipped: list[int] | None = None if one is None and "cancelled" in wanted else []
+    if tasks and array_indices.contains(job.skipped, tasks[0].index):
+        tasks, skipped = [], [tasks[0].index]
+    count = len(tasks) + (array_indices.count(job.skipped) if skipped is None else len(skipped))
+    if len(wanted) == len(_FINISHED) and (job.unfinished if one is None else not count):
+        hint = "; to run its failed tasks again now, add --failed" if one is None else ""
+        raise Conflict(f"job {call.target} has not ended{hint}")
+    if count:
+        _check_open(controller)
+        _check_mpi(controller, job.spec)
+        if job.outcome:  # whoever followed it and fed it has gone
+            job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
+        controller.apply_and_commit(
+            events.Retried(job, tasks, skipped, _outcomes(controller, job.spec, False))
+        )
+    return await show(controller, call) | {"retried": count}
+
+
+async def update(controller: Controller, call: Call) -> View:
+    job = _whole_job(controller, call, "updated")
+    spec = update_spec(job.spec, call.fields)
+    if call.fields.get("priority") is not None:
+        spec = replace(spec, modest=not call.caller.admin)
+    if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
+        spec = _within_rules(controller, spec, call.caller, new=False)
+    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin))
+    return await show(controller, call)
+
+
+async def hold(controller: Controller, call: Call, held: bool = True) -> View:
+    job = _whole_job(controller, call, "held or resumed")
+    controller.apply_and_commit(events.Held(job.id, held))
+    return await show(controller, call)
+
+
+async def resume(controller: Controller, call: Call) -> View:
+    return await hold(controller, call, held=False)
+
+
+def _whole_job(controller: Controller, call: Call, verb: str) -> Job:
+    ref = parse_ref(call.target)
+    if ref.task is not None:
+        raise BadRequest(f"one task cannot be {verb}, only all of job {ref.job}")
+    return controller.job(ref.job)
 
 
 def _state(call: Call) -> State | None:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from hirsel.controller.api import lease_flows
-from hirsel.controller.api.pool import NODE, node_named
+from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.leases import guest_views, loan_view, offering_views
@@ -24,164 +24,148 @@ from hirsel.model.text import quoted
 from hirsel.scheduling.leases.acquire import loan_request
 from hirsel.scheduling.leases.guest_conflicts import dead_in, strays_of
 from hirsel.scheduling.state import events
-from hirsel.transport.http_server import Call, Route
-
-OFFERING, LEASE = "/v1/offerings/([^/]+)", "/v1/leases/([^/]+)"
+from hirsel.transport.http_server import Call
 
 
-class LeaseRoutes:
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
+async def offerings(controller: Controller, call: Call) -> View:
+    return {"offerings": offering_views(controller.pool.state)}
 
-    def routes(self) -> list[Route]:
-        return [
-            ("GET", "/v1/offerings", self.offerings),
-            ("POST", OFFERING, self.define),
-            ("POST", OFFERING + "/remove", self.remove),
-            ("GET", "/v1/leases", self.leases),
-            ("POST", "/v1/leases", self.lease),
-            ("GET", LEASE, self.show),
-            ("POST", LEASE + "/release", self.release),
-            ("POST", NODE + "/pods", self.pods),
-            ("GET", "/v1/guests", self.guests),
-            ("POST", "/v1/guests/attach", self.attach),
-            ("POST", "/v1/guests/detach", self.detach),
-        ]
 
-    async def offerings(self, call: Call) -> View:
-        return {"offerings": offering_views(self._controller.pool.state)}
+async def define(controller: Controller, call: Call) -> View:
+    offering = parse_offering(unquote(call.target), call.fields)
+    controller.apply_and_commit(events.Offered(offering.name, offering))
+    return next(view for view in offering_views(controller.pool.state) if view["name"] == offering.name)
 
-    async def define(self, call: Call) -> View:
-        offering = parse_offering(unquote(call.target), call.fields)
-        self._controller.apply_and_commit(events.Offered(offering.name, offering))
-        return next(
-            view for view in offering_views(self._controller.pool.state) if view["name"] == offering.name
+
+async def remove(controller: Controller, call: Call) -> View:
+    name = unquote(call.target).strip().lower()
+    controller.apply_and_commit(events.Offered(name, None))
+    return {"name": name}
+
+
+async def leases(controller: Controller, call: Call) -> View:
+    state = controller.pool.state
+    return {"leases": [loan_view(state, state.loans[id]) for id in sorted(state.loans)]}
+
+
+async def show(controller: Controller, call: Call) -> View:
+    if (loan := _loan(controller, call)) is None:
+        raise NotFound(f"lease {call.target} has been released")
+    return loan_view(controller.pool.state, loan)
+
+
+async def lease(controller: Controller, call: Call) -> View:
+    check_names(call.fields, ("offering", "holder", "kind", "count", "node", "uuid", "token"))
+    kind = _text(call, "kind") or "other"
+    if kind not in ("other", "kubernetes"):
+        raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
+    node = node_named(controller, name).id if (name := _text(call, "node")) else None
+    event = _request(
+        controller, call, cast(HolderKind, kind), _text(call, "holder") or lease_flows.UNNAMED, node, None
+    )
+    event.token = _text(call, "token")
+    if event.uuid:
+        await lease_flows.look(controller, None)
+    earlier = lease_flows.earlier_loan(controller.pool.state, event)
+    return loan_view(controller.pool.state, await lease_flows.made(controller, earlier or event))
+
+
+async def release(controller: Controller, call: Call) -> View:
+    if (loan := _loan(controller, call)) is None:
+        return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
+    if loan.kind == "kubernetes" and not call.flag("force"):
+        pod = next((use.pod for use in controller.pods.on(loan.node) if loan.name in use.leases), None)
+        raise Conflict(
+            f"lease {loan.name} is "
+            + (f"held by pod {pod}" if pod else "Kubernetes', and a pod may hold it")
+            + "\nLower the count that the plugin offers. If the plugin is gone for good, use --force."
         )
+    return (await lease_flows.give_back(controller, [loan]))[0]
 
-    async def remove(self, call: Call) -> View:
-        name = unquote(call.target).strip().lower()
-        self._controller.apply_and_commit(events.Offered(name, None))
-        return {"name": name}
 
-    async def leases(self, call: Call) -> View:
-        state = self._controller.pool.state
-        return {"leases": [loan_view(state, state.loans[id]) for id in sorted(state.loans)]}
+async def pods(controller: Controller, call: Call) -> View:
+    """A node's device plugin says what its pods hold, and is told its leases."""
+    node = node_named(controller, call.target)
+    try:
+        controller.pods.hear(node.id, msgspec.convert(call.fields.get("pods"), list[PodUse]))
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"pods is wrong: {error}") from None
+    loans = (loan for loan in node.loans.values() if loan.kind == "kubernetes")
+    return {"leases": [loan_view(controller.pool.state, loan) for loan in loans]}
 
-    async def show(self, call: Call) -> View:
-        if (loan := self._loan(call)) is None:
-            raise NotFound(f"lease {call.target} has been released")
-        return loan_view(self._controller.pool.state, loan)
 
-    async def lease(self, call: Call) -> View:
-        check_names(call.fields, ("offering", "holder", "kind", "count", "node", "uuid", "token"))
-        controller, kind = self._controller, _text(call, "kind") or "other"
-        if kind not in ("other", "kubernetes"):
-            raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
-        node = node_named(controller, name).id if (name := _text(call, "node")) else None
-        event = self._request(
-            call, cast(HolderKind, kind), _text(call, "holder") or lease_flows.UNNAMED, node, None
-        )
-        event.token = _text(call, "token")
-        if event.uuid:
-            await lease_flows.look(controller, None)
-        earlier = lease_flows.earlier_loan(controller.pool.state, event)
-        return loan_view(controller.pool.state, await lease_flows.made(controller, earlier or event))
+async def guests(controller: Controller, call: Call) -> View:
+    await lease_flows.look(controller, None)
+    state = controller.pool.state
+    problems = {node.name: node.guest_problem for node in state.members() if node.guest_problem}
+    return {"guests": guest_views(state), "problems": problems}
 
-    async def release(self, call: Call) -> View:
-        if (loan := self._loan(call)) is None:
-            return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
-        if loan.kind == "kubernetes" and not call.flag("force"):
-            pod = next(
-                (use.pod for use in self._controller.pods.on(loan.node) if loan.name in use.leases), None
-            )
-            raise Conflict(
-                f"lease {loan.name} is "
-                + (f"held by pod {pod}" if pod else "Kubernetes', and a pod may hold it")
-                + "\nLower the count that the plugin offers. If the plugin is gone for good, use --force."
-            )
-        return (await lease_flows.give_back(self._controller, [loan]))[0]
 
-    async def pods(self, call: Call) -> View:
-        """A node's device plugin says what its pods hold, and is told its leases."""
-        controller = self._controller
-        node = node_named(controller, call.target)
-        try:
-            controller.pods.hear(node.id, msgspec.convert(call.fields.get("pods"), list[PodUse]))
-        except msgspec.ValidationError as error:
-            raise BadRequest(f"pods is wrong: {error}") from None
-        loans = (loan for loan in node.loans.values() if loan.kind == "kubernetes")
-        return {"leases": [loan_view(controller.pool.state, loan) for loan in loans]}
+async def attach(controller: Controller, call: Call) -> View:
+    check_names(call.fields, ("guest", "offering", "count", "node", "uuid"))
+    event = _request(controller, call, "guest", "", None, "")
+    node, guest = await lease_flows.find_guest(controller, _required(call, "guest"), _text(call, "node"))
+    if not guest.persistent:
+        raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
+    event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
+    loans, changed = await lease_flows.attach(controller, event, guest)
+    state = controller.pool.state
+    now = next((each for each in state.nodes[node.id].guests if each.uuid == guest.uuid), guest)
+    return {
+        "guest": guest.name,
+        "node": node.name,
+        "changed": changed,
+        "needs_restart": now.running and any(x.device not in now.live for loan in loans for x in loan.leases),
+        "leases": [loan_view(state, loan) for loan in loans],
+    }
 
-    async def guests(self, call: Call) -> View:
-        await lease_flows.look(self._controller, None)
-        state = self._controller.pool.state
-        problems = {node.name: node.guest_problem for node in state.members() if node.guest_problem}
-        return {"guests": guest_views(state), "problems": problems}
 
-    async def attach(self, call: Call) -> View:
-        check_names(call.fields, ("guest", "offering", "count", "node", "uuid"))
-        controller = self._controller
-        event = self._request(call, "guest", "", None, "")
-        node, guest = await lease_flows.find_guest(controller, _required(call, "guest"), _text(call, "node"))
-        if not guest.persistent:
-            raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
-        event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
-        loans, changed = await lease_flows.attach(controller, event, guest)
-        state = controller.pool.state
-        now = next((each for each in state.nodes[node.id].guests if each.uuid == guest.uuid), guest)
-        return {
-            "guest": guest.name,
-            "node": node.name,
-            "changed": changed,
-            "needs_restart": now.running
-            and any(x.device not in now.live for loan in loans for x in loan.leases),
-            "leases": [loan_view(state, loan) for loan in loans],
-        }
+async def detach(controller: Controller, call: Call) -> View:
+    check_names(call.fields, ("guest", "offering", "node", "uuid"))
+    name, device = _text(call, "offering"), _uuid(call)
+    node, guest = await lease_flows.find_guest(
+        controller, _required(call, "guest"), _text(call, "node"), True
+    )
+    loans = [loan for loan in node.loans.values() if loan.guest == guest.uuid]
+    if name and all(loan.offering != name.lower() for loan in loans):
+        name, _ = loan_request(controller.pool.state, name, for_guest=True)
+    loans = [loan for loan in loans if loan.offering == (name or loan.offering).lower()]
+    loans = [loan for loan in loans if device is None or any(x.uuid == device for x in loan.leases)]
+    strays = [*(lease for lease, _ in strays_of(node, guest)), *dead_in(node, guest)]
+    strays = [lease for lease in strays if not name and device in (None, lease.uuid)]
+    if strays:
+        await lease_flows.look(controller, node, (guest.uuid, strays))
+    return {
+        "guest": guest.name,
+        "node": node.name,
+        "leases": await lease_flows.give_back(controller, loans),
+        "unplugged": [lease.device for lease in strays],
+    }
 
-    async def detach(self, call: Call) -> View:
-        check_names(call.fields, ("guest", "offering", "node", "uuid"))
-        controller, name, device = self._controller, _text(call, "offering"), _uuid(call)
-        node, guest = await lease_flows.find_guest(
-            controller, _required(call, "guest"), _text(call, "node"), True
-        )
-        loans = [loan for loan in node.loans.values() if loan.guest == guest.uuid]
-        if name and all(loan.offering != name.lower() for loan in loans):
-            name, _ = loan_request(controller.pool.state, name, for_guest=True)
-        loans = [loan for loan in loans if loan.offering == (name or loan.offering).lower()]
-        loans = [loan for loan in loans if device is None or any(x.uuid == device for x in loan.leases)]
-        strays = [*(lease for lease, _ in strays_of(node, guest)), *dead_in(node, guest)]
-        strays = [lease for lease in strays if not name and device in (None, lease.uuid)]
-        if strays:
-            await lease_flows.look(controller, node, (guest.uuid, strays))
-        return {
-            "guest": guest.name,
-            "node": node.name,
-            "leases": await lease_flows.give_back(controller, loans),
-            "unplugged": [lease.device for lease in strays],
-        }
 
-    def _request(
-        self, call: Call, kind: HolderKind, holder: str, node: str | None, guest: str | None
-    ) -> events.LeaseRequested:
-        name, _ = loan_request(self._controller.pool.state, _required(call, "offering"), guest is not None)
-        return events.LeaseRequested(
-            id=0,
-            offering=name,
-            kind=kind,
-            holder=holder,
-            new_uuid=lambda: str(uuid.uuid4()),
-            times=call.integer("count", 1, 1, MAX_OFFERING_COUNT),
-            node=node,
-            guest=guest,
-            uuid=_uuid(call),
-        )
+def _request(
+    controller: Controller, call: Call, kind: HolderKind, holder: str, node: str | None, guest: str | None
+) -> events.LeaseRequested:
+    name, _ = loan_request(controller.pool.state, _required(call, "offering"), guest is not None)
+    return events.LeaseRequested(
+        id=0,
+        offering=name,
+        kind=kind,
+        holder=holder,
+        new_uuid=lambda: str(uuid.uuid4()),
+        times=call.integer("count", 1, 1, MAX_OFFERING_COUNT),
+        node=node,
+        guest=guest,
+        uuid=_uuid(call),
+    )
 
-    def _loan(self, call: Call) -> ExternalLease | None:
-        """`None` for one that has been released. No id is given twice, so a late call finds nothing."""
-        number = parse_loan_id(call.target)
-        if not 0 < number <= self._controller.store.number("last_loan"):
-            raise NotFound(f"there is no lease L{number}; `hirsel leases` lists them")
-        return self._controller.pool.state.loans.get(number)
+
+def _loan(controller: Controller, call: Call) -> ExternalLease | None:
+    """`None` for one that has been released. No id is given twice, so a late call finds nothing."""
+    number = parse_loan_id(call.target)
+    if not 0 < number <= controller.store.number("last_loan"):
+        raise NotFound(f"there is no lease L{number}; `hirsel leases` lists them")
+    return controller.pool.state.loans.get(number)
 
 
 def _text(call: Call, name: str) -> str | None:

@@ -13,7 +13,6 @@ import zlib
 import msgspec
 from msgspec import Struct
 
-from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, attempt_view, view_of
 from hirsel.home.logs import read_logs
@@ -23,7 +22,7 @@ from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.messages import LogChunk, LogRead, ReadLogs
 from hirsel.model.records import Attempt, Job, Task
 from hirsel.model.text import counted
-from hirsel.transport.http_server import Call, Route
+from hirsel.transport.http_server import Call
 
 _BUDGET = 2**20
 _SLOWEST_POLL = 0.2
@@ -40,36 +39,20 @@ class Cursor(Struct):
     """A checksum of what the reader was last told of the job."""
 
 
-class OutputRoutes:
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
-
-    def routes(self) -> list[Route]:
-        return [("POST", JOB + "/output", self.output)]
-
-    async def output(self, call: Call) -> View:
-        reader = _Reader(self._controller, call)
-        deadline, pause = call.deadline(), 0.01
-        while True:
-            answer = await reader.read()
-            left = deadline - asyncio.get_running_loop().time()
-            news = repr([answer["job"].get(key) for key in ("state", "reason", "attempt", "warnings")])
-            seen, reader.cursor.seen = reader.cursor.seen, zlib.crc32(f"{news}{answer['problems']}".encode())
-            if (
-                answer["chunks"]
-                or answer["more"]
-                or answer["done"]
-                or seen != reader.cursor.seen
-                or left <= 0
-            ):
-                return answer | {"cursor": msgspec.to_builtins(reader.cursor)}
-            if reader.is_current():
-                pause = min(pause * 1.5, _SLOWEST_POLL) if answer["attempt"] else 1.0
-                if (
-                    await self._controller.wait_for_change(reader.ref.job, min(pause, left))
-                    and answer["attempt"]
-                ):
-                    pause = 0.004  # as when a key has been pressed, and its echo is about to come
+async def output(controller: Controller, call: Call) -> View:
+    reader = _Reader(controller, call)
+    time_left, pause = call.countdown(), 0.01
+    while True:
+        answer = await reader.read()
+        news = repr([answer["job"].get(key) for key in ("state", "reason", "attempt", "warnings")])
+        seen, reader.cursor.seen = reader.cursor.seen, zlib.crc32(f"{news}{answer['problems']}".encode())
+        has_news = answer["chunks"] or answer["more"] or answer["done"] or seen != reader.cursor.seen
+        if has_news or (left := time_left()) <= 0:
+            return answer | {"cursor": msgspec.to_builtins(reader.cursor)}
+        if reader.is_current():
+            pause = min(pause * 1.5, _SLOWEST_POLL) if answer["attempt"] else 1.0
+            if await controller.wait_for_change(reader.ref.job, min(pause, left)) and answer["attempt"]:
+                pause = 0.004  # as when a key has been pressed, and its echo is about to come
 
 
 class _Reader:

@@ -1,11 +1,13 @@
-"""This route sends a signal to the first process of each running rank of a job."""
+"""This route sends a signal to the first process of each running rank of a job.
+
+A signal is not stored, so it is sent once or the call fails.
+"""
 
 from __future__ import annotations
 
 import asyncio
 from functools import partial
 
-from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.model.errors import Conflict, Unavailable
@@ -13,42 +15,33 @@ from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.signals import parse_signal
 from hirsel.model.messages import Signal
 from hirsel.model.revisions import SIGNALS_REVISION
-from hirsel.transport.http_server import Call, Route
+from hirsel.transport.http_server import Call
 
 
-class SignalRoutes:
-    """This class serves `hirsel signal`. A signal is not stored, so it is sent once or the call fails."""
-
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
-
-    def routes(self) -> list[Route]:
-        return [("POST", JOB + "/signal", self.signal)]
-
-    async def signal(self, call: Call) -> View:
-        controller, ref = self._controller, parse_ref(call.target)
-        number, (job, one) = parse_signal(call.fields.get("signal")), controller.resolve(ref)
-        entry = controller.pool.state.jobs.get(job.id)
-        targets: dict[str, dict[int, tuple[int, int]]] = {}
-        for task in entry.live.values() if entry else ():
-            for at, rank in enumerate(task.attempt.ranks) if one is None or one is task else ():
-                if rank.pid is not None and rank.exit is None:
-                    targets.setdefault(rank.place.node, {})[rank.pid] = task.attempt.ticket, at
-        for node in (controller.pool.state.nodes[id] for id in targets):
-            if node.keeper is None:
-                raise Unavailable(f"node {node.name} is lost, so no rank of job {ref} was signalled")
-            if node.record.info.revision < SIGNALS_REVISION:
-                raise Conflict(
-                    f"node {node.name} runs an earlier release of Hirsel, which cannot send signals; "
-                    "upgrade it, which ends no job"
-                )
-        user = controller.store.command(job.id).user
-        answers = await asyncio.gather(
-            *(
-                controller.sessions.ask(node, partial(Signal, number=number, ranks=ranks, user=user))
-                for node, ranks in targets.items()
+async def signal(controller: Controller, call: Call) -> View:
+    ref = parse_ref(call.target)
+    number, (job, one) = parse_signal(call.fields.get("signal")), controller.resolve(ref)
+    entry = controller.pool.state.jobs.get(job.id)
+    targets: dict[str, dict[int, tuple[int, int]]] = {}
+    for task in entry.live.values() if entry else ():
+        for at, rank in enumerate(task.attempt.ranks) if one is None or one is task else ():
+            if rank.pid is not None and rank.exit is None:
+                targets.setdefault(rank.place.node, {})[rank.pid] = task.attempt.ticket, at
+    for node in (controller.pool.state.nodes[id] for id in targets):
+        if node.keeper is None:
+            raise Unavailable(f"node {node.name} is lost, so no rank of job {ref} was signalled")
+        if node.record.info.revision < SIGNALS_REVISION:
+            raise Conflict(
+                f"node {node.name} runs an earlier release of Hirsel, which cannot send signals; "
+                "upgrade it, which ends no job"
             )
+    user = controller.store.command(job.id).user
+    answers = await asyncio.gather(
+        *(
+            controller.sessions.ask(node, partial(Signal, number=number, ranks=ranks, user=user))
+            for node, ranks in targets.items()
         )
-        if not (count := sum(answer.count for answer in answers)):
-            raise Conflict(f"job {ref} has no rank running, so there is nothing to signal")
-        return view_of(controller, *controller.resolve(ref)) | {"signalled": count}
+    )
+    if not (count := sum(answer.count for answer in answers)):
+        raise Conflict(f"job {ref} has no rank running, so there is nothing to signal")
+    return view_of(controller, *controller.resolve(ref)) | {"signalled": count}

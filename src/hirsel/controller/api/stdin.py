@@ -8,7 +8,6 @@ import time
 
 from tornado.iostream import IOStream
 
-from hirsel.controller.api.jobs import JOB
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.model.errors import BadRequest
@@ -16,7 +15,7 @@ from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.submission import parse_terminal
 from hirsel.model.messages import Feed
 from hirsel.scheduling.state import events
-from hirsel.transport.http_server import Call, Route
+from hirsel.transport.http_server import Call
 
 _PATIENCE = 10.0
 """How long input stays open with no feeder, which may be finding a restarted controller."""
@@ -26,9 +25,6 @@ class StdinRoutes:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._feeders: dict[int, IOStream] = {}
-
-    def routes(self) -> list[Route]:
-        return [("POST", JOB + "/stdin", self.feed), ("POST", JOB + "/tether", self.tether)]
 
     async def feed(self, call: Call) -> View:
         """Answers with how much the rank has taken, or `None` once it takes no more."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import time
 from collections import Counter
@@ -13,104 +12,101 @@ from hirsel.controller.views.jobs import View, task_counts, view_of
 from hirsel.model.errors import BadRequest, StoreFailed
 from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.records import Job
-from hirsel.transport.http_server import Call, Route
+from hirsel.transport.http_server import Call
 
 _MOST_LISTED = 20
 
 
-class WaitRoutes:
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
+async def idle(controller: Controller, call: Call) -> View:
+    """Wait until nothing runs and nothing can start, and say what remains."""
+    time_left = call.countdown()
+    while not _is_idle(controller) and (left := time_left()) > 0:
+        await controller.wait_for_change(None, min(left, 1.0))
+    jobs = [entry.job for entry in controller.pool.state.jobs.values()] if _is_idle(controller) else []
+    return {
+        "idle": _is_idle(controller),
+        "unfinished": len(jobs),
+        "unfinished_tasks": sum(job.unfinished for job in jobs),
+        "unfinished_jobs": [view_of(controller, job) for job in jobs[:_MOST_LISTED]],
+    }
 
-    def routes(self) -> list[Route]:
-        return [("POST", "/v1/wait", self.wait), ("POST", "/v1/idle", self.idle)]
 
-    async def idle(self, call: Call) -> View:
-        """Wait until nothing runs and nothing can start, and say what remains."""
-        controller, deadline = self._controller, call.deadline()
-        while not self._is_idle() and (left := deadline - asyncio.get_running_loop().time()) > 0:
-            await controller.wait_for_change(None, min(left, 1.0))
-        jobs = [entry.job for entry in controller.pool.state.jobs.values()] if self._is_idle() else []
-        return {
-            "idle": self._is_idle(),
-            "unfinished": len(jobs),
-            "unfinished_tasks": sum(job.unfinished for job in jobs),
-            "unfinished_jobs": [view_of(controller, job) for job in jobs[:_MOST_LISTED]],
-        }
+def _is_idle(controller: Controller) -> bool:
+    state = controller.pool.state
+    expected = any(node.keeper is None and not node.record.dead for node in state.members())
+    return not state.tickets and not (state.jobs and expected)
 
-    def _is_idle(self) -> bool:
-        state = self._controller.pool.state
-        expected = any(node.keeper is None and not node.record.dead for node in state.members())
-        return not state.tickets and not (state.jobs and expected)
 
-    async def wait(self, call: Call) -> View:
-        if call.flag("all"):
-            return await self._wait_for_all(call)
-        if not isinstance(names := call.fields.get("jobs"), list):
-            raise BadRequest("name the jobs to wait for, or all of them")
-        controller, deadline = self._controller, call.deadline()
-        refs = list(dict.fromkeys(map(parse_ref, names)))
-        for ref in [ref for ref in refs if not self._ended(ref)]:
-            while not self._ended(ref) and (left := deadline - asyncio.get_running_loop().time()) > 0:
-                await controller.wait_for_change(ref.job, left)
-        counts: Counter[str] = Counter()
-        unsuccessful, unfinished = [], []
-        for ref in refs:
-            job, task = controller.resolve(ref)
-            counts.update([task.state] if task else task_counts(controller, job))
-            state = task.state if task else job.outcome
-            if state in ("failed", "cancelled"):
-                unsuccessful.append(ref)
-            elif state != "succeeded":
-                unfinished.append(ref)
-        return self._progress(counts, unsuccessful, unfinished)
+async def wait(controller: Controller, call: Call) -> View:
+    if call.flag("all"):
+        return await _wait_for_all(controller, call)
+    if not isinstance(names := call.fields.get("jobs"), list):
+        raise BadRequest("name the jobs to wait for, or all of them")
+    time_left = call.countdown()
+    refs = list(dict.fromkeys(map(parse_ref, names)))
+    for ref in [ref for ref in refs if not _ended(controller, ref)]:
+        while not _ended(controller, ref) and (left := time_left()) > 0:
+            await controller.wait_for_change(ref.job, left)
+    counts: Counter[str] = Counter()
+    unsuccessful, unfinished = [], []
+    for ref in refs:
+        job, task = controller.resolve(ref)
+        counts.update([task.state] if task else task_counts(controller, job))
+        state = task.state if task else job.outcome
+        if state in ("failed", "cancelled"):
+            unsuccessful.append(ref)
+        elif state != "succeeded":
+            unfinished.append(ref)
+    return _progress(controller, counts, unsuccessful, unfinished)
 
-    def _ended(self, ref: Ref) -> bool:
-        job, task = self._controller.resolve(ref)
-        return job.outcome is not None if task is None else task.state not in ("queued", "running")
 
-    async def _wait_for_all(self, call: Call) -> View:
-        """The caller's own. Those that ended since the last such wait count too, so no failure is missed."""
-        controller, deadline = self._controller, call.deadline()
-        user = call.caller.name if controller.shared else None
-        mark = "waited_at" if call.caller.owner else f"waited_at {user}"
+def _ended(controller: Controller, ref: Ref) -> bool:
+    job, task = controller.resolve(ref)
+    return job.outcome is not None if task is None else task.state not in ("queued", "running")
 
-        def open_jobs() -> Iterator[Job]:
-            return (
-                entry.job for entry in controller.pool.state.jobs.values() if user in (None, entry.job.user)
-            )
 
-        match call.fields.get("since"):
-            case [int() | float() as since, int() | float() as began]:
-                pass
-            case _:
-                since, began = controller.store.number(mark), time.time()
-        while any(open_jobs()) and (left := deadline - asyncio.get_running_loop().time()) > 0:
-            await controller.wait_for_change(None, left)
-        counts: Counter[str] = Counter()
-        unsuccessful = []
-        for job, succeeded, failed, cancelled in controller.store.ended_since(since, began, user):
-            counts.update({"succeeded": succeeded, "failed": failed, "cancelled": cancelled})
-            if failed or cancelled:
-                unsuccessful.append(Ref(job))
-        for each in open_jobs():
-            counts.update(task_counts(controller, each))
-        unfinished = [Ref(each.id) for each in open_jobs()]
-        if not unfinished:
-            with contextlib.suppress(StoreFailed):
-                controller.store.set_number(mark, time.time())
-        return self._progress(counts, unsuccessful, unfinished) | {"since": [since, began]}
+async def _wait_for_all(controller: Controller, call: Call) -> View:
+    """The caller's own. Those that ended since the last such wait count too, so no failure is missed."""
+    time_left = call.countdown()
+    user = call.caller.name if controller.shared else None
+    mark = "waited_at" if call.caller.owner else f"waited_at {user}"
 
-    def _progress(self, counts: Counter[str], unsuccessful: list[Ref], unfinished: list[Ref]) -> View:
-        controller = self._controller
-        idle = unfinished and not counts["running"]
-        return {
-            "done": not unfinished,
-            "tasks": dict(+counts),
-            "reason": view_of(controller, *controller.resolve(unfinished[0]))["reason"] if idle else None,
-            "unsuccessful": len(unsuccessful),
-            "unsuccessful_jobs": [
-                view_of(controller, *controller.resolve(ref))
-                for ref in ([] if unfinished else sorted(unsuccessful, key=lambda r: r.job)[:_MOST_LISTED])
-            ],
-        }
+    def open_jobs() -> Iterator[Job]:
+        return (entry.job for entry in controller.pool.state.jobs.values() if user in (None, entry.job.user))
+
+    match call.fields.get("since"):
+        case [int() | float() as since, int() | float() as began]:
+            pass
+        case _:
+            since, began = controller.store.number(mark), time.time()
+    while any(open_jobs()) and (left := time_left()) > 0:
+        await controller.wait_for_change(None, left)
+    counts: Counter[str] = Counter()
+    unsuccessful = []
+    for job, succeeded, failed, cancelled in controller.store.ended_since(since, began, user):
+        counts.update({"succeeded": succeeded, "failed": failed, "cancelled": cancelled})
+        if failed or cancelled:
+            unsuccessful.append(Ref(job))
+    for each in open_jobs():
+        counts.update(task_counts(controller, each))
+    unfinished = [Ref(each.id) for each in open_jobs()]
+    if not unfinished:
+        with contextlib.suppress(StoreFailed):
+            controller.store.set_number(mark, time.time())
+    return _progress(controller, counts, unsuccessful, unfinished) | {"since": [since, began]}
+
+
+def _progress(
+    controller: Controller, counts: Counter[str], unsuccessful: list[Ref], unfinished: list[Ref]
+) -> View:
+    idle = unfinished and not counts["running"]
+    return {
+        "done": not unfinished,
+        "tasks": dict(+counts),
+        "reason": view_of(controller, *controller.resolve(unfinished[0]))["reason"] if idle else None,
+        "unsuccessful": len(unsuccessful),
+        "unsuccessful_jobs": [
+            view_of(controller, *controller.resolve(ref))
+            for ref in ([] if unfinished else sorted(unsuccessful, key=lambda r: r.job)[:_MOST_LISTED])
+        ],
+    }

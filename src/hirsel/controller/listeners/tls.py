@@ -29,7 +29,7 @@ from hirsel.controller.listeners.agents import ControllerPlugin
 from hirsel.controller.store.members import MemberRegistry
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.errors import BadRequest, Removed
-from hirsel.transport.http_server import Call, Route, http_server
+from hirsel.transport.http_server import BoundRoute, Call, http_server
 from hirsel.trust import tls
 from hirsel.trust.authority import Authority
 
@@ -67,7 +67,7 @@ class TlsListener(TCPServer):
         self._removed = http_server([(method, ".*", _tell_removed) for method in ("GET", "POST")])
 
     def open(
-        self, scheduler: Scheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[Route]
+        self, scheduler: Scheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[BoundRoute]
     ) -> None:
         self._scheduler, self._plugin, self._api = scheduler, plugin, api
         self._enrolment = http_server(enrol, _STRANGER_BYTES, max_header_size=_STRANGER_BYTES)

@@ -7,18 +7,20 @@ and it holds the home's lock only for moments, so that an allocation can always 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
 import os
 import socket
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from tornado.iostream import IOStream
 
 from hirsel.config.settings import load_settings
 from hirsel.controller.api.accounts import TeamRoutes
-from hirsel.controller.api.table import common_routes
+from hirsel.controller.api.routing import guarded_routes
 from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.database import Database
@@ -27,9 +29,10 @@ from hirsel.controller.store.tokens import Tokens
 from hirsel.home.files import read_json, try_lock, write_json
 from hirsel.home.layout import Home
 from hirsel.model.errors import Conflict, Moved, NotFound, Unavailable
+from hirsel.model.routes import ROUTES
 from hirsel.scheduling.state import events
 from hirsel.slurm.record import may_still_run
-from hirsel.transport.http_server import Call, Route, find_route, http_server
+from hirsel.transport.http_server import BoundRoute, Call, find_route, http_server
 
 _KEEP, _LONGEST_HOLD, _LONGEST_WAIT, _POLL = 0.1, 2.0, 30.0, 2.0
 
@@ -37,7 +40,9 @@ _KEEP, _LONGEST_HOLD, _LONGEST_WAIT, _POLL = 0.1, 2.0, 30.0, 2.0
 class OfflineApi:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._inventory_store: tuple[int, Database, Controller, list[Route]] | None = None
+        self._routes: list[BoundRoute] = []
+        """It is empty unless the lock is held and the store is open."""
+        self._held = contextlib.ExitStack()
         self._opened_at = 0.0
         self._closer: asyncio.TimerHandle | None = None
 
@@ -48,33 +53,29 @@ class OfflineApi:
         try:
             routes = await self._open()
             try:
-                respond, target = find_route(routes, method, call.target)
+                handler, target = find_route(routes, method, call.target)
             except NotFound:
                 raise Conflict("this needs a running pool, and no allocation is running") from None
-            answer = respond(
-                Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream, call.caller)
-            )
+            # The handler must not wait, as it holds the lock. The waiting is done below, without it.
+            call = Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream, call.caller)
+            answer = handler(call)
             answer = await answer if inspect.isawaitable(answer) else answer
         finally:
             self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)
-        news = not isinstance(answer, dict) or any(map(answer.get, ("done", "idle", "more", "chunks")))
-        if wait and not news and ("cursor" in call.fields or "cursor" not in answer):
+        if call.timed_out:
             await asyncio.sleep(wait)
         return answer
 
-    async def _open(self) -> list[Route]:
-        if self._inventory_store and time.monotonic() - self._opened_at > _LONGEST_HOLD:
+    async def _open(self) -> list[BoundRoute]:
+        if self._routes and time.monotonic() - self._opened_at > _LONGEST_HOLD:
             self.close()
             await asyncio.sleep(_KEEP)
-        if self._inventory_store is None:
-            lock = await self._lock()
-            try:
-                self._inventory_store = lock, *self._load()
-            except BaseException:
-                os.close(lock)
-                raise
-            self._opened_at = time.monotonic()
-        return self._inventory_store[3]
+        if not self._routes:
+            with contextlib.ExitStack() as held:
+                held.callback(os.close, await self._lock())
+                self._routes = self._load(held)
+                self._held, self._opened_at = held.pop_all(), time.monotonic()
+        return self._routes
 
     async def _lock(self) -> int:
         deadline, checked = time.monotonic() + _LONGEST_WAIT, None
@@ -91,32 +92,26 @@ class OfflineApi:
                 raise Unavailable(f"another process keeps {self._home.controller_lock} locked")
             await asyncio.sleep(0.02)
 
-    def _load(self) -> tuple[Database, Controller, list[Route]]:
+    def _load(self, held: contextlib.ExitStack) -> list[BoundRoute]:
         home = self._home
-        database = Database(home.store)
+        database = held.enter_context(contextlib.closing(Database(home.store)))
         controller = Controller(home, load_settings({}).pool, Store(database), own_node="")
         controller.apply(events.Paused("no allocation is running; it waits for `hirsel up` in the next"))
         controller.apply_and_commit(events.AllocationEnded())
         if (record := read_json(home.controller_record) or {}).get("state") != "down":
             write_json(home.controller_record, record | {"state": "down"})
         team = TeamRoutes(controller, Authenticator(Tokens(database), (), shared=False), lambda: ([], ""))
-        looks = [route for route in team.routes() if route[0] == "GET"]
-        return database, controller, common_routes(controller) + looks
+        held.callback(controller.flush)
+        return guarded_routes(controller, (route for route in ROUTES if route.offline), accounts=team)
 
     def close(self) -> None:
-        if self._inventory_store:
-            (lock, database, controller, _), self._inventory_store = self._inventory_store, None
-            controller.flush()
-            database.close()
-            os.close(lock)
+        self._routes = []
+        self._held.close()
 
 
 async def _serve(home: Home) -> None:
     offline_api, stream = OfflineApi(home), IOStream(socket.socket(fileno=0))
-    routes: list[Route] = [
-        ("GET", "(.*)", lambda call: offline_api.answer("GET", call)),
-        ("POST", "(.*)", lambda call: offline_api.answer("POST", call)),
-    ]
+    routes = [(method, "(.*)", partial(offline_api.answer, method)) for method in ("GET", "POST")]
     http_server(routes).handle_stream(stream, ("", 0))
     while not stream.closed():
         await asyncio.sleep(0.05)

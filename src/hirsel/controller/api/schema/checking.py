@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from hirsel.controller.api.schema.operations import OPERATIONS, PRIVATE, shape_of
-from hirsel.transport.http_server import Answer, Call, Route
+from hirsel.controller.api.schema.lookup import type_named
 
 
-def checked(routes: Iterable[Route]) -> list[Route]:
-    types = {shape_of(each.method, each.path): each.answer for group in OPERATIONS.values() for each in group}
-    types |= dict.fromkeys(PRIVATE)
-
-    def check(kind: Any, answer: Answer) -> Answer:
-        def at_once(call: Call) -> Any:
-            check_answer(value := answer(call), kind)
-            return value
-
-        async def later(call: Call) -> Any:
-            check_answer(value := await answer(call), kind)
-            return value
-
-        return answer if not kind else later if inspect.iscoroutinefunction(answer) else at_once
-
-    return [(method, path, check(types[shape_of(method, path)], answer)) for method, path, answer in routes]
-
-
-def check_answer(value: Any, kind: Any) -> None:
-    if unknown := sorted(set(_left_out(value, msgspec.convert(value, kind)))):
-        raise TypeError(f"{kind.__name__} does not declare {', '.join(unknown)}")
+def check_answer(value: Any, kind: str) -> None:
+    if unknown := sorted(set(_left_out(value, msgspec.convert(value, type_named(kind))))):
+        raise TypeError(f"{kind} does not declare {', '.join(unknown)}")
 
 
 def _left_out(value: Any, described: Any) -> Iterator[str]:

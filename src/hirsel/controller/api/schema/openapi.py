@@ -1,4 +1,4 @@
-"""Makes the OpenAPI document from the operations' types."""
+"""This module makes the OpenAPI document from the route table and the types that it names."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 import hirsel
-from hirsel.controller.api.schema.operations import OPERATIONS, Operation
-from hirsel.controller.api.schema.values import Failure, Nothing
+from hirsel.controller.api.schema.lookup import type_named
+from hirsel.model.routes import PUBLIC, Route
 
 Json = dict[str, Any]
 
@@ -40,15 +40,16 @@ _FAILURES = {
 
 @cache
 def document() -> Json:
-    operations = [(tag, operation) for tag, group in OPERATIONS.items() for operation in group]
-    types = [Failure, *(kind for _, each in operations for kind in (each.fields, each.answer) if kind)]
+    routes = [(tag, route) for tag, group in PUBLIC.items() for route in group]
+    names = ["Failure", *(name for _, route in routes for name in (route.request, route.answer) if name)]
+    types = [type_named(name) for name in names]
     references, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
-    schema_of = dict(zip(types, references, strict=True))
+    schema_of = dict(zip(names, references, strict=True))
     paths: dict[str, Json] = {}
-    for tag, operation in operations:
-        described = _describe(operation, schema_of, schemas)
-        paths.setdefault(operation.path, {})[operation.method.lower()] = {"tags": [tag]} | described
-    failures = {code: {"description": text} | _json(schema_of[Failure]) for code, text in _FAILURES.items()}
+    for tag, route in routes:
+        described = _describe(route, schema_of, schemas)
+        paths.setdefault(route.path, {})[route.method.lower()] = {"tags": [tag]} | described
+    failures = {code: {"description": text} | _json(schema_of["Failure"]) for code, text in _FAILURES.items()}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Hirsel", "version": hirsel.__version__, "description": _ABOUT},
@@ -66,25 +67,25 @@ def _json(schema: Json) -> Json:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def _describe(operation: Operation, schema_of: dict[Any, Json], schemas: dict[str, Json]) -> Json:
+def _describe(route: Route, schema_of: dict[str, Json], schemas: dict[str, Json]) -> Json:
     text = {"content": {"text/plain": {"schema": {"type": "string"}}}}
-    answer = _json(schema_of[operation.answer]) if operation.answer else text
+    answer = _json(schema_of[route.answer]) if route.answer else text
     described: Json = {
-        "operationId": operation.summary.lower().replace(",", "").replace(" ", "_"),
-        "summary": operation.summary,
+        "operationId": route.summary.lower().replace(",", "").replace(" ", "_"),
+        "summary": route.summary,
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": example}
             for name, example in _EXAMPLES.items()
-            if f"{{{name}}}" in operation.path
+            if f"{{{name}}}" in route.path
         ],
         "responses": {"200": {"description": "Done"} | answer}
         | {code: {"$ref": f"#/components/responses/{code}"} for code in _FAILURES},
     }
-    fields = schemas[operation.fields.__name__]
-    if operation.method == "GET":
+    fields = schemas[route.request]
+    if route.method == "GET":
         described["parameters"] += [
             {"name": name, "in": "query", "schema": schema} for name, schema in fields["properties"].items()
         ]
-    elif operation.fields is not Nothing:
-        described["requestBody"] = {"required": bool(fields["required"])} | _json(schema_of[operation.fields])
+    elif route.request != "Nothing":
+        described["requestBody"] = {"required": bool(fields["required"])} | _json(schema_of[route.request])
     return described

@@ -1,6 +1,6 @@
 """The values that requests and answers share. An unknown reading is null."""
 
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta
 
@@ -13,6 +13,7 @@ Wait = Annotated[
     float | str, Meta(description="Answer when there is news, or after this long; 60 s at most.")
 ]
 Amount = Annotated[float | str, Meta(description="As on the command line.")]
+AnyObject = dict[str, Any]
 Words = str | list[str]
 Kind = Literal["whole", "share", "mig", "vgpu"]
 

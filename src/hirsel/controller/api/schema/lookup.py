@@ -1,0 +1,10 @@
+"""This module finds the types that the route table names."""
+
+from typing import Any
+
+from hirsel.controller.api.schema import accounts, jobs, leases, pool, values
+
+
+def type_named(name: str) -> Any:
+    """Return the type of that name. No two modules use one name, as the OpenAPI document lists them all."""
+    return next(vars(each)[name] for each in (values, jobs, leases, pool, accounts) if name in vars(each))
