@@ -1,4 +1,8 @@
-"""A Dask scheduler and worker that open no port of their own, and that cost next to nothing when idle."""
+"""This module makes a Dask scheduler and worker that open no port, and cost next to nothing when idle.
+
+It holds every use of a name that Dask does not document, so an upgrade of Dask is checked here alone.
+`tests/daemon/test_dask_internals.py` fails when one of those names disappears.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,15 @@ from typing import Any
 
 import dask
 from distributed import Scheduler, SchedulerPlugin, Security, Worker, WorkerPlugin
-from distributed.comm.inproc import global_manager
+from distributed.comm import Comm, connect
+from distributed.comm.inproc import InProc, global_manager
+from distributed.comm.tcp import MAX_BUFFER_SIZE, TLS
 from distributed.node import ServerNode
+from tornado.iostream import IOStream
 
 HEARTBEAT = 10.0
+LARGEST_BUFFER = int(MAX_BUFFER_SIZE)
+"""A stream that is handed to Dask must be able to buffer this many bytes."""
 
 # The pool runs no Dask tasks, so what serves them is off. Dask's time-to-live is off as well: it
 # evicts healthy workers when the scheduler wakes from a pause, so the controller judges silence itself.
@@ -41,7 +50,7 @@ _CONFIG = {
     "distributed.worker.preload": [],
     "distributed.worker.profile.enabled": False,
 }
-_NEEDLESS_CHORES = ("idle-timeout", "no-workers-timeout", "find-missing", "shift_counters")
+_UNUSED_CALLBACKS = ("idle-timeout", "no-workers-timeout", "find-missing", "shift_counters")
 
 
 def configure(node_id: str, scratch: str) -> None:
@@ -57,8 +66,8 @@ class _Quiet(ServerNode):
         """Dask's HTTP port asks for no credentials, even under TLS."""
 
     def start_periodic_callbacks(self) -> None:
-        for chore in _NEEDLESS_CHORES:
-            self.periodic_callbacks.pop(chore, None)
+        for name in _UNUSED_CALLBACKS:
+            self.periodic_callbacks.pop(name, None)
         super().start_periodic_callbacks()
 
 
@@ -69,6 +78,12 @@ class PoolScheduler(_Quiet, Scheduler):
     def coerce_address(self, addr: str | tuple[Any, ...], resolve: bool = True) -> str:
         """A worker's address is only a name, and must not be looked up."""
         return super().coerce_address(addr, resolve=False)
+
+    async def serve_comm(self, comm: Comm) -> None:
+        """Serve a connection that another listener has accepted, until it closes."""
+        assert self.listener is not None
+        await self.listener.on_connection(comm)
+        await self.handle_comm(comm)
 
 
 class PoolWorker(_Quiet, Worker):
@@ -92,6 +107,20 @@ class MemberSecurity(Security):
 
     def get_connection_args(self, role: str) -> dict[str, Any]:
         return {"ssl_context": self._context, "require_encryption": True}
+
+
+def tls_comm(stream: IOStream, own_address: str, peer_address: str) -> Comm:
+    return TLS(stream, f"tls://{own_address}", f"tls://{peer_address}")
+
+
+def is_in_process(comm: Comm) -> bool:
+    return isinstance(comm, InProc)
+
+
+async def connect_to_scheduler(worker: Worker) -> Comm:
+    """Open one more connection, with the worker's own credentials."""
+    comm: Comm = await connect(worker.scheduler.address, **worker.connection_args)
+    return comm
 
 
 def make_scheduler(*plugins: SchedulerPlugin) -> PoolScheduler:

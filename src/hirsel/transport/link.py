@@ -10,10 +10,11 @@ import asyncio
 from collections import deque
 
 from distributed import Worker
-from distributed.comm import Comm, connect
+from distributed.comm import Comm
 
 import hirsel
 from hirsel.model.versions import PROTOCOL
+from hirsel.transport.dask_servers import connect_to_scheduler
 
 OPERATION = "hirsel-link"
 
@@ -55,14 +56,7 @@ class Link:
 
 
 async def open_link(worker: Worker) -> Link:
-    comm = await connect(worker.scheduler.address, **worker.connection_args)
-    await comm.write(
-        {
-            "op": OPERATION,
-            "reply": False,
-            "worker": worker.contact_address,
-            "protocol": PROTOCOL,
-            "version": hirsel.__version__,
-        }
-    )
+    comm = await connect_to_scheduler(worker)
+    versions = {"protocol": PROTOCOL, "version": hirsel.__version__}
+    await comm.write({"op": OPERATION, "reply": False, "worker": worker.contact_address} | versions)
     return Link(comm)

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 import msgspec
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
-from distributed.comm.inproc import InProc
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.mpi.per_user import Sites
@@ -20,6 +19,7 @@ from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.versions import check_protocol
 from hirsel.scheduling.state import events
+from hirsel.transport.dask_servers import is_in_process
 from hirsel.transport.link import OPERATION, Link
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class ControllerPlugin(SchedulerPlugin):
 
     async def _serve(self, comm: Comm, worker: str, protocol: int, version: str, **_: Any) -> None:
         controller = self._controller
-        session = Session(Link(comm), local=isinstance(comm, InProc))
+        session = Session(Link(comm), local=is_in_process(comm))
         node = controller.own_node if session.local else self.certified[comm]
         try:
             check_protocol("this node", protocol, version)

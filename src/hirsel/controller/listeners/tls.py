@@ -17,8 +17,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import psutil
-from distributed import Scheduler
-from distributed.comm.tcp import MAX_BUFFER_SIZE, TLS
 from tornado.httpserver import HTTPServer
 from tornado.iostream import IOStream, SSLIOStream
 from tornado.netutil import bind_sockets
@@ -29,6 +27,7 @@ from hirsel.controller.listeners.agents import ControllerPlugin
 from hirsel.controller.store.members import MemberRegistry
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.errors import BadRequest, Removed
+from hirsel.transport.dask_servers import LARGEST_BUFFER, PoolScheduler, tls_comm
 from hirsel.transport.http_server import BoundRoute, Call, http_server
 from hirsel.trust import tls
 from hirsel.trust.authority import Authority
@@ -48,7 +47,7 @@ class TlsListener(TCPServer):
         self, authority: Authority, registry: MemberRegistry, authenticator: Authenticator, listen: str
     ) -> None:
         context = tls.server_context(authority.certificate, authority.server_key)
-        super().__init__(ssl_options=context, max_buffer_size=int(MAX_BUFFER_SIZE))
+        super().__init__(ssl_options=context, max_buffer_size=LARGEST_BUFFER)
         self.authority, self._registry, self._authenticator = authority, registry, authenticator
         authenticator.on_bearer = self._welcome
         self.host, port = parse_address(listen, "--listen")
@@ -67,7 +66,7 @@ class TlsListener(TCPServer):
         self._removed = http_server([(method, ".*", _tell_removed) for method in ("GET", "POST")])
 
     def open(
-        self, scheduler: Scheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[BoundRoute]
+        self, scheduler: PoolScheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[BoundRoute]
     ) -> None:
         self._scheduler, self._plugin, self._api = scheduler, plugin, api
         self._enrolment = http_server(enrol, _STRANGER_BYTES, max_header_size=_STRANGER_BYTES)
@@ -133,9 +132,8 @@ class TlsListener(TCPServer):
             self._enrolment.handle_stream(stream, address)
         elif certificate and purpose == tls.API:
             self._removed.handle_stream(stream, address)
-        elif (
-            purpose in (tls.API, None) and not certificate
-        ):  # the API reads no body before it has seen a token
+        elif purpose in (tls.API, None) and not certificate:
+            # The API reads no body before it has seen a token.
             self._api.handle_stream(stream, address)
         else:
             self._turn_away(stream)
@@ -159,9 +157,7 @@ class TlsListener(TCPServer):
             stream.close()
 
     async def _hand_to_dask(self, stream: IOStream, address: tuple[Any, ...], node: str) -> None:
-        comm = TLS(stream, "tls://" + self.addresses()[0], "tls://" + format_address(*address[:2]))
+        comm = tls_comm(stream, self.addresses()[0], format_address(*address[:2]))
         self._plugin.certified[comm] = node
-        assert self._scheduler.listener is not None
         with contextlib.suppress(OSError):
-            await self._scheduler.listener.on_connection(comm)
-            await self._scheduler.handle_comm(comm)
+            await self._scheduler.serve_comm(comm)
