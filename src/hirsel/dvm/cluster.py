@@ -116,15 +116,9 @@ def _start_wrapper(dvm: str, arguments: list[str], folder: str | None = None, sl
     prrte = require_prrte()
     scratch = folder or tempfile.mkdtemp(prefix=f"hirsel-dvm-{dvm}-")
     env = prrte.environment(scratch, slurm)
+    wrapper = [sys.executable, "-P", "-m", "hirsel.dvm.daemon_wrapper", scratch]
     _wrappers[dvm] = subprocess.Popen(
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            "hirsel.dvm.daemon_wrapper",
-            scratch,
-            *prrte.command(bool(folder), arguments),
-        ],
+        wrapper + prrte.command(bool(folder), arguments),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=env,

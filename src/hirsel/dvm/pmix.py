@@ -112,10 +112,8 @@ class Tool:
 
     def spawn(self, apps: Sequence[App], attributes: Attributes) -> str:
         """Start the ranks, numbered in the order of `apps`, and return their job's name."""
-        job, hosts = (
-            self._infos(attributes),
-            [self._infos({"pmix.host": f"{a.host}:{a.ranks}"}) for a in apps],
-        )
+        job = self._infos(attributes)
+        hosts = [self._infos({"pmix.host": f"{app.host}:{app.ranks}"}) for app in apps]
         array = (_App * len(apps))()
         for entry, app, host in zip(array, apps, hosts, strict=True):
             entry.cmd, entry.argv, entry.env = app.argv[0], _strings(app.argv), _strings(app.env)

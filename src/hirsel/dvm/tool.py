@@ -5,6 +5,7 @@ Requests and answers are lines of JSON on standard input, which is a socket. Job
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import queue
@@ -53,11 +54,9 @@ class Server:
         return tool.spawn(apps, {**_SHARED, **({"pmix.notecomp": True} if request["follow"] else {})})
 
     def _listen(self) -> None:
-        try:
+        with contextlib.suppress(OSError):
             for line in self._parent.makefile("rb"):
                 self._requests.put(json.loads(line))
-        except OSError:
-            pass
         self._requests.put(None)
         threading.Event().wait(_LAST_CALLS)
         os._exit(1)
@@ -69,11 +68,8 @@ class Server:
         self._say({"ended": job, "status": details.get("pmix.job.term.status", 0)})
 
     def _say(self, answer: dict[str, Any]) -> None:
-        with self._writing:
-            try:
-                self._parent.sendall(json.dumps(answer).encode() + b"\n")
-            except OSError:
-                return
+        with self._writing, contextlib.suppress(OSError):
+            self._parent.sendall(json.dumps(answer).encode() + b"\n")
 
 
 if __name__ == "__main__":

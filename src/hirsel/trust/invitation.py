@@ -23,22 +23,19 @@ class Invitation(NamedTuple):
     secret: str
     """It and the fingerprint are in hex."""
 
-    def word(self) -> str:
+    def word(self, prefix: str = _PREFIX) -> str:
         # Base 32 has no character that a shell, a chat program or a double click treats specially.
         body = bytes.fromhex(self.fingerprint + self.secret) + " ".join(self.addresses).encode()
-        return _PREFIX + base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
+        return prefix + base64.b32encode(body + _checksum(body)).decode().rstrip("=").lower()
 
 
 def token_word(token: Invitation) -> str:
     """A token is made like an invitation, so that its bearer can find the pool and be sure of it."""
-    return _TOKEN_PREFIX + token._replace(addresses=token.addresses or [_NOWHERE]).word().removeprefix(
-        _PREFIX
-    )
+    return token._replace(addresses=token.addresses or [_NOWHERE]).word(_TOKEN_PREFIX)
 
 
 def parse_token(text: str) -> Invitation:
-    word = text.strip().lower()[:_LONGEST]
-    token = _decode(_PREFIX + word.removeprefix(_TOKEN_PREFIX)) if word.startswith(_TOKEN_PREFIX) else None
+    token = _decode(text.strip().lower()[:_LONGEST], _TOKEN_PREFIX)
     if token is None:
         raise BadRequest("that is not a whole token; `hirsel token create` prints one")
     return token._replace(addresses=[address for address in token.addresses if address != _NOWHERE])
@@ -84,8 +81,8 @@ def _starting(text: str) -> Invitation | None:
     return None
 
 
-def _decode(word: str) -> Invitation | None:
-    digits = word.removeprefix(_PREFIX)
+def _decode(word: str, prefix: str = _PREFIX) -> Invitation | None:
+    digits = word.removeprefix(prefix)
     try:
         data = base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)
     except ValueError:
@@ -95,7 +92,7 @@ def _decode(word: str) -> Invitation | None:
         return None
     addresses = body[keys:].decode(errors="replace").split()
     invitation = Invitation(addresses, body[:_FINGERPRINT].hex(), body[_FINGERPRINT:keys].hex())
-    return invitation if invitation.word() == word else None
+    return invitation if invitation.word(prefix) == word else None
 
 
 def _checksum(body: bytes) -> bytes:

@@ -81,11 +81,8 @@ def earlier_loan(state: PoolState, event: events.LeaseRequested) -> ExternalLeas
             taken = f"that {'UUID' if again else 'token'} is taken by lease {loan.name}"
             if loan.state == "returning":
                 raise Conflict(f"{taken}, which is being released")
-            same = (loan.offering, loan.holder, len(loan.places)) == (
-                event.offering,
-                event.holder,
-                event.times,
-            )
+            same = (loan.offering, loan.holder) == (event.offering, event.holder)
+            same &= len(loan.places) == event.times
             if not same or event.node not in (None, loan.node) or (event.uuid and not has_uuid):
                 raise Conflict(f"{taken}, which was asked for differently; `hirsel leases` shows it")
             return loan

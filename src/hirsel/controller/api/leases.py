@@ -60,10 +60,8 @@ async def lease(controller: Controller, call: Call) -> View:
     if kind not in ("other", "kubernetes"):
         raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
     node = node_named(controller, name).id if (name := _text(call, "node")) else None
-    event = _request(
-        controller, call, cast(HolderKind, kind), _text(call, "holder") or lease_flows.UNNAMED, node, None
-    )
-    event.token = _text(call, "token")
+    event = _request(controller, call, cast(HolderKind, kind), _text(call, "holder") or lease_flows.UNNAMED)
+    event.node, event.token = node, _text(call, "token")
     if event.uuid:
         await lease_flows.look(controller, None)
     earlier = lease_flows.earlier_loan(controller.pool.state, event)
@@ -103,7 +101,7 @@ async def guests(controller: Controller, call: Call) -> View:
 
 async def attach(controller: Controller, call: Call) -> View:
     check_names(call.fields, ("guest", "offering", "count", "node", "uuid"))
-    event = _request(controller, call, "guest", "", None, "")
+    event = _request(controller, call, "guest", "")
     node, guest = await lease_flows.find_guest(controller, _required(call, "guest"), _text(call, "node"))
     if not guest.persistent:
         raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
@@ -143,10 +141,8 @@ async def detach(controller: Controller, call: Call) -> View:
     }
 
 
-def _request(
-    controller: Controller, call: Call, kind: HolderKind, holder: str, node: str | None, guest: str | None
-) -> events.LeaseRequested:
-    name, _ = loan_request(controller.pool.state, _required(call, "offering"), guest is not None)
+def _request(controller: Controller, call: Call, kind: HolderKind, holder: str) -> events.LeaseRequested:
+    name, _ = loan_request(controller.pool.state, _required(call, "offering"), kind == "guest")
     return events.LeaseRequested(
         id=0,
         offering=name,
@@ -154,8 +150,6 @@ def _request(
         holder=holder,
         new_uuid=lambda: str(uuid.uuid4()),
         times=call.integer("count", 1, 1, MAX_OFFERING_COUNT),
-        node=node,
-        guest=guest,
         uuid=_uuid(call),
     )
 

@@ -150,12 +150,8 @@ class _Reader:
         user = self._controller.store.command(job.id).user
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
-            controller = self._controller
-            if (
-                node not in controller.sessions.by_node
-                and not user
-                and (logs := controller.shared_logs(node))
-            ):
+            away = node not in self._controller.sessions.by_node
+            if away and not user and (logs := self._controller.shared_logs(node)):
                 order = ReadLogs(0, job.id, index, attempt.number, reads, budget)
                 return await asyncio.to_thread(read_logs, logs, order)
             await self._let_rejoin(node)
