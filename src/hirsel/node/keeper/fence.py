@@ -45,7 +45,7 @@ class Fence:
     def guard(self, rank: Rank) -> None:
         if self._at < math.inf and rank.start.requeue and rank not in self._tripwires:
             with contextlib.suppress(OSError):  # its process group has gone already
-                self._tripwires[rank] = _tripwire(rank.pid)
+                self._tripwires[rank] = _tripwire(rank.leader.pid)
 
     def release(self, rank: Rank) -> None:
         """All of its processes have gone, so the signal finds nobody."""

@@ -160,16 +160,16 @@ def _end_survivors(unended: list[Began], mark_base: int) -> None:
     # What has had SIGKILL runs no more code, so one stuck in a driver is not waited for without end.
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
-        table = {pid: found for pid, found in processes.all_processes().items() if not found.dead}
+        table = [found for found in processes.all_processes() if not found.dead]
         roots = [
-            pid
-            for pid, found in table.items()
-            if (pid, found.birth) in leaders
-            or any(m >> 32 == mark_base >> 32 for m in processes.marks_of(pid))
+            found.pid
+            for found in table
+            if (found.pid, found.birth) in leaders
+            or any(m >> 32 == mark_base >> 32 for m in processes.marks_of(found.pid))
         ]
         ours = {os.getpid(), os.getppid()}  # a job may itself have started the agent
-        doomed = processes.with_descendants(roots, table).union(*(c.members() for c in cgroups)) - ours
-        if not doomed:
+        family = processes.with_descendants(roots, processes.by_parent(table))
+        if not (doomed := family.union(*(each.members() for each in cgroups)) - ours):
             break
         processes.send_signal(doomed, signal.SIGKILL)
         time.sleep(0.01)

@@ -12,18 +12,19 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.records import Exit, LogFile, StopRequest
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
+from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
 from hirsel.node.keeper.mpi.detection import Signs
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
 from hirsel.node.keeper.poller import Watch
-from hirsel.node.keeper.process_tree import identify
-from hirsel.node.keeper.programs import CannotStart, arguments, find_program
+from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.progress import Follower, take_last_word
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.savers import Savers
@@ -51,9 +52,9 @@ class Waiting:
 
 
 class Keeper:
-    def __init__(self, journal: Journal, spawner: Spawner, savers: Savers, mark_base: int) -> None:
+    def __init__(self, home: Home, journal: Journal, driver: Driver, mark_base: int) -> None:
         self.epoch = os.urandom(4).hex()
-        self.supervisor = Supervisor(savers)
+        self.supervisor = Supervisor(driver, Savers(home.savers_lock))
         self.outbox: list[protocol.FromKeeper] = []
         self.report_by = math.inf
         self.leaving = False
@@ -62,9 +63,9 @@ class Keeper:
         self.watch = Watch()
         self._worlds = Worlds(self.supervisor, self.watch, mark_base, self._tell)
         self.daemons = self._worlds.daemons
-        self._signs = Signs(self._worlds)
+        self._signs = Signs(self._worlds, driver)
         self._follower = Follower(self.supervisor)
-        self._journal, self._spawner = journal, spawner
+        self._journal, self._driver, self._spawner = journal, driver, Spawner(home, driver, mark_base)
         self._lines: dict[int, deque[Waiting]] = {}
         """Tasks that have not started, by grant."""
         self._ports: dict[int, int] = {}
@@ -112,10 +113,11 @@ class Keeper:
                 self._journal.forget(order.exits)
             case m.Go():
                 self._release(order)
+            case m.Stop() if ranks := self.supervisor.of_ticket(order.ticket):
+                self.supervisor.stop(ranks, order.halt)
             case m.Stop():
                 for waiting in self._withdraw(lambda one: one.task.ticket == order.ticket):
                     self._never_started(waiting, order.halt)
-                self.supervisor.stop(self.supervisor.of_ticket(order.ticket), order.halt)
             case m.Recall():
                 for waiting in self._withdraw(
                     lambda w: w.launch.start.job == order.job and w.launch.start.ahead
@@ -130,8 +132,11 @@ class Keeper:
             case protocol.Identify():
                 running = self.supervisor.running
                 jobs = sorted({rank.start.job for rank in running})
-                ranks, idle = identify(order.pids, running), self.idle and not self._journal.ended
-                self._tell(protocol.Identified(order.call, ranks, jobs, tuple(self._tickets()), idle))
+                owners, idle = (
+                    self._driver.identify(order.pids, running),
+                    self.idle and not self._journal.ended,
+                )
+                self._tell(protocol.Identified(order.call, owners, jobs, tuple(self._tickets()), idle))
             case protocol.Quit():
                 self.dismissed = True
             case _:
@@ -224,7 +229,7 @@ class Keeper:
                     )
                     continue
                 if not waiting.released:
-                    find_program(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
+                    self._driver.find(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
                     if start.mpi:
                         self._worlds.open(start, task.ticket)
             except Exception as error:
@@ -310,13 +315,14 @@ class Keeper:
                 self._end_unstarted(waiting, numbers[at:], _failure(error))
                 return at > 0
             self._fence.guard(rank)
-            self.supervisor.running.append(rank)
+            self.supervisor.add(rank)
             if isinstance(rank.stdin, Terminal):
                 rank.stdin.watch(self.watch)
+            pid, birth, _, cgroup = rank.leader
             started = m.Started(
-                ticket, number, rank.pid, time.time(), (_chosen(rank.logs[0]), _chosen(rank.logs[1]))
+                ticket, number, pid, time.time(), (_chosen(rank.logs[0]), _chosen(rank.logs[1]))
             )
-            self._journal.add(Began(started, rank.birth, rank.cgroup.path if rank.cgroup else None))
+            self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._tell(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:
                 for warning in self._signs.watch(rank, arguments(start, waiting.task)):

@@ -12,7 +12,7 @@ import functools
 import os
 import resource
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
 MARK_VARIABLE = b"HIRSEL_MARK"
@@ -72,9 +72,9 @@ class Births:
         return birth
 
 
-def all_processes() -> dict[int, Process]:
+def all_processes(skip: Container[int] = ()) -> list[Process]:
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return {pid: found for pid in pids if (found := process(pid))}
+    return [found for pid in pids if pid not in skip and (found := process(pid))]
 
 
 @functools.cache
@@ -143,13 +143,17 @@ def environment_of(pid: int) -> dict[bytes, bytes]:
     return dict(entry.partition(b"=")[::2] for entry in _read(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0"))
 
 
-def with_descendants(roots: Iterable[int], table: dict[int, Process]) -> set[int]:
+def by_parent(table: Iterable[Process]) -> dict[int, list[Process]]:
+    children: dict[int, list[Process]] = {}
+    for found in table:
+        children.setdefault(found.parent, []).append(found)
+    return children
+
+
+def with_descendants(roots: Iterable[int], children: dict[int, list[Process]]) -> set[int]:
     family, unvisited = set(roots), list(roots)
-    children: dict[int, list[int]] = {}
-    for found in table.values() if family else ():
-        children.setdefault(found.parent, []).append(found.pid)
     while unvisited:
-        new = [pid for pid in children.get(unvisited.pop(), ()) if pid not in family]
+        new = [child.pid for child in children.get(unvisited.pop(), ()) if child.pid not in family]
         family.update(new)
         unvisited += new
     return family

@@ -21,6 +21,15 @@ class Log(NamedTuple):
     start: int
 
 
+class Leader(NamedTuple):
+    """This is a rank's first process, with what its driver needs in order to find the others."""
+
+    pid: int
+    birth: int
+    mark: int
+    cgroup: Cgroup | None
+
+
 class Status(NamedTuple):
     at: float
     wait_status: int
@@ -32,15 +41,12 @@ class Rank:
     key: tuple[int, int]
     """Its ticket, and its number."""
     start: Start
-    pid: int
-    birth: int
-    mark: int
+    leader: Leader
     began: float
     logs: tuple[Log, Log | None]
     time_limit: float | None
     grace: float
     stdin: Stdin | None = None
-    cgroup: Cgroup | None = None
     status: Status | None = None
     """Set once its first process has been reaped. Others may live on."""
     halt: StopRequest | None = None

@@ -21,8 +21,7 @@ from hirsel.home.users import UserHome, account_of, become
 from hirsel.node.inheritance import raise_soft_limits
 from hirsel.node.keeper.journal import Journal, NewerJournal
 from hirsel.node.keeper.keeper import Keeper
-from hirsel.node.keeper.savers import Savers
-from hirsel.node.keeper.spawn import Spawner
+from hirsel.node.keeper.process_driver import ProcessDriver
 from hirsel.node.launch import protocol
 from hirsel.node.launch.protocol import clock
 
@@ -58,7 +57,7 @@ def serve(home: Home) -> None:
         if not user:
             remove_file(home.socket(KEEPER_SOCKET))
         sys.exit(protocol.NEWER_JOURNAL_STATUS)
-    keeper = Keeper(journal, Spawner(home, mark_base), Savers(home.savers_lock), mark_base)
+    keeper = Keeper(home, journal, ProcessDriver(), mark_base)
     Server(None if user else home, listener, keeper).run()
     journal.rewrite()
 

@@ -18,9 +18,8 @@ from hirsel.home.users import UserHome
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
-from hirsel.node.keeper.conditions import conditions_for
-from hirsel.node.keeper.programs import CannotStart, arguments, filled_in, find_program, run_program, shown
+from hirsel.node.keeper.driver import Driver, Execution
+from hirsel.node.keeper.programs import CannotStart, arguments, filled_in, shown
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.sessions import Duplicate, Open
 from hirsel.node.keeper.stdin import Stdin
@@ -48,11 +47,9 @@ def free_port(taken: Container[int]) -> int:
 
 
 class Spawner:
-    def __init__(self, home: Home, mark_base: int) -> None:
-        self._home = home
+    def __init__(self, home: Home, driver: Driver, mark_base: int) -> None:
+        self._home, self._driver = home, driver
         self._mark = mark_base
-        self._cgroups = delegated_cgroup()
-        self._births = processes.Births()
         self._found: dict[int, tuple[int, bytes, bytes]] = {}
         """By grant: the first ticket of the tasks last sent, their program's name, and its path."""
         self._null = os.open(os.devnull, os.O_RDONLY)
@@ -77,7 +74,6 @@ class Spawner:
         self._add_task_variables(env, start, command, task)
         if number == 0:
             env[b"HIRSEL_PROGRESS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}")
-        cgroup = Cgroup(f"{self._cgroups}/hirsel-{self._mark:x}") if self._cgroups else None
         opened: list[int] = []
         stdin: Stdin | None = None
         source = self._null
@@ -109,16 +105,11 @@ class Spawner:
                 if os.path.basename(program) == b"srun":
                     env |= {b"SLURM_HOSTFILE": path, b"SLURM_DISTRIBUTION": b"arbitrary"}
                 argv = filled_in(argv, {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)})
-            conditions = conditions_for(command.limits, command.niceness)
-            entered = cgroup.entered() if cgroup else contextlib.nullcontext()
-            before = self._births.now()
-            with processes.marked(self._mark), processes.pinned(cores), entered:
-                pid = run_program(program, argv, env, redirections, conditions)
+            execution = Execution(program, argv, command, setup, redirections, cores, self._mark)
+            leader = self._driver.start(execution)
         except BaseException:
             if stdin:
                 stdin.close()
-            if cgroup:
-                cgroup.remove()
             raise
         finally:
             os.umask(umask)
@@ -127,15 +118,12 @@ class Spawner:
         return Rank(
             key=(task.ticket, number),
             start=start,
-            pid=pid,
-            birth=self._births.of(pid, before),
-            mark=self._mark,
+            leader=leader,
             began=clock(),
             logs=logs,
             time_limit=start.time_limit,
             grace=start.grace,
             stdin=stdin,
-            cgroup=cgroup,
             program=program,
             cores=cores,
             progress_file=env.get(b"HIRSEL_PROGRESS"),
@@ -148,7 +136,7 @@ class Spawner:
             with contextlib.suppress(OSError):
                 os.chdir(start.command.cwd)
                 return found[2]
-        program = find_program(name, start.command, env)
+        program = self._driver.find(name, start.command, env)
         if len(start.tasks) > 1:
             if len(self._found) >= _MOST_FOUND:
                 self._found.clear()

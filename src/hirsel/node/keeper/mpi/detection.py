@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 
 from hirsel.model.messages import Warned
 from hirsel.model.mpi import FORGOT_MPI, NEVER_JOINED
+from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.mpi.worlds import Worlds
-from hirsel.node.keeper.process_tree import families
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.launch.protocol import clock
 
@@ -26,8 +26,8 @@ _TIME_TO_JOIN = 60.0
 
 
 class Signs:
-    def __init__(self, worlds: Worlds) -> None:
-        self._worlds = worlds
+    def __init__(self, worlds: Worlds, driver: Driver) -> None:
+        self._worlds, self._driver = worlds, driver
         self._due: dict[Rank, float] = {}
 
     def watch(self, rank: Rank, argv: Sequence[bytes]) -> list[Warned]:
@@ -48,7 +48,7 @@ class Signs:
                 del self._due[rank]
             elif due <= now:
                 self._due[rank] = now + min(max(_FIRST_LOOK, (now - rank.began) / 2), _LONGEST_GAP)
-                if _has_loaded_mpi(families([rank], running)[0]):
+                if _has_loaded_mpi(self._driver.processes([rank], running)[rank]):
                     del self._due[rank]
                     warnings.append(_warn(rank, NEVER_JOINED if rank.start.mpi else FORGOT_MPI))
         return warnings
