@@ -148,7 +148,7 @@ def test_a_dvm_that_could_not_start_is_ended(alone):
             import socket, hirsel.dvm.prrte
             socket.gethostname, hirsel.dvm.prrte.find_prrte = lambda: "other", lambda: None
 
-        def wardens():
+        def daemon_wrappers():
             return [p for p in psutil.process_iter(["ppid", "cmdline"])
                     if p.info["ppid"] == os.getpid()
                     and "hirsel.dvm.daemon_wrapper" in (p.info["cmdline"] or ())]
@@ -160,9 +160,9 @@ def test_a_dvm_that_could_not_start_is_ended(alone):
             client.run(be_another_host_without_prrte)
             say(refusal=failure(dvm_uri))
             deadline = time.monotonic() + 30
-            while wardens() and time.monotonic() < deadline:
+            while daemon_wrappers() and time.monotonic() < deadline:
                 time.sleep(0.1)
-            say(left=len(wardens()))
+            say(left=len(daemon_wrappers()))
         """,
     )
 

@@ -1,4 +1,4 @@
-"""Who is calling: the peer of a Unix socket, a node and whom it vouches for, or the bearer of a token."""
+"""This module identifies callers: a Unix socket's peer, a node or its user, or a token's bearer."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ from hirsel.transport.http_server import Caller
 
 
 class Authenticator:
+    """The record of who is behind each connection, which names the caller of each request."""
+
     def __init__(self, tokens: Tokens, admins: Sequence[str], shared: bool) -> None:
         self.tokens, self.shared, self._admins, self._owner = tokens, shared, admins, own_name()
         self._known: WeakKeyDictionary[IOStream, str | None] = WeakKeyDictionary()
         self.on_bearer: Callable[[IOStream], None] = lambda stream: None
-        """Told of a connection that has shown a good token."""
+        """This is called with each connection that has shown a valid token."""
 
     def trust(self, stream: IOStream) -> None:
-        """It has a node's certificate, so it is the pool's owner until it says whom it acts for."""
+        """Treat a connection with a node's certificate as the pool's owner, until it names a user."""
         self._known[stream] = self._owner
 
-    def meet(self, stream: IOStream, uid: int) -> None:
+    def on_connect(self, stream: IOStream, uid: int) -> None:
         self._known[stream] = self._owner if uid == os.geteuid() else name_of(uid)
 
     def narrow(self, stream: IOStream, user: str) -> None:

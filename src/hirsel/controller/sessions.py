@@ -1,4 +1,4 @@
-"""The controller's links to its agents, one a node."""
+"""This module holds the controller's links to its agents, one for each node."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # between allocations there is a controller, but no Dask
 
 
 class Session:
+    """The controller's end of one agent's link, with its open calls and the offset of the node's clock."""
+
     def __init__(self, link: Link, local: bool) -> None:
         self.link, self.local = link, local
         self.silent_for = 0.0
@@ -31,7 +33,7 @@ class Session:
         self._lags.append(time.time() - sent_at)
 
     def in_our_time(self, report: m.Report) -> m.Report:
-        """Move a report to the controller's clock. The least lag lately is nearest to the true offset."""
+        """Move a report to the controller's clock. The smallest recent lag is nearest to the true offset."""
         if not self.local and isinstance(report, m.Started):
             return replace(report, at=report.at + min(self._lags))
         if not self.local and isinstance(report, m.Ended):
@@ -49,6 +51,8 @@ class Session:
 
 
 class Sessions:
+    """The sessions of all connected agents, through which orders and calls are sent."""
+
     def __init__(self) -> None:
         self.by_node: dict[str, Session] = {}
         self._calls = itertools.count(1)

@@ -1,1 +1,1 @@
-"""The long-lived process of a machine: the controller with its own agent, or the agent of a joined node."""
+"""The daemon is a machine's long-lived process: the controller with its agent, or a joined node's agent."""

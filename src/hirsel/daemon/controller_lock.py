@@ -1,4 +1,4 @@
-"""A home has one controller, whichever machines can see it."""
+"""This module ensures that a home has one controller, however many machines can see it."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ _OFFLINE_API_TIMEOUT = 20.0
 _COMPLETING_SECONDS = 150.0
 
 
-class Claim:
+class ControllerLock:
+    """The exclusive right to run a home's controller. Making one takes the lock, or raises `Conflict`."""
+
     def __init__(self, home: Home, take_over: bool, allocation: Allocation | None) -> None:
         self._home, self.allocation = home, allocation
         record = read_json(home.controller_record) or {}
         if is_slurms(record):
-            self._succeed(record, take_over)
+            self._take_over_slurm_pool(record, take_over)
             return
         locked = try_lock(home.controller_lock) is not None
         record = read_json(home.controller_record) or {}
@@ -38,8 +40,8 @@ class Claim:
                 f"Start it on {host}. If that machine is off or renamed, use `hirsel up --take-over`."
             )
 
-    def _succeed(self, record: dict[str, Any], take_over: bool) -> None:
-        """Follow an earlier allocation, or an earlier controller in this one."""
+    def _take_over_slurm_pool(self, record: dict[str, Any], take_over: bool) -> None:
+        """Take over from an earlier allocation, or from an earlier controller in this one."""
         home = self._home
         if self.allocation is None:
             raise Conflict(
@@ -66,7 +68,7 @@ class Claim:
             time.sleep(0.01)
 
     def record(self, state: str, addresses: list[str]) -> None:
-        """`running`; `stopped`, with jobs left to run on; or `down`."""
+        """Record the state: `running`, `stopped` with jobs left to run on, or `down`."""
         home = self._home
         record = {"host": home.hostname, "pid": os.getpid(), "state": state, "addresses": addresses}
         if self.allocation:

@@ -1,4 +1,4 @@
-"""The controller's machine: a Dask scheduler and a worker in one process, and the API in front."""
+"""This module runs the controller's machine: a Dask scheduler, a worker and the API, in one process."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from hirsel.controller.api.accounts import TeamRoutes
-from hirsel.controller.api.checkpoints import ShardRoutes
-from hirsel.controller.api.enrolment import MemberRoutes
+from hirsel.controller.api.accounts import AccountHandlers
+from hirsel.controller.api.checkpoints import CheckpointHandlers
+from hirsel.controller.api.enrolment import EnrolmentHandlers
 from hirsel.controller.api.routing import guarded_routes
-from hirsel.controller.api.stdin import StdinRoutes
+from hirsel.controller.api.stdin import StdinHandlers
 from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.listeners.agents import ControllerPlugin
@@ -26,7 +26,7 @@ from hirsel.controller.store.members import MemberRegistry
 from hirsel.controller.store.records import Store
 from hirsel.controller.store.tokens import Tokens
 from hirsel.controller.views.jobs import View
-from hirsel.daemon.controller_lock import Claim
+from hirsel.daemon.controller_lock import ControllerLock
 from hirsel.daemon.local_node import LocalNode
 from hirsel.daemon.shared_socket import open_shared_socket
 from hirsel.daemon.slurm.allocation import SlurmAllocation
@@ -48,15 +48,17 @@ _AGENTS_INVITED_FOR = 900.0
 
 
 class ControllerNode:
-    def __init__(self, local_node: LocalNode, claim: Claim, listened: str | None) -> None:
-        self._local_node, self._claim = local_node, claim
+    """The daemon on the controller's machine. It builds the store, the controller and the listeners."""
+
+    def __init__(self, local_node: LocalNode, lock: ControllerLock, listened: str | None) -> None:
+        self._local_node, self._lock = local_node, lock
         self._database = Database(local_node.home.store)
         self._registry = MemberRegistry(self._database)
         home, settings = local_node.home, local_node.settings.pool
         shared = os.path.exists(home.shared_mark)
         self._controller = Controller(home, settings, Store(self._database), local_node.node, shared)
         self._authenticator = Authenticator(Tokens(self._database), settings.admins, shared)
-        self._slurm = SlurmAllocation(claim.allocation, self._controller) if claim.allocation else None
+        self._slurm = SlurmAllocation(lock.allocation, self._controller) if lock.allocation else None
         listener = self._tls_listener = self._make_tls_listener(listened)
         self._listen = format_address(listener.host, listener.port) if listener else None
         self._addresses = listener.addresses() if listener else []
@@ -82,7 +84,7 @@ class ControllerNode:
     async def serve(self) -> None:
         local_node, controller = self._local_node, self._controller
         local_node.save_options(local_node.flags, self._listen)
-        self._claim.record("running", self._addresses)
+        self._lock.record("running", self._addresses)
         try:
             await self._run()
         finally:
@@ -91,7 +93,7 @@ class ControllerNode:
             controller.sessions.drop_all()
             self._database.close()
         with contextlib.suppress(HirselError):  # the disk may be full, or the home gone
-            self._claim.record("down" if self._down else "stopped", self._addresses)
+            self._lock.record("down" if self._down else "stopped", self._addresses)
             if self._down:
                 local_node.save_options({}, self._listen)
 
@@ -109,7 +111,8 @@ class ControllerNode:
         agent_plugin = AgentPlugin(agent)
         worker = await make_worker(scheduler.address, agent_plugin)
         assert agent_plugin.work is not None
-        members, stdin = MemberRoutes(controller, self._registry, self._tls_listener), StdinRoutes(controller)
+        members = EnrolmentHandlers(controller, self._registry, self._tls_listener)
+        stdin = StdinHandlers(controller)
         api = http_server(self._routes(stdin, members), identify=self._authenticator.identify)
         sockets = contextlib.ExitStack()
 
@@ -123,22 +126,22 @@ class ControllerNode:
                 invited = (route for route in ROUTES if route.access is Access.INVITED)
                 self._tls_listener.open(scheduler, plugin, api, bind(invited, {"enrolment": members}))
             if slurm:
-                await slurm.move_in(
+                await slurm.start_agents(
                     lambda: members.new_invitation(_AGENTS_INVITED_FOR, self._addresses)[0], local_node.flags
                 )
             if controller.shared:
                 sockets.callback(
-                    open_shared_socket(local_node.home, admitting(api, self._authenticator.meet)).close
+                    open_shared_socket(local_node.home, admitting(api, self._authenticator.on_connect)).close
                 )
             gc.freeze()  # what Dask's import made never dies, so no collection need walk it
-            serving = local_node.serve_socket(API_SOCKET, api, self._authenticator.meet)
-            await (local_node.until_stopped(serving, slurm.stay()) if slurm else serving)
+            serving = local_node.serve_socket(API_SOCKET, api, self._authenticator.on_connect)
+            await (local_node.until_stopped(serving, slurm.wait_for_end()) if slurm else serving)
 
         try:
             await local_node.until_stopped(
                 asyncio.shield(agent_plugin.work),  # which is still needed to stop the DVMs
                 open_up(),
-                plugin.keep_time(),
+                plugin.tick_forever(),
                 keep_tidy(controller),
                 stdin.close_abandoned(),
                 stdin.cancel_untethered(),
@@ -152,19 +155,19 @@ class ControllerNode:
                 self._tls_listener.stop()
             await api.close_all_connections()
 
-    def _routes(self, stdin: StdinRoutes, members: MemberRoutes) -> list[BoundRoute]:
+    def _routes(self, stdin: StdinHandlers, members: EnrolmentHandlers) -> list[BoundRoute]:
         return guarded_routes(
             self._controller,
             (route for route in ROUTES if route.access is not Access.INVITED),
-            accounts=TeamRoutes(self._controller, self._authenticator, self._whereabouts),
-            checkpoints=ShardRoutes(self._controller),
+            accounts=AccountHandlers(self._controller, self._authenticator, self._locate),
+            checkpoints=CheckpointHandlers(self._controller),
             stdin=stdin,
             enrolment=members,
             node=self._local_node,
             daemon=self,
         )
 
-    def _whereabouts(self) -> tuple[list[str], str]:
+    def _locate(self) -> tuple[list[str], str]:
         if (listener := self._tls_listener) is None:
             return [], "0" * 64
         return listener.addresses(), listener.authority.server_fingerprint
@@ -178,7 +181,7 @@ class ControllerNode:
         cancelled = [] if keep_jobs else await wind_down(self._controller, force, grace)
         if self._slurm and not keep_jobs:
             await self._sites.close()
-            await self._slurm.move_out()
+            await self._slurm.stop_agents()
         self._down = not keep_jobs
         asyncio.get_running_loop().call_later(0.01, self._local_node.stopping.set)
         left = len(self._controller.pool.state.jobs)

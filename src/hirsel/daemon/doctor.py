@@ -1,4 +1,4 @@
-"""What `hirsel doctor` finds. It starts no pool: with none running, it probes this machine itself."""
+"""This module gathers the findings of `hirsel doctor`. With no pool running, it probes the machine itself."""
 
 from __future__ import annotations
 

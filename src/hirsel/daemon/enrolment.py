@@ -1,4 +1,4 @@
-"""Makes this machine a member of a pool, or no longer one. Nothing that the home held is lost."""
+"""This module makes the machine a member of a pool, or ends that. Nothing that the home held is lost."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ KNOCK = {"protocol": PROTOCOL, "version": hirsel.__version__, "root": os.geteuid
 
 
 def enrol(home: Home, invitation: Invitation, flags: dict[str, Any]) -> str | None:
-    """Get this node a certificate, unless it has one. Returns where an earlier pool's files were put."""
+    """Get this node a certificate, unless it has one. Return where an earlier pool's files were put."""
     settings = load_settings(flags)
     check_settings(settings.devices)
     membership = read_json(home.membership) or {}
@@ -69,7 +69,7 @@ def _still_a_member(home: Home, invitation: Invitation, name: str) -> bool:
 
 
 def _holds_controller(home: Home, invitation: Invitation) -> bool:
-    """The home is shared with the controller that made the invitation."""
+    """Say whether the home is shared with the controller that made the invitation."""
     with contextlib.suppress(OSError, ValueError), open(f"{home.authority}/controller.pem", "rb") as file:
         return fingerprint_of(file.read()) == invitation.fingerprint
     return False
@@ -89,7 +89,7 @@ def _check_unused(home: Home, ours: bool) -> None:
 
 
 def set_aside(home: Home, whole: bool) -> str:
-    """Job ids begin anew in another pool, so logs and checkpoints of the last must be out of the way."""
+    """Move the last pool's logs and checkpoints out of the way, since job ids begin anew in another."""
     kept = os.path.join(home.path, f"earlier-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     paths = [home.host]
     if whole and len(os.listdir(os.path.dirname(home.host))) <= 1:

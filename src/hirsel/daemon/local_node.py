@@ -1,4 +1,4 @@
-"""What every daemon has, whether or not it holds the controller."""
+"""This module holds what every daemon has, whether or not it runs the controller."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from hirsel.node.reconciler import DeviceReconciler
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
 
-    from hirsel.transport.http_server import Meet
+    from hirsel.transport.http_server import OnConnect
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def default_name(home: Home) -> str:
 
 
 class LocalNode:
+    """This machine's keepers, probe, device reconciler and Unix socket, and the daemon's stop signal."""
+
     def __init__(
         self,
         home: Home,
@@ -98,14 +100,14 @@ class LocalNode:
         write_json(self.home.daemon_options, options)
 
     def catch_signals(self) -> None:
-        """A signal stops the daemon and leaves the jobs running."""
+        """Make a signal stop the daemon and leave the jobs running."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
-    async def until_stopped(self, *chores: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
+    async def until_stopped(self, *work: Coroutine[Any, Any, Any] | asyncio.Future[Any]) -> None:
         """Run these until one ends or fails, or the daemon is told to stop."""
-        tasks = [asyncio.ensure_future(chore) for chore in (*chores, self.stopping.wait())]
+        tasks = [asyncio.ensure_future(each) for each in (*work, self.stopping.wait())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -115,14 +117,14 @@ class LocalNode:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def serve_socket(self, name: str, server: HTTPServer, meet: Meet | None = None) -> None:
+    async def serve_socket(self, name: str, server: HTTPServer, on_connect: OnConnect | None = None) -> None:
         """Declare the daemon ready, and serve until the home is deleted."""
         from hirsel.transport.http_server import owner_socket
 
         for finding in await self.reconciler.last_findings() if self.starter.foreground else ():
             if warns_of_choice(finding.level, finding.subject):  # in the background, the command says it
                 logger.warning("%s: %s", finding.subject, finding.text)
-        socket = owner_socket(self.home.socket(name), server, meet)
+        socket = owner_socket(self.home.socket(name), server, on_connect)
         self.starter.ready()
         lock = os.stat(self.home.daemon_lock)
         try:
@@ -130,7 +132,7 @@ class LocalNode:
                 if not os.path.exists(socket.path):  # a cleaner of /tmp took it
                     socket.close()
                     make_socket_folder(self.home)
-                    socket = owner_socket(self.home.socket(name), server, meet)
+                    socket = owner_socket(self.home.socket(name), server, on_connect)
                 await asyncio.sleep(2)
             logger.warning("stopping, because %s was deleted", self.home.path)
         finally:

@@ -1,4 +1,4 @@
-"""Whether systemd-logind would kill the pool when its user logs out."""
+"""This module finds out whether systemd-logind would kill the pool when its user logs out."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The daemon as a process: it detaches, takes its lock, and tells its starter how the start went."""
+"""This is the daemon's entry point. It detaches, takes its lock, and reports how the start went."""
 
 from __future__ import annotations
 

@@ -11,12 +11,12 @@ from typing import Any
 
 
 class Starter:
-    """Whoever waits to hear that the daemon is ready: through a pipe, or on the terminal."""
+    """The channel to whoever waits for the daemon to be ready: a pipe, the terminal or systemd."""
 
     def __init__(self, foreground: bool, patient: bool) -> None:
         self.foreground = foreground
         self.patient = patient or foreground
-        """A joined node is ready even while its controller cannot be reached."""
+        """If this is set, a joined node is ready even while its controller cannot be reached."""
         self._pipe = None if foreground else os.dup(1)
 
     def tell(self, outcome: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Makes a node's leased vGPUs again from its own journal, with or without an agent or a controller."""
+"""This module remakes a node's leased vGPUs from its journal, with or without an agent or a controller."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hirsel.node.reconciler import DeviceReconciler
 
 
 def restore_vgpus(home: Home, config: str | None) -> dict[str, str | None]:
-    """The journal has one writer: an agent that runs is asked, and one that starts meanwhile waits."""
+    """Restore them. The journal has one writer, so a running agent is asked, and a starting one waits."""
     if not read_json(home.device_journal):
         return {}
     while (lock := try_lock(home.daemon_lock)) is None:

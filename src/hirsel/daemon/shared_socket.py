@@ -1,4 +1,4 @@
-"""The socket at which every user of a machine finds a shared pool."""
+"""This module opens the socket at which every user of a machine finds a shared pool."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from hirsel.home.users import name_of
 from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable, Unidentified, body_of
 from hirsel.transport.http_server import PeerSocket
 
-_MOST_EACH = 256
-"""One user's connections through a joined node."""
+_MAX_CONNECTIONS = 256
+"""One user may have this many connections through a joined node."""
 
 
 def settle_sharing(home: Home, wanted: bool | None) -> bool:
-    """Whether the pool is shared. Once it has been, it stays so until told otherwise."""
+    """Return whether the pool is shared. Once it has been, it stays so until told otherwise."""
     if wanted and os.geteuid() != 0:
         raise BadRequest("a shared pool runs each job as its submitter, so it must be started by root")
     if wanted:
@@ -43,7 +43,7 @@ def stop_sharing(home: Home) -> None:
 
 
 def open_shared_socket(home: Home, serve: Callable[[socket.socket, int], None]) -> PeerSocket:
-    """It is left behind when the pool stops, so that users are told, and start no pools of their own."""
+    """Open the socket. It outlives the pool, so that users are told, and start no pools of their own."""
     _check_unclaimed(home)
     os.makedirs(folder := os.path.dirname(SHARED_SOCKET), exist_ok=True)
     os.chmod(folder, 0o755)
@@ -61,22 +61,22 @@ def _check_unclaimed(home: Home) -> None:
 
 
 class Relay:
-    """On a joined node, passes each user's connection on to the controller, saying first whose it is."""
+    """A joined node's proxy. It passes each user's connection to the controller, and names the user."""
 
     def __init__(self, controller: Endpoint) -> None:
         self._controller = controller
-        self._room: dict[int, threading.Semaphore] = {}
+        self._slots: dict[int, threading.Semaphore] = {}
 
     def serve(self, connection: socket.socket, uid: int) -> None:
-        room = self._room.setdefault(uid, threading.Semaphore(_MOST_EACH))
-        if room.acquire(blocking=False):
-            threading.Thread(target=self._relay, args=(connection, uid, room), daemon=True).start()
+        slots = self._slots.setdefault(uid, threading.Semaphore(_MAX_CONNECTIONS))
+        if slots.acquire(blocking=False):
+            threading.Thread(target=self._relay, args=(connection, uid, slots), daemon=True).start()
         else:
             connection.close()
 
-    def _relay(self, near: socket.socket, uid: int, room: threading.Semaphore) -> None:
+    def _relay(self, near: socket.socket, uid: int, slots: threading.Semaphore) -> None:
         with contextlib.ExitStack() as cleanup, contextlib.suppress(OSError):
-            cleanup.callback(room.release)
+            cleanup.callback(slots.release)
             cleanup.enter_context(near).setblocking(True)
             try:
                 if (user := name_of(uid)) is None:

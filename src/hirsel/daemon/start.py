@@ -1,4 +1,4 @@
-"""Settles the options, starts keeper and probe, and only then pays for importing Dask."""
+"""This module settles the options and starts the keeper and probe, before the slow import of Dask."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from hirsel.config.settings import load_settings
-from hirsel.daemon.controller_lock import Claim
+from hirsel.daemon.controller_lock import ControllerLock
 from hirsel.daemon.local_node import LocalNode
 from hirsel.daemon.readiness import Starter
 from hirsel.devices.registry import check_settings
@@ -27,11 +27,11 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
     flags = saved.get("flags", {}) | request.get("flags", {})
     settings = load_settings(flags)
     check_settings(settings.devices)
-    claim = None
+    lock = None
     if not os.path.exists(home.membership):
         flags |= {"slurm": False} if request.get("slurm") is False else {}
         allocation = Allocation.here() if flags.get("slurm", True) else None
-        claim = Claim(home, bool(request.get("take_over")), allocation)
+        lock = ControllerLock(home, bool(request.get("take_over")), allocation)
         shared = settings.pool.shared if request.get("shared") is None else request["shared"]
         if allocation and shared:
             raise BadRequest("a pool inside a Slurm allocation cannot be shared")
@@ -43,12 +43,12 @@ def start(home: Home, request: dict[str, Any], starter: Starter) -> None:
             settings = replace(settings, devices=structs.replace(settings.devices, monitors=()))
     local_node = LocalNode(home, settings, flags, starter, request.get("cores"))
     try:
-        asyncio.run(_serve(local_node, claim, saved.get("listen")))
+        asyncio.run(_serve(local_node, lock, saved.get("listen")))
     finally:
         local_node.probe.close()
 
 
-async def _serve(local_node: LocalNode, claim: Claim | None, listened: str | None) -> None:
+async def _serve(local_node: LocalNode, lock: ControllerLock | None, listened: str | None) -> None:
     local_node.catch_signals()
     try:
         from hirsel.transport.dask_servers import configure
@@ -57,13 +57,13 @@ async def _serve(local_node: LocalNode, claim: Claim | None, listened: str | Non
         # A node that goes away is routine here, and a traceback to Dask.
         for name, level in (("distributed", logging.CRITICAL), ("tornado.general", logging.ERROR)):
             logging.getLogger(name).setLevel(level)
-        if claim is None:
+        if lock is None:
             from hirsel.daemon.worker_node import WorkerNode
 
             await WorkerNode(local_node).serve()
         else:
             from hirsel.daemon.controller_node import ControllerNode
 
-            await ControllerNode(local_node, claim, listened).serve()
+            await ControllerNode(local_node, lock, listened).serve()
     finally:
         await local_node.release()

@@ -1,4 +1,4 @@
-"""A joined node. A Dask worker never reconnects, so a new one is made for each link to the controller."""
+"""This module runs a joined node. A Dask worker never reconnects, so each link gets a new one."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ _FIRST_TRIES_FOR = 8.0
 
 
 class WorkerNode:
+    """The daemon on a joined node. It keeps the agent linked to the controller, and serves `hirsel down`."""
+
     def __init__(self, local_node: LocalNode) -> None:
         self._local_node, home = local_node, local_node.home
         membership = read_membership(home)
@@ -84,7 +86,7 @@ class WorkerNode:
             await asyncio.sleep(0.5)
 
     def _knock(self) -> tuple[str, tuple[str, int], View]:
-        """This node's address on the route to the controller, the controller's, and its answer."""
+        """Return this node's address on the route to the controller, the controller's, and its answer."""
         # `hirsel join` with a new invitation tells a running agent where the controller has moved.
         addresses = (read_json(self._local_node.home.membership) or {}).get("addresses")
         if addresses and set(addresses) != set(self._endpoint.addresses):

@@ -1,1 +1,1 @@
-"""Serves the page to one user, from a process of their own, so no browser talks to the controller."""
+"""The dashboard serves one user from a process of their own, so no browser talks to the controller."""

@@ -1,4 +1,4 @@
-"""The dashboard as a process: it takes its lock and its port, leaves its link, and ends with its pool."""
+"""This is the dashboard's process. It takes its lock and port, records its link, and ends with its pool."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from hirsel.slurm.record import is_slurms
 
 
 def _bind(options: Options, place: Place) -> list[socket.socket]:
-    """Left to choose, it takes the port that it had before, so that tunnels and bookmarks last."""
+    """Bind the port. With none given, prefer the one used before, so that tunnels and bookmarks last."""
     if not options.port and (before := read_json(place.record)):
         with contextlib.suppress(OSError):
             return bind_sockets(before["port"], options.host)
@@ -76,7 +76,7 @@ async def _serve(location: Location, options: Options, foreground: bool) -> None
 
 
 def _is_down(location: Location) -> bool:
-    """For good. A Slurm pool that is down still takes jobs, and shows them."""
+    """Say whether the pool is down for good. A Slurm pool that is down still takes jobs, and shows them."""
     with contextlib.suppress(HirselError):
         record = read_json(location.home.controller_record) if location.home else None
         return record is not None and record.get("state") == "down" and not is_slurms(record)

@@ -1,4 +1,4 @@
-"""The dashboard's TLS: the user's own certificate, or one that it signs itself and keeps."""
+"""This module sets up the dashboard's TLS, with the user's certificate or a self-signed one that it keeps."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hirsel.model.errors import BadRequest
 
 
 def server_context(options: Options, place: Place) -> tuple[ssl.SSLContext, str | None]:
-    """With the fingerprint that a user must compare, if no authority vouches for it."""
+    """Return the context, and the fingerprint that a user must compare if the certificate is self-signed."""
     context, path = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), options.certificate or place.certificate
     if not options.certificate and not os.path.exists(path):
         write_file(path, _self_signed(options.host))

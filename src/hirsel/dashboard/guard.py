@@ -1,4 +1,4 @@
-"""Decides which requests are the page's own.
+"""This module decides which requests come from the dashboard's own page.
 
 The key travels in a header and never in a cookie, which a browser would give to every port of the host.
 """
@@ -15,7 +15,7 @@ from hirsel.model.errors import BadRequest, Denied, Unidentified
 from hirsel.model.text import quoted
 
 KEY_HEADER = "X-Hirsel-Key"
-"""Not Authorization, which a proxy in front may need for itself."""
+"""The header is not Authorization, which a proxy in front may need for itself."""
 
 
 def address_in(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -36,13 +36,15 @@ def parse_url(text: str) -> str:
 
 
 class Guard:
+    """The checks of a request's host, origin and key. Each raises if it fails."""
+
     def __init__(self, key: str, names: Iterable[str], url: str | None) -> None:
         self._key, public = key.encode(), urlsplit(url or "")
         self._names = {name.lower() for name in ("localhost", *names, public.hostname) if name}
         self._origin = url and f"{public.scheme}://{public.netloc}".lower()
 
     def check_host(self, host: str) -> None:
-        """Another site can point its own name at this address. Any port will do, as a tunnel changes it."""
+        """Refuse a foreign name, which another site may point here. Any port will do, for tunnels' sake."""
         name = re.sub(r":[0-9]*$", "", host.lower()).strip("[]")
         if name not in self._names and not address_in(name):
             raise Denied(
@@ -51,7 +53,7 @@ class Guard:
             )
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
-        """The browser's own word counts first, since a proxy may have rewritten the host."""
+        """Refuse other sites' pages. Sec-Fetch-Site counts first, since a proxy may rewrite the host."""
         site, origin = headers.get("Sec-Fetch-Site"), headers.get("Origin", "").lower()
         own = (f"{scheme}://{headers.get('Host', '').lower()}" for scheme in ("http", "https"))
         if site not in ("same-origin", "none") if site else origin not in ("", self._origin, *own):

@@ -1,4 +1,4 @@
-"""Starts and stops a user's dashboard. Any number of starts may race: one wins, and the rest use it."""
+"""This module starts and stops a user's dashboard. If starts race, one wins and the rest use it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hirsel.dashboard.paths import Options, Place
 from hirsel.home.files import lock_holder, read_json
 from hirsel.model.errors import HirselError, error_for
 
-_PATIENCE = 60.0
+_START_TIMEOUT = 60.0
 
 
 def command(pool: str | None, options: Options, foreground: bool) -> list[str]:
@@ -22,8 +22,8 @@ def command(pool: str | None, options: Options, foreground: bool) -> list[str]:
 
 
 def running(place: Place) -> dict[str, Any] | None:
-    """The record of the dashboard that runs, once it is ready."""
-    deadline = time.monotonic() + _PATIENCE
+    """Return the running dashboard's record once it is ready, or `None` if none runs."""
+    deadline = time.monotonic() + _START_TIMEOUT
     while pid := lock_holder(place.lock):
         if (record := read_json(place.record)) and record.get("pid") == pid:
             return record
@@ -47,7 +47,7 @@ def start(place: Place, pool: str | None, options: Options) -> dict[str, Any]:
 
 
 def stop(place: Place) -> bool:
-    """Whether one was running."""
+    """Stop the dashboard, and return whether one was running."""
     if not (pid := lock_holder(place.lock)):
         return False
     deadline = time.monotonic() + 5

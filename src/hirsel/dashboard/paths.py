@@ -1,4 +1,4 @@
-"""What a dashboard was asked for, and where it keeps its lock, its link and its certificate."""
+"""This module holds a dashboard's options, and the paths of its lock, its link and its certificate."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from hirsel.client.location import Location
 
 
 class Options(NamedTuple):
+    """The options that a dashboard was started with."""
+
     host: str
     port: int
     tls: bool
     url: str | None = None
-    """Where a proxy shows it."""
+    """This is the address at which a proxy shows the dashboard."""
     certificate: str | None = None
     private_key: str | None = None
 
 
 class Place:
-    """There is one for each user, machine and pool."""
+    """The paths of a dashboard's files. Each user, machine and pool has its own."""
 
     def __init__(self, location: Location) -> None:
         if location.home and not location.token:

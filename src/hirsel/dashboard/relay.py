@@ -1,4 +1,4 @@
-"""Passes the page's calls on. However many browsers ask the same, the pool is asked once a second."""
+"""This module passes the page's calls on to the pool."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hirsel.client.location import BetweenAllocations, Location
 from hirsel.model.errors import HirselError, Unavailable, body_of
 
 FRESH_FOR = 1.0
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 class Answer(NamedTuple):
@@ -31,6 +31,8 @@ def refusal(error: HirselError) -> Answer:
 
 
 class Relay:
+    """The dashboard's client of the pool. However many browsers ask the same, it asks once a second."""
+
     def __init__(self, location: Location) -> None:
         self._location = location
         self._idle: list[http.client.HTTPConnection] = []
@@ -38,7 +40,7 @@ class Relay:
         self._recent: dict[str, tuple[float, asyncio.Future[Answer]]] = {}
 
     async def look(self, path: str) -> tuple[Answer, float]:
-        """A recent answer, and the seconds until there will be a newer."""
+        """Return a recent answer, and the seconds until there will be a newer one."""
         now = time.monotonic()
         self._recent = {key: (at, x) for key, (at, x) in self._recent.items() if now < at or not x.done()}
         if path not in self._recent:
@@ -50,7 +52,7 @@ class Relay:
         return await self._start("POST", path, body)
 
     async def look_as(self, token: str, path: str) -> Answer:
-        """Only a controller is asked, since the clerk of a Slurm pool checks no token."""
+        """Ask with the caller's token. Only a controller is asked, since the offline API checks no token."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask_as, token, path)
 
     def forget(self) -> None:
@@ -110,7 +112,7 @@ def _bearing(token: str | None) -> dict[str, str]:
 def _attach(connection: http.client.HTTPConnection, opened: socket.socket) -> None:
     connection.auto_open = False  # its host is only a name for the header
     connection.sock = opened
-    opened.settimeout(_PATIENCE)
+    opened.settimeout(_TIMEOUT)
 
 
 def _exchange(

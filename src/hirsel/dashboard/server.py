@@ -1,4 +1,4 @@
-"""The page's files, and the few routes of the API that it needs. A stolen link cannot start a job."""
+"""This module serves the page's files and the relayed routes. A stolen link cannot start a job."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _HEADERS = {
 
 
 class _Handler(web.RequestHandler):
-    """A path is known by its end, so that it works whether or not a proxy strips its prefix."""
+    """The handler of every request. It knows a path by its end, as a proxy may or may not strip a prefix."""
 
     def initialize(self, guard: Guard, relay: Relay, files: dict[str, Answer]) -> None:
         self._guard, self._relay, self._files = guard, relay, files
@@ -100,7 +100,7 @@ class _Handler(web.RequestHandler):
 
 
 def application(guard: Guard, relay: Relay) -> web.Application:
-    """The files are read once, so that an upgrade under a running dashboard mixes no releases."""
+    """Make the application. Files are read once, so an upgrade under a dashboard mixes no releases."""
     files = {
         file.name: Answer(200, f"{_TYPES[suffix]}; charset=utf-8", file.read_bytes())
         for file in (resources.files("hirsel") / "web").iterdir()

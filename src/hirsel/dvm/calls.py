@@ -1,4 +1,4 @@
-"""What a task or a client calls, on a cluster that has a `DvmPlugin`."""
+"""A task or a client calls these functions, on a cluster that has a `DvmPlugin`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class MpiResult:
 
 
 def dvm_uri(client: Client | None = None) -> str:
-    """For `prun --dvm-uri`. Ask before each use, because a DVM is replaced when it dies or sits idle."""
+    """Return the URI for `prun --dvm-uri`. Ask before each use, as a dead or idle DVM is replaced."""
     return str(_ask(client, URI, {}))
 
 

@@ -1,4 +1,4 @@
-"""A plain Dask cluster as the site of a DVM. Scheduler and workers start its daemons, which die with them."""
+"""This module runs a DVM's daemons on a plain Dask cluster."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from hirsel.dvm.prrte import DvmError, require_prrte
 from hirsel.slurm.allocation import Allocation
 
 _REMOTE_TOOLS = ["--pmixmca", "ptl_base_remote_connections", "1"]
-"""Lets `prun` connect from a task on another host."""
+"""These arguments let `prun` connect from a task on another host."""
 _wrappers: dict[str, subprocess.Popen[bytes]] = {}
-"""This process's own, by DVM."""
+"""These are the daemon wrappers that this process has started, by the DVM's name."""
 
 
 class ClusterSite:
+    """A plain Dask cluster as a `Site`. The scheduler and workers start the daemons, which die with them."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._allocation = Allocation.here()
@@ -39,7 +41,7 @@ class ClusterSite:
 
     @property
     def address(self) -> str:
-        """Where ranks reach this machine."""
+        """Return the address at which ranks reach this machine."""
         ip = get_address_host(self._scheduler.address)
         if self._allocation is not None and self._slots.keys() != {self.own_host}:
             return (
@@ -96,7 +98,7 @@ class ClusterSite:
     async def _on_workers(
         self, workers: list[str], function: Callable[..., Any], *args: Any
     ) -> dict[str, Any]:
-        """Each worker's result, or its exception."""
+        """Call the function on each worker, and return each one's result or exception."""
 
         async def ask(worker: str) -> Any:
             async with rpc(worker, connection_args=self._scheduler.connection_args) as remote:

@@ -1,4 +1,4 @@
-"""One DVM, from its start to its end. Whose processes its daemons are is left to a `Site`."""
+"""This module follows one DVM from its start to its end. A `Site` runs its daemons."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ class Site(Protocol):
     """The machines that DVMs run on."""
 
     slurm: bool
-    """`prte` learns the hosts from a Slurm allocation, and starts its daemons itself."""
+    """If this is set, `prte` learns the hosts from a Slurm allocation, and starts its daemons itself."""
     own_host: str | None
-    """The host that this process is on."""
+    """This is the host that this process is on."""
     user: str | None
-    """Whom the DVM runs as, if not as this process's own user."""
+    """This is the user whom the DVM runs as, if it is not this process's own."""
 
     async def hosts(self) -> dict[str, int]:
-        """The hosts that a DVM should span now, with their slots."""
+        """Return the hosts that a DVM should span now, with their slots."""
 
     def new_folder(self, dvm: str) -> str: ...
 
@@ -39,24 +39,26 @@ class Site(Protocol):
         """Start `prted` on a host, or for `None`, `prte` here in the DVM's folder."""
 
     def problem(self, dvm: Dvm) -> str | None:
-        """How one of its daemons ended, if one is known to have."""
+        """Say how one of the DVM's daemons ended, if one is known to have."""
 
     async def users(self, dvm: Dvm) -> list[str] | None:
-        """The hosts on which it runs something, or `None` if it is idle."""
+        """Return the hosts on which the DVM runs something, or `None` if it is idle."""
 
     async def stop(self, dvm: Dvm) -> None: ...
 
 
 class Dvm:
-    def __init__(self, name: str, site: Site, hosts: Mapping[str, int], folder: str, patience: float) -> None:
+    """One PRRTE distributed virtual machine: its hosts, its folder, and the tool that starts ranks on it."""
+
+    def __init__(self, name: str, site: Site, hosts: Mapping[str, int], folder: str, timeout: float) -> None:
         self.name, self.hosts, self.folder = name, dict(hosts), folder
         self.uri = ""
         self.holders = 0
-        """Launches under way, which keep it from being stopped."""
+        """This counts the launches under way, which keep the DVM from being stopped."""
         self.launches = 0
         self.used_at = self.answered_at = time.monotonic()
         self.silent_for = 0.0
-        self._site, self._patience = site, patience
+        self._site, self._timeout = site, timeout
         self._tool: ToolLink | None = None
         # Made-up names, because two of a pool's nodes may have one host name.
         self._names = {
@@ -66,7 +68,7 @@ class Dvm:
 
     @property
     def problem(self) -> str | None:
-        """Why it is dead, if it is."""
+        """Say why the DVM is dead, if it is."""
         lost = self._tool is not None and self._tool.lost.done()
         return self._site.problem(self) or ("the DVM died" if lost else None)
 
@@ -104,7 +106,7 @@ class Dvm:
         found = prrte.require_prrte()
         library = await asyncio.to_thread(found.library)
         self._tool = ToolLink(
-            library, self.uri, found.environment(self.folder), self._patience, self._site.user
+            library, self.uri, found.environment(self.folder), self._timeout, self._site.user
         )
         await self._tool.connected()
 
@@ -124,7 +126,7 @@ class Dvm:
 
     @contextlib.contextmanager
     def followed(self, job: str) -> Iterator[asyncio.Future[int]]:
-        """The status to come of a job that was started with `follow`."""
+        """Yield a future for the exit status of a job that was started with `follow`."""
         assert self._tool is not None
         self._tool.endings[job] = asyncio.get_running_loop().create_future()
         try:
@@ -133,11 +135,11 @@ class Dvm:
             del self._tool.endings[job]
 
     async def jobs(self) -> list[str]:
-        """One whose start failed has none."""
+        """List the DVM's jobs. A DVM that failed to start has none."""
         return await self._tool.jobs() if self._tool else []
 
     async def let_go(self) -> None:
-        """Leave it running, for whoever takes it up next."""
+        """Disconnect and leave the DVM running, for the next scheduler to adopt."""
         if self._tool is not None:
             await self._tool.close()
 

@@ -1,4 +1,4 @@
-"""Runs one program on a DVM, and gathers its output and its status from the ranks' escorts."""
+"""This module runs one program on a DVM, and gathers its output and status from the rank wrappers."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from hirsel.dvm.slots import Layout
 from hirsel.dvm.wiring import DESERTED, rank_defaults
 
 MOST_OUTPUT = 64 * 2**20
-"""Of each stream. Past this, the end is kept."""
+"""This limits each stream. Past it, the end is kept."""
 _SETTLE = 5.0
 
 
 class Launch:
+    """One call of `run_mpi`. It serves the ranks' wrappers and PMI, and decides the return code."""
+
     def __init__(
         self,
         layout: Layout,
@@ -41,7 +43,7 @@ class Launch:
         self._streams = {1: bytearray(), 2: bytearray()}
         self._wrappers: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
         self._statuses: list[int] = []
-        self._verdict: int | None = None
+        self._returncode: int | None = None
         self._began, self._over = asyncio.Event(), asyncio.Event()
 
     @property
@@ -49,33 +51,33 @@ class Launch:
         return self._began.is_set()
 
     async def run(self, dvm: Dvm) -> dict[str, Any]:
-        """`returncode` is `None` if the time ran out."""
+        """Run the program to its end. `returncode` is `None` if the time ran out."""
         self._token, self._secret = os.urandom(16).hex(), pmi.new_secret()
         with self._listen() as calls, self._listen() as pmi_calls:
             self._env["PMI_PORT"] = f"{self._address}:{pmi_calls.getsockname()[1]}"
             call = f"{rank_wrapper.CALL}={self._address} {calls.getsockname()[1]} {self._token}"
-            server = await asyncio.start_server(self._attend, sock=calls, backlog=4096)
-            chores: list[asyncio.Future[Any]] = [asyncio.create_task(self._serve_pmi(pmi_calls))]
+            server = await asyncio.start_server(self._serve_wrapper, sock=calls, backlog=4096)
+            tasks: list[asyncio.Future[Any]] = [asyncio.create_task(self._serve_pmi(pmi_calls))]
             try:
                 argv = [self._python, "-P", "-m", "hirsel.dvm.rank_wrapper"]
                 with dvm.followed(await dvm.spawn(argv, self._layout, [call], True)) as ending:
                     self._began.set()
-                    chores.append(asyncio.create_task(self._over.wait()))
-                    watched: list[asyncio.Future[Any]] = [chores[-1], ending, dvm.lost]
+                    tasks.append(asyncio.create_task(self._over.wait()))
+                    watched: list[asyncio.Future[Any]] = [tasks[-1], ending, dvm.lost]
                     await asyncio.wait(watched, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
-                    await self._judge(dvm, ending)
-                    verdict = self._verdict
+                    await self._settle_returncode(dvm, ending)
+                    returncode = self._returncode
             finally:
                 server.close()
                 await self._dismiss_wrappers()
-                for chore in chores:
-                    chore.cancel()
-                await asyncio.wait(chores)
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
         stdout, stderr = (bytes(stream[-MOST_OUTPUT:]) for stream in self._streams.values())
-        return {"returncode": verdict, "stdout": stdout, "stderr": stderr}
+        return {"returncode": returncode, "stdout": stdout, "stderr": stderr}
 
-    async def _judge(self, dvm: Dvm, ending: asyncio.Future[int]) -> None:
-        if self._verdict is not None:
+    async def _settle_returncode(self, dvm: Dvm, ending: asyncio.Future[int]) -> None:
+        if self._returncode is not None:
             return
         if self._over.is_set():  # a rank has failed, perhaps of another's MPI_Abort, which the DVM knows of
             watched: list[asyncio.Future[Any]] = [ending, dvm.lost]
@@ -92,7 +94,7 @@ class Launch:
         return socket.create_server((self._address, 0), family=family)
 
     def _end(self, status: int) -> None:
-        self._verdict = status if self._verdict is None else self._verdict
+        self._returncode = status if self._returncode is None else self._returncode
         self._over.set()
 
     async def _serve_pmi(self, listener: socket.socket) -> None:
@@ -107,7 +109,7 @@ class Launch:
             self._streams[2] += f"{DESERTED}\n".encode()
             self._end(1)
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_wrapper(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task, token = asyncio.current_task(), self._token
         assert task is not None
         endings = (OSError, EOFError, ValueError, KeyError, asyncio.CancelledError)
@@ -136,7 +138,7 @@ class Launch:
                 self._end(0)
 
     async def _dismiss_wrappers(self) -> None:
-        """Their slots are free only once they have gone."""
+        """Stop the wrappers and wait for them, since their slots are free only once they have gone."""
         for writer in self._wrappers.values():
             with contextlib.suppress(OSError, RuntimeError):
                 writer.write_eof()

@@ -1,4 +1,4 @@
-"""A site's DVMs. One is kept for new work, and any other drains."""
+"""This module manages a site's DVMs. One is kept for new work, and any other drains."""
 
 from __future__ import annotations
 
@@ -18,37 +18,37 @@ from hirsel.home.background_tasks import BackgroundTasks
 
 logger = logging.getLogger(__name__)
 
-_LOOK_EVERY = 0.5
+_CHECK_INTERVAL = 0.5
 _MOST_LAUNCHES = 500
 """PRRTE and PMIx keep about 100 KiB for every job that they have run."""
 
 
 class DvmManager(SchedulerPlugin):
-    """The DVMs behind a `DvmPlugin`. A pool registers one directly, with a site of its own."""
+    """The owner of a site's DVMs. A `DvmPlugin` has one, and a pool registers one with its own site."""
 
     name = "hirsel-dvm"
 
     def __init__(
         self,
         idle: float,
-        patience: float,
+        timeout: float,
         give_up_after: float,
         site: Site,
         registered_as: SchedulerPlugin | None = None,
     ) -> None:
-        self._idle, self._patience, self._give_up_after = idle, patience, give_up_after
+        self._idle, self._timeout, self._give_up_after = idle, timeout, give_up_after
         self.site, self._registered_as = site, registered_as or self
         self.current: Dvm | None = None
         self.running: dict[str, Dvm] = {}
         self._background = BackgroundTasks()
-        self._booting, self._stirred = asyncio.Lock(), asyncio.Event()
+        self._booting, self._has_dvms = asyncio.Lock(), asyncio.Event()
         self._closed = False
 
     async def start(self, scheduler: Scheduler) -> None:
         self.begin(scheduler)
 
     def begin(self, scheduler: Scheduler) -> None:
-        """For one that Dask does not start."""
+        """Start watching the DVMs. Call it for a manager that Dask does not start."""
         self._scheduler = scheduler
         self._watcher = asyncio.create_task(self._watch())
 
@@ -69,7 +69,7 @@ class DvmManager(SchedulerPlugin):
 
     @contextlib.asynccontextmanager
     async def shared(self, needed: Collection[str] = ()) -> AsyncIterator[Dvm]:
-        """The DVM that spans today's hosts. A `DvmError` from within means that it gets no more work."""
+        """Yield the DVM that spans the present hosts. After a `DvmError` inside, it gets no more work."""
         async with self._booting:
             hosts, dvm = await self.site.hosts(), self.current
             if missing := set(needed) - hosts.keys():
@@ -87,15 +87,15 @@ class DvmManager(SchedulerPlugin):
 
     @contextlib.asynccontextmanager
     async def private(self, hosts: dict[str, int]) -> AsyncIterator[Dvm]:
-        """A DVM for one job, which is stopped when that has ended."""
+        """Yield a DVM for one job, which is stopped when that has ended."""
         with self._holding(dvm := await self._boot(hosts)):
             yield dvm
 
     async def adopt(self, name: str, hosts: dict[str, int], folder: str, shared: bool) -> None:
         """Take up a DVM that an earlier scheduler left running."""
         async with self._booting:
-            dvm = self.running[name] = Dvm(name, self.site, hosts, folder, self._patience)
-            self._stirred.set()
+            dvm = self.running[name] = Dvm(name, self.site, hosts, folder, self._timeout)
+            self._has_dvms.set()
             with contextlib.suppress(DvmError, OSError), self._holding(dvm):
                 await dvm.connect()
                 if shared:
@@ -119,8 +119,8 @@ class DvmManager(SchedulerPlugin):
             raise DvmError("the cluster is closing" if self._closed else "the cluster has no workers")
         name = os.urandom(6).hex()
         try:
-            dvm = self.running[name] = Dvm(name, self.site, hosts, self.site.new_folder(name), self._patience)
-            self._stirred.set()
+            dvm = self.running[name] = Dvm(name, self.site, hosts, self.site.new_folder(name), self._timeout)
+            self._has_dvms.set()
             with self._holding(dvm):
                 await dvm.boot()
         except OSError as error:
@@ -138,35 +138,35 @@ class DvmManager(SchedulerPlugin):
             self._background.start(dvm.stop())
 
     async def _watch(self) -> None:
-        looks: dict[str, asyncio.Task[None]] = {}
+        checks: dict[str, asyncio.Task[None]] = {}
         registered = False
         while True:
             if not self.running:
-                self._stirred.clear()
-                await self._stirred.wait()
-            await asyncio.sleep(_LOOK_EVERY)
+                self._has_dvms.clear()
+                await self._has_dvms.wait()
+            await asyncio.sleep(_CHECK_INTERVAL)
             registered, was = self._scheduler.plugins.get(self.name) is self._registered_as, registered
             if was and not registered:  # Dask does not tell a plugin that it has been removed
                 self._closer = asyncio.create_task(self.close())
                 return
-            looks = {name: look for name, look in looks.items() if not look.done()}
+            checks = {name: check for name, check in checks.items() if not check.done()}
             for dvm in list(self.running.values()):
                 if problem := dvm.problem:
                     logger.warning("DVM %s is lost: %s", dvm.name, problem)
                     self._end(dvm)
-                elif dvm.name not in looks and not dvm.holders:
-                    looks[dvm.name] = asyncio.create_task(self._look_at(dvm))
+                elif dvm.name not in checks and not dvm.holders:
+                    checks[dvm.name] = asyncio.create_task(self._check(dvm))
 
-    async def _look_at(self, dvm: Dvm) -> None:
+    async def _check(self, dvm: Dvm) -> None:
         try:
             users = await self.site.users(dvm)
             if users is not None:
                 dvm.used_at = time.monotonic()
-            if users and time.monotonic() - dvm.answered_at > self._patience:
+            if users and time.monotonic() - dvm.answered_at > self._timeout:
                 await dvm.spawn(["/bin/sh", "-c", "exec sleep 1"], [(host, 1) for host in users])
         except DvmError as error:
             self._retire(dvm)
-            dvm.silent_for += self._patience
+            dvm.silent_for += self._timeout
             if dvm.silent_for >= self._give_up_after:
                 logger.warning("DVM %s is given up: %s", dvm.name, error)
                 self._end(dvm)

@@ -1,4 +1,4 @@
-"""The scheduler plugin for a plain Dask cluster."""
+"""This module holds the scheduler plugin for a plain Dask cluster."""
 
 from __future__ import annotations
 

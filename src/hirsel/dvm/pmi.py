@@ -1,4 +1,4 @@
-"""A server for PMI-1, which MPICH and the libraries built on it speak in place of PMIx.
+"""This is a server for PMI-1, which MPICH and the libraries built on it speak in place of PMIx.
 
 Ranks find it through `PMI_PORT`. A rank's `PMI_ID` is the job's secret plus its number. Run as
 `python -m hirsel.dvm.pmi`, it has the listening socket as its standard input, and prints a line
@@ -26,11 +26,11 @@ def new_secret() -> int:
 
 
 class World:
-    """Answers one job's ranks. No I/O."""
+    """The PMI state of one job, which answers its ranks and does no I/O."""
 
     def __init__(self, secret: int, ranks_by_node: Sequence[int]) -> None:
         self.abort: tuple[int, int] | None = None
-        """The first rank to call `MPI_Abort`, and its code."""
+        """This holds the first rank to call `MPI_Abort`, and its code."""
         self._secret, self._size = secret, sum(ranks_by_node)
         self._at_barrier: set[int] = set()
         self._finalized: set[int] = set()
@@ -43,7 +43,7 @@ class World:
         self._values = {"PMI_process_mapping": mapping} if len(mapping) < _LONGEST_VALUE else {}
 
     def admit(self, fields: dict[str, str]) -> tuple[int, str] | None:
-        """The caller's rank and its welcome, if it knows the secret."""
+        """Return the caller's rank and the reply to it, if it knows the secret."""
         given = fields.get("pmiid", "")
         if not (
             given.isdecimal() and len(given) < 12 and 0 <= (rank := int(given) - self._secret) < self._size
@@ -52,7 +52,7 @@ class World:
         return rank, f"cmd=initack\ncmd=set size={self._size}\ncmd=set rank={rank}\ncmd=set debug=0"
 
     def answer(self, rank: int, fields: dict[str, str]) -> list[tuple[int, str]] | None:
-        """Lines for ranks, or `None` to hang up."""
+        """Return the lines to send, each with its rank, or `None` to hang up."""
         match fields.get("cmd"):
             case "barrier_in":
                 self._at_barrier.add(rank)
@@ -85,7 +85,7 @@ class World:
         return [(rank, line)] if line else None
 
     def is_first_deserter(self, rank: int) -> bool:
-        """Asked when a rank has hung up. The others would wait for it for ever."""
+        """Say whether this rank is the first to hang up unfinalized, leaving the others to wait for ever."""
         first = not (self._deserted or self.abort or rank in self._finalized)
         self._deserted |= first
         return first

@@ -1,4 +1,4 @@
-"""The little of PMIx's tool interface that launching needs, through ctypes.
+"""This module binds, through ctypes, the part of PMIx's tool interface that launching needs.
 
 Any of these calls can hang, so only a child process makes them.
 """
@@ -127,7 +127,7 @@ class Tool:
         return name.value.decode()
 
     def jobs(self) -> list[str]:
-        """All that the DVM runs, and any other tool."""
+        """List every job that the DVM runs, and any other tool."""
         query, results, count = _Query(_strings([b"pmix.qry.ns"])), POINTER(_Info)(), c_size_t()
         self._check(self._lib.PMIx_Query_info(byref(query), c_size_t(1), byref(results), byref(count)))
         names = str(_details(results, count.value).get("pmix.qry.ns", "")).split(",")

@@ -1,4 +1,4 @@
-"""Finds PRRTE on this machine, and knows how its two daemons are called."""
+"""This module finds PRRTE on this machine, and builds the commands of its two daemons."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from hirsel.model.errors import HirselError
 from hirsel.model.mpi import how_to_get_prrte
 
 OWN_HOST = "localhost"
-"""What the DVM calls the machine that `prte` runs on."""
+"""The DVM gives this name to the machine that `prte` runs on."""
 URI_FILE, LOG_FILE, RSH_FILE = "uri", "log", "rsh"
 RSH = 'host=$1; shift; printf %s "$*" > "$host.part" && exec mv "$host.part" "$host.call"\n'
-"""Stands where ssh would. It leaves the command for each remote daemon in the DVM's folder."""
+"""This script stands in for ssh. It leaves the command for each remote daemon in the DVM's folder."""
 
 _NOT_PASSED_ON = re.compile(r"SLURM\w*|OMPI_\w+|(PRTE|PMIX|PMI)_(?!MCA_|PREFIX)\w+|HIRSEL_MARK")
 _PORT_SETTINGS = [f"{kind}_{family}_ports" for kind in ("static", "dynamic") for family in ("ipv4", "ipv6")]
@@ -32,6 +32,8 @@ class DvmError(HirselError):
 
 
 class Prrte(NamedTuple):
+    """An installation of PRRTE."""
+
     folder: str
     """It holds `prte` and `prted`."""
 
@@ -39,7 +41,7 @@ class Prrte(NamedTuple):
         return [os.path.join(self.folder, "prte" if head else "prted"), *arguments]
 
     def environment(self, scratch: str, slurm: bool = False) -> dict[str, str]:
-        """Ours, less any launcher's variables. Given Slurm's, PRRTE takes the allocation and uses `srun`."""
+        """Return our variables, less any launcher's. Given Slurm's, PRRTE uses the allocation and `srun`."""
         env = {
             name: value
             for name, value in os.environ.items()
@@ -57,7 +59,7 @@ class Prrte(NamedTuple):
         return env
 
     def library(self) -> str:
-        """The libpmix that `prte` itself loads."""
+        """Return the path of the libpmix that `prte` itself loads."""
         import subprocess
 
         env = os.environ | {"LD_TRACE_LOADED_OBJECTS": "1"}
@@ -83,7 +85,7 @@ def _advice() -> str:
 
 
 def find_prrte() -> Prrte | None:
-    """The one installed beside Hirsel, or else the first on PATH."""
+    """Return the PRRTE that is installed beside Hirsel, or else the first on PATH."""
     folders = [os.path.join(sys.prefix, "bin"), *os.get_exec_path()]
     if launcher := shutil.which("mpirun"):  # often a link into the folder that has the rest
         folders.append(os.path.dirname(os.path.realpath(launcher)))
@@ -100,7 +102,7 @@ def require_prrte() -> Prrte:
 
 
 def head_arguments(slots: Mapping[str, int] | None) -> list[str]:
-    """For `prte`, run in the DVM's folder. With no `slots`, it asks Slurm."""
+    """Return the arguments of `prte`, which runs in the DVM's folder. With no `slots`, it asks Slurm."""
     arguments = ["--report-uri", URI_FILE]
     if slots is not None:
         arguments += ["--host", ",".join(f"{host}:{count}" for host, count in slots.items())]
@@ -110,14 +112,14 @@ def head_arguments(slots: Mapping[str, int] | None) -> list[str]:
 
 
 def daemon_arguments(call: str) -> list[str]:
-    """What `prte` wanted a remote shell to give `prted`. Each host runs its own copy, as a child."""
+    """Return the arguments that `prte` meant for a remote `prted`. Each host runs its own, as a child."""
     if not (found := re.search(r"prted (--.*)", call, re.DOTALL)):
         raise DvmError(f"prte asked for a daemon in a form that is not known: {call[:200]}")
     return ["--leave-session-attached", *(word for word in shlex.split(found[1]) if word != "--daemonize")]
 
 
 def read_left(path: str | os.PathLike[str], most: int = 2**16) -> str:
-    """The end of a file that a daemon has left, or nothing. The daemon may be another user's."""
+    """Return the end of a file that a daemon has left, or nothing. The daemon may be another user's."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             found = os.fstat(file.fileno())
@@ -130,5 +132,5 @@ def read_left(path: str | os.PathLike[str], most: int = 2**16) -> str:
 
 
 def last_words(log: str) -> str:
-    """The gist of what a daemon printed."""
+    """Return the end of a daemon's log, on one line."""
     return " ".join(re.sub(r"-{10,}|DVM ready", " ", read_left(log, 1000)).split())[-400:]

@@ -1,4 +1,4 @@
-"""What tasks and clients may ask of the scheduler: the DVM's URI, or to run a program on it."""
+"""This module answers the tasks and clients of a plain Dask cluster."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from hirsel.dvm.slots import Layout, Slots
 
 
 class Service:
+    """The scheduler's handlers that give the DVM's URI, and that run a program on it."""
+
     def __init__(self, manager: DvmManager, site: ClusterSite) -> None:
         self._manager, self._site = manager, site
         self._slots = Slots()

@@ -1,4 +1,4 @@
-"""Gives out a DVM's slots in order of asking, on as few hosts as will do. No I/O."""
+"""This module gives out a DVM's slots in order of asking, on as few hosts as will do. It does no I/O."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted
 
 Layout = Sequence[tuple[str, int]]
-"""Hosts in rank order, each with its number of ranks."""
+"""A layout lists hosts in rank order, each with its number of ranks."""
 
 
 class Slots:
+    """The count of taken slots on each host."""
+
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
 
     def take(self, hosts: Mapping[str, int], ranks: int, nodes: int | None) -> Layout | None:
-        """`None` if it must wait. Raises if these hosts could never hold it."""
+        """Take slots, or return `None` if the launch must wait. Raise if these hosts could never hold it."""
         if _lay_out(hosts, ranks, nodes) is None:
             spread = f" on {counted(nodes, 'host')}" if nodes else ""
             raise BadRequest(

@@ -22,6 +22,8 @@ _SHARED: pmix.Attributes = {"pmix.bindto": "none", "pmix.mapby": ":OVERSUBSCRIBE
 
 
 class Server:
+    """The child process's loop, which makes one PMIx call for each request of its parent."""
+
     def __init__(self) -> None:
         self._parent = socket.socket(fileno=os.dup(0))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -1,4 +1,4 @@
-"""The parent's side of `hirsel.dvm.tool`. Every call has a deadline."""
+"""This is the parent's side of `hirsel.dvm.tool`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from hirsel.dvm.slots import Layout
 
 
 class ToolLink:
+    """A child process that is connected to one DVM, and the calls to it. Every call has a deadline."""
+
     def __init__(
-        self, library: str, uri: str, env: dict[str, str], patience: float, user: str | None = None
+        self, library: str, uri: str, env: dict[str, str], timeout: float, user: str | None = None
     ) -> None:
         self.endings: dict[str, asyncio.Future[int]] = {}
-        """The jobs that are followed, each with its status to come."""
-        self._patience = patience
+        """This maps each job that is followed to a future for its exit status."""
+        self._timeout = timeout
         self._calls = itertools.count(1)
         self._answers = {0: asyncio.get_running_loop().create_future()}
         self._writer: asyncio.StreamWriter | None = None
@@ -39,7 +41,7 @@ class ToolLink:
                 start_new_session=True,
             )
         self.lost = asyncio.create_task(self._read())
-        """Ends when the tool has, as it does on losing the DVM."""
+        """This task ends when the tool has exited, as it does on losing the DVM."""
 
     async def connected(self) -> None:
         await self._answer(0)
@@ -50,7 +52,7 @@ class ToolLink:
         return str(await self._call({"argv": argv, "env": env, "apps": layout, "follow": follow}))
 
     async def jobs(self) -> list[str]:
-        """Whatever runs on the DVM, whoever started it."""
+        """List the jobs that run on the DVM, whoever started them."""
         return list(await self._call({}))
 
     async def close(self) -> None:
@@ -73,12 +75,12 @@ class ToolLink:
         answer = self._answers[call]
         try:
             # Calls are made one at a time, so each is given time for those ahead of it.
-            patience = self._patience + 0.1 * len(self._answers)
-            await asyncio.wait([answer, self.lost], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            timeout = self._timeout + 0.1 * len(self._answers)
+            await asyncio.wait([answer, self.lost], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._answers[call]
         if not answer.done():
-            raise DvmError("the DVM died" if self.lost.done() else f"the DVM hung for {self._patience:g} s")
+            raise DvmError("the DVM died" if self.lost.done() else f"the DVM hung for {self._timeout:g} s")
         if "error" in answer.result():
             raise DvmError(f"the DVM answered {answer.result()['error']}")
         return answer.result().get("result")

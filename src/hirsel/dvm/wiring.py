@@ -1,4 +1,4 @@
-"""What a rank needs to be part of an MPI world, whether a keeper or an escort starts it."""
+"""This module gives a rank the variables of its MPI world, whether a keeper or a rank wrapper starts it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _WIRING = re.compile(rb"PMIX_(?!PREFIX|MCA_)\w+|PRTE_LAUNCHED|OMPI_(?!MCA_|ALLOW
 
 
 def wiring_of(environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """Of all that a process started by the DVM inherits, what a rank needs to join its world."""
+    """Pick, from what a process started by the DVM inherits, what a rank needs to join its world."""
     return {name: value for name, value in environment.items() if _WIRING.fullmatch(name)}
 
 

@@ -1,1 +1,1 @@
-"""Dask `distributed`, set up as the pool's engine. Controller and agents both stand on it."""
+"""This package carries the pool's traffic: Dask comms between controller and agents, and HTTP for clients."""

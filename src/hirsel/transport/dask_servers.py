@@ -54,7 +54,7 @@ _UNUSED_CALLBACKS = ("idle-timeout", "no-workers-timeout", "find-missing", "shif
 
 
 def configure(node_id: str, scratch: str) -> None:
-    """Outrank whatever the user's own Dask config says."""
+    """Set Dask's config, overriding whatever the user's own says."""
     dask.config.set(_CONFIG | {"temporary-directory": scratch})
     # In-process addresses name the worker to the scheduler. Left alone, Dask builds them from the
     # route to a public address, which a closed network lacks and several nodes may share.
@@ -62,8 +62,10 @@ def configure(node_id: str, scratch: str) -> None:
 
 
 class _Quiet(ServerNode):
+    """A Dask server without its HTTP port, and without the periodic work that only Dask tasks need."""
+
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
-        """Dask's HTTP port asks for no credentials, even under TLS."""
+        """Start nothing, because Dask's HTTP port asks for no credentials, even under TLS."""
 
     def start_periodic_callbacks(self) -> None:
         for name in _UNUSED_CALLBACKS:
@@ -72,11 +74,13 @@ class _Quiet(ServerNode):
 
 
 class PoolScheduler(_Quiet, Scheduler):
+    """The controller's Dask scheduler. It gives membership and transport, and runs no tasks."""
+
     def heartbeat_worker(self, **kwargs: Any) -> dict[str, Any]:
         return super().heartbeat_worker(**kwargs) | {"heartbeat-interval": HEARTBEAT}
 
     def coerce_address(self, addr: str | tuple[Any, ...], resolve: bool = True) -> str:
-        """A worker's address is only a name, and must not be looked up."""
+        """Never resolve an address, because a worker's is only a name."""
         return super().coerce_address(addr, resolve=False)
 
     async def serve_comm(self, comm: Comm) -> None:
@@ -87,8 +91,10 @@ class PoolScheduler(_Quiet, Scheduler):
 
 
 class PoolWorker(_Quiet, Worker):
+    """An agent's Dask worker. It lasts as long as one link to the controller."""
+
     async def discard(self) -> None:
-        """Close without a goodbye, which a controller beyond a broken network would never answer."""
+        """Close without notice, which a controller beyond a broken network would never acknowledge."""
         if self.batched_stream.comm is not None:
             self.batched_stream.abort()
         for comms in (*self.rpc.available.values(), *self.rpc.occupied.values()):
@@ -99,7 +105,7 @@ class PoolWorker(_Quiet, Worker):
 
 
 class MemberSecurity(Security):
-    """Connects with the node's certificate. The worker's own listener is within its process."""
+    """Dask security that connects with the node's certificate. The worker listens only in its process."""
 
     def __init__(self, context: ssl.SSLContext) -> None:
         super().__init__(require_encryption=False)
@@ -129,7 +135,7 @@ def make_scheduler(*plugins: SchedulerPlugin) -> PoolScheduler:
 
 
 def make_worker(scheduler: str, plugin: WorkerPlugin, security: Security | None = None) -> PoolWorker:
-    """The worker listens only within its process: every connection of a node goes outwards."""
+    """Make a worker that listens only within its process, so every connection of a node goes outwards."""
     return PoolWorker(
         scheduler,
         protocol="inproc",

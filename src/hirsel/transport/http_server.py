@@ -1,4 +1,4 @@
-"""JSON over HTTP, on Dask's own Tornado. The caller is identified before a body is read."""
+"""This module serves JSON over HTTP with Tornado. The caller is identified before a body is read."""
 
 from __future__ import annotations
 
@@ -35,10 +35,12 @@ logger = logging.getLogger(__name__)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _LONGEST_WAIT = 60.0
 _MOST_CONNECTIONS = 256
-"""Of one user other than the pool's owner."""
+"""Each user other than the pool's owner may have this many connections."""
 
 
 class Caller(NamedTuple):
+    """The identity and rights of whoever made a request."""
+
     name: str
     admin: bool
     owner: bool
@@ -54,22 +56,24 @@ class Document(NamedTuple):
 
 
 Identify = Callable[[IOStream, str | None], Caller]
-"""From a connection and a request's Authorization header. It raises for a stranger."""
-Meet = Callable[[IOStream, int], None]
-"""Told the uid behind a new connection."""
+"""This names the caller from a connection and an Authorization header, or raises for an unknown one."""
+OnConnect = Callable[[IOStream, int], None]
+"""This is called with each new connection and the uid behind it."""
 
 
 def only_the_owner(stream: IOStream, authorization: str | None) -> Caller:
-    """For a server that nobody else can reach."""
+    """Identify every caller as the owner, for a server that nobody else can reach."""
     return Caller(own_name(), admin=True, owner=True)
 
 
 @dataclass(slots=True)
 class Call:
+    """One request as a handler sees it, with methods that parse its fields or raise `BadRequest`."""
+
     target: str
-    """The part of the path that names a job or a node."""
+    """This is the part of the path that names a job, a node or the like."""
     fields: dict[str, Any]
-    """The query and the JSON body together."""
+    """These are the query's fields and the JSON body's together."""
     stream: IOStream
     caller: Caller
     timed_out: bool = False
@@ -141,7 +145,7 @@ def find_route(routes: Sequence[BoundRoute], method: str, path: str) -> tuple[Ha
 
 
 class _Api(httputil.HTTPServerConnectionDelegate):
-    """It leaves out Tornado's web framework, which costs a submission more than the scheduler does."""
+    """The HTTP application. It avoids Tornado's framework, which costs a submission more than scheduling."""
 
     def __init__(self, routes: Sequence[BoundRoute], limit: int, identify: Identify) -> None:
         self.routes, self.limit, self.identify = routes, limit, identify
@@ -152,6 +156,8 @@ class _Api(httputil.HTTPServerConnectionDelegate):
 
 
 class _Exchange(httputil.HTTPMessageDelegate):
+    """One request and its answer on a connection."""
+
     def __init__(self, api: _Api, connection: HTTP1Connection) -> None:
         self._api, self._connection = api, connection
         self._body = bytearray()
@@ -235,7 +241,7 @@ def http_server(
     identify: Identify = only_the_owner,
     **timeouts: Any,
 ) -> HTTPServer:
-    """A server that listens nowhere; it is handed streams."""
+    """Make a server that listens nowhere, and is handed streams."""
     return HTTPServer(_Api(routes, limit, identify), max_body_size=limit, **timeouts)
 
 
@@ -265,7 +271,7 @@ class PeerSocket:
         self._socket.close()
 
 
-def admitting(server: HTTPServer, meet: Meet | None) -> Callable[[socket.socket, int], None]:
+def admitting(server: HTTPServer, on_connect: OnConnect | None) -> Callable[[socket.socket, int], None]:
     streams: dict[int, WeakSet[IOStream]] = {}
 
     def serve(connection: socket.socket, uid: int) -> None:
@@ -274,16 +280,16 @@ def admitting(server: HTTPServer, meet: Meet | None) -> Callable[[socket.socket,
             connection.close()
             return
         theirs.add(stream := IOStream(connection))
-        if meet:
-            meet(stream, uid)
+        if on_connect:
+            on_connect(stream, uid)
         server.handle_stream(stream, ("", 0))
 
     return serve
 
 
-def owner_socket(path: str, server: HTTPServer, meet: Meet | None) -> PeerSocket:
-    """It serves this process's user alone, whatever becomes of the file's mode."""
-    admit = admitting(server, meet)
+def owner_socket(path: str, server: HTTPServer, on_connect: OnConnect | None) -> PeerSocket:
+    """Open a socket that serves only this process's user, whatever becomes of the file's mode."""
+    admit = admitting(server, on_connect)
     return PeerSocket(
         path, 0o600, lambda peer, uid: admit(peer, uid) if uid == os.geteuid() else peer.close()
     )

@@ -1,4 +1,4 @@
-"""The link between an agent and the controller: one Dask comm that carries bytes both ways, in order.
+"""An agent's link to the controller is one Dask comm that carries bytes both ways, in order.
 
 Dask's batched streams drop messages silently while disconnected, and change lists to tuples over
 TCP. A link does neither: it delivers or it breaks.
@@ -20,6 +20,8 @@ OPERATION = "hirsel-link"
 
 
 class Link:
+    """One end of a link. Sending never blocks, and messages are written in order."""
+
     def __init__(self, comm: Comm) -> None:
         self.comm = comm
         self._unsent: deque[bytes] = deque()
@@ -40,7 +42,7 @@ class Link:
             self._writer = None
 
     async def receive(self) -> bytes:
-        """The next message. Raises `OSError` once the link has broken."""
+        """Return the next message. Raise `OSError` once the link has broken."""
         data = await self.comm.read()
         if not isinstance(data, bytes):
             raise ConnectionError("the peer does not speak Hirsel's protocol")

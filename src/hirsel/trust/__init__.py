@@ -1,1 +1,1 @@
-"""Who may speak to a pool from another machine: its authority, its invitations, and TLS on both sides."""
+"""This package decides who may reach a pool from another machine, by certificates, invitations and TLS."""

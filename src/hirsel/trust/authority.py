@@ -1,4 +1,4 @@
-"""The pool's own certificate authority. A node's private key never leaves that node.
+"""This module is the pool's own certificate authority. A node's private key never leaves that node.
 
 Certificates do not expire, so no week-long run ends on a date and no clock need be right. What
 ends a node's access is its removal from the list of members.
@@ -28,7 +28,7 @@ _FOREVER = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 12, 31)
 
 
 def new_key() -> tuple[bytes, str]:
-    """A private key and its public half, as PEM."""
+    """Return a new private key and its public key, as PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     private = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return private, _public_half(key)
@@ -43,6 +43,8 @@ def fingerprint_of(certificate: bytes) -> str:
 
 
 class Authority:
+    """The pool's signing key and certificates. It certifies the public key of each node that enrols."""
+
     def __init__(self, home: Home) -> None:
         """Load the home's authority, or make one."""
         self.server_key = os.path.join(home.authority, "controller.pem")

@@ -18,10 +18,12 @@ _MOST_TRIED = 16
 
 
 class Invitation(NamedTuple):
+    """What a machine needs to find a pool, to be sure of it, and to be admitted."""
+
     addresses: list[str]
     fingerprint: str
     secret: str
-    """It and the fingerprint are in hex."""
+    """The secret and the fingerprint are in hex."""
 
     def word(self, prefix: str = _PREFIX) -> str:
         # Base 32 has no character that a shell, a chat program or a double click treats specially.
@@ -30,7 +32,7 @@ class Invitation(NamedTuple):
 
 
 def token_word(token: Invitation) -> str:
-    """A token is made like an invitation, so that its bearer can find the pool and be sure of it."""
+    """Encode a token like an invitation, so that its bearer can find the pool and be sure of it."""
     return token._replace(addresses=token.addresses or [_NOWHERE]).word(_TOKEN_PREFIX)
 
 
@@ -48,7 +50,7 @@ def new_secret() -> str:
 
 
 def digest_of(secret: str) -> bytes:
-    """All that the pool stores of a secret."""
+    """Return the digest of a secret, which is all that the pool stores of it."""
     import hashlib
 
     return hashlib.sha256(secret.encode(errors="replace")).digest()
@@ -73,7 +75,7 @@ def parse_invitation(text: str) -> Invitation:
 
 
 def _starting(text: str) -> Invitation | None:
-    """Only the checksum tells where a folded word ends."""
+    """Decode the invitation that the text starts with. Only the checksum tells where a folded one ends."""
     word = ""
     for piece in re.finditer(r"[a-z0-9]+", text[:_LONGEST]):
         if invitation := _decode(word := word + piece[0]):

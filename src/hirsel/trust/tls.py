@@ -25,14 +25,14 @@ def server_context(authority: str, key_file: str) -> ssl.SSLContext:
 
 
 def member_context(purpose: str, authority: str, key_file: str) -> ssl.SSLContext:
-    """The authority makes one server certificate only, so the controller may go by any name or address."""
+    """Make a node's context. The authority signs one server certificate, so no host name is checked."""
     context = _context(ssl.PROTOCOL_TLS_CLIENT, [purpose])
     _load(context, authority, key_file)
     return context
 
 
 def enrolling_context(purpose: str = ENROL) -> ssl.SSLContext:
-    """Verifies nothing: the caller must compare the fingerprint before it sends a byte."""
+    """Make a context that verifies nothing. The caller must compare the fingerprint before it sends."""
     context = _context(ssl.PROTOCOL_TLS_CLIENT, [purpose])
     context.verify_mode = ssl.CERT_NONE
     return context

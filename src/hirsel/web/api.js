@@ -1,7 +1,7 @@
 // The pool's HTTP API, which is all that the page uses.
 
 const STORED = `hirsel ${location.pathname}`;
-const PATIENCE = 8000;
+const TIMEOUT_MS = 8000;
 let key = null; // for a browser that stores nothing
 
 export class Refusal extends Error {
@@ -42,7 +42,7 @@ async function call(path, options) {
   let response, answer;
   try {
     const headers = { "X-Hirsel-Key": storedKey() ?? "", "Content-Type": "application/json" };
-    response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(PATIENCE) });
+    response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
     answer = await response.json();
   } catch (error) {
     throw new Refusal(

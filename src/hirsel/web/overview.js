@@ -103,7 +103,7 @@ function alerts(pool) {
   return h("ul.panel.alerts", rows, pool.more_alerts && h("li.quiet", "There are more."));
 }
 
-/** Those that nobody has and nobody could get take little room. */
+/** Offerings that nobody has and nobody could get are shown compactly. */
 function offerings(all) {
   const none = all
     .filter((each) => !each.max)

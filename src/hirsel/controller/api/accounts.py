@@ -1,4 +1,4 @@
-"""Tokens, quotas and usage."""
+"""These handlers serve tokens, quotas and usage."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from hirsel.trust.invitation import Invitation, token_word
 
 _WEEK = 7 * 86400.0
 
-Whereabouts = Callable[[], tuple[list[str], str]]
-"""The addresses at which the pool listens, if any, and the fingerprint of its certificate."""
+Locate = Callable[[], tuple[list[str], str]]
+"""This returns the addresses at which the pool listens, if any, and its certificate's fingerprint."""
 
 
-class TeamRoutes:
-    def __init__(
-        self, controller: Controller, authenticator: Authenticator, whereabouts: Whereabouts
-    ) -> None:
-        self._controller, self._authenticator, self._whereabouts = controller, authenticator, whereabouts
+class AccountHandlers:
+    """The handlers for users' accounts, which need to know who may call and where the pool listens."""
+
+    def __init__(self, controller: Controller, authenticator: Authenticator, locate: Locate) -> None:
+        self._controller, self._authenticator, self._locate = controller, authenticator, locate
 
     async def me(self, call: Call) -> View:
         return {"user": call.caller.name, "admin": call.caller.admin, "shared": self._authenticator.shared}
 
     async def act_for(self, call: Call) -> View:
-        """A node hands this connection to one of its users."""
+        """Limit this connection, which a node has opened, to the rights of one of that node's users."""
         self._authenticator.narrow(call.stream, user := parse_user(call.fields.get("user")))
         return {"user": user}
 
@@ -51,7 +51,7 @@ class TeamRoutes:
         token, secret = self._authenticator.tokens.make(
             user, name, call.duration("expires"), call.flag("read_only")
         )
-        addresses, fingerprint = self._whereabouts()
+        addresses, fingerprint = self._locate()
         word = token_word(Invitation(addresses, fingerprint, secret))
         return token._asdict() | {"token": word, "addresses": addresses}
 

@@ -1,4 +1,4 @@
-"""Passes checkpoints from the nodes that hold them to the attempt that needs them.
+"""These handlers pass checkpoints from the nodes that hold them to the attempt that needs them.
 
 The caller shows its attempt's key. The folder is the one in the job's record, so no call reaches another.
 """
@@ -24,19 +24,21 @@ from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.orders import nodes_of
 from hirsel.transport.http_server import Call, Document
 
-_PATIENCE = 30.0
-_LONGEST = 4096
-_AT_ONCE = 4
+_NODE_TIMEOUT = 30.0
+_MAX_LENGTH = 4096
+_MAX_READS = 4
 """Reads share each node's link with its heartbeats, which must not queue behind many of them."""
 
 
-class ShardRoutes:
+class CheckpointHandlers:
+    """The handlers with which a running attempt lists, reads and removes checkpoints on other nodes."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
-        self._reading = asyncio.Semaphore(_AT_ONCE)
+        self._reading = asyncio.Semaphore(_MAX_READS)
 
     async def holders(self, call: Call) -> View:
-        """Each other node that has checkpoints, or may have some and does not answer."""
+        """List each other node that has checkpoints, or that may have some and does not answer."""
         task, _ = self._admit(call)
         controller, state = self._controller, self._controller.pool.state
         attempts = [attempt for each in controller.lineage(task) for attempt in each.attempts]
@@ -54,7 +56,7 @@ class ShardRoutes:
             node for attempt in attempts if latest_saved(attempt) is not None for node in nodes_of(attempt)
         }
         needed = needed if _path(call, "within") in (b"", b".") else set()
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _NODE_TIMEOUT
         while time.monotonic() < deadline and any(map(_may_return, others)):
             await asyncio.sleep(0.1)  # after a restart of the controller, nodes take a moment to return
         listed = await asyncio.gather(*(self._list(call, node) for node in others))
@@ -76,11 +78,11 @@ class ShardRoutes:
 
     async def read(self, call: Call) -> Document:
         async with self._reading:
-            answer = await self._ask(call, call.text("node", _LONGEST), "read")
+            answer = await self._ask(call, call.text("node", _MAX_LENGTH), "read")
         return Document("application/octet-stream", answer.data)
 
     async def remove(self, call: Call) -> View:
-        await self._ask(call, call.text("node", _LONGEST), "remove")
+        await self._ask(call, call.text("node", _MAX_LENGTH), "remove")
         return {}
 
     async def _ask(self, call: Call, node: str, act: ShardAct) -> Shards:
@@ -91,9 +93,9 @@ class ShardRoutes:
             node, lambda n: AskShards(n, folder, act, name, offset, size, user)
         )
         try:
-            answer: Shards = await asyncio.wait_for(asking, _PATIENCE)
+            answer: Shards = await asyncio.wait_for(asking, _NODE_TIMEOUT)
         except TimeoutError:
-            raise Unavailable(f"its disk gave no answer within {_PATIENCE:g} s") from None
+            raise Unavailable(f"its disk gave no answer within {_NODE_TIMEOUT:g} s") from None
         if answer.problem:
             raise Conflict(answer.problem)
         return answer
@@ -101,7 +103,7 @@ class ShardRoutes:
     def _admit(self, call: Call) -> tuple[Task, bytes]:
         controller, ticket = self._controller, int(call.target)
         task = controller.pool.state.tickets.get(ticket)
-        key = call.text("key", _LONGEST).encode()
+        key = call.text("key", _MAX_LENGTH).encode()
         if task is None or not hmac.compare_digest(key, controller.key_of(ticket).encode()):
             raise Conflict("checkpoints are served only to their own job's running attempt")
         within = _path(call, "within")
@@ -117,8 +119,8 @@ def _may_return(node: NodeLedger) -> bool:
 
 
 def _path(call: Call, name: str) -> bytes:
-    """Unlike text, a path keeps the bytes that are not UTF-8."""
-    if "\0" not in call.text(name, _LONGEST):
+    """Read a field as a path, which unlike text keeps the bytes that are not UTF-8."""
+    if "\0" not in call.text(name, _MAX_LENGTH):
         with contextlib.suppress(UnicodeEncodeError):
             return os.fsencode(call.fields.get(name) or "")
     raise BadRequest(f"{name} holds a character that no path can")

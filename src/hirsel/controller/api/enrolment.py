@@ -1,4 +1,4 @@
-"""Inviting, enrolling and removing nodes."""
+"""These handlers invite, enrol and remove nodes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 _LIFETIME = 3600.0
 
 
-class MemberRoutes:
+class EnrolmentHandlers:
+    """The handlers that change which nodes are members of the pool."""
+
     def __init__(
         self, controller: Controller, registry: MemberRegistry, tls_listener: TlsListener | None
     ) -> None:
@@ -50,7 +52,7 @@ class MemberRoutes:
         return {"invitation": word, "addresses": addresses, "expires_at": expires_at, "loopback": loopback}
 
     def new_invitation(self, lifetime: float, addresses: list[str]) -> tuple[str, float]:
-        """Its word, and when it expires."""
+        """Make an invitation, and return its text and the time at which it expires."""
         assert self._tls_listener is not None
         expires_at = self._registry.invite(secret := new_secret(), lifetime)
         fingerprint = self._tls_listener.authority.server_fingerprint
@@ -60,7 +62,7 @@ class MemberRoutes:
         return {"revoked": self._registry.revoke_invitations()}
 
     async def knock(self, call: Call) -> View:
-        """Asked before Dask is spoken, because Dask would fail with no word of why."""
+        """Check that a node is compatible before it speaks Dask, which would fail without saying why."""
         peer = f"node {name}" if (name := call.fields.get("name")) else "this node"
         check_protocol(peer, call.fields.get("protocol"), call.fields.get("version"))
         if self._controller.shared and call.fields.get("root") is False:
@@ -98,5 +100,5 @@ class MemberRoutes:
         controller.apply_and_commit(events.Removed(node.id))
         if self._tls_listener is not None:
             # The node's connections are closed once this call is answered.
-            asyncio.get_running_loop().call_soon(self._tls_listener.shut_out, node.id)
+            asyncio.get_running_loop().call_soon(self._tls_listener.disconnect, node.id)
         return {"name": node.name, "state": "removed", "jobs": []}

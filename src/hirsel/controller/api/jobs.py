@@ -1,4 +1,4 @@
-"""Submitting, listing and controlling jobs."""
+"""These handlers submit, list and control jobs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sees a client's request for a loan through. The loan goes on by itself if the client goes away."""
+"""These functions follow a request for a lease to its end. The work goes on if the client disconnects."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import PoolState
 
-PATIENCE = 60.0
+_TIMEOUT = 60.0
 UNNAMED = "unnamed"
 
 
@@ -32,7 +32,7 @@ async def look(
     async def ask(node: NodeLedger) -> None:
         asking = controller.sessions.ask(node.id, lambda call: Look(call, unplug))
         with contextlib.suppress(*(() if unplug else (Unavailable, TimeoutError))):
-            looked: Looked = await asyncio.wait_for(asking, PATIENCE if unplug else PATIENCE / 3)
+            looked: Looked = await asyncio.wait_for(asking, _TIMEOUT if unplug else _TIMEOUT / 3)
             if looked.problem:
                 raise HirselError(looked.problem)
 
@@ -48,7 +48,7 @@ def _serves_guests(node: NodeLedger) -> bool:
 async def find_guest(
     controller: Controller, name: str, on: str | None, or_remembered: bool = False
 ) -> tuple[NodeLedger, Guest]:
-    """By name or UUID. `or_remembered` also finds one that has a loan, but that its node does not list."""
+    """Find a guest by name or UUID. `or_remembered` also finds one that only a lease still names."""
     await look(controller, None)
     members = controller.pool.state.members()
     if on is not None and all(node.name != on for node in members):
@@ -58,8 +58,8 @@ async def find_guest(
     known = [(node, guest) for node in nodes for guest in node.guests if not troubles[node.id]]
     found = [(node, guest) for node, guest in known if name == guest.name or name.lower() == guest.uuid]
     if not found and or_remembered:
-        loans = (x for node in nodes for x in node.loans.values() if x.guest and name in (x.holder, x.guest))
-        remembered = {(x.node, x.guest): Guest(uuid=x.guest or "", name=x.holder) for x in loans}
+        leases = (x for node in nodes for x in node.loans.values() if x.guest and name in (x.holder, x.guest))
+        remembered = {(x.node, x.guest): Guest(uuid=x.guest or "", name=x.holder) for x in leases}
         found = [(controller.pool.state.nodes[node], guest) for (node, _), guest in remembered.items()]
     if len(found) > 1:
         places = " and ".join(node.name for node, _ in found)
@@ -72,89 +72,91 @@ async def find_guest(
     raise NotFound(f"there is no guest {quoted(name)} on a node with cards for guests{hint}")
 
 
-def earlier_loan(state: PoolState, event: events.LeaseRequested) -> ExternalLease | None:
-    """The loan that the same request made before, known by its token, or by its holder and UUID."""
-    for loan in state.loans.values():
-        has_uuid = any(lease.uuid == event.uuid for lease in loan.leases)
-        again = has_uuid and loan.holder == event.holder != UNNAMED
-        if loan.guest is None and (again or (event.token is not None and loan.token == event.token)):
-            taken = f"that {'UUID' if again else 'token'} is taken by lease {loan.name}"
-            if loan.state == "returning":
+def earlier_lease(state: PoolState, event: events.LeaseRequested) -> ExternalLease | None:
+    """Return the lease that the same request made before, known by its token, or its holder and UUID."""
+    for lease in state.loans.values():
+        has_uuid = any(each.uuid == event.uuid for each in lease.leases)
+        again = has_uuid and lease.holder == event.holder != UNNAMED
+        if lease.guest is None and (again or (event.token is not None and lease.token == event.token)):
+            taken = f"that {'UUID' if again else 'token'} is taken by lease {lease.name}"
+            if lease.state == "returning":
                 raise Conflict(f"{taken}, which is being released")
-            same = (loan.offering, loan.holder) == (event.offering, event.holder)
-            same &= len(loan.places) == event.times
-            if not same or event.node not in (None, loan.node) or (event.uuid and not has_uuid):
+            same = (lease.offering, lease.holder) == (event.offering, event.holder)
+            same &= len(lease.places) == event.times
+            if not same or event.node not in (None, lease.node) or (event.uuid and not has_uuid):
                 raise Conflict(f"{taken}, which was asked for differently; `hirsel leases` shows it")
-            return loan
+            return lease
     return None
 
 
 async def attach(
     controller: Controller, event: events.LeaseRequested, guest: Guest
 ) -> tuple[list[ExternalLease], bool]:
-    """See that the guest has the offering as often as asked. Gives those loans, and whether any is new."""
-    loans = [
-        loan
-        for loan in controller.pool.state.loans.values()
-        if (loan.node, loan.guest, loan.offering) == (event.node, guest.uuid, event.offering)
-        and loan.state != "returning"
-        and (event.uuid is None or any(lease.uuid == event.uuid for lease in loan.leases))
+    """Give the guest the offering as often as asked. Return those leases, and whether any is new."""
+    leases = [
+        lease
+        for lease in controller.pool.state.loans.values()
+        if (lease.node, lease.guest, lease.offering) == (event.node, guest.uuid, event.offering)
+        and lease.state != "returning"
+        and (event.uuid is None or any(each.uuid == event.uuid for each in lease.leases))
     ]
-    lost = [x for x in loans if x.state == "held" and any(y.device not in guest.defined for y in x.leases)]
-    for loan in lost:
-        controller.apply_and_commit(events.Remade(loan.id))
-    more = event.times - sum(len(loan.places) for loan in loans)
+    lost = [x for x in leases if x.state == "held" and any(y.device not in guest.defined for y in x.leases)]
+    for lease in lost:
+        controller.apply_and_commit(events.Remade(lease.id))
+    more = event.times - sum(len(lease.places) for lease in leases)
     wanted: list[ExternalLease | events.LeaseRequested] = [replace(event, times=more)] if more > 0 else []
-    return [await made(controller, each) for each in (*wanted, *loans)], bool(lost or wanted)
+    return [await made(controller, each) for each in (*wanted, *leases)], bool(lost or wanted)
 
 
 async def made(controller: Controller, wanted: ExternalLease | events.LeaseRequested) -> ExternalLease:
-    """Wait until a loan, new or not, is whole. If it cannot be, raise once all of it has been undone."""
+    """Wait until a lease, new or not, is whole. If it cannot be, raise once all of it has been undone."""
     if isinstance(wanted, events.LeaseRequested):
         wanted.id = int(controller.store.number("last_loan")) + 1
         controller.apply_and_commit(wanted)
-    loan = controller.pool.state.loans.get(wanted.id) if isinstance(wanted, events.LeaseRequested) else wanted
-    assert loan is not None
-    loan, gone = await _follow(
-        controller, loan, lambda now: now.state == "held" or (now.state == "returning" and bool(now.problem))
+    lease = (
+        controller.pool.state.loans.get(wanted.id) if isinstance(wanted, events.LeaseRequested) else wanted
     )
-    if loan.refusal:
-        raise HirselError(loan.refusal + ("" if gone else f"; lease {loan.name} is still being undone"))
-    if loan.state == "returning":
-        raise Conflict(f"lease {loan.name} was released while it was being made")
-    if loan.state == "making":
-        node = controller.pool.state.nodes[loan.node].name
+    assert lease is not None
+    lease, gone = await _follow(
+        controller, lease, lambda now: now.state == "held" or (now.state == "returning" and bool(now.problem))
+    )
+    if lease.refusal:
+        raise HirselError(lease.refusal + ("" if gone else f"; lease {lease.name} is still being undone"))
+    if lease.state == "returning":
+        raise Conflict(f"lease {lease.name} was released while it was being made")
+    if lease.state == "making":
+        node = controller.pool.state.nodes[lease.node].name
         raise Unavailable(
-            f"node {node} has not finished making lease {loan.name}, and will go on when it can\n"
-            f"`hirsel leases` shows how far it is, and `hirsel release {loan.name}` calls it off."
+            f"node {node} has not finished making lease {lease.name}, and will go on when it can\n"
+            f"`hirsel leases` shows how far it is, and `hirsel release {lease.name}` calls it off."
         )
-    if loan.problem:
-        raise HirselError(f"lease {loan.name} is held, but is not whole: {loan.problem}")
-    return loan
+    if lease.problem:
+        raise HirselError(f"lease {lease.name} is held, but is not whole: {lease.problem}")
+    return lease
 
 
-async def give_back(controller: Controller, loans: Sequence[ExternalLease]) -> list[View]:
-    """A loan that a running guest keeps, or whose node is away, is released as soon as it can be."""
-    for loan in loans:
-        controller.apply_and_commit(events.LeaseReleased(loan.id))
+async def release(controller: Controller, leases: Sequence[ExternalLease]) -> list[View]:
+    """Release leases. One that a running guest keeps, or whose node is away, goes as soon as it can."""
+    for lease in leases:
+        controller.apply_and_commit(events.LeaseReleased(lease.id))
     views = []
-    for loan in loans:
-        loan, gone = await _follow(controller, loan, lambda now: now.state == "held" or bool(now.problem))
-        if loan.state == "held" and not gone:
-            raise HirselError(f"lease {loan.name} stays as it was: {loan.problem}")
-        view = loan_view(controller.pool.state, loan)
+    for lease in leases:
+        lease, gone = await _follow(controller, lease, lambda now: now.state == "held" or bool(now.problem))
+        if lease.state == "held" and not gone:
+            raise HirselError(f"lease {lease.name} stays as it was: {lease.problem}")
+        view = loan_view(controller.pool.state, lease)
         views.append(view | {"state": "released", "problem": None} if gone else view)
     return views
 
 
 async def _follow(
-    controller: Controller, loan: ExternalLease, enough: Callable[[ExternalLease], bool]
+    controller: Controller, lease: ExternalLease, enough: Callable[[ExternalLease], bool]
 ) -> tuple[ExternalLease, bool]:
-    """The loan as last seen, and whether it is gone. It gives up if the node is lost, or too slow."""
-    deadline = asyncio.get_running_loop().time() + PATIENCE
-    while now := controller.pool.state.loans.get(loan.id):
-        loan, left = now, deadline - asyncio.get_running_loop().time()
-        if enough(loan) or left <= 0 or controller.pool.state.nodes[loan.node].keeper is None:
-            return loan, False
+    """Return the lease as last seen, and whether it is gone. Give up if the node is lost or too slow."""
+    deadline = asyncio.get_running_loop().time() + _TIMEOUT
+    while now := controller.pool.state.loans.get(lease.id):
+        lease, left = now, deadline - asyncio.get_running_loop().time()
+        if enough(lease) or left <= 0 or controller.pool.state.nodes[lease.node].keeper is None:
+            return lease, False
         await controller.wait_for_change(None, min(left, 0.5))
-    return loan, True
+    return lease, True

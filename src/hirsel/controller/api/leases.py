@@ -1,4 +1,4 @@
-"""Offerings, and the leases of holders that are not jobs: cloud managers, Kubernetes and guests."""
+"""These handlers serve offerings, and the leases of cloud managers, Kubernetes and guests."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ async def leases(controller: Controller, call: Call) -> View:
 
 
 async def show(controller: Controller, call: Call) -> View:
-    if (loan := _loan(controller, call)) is None:
+    if (lease := _named_lease(controller, call)) is None:
         raise NotFound(f"lease {call.target} has been released")
-    return loan_view(controller.pool.state, loan)
+    return loan_view(controller.pool.state, lease)
 
 
 async def lease(controller: Controller, call: Call) -> View:
@@ -64,32 +64,32 @@ async def lease(controller: Controller, call: Call) -> View:
     event.node, event.token = node, _text(call, "token")
     if event.uuid:
         await lease_flows.look(controller, None)
-    earlier = lease_flows.earlier_loan(controller.pool.state, event)
+    earlier = lease_flows.earlier_lease(controller.pool.state, event)
     return loan_view(controller.pool.state, await lease_flows.made(controller, earlier or event))
 
 
 async def release(controller: Controller, call: Call) -> View:
-    if (loan := _loan(controller, call)) is None:
+    if (lease := _named_lease(controller, call)) is None:
         return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
-    if loan.kind == "kubernetes" and not call.flag("force"):
-        pod = next((use.pod for use in controller.pods.on(loan.node) if loan.name in use.leases), None)
+    if lease.kind == "kubernetes" and not call.flag("force"):
+        pod = next((use.pod for use in controller.pods.on(lease.node) if lease.name in use.leases), None)
         raise Conflict(
-            f"lease {loan.name} is "
+            f"lease {lease.name} is "
             + (f"held by pod {pod}" if pod else "Kubernetes', and a pod may hold it")
             + "\nLower the count that the plugin offers. If the plugin is gone for good, use --force."
         )
-    return (await lease_flows.give_back(controller, [loan]))[0]
+    return (await lease_flows.release(controller, [lease]))[0]
 
 
 async def pods(controller: Controller, call: Call) -> View:
-    """A node's device plugin says what its pods hold, and is told its leases."""
+    """Record what a node's device plugin says that its pods hold, and return the plugin's leases."""
     node = node_named(controller, call.target)
     try:
         controller.pods.hear(node.id, msgspec.convert(call.fields.get("pods"), list[PodUse]))
     except msgspec.ValidationError as error:
         raise BadRequest(f"pods is wrong: {error}") from None
-    loans = (loan for loan in node.loans.values() if loan.kind == "kubernetes")
-    return {"leases": [loan_view(controller.pool.state, loan) for loan in loans]}
+    leases = (lease for lease in node.loans.values() if lease.kind == "kubernetes")
+    return {"leases": [loan_view(controller.pool.state, lease) for lease in leases]}
 
 
 async def guests(controller: Controller, call: Call) -> View:
@@ -106,15 +106,16 @@ async def attach(controller: Controller, call: Call) -> View:
     if not guest.persistent:
         raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
     event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
-    loans, changed = await lease_flows.attach(controller, event, guest)
+    leases, changed = await lease_flows.attach(controller, event, guest)
     state = controller.pool.state
     now = next((each for each in state.nodes[node.id].guests if each.uuid == guest.uuid), guest)
     return {
         "guest": guest.name,
         "node": node.name,
         "changed": changed,
-        "needs_restart": now.running and any(x.device not in now.live for loan in loans for x in loan.leases),
-        "leases": [loan_view(state, loan) for loan in loans],
+        "needs_restart": now.running
+        and any(x.device not in now.live for lease in leases for x in lease.leases),
+        "leases": [loan_view(state, lease) for lease in leases],
     }
 
 
@@ -124,20 +125,20 @@ async def detach(controller: Controller, call: Call) -> View:
     node, guest = await lease_flows.find_guest(
         controller, _required(call, "guest"), _text(call, "node"), True
     )
-    loans = [loan for loan in node.loans.values() if loan.guest == guest.uuid]
-    if name and all(loan.offering != name.lower() for loan in loans):
+    leases = [lease for lease in node.loans.values() if lease.guest == guest.uuid]
+    if name and all(lease.offering != name.lower() for lease in leases):
         name, _ = loan_request(controller.pool.state, name, for_guest=True)
-    loans = [loan for loan in loans if loan.offering == (name or loan.offering).lower()]
-    loans = [loan for loan in loans if device is None or any(x.uuid == device for x in loan.leases)]
-    strays = [*(lease for lease, _ in strays_of(node, guest)), *dead_in(node, guest)]
-    strays = [lease for lease in strays if not name and device in (None, lease.uuid)]
+    leases = [lease for lease in leases if lease.offering == (name or lease.offering).lower()]
+    leases = [lease for lease in leases if device is None or any(x.uuid == device for x in lease.leases)]
+    strays = [*(each for each, _ in strays_of(node, guest)), *dead_in(node, guest)]
+    strays = [each for each in strays if not name and device in (None, each.uuid)]
     if strays:
         await lease_flows.look(controller, node, (guest.uuid, strays))
     return {
         "guest": guest.name,
         "node": node.name,
-        "leases": await lease_flows.give_back(controller, loans),
-        "unplugged": [lease.device for lease in strays],
+        "leases": await lease_flows.release(controller, leases),
+        "unplugged": [each.device for each in strays],
     }
 
 
@@ -154,8 +155,8 @@ def _request(controller: Controller, call: Call, kind: HolderKind, holder: str) 
     )
 
 
-def _loan(controller: Controller, call: Call) -> ExternalLease | None:
-    """`None` for one that has been released. No id is given twice, so a late call finds nothing."""
+def _named_lease(controller: Controller, call: Call) -> ExternalLease | None:
+    """Return the lease, or `None` if it was released. No id is reused, so a late call finds nothing."""
     number = parse_loan_id(call.target)
     if not 0 < number <= controller.store.number("last_loan"):
         raise NotFound(f"there is no lease L{number}; `hirsel leases` lists them")

@@ -1,4 +1,4 @@
-"""What the dashboard, `top` and Prometheus ask for, and the API's own description."""
+"""These handlers serve the dashboard, `top` and Prometheus, and the OpenAPI document."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A job's output, fetched in chunks from the nodes that hold it. The controller keeps none of it.
+"""This handler fetches a job's output in chunks from the nodes that hold it. The controller keeps none.
 
 The client's cursor says where it is, so a reader carries on where it was after any restart. A cursor
 goes through a task's attempts in order, and through an array's tasks in order.
@@ -27,16 +27,18 @@ from hirsel.transport.http_server import Call
 _BUDGET = 2**20
 _SLOWEST_POLL = 0.2
 _MOST_STEPS = 200
-_REJOIN = 5.0
+_REJOIN_TIMEOUT = 5.0
 
 
 class Cursor(Struct):
+    """A reader's position in a job's output. The client sends it back with each call."""
+
     index: int
     attempt: int
     offsets: dict[str, int] = {}
-    """By `RANK.STREAM`."""
+    """The keys are `RANK.STREAM`."""
     seen: int = 0
-    """A checksum of what the reader was last told of the job."""
+    """This is a checksum of what the reader was last told of the job."""
 
 
 async def output(controller: Controller, call: Call) -> View:
@@ -56,6 +58,8 @@ async def output(controller: Controller, call: Call) -> View:
 
 
 class _Reader:
+    """One call's reader, which fetches the output after a cursor and moves the cursor on."""
+
     def __init__(self, controller: Controller, call: Call) -> None:
         self._controller = controller
         self.ref = parse_ref(call.target)
@@ -88,11 +92,11 @@ class _Reader:
         return Cursor(index, self._only or max(attempts, 1))
 
     def is_current(self) -> bool:
-        """The task has not changed while its nodes were being asked."""
+        """Say whether the task is still as it was before its nodes were asked."""
         return self._controller.task(self._controller.job(self.ref.job), self.cursor.index) == self._read_from
 
     async def read(self) -> View:
-        """The next chunks, passing over whatever printed nothing and has nothing to tell."""
+        """Return the next chunks, skipping tasks and attempts that printed nothing and did not fail."""
         for _ in range(_MOST_STEPS):
             answer = await self._step()
             silent = not answer["chunks"] and not answer["problems"] and answer["job"]["state"] != "failed"
@@ -181,10 +185,10 @@ class _Reader:
                     answer["chunks"].append({"rank": read.rank, "stream": stream, "data": data})
 
     async def _let_rejoin(self, node_id: str) -> None:
-        """After a restart of either side, a reader is often back before the node is."""
-        for _ in range(int(_REJOIN / _SLOWEST_POLL)):
+        """Wait briefly for a node. After a restart of either side, a reader is often back before it is."""
+        for _ in range(int(_REJOIN_TIMEOUT / _SLOWEST_POLL)):
             node = self._controller.pool.state.nodes[node_id]
-            if node.keeper or node.record.dead or node.record.removed or node.lost_for >= _REJOIN:
+            if node.keeper or node.record.dead or node.record.removed or node.lost_for >= _REJOIN_TIMEOUT:
                 return
             await asyncio.sleep(_SLOWEST_POLL)
 

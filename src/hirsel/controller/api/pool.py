@@ -1,4 +1,4 @@
-"""Looking at the pool, and looking after its nodes and cards."""
+"""These handlers show the pool, and administer its nodes and cards."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Passes a submitter's standard input to rank 0, and minds what a submitter who goes away leaves."""
+"""These handlers pass a submitter's standard input to rank 0, and clean up after one who disconnects."""
 
 from __future__ import annotations
 
@@ -17,17 +17,19 @@ from hirsel.model.messages import Feed
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call
 
-_PATIENCE = 10.0
-"""How long input stays open with no feeder, which may be finding a restarted controller."""
+_RECONNECT_TIMEOUT = 10.0
+"""Input stays open this long with no client, which may be reconnecting to a restarted controller."""
 
 
-class StdinRoutes:
+class StdinHandlers:
+    """The handlers for standard input and tethers, with the loops that notice a submitter's going."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._feeders: dict[int, IOStream] = {}
 
     async def feed(self, call: Call) -> View:
-        """Answers with how much the rank has taken, or `None` once it takes no more."""
+        """Pass input on. Answer with how much the rank has taken, or `None` once it takes no more."""
         controller, job_id = self._controller, parse_ref(call.target).job
         try:
             data = base64.b64decode(call.fields.get("data", ""), validate=True)
@@ -51,7 +53,7 @@ class StdinRoutes:
         return {"offset": None}
 
     async def tether(self, call: Call) -> View:
-        """The job lives as long as this connection does."""
+        """Tie the job to this connection, so that it is cancelled when the connection closes."""
         if (job := parse_ref(call.target).job) in self._controller.tethers:
             self._controller.tethers[job] = call.stream
         return {}
@@ -67,7 +69,7 @@ class StdinRoutes:
             }
             for job, since in loose_since.items():
                 # After a restart of the controller, a submitter needs time to find it again.
-                if now - since >= (_PATIENCE / 4 if tethers[job] else 3 * _PATIENCE):
+                if now - since >= (_RECONNECT_TIMEOUT / 4 if tethers[job] else 3 * _RECONNECT_TIMEOUT):
                     del tethers[job]
                     controller.apply(
                         events.Cancelled(job, reason="the command that it was tied to has ended")
@@ -86,7 +88,7 @@ class StdinRoutes:
             ]
             alone_since = {task.job: alone_since.get(task.job, now) for task in alone}
             for task in alone:
-                if now - alone_since[task.job] > _PATIENCE:
+                if now - alone_since[task.job] > _RECONNECT_TIMEOUT:
                     alone_since[task.job] = now
                     attempt = task.attempt
                     self._controller.order(attempt.ranks[0].place.node, Feed(0, attempt.ticket, 0, b"", True))

@@ -1,4 +1,4 @@
-"""Calls that answer when jobs have ended, or with their progress when the caller's time is up."""
+"""These handlers answer when jobs have ended, or with their progress when the caller's time is up."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def _ended(controller: Controller, ref: Ref) -> bool:
 
 
 async def _wait_for_all(controller: Controller, call: Call) -> View:
-    """The caller's own. Those that ended since the last such wait count too, so no failure is missed."""
+    """Wait for the caller's jobs. Those ended since the last such wait count, so no failure is missed."""
     time_left = call.countdown()
     user = call.caller.name if controller.shared else None
     mark = "waited_at" if call.caller.owner else f"waited_at {user}"

@@ -1,4 +1,4 @@
-"""The Dask scheduler plugin: it takes each agent's link, and turns what the agent says into events."""
+"""This module accepts each agent's link, and turns the agent's messages into events."""
 
 from __future__ import annotations
 
@@ -31,18 +31,20 @@ _PAUSE = 3.0
 
 
 class ControllerPlugin(SchedulerPlugin):
+    """The Dask scheduler plugin that serves agents' links, and drops those that fall silent."""
+
     name = "hirsel-controller"
 
-    def __init__(self, controller: Controller, site: Sites) -> None:
-        self._controller, self._site = controller, site
+    def __init__(self, controller: Controller, sites: Sites) -> None:
+        self._controller, self._sites = controller, sites
         self.certified: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
-        """The node whose certificate each comm from outside was opened with."""
+        """This maps each comm from another machine to the node whose certificate opened it."""
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         scheduler.handlers[OPERATION] = self._serve
 
-    async def keep_time(self) -> None:
+    async def tick_forever(self) -> None:
         controller = self._controller
         longest_silence = min(15.0, max(controller.settings.requeue_after / 2, 3.0))
         while True:
@@ -63,9 +65,9 @@ class ControllerPlugin(SchedulerPlugin):
         try:
             check_protocol("this node", protocol, version)
             bulletin = _decode(await session.link.receive())
-            self._welcome(node, session, bulletin)
+            self._register(node, session, bulletin)
             while controller.sessions.by_node.get(node) is session:
-                self._hear(node, session, bulletin)
+                self._receive(node, session, bulletin)
                 bulletin = _decode(await session.link.receive())
         except Conflict as refusal:
             session.send([m.Retire(str(refusal))])
@@ -83,7 +85,7 @@ class ControllerPlugin(SchedulerPlugin):
         if not session.local:
             await self._scheduler.remove_worker(worker, stimulus_id=OPERATION, expected=True, close=False)
 
-    def _welcome(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
+    def _register(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
         controller, hello = self._controller, bulletin.news[0]
         if not isinstance(hello, m.Hello) or hello.info.id != node or hello.info.local != session.local:
             raise Conflict("this node's certificate was made for another node; join with a new invitation")
@@ -95,11 +97,11 @@ class ControllerPlugin(SchedulerPlugin):
         hello.reports = [session.in_our_time(report) for report in hello.reports]
         controller.apply(events.Joined(hello, controller.settings.requeue_after))
         controller.sessions.by_node[node] = session
-        self._site.on_joined(node, hello.daemons)
+        self._sites.on_joined(node, hello.daemons)
         if not controller.store_problem:
             logger.info("node %s joined", hello.info.name)
 
-    def _hear(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
+    def _receive(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
         controller = self._controller
         session.heard(bulletin.sent_at)
         reports: list[m.Report | m.Reading] = []
@@ -111,7 +113,7 @@ class ControllerPlugin(SchedulerPlugin):
             elif isinstance(news, m.Beat):
                 beat = news
             elif isinstance(news, m.DaemonEnded):
-                self._site.on_daemon_ended(node, news)
+                self._sites.on_daemon_ended(node, news)
             elif isinstance(news, m.Reading):
                 reports.append(news)
             elif not isinstance(news, m.Hello):

@@ -1,4 +1,4 @@
-"""The pool's one TCP port. Nothing reaches Dask until the caller's certificate is found good.
+"""This is the pool's one TCP port. Nothing reaches Dask until the caller's certificate is accepted.
 
 Dask's own TLS listener admits any certificate that the authority ever signed, and unpickles what
 comes. This one checks the list of members first, and only then hands the stream to the scheduler.
@@ -32,10 +32,10 @@ from hirsel.transport.http_server import BoundRoute, Call, http_server
 from hirsel.trust import tls
 from hirsel.trust.authority import Authority
 
-_STRANGER_SECONDS = 10.0
-_MOST_STRANGERS = 256
-"""Connections not yet known to be a member's. Past this the oldest is dropped, so none can hold the door."""
-_STRANGER_BYTES = 2**14
+_AUTHENTICATION_TIMEOUT = 10.0
+_MAX_ANONYMOUS = 256
+"""Past this many unauthenticated connections the oldest is dropped, so that none can block the port."""
+_ENROLMENT_BYTES = 2**14
 
 
 async def _tell_removed(call: Call) -> None:
@@ -43,13 +43,15 @@ async def _tell_removed(call: Call) -> None:
 
 
 class TlsListener(TCPServer):
+    """The TLS server that hands each connection to Dask, the API or enrolment, by ALPN and certificate."""
+
     def __init__(
         self, authority: Authority, registry: MemberRegistry, authenticator: Authenticator, listen: str
     ) -> None:
         context = tls.server_context(authority.certificate, authority.server_key)
         super().__init__(ssl_options=context, max_buffer_size=LARGEST_BUFFER)
         self.authority, self._registry, self._authenticator = authority, registry, authenticator
-        authenticator.on_bearer = self._welcome
+        authenticator.on_bearer = self._accept_bearer
         self.host, port = parse_address(listen, "--listen")
         try:
             self._bound = bind_sockets(port, self.host, backlog=1024)
@@ -60,8 +62,8 @@ class TlsListener(TCPServer):
         if "SLURM_JOB_ID" in os.environ:  # a cluster's nodes know each other by name
             with contextlib.suppress(OSError):
                 self._named_address = socket.gethostbyname(socket.gethostname())
-        self._shut = False
-        self._strangers: dict[IOStream, None] = {}
+        self._stopped_serving = False
+        self._anonymous: dict[IOStream, None] = {}
         self._members: WeakKeyDictionary[IOStream, str] = WeakKeyDictionary()
         self._removed = http_server([(method, ".*", _tell_removed) for method in ("GET", "POST")])
 
@@ -69,11 +71,11 @@ class TlsListener(TCPServer):
         self, scheduler: PoolScheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[BoundRoute]
     ) -> None:
         self._scheduler, self._plugin, self._api = scheduler, plugin, api
-        self._enrolment = http_server(enrol, _STRANGER_BYTES, max_header_size=_STRANGER_BYTES)
+        self._enrolment = http_server(enrol, _ENROLMENT_BYTES, max_header_size=_ENROLMENT_BYTES)
         self.add_sockets(self._bound)
 
     def addresses(self) -> list[str]:
-        """Where other machines may find it, likeliest first."""
+        """Return the addresses at which other machines may reach the port, likeliest first."""
         if self.host not in ("0.0.0.0", "::"):
             return [format_address(self.host, self.port)]
         family = socket.AF_INET6 if self.host == "::" else socket.AF_INET
@@ -90,37 +92,37 @@ class TlsListener(TCPServer):
         return [format_address(host, self.port) for host in outward[:8] or hosts]
 
     def only_on_loopback(self) -> bool:
-        """As with `--listen $(hostname)` on Debian, where a machine's own name is 127.0.1.1."""
+        """Say whether only loopback is bound, as by `--listen $(hostname)` on Debian, which is 127.0.1.1."""
         return all(ipaddress.ip_address(bound.getsockname()[0]).is_loopback for bound in self._bound)
 
     def stop(self) -> None:
-        """Let nobody further in, since the store is about to close."""
+        """Stop listening and close every connection, since the store is about to close."""
         super().stop()
-        self._shut = True
-        for stream in [*self._strangers, *self._members]:
+        self._stopped_serving = True
+        for stream in [*self._anonymous, *self._members]:
             stream.close()
 
-    def shut_out(self, node: str) -> None:
+    def disconnect(self, node: str) -> None:
         for stream, owner in list(self._members.items()):
             if owner == node:
                 stream.close()
 
     async def handle_stream(self, stream: IOStream, address: tuple[Any, ...]) -> None:
         assert isinstance(stream, SSLIOStream)
-        self._strangers[stream] = None
-        if len(self._strangers) > _MOST_STRANGERS:
-            self._turn_away(next(iter(self._strangers)))
-        asyncio.get_running_loop().call_later(_STRANGER_SECONDS, self._turn_away, stream)
+        self._anonymous[stream] = None
+        if len(self._anonymous) > _MAX_ANONYMOUS:
+            self._reject(next(iter(self._anonymous)))
+        asyncio.get_running_loop().call_later(_AUTHENTICATION_TIMEOUT, self._reject, stream)
         with contextlib.suppress(OSError):
             await stream.wait_for_handshake()
-        if stream.closed() or self._shut:
-            self._turn_away(stream)
+        if stream.closed() or self._stopped_serving:
+            self._reject(stream)
             return
         stream.set_nodelay(True)
         assert isinstance(stream.socket, ssl.SSLSocket)
         purpose, certificate = stream.socket.selected_alpn_protocol(), stream.socket.getpeercert(True)
         if node := self._member(certificate):
-            self._strangers.pop(stream, None)
+            self._anonymous.pop(stream, None)
             self._members[stream] = node
             if purpose == tls.DASK:
                 await self._hand_to_dask(stream, address, node)
@@ -128,7 +130,7 @@ class TlsListener(TCPServer):
                 self._authenticator.trust(stream)
                 self._api.handle_stream(stream, address)
         elif purpose == tls.ENROL:
-            stream.max_buffer_size = 8 * _STRANGER_BYTES
+            stream.max_buffer_size = 8 * _ENROLMENT_BYTES
             self._enrolment.handle_stream(stream, address)
         elif certificate and purpose == tls.API:
             self._removed.handle_stream(stream, address)
@@ -136,11 +138,11 @@ class TlsListener(TCPServer):
             # The API reads no body before it has seen a token.
             self._api.handle_stream(stream, address)
         else:
-            self._turn_away(stream)
+            self._reject(stream)
 
-    def _welcome(self, stream: IOStream) -> None:
-        if stream in self._strangers:
-            del self._strangers[stream]
+    def _accept_bearer(self, stream: IOStream) -> None:
+        if stream in self._anonymous:
+            del self._anonymous[stream]
             self._members[stream] = ""
 
     def _member(self, certificate: bytes | None) -> str | None:
@@ -151,9 +153,9 @@ class TlsListener(TCPServer):
             "owner" if fingerprint == self.authority.owner_fingerprint else self._registry.member(fingerprint)
         )
 
-    def _turn_away(self, stream: IOStream) -> None:
-        if stream in self._strangers:
-            del self._strangers[stream]
+    def _reject(self, stream: IOStream) -> None:
+        if stream in self._anonymous:
+            del self._anonymous[stream]
             stream.close()
 
     async def _hand_to_dask(self, stream: IOStream, address: tuple[Any, ...], node: str) -> None:

@@ -32,17 +32,17 @@ from hirsel.trust.invitation import parse_invitation
 _QUICK_DEATHS = 5
 
 
-def main(pools: Home) -> None:
+def main(pool_home: Home) -> None:
     os.umask(0o077)
     become_subreaper()
     name = os.environ["SLURMD_NODENAME"]
     with open(0, "rb", buffering=0, closefd=False) as source:
         orders = json.loads(source.readline())
-    flags = _settle(name, Allotment(*orders["allotments"][name]), orders["flags"])
-    home = Home(os.path.join(pools.nodes, name))
+    flags = _agent_flags(name, Allotment(*orders["allotments"][name]), orders["flags"])
+    home = Home(os.path.join(pool_home.nodes, name))
     make_folders(home)
     with contextlib.suppress(FileExistsError):  # a job finds its checkpoints whichever node it is on
-        os.symlink(pools.checkpoints, home.checkpoints)
+        os.symlink(pool_home.checkpoints, home.checkpoints)
     enrol(home, parse_invitation(orders["invitation"]), flags)
     remove_file(home.daemon_options)  # they were another allocation's
     try:
@@ -51,7 +51,7 @@ def main(pools: Home) -> None:
         _leave(home)
 
 
-def _settle(name: str, allotment: Allotment, given: dict[str, Any]) -> dict[str, Any]:
+def _agent_flags(name: str, allotment: Allotment, given: dict[str, Any]) -> dict[str, Any]:
     cards = visible_cards(allotment, os.environ.get("CUDA_VISIBLE_DEVICES"), "simulate" in given)
     if cards is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = cards
@@ -66,7 +66,7 @@ def _settle(name: str, allotment: Allotment, given: dict[str, Any]) -> dict[str,
 
 
 def _keep_agent(home: Home, flags: dict[str, Any]) -> None:
-    """Until told to stop: by a line or the end of standard input, or by SIGTERM."""
+    """Keep the agent running until a line or the end of standard input, or SIGTERM, says to stop."""
     woken = signal_pipe(signal.SIGTERM, signal.SIGCHLD, signal.SIGINT)
     command, deaths = daemon_command(home, {"flags": flags, "foreground": True}), 0
     while deaths < _QUICK_DEATHS:

@@ -1,4 +1,4 @@
-"""The controller's part in a Slurm allocation: it starts the agents, and knows when the nodes will go."""
+"""This module holds the controller's part in a Slurm allocation."""
 
 from __future__ import annotations
 
@@ -28,19 +28,21 @@ _ASK_EVERY = 120.0
 
 
 class SlurmAllocation:
+    """The manager of one allocation. It starts and stops the agents' steps, and tracks the time limit."""
+
     def __init__(self, allocation: Allocation, controller: Controller) -> None:
         self.allocation, self._controller = allocation, controller
         self._steps = recorded_steps(allocation, controller.home.host)
         self.resumed = self._running()
-        """The agents are still there from an earlier controller."""
+        """This is true if the agents of an earlier controller are still running."""
         self._leaving = False
         controller.allocation = allocation.job
         controller.apply(events.Paused("the allocation's nodes are starting"))
         if not self.resumed:
             controller.apply_and_commit(events.AllocationEnded())
 
-    async def move_in(self, invite: Callable[[], str], flags: dict[str, Any]) -> None:
-        """Return once the nodes have joined."""
+    async def start_agents(self, invite: Callable[[], str], flags: dict[str, Any]) -> None:
+        """Start the agents unless they are running, and return once their nodes have joined."""
         controller = self._controller
         details = await asyncio.to_thread(read_job_details, self.allocation.job)
         nodes = await asyncio.to_thread(allotments, self.allocation, details, os.environ)
@@ -51,7 +53,7 @@ class SlurmAllocation:
             for number, plan in enumerate(plan_steps(list(nodes), details)):
                 self._steps.append(step := Step(self.allocation, controller.home.host, number))
                 await asyncio.to_thread(step.start, plan, command, orders)
-        await self._learn_the_end()
+        await self._update_deadline()
         deadline = time.monotonic() + (10 if self.resumed else _JOIN_SECONDS)
         while missing := nodes.keys() - {
             node.name for node in controller.pool.state.members() if node.keeper
@@ -59,14 +61,14 @@ class SlurmAllocation:
             if not any(step.may_hold(missing) for step in self._steps) or time.monotonic() > deadline:
                 problem = f"no agent joined from {', '.join(sorted(missing))}\n{self._last_words()}".strip()
                 if len(missing) == len(nodes) and not self.resumed:
-                    await self.move_out()
+                    await self.stop_agents()
                     raise SlurmError(problem)
                 logger.warning("%s", problem)
                 break
             await asyncio.sleep(0.02)
         controller.apply(events.Paused(None))
 
-    async def stay(self) -> None:
+    async def wait_for_end(self) -> None:
         """Return when the agents' steps have ended, as they do with the allocation."""
         asked_at = time.monotonic()
         while self._running() or self._leaving:
@@ -74,10 +76,10 @@ class SlurmAllocation:
             if time.monotonic() - asked_at > _ASK_EVERY:
                 asked_at = time.monotonic()
                 with contextlib.suppress(SlurmError):
-                    await self._learn_the_end()
+                    await self._update_deadline()
         logger.warning("stopping, because the agents' step has ended. %s", self._last_words())
 
-    async def move_out(self) -> None:
+    async def stop_agents(self) -> None:
         self._leaving = True
         for step in self._steps:
             await asyncio.to_thread(step.tell, STOP)
@@ -96,7 +98,7 @@ class SlurmAllocation:
     def _last_words(self) -> str:
         return "\n".join(filter(None, (step.last_words() for step in self._steps)))
 
-    async def _learn_the_end(self) -> None:
+    async def _update_deadline(self) -> None:
         now, known = time.time(), self._controller.pool.state.term.ends_at
         left = await asyncio.to_thread(self.allocation.seconds_left)
         ends_at = None if left is None else now + left

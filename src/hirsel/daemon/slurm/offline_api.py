@@ -19,7 +19,7 @@ from typing import Any
 from tornado.iostream import IOStream
 
 from hirsel.config.settings import load_settings
-from hirsel.controller.api.accounts import TeamRoutes
+from hirsel.controller.api.accounts import AccountHandlers
 from hirsel.controller.api.routing import guarded_routes
 from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
@@ -38,6 +38,8 @@ _KEEP, _LONGEST_HOLD, _LONGEST_WAIT, _POLL = 0.1, 2.0, 30.0, 2.0
 
 
 class OfflineApi:
+    """The API between allocations. It opens the store for a call, and closes it soon afterwards."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
         self._routes: list[BoundRoute] = []
@@ -100,9 +102,11 @@ class OfflineApi:
         controller.apply_and_commit(events.AllocationEnded())
         if (record := read_json(home.controller_record) or {}).get("state") != "down":
             write_json(home.controller_record, record | {"state": "down"})
-        team = TeamRoutes(controller, Authenticator(Tokens(database), (), shared=False), lambda: ([], ""))
+        accounts = AccountHandlers(
+            controller, Authenticator(Tokens(database), (), shared=False), lambda: ([], "")
+        )
         held.callback(controller.flush)
-        return guarded_routes(controller, (route for route in ROUTES if route.offline), accounts=team)
+        return guarded_routes(controller, (route for route in ROUTES if route.offline), accounts=accounts)
 
     def close(self) -> None:
         self._routes = []

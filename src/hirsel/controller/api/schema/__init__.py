@@ -1,1 +1,1 @@
-"""The HTTP API as types. Its OpenAPI document is made from them, and the tests hold every answer to them."""
+"""These types describe the API's JSON. The OpenAPI document is made from them, docstrings included."""

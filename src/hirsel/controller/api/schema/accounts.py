@@ -1,4 +1,4 @@
-"""The JSON of users, tokens, quotas and invitations."""
+"""These types describe the JSON of users, tokens, quotas and invitations."""
 
 from typing import Annotated, Literal, TypedDict
 

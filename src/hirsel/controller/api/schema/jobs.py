@@ -1,4 +1,4 @@
-"""The JSON of jobs, in and out."""
+"""These types describe the JSON of jobs, in requests and answers."""
 
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 

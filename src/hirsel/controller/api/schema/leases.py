@@ -1,4 +1,4 @@
-"""The JSON of offerings, leases and guests."""
+"""These types describe the JSON of offerings, leases and guests."""
 
 from typing import Annotated, Literal, NotRequired, TypedDict
 

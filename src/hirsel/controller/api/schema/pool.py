@@ -1,4 +1,4 @@
-"""The JSON of the pool, its nodes and their cards."""
+"""These types describe the JSON of the pool, its nodes and their cards."""
 
 from typing import Annotated, Literal, TypedDict
 

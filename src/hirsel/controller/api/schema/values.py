@@ -1,4 +1,4 @@
-"""The values that requests and answers share. An unknown reading is null."""
+"""Requests and answers share these types. An unknown reading is null."""
 
 from typing import Annotated, Any, Literal, TypedDict
 
