@@ -78,5 +78,5 @@ def test_schemathesis_finds_no_answer_that_the_document_does_not_describe(home):
         timeout=170,
     )
 
-    assert done.returncode == 0 and "Tested: 45" in done.stdout, done.stdout
+    assert done.returncode == 0 and "Tested: 46" in done.stdout, done.stdout
     assert home.node()["state"] == "draining"
