@@ -140,10 +140,8 @@ def _contents(fetcher: Fetcher, entries: list[Entry]) -> Iterator[memoryview]:
 def _joined(reads: Reads, entry: Entry, parts: list[Part]) -> memoryview:
     if len(parts) == 1:
         return reads.bytes_of(parts[0])
-    data, element = (
-        memoryview(bytearray(dtypes.bytes_in(entry.dtype, entry.shape))),
-        np.dtype(f"V{dtypes.itemsize(entry.dtype)}"),
-    )
+    data = memoryview(bytearray(dtypes.bytes_in(entry.dtype, entry.shape)))
+    element = np.dtype(f"V{dtypes.itemsize(entry.dtype)}")
     whole = np.ndarray(entry.shape, element, data)
     for part in parts:
         strides = [stride * element.itemsize for stride in strides_of(part.box.shape)]

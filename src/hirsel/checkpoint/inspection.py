@@ -73,10 +73,8 @@ class Folders:
             return summary
         if manifest:
             summary.step, summary.job, summary.saved_at = manifest.step, manifest.job, manifest.time
-            summary.ranks, summary.size_bytes = (
-                len(manifest.shards),
-                sum(each.size for each in manifest.shards),
-            )
+            summary.ranks = len(manifest.shards)
+            summary.size_bytes = sum(each.size for each in manifest.shards)
         if not (manifest and self._shards_are_whole(found, manifest, summary.problems, on_bytes)):
             summary.state = "damaged"
         elif summary.problems or on_bytes:
@@ -111,14 +109,11 @@ class Folders:
             if rank not in copies:
                 problems.append(f"{shard_name(rank)} is missing")
             for place, name, size in copies.get(rank, ()):
-                flaw, bad = flaw_in_size(size, shard.size), set(lacking)
-                if not flaw:
+                flaw = flaw_in_size(size, shard.size)
+                bad = lacking if flaw else set[int]()
+                if on_bytes and not flaw:
                     file = f"{found.generation.name}/{name}"
-                    flaw, bad = (
-                        _scan(self.sources[place], file, shard, scratch, on_bytes)
-                        if on_bytes
-                        else (None, set())
-                    )
+                    flaw, bad = _scan(self.sources[place], file, shard, scratch, on_bytes)
                 if flaw:
                     problems.append(f"{name}{where(self.places, place)} {flaw}")
                 lacking &= bad

@@ -17,13 +17,8 @@ class Progress:
 
     def __init__(self) -> None:
         self._path = os.environ.get("HIRSEL_PROGRESS")
-        self._line: dict[str, int | None] = {
-            "step": None,
-            "reached": None,
-            "committed": None,
-            "resumed": None,
-            "stopped": False,
-        }
+        self._line: dict[str, int | None] = dict.fromkeys(("step", "reached", "committed", "resumed"))
+        self._line["stopped"] = False
         # What an earlier Checkpointer of this attempt has saved still counts.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(self._path or "") as file:
             earlier = json.load(file)

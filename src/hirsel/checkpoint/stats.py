@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import TypedDict, cast
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,5 @@ class Stats(TypedDict):
 
 
 def no_stats() -> Stats:
-    return Stats(
-        saves=0,
-        failures=0,
-        last_error=None,
-        committed_step=None,
-        shard_bytes=None,
-        stall_seconds=0.0,
-        last_stall_seconds=None,
-        save_seconds=0.0,
-        last_save_seconds=None,
-        resumed_step=None,
-        resume_seconds=None,
-        bytes_read=None,
-    )
+    totals = {"saves": 0, "failures": 0, "stall_seconds": 0.0, "save_seconds": 0.0}
+    return cast(Stats, dict.fromkeys(Stats.__annotations__) | totals)

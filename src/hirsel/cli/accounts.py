@@ -9,7 +9,7 @@ import click
 
 from hirsel.cli.job_text import View
 from hirsel.cli.options import as_table, given, reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_lines, table
+from hirsel.cli.printing import say, show_json, show_lines, show_outcome, show_table
 from hirsel.client.leasing import path_word
 
 
@@ -19,13 +19,9 @@ from hirsel.client.leasing import path_word
 def usage(since: str | None, as_json: bool) -> None:
     """Show GPU-hours by user: leased, idle, and outside any lease."""
     report = the_pool().usage(since)
-    if as_json:
-        show_json(report)
-    elif report["users"]:
-        head = ("USER", "GPU-HOURS", "IDLE", "OUTSIDE LEASES", "GPUS NOW", "QUOTA")
-        show_lines(table([head, *map(_usage_row, report["users"])]))
-    else:
-        say(f"no GPU was used in the last {since or '7d'}")
+    heading = ("USER", "GPU-HOURS", "IDLE", "OUTSIDE LEASES", "GPUS NOW", "QUOTA")
+    rows = map(_usage_row, report["users"])
+    show_table(as_json, report, heading, rows, f"no GPU was used in the last {since or '7d'}")
 
 
 def _usage_row(view: View) -> tuple[object, ...]:
@@ -59,7 +55,7 @@ def set_quota(user: str, gpus: str | None, offering: tuple[str, ...], as_json: b
     """Set a user's quota. That of `default` holds for all who have none."""
     body = {"gpus": gpus, "offerings": as_table(offering, "--offering", "1g.10gb=3")}
     view = the_pool().request("POST", f"/v1/quotas/{path_word(user)}", body)
-    show_json(view) if as_json else say(f"{view['user']} may hold {_limits(view)}")
+    show_outcome(as_json, view, f"{view['user']} may hold {_limits(view)}")
 
 
 @quota.command(name="remove")
@@ -68,7 +64,7 @@ def set_quota(user: str, gpus: str | None, offering: tuple[str, ...], as_json: b
 def remove_quota(user: str, as_json: bool) -> None:
     """Remove a user's quota."""
     view = the_pool().request("POST", f"/v1/quotas/{path_word(user)}/remove", {})
-    show_json(view) if as_json else say(f"removed the quota of {user}")
+    show_outcome(as_json, view, f"removed the quota of {user}")
 
 
 @quota.command(name="list")
@@ -76,14 +72,8 @@ def remove_quota(user: str, as_json: bool) -> None:
 def list_quotas(as_json: bool) -> None:
     """Show the quotas."""
     views = the_pool().request("GET", "/v1/quotas")["quotas"]
-    if as_json:
-        show_json(views)
-    elif views:
-        show_lines(
-            table([("USER", "QUOTA", "SET BY"), *((x["user"], _limits(x), x["source"]) for x in views)])
-        )
-    else:
-        say("nobody has a quota")
+    rows = ((view["user"], _limits(view), view["source"]) for view in views)
+    show_table(as_json, views, ("USER", "QUOTA", "SET BY"), rows, "nobody has a quota")
 
 
 @click.group()
@@ -114,23 +104,13 @@ def create(as_json: bool, **options: Any) -> None:
 def list_tokens(as_json: bool) -> None:
     """Show your tokens, or to an administrator, everyone's."""
     views = the_pool().request("GET", "/v1/tokens")["tokens"]
-    rows = [
-        (
-            x["id"],
-            x["user"],
-            x["name"],
-            _day(x["made_at"]),
-            _day(x["expires_at"]),
-            "look" if x["read_only"] else "act",
-        )
-        for x in views
-    ]
-    if as_json:
-        show_json(views)
-    elif rows:
-        show_lines(table([("ID", "USER", "NAME", "MADE", "EXPIRES", "MAY"), *rows]))
-    else:
-        say("there are no tokens")
+    heading = ("ID", "USER", "NAME", "MADE", "EXPIRES", "MAY")
+    show_table(as_json, views, heading, map(_token_row, views), "there are no tokens")
+
+
+def _token_row(view: View) -> tuple[object, ...]:
+    may = "look" if view["read_only"] else "act"
+    return view["id"], view["user"], view["name"], _day(view["made_at"]), _day(view["expires_at"]), may
 
 
 def _day(at: float | None) -> str:
@@ -143,4 +123,4 @@ def _day(at: float | None) -> str:
 def revoke(id: str, as_json: bool) -> None:
     """End a token at once."""
     view = the_pool().request("POST", f"/v1/tokens/{path_word(id)}/revoke", {})
-    show_json(view) if as_json else say(f"revoked token {id}")
+    show_outcome(as_json, view, f"revoked token {id}")

@@ -18,8 +18,5 @@ def warn_of_card_choice(line: Line, nodes: Collection[str] | None = None) -> Non
             subject, node = finding["subject"], finding["node"]
             if warns_of_choice(finding["level"], subject) and (nodes is None or node in nodes):
                 where = f" on {node}" if nodes and len(nodes) > 1 else ""
-                say(
-                    "\n".join(
-                        filter(None, [f"warning: {subject}{where}: {finding['text']}", finding["advice"]])
-                    )
-                )
+                warning = f"warning: {subject}{where}: {finding['text']}"
+                say("\n".join(filter(None, [warning, finding["advice"]])))

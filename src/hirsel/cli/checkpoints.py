@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import time
 from typing import TYPE_CHECKING
 
 import click
 
-from hirsel.cli.printing import redraw, say, show_json, show_lines, table
+from hirsel.cli.printing import ProgressLine, say, show_json, show_lines, table
 from hirsel.model.errors import NotFound
 from hirsel.model.text import counted, quoted_path
 from hirsel.model.units import format_size
@@ -23,27 +22,8 @@ _also = click.option("--also", metavar="DIR", multiple=True, help="The same fold
 _step = click.option("--step", type=click.IntRange(0), metavar="N", help="Only this step.")
 
 
-class _Meter:
-    """Progress on standard error: one line redrawn on a terminal, and a line every ten seconds elsewhere."""
-
-    def __init__(self, verb: str) -> None:
-        self._verb, self._is_terminal = verb, os.isatty(2)
-        self._interval = 0.1 if self._is_terminal else 10.0
-        self._due = time.monotonic() + (0 if self._is_terminal else 1)
-
-    def show(self, done: int, total: int) -> None:
-        if (now := time.monotonic()) < self._due:
-            return
-        self._due = now + self._interval
-        text = f"{self._verb} {format_size(done)} of {format_size(total)} ({100 * done // max(total, 1)}%)"
-        if self._is_terminal:
-            redraw(text)
-        else:
-            say(text)
-
-    def close(self) -> None:
-        if self._is_terminal:
-            redraw("")
+def _amount(done: int, total: int) -> str:
+    return f"{format_size(done)} of {format_size(total)} ({100 * done // max(total, 1)}%)"
 
 
 @click.group()
@@ -101,11 +81,11 @@ def verify(folder: str, step: int | None, also: tuple[str, ...], as_json: bool) 
     """Check every byte of every copy. Exits with 1 if any is damaged."""
     folders = _folders(folder, also, step)
     total, done = folders.bytes_to_verify(), 0
-    with contextlib.closing(_Meter("verified")) as meter:
+    with contextlib.closing(ProgressLine()) as progress:
 
         def advance(count: int) -> None:
             nonlocal done
-            meter.show(done := done + count, total)
+            progress.show(f"verified {_amount(done := done + count, total)}")
 
         summaries = [each for found in reversed(folders.found) if (each := folders.summarize(found, advance))]
     _report(summaries, as_json)
@@ -134,8 +114,9 @@ def export(
 
     if file and output:
         raise click.UsageError("give FILE or --output, not both")
-    with contextlib.closing(_Meter("exported")) as meter:
-        done = export(_folders(folder, also, step), file or output, key, meter.show)
+    with contextlib.closing(ProgressLine()) as progress:
+        folders = _folders(folder, also, step)
+        done = export(folders, file or output, key, lambda *at: progress.show(f"exported {_amount(*at)}"))
     for reason in done.skipped:
         say(reason)
     if as_json:

@@ -9,7 +9,7 @@ import socket
 import click
 
 from hirsel.cli.options import reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_lines
+from hirsel.cli.printing import say, show_json, show_lines, show_outcome
 from hirsel.client.pool import Pool
 from hirsel.dashboard import launch
 from hirsel.dashboard.guard import is_loopback, parse_url
@@ -47,7 +47,7 @@ def dashboard(
     if stop:
         stopped = launch.stop(place)
         words = "stopped the dashboard" if stopped else "no dashboard was running"
-        show_json({"stopped": stopped}) if as_json else say(words)
+        show_outcome(as_json, {"stopped": stopped}, words)
         return
     if (key and not cert) or (cert and tls is False):
         raise click.UsageError("--key needs --cert, and --cert needs TLS")

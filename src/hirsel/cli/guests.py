@@ -10,7 +10,7 @@ import click
 from hirsel.cli.job_text import View
 from hirsel.cli.offerings import devices, released, simulated
 from hirsel.cli.options import given, reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_lines, table
+from hirsel.cli.printing import say, show_json, show_table
 from hirsel.model.text import quoted
 
 _node_option = click.option("--node", help="The guest's node, where two have a guest of that name.")
@@ -72,13 +72,9 @@ def list_guests(as_json: bool) -> None:
     answer = the_pool().request("GET", "/v1/guests", None, None)
     for node, problem in answer["problems"].items():
         say(f"on {node}, {problem}")
-    rows = [_row(guest, device) for guest in answer["guests"] for device in guest["gpus"]]
-    if as_json:
-        show_json(answer["guests"])
-    elif rows:
-        show_lines(table([("GUEST", "NODE", "STATE", "OFFERING", "DEVICE", "LEASE", "NOTE"), *rows]))
-    else:
-        say("no guest has a device of the pool")
+    heading = ("GUEST", "NODE", "STATE", "OFFERING", "DEVICE", "LEASE", "NOTE")
+    rows = (_row(guest, device) for guest in answer["guests"] for device in guest["gpus"])
+    show_table(as_json, answer["guests"], heading, rows, "no guest has a device of the pool")
 
 
 def _row(guest: View, device: View) -> tuple[object, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hirsel.cli.options import changeable_options, given, reporting, the_pool
-from hirsel.cli.printing import say, show_json
+from hirsel.cli.printing import say, show_json, show_outcome
 from hirsel.client.jobs import Job, JobInfo
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted
@@ -66,10 +66,7 @@ def signal(id: str, name: str, as_json: bool) -> None:
     wrapper must pass it on, or start the program with exec.
     """
     after = the_pool().job(id).signal(name)
-    if as_json:
-        show_json(after)
-    else:
-        say(f"signalled {counted(after.signalled, 'rank')} of job {after.id}")
+    show_outcome(as_json, after, f"signalled {counted(after.signalled, 'rank')} of job {after.id}")
 
 
 @click.command()

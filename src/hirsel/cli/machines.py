@@ -11,7 +11,7 @@ import click
 
 from hirsel.cli.lifecycle import bring_down, bring_up, node_flags, own_home
 from hirsel.cli.options import node_options, pool_option, reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_lines
+from hirsel.cli.printing import say, show_json, show_lines, show_outcome
 from hirsel.client.endpoints import read_membership
 from hirsel.client.leasing import path_word
 from hirsel.config.files import read_text
@@ -116,11 +116,8 @@ def _node_command(verb: str, help: str, outcome: str) -> None:
     @reporting
     def command(name: str, as_json: bool) -> None:
         answer = the_pool().request("POST", f"/v1/nodes/{path_word(name)}/{verb}")
-        if as_json:
-            show_json(answer)
-        else:
-            still = f"; it still runs {counted(len(answer['jobs']), 'job')}" if answer["jobs"] else ""
-            say(f"node {answer['name']} {outcome}{still}")
+        still = f"; it still runs {counted(len(answer['jobs']), 'job')}" if answer["jobs"] else ""
+        show_outcome(as_json, answer, f"node {answer['name']} {outcome}{still}")
 
 
 _node_command("drain", "Start nothing more on a node. What runs there goes on.", "takes no new jobs")

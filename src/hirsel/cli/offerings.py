@@ -9,7 +9,7 @@ import click
 
 from hirsel.cli.job_text import View
 from hirsel.cli.options import given, reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_lines, table
+from hirsel.cli.printing import say, show_json, show_lines, show_outcome, show_table
 from hirsel.model.units import format_size
 
 
@@ -19,12 +19,9 @@ from hirsel.model.units import format_size
 def offerings(names: tuple[str, ...], as_json: bool) -> None:
     """Show what can be asked for, with used / max."""
     views = the_pool().offerings(*names)
-    if as_json:
-        show_json(views)
-    elif views:
-        show_lines(table([("OFFERING", "KIND", "MEMORY", "USED / MAX", "BY NODE", "DETAILS"), *_rows(views)]))
-    else:
-        say("this pool has no GPU to offer; `hirsel doctor` says why")
+    heading = ("OFFERING", "KIND", "MEMORY", "USED / MAX", "BY NODE", "DETAILS")
+    if_empty = "this pool has no GPU to offer; `hirsel doctor` says why"
+    show_table(as_json, views, heading, _rows(views), if_empty)
 
 
 def _rows(views: list[View]) -> Iterator[tuple[object, ...]]:
@@ -68,10 +65,7 @@ def offering() -> None:
 def add(name: str, as_json: bool, **options: Any) -> None:
     """Define an offering, or redefine it."""
     view = the_pool().add_offering(name, **given(options))
-    if as_json:
-        show_json(view)
-    else:
-        say(f"{view['name']} gives {view['gives']}: {view['used']} / {view['max']} used")
+    show_outcome(as_json, view, f"{view['name']} gives {view['gives']}: {view['used']} / {view['max']} used")
 
 
 @offering.command()
@@ -80,10 +74,7 @@ def add(name: str, as_json: bool, **options: Any) -> None:
 def remove(name: str, as_json: bool) -> None:
     """Remove an offering. Those who hold it, or wait for it, keep what they asked for."""
     the_pool().remove_offering(name)
-    if as_json:
-        show_json({"name": name})
-    else:
-        say(f"removed the offering {name}")
+    show_outcome(as_json, {"name": name}, f"removed the offering {name}")
 
 
 @click.command()
@@ -128,14 +119,8 @@ def release(ids: tuple[str, ...], force: bool, as_json: bool) -> None:
 def leases(as_json: bool) -> None:
     """List the leases of guests and other holders."""
     views = the_pool().leases()
-    if as_json:
-        show_json(views)
-    elif views:
-        show_lines(
-            table([("LEASE", "OFFERING", "NODE", "HOLDER", "STATE", "DEVICES"), *map(_lease_row, views)])
-        )
-    else:
-        say("there are no leases but those of jobs")
+    heading = ("LEASE", "OFFERING", "NODE", "HOLDER", "STATE", "DEVICES")
+    show_table(as_json, views, heading, map(_lease_row, views), "there are no leases but those of jobs")
 
 
 def _lease_row(view: View) -> tuple[object, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from hirsel.cli.options import reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_lines, table
+from hirsel.cli.printing import show_json, show_lines, show_outcome, table
 from hirsel.model.text import counted
 
 
@@ -56,11 +56,8 @@ def clear(card: str, node: str | None, as_json: bool) -> int:
     CARD is its index, its UUID or the start of it, or its PCI address.
     """
     answer = the_pool().request("POST", "/v1/cards/clear", {"card": card, "node": node})
-    if as_json:
-        show_json(answer)
-    else:
-        outcome = f"is still unhealthy: {answer['problem']}" if answer["problem"] else "has no fault now"
-        say(f"card {answer['uuid']} on {answer['node']} {outcome}")
+    outcome = f"is still unhealthy: {answer['problem']}" if answer["problem"] else "has no fault now"
+    show_outcome(as_json, answer, f"card {answer['uuid']} on {answer['node']} {outcome}")
     return int(bool(answer["problem"]))
 
 
@@ -73,7 +70,4 @@ def prune(older_than: str | None, as_json: bool) -> None:
     Checkpoints and --output files are never touched.
     """
     answer = the_pool().request("POST", "/v1/prune", {"older_than": older_than}, None)
-    if as_json:
-        show_json(answer)
-    else:
-        say(f"pruned {counted(answer['pruned'], 'job')}")
+    show_outcome(as_json, answer, f"pruned {counted(answer['pruned'], 'job')}")

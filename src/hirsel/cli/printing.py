@@ -7,6 +7,7 @@ import json
 import os
 import select
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -37,10 +38,29 @@ def redraw(text: str) -> None:
     write(2, _encoded(f"\r\x1b[K{text}"))
 
 
+class ProgressLine:
+    """This shows progress on standard error: redrawn on a terminal, and every ten seconds elsewhere."""
+
+    def __init__(self) -> None:
+        self._is_terminal = os.isatty(2)
+        self._draw, self._interval = (redraw, 0.1) if self._is_terminal else (say, 10.0)
+        self._due = time.monotonic() + (0 if self._is_terminal else 1)
+
+    def show(self, text: str) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._interval
+            self._draw(text)
+
+    def close(self) -> None:
+        if self._is_terminal:
+            redraw("")
+
+
 def show_lines(lines: Iterable[str]) -> None:
     write(1, _encoded("".join(printable(line) + "\n" for line in lines)))
 
 
+Row = Sequence[object]
 Line = list[tuple[str, str]]
 """Runs of text, each with a style."""
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 94, "cyan": 36}
@@ -78,6 +98,22 @@ def show_json(value: Any) -> None:
     write(1, json.dumps(value, indent=2).encode() + b"\n")
 
 
+def show_outcome(as_json: bool, answer: Any, words: str) -> None:
+    """Print the pool's answer as JSON, or else say in words what was done."""
+    if as_json:
+        show_json(answer)
+    else:
+        say(words)
+
+
+def show_table(as_json: bool, answer: Any, heading: Row, rows: Iterable[Row], if_empty: str) -> None:
+    """Print the pool's answer as JSON, or else its rows as a table, or else say that there are none."""
+    if not as_json and (listed := list(rows)):
+        show_lines(table([heading, *listed]))
+    else:
+        show_outcome(as_json, answer, if_empty)
+
+
 def show_json_list(batches: Iterable[list[Any]]) -> None:
     """Print what `show_json` would for all the items, one non-empty batch at a time."""
     started = False
@@ -87,7 +123,7 @@ def show_json_list(batches: Iterable[list[Any]]) -> None:
     write(1, b"\n]\n" if started else b"[]\n")
 
 
-def table(rows: Sequence[Sequence[object]], widths: dict[int, int] | None = None) -> list[str]:
+def table(rows: Sequence[Row], widths: dict[int, int] | None = None) -> list[str]:
     """Align the columns, and leave the last ragged so that a narrow terminal hides nothing.
 
     For a table that is printed in parts, pass the same `widths` each time. It is updated, and a column

@@ -7,13 +7,12 @@ import csv
 import math
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from hirsel.cli.printing import redraw, show_json, show_lines, table
+from hirsel.cli.printing import ProgressLine, show_json, show_lines, table
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted, quoted_path
 from hirsel.model.units import format_duration
@@ -169,15 +168,11 @@ def _gather(items: Iterable[Item], total: int, label: str = "") -> list[Item]:
     """Collect them, with a line of progress if standard error is a terminal."""
     if not os.isatty(2):
         return list(items)
-    done, due = [], 0.0
-    try:
+    done = []
+    with contextlib.closing(ProgressLine()) as progress:
         for item in items:
             done.append(item)
-            if (now := time.monotonic()) >= due:
-                due = now + 0.1
-                redraw(f"{label}{len(done):,} of {counted(total, 'job')}")
-    finally:
-        redraw("")
+            progress.show(f"{label}{len(done):,} of {counted(total, 'job')}")
     return done
 
 

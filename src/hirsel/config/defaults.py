@@ -18,10 +18,10 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
         return options
     from hirsel.config.files import read_config
 
-    defaults = read_config(path).get("job", {})
-    if defaults:
-        check_defaults(defaults, path)
-    overruled = _overruled(defaults, options) if defaults else set()
+    if not (defaults := read_config(path).get("job")):
+        return options
+    check_defaults(defaults, path)
+    overruled = _overruled(defaults, options)
     return {name: value for name, value in defaults.items() if name not in overruled} | options
 
 
@@ -69,13 +69,9 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
             if name in defaults:
                 raise BadRequest(f"{name} belongs to one job, so it cannot have a default")
         for name in ("time", "grace", "mem"):
-            require_unit(defaults, name)
+            # As text, a bare number is refused for want of a unit, and is not read as bytes.
+            if isinstance(defaults.get(name), int | float):
+                defaults[name] = str(defaults[name])
         build_spec(defaults, "job")
     except BadRequest as error:
         raise BadRequest(f"{path}: [job] {error}") from None
-
-
-def require_unit(table: dict[str, Any], name: str) -> None:
-    """Make a bare number text, so that it is refused for want of a unit and not read as bytes."""
-    if isinstance(table.get(name), int | float):
-        table[name] = str(table[name])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -27,6 +27,7 @@ from hirsel.model.quotas import Policy, Quota, parse_quota
 from hirsel.model.text import printable, quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
+T = TypeVar("T", Offering, Quota)
 _WORD = r"[A-Za-z0-9][-A-Za-z0-9_./]{0,127}"
 
 
@@ -193,11 +194,8 @@ def load_settings(flags: dict[str, Any]) -> Settings:
     pool = PoolSettings(**_parse(tables.get("pool", {}), _POOL, f"{path}: [pool] "))
     node = replace(node, **_parse({key: flags[key] for key in flags if key in _NODE}, _NODE, "--"))
     pool = replace(pool, **_parse({key: flags[key] for key in flags if key in _POOL}, _POOL, "--"))
-    pool = replace(
-        pool,
-        offerings=_offerings(tables.get("offerings", {}), path),
-        quotas=_quotas(tables.get("quotas", {}), path),
-    )
+    quotas = _configured(tables.get("quotas", {}), parse_quota, "quotas", "default", path)
+    pool = replace(pool, offerings=_offerings(tables.get("offerings", {}), path), quotas=tuple(quotas))
     for less, more in (("default_time", "max_time"), ("idle_warn", "idle_end")):
         if (getattr(pool, less) or 0) > (getattr(pool, more) or math.inf):
             raise BadRequest(f"{path}: [pool] {less} is longer than {more}")
@@ -228,29 +226,23 @@ def _offerings(tables: dict[str, Any], path: str) -> tuple[Offering, ...]:
     if len(tables) > MAX_OFFERINGS:
         raise BadRequest(f"{path} defines {len(tables):,} offerings; the limit is {MAX_OFFERINGS:,}")
     offerings: dict[str, Offering] = {}
-    for name, table in tables.items():
-        if not isinstance(table, dict):
-            raise BadRequest(f"{path}: {quoted(name)} must be under a heading such as [offerings.small]")
-        try:
-            offering = parse_offering(name, plain_keys(table, path))
-        except BadRequest as error:
-            raise BadRequest(f"{path}: [offerings.{printable(name[:80])}] {error}") from None
-        if offering.name in offerings:
+    for offering in _configured(tables, parse_offering, "offerings", "small", path):
+        if offerings.setdefault(offering.name, offering) is not offering:
             raise BadRequest(f"{path}: the offering {offering.name} is defined twice, in two spellings")
-        offerings[offering.name] = structs.replace(offering, configured=True)
     return tuple(offerings.values())
 
 
-def _quotas(tables: dict[str, Any], path: str) -> tuple[Quota, ...]:
-    quotas = []
-    for user, table in tables.items():
+def _configured(
+    tables: dict[str, Any], parse: Callable[[str, dict[str, Any]], T], heading: str, example: str, path: str
+) -> Iterator[T]:
+    """Parse each `[heading.NAME]` table, and mark the result as coming from the config."""
+    for name, table in tables.items():
         if not isinstance(table, dict):
-            raise BadRequest(f"{path}: {quoted(user)} must be under a heading such as [quotas.default]")
+            raise BadRequest(f"{path}: {quoted(name)} must be under a heading such as [{heading}.{example}]")
         try:
-            quotas.append(structs.replace(parse_quota(user, plain_keys(table, path)), configured=True))
+            yield structs.replace(parse(name, plain_keys(table, path)), configured=True)
         except BadRequest as error:
-            raise BadRequest(f"{path}: [quotas.{printable(user[:80])}] {error}") from None
-    return tuple(quotas)
+            raise BadRequest(f"{path}: [{heading}.{printable(name[:80])}] {error}") from None
 
 
 def _parse(

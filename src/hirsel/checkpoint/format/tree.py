@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import functools
 import math
 import struct
@@ -204,6 +205,16 @@ def members(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, dict):
         return iter(value.items())
     return enumerate(value) if isinstance(value, list | tuple | deque) else iter(())
+
+
+def rebuilt(container: Any, items: dict[Any, Any]) -> Any:
+    """Return a container of the same kind that holds these items, which are keyed as by `members`."""
+    if isinstance(container, tuple):
+        return type(container)(*items.values()) if is_named_tuple(container) else tuple(items.values())
+    container = copy.copy(container)
+    for key, item in items.items():
+        container[key] = item
+    return container
 
 
 def references(value: Any, name: str = "") -> Iterator[tuple[str, ArrayRef | OwnRef]]:

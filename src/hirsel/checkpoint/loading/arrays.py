@@ -30,9 +30,6 @@ class Pourer:
         self.targets: list[tuple[Local, Box, list[Part]]] = []
         """The program's own arrays, which are filled last."""
 
-    def fill_targets(self) -> None:
-        self.pour(self.targets)
-
     def pour(self, targets: list[tuple[Local, Box, list[Part]]]) -> None:
         reads, moves = self.reads, []
         for local, box, parts in targets:

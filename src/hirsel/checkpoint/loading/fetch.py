@@ -171,10 +171,8 @@ class Fetcher:
         """At each distance in turn, ask the rank ahead while serving the rank behind."""
         channel, scratch, failed = self._channel, Buffer(MAX_BLOCK), []
         for distance in range(1, channel.size):
-            server, client = (
-                (channel.rank + distance) % channel.size,
-                (channel.rank - distance) % channel.size,
-            )
+            server = (channel.rank + distance) % channel.size
+            client = (channel.rank - distance) % channel.size
             ours = asks.get(server, [])
             request = msgspec.json.encode([(copy[1], block.offset, len(block.into)) for block, copy in ours])
             theirs = msgspec.json.decode(

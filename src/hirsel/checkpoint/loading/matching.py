@@ -5,7 +5,6 @@ The structure comes from the checkpoint. The live state says where each array go
 
 from __future__ import annotations
 
-import copy
 from collections import deque
 from collections.abc import Callable, MutableMapping
 from typing import Any
@@ -19,6 +18,7 @@ from hirsel.checkpoint.format.tree import (
     child,
     is_named_tuple,
     members,
+    rebuilt,
     shown,
 )
 from hirsel.checkpoint.loading import objects
@@ -136,9 +136,8 @@ class Matcher:
             raise Mismatch(f"{shown(name)} has {len(live):,} items, but was saved with {len(saved):,}")
         makes = [self.place(saved[index], item, child(name, index)) for index, item in enumerate(live)]
         if isinstance(live, tuple) and any(makes):
-            return lambda: _like(
-                live, [make() if make else old for make, old in zip(makes, live, strict=True)]
-            )
+            pairs = list(enumerate(zip(makes, live, strict=True)))
+            return lambda: rebuilt(live, {at: make() if make else old for at, (make, old) in pairs})
         for index, make in enumerate(makes):
             self._assign(live, index, make, name)
         return None
@@ -158,7 +157,7 @@ class Matcher:
             parts = self.new(saved.parts, None, name)
             return lambda: _moved(composites.put_together(saved.kind, parts()), like)
         if is_named_tuple(saved) and getattr(like, "_fields", None) == saved._fields:
-            saved = _like(like, list(saved))
+            saved = type(like)(*saved)
         if _is_literal(saved):
             return ready(saved)
         likes = dict(members(like))
@@ -167,20 +166,6 @@ class Matcher:
             for key, item in members(saved)
         }
         return lambda: rebuilt(saved, {key: make() for key, make in makes.items()})
-
-
-def rebuilt(container: Any, items: dict[Any, Any]) -> Any:
-    """A container of the same kind, with these items."""
-    if isinstance(container, tuple):
-        return _like(container, list(items.values()))
-    container = copy.copy(container)
-    for key, item in items.items():
-        container[key] = item
-    return container
-
-
-def _like(model: Any, items: list[Any]) -> Any:
-    return type(model)(*items) if is_named_tuple(model) else tuple(items)
 
 
 def _moved(value: Any, like: Any) -> Any:

@@ -6,7 +6,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from hirsel.checkpoint.errors import Mismatch, some, warn
-from hirsel.checkpoint.format.tree import ArrayRef, ObjectRef, child, members, shown
+from hirsel.checkpoint.format.tree import ArrayRef, ObjectRef, child, is_named_tuple, members, rebuilt, shown
 from hirsel.checkpoint.loading.arrays import template_of
 from hirsel.checkpoint.loading.changes import ready
 from hirsel.checkpoint.state import arrays, tensors, torch_internals, wrappers
@@ -49,15 +49,11 @@ def copied(state: Any, to_host: bool = False) -> Any:
             return state
         stays = not to_host or tensors.is_distributed(state)
         return state.detach().clone() if stays else state.detach().to("cpu", copy=True)
-    if isinstance(state, tuple):
-        items = [copied(item, to_host) for item in state]
-        return type(state)(*items) if hasattr(state, "_fields") else type(state)(items)
-    if not (inner := dict(members(state))):
+    if not (inner := {key: copied(item, to_host) for key, item in members(state)}):
         return state if wrappers.is_stateful(state) else copy.deepcopy(state)
-    state = copy.copy(state)
-    for key, item in inner.items():
-        state[key] = copied(item, to_host)
-    return state
+    if isinstance(state, tuple) and not is_named_tuple(state):  # `torch.Size` keeps its type
+        return type(state)(inner.values())
+    return rebuilt(state, inner)
 
 
 def _module(matcher: Matcher, saved: dict[Any, Any], live: Any, name: str) -> None:

@@ -76,15 +76,11 @@ class Reads:
                 sizes.append(min(shard.block, shard.size - index * shard.block))
                 total += sizes[-1]
         self.buffer = Buffer(total)
-        return [
-            Block(
-                rank,
-                index * self._shards[rank].block,
-                self._shards[rank].checksums[index],
-                self.buffer.view[place : place + size],
-            )
-            for ((rank, index), place), size in zip(self._places.items(), sizes, strict=True)
-        ]
+        blocks = []
+        for ((rank, index), place), size in zip(self._places.items(), sizes, strict=True):
+            shard, into = self._shards[rank], self.buffer.view[place : place + size]
+            blocks.append(Block(rank, index * shard.block, shard.checksums[index], into))
+        return blocks
 
     def place_of(self, part: Part) -> int:
         index, within = divmod(part.offset, self._shards[part.rank].block)

@@ -96,11 +96,8 @@ class Restoration:
         olds = []
         for rank in sorted(self._records):
             value = self._saved(rank, saved.name)
-            olds.append(
-                self._own_matcher(rank).new(
-                    value.state if isinstance(value, ObjectRef) else value, None, name
-                )
-            )
+            state = value.state if isinstance(value, ObjectRef) else value
+            olds.append(self._own_matcher(rank).new(state, None, name))
 
         def make() -> Any:
             return live.resize([old() for old in olds], self._rank, self._ranks)
@@ -115,7 +112,7 @@ class Restoration:
         alike = set(self._manifest.alike) if self._same else self._still_alike(channel)
         for name, generator in self._generators.items():
             self._restore_generator(name, generator, name in alike)
-        self._changes.carry_out(channel, self._pourer.fill_targets)
+        self._changes.carry_out(channel, lambda: self._pourer.pour(self._pourer.targets))
 
     def _still_alike(self, channel: Channel) -> set[str]:
         """The generators that all ranks must go on sharing. With one old rank, the new ranks' seeds tell."""
