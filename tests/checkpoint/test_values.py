@@ -105,7 +105,7 @@ def test_arrays_of_every_type_and_layout_are_filled_in_place(path):
         assert same(fresh[key], array) and fresh[key].flags.writeable, key
 
 
-def test_the_stock_library_reads_a_shard(path):
+def test_the_safetensors_library_reads_a_shard(path):
     state = {
         "t": noise("i4", 1).T,
         "s": noise("f8", 1)[::2],

@@ -6,7 +6,7 @@ import threading
 import time
 
 from hirsel.checkpoint import Checkpointer
-from hirsel.checkpoint.ranks.wire import Silence, Wire
+from hirsel.checkpoint.ranks.wire import TransferFailed, Wire
 
 
 class _Line:
@@ -37,7 +37,7 @@ class ThreadWire(Wire):
                 return source.get(timeout=0.2)
             except queue.Empty:
                 if time.monotonic() > deadline or self._line.alarm.is_set():
-                    raise Silence from None
+                    raise TransferFailed from None
 
     def roll_call(self):
         self._line.alarm.set()

@@ -42,7 +42,7 @@ def test_a_call_is_made_again_once_the_pool_has_moved(pool_that_answers):
 
 
 def test_a_pool_that_never_finishes_moving_is_unavailable(pool_that_answers, monkeypatch):
-    monkeypatch.setattr(line, "PATIENCE", 0.2)
+    monkeypatch.setattr(line, "REQUEST_TIMEOUT", 0.2)
 
     with pytest.raises(hirsel.Unavailable, match="starting in allocation 7"):
         pool_that_answers(itertools.repeat(MOVED)).status()

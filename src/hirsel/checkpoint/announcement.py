@@ -36,5 +36,5 @@ def _set_lock(operation: int) -> None:
 
 @functools.cache
 def _descriptor(path: str) -> int:
-    """It is never closed, since closing any descriptor of a file drops the process's locks on it."""
+    """Open the file once and for good, since closing any descriptor of it drops the process's locks."""
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -1,4 +1,4 @@
-"""Checks on what a program passes in."""
+"""These functions check the arguments that a program passes in."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a program calls."""
+"""This module holds the library's entry points, `Checkpointer` and `load`."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Checkpointer:
     ) -> None:
         self._state, self._path = checked_state(state), checked_path(path)
         self.resumed: Resumed | None = None
-        """What `maybe_resume` last returned, also when `steps` called it."""
+        """This is what `maybe_resume` last returned, also when `steps` called it."""
         self._pace = Pace(every, time.monotonic())
         keep, copies = checked_count(keep, "keep", 1, 10**9), checked_count(copies, "copies", 1, MAX_COPIES)
         seconds, comm = checked_timeout(timeout), find(comm)
@@ -70,7 +70,7 @@ class Checkpointer:
         with contextlib.ExitStack() as held:
             self._announcement = Announcement()
             held.callback(self._announcement.withdraw)
-            # The program's thread and the writer's each need a line of their own.
+            # The program's thread and the writer's each need a channel of their own.
             self._front = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
             self._back = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
             self._site = Site(self._front, self._path)
@@ -140,7 +140,7 @@ class Checkpointer:
                 self._stop.unwatch(delayed=not finished)
 
     def reached(self, step: int) -> None:
-        """For a loop of the program's own: `step` steps are done. Saves and stops as `steps` does."""
+        """Report from the program's own loop that `step` steps are done. Save and stop as `steps` does."""
         self._stop.watch()
         self._progress.at(step := checked_count(step, "step", 0, MAX_STEP))
         self._after(step, is_last=False)
@@ -213,7 +213,7 @@ class Checkpointer:
         return self._saver.settle()
 
     def stats(self) -> Stats:
-        """This rank's counts and timings."""
+        """Return this rank's counts and timings."""
         return self._stats.copy()
 
     def _check_open(self) -> None:

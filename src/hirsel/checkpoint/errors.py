@@ -1,4 +1,4 @@
-"""What can go wrong with checkpoints. Unless it says otherwise, every rank raises the same error."""
+"""These are the library's errors. Unless one says otherwise, every rank raises the same error."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class RankLost(CheckpointError):
 
 
 class Stopped(SystemExit):
-    """Ends the program after SIGTERM, with the status that the signal itself would have given."""
+    """This ends the program after SIGTERM, with the status that the signal itself would have given."""
 
     def __init__(self, step: int, saved: bool) -> None:
         super().__init__(128 + signal.SIGTERM)
@@ -59,7 +59,7 @@ class Stopped(SystemExit):
 
 
 def warn(text: str) -> None:
-    """Goes to standard error, unless the program has set up `logging`."""
+    """Log a warning. It goes to standard error, unless the program has set up `logging`."""
     _log.warning("hirsel: %s", text)
 
 
@@ -74,5 +74,5 @@ def cause(error: BaseException) -> str:
 
 
 def some(words: list[str], most: int = 5) -> str:
-    """`a, b, c and 7 more`."""
+    """Join the first few words, as in `a, b, c and 7 more`."""
     return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")

@@ -1,4 +1,4 @@
-"""One checkpoint's arrays, whole and verified, as one ordinary safetensors file."""
+"""This module writes one checkpoint's arrays, whole and verified, as one ordinary safetensors file."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hirsel.checkpoint.inspection import Folders
 from hirsel.checkpoint.loading.fetch import Fetcher
 from hirsel.checkpoint.loading.reads import Part, Reads
 from hirsel.checkpoint.ranks.channel import Channel
-from hirsel.checkpoint.ranks.wire import Alone
+from hirsel.checkpoint.ranks.wire import SingleRankWire
 from hirsel.checkpoint.storage.writing import NewFile
 from hirsel.model.errors import BadRequest, NotFound, did_you_mean
 from hirsel.model.text import quoted, quoted_path
@@ -30,6 +30,8 @@ _TIMEOUT = 1800
 
 @dataclass(frozen=True)
 class Exported:
+    """This describes the file that an export wrote, and the damaged checkpoints that it passed over."""
+
     path: str
     step: int
     checkpoint: str
@@ -41,13 +43,13 @@ class Exported:
 def export(
     folders: Folders, path: str | None, key: str | None, on_bytes: Callable[[int, int], None]
 ) -> Exported:
-    """From the newest usable checkpoint. With `key`, only what lies under it, named without it."""
+    """Export the newest usable checkpoint. With `key`, take only what is under it, and drop that prefix."""
     skipped: list[str] = []
     for found in folders.found:
         if found.unfinished:
             continue
         try:
-            fetcher = Fetcher(Channel(Alone(), _TIMEOUT), folders.places, folders.sources, found)
+            fetcher = Fetcher(Channel(SingleRankWire(), _TIMEOUT), folders.places, folders.sources, found)
             step, entries = fetcher.manifest.step, _selected(_entries(fetcher), key)
             target = path or f"step-{step}.safetensors"
             size = _write(fetcher, entries, target, on_bytes)
@@ -58,7 +60,7 @@ def export(
 
 
 def _entries(fetcher: Fetcher) -> dict[str, Entry]:
-    """Tied arrays appear under each of their keys, as `load_state_dict` expects."""
+    """Return the arrays by name. Tied ones appear under each of their keys, as `load_state_dict` expects."""
     manifest, found = fetcher.manifest, dict[str, Entry]()
     references = list(tree.references(tree.decode(manifest.tree)))
     has_own = any(isinstance(each, tree.OwnRef) and not each.is_generator for _, each in references)
@@ -127,7 +129,7 @@ def _write(
 
 
 def _contents(fetcher: Fetcher, entries: list[Entry]) -> Iterator[memoryview]:
-    """A batch at a time, so that memory is bounded by the largest array and not by the checkpoint."""
+    """Yield the arrays' bytes in batches, so that the largest array bounds memory and not the checkpoint."""
     reads, batch, size = Reads(fetcher.manifest), [], 0
     for count, entry in enumerate(entries, 1):
         batch.append((entry, reads.want(entry, whole_of(entry.shape))))

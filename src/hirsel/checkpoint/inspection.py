@@ -1,4 +1,7 @@
-"""Looks at checkpoints from outside a run. It takes no lock, writes nothing, and needs no PyTorch."""
+"""This module inspects checkpoints from outside a run.
+
+It takes no lock, writes nothing, and needs no PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +25,17 @@ from hirsel.model.text import quoted_path
 
 @dataclass
 class Summary:
+    """A summary is what `hirsel checkpoint ls` and `verify` report of one checkpoint."""
+
     name: str
     sequence: int
     step: int
     attempt: int
     state: str = "committed"
-    """`committed`, or `ok` once verified; `repairable` by copies; `damaged`; `unfinished`; `newer-format`."""
+    """This is `committed`, `ok` (verified), `repairable` (by copies), `damaged` or the like.
+
+    The others are `unfinished` and `newer-format`.
+    """
     job: str | None = None
     saved_at: float | None = None
     ranks: int | None = None
@@ -36,7 +44,7 @@ class Summary:
 
 
 class Folders:
-    """One checkpoint folder, or the copies of it on several disks. The first may name one checkpoint."""
+    """This is a checkpoint folder, or its copies on several disks. The first path may name one checkpoint."""
 
     def __init__(self, paths: Sequence[str], step: int | None = None) -> None:
         for path in paths:
@@ -60,7 +68,7 @@ class Folders:
         return sum(max(size, 0) for by_rank in shards for copies in by_rank for _, _, size in copies)
 
     def summarize(self, found: Found, on_bytes: Callable[[int], None] | None = None) -> Summary | None:
-        """Reads every byte if `on_bytes` is given. `None` if a live run has deleted it meanwhile."""
+        """Read every byte if `on_bytes` is given. Return `None` if a live run has deleted it meanwhile."""
         generation = found.generation
         summary = Summary(generation.name, generation.sequence, generation.step, generation.attempt)
         if found.unfinished:
@@ -124,7 +132,7 @@ class Folders:
 def _scan(
     source: Folder, file: str, shard: Shard, scratch: memoryview, on_bytes: Callable[[int], None]
 ) -> tuple[str | None, set[int]]:
-    """The first flaw, and every block that is bad."""
+    """Return a file's first flaw, and the indices of all its bad blocks."""
     flaws = {}
     for index, expected in enumerate(shard.checksums):
         offset = index * shard.block

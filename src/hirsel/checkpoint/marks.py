@@ -1,4 +1,4 @@
-"""Marks for the parts of a state that are not the same on every rank."""
+"""These wrappers mark the parts of a state that are not the same on every rank."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Resize = Callable[[list[Any], int, int], Any] | Literal["first", "reset"]
 
 
 class Sharded(Generic[T]):
-    """This rank's box of a larger array. Together the ranks' boxes must cover it, without overlap.
+    """This marks a rank's box of a larger array. Together the boxes must cover it, without overlap.
 
     `value` may be a view, such as a field without its halo. Assign to it if the array is swapped.
     """
@@ -26,7 +26,7 @@ class Sharded(Generic[T]):
 
 
 def geometry_of(mark: Sharded[Any]) -> tuple[tuple[int, ...], Box]:
-    """The global shape, and this rank's box in it."""
+    """Return the global shape, and this rank's box in it."""
     shape = getattr(mark.value, "shape", None)
     if shape is None:
         raise BadRequest(f"Sharded takes an array or a tensor, not {type(mark.value).__name__}")
@@ -41,7 +41,7 @@ def geometry_of(mark: Sharded[Any]) -> tuple[tuple[int, ...], Box]:
 
 
 class PerRank(Generic[T]):
-    """A value that each rank has its own of. At the same rank count, each gets its own back.
+    """This marks a value that differs between ranks. At the same rank count, each gets its own back.
 
     `resize` says what a rank gets at another count: `"first"` is the old rank 0's value, `"reset"` leaves
     the value as the program made it, and a function is called as `resize(old_values, rank, ranks)`.

@@ -1,4 +1,4 @@
-"""When to save, and how often the ranks stop to ask each other. No clock and no I/O."""
+"""This module decides when to save, and how often the ranks vote. It has no clock and does no I/O."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ LONGEST_STRIDE = 16
 
 
 class Pace:
-    """Ranks vote at steps that they fixed at the vote before, so all of them always vote at the same ones."""
+    """This is the schedule of saves and votes.
+
+    Each vote fixes the step of the next, so all ranks vote at the same steps.
+    """
 
     def __init__(self, every: object, now: float) -> None:
         self._steps: int | None = None
@@ -35,7 +38,7 @@ class Pace:
         self._stride = self._left = 1
 
     def restart(self, step: int, now: float) -> None:
-        """After a save or a resume."""
+        """Begin a new interval, after a save or a resume."""
         self._step, self._saved_at = step, now
 
     def step_is_due(self, step: int) -> bool:
@@ -45,12 +48,12 @@ class Pace:
         return self._seconds is not None and now - self._saved_at >= self._seconds
 
     def vote_is_due(self) -> bool:
-        """Call once after each step."""
+        """Count one step, and say whether to vote. Call this once after each step."""
         self._left -= 1
         return self._left <= 0
 
     def proposal(self, now: float) -> int:
-        """Steps until the next vote: 1 if they are slow, more if a vote would cost as much as they do."""
+        """Propose the steps until the next vote: 1 if they are slow, more if a vote would cost as much."""
         seconds_per_step = (now - self._voted_at) / max(self._stride - self._left, 1)
         return max(1, min(int(VOTE_SECONDS / max(seconds_per_step, 1e-9)), 2 * self._stride, LONGEST_STRIDE))
 

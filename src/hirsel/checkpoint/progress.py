@@ -1,4 +1,4 @@
-"""Tells whoever started this rank how far it has got, through the file that HIRSEL_PROGRESS names."""
+"""This module reports a rank's progress to its launcher, through the file that HIRSEL_PROGRESS names."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _INTERVAL = 1.0
 
 
 class Progress:
-    """One line of JSON, always `LINE_BYTES` long and written in place. A failure to write is ignored."""
+    """This keeps one line of JSON, `LINE_BYTES` long, written in place. A failure to write is ignored."""
 
     def __init__(self) -> None:
         self._path = os.environ.get("HIRSEL_PROGRESS")

@@ -1,4 +1,4 @@
-"""A data order that resumes exactly, at any rank count."""
+"""This module gives a data order that resumes exactly, at any rank count."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from hirsel.model.errors import BadRequest
 
 
 class Sampler:
-    """An endless run of batches. Put it in the state, and take one batch a step with `next(sampler)`.
+    """A sampler yields batches endlessly. Put it in the state, and call `next(sampler)` once a step.
 
     The epochs lie end to end, each in an order of its own. A step takes the next `batch_size` samples,
     counted over all ranks, and deals them out. So every batch is full, each sample comes once an epoch, and
@@ -39,12 +39,12 @@ class Sampler:
         self.batch_size = checked_count(batch_size, "batch_size, over all ranks,", self._ranks, 2**31)
         self._shuffle, self._seed = bool(shuffle), checked_count(seed, "seed", 0, 2**63 - 1)
         self._position = 0
-        """How many samples all the ranks have taken, over all epochs."""
+        """This counts the samples that all the ranks have taken, over all epochs."""
         self._order: tuple[tuple[int, int], NDArray[Any]] | None = None
 
     @property
     def epoch(self) -> int:
-        """How many epochs are complete."""
+        """Return how many epochs are complete."""
         return self._position // self._samples
 
     def __iter__(self) -> Sampler:
@@ -56,7 +56,7 @@ class Sampler:
         return self
 
     def __next__(self) -> list[int]:
-        """This rank's indices for the next step."""
+        """Return this rank's indices for the next step."""
         indices = self._indices(self._position)
         self._position += self.batch_size
         return indices
@@ -76,14 +76,14 @@ class Sampler:
         return self._order[1]
 
     def batches(self, dataset: Any, **options: Any) -> Iterator[Any]:
-        """Batches from a PyTorch `DataLoader` with these options. One counts only once it is handed over.
+        """Yield batches from a PyTorch `DataLoader` with these options. One counts only once it is yielded.
 
         In workers, the random generators are seeded anew for each batch, so augmentation resumes too.
         """
         torch = importlib.import_module("torch")
         if options.get("in_order") is False:
             raise BadRequest("batches that arrive out of order cannot be resumed; leave in_order alone")
-        start = _StartWorker(options.pop("worker_init_fn", None))
+        start = _WorkerInit(options.pop("worker_init_fn", None))
         while True:
             expected, seed = self._position, self._seed
             orders = (
@@ -92,7 +92,7 @@ class Sampler:
             )
             # With no generator of its own, making the iterator would draw from the program's.
             loader = torch.utils.data.DataLoader(
-                _Seeded(dataset),
+                _SeededDataset(dataset),
                 batch_sampler=orders,
                 generator=torch.Generator(),
                 worker_init_fn=start,
@@ -118,7 +118,9 @@ class Sampler:
         self._position, self._seed, self._shuffle = state["position"], state["seed"], bool(state["shuffle"])
 
 
-class _Seeded:
+class _SeededDataset:
+    """This wraps a dataset, and seeds a worker's random generators before each batch."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
@@ -132,19 +134,22 @@ class _Seeded:
         return [self.dataset[index] for index in indices]
 
 
-class _StartWorker:
-    """Launchers send SIGTERM to workers too. One that died of it would fail its rank before the save."""
+class _WorkerInit:
+    """This makes a loader's worker ignore SIGTERM unless its rank sent it.
+
+    Launchers signal workers too, and one that died of it would fail its rank before the save.
+    """
 
     def __init__(self, then: Any) -> None:
         self._then, self._rank_pid = then, os.getpid()
 
     def __call__(self, number: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=self._obey_only_the_rank, daemon=True).start()
+        threading.Thread(target=self._exit_on_ranks_signal, daemon=True).start()
         if self._then:
             self._then(number)
 
-    def _obey_only_the_rank(self) -> None:
+    def _exit_on_ranks_signal(self) -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self._rank_pid:
             continue
         os._exit(0)

@@ -1,4 +1,4 @@
-"""What a Checkpointer reports."""
+"""These are the reports that a Checkpointer gives."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from typing import TypedDict, cast
 
 @dataclass(frozen=True)
 class Resumed:
-    """The same on every rank, but for `path`, `seconds` and `bytes_read`."""
+    """This describes a resume. It is the same on every rank, but for `path`, `seconds` and `bytes_read`."""
 
     step: int
     ranks: int
-    """How many ranks saved it."""
+    """This many ranks saved the checkpoint."""
     path: str
     skipped: tuple[str, ...]
-    """Why each newer checkpoint was passed over, and each disk that could not be listed."""
+    """These say why each newer checkpoint was passed over, and which disks could not be listed."""
     repaired: tuple[str, ...]
-    """What was wrong with each file for which a copy was read."""
+    """These say what was wrong with each file for which a copy was read."""
     seconds: float
     bytes_read: int
 
 
 class Stats(TypedDict):
-    """Of this rank, since its Checkpointer was made. A figure that does not exist yet is `None`."""
+    """These are a rank's figures since its Checkpointer was made. One that does not exist yet is `None`."""
 
     saves: int
     failures: int

@@ -16,32 +16,34 @@ class StopFlag:
     """This is one `Checkpointer`'s record of SIGTERM. All the flags of a process share one handler."""
 
     _watching: ClassVar[list[StopFlag]] = []
-    _displaced: ClassVar[Any] = None
+    _previous_handler: ClassVar[Any] = None
     _pid = 0
 
     def __init__(self) -> None:
         self.raised = self._answered = False
-        self._held_back: threading.Timer | None = None
+        self._delayed_signal: threading.Timer | None = None
 
     @property
     def pending(self) -> bool:
-        """Whether a signal has come that the loop did not act on, and that will end the program."""
-        return (self.raised and not self._answered) or bool(self._held_back and self._held_back.is_alive())
+        """Say whether a signal has come that the loop did not act on, and that will end the program."""
+        return (self.raised and not self._answered) or bool(
+            self._delayed_signal and self._delayed_signal.is_alive()
+        )
 
     def watch(self) -> None:
-        """Only the main thread can take signals. Elsewhere SIGTERM does what it did before."""
+        """Catch SIGTERM. Only the main thread can, so elsewhere the signal does what it did before."""
         if self in self._watching or threading.current_thread() is not threading.main_thread():
             return
         if not self._watching:
             StopFlag._pid = os.getpid()
-            StopFlag._displaced = signal.signal(signal.SIGTERM, self._on_signal) or signal.SIG_DFL
+            StopFlag._previous_handler = signal.signal(signal.SIGTERM, self._on_signal) or signal.SIG_DFL
         self._watching.append(self)
         self.hold()
 
     @classmethod
     def _on_signal(cls, number: int, _: object) -> None:
         if os.getpid() != cls._pid:  # a forked worker, which nobody would stop otherwise
-            signal.signal(number, cls._displaced)
+            signal.signal(number, cls._previous_handler)
             signal.raise_signal(number)
             return
         for flag in cls._watching:
@@ -51,15 +53,15 @@ class StopFlag:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def answer(self) -> None:
-        """The program is on its way out, as was asked."""
+        """Record that the program is exiting in answer to the signal, which then need not be raised again."""
         self._answered = True
 
     def hold(self) -> None:
         """Take back a signal that was about to be passed on."""
-        if self._held_back:
-            self.raised = self.raised or self._held_back.is_alive()
-            self._held_back.cancel()
-            self._held_back = None
+        if self._delayed_signal:
+            self.raised = self.raised or self._delayed_signal.is_alive()
+            self._delayed_signal.cancel()
+            self._delayed_signal = None
 
     def unwatch(self, delayed: bool = False) -> None:
         """Pass on a signal that came too late for the loop, at once or after time for a traceback."""
@@ -69,14 +71,14 @@ class StopFlag:
         if self in self._watching:
             self._watching.remove(self)
             if not self._watching and signal.getsignal(signal.SIGTERM) == self._on_signal:
-                signal.signal(signal.SIGTERM, self._displaced)
+                signal.signal(signal.SIGTERM, self._previous_handler)
         unanswered, self.raised, self._answered = self.pending, False, False
         if not unanswered or self._watching:
             return
         if delayed:
-            self._held_back = threading.Timer(_TRACEBACK_DELAY, _pass_on)
-            self._held_back.daemon = True
-            self._held_back.start()
+            self._delayed_signal = threading.Timer(_TRACEBACK_DELAY, _pass_on)
+            self._delayed_signal.daemon = True
+            self._delayed_signal.start()
         else:
             signal.raise_signal(signal.SIGTERM)
 
@@ -89,7 +91,10 @@ def print_error(error: BaseException | None) -> None:
 
 
 def _pass_on() -> None:
-    """The exception that ended the loop may still be held up, by a slow `finally` or `__exit__`."""
+    """Raise the delayed SIGTERM.
+
+    First print the exception that ended the loop, since a slow `finally` or `__exit__` may still hold it up.
+    """
     try:
         handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
         print_error(handled[1] if isinstance(handled, tuple) else handled)  # a tuple before Python 3.12

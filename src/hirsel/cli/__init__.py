@@ -1,1 +1,1 @@
-"""The `hirsel` command: one module for each group of commands, loaded only when one of them is used."""
+"""This package is the `hirsel` command. Each group of commands is a module, loaded only when it is used."""

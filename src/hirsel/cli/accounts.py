@@ -1,4 +1,4 @@
-"""Usage, quotas and tokens."""
+"""These commands show usage, and manage quotas and tokens."""
 
 from __future__ import annotations
 

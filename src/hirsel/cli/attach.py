@@ -1,4 +1,4 @@
-"""Ties a terminal to a job: signals, and what a closed stream means.
+"""This module attaches a terminal to a job, and decides what signals and a closed stream mean.
 
 Ctrl-C and a closed standard output cancel a job that this command started. A hang-up only detaches.
 """
@@ -19,7 +19,7 @@ from typing import Any
 from hirsel.cli.job_text import View
 from hirsel.cli.log_output import Transcript
 from hirsel.cli.printing import say
-from hirsel.cli.stdin import Feeder
+from hirsel.cli.stdin import StdinForwarder
 from hirsel.client.http import Connection
 from hirsel.client.jobs import Job, path_of
 from hirsel.client.line import Line
@@ -43,6 +43,8 @@ def in_background(work: Callable[..., object], *arguments: object) -> None:
 
 
 class Attachment:
+    """An attachment follows a job's output to its end. If it `owns` the job, signals cancel that."""
+
     def __init__(self, line: Line, transcript: Transcript, owns: bool) -> None:
         self._line, self._transcript, self._owns = line, transcript, owns
         self._job: Job | None = None
@@ -60,7 +62,7 @@ class Attachment:
             in_background(self._cancel, None)
         if feeds:
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-            in_background(Feeder(self._line.location, job.id).run)
+            in_background(StdinForwarder(self._line.location, job.id).run)
         if self._owns and not stat.S_ISREG(os.fstat(1).st_mode):
             in_background(self._watch_stdout)
         reached = self._owns
@@ -113,7 +115,7 @@ class Attachment:
             say(f"cannot cancel job {self._job.id}: {error}")
 
     def _watch_stdout(self) -> None:
-        """A job that prints nothing more would otherwise never find that nobody reads."""
+        """Wait for standard output to close. A job that prints no more would never find that nobody reads."""
         _is_closed(1, None)
         if os.isatty(1) or stat.S_ISCHR(os.fstat(1).st_mode) or _is_hang_up():
             self._transcript.leave(_HUNG_UP)
@@ -128,7 +130,10 @@ def _is_closed(descriptor: int, milliseconds: int | None) -> bool:
 
 
 def _is_hang_up() -> bool:
-    """SSH with no terminal sends no SIGHUP. But it closes both streams, where `| head` closes one."""
+    """Detect a hang-up of SSH with no terminal.
+
+    It sends no SIGHUP, but closes both streams, where `| head` closes one.
+    """
     one_pipe = os.path.samestat(os.fstat(1), os.fstat(2))
     return not one_pipe and _is_closed(2, 100)
 

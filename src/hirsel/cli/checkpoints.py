@@ -1,4 +1,4 @@
-"""Looking at checkpoints. These commands need no pool, and load NumPy only once they run."""
+"""These commands inspect checkpoints. They need no pool, and load NumPy only once they run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Completion in bash, zsh and fish: of commands and flags, and of the pool's jobs, nodes and offerings."""
+"""This module completes commands, flags, jobs, nodes and offerings in bash, zsh and fish."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hirsel.cli.printing import write
 from hirsel.model.errors import HirselError
 from hirsel.model.text import printable
 
-_PATIENCE = 2.0
+_REQUEST_TIMEOUT = 2.0
 _Choices = Iterable[tuple[str, str]]
 
 
@@ -36,7 +36,7 @@ def completion(shell: str) -> None:
 
 
 def _ask(path: str, **fields: object) -> View:
-    return dict(the_pool().request("GET", path, fields, _PATIENCE))
+    return dict(the_pool().request("GET", path, fields, _REQUEST_TIMEOUT))
 
 
 def _jobs(state: str | None = None) -> _Choices:
@@ -77,10 +77,10 @@ _BY_COMMAND: dict[str, Callable[[], _Choices]] = {
 _PATHS = {"FILE", "DIR", "PATH", "PATTERN", "CSV"}
 
 
-def teach(command: click.Command, family: str) -> None:
-    """Say what completes each parameter of a command. It is done only for completion, so it slows nothing."""
+def add_completers(command: click.Command, family: str) -> None:
+    """Give each parameter of a command its completer. Only completion calls this, so it slows nothing."""
     for inner in getattr(command, "commands", {}).values():
-        teach(inner, family)
+        add_completers(inner, family)
     for parameter in command.params:
         is_argument = isinstance(parameter, click.Argument)
         source = _BY_COMMAND.get(family) if is_argument else _BY_FLAG.get(parameter.opts[-1])

@@ -1,4 +1,4 @@
-"""`hirsel dashboard`."""
+"""This command starts and stops the dashboard."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def dashboard(
 
 
 def _address(pool: Pool, listen: str | None, shared: bool) -> tuple[str, int]:
-    """In a shared pool that listens, it is on the network that the pool is on."""
+    """Choose where to listen. In a shared pool that listens, that is on the pool's own network."""
     if listen:
         host, port = parse_address(f"127.0.0.1:{listen}" if listen.isdigit() else listen, "--listen")
         return host, port if listen.endswith(str(port)) and (listen.isdigit() or ":" in listen) else 0

@@ -1,4 +1,4 @@
-"""vGPUs and whole cards for KVM guests."""
+"""These commands give vGPUs and whole cards to KVM guests."""
 
 from __future__ import annotations
 

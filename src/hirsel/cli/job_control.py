@@ -1,4 +1,4 @@
-"""Changing the course of jobs."""
+"""These commands cancel, signal, retry, update, hold and resume jobs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 
 
 def _for_each(ids: Iterable[str], act: Callable[[Job], JobInfo], as_json: bool) -> int:
-    """One wrong id does not keep the others from being done."""
+    """Act on each job. One wrong id does not keep the others from being done."""
     pool, done, status = the_pool(), [], 0
     for id in ids:
         try:
@@ -43,7 +43,7 @@ def cancel(ids: tuple[str, ...], everything: bool, grace: str | None, as_json: b
     """
     if bool(ids) == everything:
         raise click.UsageError("name the jobs to cancel, or pass --all")
-    # The newest first, so that none starts in the room that another leaves.
+    # The newest first, so that none starts on the resources that another frees.
     names = ids or [job.id for job in reversed(the_pool().jobs())]
 
     def act(job: Job) -> JobInfo:

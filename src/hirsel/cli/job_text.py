@@ -1,4 +1,4 @@
-"""Jobs in plain words."""
+"""These functions describe jobs in plain words."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ View = dict[str, Any]
 
 
 def holding(rank: View) -> str:
-    """`10 GiB of card 0 (A100) and 1 CPU`."""
+    """Describe what a rank holds, as in `10 GiB of card 0 (A100) and 1 CPU`."""
     gpus = [
         (f"{format_size(gpu['memory_bytes'])} of " if gpu["kind"] == "share" else "")
         + (f"a MIG instance of {format_size(gpu['memory_bytes'])} on " if gpu["kind"] == "mig" else "")
@@ -85,7 +85,7 @@ def rules(request: View) -> str:
 
 
 def story(attempt: View) -> str:
-    """`on a, b: resumed from step 20, reached step 45, saved step 40; node b was lost`."""
+    """Describe an attempt, as in `on a, b: resumed from step 20, reached step 45; node b was lost`."""
     verbs = {"resumed_step": "resumed from", "step": "reached", "checkpoint_step": "saved"}
     steps = ", ".join(
         f"{verb} step {attempt[key]:,}" for key, verb in verbs.items() if attempt[key] is not None
@@ -100,7 +100,7 @@ def tally(tasks: dict[str, int]) -> str:
 
 
 def ending(job: View) -> str:
-    """`job 3 failed: exited with status 1`."""
+    """Say how a job ended, as in `job 3 failed: exited with status 1`."""
     verb = "was cancelled" if job["state"] == "cancelled" else job["state"]
     reason = (job["reason"] or "").removeprefix("it was cancelled")
     return f"job {job['id']} {verb}" + (reason if reason[:1] in ("", " ") else f": {reason}")

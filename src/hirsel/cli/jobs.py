@@ -1,4 +1,4 @@
-"""Listing jobs, showing one, and waiting for them."""
+"""These commands list jobs, show one, and wait for them."""
 
 from __future__ import annotations
 

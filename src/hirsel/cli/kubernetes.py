@@ -1,4 +1,4 @@
-"""The Kubernetes device plugin."""
+"""This command runs the Kubernetes device plugin."""
 
 from __future__ import annotations
 

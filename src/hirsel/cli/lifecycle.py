@@ -1,4 +1,4 @@
-"""Starting and stopping this machine's part of a pool."""
+"""These commands start and stop this machine's part of a pool."""
 
 from __future__ import annotations
 
@@ -168,7 +168,7 @@ def _run_until_idle(pool: InnerPool, as_json: bool) -> None:
 
 
 def bring_down(pool: InnerPool, request: dict[str, Any]) -> dict[str, Any] | None:
-    """`None` if nothing was running."""
+    """Stop this machine's daemon, and return its answer, or `None` if nothing was running."""
     home = own_home(pool)
     if not is_running(home):
         locks = [home.keeper_lock, *glob.glob(glob.escape(home.user_locks) + "/*")]

@@ -1,4 +1,4 @@
-"""Prints a job's output as it comes, and between the lines what there is to say of the job."""
+"""This module prints a job's output as it comes, with Hirsel's own notices between the lines."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
 class Transcript:
+    """A transcript prints batches of a job's output. It prefixes a gang's lines with their ranks."""
+
     def __init__(
         self, rank: int | None, narrate: bool = False, headings: bool = False, warn: bool = False
     ) -> None:
@@ -32,7 +34,7 @@ class Transcript:
         job, attempt = answer["job"], answer["attempt"]
         in_array = "index" in job or "tasks" in job
         if self._narrate and (not in_array or not self._said):
-            self._tell_of_start(answer["id"], job, attempt)
+            self._report_start(answer["id"], job, attempt)
         if answer["chunks"]:
             self._announce((answer["id"], attempt["attempt"]), in_array)
         for chunk in answer["chunks"]:
@@ -60,7 +62,7 @@ class Transcript:
         elif used and self._narrate:
             self._say(f"job {job['id']} succeeded; {used[0]}")
 
-    def _tell_of_start(self, name: str, job: View, attempt: View | None) -> None:
+    def _report_start(self, name: str, job: View, attempt: View | None) -> None:
         if attempt and attempt["started_at"] is not None:
             again = f" again (attempt {attempt['attempt']})" if attempt["attempt"] > 1 else ""
             self._once(f"job {name} runs{again} {job_text.placement(attempt['ranks'])}")
@@ -104,7 +106,7 @@ class Transcript:
 
 
 class JsonTranscript(Transcript):
-    """A list with one entry for each stream of each rank of each attempt."""
+    """This prints one JSON list at the end, with an entry for each stream of each rank and attempt."""
 
     def __init__(self) -> None:
         super().__init__(None)

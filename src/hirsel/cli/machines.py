@@ -1,4 +1,4 @@
-"""Adding machines to a pool, and taking them out."""
+"""These commands add machines to a pool, and take them out."""
 
 from __future__ import annotations
 

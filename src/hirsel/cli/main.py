@@ -1,4 +1,4 @@
-"""Finds the command, and turns every error into one message and an exit status."""
+"""This module finds the command, and turns every error into one message and an exit status."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ _MODULES = {
 
 
 class _Commands(click.Group):
+    """This group imports a command's module only when that command is asked for."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -56,7 +58,7 @@ class _Commands(click.Group):
             importlib.import_module(f"hirsel.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
         )
         if "_HIRSEL_COMPLETE" in os.environ:
-            importlib.import_module("hirsel.cli.completion").teach(command, cmd_name)
+            importlib.import_module("hirsel.cli.completion").add_completers(command, cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -1,4 +1,4 @@
-"""What the pool offers, and leases for holders that are not jobs."""
+"""These commands manage offerings, and leases for holders that are not jobs."""
 
 from __future__ import annotations
 

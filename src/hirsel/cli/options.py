@@ -1,4 +1,4 @@
-"""Options that several commands share. Their values stay text, for the pool to check."""
+"""Several commands share these options. Their values stay text, for the pool to check."""
 
 from __future__ import annotations
 
@@ -114,12 +114,12 @@ node_options = _together(
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Only what was typed, so that the config's defaults can fill in the rest."""
+    """Keep only what was typed, so that the config's defaults can fill in the rest."""
     return {name: value for name, value in options.items() if value not in (None, False, ())}
 
 
 def as_table(words: Sequence[str], flag: str, example: str) -> dict[str, str]:
-    """From flags such as `--offer gpu=2`."""
+    """Parse repeated flags such as `--offer gpu=2` into a dict."""
     table: dict[str, str] = {}
     for word in words:
         name, equals, value = (part.strip() for part in word.partition("="))

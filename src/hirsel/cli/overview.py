@@ -1,4 +1,4 @@
-"""The pool's overview as lines for a terminal. `top` shows it live, and `status` shows it still."""
+"""This module lays out the pool's overview for a terminal. `top` shows it live, and `status` once."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from hirsel.cli.printing import Line, fitted, table, width_of
 from hirsel.model.text import counted
 from hirsel.model.units import format_duration, format_size
 
-_BAR = 20
+_BAR_WIDTH = 20
 _MARKS = {"#": "blue", "=": "blue", "!": "red", ".": "dim", " ": ""}
 LEGEND = "# used  = leased  ! foreign  . free"
-_MOST_MODEL = 16
+_MODEL_WIDTH = 16
 
 
 def _size(size: int | None) -> str:
@@ -68,7 +68,7 @@ def _offerings(offerings: Sequence[View], width: int) -> Iterator[Line]:
 
 
 def attention(pool: View, most: int) -> Iterator[Line]:
-    """What is amiss, and who waits, with at most so many of each."""
+    """Yield lines for alerts and for waiting jobs, with at most `most` of each."""
     for alert in pool["alerts"][:most]:
         where = alert["node"] + ("" if alert["card"] is None else f" card {alert['card']}")
         tone = "red" if alert["kind"] in ("lost", "unhealthy") else "yellow"
@@ -85,8 +85,11 @@ def attention(pool: View, most: int) -> Iterator[Line]:
         yield [("nothing runs; try: ", "dim"), (f"hirsel run{gpu} python train.py", "")]
 
 
-def bar(card: View, cells: int = _BAR) -> str:
-    """Each part gets a cell, if there are enough, so that a small one is not lost in rounding."""
+def bar(card: View, cells: int = _BAR_WIDTH) -> str:
+    """Draw a card's memory.
+
+    Each part gets a cell, if there are enough, so a small one is not rounded away.
+    """
     parts = []
     for each in card["slices"]:
         used = min(each["used_bytes"] or 0, each["memory_bytes"])
@@ -105,7 +108,7 @@ def bar(card: View, cells: int = _BAR) -> str:
 
 def nodes(listed: Sequence[View], width: int) -> Iterator[Line]:
     names = {card["model"]: card["model"].removeprefix("NVIDIA ") for node in listed for card in node["gpus"]}
-    column = min(max(map(width_of, names.values()), default=0), max(_MOST_MODEL, width - 64))
+    column = min(max(map(width_of, names.values()), default=0), max(_MODEL_WIDTH, width - 64))
     for node in listed:
         yield []
         yield _node(node)

@@ -1,4 +1,4 @@
-"""Looking after the pool."""
+"""These commands maintain the pool: `doctor`, `clear` and `prune`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What commands print. Users' text stays text: nothing in it reaches the terminal as a control code."""
+"""This module prints for all commands, and lets no control code in users' text reach the terminal.
+
+It draws by hand because importing rich's console would make `status` or `jobs` about a third slower. Only
+`rich.cells` is cheap enough, and it is loaded for text that is not ASCII or must be cut.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +32,13 @@ def _encoded(text: str) -> bytes:
 
 
 def say(text: str) -> None:
-    """Hirsel's own words, which go to standard error."""
+    """Print Hirsel's own words, which go to standard error."""
     with contextlib.suppress(OSError):
         write(2, _encoded("hirsel: " + "\n        ".join(map(printable, text.split("\n"))) + "\n"))
 
 
 def redraw(text: str) -> None:
-    """Replace the line of progress on a terminal's standard error. No text wipes it."""
+    """Replace the line of progress on a terminal's standard error. Empty text clears it."""
     write(2, _encoded(f"\r\x1b[K{text}"))
 
 
@@ -62,7 +66,7 @@ def show_lines(lines: Iterable[str]) -> None:
 
 Row = Sequence[object]
 Line = list[tuple[str, str]]
-"""Runs of text, each with a style."""
+"""A line consists of runs of text, each with a style."""
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "blue": 94, "cyan": 36}
 
 

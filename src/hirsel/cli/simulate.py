@@ -1,4 +1,4 @@
-"""`hirsel simulate`. It needs no pool, and loads the scheduler only once it runs."""
+"""This command replays a trace. It needs no pool, and loads the scheduler only once it runs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Record = Callable[[int, Iterable["Placement"]], None]
 Report = tuple[dict[str, Any], list[tuple[str, str]]]
-"""As JSON, and as rows for people."""
+"""A report holds the fields for JSON, and the rows for people."""
 
 
 @click.command()
@@ -165,7 +165,7 @@ def _timed(
 
 
 def _gather(items: Iterable[Item], total: int, label: str = "") -> list[Item]:
-    """Collect them, with a line of progress if standard error is a terminal."""
+    """Collect the items, with a line of progress if standard error is a terminal."""
     if not os.isatty(2):
         return list(items)
     done = []

@@ -1,4 +1,4 @@
-"""Passes this command's standard input on to a job."""
+"""This module passes the command's standard input on to a job."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def has_input() -> bool:
     return not os.path.samestat(os.fstat(0), os.stat(os.devnull))
 
 
-class Feeder:
-    """Sends standard input on a connection of its own, by which the controller knows that it is there."""
+class StdinForwarder:
+    """This sends standard input on its own connection, which tells the controller that it is still there."""
 
     def __init__(self, location: Location, id: str) -> None:
         self._location, self._id = location, id

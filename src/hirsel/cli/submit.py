@@ -1,4 +1,4 @@
-"""Submitting jobs, and streaming their output."""
+"""These commands submit jobs, and stream their output."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _tail_option = click.option(
 
 
 def submitters_environment() -> dict[bytes, bytes]:
-    """Python adds LC_CTYPE to its own environment in the C locale, and the job must not get that."""
+    """Return the environment as the user gave it, without the LC_CTYPE that Python adds in the C locale."""
     env = dict(os.environb)
     if b"LC_CTYPE" in env:
         with open("/proc/self/environ", "rb") as file:

@@ -1,4 +1,4 @@
-"""A real terminal on a slice."""
+"""This command opens an interactive terminal on a slice."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hirsel.cli.job_text import View
 from hirsel.cli.log_output import Transcript
 from hirsel.cli.options import changeable_options, given, pool_option, the_pool
 from hirsel.cli.printing import say
-from hirsel.cli.stdin import Feeder
+from hirsel.cli.stdin import StdinForwarder
 from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach, submitters_environment
 from hirsel.client.http import Connection
 from hirsel.client.jobs import path_of
@@ -65,7 +65,9 @@ def _size() -> tuple[int, int]:
     return rows or 24, columns or 80
 
 
-class _Keyboard(Feeder):
+class _Keyboard(StdinForwarder):
+    """This forwards keystrokes. At the end of input it sends Ctrl-D, and leaves the job's terminal open."""
+
     _hung_up = False
 
     def _read(self, connection: Connection) -> None:
@@ -78,7 +80,7 @@ class _Keyboard(Feeder):
 
 
 class _Screen(Transcript):
-    """Until the job runs, the terminal is left as it is, so that Ctrl-C cancels the wait."""
+    """This shows the job's terminal. Raw mode begins only once the job runs, so Ctrl-C cancels the wait."""
 
     id: str
 
@@ -104,7 +106,7 @@ class _Screen(Transcript):
             super().finish(job)
 
     def on_notice(self, text: str) -> None:
-        """While the controller is away, Ctrl-C must reach this command."""
+        """Leave raw mode while the controller is away, so that Ctrl-C reaches this command."""
         self.restore()
         say(text)
         self._away = not self._away

@@ -1,4 +1,4 @@
-"""`hirsel status` and `hirsel top`."""
+"""These commands show the pool: `status` once, and `top` live."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from hirsel.client.pool import Pool
 from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration
 
-_NODES = 16
-"""On one page of `top`."""
-_PATIENCE = 5.0
+_NODES_PER_PAGE = 16
+"""One page of `top` shows this many nodes."""
+_REQUEST_TIMEOUT = 5.0
 _KEY = re.compile(rb"\x1b[\[O][0-9;]*[A-Za-z~]|.", re.DOTALL)
 _LINES = {b"j": 1, b"\x1b[B": 1, b"k": -1, b"\x1b[A": -1, b"g": -(10**9), b"G": 10**9}
 _SCREENS = {b" ": 1, b"\x1b[6~": 1, b"b": -1, b"\x1b[5~": -1}
@@ -36,10 +36,10 @@ _PAGES = {b"n": 1, b"\x1b[C": 1, b"p": -1, b"\x1b[D": -1}
 @reporting
 def status(as_json: bool) -> None:
     """Show nodes, cards, and who uses them."""
-    _still(the_pool(), as_json)
+    _show_status(the_pool(), as_json)
 
 
-def _still(pool: Pool, as_json: bool) -> None:
+def _show_status(pool: Pool, as_json: bool) -> None:
     whole = pool.status()
     if as_json:
         show_json(whole)
@@ -71,15 +71,15 @@ def top(find: str | None, every: str, as_json: bool) -> None:
     """
     pool, pause = the_pool(), max(0.1, parse_duration(every, "--every"))
     if as_json or not (os.isatty(0) and os.isatty(1)) or os.environ.get("TERM") == "dumb":
-        _still(pool, as_json)
+        _show_status(pool, as_json)
         return
-    watch = _Watch(pool, find, pause)
-    with _whole_screen(), contextlib.suppress(KeyboardInterrupt):
+    watch = _LiveView(pool, find, pause)
+    with _alternate_screen(), contextlib.suppress(KeyboardInterrupt):
         watch.run()
 
 
 @contextlib.contextmanager
-def _whole_screen() -> Iterator[None]:
+def _alternate_screen() -> Iterator[None]:
     import termios
     import tty
 
@@ -108,8 +108,8 @@ def _whole_screen() -> Iterator[None]:
         leave()
 
 
-class _Watch:
-    """The pool is asked on a thread, so that keys work while it does not answer."""
+class _LiveView:
+    """This is the screen of `top`. It asks the pool on a thread, so keys work while that does not answer."""
 
     def __init__(self, pool: Pool, find: str | None, pause: float) -> None:
         self._pool, self._find, self._pause = pool, find, pause
@@ -119,11 +119,11 @@ class _Watch:
         self._fetch()
 
     def _fetch(self) -> None:
-        fields = {"find": self._find, "offset": self._page * _NODES, "limit": _NODES}
-        self._seen: View = self._pool.request("GET", "/v1/overview", fields, _PATIENCE)
+        fields = {"find": self._find, "offset": self._page * _NODES_PER_PAGE, "limit": _NODES_PER_PAGE}
+        self._seen: View = self._pool.request("GET", "/v1/overview", fields, _REQUEST_TIMEOUT)
         self._seen_at, self._problem = time.strftime("%H:%M:%S"), None
 
-    def _keep_fetching(self, tell: int) -> None:
+    def _keep_fetching(self, wake_write: int) -> None:
         while True:
             self._due.wait(self._pause)
             self._due.clear()
@@ -131,33 +131,33 @@ class _Watch:
                 self._fetch()
             except HirselError as error:
                 self._problem = str(error).partition("\n")[0]
-            os.write(tell, b".")
+            os.write(wake_write, b".")
 
     def run(self) -> None:
-        news, tell = os.pipe()
-        os.set_blocking(tell, False)
-        signal.set_wakeup_fd(tell)
+        wake_read, wake_write = os.pipe()
+        os.set_blocking(wake_write, False)
+        signal.set_wakeup_fd(wake_write)
         signal.signal(signal.SIGWINCH, lambda *_: None)
-        threading.Thread(target=self._keep_fetching, args=(tell,), daemon=True).start()
+        threading.Thread(target=self._keep_fetching, args=(wake_write,), daemon=True).start()
         while True:
-            room = self._draw()
-            ready = select.select([0, news], [], [])[0]
-            if news in ready:
-                os.read(news, 1024)
+            page_height = self._draw()
+            ready = select.select([0, wake_read], [], [])[0]
+            if wake_read in ready:
+                os.read(wake_read, 1024)
             for key in _KEY.findall(os.read(0, 1024) or b"q") if 0 in ready else ():
                 if key in (b"q", b"Q", b"\x04"):
                     return
-                self._press(key.replace(b"\x1bO", b"\x1b["), room)
+                self._press(key.replace(b"\x1bO", b"\x1b["), page_height)
 
-    def _press(self, key: bytes, room: int) -> None:
-        self._scrolled += _LINES.get(key, 0) + _SCREENS.get(key, 0) * room
+    def _press(self, key: bytes, page_height: int) -> None:
+        self._scrolled += _LINES.get(key, 0) + _SCREENS.get(key, 0) * page_height
         if key in _PAGES:
-            last = max(0, self._seen["nodes_found"] - 1) // _NODES
+            last = max(0, self._seen["nodes_found"] - 1) // _NODES_PER_PAGE
             self._page, self._scrolled = min(max(0, self._page + _PAGES[key]), last), 0
             self._due.set()
 
     def _draw(self) -> int:
-        """Gives the number of lines that scroll."""
+        """Draw one frame, and return the height of the part that scrolls."""
         pool, (width, height) = self._seen, os.get_terminal_size(1)
         width, height = width or 80, height or 24
         summary, fixed = list(overview.summary(pool, width)), max(2, height // 4)
@@ -171,17 +171,17 @@ class _Watch:
         ]
         if self._find and not pool["nodes_found"]:
             body.append([("no node matches", "dim")])
-        room = max(0, height - len(head) - 1)
-        self._scrolled = min(max(0, self._scrolled), max(0, len(body) - room))
-        shown = body[self._scrolled : self._scrolled + room]
-        pages = -(-pool["nodes_found"] // _NODES)
+        page_height = max(0, height - len(head) - 1)
+        self._scrolled = min(max(0, self._scrolled), max(0, len(body) - page_height))
+        shown = body[self._scrolled : self._scrolled + page_height]
+        pages = -(-pool["nodes_found"] // _NODES_PER_PAGE)
         keys = [
             "q quit",
-            *["j/k scroll"] * (len(body) > room),
+            *["j/k scroll"] * (len(body) > page_height),
             *[f"n/p page {self._page + 1}/{pages}"] * (pages > 1),
         ]
         foot: Line = [("  ".join(keys), "bold"), (f"  {overview.LEGEND}  {self._seen_at}", "dim")]
-        lines, colour = [*head, *shown, *[[]] * (room - len(shown)), foot][:height], wants_colour()
+        lines, colour = [*head, *shown, *[[]] * (page_height - len(shown)), foot][:height], wants_colour()
         text = "\r\n".join("\x1b[2K" + styled(fitted(line, width), colour) for line in lines)
         write(1, b"\x1b[H" + text.encode(sys.getfilesystemencoding(), "replace"))
-        return room
+        return page_height

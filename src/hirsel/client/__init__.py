@@ -1,1 +1,1 @@
-"""The Python API. Every command pays for what this imports, so it keeps to the standard library."""
+"""This package is the Python API. Every command pays for its imports, so it keeps to the standard library."""

@@ -1,4 +1,4 @@
-"""The ways to reach a controller. Each makes sure of who answers before anything is sent."""
+"""These are the ways to reach a controller. Each authenticates its peer before anything is sent."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 
     from hirsel.trust.invitation import Invitation
 
-_CONNECT_SECONDS = 4.0
+_CONNECT_TIMEOUT = 4.0
 
 
 class SocketEndpoint:
+    """This is a Unix socket, whose server must be this user or root."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -41,7 +43,7 @@ class SocketEndpoint:
 
 
 class OfflineEndpoint:
-    """A Slurm pool between allocations, for which a process is started to answer this one connection."""
+    """This reaches a Slurm pool between allocations, by starting a process to answer one connection."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -63,6 +65,8 @@ class OfflineEndpoint:
 
 
 class TlsEndpoint:
+    """This tries a controller's addresses over TLS, beginning with the one that last answered."""
+
     def __init__(self, addresses: list[str], context: ssl.SSLContext) -> None:
         self.addresses, self._context = list(addresses), context
 
@@ -72,7 +76,7 @@ class TlsEndpoint:
         problems = []
         for address in self.addresses:
             try:
-                with socket.create_connection(parse_address(address, "address"), _CONNECT_SECONDS) as plain:
+                with socket.create_connection(parse_address(address, "address"), _CONNECT_TIMEOUT) as plain:
                     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                     connection = self._context.wrap_socket(plain)
@@ -90,10 +94,12 @@ class TlsEndpoint:
         )
 
     def _check(self, connection: ssl.SSLSocket) -> None:
-        """The context has verified the certificate."""
+        """Check the peer further. Here the context has already verified its certificate."""
 
 
 class InvitedEndpoint(TlsEndpoint):
+    """This trusts the certificate whose fingerprint is in an invitation or a token."""
+
     def __init__(self, invitation: Invitation, as_bearer: bool = False) -> None:
         from hirsel.trust import tls
 
@@ -126,7 +132,7 @@ def member_endpoint(home: Home, membership: dict[str, Any]) -> TlsEndpoint:
 
 
 def owner_endpoint(home: Home, addresses: list[str]) -> TlsEndpoint:
-    """For a machine that shares the controller's home."""
+    """Return the endpoint for a machine that shares the controller's home."""
     from hirsel.trust import tls
 
     with open(home.authority_certificate) as file:

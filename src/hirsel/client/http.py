@@ -1,4 +1,4 @@
-"""One connection to the pool's API.
+"""This module is a minimal HTTP client for the pool's API.
 
 `http.client` takes longer to import than a short job takes to run, and the pool's answers always
 state their length, so the little of HTTP that is needed is here.
@@ -16,15 +16,19 @@ from typing import Any, Protocol
 from hirsel.model.errors import BadRequest, Unavailable, error_for
 from hirsel.model.limits import MAX_REQUEST_BYTES
 
-PATIENCE = 60.0
+REQUEST_TIMEOUT = 60.0
 
 
 class Endpoint(Protocol):
+    """An endpoint opens sockets to a controller."""
+
     def open(self) -> socket.socket:
-        """Raises `Unavailable`, saying why."""
+        """Connect, or raise `Unavailable` and say why."""
 
 
 class Connection:
+    """This is one keep-alive HTTP connection, which carries one request at a time."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.socket = endpoint.open()
         token = getattr(endpoint, "token", None)
@@ -32,12 +36,14 @@ class Connection:
 
     @property
     def broken(self) -> bool:
-        """For a connection with no request under way."""
+        """Say whether the peer has closed the connection. No request may be under way."""
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
         return bool(poll.poll(0))
 
-    def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
+    def request(
+        self, method: str, path: str, body: Any = None, timeout: float | None = REQUEST_TIMEOUT
+    ) -> Any:
         data = b"" if body is None else json.dumps(body, separators=(",", ":")).encode()
         if len(data) > MAX_REQUEST_BYTES:
             raise BadRequest(
@@ -80,8 +86,8 @@ class Connection:
 
 
 def ask(
-    endpoint: Endpoint, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE
+    endpoint: Endpoint, method: str, path: str, body: Any = None, timeout: float | None = REQUEST_TIMEOUT
 ) -> Any:
-    """One request, on a connection of its own."""
+    """Send one request, on a connection of its own."""
     with contextlib.closing(Connection(endpoint)) as connection:
         return connection.request(method, path, body, timeout)

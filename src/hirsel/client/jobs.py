@@ -1,4 +1,4 @@
-"""A handle on one job, or on one task of an array."""
+"""This module holds the Python API's handles on jobs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def path_of(id: str) -> str:
 
 
 class JobInfo(dict[str, Any]):
-    """A job at one moment. Every field of `hirsel show --json` is both a key and an attribute."""
+    """This is a job at one moment. Every field of `hirsel show --json` is both a key and an attribute."""
 
     id: str
     state: str
@@ -39,7 +39,7 @@ def await_ends(line: Line, ids: list[str], timeout: float | None) -> list[JobInf
 
 
 class Job:
-    """Made by `Pool.submit` and `Pool.job`."""
+    """This is a handle on one job, or on one task of an array. `Pool.submit` and `Pool.job` make it."""
 
     id: str
 
@@ -53,7 +53,7 @@ class Job:
         return JobInfo(self._line.request("GET", path_of(self.id)))
 
     def tasks(self, state: str | None = None) -> list[JobInfo]:
-        """An array's tasks."""
+        """Return an array's tasks."""
         return list(map(JobInfo, self._line.pages(path_of(self.id) + "/tasks", {"state": state})))
 
     def wait(self, timeout: float | None = None) -> JobInfo:
@@ -82,7 +82,7 @@ class Job:
         return self._do("resume")
 
     def logs(self, stream: str = "stdout", *, rank: int | None = None, tail: int | None = None) -> str:
-        """What it has written so far to `stdout` or `stderr`, rank after rank."""
+        """Return what it has written so far to `stdout` or `stderr`, rank after rank."""
         if stream not in ("stdout", "stderr"):
             raise BadRequest(f"a job's streams are 'stdout' and 'stderr', not {quoted(stream)}")
         parts: dict[tuple[str, int, int], bytearray] = {}
@@ -96,7 +96,7 @@ class Job:
         return b"".join(parts.values()).decode(errors="replace")
 
     def output(self, *, follow: bool = False, **choices: Any) -> Iterator[dict[str, Any]]:
-        """Its output in chunks of bytes, each batch with the job's state; see `/output` in the HTTP API."""
+        """Yield its output in batches of chunks, each with the job's state; see `/output` in the HTTP API."""
         path, body = path_of(self.id) + "/output", choices | {"follow": follow, "wait": LONG_POLL}
         call = self._line.persist if follow else self._line.request
         while True:

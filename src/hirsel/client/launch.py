@@ -1,4 +1,4 @@
-"""Starts and stops a machine's daemon. Any number of starts may race: one wins, and the rest use it."""
+"""This module starts and stops a machine's daemon. If several starts race, one wins and the rest use it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hirsel.home.files import lock_holder
 from hirsel.home.layout import API_SOCKET, NODE_SOCKET, Home
 from hirsel.model.errors import HirselError, Unavailable, error_for
 
-_PATIENCE = 180.0
+_DAEMON_TIMEOUT = 180.0
 
 
 def daemon_command(home: Home, request: dict[str, Any]) -> list[str]:
@@ -27,8 +27,8 @@ def own_endpoint(home: Home) -> SocketEndpoint:
 
 
 def is_running(home: Home) -> bool:
-    """Waits for a daemon that is starting or stopping to finish doing so."""
-    deadline = time.monotonic() + _PATIENCE
+    """Say whether the daemon answers. First wait for one that is starting or stopping to finish."""
+    deadline = time.monotonic() + _DAEMON_TIMEOUT
     while pid := lock_holder(home.daemon_lock):
         with contextlib.suppress(Unavailable):
             own_endpoint(home).open().close()
@@ -40,7 +40,7 @@ def is_running(home: Home) -> bool:
 
 
 def launch(home: Home, request: dict[str, Any]) -> bool:
-    """Returns once a daemon is ready, saying whether this call started it."""
+    """Wait until a daemon is ready, starting one if need be. Say whether this call started it."""
     import subprocess
 
     while not is_running(home):
@@ -65,7 +65,7 @@ def launch(home: Home, request: dict[str, Any]) -> bool:
 
 
 def await_exit(home: Home, pid: int) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _DAEMON_TIMEOUT
     while lock_holder(home.daemon_lock) == pid:
         if time.monotonic() > deadline:
             raise Unavailable(f"Hirsel's process {pid} does not stop; see {home.daemon_log}")

@@ -1,4 +1,4 @@
-"""A pool's offerings, leases and guests. Each answer is what the matching command prints with `--json`."""
+"""This module holds the Python API for offerings, leases and guests."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ View = dict[str, Any]
 
 
 class Leasing(ABC):
+    """This is a mixin of `Pool`. Each answer is what the matching command prints with `--json`."""
+
     @abstractmethod
     def request(self, method: str, path: str, body: Any = None, timeout: float | None = None) -> Any: ...
 
     def offerings(self, *names: str) -> list[View]:
-        """All of them, or those named, each with its `used` and `max`."""
+        """Return all offerings, or those named, each with its `used` and `max`."""
         views = {view["name"]: view for view in self.request("GET", "/v1/offerings")["offerings"]}
         for name in names:
             if name.lower() not in views:
@@ -24,7 +26,7 @@ class Leasing(ABC):
         return [views[name.lower()] for name in names or views]
 
     def add_offering(self, name: str, **fields: Any) -> View:
-        """`fields` are the options of `hirsel offering add`."""
+        """Define an offering. `fields` are the options of `hirsel offering add`."""
         return self._post(f"/v1/offerings/{path_word(name)}", fields)
 
     def remove_offering(self, name: str) -> None:
@@ -50,7 +52,7 @@ class Leasing(ABC):
         return list(self.request("GET", "/v1/guests", None, None)["guests"])
 
     def _post(self, path: str, body: View) -> View:
-        """The controller has its own deadline for the node."""
+        """Send a request with no timeout, since the controller has its own deadline for the node."""
         return dict(self.request("POST", path, body, None))
 
 

@@ -1,4 +1,4 @@
-"""The line to a pool's controller: it keeps connections for reuse, and outlasts a restart."""
+"""This module sends a client's requests to the controller."""
 
 from __future__ import annotations
 
@@ -8,21 +8,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from hirsel.client.endpoints import OfflineEndpoint
-from hirsel.client.http import PATIENCE, Connection
+from hirsel.client.http import REQUEST_TIMEOUT, Connection
 from hirsel.client.launch import launch
 from hirsel.client.location import BetweenAllocations, Location, NotRunning
 from hirsel.model.errors import BadRequest, Moved, Unavailable
 
 LONG_POLL = 15.0
-_SUBMIT_PATIENCE = 30.0
+_SUBMIT_TIMEOUT = 30.0
 _IMPLICIT_FIELDS = ("limits", "niceness")
 
 
 class Line:
+    """A line is a client's connection pool. It can start the controller, and outlasts its restart."""
+
     def __init__(self, pool: str | os.PathLike[str] | None) -> None:
         self.location = Location(pool)
         self.on_notice: Callable[[str], None] = lambda text: None
-        """Told when the controller is lost, and when it is found again."""
+        """This is called when the controller is lost, and when it is found again."""
         self._idle: list[Connection] = []
         self._pid = os.getpid()
         self._found = False
@@ -35,9 +37,9 @@ class Line:
             self._idle.pop().close()
 
     def submit(self, body: dict[str, Any]) -> tuple[str, list[str]]:
-        """The job's id, and warnings. The body's token makes it safe to send again if the answer is lost."""
+        """Return the new job's id, and warnings. The body's token makes it safe to send again."""
         try:
-            answer = self.persist("POST", "/v1/jobs", body, time.monotonic() + _SUBMIT_PATIENCE)
+            answer = self.persist("POST", "/v1/jobs", body, time.monotonic() + _SUBMIT_TIMEOUT)
         except BadRequest as error:
             # A controller of an earlier release starts jobs without these, which the user never asked for.
             for field in body.keys() & _IMPLICIT_FIELDS:
@@ -49,7 +51,7 @@ class Line:
     def progress(
         self, ids: list[str] | None, timeout: float | None = None, every: float = LONG_POLL
     ) -> Iterator[dict[str, Any]]:
-        """Counts of tasks, until these jobs (or all, for `None`) have ended. Raises `TimeoutError`."""
+        """Yield counts of tasks until these jobs (or all, for `None`) have ended, or raise `TimeoutError`."""
         deadline = None if timeout is None else time.monotonic() + timeout
         body: dict[str, Any] = {"jobs": ids, "all": ids is None}
         while True:
@@ -63,6 +65,7 @@ class Line:
             body["since"] = answer.get("since")
 
     def pages(self, path: str, filters: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Yield every job of a listing. Each page is fetched only when it is needed."""
         after = None
         while True:
             page = self.request("GET", path, filters | {"after": after})
@@ -90,7 +93,9 @@ class Line:
         self.close()
         launch(self.location.home, {})
 
-    def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
+    def request(
+        self, method: str, path: str, body: Any = None, timeout: float | None = REQUEST_TIMEOUT
+    ) -> Any:
         deadline = None
         while True:
             connection = self._connection()
@@ -99,7 +104,7 @@ class Line:
                 answer = connection.request(method, path, body, timeout)
             except Moved:
                 connection.close()
-                if time.monotonic() > (deadline := deadline or time.monotonic() + PATIENCE):
+                if time.monotonic() > (deadline := deadline or time.monotonic() + REQUEST_TIMEOUT):
                     raise
                 time.sleep(0.1)
             except BaseException:
@@ -110,7 +115,7 @@ class Line:
                 return answer
 
     def persist(self, method: str, path: str, body: Any = None, deadline: float | None = None) -> Any:
-        """A call that is safe to repeat, repeated while the controller is away.
+        """Make a call that is safe to repeat, and repeat it while the controller is away.
 
         A pool that crashed is started again. One that was brought down, or never answered, is an error.
         """

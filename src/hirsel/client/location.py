@@ -1,4 +1,4 @@
-"""Finds the pool, and knows whether one may be started where none runs."""
+"""This module finds the pool, and knows whether one may be started where none runs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from hirsel.model.errors import BadRequest, Unavailable
 from hirsel.model.text import quoted_path
 from hirsel.slurm.record import is_ours, is_slurms, may_still_run
 
-_LONGEST_START = 180.0
+_START_TIMEOUT = 180.0
 _SHARED_IS_DOWN = "this machine's shared pool is down; root starts it with `hirsel up`"
 
 
@@ -34,6 +34,8 @@ class BetweenAllocations(NotRunning):
 
 
 class Location:
+    """This is the endpoint that `--pool` and the environment name: a home, a socket or a token's address."""
+
     def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
         named = os.fspath(pool or os.environ.get("HIRSEL_POOL", "")).removeprefix("unix://")
         self.named = bool(named)
@@ -52,13 +54,13 @@ class Location:
         self.token: str | None = None
         self._bearer: InvitedEndpoint | None = None
         if word := os.environ.get("HIRSEL_TOKEN"):
-            self._bear(word)
+            self._use_token(word)
 
     def spelled(self) -> str | None:
-        """What another process gives `Location` to find the same pool. With a token, that says where."""
+        """Return what finds the same pool in another process, or `None` if the token says where it is."""
         return None if self._bearer else self.home.path if self.home else self.socket
 
-    def _bear(self, word: str) -> None:
+    def _use_token(self, word: str) -> None:
         from hirsel.trust.invitation import parse_token, token_word
 
         try:
@@ -98,7 +100,7 @@ class Location:
                 f"the pool in {home.path} is on {record['host']}, and listens on no port\n"
                 "Use it there, or start it with --listen. If that machine is gone, `hirsel up --take-over`."
             )
-        deadline = time.monotonic() + _LONGEST_START
+        deadline = time.monotonic() + _START_TIMEOUT
         while pid := lock_holder(home.daemon_lock):  # it is starting, or stopping
             with contextlib.suppress(Unavailable):
                 return SocketEndpoint(home.socket(API_SOCKET)).open()
@@ -115,7 +117,7 @@ class Location:
         raise NotRunning(f"no pool is running in {home.path}; `hirsel up` starts one")
 
     def fate(self) -> str | None:
-        """Why no controller runs: it was brought `down`, it `crashed`, or someone else is to restart it."""
+        """Say why no controller runs: `down`, `crashed`, or `None` if someone else is to restart it."""
         if self.home is None or not (record := read_json(self.home.controller_record)):
             return "down" if self.home else None
         supervised = (read_json(self.home.daemon_options) or {}).get("foreground")

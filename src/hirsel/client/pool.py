@@ -1,4 +1,4 @@
-"""A handle on a pool. It may be shared between threads, and closing it ends no job."""
+"""This module holds the Python API's entry points, `connect` and `Pool`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from hirsel.client.http import PATIENCE
+from hirsel.client.http import REQUEST_TIMEOUT
 from hirsel.client.jobs import Job, JobInfo, await_ends
 from hirsel.client.leasing import Leasing
 from hirsel.client.line import Line
@@ -25,6 +25,8 @@ def connect(pool: str | os.PathLike[str] | None = None, *, start: bool = True) -
 
 
 class Pool(Leasing):
+    """This is a handle on a pool. It may be shared between threads, and closing it ends no job."""
+
     def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
         self._line = Line(pool)
 
@@ -54,20 +56,20 @@ class Pool(Leasing):
         return self.job(id)
 
     def job(self, id: str | int) -> Job:
-        """A job or a task, by its id."""
+        """Return a handle on a job or a task, by its id."""
         return Job(self._line, str(id))
 
     def jobs(self, *, all: bool = False, state: str | None = None) -> list[JobInfo]:
-        """Jobs that have not ended, or all, or those in one state."""
+        """Return the jobs that have not ended, or all, or those in one state."""
         return list(map(JobInfo, self._line.pages("/v1/jobs", {"all": all, "state": state})))
 
     def status(self) -> dict[str, Any]:
-        """Nodes, cards and offerings, as `hirsel status --json` prints them."""
+        """Return nodes, cards and offerings, as `hirsel status --json` prints them."""
         status: dict[str, Any] = self.request("GET", "/v1/status")
         return status
 
     def usage(self, since: str | float | None = None) -> dict[str, Any]:
-        """GPU-hours by user, as `hirsel usage --json` prints them."""
+        """Return GPU-hours by user, as `hirsel usage --json` prints them."""
         return dict(self.request("GET", "/v1/usage", {"since": since}))
 
     def wait(self, jobs: Iterable[Job | str | int], timeout: float | None = None) -> list[JobInfo]:
@@ -77,13 +79,15 @@ class Pool(Leasing):
         handles = [job if isinstance(job, Job) else self.job(job) for job in jobs]
         return await_ends(self._line, [job.id for job in handles], timeout)
 
-    def request(self, method: str, path: str, body: Any = None, timeout: float | None = PATIENCE) -> Any:
-        """One call to the HTTP API."""
+    def request(
+        self, method: str, path: str, body: Any = None, timeout: float | None = REQUEST_TIMEOUT
+    ) -> Any:
+        """Make one call to the HTTP API."""
         return self._line.request(method, path, body, timeout)
 
 
 class InnerPool(Pool):
-    """A `Pool` as Hirsel's own commands hold it, with what lies beneath the public methods."""
+    """This is the `Pool` that Hirsel's own commands use. It also exposes its line and its location."""
 
     def __init__(self, pool: str | os.PathLike[str] | None = None) -> None:
         super().__init__(pool)

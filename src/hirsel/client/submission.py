@@ -1,4 +1,4 @@
-"""Turns a caller's arguments into the JSON of a submission."""
+"""This module turns a caller's arguments into the JSON of a submission."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def submission(
 
 
 def _own_environment() -> dict[str, str]:
-    """Going through `os.environ` name by name would be half the cost of a submission."""
+    """Return the environment from a cache, as decoding it each time would be half of a submission's cost."""
     return dict(_decoded(tuple(getattr(os.environb, "_data", os.environb).items())))
 
 
@@ -95,7 +95,7 @@ def _text(word: Word) -> str:
 
 
 def _umask() -> int:
-    """`os.umask` can read it only by changing it, under other threads' feet."""
+    """Read the umask from /proc, since `os.umask` reads it only by changing it for every thread."""
     with open("/proc/self/status", "rb", buffering=0) as file:
         found = re.search(rb"\nUmask:\s*([0-7]+)", file.read(1024))
     if found:

@@ -1,4 +1,4 @@
-"""A user's own defaults for job options, from the `[job]` table of their config."""
+"""This module applies a user's defaults for job options, from the `[job]` table of their config."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hirsel.home.layout import default_config_path
 from hirsel.model.errors import BadRequest
 
 _GANG = ("ranks", "nodes", "each_node")
-_ONE_JOBS_OWN = ("array", "each_line", "after", "after_any", "resume_from")
+_WITHOUT_DEFAULTS = ("array", "each_line", "after", "after_any", "resume_from")
 
 
 def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
-    """A default must give way to whatever it would contradict, not only to the same option."""
+    """Return the defaults to drop. One gives way to whatever it contradicts, not only to the same option."""
     from hirsel.model.jobs.options import parse_gpu, parse_policy, parse_time_limit
     from hirsel.model.jobs.signals import parse_timed_signal
 
@@ -65,7 +65,7 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
     from hirsel.model.jobs.options import build_spec
 
     try:
-        for name in _ONE_JOBS_OWN:
+        for name in _WITHOUT_DEFAULTS:
             if name in defaults:
                 raise BadRequest(f"{name} belongs to one job, so it cannot have a default")
         for name in ("time", "grace", "mem"):

@@ -1,4 +1,4 @@
-"""Reads text files as people really save them: with a BOM, with CRLF, or as UTF-16."""
+"""This module reads text files as people really save them: with a BOM, with CRLF, or as UTF-16."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TABLES = ("node", "monitors", "pool", "job", "offerings", "kubernetes", "quotas
 
 
 def read_text(path: str, limit: int) -> str:
-    """A file's text with plain newlines. Bytes that are not UTF-8 are kept, as surrogates."""
+    """Return a file's text with plain newlines. Bytes that are not UTF-8 are kept, as surrogates."""
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(limit + 1)
@@ -36,7 +36,7 @@ def read_text(path: str, limit: int) -> str:
 
 
 def read_lines(path: str) -> list[str]:
-    """The lines of a file for `--each-line`, leaving out blank ones and the spaces that end one."""
+    """Return a file's lines for `--each-line`, without blank ones and the spaces that end one."""
     lines = [line.rstrip(" ") for line in read_text(path, MAX_REQUEST_BYTES).split("\n") if line.strip()]
     if not lines:
         raise BadRequest(f"--each-line {quoted_path(path)} has no lines")
@@ -44,7 +44,7 @@ def read_lines(path: str) -> list[str]:
 
 
 def read_config(path: str) -> dict[str, dict[str, Any]]:
-    """The config's tables, with keys in lower case and `_` for `-`."""
+    """Return the config's tables, with keys in lower case and `_` for `-`."""
     import tomllib
 
     text = read_text(path, MAX_CONFIG_BYTES)

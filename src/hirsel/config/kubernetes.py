@@ -1,4 +1,4 @@
-"""The device plugin's settings, from `[kubernetes]` in the config and the flags of `kube-plugin`."""
+"""This module parses `[kubernetes]` in the config, and the flags of `kube-plugin`."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ _RUNTIME_CDI_KIND = "runtime.nvidia.com/gpu"
 
 @dataclass(frozen=True)
 class KubernetesSettings:
+    """These are the device plugin's settings."""
+
     offer: dict[str, int | None] = field(default_factory=dict)
-    """How many of each offering; `None` is all that can be had."""
+    """This says how many of each offering to advertise. `None` is all that can be had."""
     names: dict[str, str] = field(default_factory=dict)
     memory_unit: int = GIB
     cdi: bool = False
@@ -48,7 +50,7 @@ class KubernetesSettings:
 
 
 def parse_kubernetes(table: Mapping[str, Any], base: KubernetesSettings) -> KubernetesSettings:
-    """What the table sets outranks `base`. Of `names`, it outranks only those that it gives."""
+    """Return `base` with what the table sets. Of `names`, it replaces only those that it gives."""
     check_names(table, KEYS)
     changes: dict[str, Any] = {key: parse_flag(table, key) for key in ("cdi", "torch_cap") if key in table}
     changes |= {key: _path(table[key], key) for key in ("plugin_dir", "pod_resources") if key in table}

@@ -1,4 +1,4 @@
-"""The settings of a node and of a pool, from the config file and the flags of `up` and `join`."""
+"""This module parses the config file, and the flags of `up` and `join`."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _WORD = r"[A-Za-z0-9][-A-Za-z0-9_./]{0,127}"
 
 @dataclass(frozen=True)
 class NodeSettings:
+    """These are the settings of one node, from `[node]`."""
+
     name: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     cpus: int | None = None
@@ -54,6 +56,8 @@ class NodeSettings:
 
 @dataclass(frozen=True)
 class PoolSettings:
+    """These are the controller's settings, from `[pool]`, `[offerings]` and `[quotas]`."""
+
     listen: str | None = None
     requeue_after: float = 300.0
     keep_for: float = 30 * 86400.0
@@ -79,6 +83,8 @@ class PoolSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    """These are all the settings that a daemon starts with."""
+
     node: NodeSettings
     pool: PoolSettings
     devices: DeviceSettings
@@ -185,7 +191,7 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
 
 
 def load_settings(flags: dict[str, Any]) -> Settings:
-    """Flags outrank the file that `flags["config"]` names, or else the user's own config."""
+    """Read the file that `flags["config"]` names, or else the user's own config. Flags outrank it."""
     path = flags.get("config") or default_config_path(os.environ)
     tables = read_config(path) if flags.get("config") or os.path.exists(path) else {}
     if tables.get("job"):

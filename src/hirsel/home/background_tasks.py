@@ -1,4 +1,4 @@
-"""Work that goes on in the background. An event loop holds its tasks weakly, so something must keep them."""
+"""This module runs asyncio tasks in the background."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ T = TypeVar("T")
 
 
 class BackgroundTasks:
+    """This keeps each task alive until it ends, since an event loop holds its tasks only weakly."""
+
     def __init__(self) -> None:
         self.unfinished: set[asyncio.Task[Any]] = set()
 
-    def start(self, chore: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(chore)
+    def start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
         self.unfinished.add(task)
         task.add_done_callback(self.unfinished.discard)
         return task
 
-    async def see_through(self, chore: Coroutine[Any, Any, T]) -> T:
-        """It runs to its end even if the caller is cancelled."""
-        return await asyncio.shield(self.start(chore))
+    async def see_through(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Await the coroutine, which runs to its end even if the caller is cancelled."""
+        return await asyncio.shield(self.start(coroutine))

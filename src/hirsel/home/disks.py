@@ -1,4 +1,4 @@
-"""What kind of disk a folder is on, and whether it has room."""
+"""This module tells what kind of disk a folder is on, and whether it has free space."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def disk_size(path: str) -> int:
 
 
 def shortage(path: str) -> str | None:
-    """Why nothing new should be begun on this disk, or `None` if it has room."""
+    """Say why nothing new should be begun on this disk, or return `None` if it has enough space."""
     try:
         stats = os.statvfs(path)
     except OSError as error:

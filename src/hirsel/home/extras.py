@@ -1,4 +1,4 @@
-"""The command that adds an extra to this very installation.
+"""This module builds the command that adds an extra to this very installation.
 
 It names the extra's own packages and this Python. Hirsel is on no index, so a command that named it could
 fetch a stranger's package, and a bare `pip` is often another environment's, as under pipx and uv.

@@ -1,4 +1,4 @@
-"""Small files in a home: written whole or not at all, and readable by their owner alone."""
+"""This module handles a home's locks and small files, which are written atomically and are private."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def write_json(path: str, value: dict[str, Any]) -> None:
 
 
 def write_file(path: str, data: bytes, lasting: bool = False) -> None:
-    """`lasting` makes sure that a power cut does not bring back the file as it was before."""
+    """Replace a file atomically. With `lasting`, a power cut cannot bring back its old contents."""
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -62,7 +62,7 @@ def boot_id() -> str:
 
 
 def try_lock(path: str) -> int | None:
-    """Hold a lock until this process ends or closes the descriptor; `None` if another holds it.
+    """Hold a lock until this process ends or closes the descriptor. Return `None` if another holds it.
 
     It is a POSIX record lock, the kind that NFS carries between hosts.
     """
@@ -76,7 +76,7 @@ def try_lock(path: str) -> int | None:
 
 
 def lock_holder(path: str, byte: int | None = None) -> int | None:
-    """The process on this host that locks the file, or one byte of it.
+    """Return the process on this host that locks the file, or one byte of it.
 
     Never call it in the holder: closing unlocks.
     """

@@ -1,4 +1,4 @@
-"""Where everything lives in a home.
+"""This module says where everything lives in a home.
 
 What belongs to one machine is under `hosts/<host name>/`, so that machines which share a home over
 NFS never collide. Every command imports this, so it keeps to `os.path`, which costs nothing to load.
@@ -14,15 +14,17 @@ NODE_SOCKET = "node.sock"
 KEEPER_SOCKET = "keeper.sock"
 SHARED_SOCKET = "/run/hirsel/api.sock"
 SHARED_HOME = "/run/hirsel/home"
-"""A link, by which root finds the home behind the shared socket."""
+"""This is a link, by which root finds the home behind the shared socket."""
 
 
 class Home:
+    """This holds the paths of every file in a home, as this machine sees them. It creates none."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
         self.hostname = os.uname().nodename
         self.reached_at = self.path
-        """What a rank gives `Pool` to reach the controller."""
+        """A rank gives this to `Pool` to reach the controller."""
         self.shared_mark = os.path.join(self.path, "shared")
         self.store = os.path.join(self.path, "pool.db")
         self.controller_lock = os.path.join(self.path, "controller.lock")
@@ -30,7 +32,7 @@ class Home:
         self.authority = os.path.join(self.path, "authority")
         self.authority_certificate = os.path.join(self.authority, "authority.crt")
         self.owner_key = os.path.join(self.authority, "owner.pem")
-        """Lets another machine that shares this home reach the controller."""
+        """This key lets another machine that shares this home reach the controller."""
         self.checkpoints = os.path.join(self.path, "checkpoints")
         self.nodes = os.path.join(self.path, "nodes")
         """In a Slurm pool, each node's agent has a home of its own in here."""
@@ -53,7 +55,7 @@ class Home:
         self.progress = os.path.join(self.host, "progress")
         self.savers_lock = os.path.join(self.host, "savers.lock")
         self.sockets = os.path.join(self.host, "run")
-        """A folder, or a link to one on the node's own disk."""
+        """This is a folder, or a link to one on the node's own disk."""
 
     def socket(self, name: str) -> str:
         linked = os.path.islink(self.sockets)

@@ -1,4 +1,4 @@
-"""Logs are bytes on the node's own disk, and are only ever read in chunks."""
+"""This module names and reads jobs' logs. They are bytes on the node's own disk, read only in chunks."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _LONGEST_TAIL = 64 * 2**20
 
 
 def own_log(logs: str, job: int, index: int | None, attempt: int, rank: int, stream: int) -> str:
-    """The pool's own file for one stream. Arrays get a folder for every thousand tasks."""
+    """Return the pool's own file for one stream. Arrays get a folder for every thousand tasks."""
     task = "" if index is None else f"{index // 1000}/{index}."
     return f"{logs}/{job}/{task}{attempt}.{rank}.{'err' if stream else 'out'}"
 
 
 def chosen_log(pattern: bytes, fields: dict[bytes, bytes], gang: bool) -> bytes:
-    """The file that `--output` or `--error` names. Ranks never share one: NFS would mangle it."""
+    """Return the file that `--output` or `--error` names. Ranks never share one: NFS would mangle it."""
     if gang and b"{rank}" not in pattern and not pattern.startswith(b"/dev/"):
         stem, suffix = os.path.splitext(pattern)
         pattern = stem + b".{rank}" + suffix

@@ -1,4 +1,4 @@
-"""Makes a home's folders, and gives the node its lasting id."""
+"""This module makes a home's folders, and gives the node its permanent id."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def make_folders(home: Home) -> None:
 
 
 def make_socket_folder(home: Home) -> None:
-    """Sockets stay in the home where they can, because cleaners empty /tmp and logind empties /run/user."""
+    """Make the folder in the home where possible, as cleaners empty /tmp and logind empties /run/user."""
     if _is_private(os.path.dirname(home.socket(KEEPER_SOCKET))):
         return
     if os.path.islink(home.sockets):

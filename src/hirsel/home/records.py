@@ -1,4 +1,4 @@
-"""What a home remembers of its daemon and its controller."""
+"""This module reads what a home records of its daemon and its controller."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from hirsel.home.layout import Home
 
 
 def saved_flags(home: Home) -> dict[str, Any]:
-    """The flags that this machine's daemon was last started with."""
+    """Return the flags that this machine's daemon was last started with."""
     flags: dict[str, Any] = (read_json(home.daemon_options) or {}).get("flags", {})
     return flags
 
 
 def is_elsewhere(home: Home, record: dict[str, Any]) -> bool:
-    """The controller's record names another machine."""
+    """Say whether the controller's record names another machine."""
     return bool(record.get("host", home.hostname) != home.hostname)

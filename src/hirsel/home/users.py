@@ -1,4 +1,4 @@
-"""The users of a shared pool, as one node knows them: their accounts, and a folder for each.
+"""This module looks up the users of a shared pool on one node, and makes a folder for each.
 
 Root makes a user's folder and gives it to them. It never opens anything inside.
 """
@@ -21,6 +21,8 @@ _KEPT = re.compile(r"PATH|TMPDIR|LANG|LC_\w+|TZ|LD_LIBRARY_PATH|(PRTE|PMIX)_\w+"
 
 
 class Account(NamedTuple):
+    """This is a Unix user's entry in the password database."""
+
     name: str
     uid: int
     gid: int
@@ -39,7 +41,7 @@ def own_name() -> str:
 
 
 def account_of(name: str) -> Account:
-    """Of a user whom this process is to act as."""
+    """Return the account of a user whom this process is to act as, or raise if it may not."""
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):
@@ -68,7 +70,7 @@ def users_folder(node: str) -> str:
 
 
 def make_passable(folder: str) -> None:
-    """A folder of root's, within the users' own, that anyone may pass through."""
+    """Make a folder of root's, within the users' folder, that anyone may pass through."""
     if folder != USERS_FOLDER:
         make_passable(os.path.dirname(folder))
     with contextlib.suppress(FileExistsError):
@@ -77,7 +79,7 @@ def make_passable(folder: str) -> None:
 
 
 class UserHome(Home):
-    """What a user's keeper has in place of the home. Its lock and its socket stay where only root can go."""
+    """This is the home of one user's keeper. Its lock and its socket stay where only root can go."""
 
     def __init__(self, home: Home, user: str) -> None:
         super().__init__(home.path)

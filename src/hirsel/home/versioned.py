@@ -1,4 +1,4 @@
-"""A JSON file that holds one typed value and its format's number, and is written only when that changes."""
+"""This module keeps typed values in JSON files that carry a format number."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 
 class VersionedFile(Generic[T]):
+    """This file holds one typed value and its format's number, and is written only when that changes."""
+
     def __init__(self, path: str, kind: type[T], format: int, if_damaged: str) -> None:
         """Every field of `kind` has a default, and one is `format`. `if_damaged` is advice for the user."""
         self._path = path
@@ -26,7 +28,7 @@ class VersionedFile(Generic[T]):
         self._saved = msgspec.json.encode(self.found)
 
     def save(self, value: T) -> None:
-        """It then outlasts a power cut."""
+        """Write the value if it has changed, so that it outlasts a power cut."""
         if (data := msgspec.json.encode(value)) != self._saved:
             write_file(self._path, data, lasting=True)
             self._saved = data

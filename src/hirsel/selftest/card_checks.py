@@ -161,8 +161,8 @@ def _check_overrun(session: Session, devices: list[_Device]) -> None:
         lease = job.lease()
         job.send("identify")
         judge_identity(lease, job.report("identify"), 1)
-        room = card["free_bytes"] - max(contexts.values()) - _HEADROOM
-        size = min(lease["memory_bytes"] + _OVERRUN_EXCESS, room)
+        available = card["free_bytes"] - max(contexts.values()) - _HEADROOM
+        size = min(lease["memory_bytes"] + _OVERRUN_EXCESS, available)
         if size < lease["memory_bytes"] + _OVERRUN_EXCESS // 2:
             raise CheckSkipped("the card is too small to overrun a share by a wide amount")
         job.send("open")

@@ -114,9 +114,9 @@ def plan_share(node: View, card: View, free: Collection[str], wanted: int, least
         for other in _cards_like(node, card)
         if other["uuid"] not in free and not other["mig_mode"]
     )
-    room = card["free_bytes"] - (IDLE_DRIFT if card["foreign_bytes"] else 0)
-    filler = max(room - wanted, max(rivals, default=0) + MIB)
-    return SharePlan(filler, room - filler) if room - filler >= least else None
+    available = card["free_bytes"] - (IDLE_DRIFT if card["foreign_bytes"] else 0)
+    filler = max(available - wanted, max(rivals, default=0) + MIB)
+    return SharePlan(filler, available - filler) if available - filler >= least else None
 
 
 def share_request(node: View, card: View, size: int) -> dict[str, str]:

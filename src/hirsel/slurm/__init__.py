@@ -1,1 +1,1 @@
-"""What Slurm gave this process, and when it will take it away."""
+"""This package finds what Slurm gave this process, and when it will take that away."""

@@ -1,4 +1,4 @@
-"""A Slurm allocation, as its variables and Slurm's own commands describe it."""
+"""This module reads an allocation from Slurm's variables and commands."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration
 
-_PATIENCE = 30
+_COMMAND_TIMEOUT = 30
 _NOT_RUNNING = (
     "CANCELLED",
     "COMPLETED",
@@ -37,19 +37,24 @@ def ask(*command: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env, timeout=_PATIENCE
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            env=env,
+            timeout=_COMMAND_TIMEOUT,
         )
     except OSError as error:
         raise SlurmError(f"cannot run Slurm's {command[0]}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"Slurm's {command[0]} gave no answer within {_PATIENCE} s") from None
+        raise SlurmError(f"Slurm's {command[0]} gave no answer within {_COMMAND_TIMEOUT} s") from None
     if done.returncode:
         raise SlurmError(f"Slurm's {command[0]} failed: {done.stderr.strip()[-300:]}")
     return done.stdout
 
 
 def counts(text: str) -> list[int]:
-    """`4(x2),2` is 4, 4, 2."""
+    """Expand Slurm's list of counts: `4(x2),2` is 4, 4, 2."""
     parts = [re.fullmatch(r"([0-9]{1,6})(?:\(x([0-9]{1,6})\))?", part) for part in text.split(",")]
     if not all(parts):
         raise SlurmError(f"Slurm's list of counts {text[:80]!r} is in a form that is not known")
@@ -68,7 +73,7 @@ def _job_field(job: str, field: str) -> str | None:
 
 
 def job_state(job: str) -> str:
-    """As `squeue` gives it, and `COMPLETED` for a job that Slurm has forgotten."""
+    """Return the state that `squeue` gives, or `COMPLETED` for a job that Slurm has forgotten."""
     try:
         return _job_field(job, "%T") or "COMPLETED"
     except SlurmError as error:
@@ -78,11 +83,13 @@ def job_state(job: str) -> str:
 
 
 def is_over(job: str) -> bool:
-    """None of its processes is left. One that is still `COMPLETING` is not over."""
+    """Say whether none of the job's processes is left. One that is still `COMPLETING` is not over."""
     return job_state(job) in _NOT_RUNNING
 
 
 class Allocation:
+    """This is the Slurm job that this process runs in: its nodes, its CPUs and its time left."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self.job = environ["SLURM_JOB_ID"]
@@ -91,7 +98,11 @@ class Allocation:
 
     @classmethod
     def here(cls) -> Allocation | None:
-        """A Hirsel job has only its own slice, and a login through pam_slurm_adopt no list of nodes."""
+        """Return this process's allocation, if it has one.
+
+        A Hirsel job has only its own slice, and a login through pam_slurm_adopt has no list of nodes, so
+        neither counts.
+        """
         names = os.environ.keys()
         inside = {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= names and "HIRSEL_JOB_ID" not in names
         return cls(os.environ) if inside else None
@@ -103,7 +114,7 @@ class Allocation:
         return self._by_node("SLURM_JOB_CPUS_PER_NODE")
 
     def slots(self) -> dict[str, int]:
-        """As PRRTE counts them."""
+        """Return each node's slots, as PRRTE counts them."""
         return self._by_node("SLURM_TASKS_PER_NODE")
 
     def seconds_left(self) -> float | None:

@@ -1,4 +1,4 @@
-"""What Slurm gave the allocation on each of its nodes, and so what each agent may offer."""
+"""This module finds what Slurm gave the allocation on each node, and so what each agent may offer."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from hirsel.slurm.job_details import JobDetails
 
 
 class Allotment(NamedTuple):
+    """An allotment is the allocation's part of one node."""
+
     cpus: int
     memory_mib: int | None
-    """`None` where Slurm knows nothing of memory."""
+    """This is `None` where Slurm knows nothing of memory."""
     slurm_has_cards: bool
     """Slurm hands out this node's GPUs, so the allocation has only those that it names."""
     whole_node: bool
@@ -45,7 +47,7 @@ def _asked_memory(environ: Mapping[str, str], cpus: int) -> int:
 
 
 def visible_cards(allotment: Allotment, named: str | None, simulated: bool) -> str | None:
-    """An agent's `CUDA_VISIBLE_DEVICES`, given the one that Slurm set for its step."""
+    """Return an agent's `CUDA_VISIBLE_DEVICES`, given the one that Slurm set for its step."""
     if named is not None or ((allotment.whole_node or simulated) and not allotment.slurm_has_cards):
         return named
     return ""

@@ -1,4 +1,4 @@
-"""What a Slurm pool's home says of the allocation that it last ran in."""
+"""This module reads what a Slurm pool's home records of the allocation that it last ran in."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ def is_slurms(record: dict[str, Any]) -> bool:
 
 
 def is_ours(record: dict[str, Any]) -> bool:
-    """This process is in the very allocation that the record names."""
+    """Say whether this process is in the very allocation that the record names."""
     from hirsel.slurm.allocation import Allocation
 
     here = Allocation.here()
@@ -19,7 +19,7 @@ def is_ours(record: dict[str, Any]) -> bool:
 
 
 def may_still_run(record: dict[str, Any]) -> bool:
-    """Its allocation lives, and the pool was not brought down, so its jobs may be running."""
+    """Say whether the pool's jobs may be running: its allocation lives, and it was not brought down."""
     if record.get("state") == "down":
         return False
     from hirsel.slurm.allocation import is_over

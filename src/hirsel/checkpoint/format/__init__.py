@@ -1,1 +1,1 @@
-"""What a checkpoint looks like on disk. No I/O."""
+"""This package defines a checkpoint's format on disk. It does no I/O."""

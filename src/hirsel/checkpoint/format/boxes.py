@@ -1,4 +1,4 @@
-"""Rectangular parts of an array: where two meet, and whether several cover the whole exactly once."""
+"""This module intersects rectangular parts of an array, and checks that they cover it exactly once."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ MAX_SPLIT_AXES = 8
 
 
 class Box(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A box is a rectangular part of an array, given by its first element and its shape."""
+
     start: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -43,13 +45,13 @@ def whole_of(shape: tuple[int, ...]) -> Box:
 
 
 def strides_of(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """In elements, for row-major order."""
+    """Return the strides of row-major order, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @functools.lru_cache(maxsize=256)
 def flaw_in_cover(shape: tuple[int, ...], boxes: tuple[Box, ...]) -> str | None:
-    """What keeps boxes from covering `shape` exactly once."""
+    """Say why the boxes do not cover `shape` exactly once, or return `None` if they do."""
     if not all(box.lies_in(shape) for box in boxes):
         return f"do not lie in the shape {shape}"
     covered, total = sum(box.volume for box in boxes), math.prod(shape)

@@ -1,4 +1,4 @@
-"""Element types by name. NumPy and PyTorch share a name wherever they share a type."""
+"""This module names element types. NumPy and PyTorch share a name wherever they share a type."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ KNOWN: dict[str, tuple[int, str | None]] = {
 
 @functools.lru_cache(maxsize=256)
 def name_of(dtype: np.dtype[Any]) -> str | None:
-    """`None` for a type that holds Python objects, or that its description would not bring back."""
+    """Return a type's name, or `None` if it holds Python objects or its name would not bring it back."""
     if dtype.hasobject:
         return None
     if dtype.name in KNOWN and dtype.isnative:
@@ -47,7 +47,7 @@ def name_of(dtype: np.dtype[Any]) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def numpy_type(name: str) -> np.dtype[Any]:
-    """Raises `ValueError` for a name that NumPy lacks, and for any type that would hold pointers."""
+    """Return the named type. Raise `ValueError` if NumPy lacks it, or if it would hold pointers."""
     dtype: np.dtype[Any] | None = None
     try:
         if name in KNOWN:
@@ -71,12 +71,12 @@ def bytes_in(name: str, shape: tuple[int, ...]) -> int:
 
 
 def alignment(name: str) -> int:
-    """The largest power of two, up to 16, that divides an element's size."""
+    """Return the largest power of two, up to 16, that divides an element's size."""
     size = itemsize(name)
     return min(size & -size, 16)
 
 
 def in_safetensors(name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-    """A type that safetensors lacks is stored as bytes, with one more axis."""
+    """Return the type and shape to store. A type that safetensors lacks becomes bytes, with one more axis."""
     code = KNOWN[name][1] if name in KNOWN else None
     return (code, shape) if code else ("U8", (*shape, itemsize(name)))

@@ -1,4 +1,4 @@
-"""The manifest, and the record that each rank keeps in its shard. Nothing in either is believed unchecked."""
+"""This module encodes the manifest and each rank's record, and validates all that it decodes."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Piece(Struct, array_like=True, gc=False):
-    """A box of an array, in row-major order, `offset` bytes into the data of a rank's shard."""
+    """A piece is a box of an array, in row-major order, `offset` bytes into the data of a rank's shard."""
 
     rank: Size
     offset: Size
@@ -35,6 +35,8 @@ class Piece(Struct, array_like=True, gc=False):
 
 
 class Entry(Struct, gc=False):
+    """An entry describes one saved array, and lists the pieces in which it is stored."""
+
     dtype: str
     shape: Annotated[tuple[Size, ...], Meta(max_length=64)]
     library: Library
@@ -43,16 +45,20 @@ class Entry(Struct, gc=False):
 
 
 class Shard(Struct):
+    """This describes one rank's file: its sections, and a checksum for each of its blocks."""
+
     size: Size
     data: Size
-    """Where the header ends."""
+    """This is the offset at which the header ends."""
     record: Size
-    """Where the rank's record begins. It runs to the end of the file."""
+    """This is the offset of the rank's record, which runs to the end of the file."""
     block: Annotated[int, Meta(ge=PAGE, le=MAX_BLOCK, multiple_of=PAGE)]
     checksums: list[str]
 
 
 class Manifest(Struct):
+    """A manifest describes a whole checkpoint. Renaming it into place commits the save."""
+
     step: Annotated[int, Meta(ge=0, le=MAX_STEP)]
     time: Annotated[float, Meta(ge=0, le=1e11)]
     job: str | None
@@ -60,22 +66,24 @@ class Manifest(Struct):
     tree: Any
     arrays: dict[str, Entry]
     differing: list[str]
-    """Keys that were not marked as the ranks' own, and differed all the same."""
+    """These keys differed between ranks, although they were not marked as per rank."""
     alike: list[str]
-    """Random generators that were in the same state on every rank."""
+    """These random generators were in the same state on every rank."""
 
 
 class Record(Struct):
-    """What belongs to one rank alone."""
+    """A record holds the values that belong to one rank alone."""
 
     tree: Any
-    """The rank's whole tree, if it differs from the manifest's."""
+    """This is the rank's whole tree, if it differs from the manifest's."""
     values: dict[str, Any]
     generators: dict[str, Any]
     arrays: dict[str, Entry]
 
 
-class _Version(Struct):
+class _Envelope(Struct):
+    """This is the envelope around a manifest, which gives its format version and its checksum."""
+
     format: Literal["hirsel-checkpoint"]
     version: Annotated[int, Meta(ge=1, le=2**31)]
     checksum: Any = None
@@ -83,15 +91,15 @@ class _Version(Struct):
 
 
 def encode_manifest(**fields: Any) -> bytes:
-    """Takes the fields of `Manifest`. The large ones may be `Raw`, encoded once for many saves."""
+    """Encode the fields of `Manifest`. The large ones may be `Raw`, encoded once for many saves."""
     body = msgspec.json.encode(Manifest(**fields))
     seal = checksum(body, VERSION)
-    return msgspec.json.encode(_Version("hirsel-checkpoint", VERSION, seal, Raw(body))) + b"\n"
+    return msgspec.json.encode(_Envelope("hirsel-checkpoint", VERSION, seal, Raw(body))) + b"\n"
 
 
 def unseal(data: bytes) -> bytes:
-    """The body of a manifest whose version and checksum are right."""
-    outer = _decode(data, _Version, "the manifest")
+    """Check a manifest's version and checksum, and return its body."""
+    outer = _decode(data, _Envelope, "the manifest")
     body = bytes(outer.checkpoint)
     intact = outer.checksum == checksum(body, VERSION)
     # The version seeds the checksum, so a flipped bit in it is damage and not a newer format.
@@ -134,8 +142,8 @@ def _decode(data: bytes, kind: type[T], what: str) -> T:
 
 
 def _check_arrays(arrays: dict[str, Entry], shards: list[Shard], what: str) -> None:
-    room = [shard.record - shard.data for shard in shards]
-    left = list(room)  # pieces that shared bytes could claim any amount of memory
+    capacity = [shard.record - shard.data for shard in shards]
+    left = list(capacity)  # pieces that shared bytes could claim any amount of memory
     for name, entry in arrays.items():
         try:
             size = dtypes.itemsize(entry.dtype)
@@ -149,6 +157,6 @@ def _check_arrays(arrays: dict[str, Entry], shards: list[Shard], what: str) -> N
                 raise Damaged(f"in {what}, the pieces of {quoted(name)} {flaw}")
         for piece in entry.pieces:
             length, rank = piece.box.volume * size, piece.rank
-            if rank >= len(room) or piece.offset + length > room[rank] or length > left[rank]:
+            if rank >= len(capacity) or piece.offset + length > capacity[rank] or length > left[rank]:
                 raise Damaged(f"{what} claims more bytes for {quoted(name)} than its shard holds")
             left[rank] -= length

@@ -1,4 +1,4 @@
-"""The names of folders and files. No path is ever taken from a manifest, and no other name is touched."""
+"""This module names folders and files. No path is taken from a manifest, and no other name is touched."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import msgspec
 
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
-"""Tells a save that never finished from a checkpoint that has lost its manifest."""
+"""This marker file tells a save that never finished from a checkpoint that has lost its manifest."""
 PRIVATE = ".hirsel"
 MAX_STEP = 10**18 - 1
 MAX_COPIES = 9
@@ -18,7 +18,10 @@ _SHARD = re.compile(r"rank-([0-9]{5,9})(?:\.copy[1-9])?\.safetensors")
 
 
 class Generation(msgspec.Struct, frozen=True, order=True):
-    """One save. Newer means a higher sequence number, whatever the steps and the clocks say."""
+    """A generation identifies one save.
+
+    The higher sequence number is newer, whatever steps and clocks say.
+    """
 
     sequence: int
     attempt: int
@@ -46,5 +49,5 @@ def rank_of_shard(name: str) -> int | None:
 
 
 def is_ours(name: str) -> bool:
-    """Whether a file in a generation's folder is one that a save writes."""
+    """Say whether a file in a generation's folder is one that a save writes."""
     return name in (MANIFEST, UNFINISHED) or rank_of_shard(name) is not None

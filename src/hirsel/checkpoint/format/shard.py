@@ -1,4 +1,4 @@
-"""A shard's safetensors header, and the blocks by which a shard is checksummed."""
+"""This module builds a shard's safetensors header, and divides a shard into checksummed blocks."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def rounded(size: int, unit: int = PAGE) -> int:
 
 
 def block_size(file_size: int) -> int:
-    """About 64 blocks a file: few enough to leave the GIL alone, small enough to read only what is needed."""
+    """Aim at 64 blocks a file: few enough to spare the GIL, small enough to read only what is needed."""
     return min(max(1 << (file_size // 96).bit_length(), 64 * KIB), MAX_BLOCK)
 
 
@@ -33,12 +33,12 @@ def checksum(data: bytes | memoryview, seed: int = 0) -> str:
 
 
 def as_vote(checksum: str) -> int:
-    """60 bits of it, so that both it and its negative fit in a ballot."""
+    """Return 60 bits of a checksum, so that both it and its negative fit in a vote's 64-bit integers."""
     return int(checksum[:15], 16)
 
 
 def entries(tensors: Iterable[tuple[str, str, tuple[int, ...], int, int]]) -> bytes:
-    """The members of a header, for tensors given as name, type, shape, offset and size."""
+    """Encode the members of a header, for tensors given as name, type, shape, offset and size."""
     members = {}
     for name, dtype, shape, offset, size in tensors:
         code, stored_shape = dtypes.in_safetensors(dtype, shape)
@@ -47,7 +47,7 @@ def entries(tensors: Iterable[tuple[str, str, tuple[int, ...], int, int]]) -> by
 
 
 def header(members: Iterable[bytes], size: int | None = None) -> bytes:
-    """Everything before the data, padded with spaces to `size`, or else to the next page."""
+    """Return all that precedes the data, padded with spaces to `size`, or else to the next page."""
     text = b"{" + b",".join(filter(None, members)) + b"}"
     length = (size or rounded(len(text) + 8)) - 8
     return length.to_bytes(8, "little") + text.ljust(length)

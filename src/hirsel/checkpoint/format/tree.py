@@ -1,4 +1,7 @@
-"""Values as JSON and back, exactly. Every JSON object is a tag, and a tag can build only the types below."""
+"""This module turns values into JSON and back, exactly.
+
+Every JSON object is a tag, and a tag can build only the types below.
+"""
 
 from __future__ import annotations
 
@@ -26,23 +29,27 @@ _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter:
 
 
 class ArrayRef(msgspec.Struct, gc=False):
+    """This stands for an array in a decoded tree, by its name in the table of arrays."""
+
     name: str
 
 
 class OwnRef(msgspec.Struct):
-    """Stands for a value that is in each rank's record."""
+    """This stands for a value that is in each rank's record."""
 
     name: str
     is_generator: bool
 
 
 class ObjectRef(msgspec.Struct):
+    """This stands for an object with `state_dict()`. `extra` is the order of DDP's buckets, if saved."""
+
     state: Any
     extra: Any
 
 
 class Composite(msgspec.Struct):
-    """A value that only its library can build from the parts, such as a sparse tensor."""
+    """This is a value that only its library can build from the parts, such as a sparse tensor."""
 
     kind: str
     parts: list[Any]
@@ -61,7 +68,7 @@ def is_named_tuple(value: object) -> bool:
 
 
 class Encoder:
-    """Encodes plain values. A subclass gives meaning to others."""
+    """An encoder turns plain values into JSON. A subclass handles further types in `other`."""
 
     def other(self, value: Any, name: str, depth: int) -> Any:
         raise Unstorable(
@@ -137,7 +144,7 @@ def _text(data: bytes) -> str:
 
 
 def decode(node: Any) -> Any:
-    """The value, with references in place of all that is not plain."""
+    """Return the value, with references in place of all that is not plain."""
     try:
         return _decode(node, 0)
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError, struct.error) as error:
@@ -201,7 +208,7 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
 
 
 def members(value: Any) -> Iterator[tuple[Any, Any]]:
-    """The keys and items of a container that can hold arrays. Nothing for any other value."""
+    """Yield the keys and items of a container that can hold arrays, and nothing for any other value."""
     if isinstance(value, dict):
         return iter(value.items())
     return enumerate(value) if isinstance(value, list | tuple | deque) else iter(())
@@ -218,7 +225,7 @@ def rebuilt(container: Any, items: dict[Any, Any]) -> Any:
 
 
 def references(value: Any, name: str = "") -> Iterator[tuple[str, ArrayRef | OwnRef]]:
-    """Every reference in a decoded value, with the key that leads to it."""
+    """Yield every reference in a decoded value, with the key that leads to it."""
     if isinstance(value, ArrayRef | OwnRef):
         yield name, value
     elif isinstance(value, ObjectRef | Composite):
@@ -229,7 +236,7 @@ def references(value: Any, name: str = "") -> Iterator[tuple[str, ArrayRef | Own
 
 
 def differences(ours: Any, theirs: Any, name: str = "") -> Iterator[str]:
-    """The keys at which two decoded values differ."""
+    """Yield the keys at which two decoded values differ."""
     if isinstance(ours, ObjectRef) and isinstance(theirs, ObjectRef):
         yield from differences(ours.state, theirs.state, name)
     elif isinstance(ours, dict) and isinstance(theirs, dict):

@@ -1,1 +1,1 @@
-"""From the folders to the state: choose, read, verify, vote, and only then change anything."""
+"""This package resumes: it chooses, reads, verifies and votes, and only then changes the state."""

@@ -1,4 +1,4 @@
-"""Saved arrays, poured into the program's own or into new ones."""
+"""This module copies saved arrays into the program's own, or into new ones."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.storage.memory import copy_all
 
 
-class Pourer:
-    """Copies verified bytes into arrays."""
+class ArrayFiller:
+    """This copies verified bytes from the read buffer into arrays."""
 
     def __init__(self, reads: Reads) -> None:
         self.reads = reads
         self.targets: list[tuple[Local, Box, list[Part]]] = []
-        """The program's own arrays, which are filled last."""
+        """These are the program's own arrays, which are filled last."""
 
-    def pour(self, targets: list[tuple[Local, Box, list[Part]]]) -> None:
+    def fill(self, targets: list[tuple[Local, Box, list[Part]]]) -> None:
         reads, moves = self.reads, []
         for local, box, parts in targets:
             for part in parts:
@@ -46,10 +46,10 @@ class Pourer:
 
 
 class SavedArrays:
-    """The arrays that one tree refers to."""
+    """This plans how each array that one tree refers to is restored: in place, or as a new array."""
 
-    def __init__(self, entries: Mapping[str, Entry], pourer: Pourer) -> None:
-        self._entries, self._pourer = entries, pourer
+    def __init__(self, entries: Mapping[str, Entry], filler: ArrayFiller) -> None:
+        self._entries, self._filler = entries, filler
         self._filled: dict[Hashable, tuple[str, Any]] = {}
         self._made: dict[tuple[str, Box], Make] = {}
 
@@ -59,7 +59,7 @@ class SavedArrays:
         return self._entries[reference.name]
 
     def box_for(self, entry: Entry, local: Local, name: str) -> Box:
-        """The part of a saved array that goes into a live one."""
+        """Return the part of a saved array that goes into a live one."""
         is_local = entry.role == "local" and local.box is not None
         shape = local.box.shape if local.box and is_local else local.shape
         if shape != entry.shape:
@@ -79,11 +79,11 @@ class SavedArrays:
         if not arrays.is_writable(local):
             return "cannot be written in place"
         self._filled[local.identity] = (reference.name, live)  # holding it keeps its identity its own
-        self._pourer.targets.append((local, box, self._pourer.reads.want(entry, box)))
+        self._filler.targets.append((local, box, self._filler.reads.want(entry, box)))
         return None
 
     def new(self, reference: ArrayRef, like: Any, name: str, loosely: bool = False) -> Make:
-        """A new array, placed and distributed as `like` is. `loosely` allows another shape and type."""
+        """Plan a new array, placed and distributed as `like` is. `loosely` allows another shape and type."""
         entry, lazy = self.entry(reference), not hasattr(like, "dtype") and not isinstance(like, Sharded)
         template = None if lazy else template_of(like, name)
         if template is None or (template.box is None and (loosely or not template.nbytes)):
@@ -106,7 +106,7 @@ class SavedArrays:
         return make
 
     def _spread(self, reference: ArrayRef, like: Any, name: str) -> Make:
-        """State with a shape of its own, such as Adafactor's: split where the parameter's axes survive."""
+        """Shard state with a shape of its own, such as Adafactor's, where the parameter's axes survive."""
         shape, replicate = self.entry(reference).shape, torch_internals.dtensor_package().Replicate
         placements = tuple(
             each
@@ -118,16 +118,16 @@ class SavedArrays:
         return lambda: _distributed(make(), like.device_mesh, placements, shape, None)
 
     def _plain(self, reference: ArrayRef, box: Box, like: Any, name: str) -> Make:
-        """Made once, so that what was tied stays tied."""
+        """Plan an array that is made only once, so that what was tied stays tied."""
         if (reference.name, box) not in self._made:
             entry = self.entry(reference)
-            parts = self._pourer.reads.want(entry, box)
+            parts = self._filler.reads.want(entry, box)
 
             @functools.cache
             def make() -> Any:
                 value = _empty(entry, box.shape, like)
                 if local := arrays.describe(value, name):
-                    self._pourer.pour([(local, box, parts)])
+                    self._filler.fill([(local, box, parts)])
                 return value
 
             self._made[reference.name, box] = make
@@ -135,7 +135,7 @@ class SavedArrays:
 
 
 def template_of(live: Any, name: str) -> Local | None:
-    """`None` for a value that does not say what to build, such as a lazy parameter."""
+    """Describe a live array. Return `None` if it does not say what to build, as a lazy parameter does not."""
     torch = tensors.imported()
     if torch and isinstance(live, torch.Tensor) and torch.nn.parameter.is_lazy(live):
         return None

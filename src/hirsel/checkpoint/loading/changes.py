@@ -1,4 +1,6 @@
-"""The changes that a resume will make to the state. Either every rank makes all of them, or none makes any.
+"""This module applies a resume's changes to the state.
+
+Either every rank makes all of them, or none makes any.
 
 Values are built first, which touches nothing. Then come the changes that run the program's own code, each
 of which can be undone. Last come those that cannot fail, such as copying into arrays.
@@ -15,7 +17,7 @@ from hirsel.checkpoint.format.tree import shown
 from hirsel.checkpoint.ranks.channel import Channel
 
 Make = Callable[[], Any]
-"""Builds a value, once the checkpoint's bytes have been read and verified."""
+"""Such a function builds a value, once the checkpoint's bytes have been read and verified."""
 
 
 def ready(value: Any) -> Make:
@@ -28,11 +30,13 @@ class _Change:
     make: Make
     apply: Callable[[Any], object]
     backup: Make | None
-    """Gives what to `apply` in order to undo it."""
+    """This returns what to `apply` in order to undo the change."""
     value: Any = None
 
 
 class Changes:
+    """This is a transaction on the state. A `risky` change can fail and be undone; a `certain` one cannot."""
+
     def __init__(self) -> None:
         self._changes: list[_Change] = []
 
@@ -42,7 +46,7 @@ class Changes:
     def risky(self, name: str, make: Make, apply: Callable[[Any], object], backup: Make) -> None:
         self._changes.append(_Change(name, make, apply, backup))
 
-    def carry_out(self, channel: Channel, fill_arrays: Callable[[], None]) -> None:
+    def apply(self, channel: Channel, fill_arrays: Callable[[], None]) -> None:
         with channel.together("building the saved values"):
             for change in self._changes:
                 change.value = _guarded(change, change.make)

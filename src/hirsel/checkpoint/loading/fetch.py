@@ -1,4 +1,4 @@
-"""Gets one checkpoint's bytes from wherever a good copy is: this disk, another rank's, or a further source.
+"""This module reads a checkpoint from any good copy: on this disk, another rank's, or a further source.
 
 Every rank calls each method, and all raise `Damaged` if any needs something of which no good copy exists.
 """
@@ -31,11 +31,11 @@ from hirsel.checkpoint.storage.sources import NOT_A_FILE, Source
 from hirsel.model.units import format_size
 
 Copy = tuple[int, str]
-"""A place's index, and a file's name."""
+"""A copy of a shard is known by its place's index and its file's name."""
 
 
 def read_manifest(source: Source, generation: str, size: int) -> bytes:
-    """Its body, with the checksum verified."""
+    """Return a manifest's body, with the checksum verified."""
     if size == NOT_A_FILE:
         raise Damaged("the manifest is a link, or cannot be opened")
     if size > MAX_MANIFEST:
@@ -60,6 +60,8 @@ def flaw_in_size(size: int, expected: int) -> str | None:
 
 
 class Fetcher:
+    """A fetcher reads and verifies one checkpoint, and falls back on another copy for each bad block."""
+
     def __init__(
         self, channel: Channel, places: list[Place], sources: Sequence[Source], found: Found
     ) -> None:
@@ -86,12 +88,12 @@ class Fetcher:
                     in_threads(
                         read, [index], self._channel.stall_limit, f"reading the manifest of {self._name}"
                     )
-        if not (heard := channel.first("sharing a manifest", bodies[0] if bodies else None)):
-            heard = channel.first("sharing a manifest's flaws", "; ".join(flaws).encode() or None)
-            raise Damaged(heard[1].decode() if heard else "the manifest is missing")
+        if not (received := channel.first("sharing a manifest", bodies[0] if bodies else None)):
+            received = channel.first("sharing a manifest's flaws", "; ".join(flaws).encode() or None)
+            raise Damaged(received[1].decode() if received else "the manifest is missing")
         self.repaired += flaws
         with channel.together("checking a manifest"):
-            return decode_manifest(heard[1])
+            return decode_manifest(received[1])
 
     def records(self, ranks: Iterable[int]) -> dict[int, Record]:
         reads = Reads(self.manifest)
@@ -101,7 +103,7 @@ class Fetcher:
             return {p.rank: decode_record(bytes(reads.bytes_of(p)), self.manifest, p.rank) for p in parts}
 
     def fill(self, reads: Reads) -> None:
-        """In each round, every block that is still wanted is tried from the next copy of its shard."""
+        """Read every wanted block. Each round tries those that failed from the next copy of their shard."""
         channel = self._channel
         with channel.together("looking for the shards"):
             copies = {rank: self._copies(rank) for rank in reads.ranks}  # before any size is believed
@@ -123,11 +125,11 @@ class Fetcher:
         self.repaired += [flaw for rank in copies for flaw in self._flaws[rank].values()]
 
     def _copies(self, rank: int) -> list[Copy]:
-        """Those of the right size: this disk's, then the other ranks', then those of further sources."""
+        """Return the copies of the right size: this disk's, then other ranks', then further sources'."""
         copies = []
         for place, name, size in self._shards.get(rank, ()):
             if flaw := flaw_in_size(size, self.manifest.shards[rank].size):
-                self._blame(rank, (place, name), flaw)
+                self._record_flaw(rank, (place, name), flaw)
             else:
                 copies.append((place, name))
         if not copies:
@@ -135,7 +137,7 @@ class Fetcher:
         seen_by = {place: self._places[place].ranks for place, _ in copies}
         return sorted(copies, key=lambda c: (self._channel.rank not in seen_by[c[0]], not seen_by[c[0]]))
 
-    def _blame(self, rank: int, copy: Copy, flaw: str) -> None:
+    def _record_flaw(self, rank: int, copy: Copy, flaw: str) -> None:
         self._flaws[rank].setdefault(copy, f"{copy[1]}{where(self._places, copy[0])} {flaw}")
 
     def _server(self, place: int) -> int:
@@ -144,7 +146,7 @@ class Fetcher:
 
     def _is_sound(self, block: Block, copy: Copy) -> bool:
         if not (sound := checksum(block.into) == block.checksum):
-            self._blame(block.rank, copy, f"fails its checksum in the block at byte {block.offset:,}")
+            self._record_flaw(block.rank, copy, f"fails its checksum in the block at byte {block.offset:,}")
         return sound
 
     def _read(self, blocks: list[tuple[Block, Copy]]) -> list[Block]:
@@ -159,7 +161,7 @@ class Fetcher:
                 if self._is_sound(*pair):
                     return
             except OSError as error:
-                self._blame(block.rank, pair[1], f"cannot be read: {cause(error)}")
+                self._record_flaw(block.rank, pair[1], f"cannot be read: {cause(error)}")
             failed.append(block)
 
         in_threads(

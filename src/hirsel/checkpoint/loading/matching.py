@@ -1,4 +1,4 @@
-"""Lays a saved tree over the live state, and plans the changes. Nothing is changed or read here.
+"""This module matches a saved tree to the live state, and plans the changes. It changes and reads nothing.
 
 The structure comes from the checkpoint. The live state says where each array goes, and which part of it.
 """
@@ -35,7 +35,7 @@ _REFERENCES = (ArrayRef, OwnRef, ObjectRef, Composite)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a live value holds nothing that is restored in place."""
+    """Say whether a live value holds nothing that is restored in place."""
     if type(value) in _SCALARS:
         return True
     if arrays.is_array(value) or isinstance(value, PerRank) or generator_of(value) or is_stateful(value):
@@ -62,6 +62,8 @@ def unlike(name: str, saved: Any, live: Any) -> Mismatch:
 
 
 class Matcher:
+    """A matcher walks a saved tree and the live state together, and records each change to make."""
+
     def __init__(
         self, saved: SavedArrays, changes: Changes, own: Callable[[OwnRef, Any, str], None], same_ranks: bool
     ) -> None:
@@ -69,7 +71,7 @@ class Matcher:
         self._refilled: set[int] = set()
 
     def place(self, saved: Any, live: Any, name: str) -> Make | None:
-        """What replaces the live value, or `None` if it is restored in place."""
+        """Plan one value. Return a maker of its replacement, or `None` if it is restored in place."""
         if isinstance(saved, ArrayRef) and not is_plain(live):
             return self._array(saved, live, name)
         if isinstance(saved, OwnRef):
@@ -125,7 +127,7 @@ class Matcher:
         self.changes.certain(name, checked, lambda value: composites.overwrite(live, value))
 
     def mapping(self, saved: dict[Any, Any], live: MutableMapping[Any, Any], name: str) -> None:
-        """A plain value that the program adds only later, such as its best loss so far, is put back."""
+        """Plan a dict. A plain value that the program adds only later, such as its best loss, is put back."""
         removed = [key for key in saved if key not in live and not _is_literal(saved[key])]
         objects.check_keys(name, [key for key in live if key not in saved], removed)
         for key, item in saved.items():
@@ -147,7 +149,7 @@ class Matcher:
             self.changes.certain(child(name, key), make, lambda value: container.__setitem__(key, value))
 
     def new(self, saved: Any, like: Any, name: str, loosely: bool = False) -> Make:
-        """A value that shares no array with the live state. `like` is the live value in its place, if any."""
+        """Plan a value that shares no array with the live state. `like` is the live value in its place."""
         if isinstance(saved, ArrayRef):
             return self.arrays.new(saved, like, name, loosely)
         if isinstance(saved, OwnRef | ObjectRef):

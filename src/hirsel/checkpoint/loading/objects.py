@@ -1,4 +1,4 @@
-"""Objects with `load_state_dict()`: modules, optimizers, and all the rest."""
+"""This module restores objects that have `load_state_dict()`: modules, optimizers, and all the rest."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _check_arrays_were_saved(saved: Any, now: Any, name: str) -> None:
 
 
 def copied(state: Any, to_host: bool = False) -> Any:
-    """Only arrays and containers are copied, since a live object within is restored in its own right."""
+    """Copy only arrays and containers, since a live object within is restored in its own right."""
     if (torch := tensors.imported()) and isinstance(state, torch.Tensor):
         if torch.nn.parameter.is_lazy(state):
             return state
@@ -137,9 +137,9 @@ def _optimizer(matcher: Matcher, saved: dict[str, Any], live: Any, name: str) ->
             if key in state["state"] and parameter in live.state:
                 live.state[parameter] = _as_saved(state["state"][key], live.state[parameter])
 
-    def backup() -> Any:  # the stock method replaces the state, and changes no tensor
-        is_stock = type(live).load_state_dict is tensors.imported().optim.Optimizer.load_state_dict
-        return live.state_dict() if is_stock else copied(live.state_dict())
+    def backup() -> Any:  # the inherited method replaces the state, and changes no tensor
+        is_inherited = type(live).load_state_dict is tensors.imported().optim.Optimizer.load_state_dict
+        return live.state_dict() if is_inherited else copied(live.state_dict())
 
     matcher.changes.risky(
         name, lambda: rest() | {"state": {k: make() for k, make in makes.items()}}, load, backup

@@ -1,4 +1,4 @@
-"""Which blocks of which shards a rank needs, and where each wanted box lies once they are in memory."""
+"""This module finds which blocks of which shards a rank needs, and where each box then is in memory."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from hirsel.checkpoint.storage.memory import Buffer
 
 
 class Block(msgspec.Struct):
+    """This is one checksummed block of a shard, with the memory to read it into."""
+
     rank: int
     offset: int
     checksum: str
@@ -20,18 +22,21 @@ class Block(msgspec.Struct):
 
 
 class Part(msgspec.Struct, gc=False):
-    """Where a wanted box meets a saved piece: `size` bytes of a shard, from its first element to its last."""
+    """A part is the overlap of a wanted box and a saved piece.
+
+    It spans `size` bytes of a shard, from its first element to its last.
+    """
 
     rank: int
     offset: int
     size: int
     box: Box
     strides: tuple[int, ...] | None
-    """In elements; `None` if it is contiguous."""
+    """These count elements, and are `None` if the part is contiguous."""
 
 
 class Reads:
-    """First `want`, then `allocate` and fill the blocks, and then `bytes_of`."""
+    """This is one rank's read plan. Call `want`, then `allocate` and fill the blocks, and then `bytes_of`."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._shards = manifest.shards
@@ -67,7 +72,7 @@ class Reads:
         return part
 
     def allocate(self) -> list[Block]:
-        """Blocks that are neighbours in a shard are neighbours in memory, so a part is never cut."""
+        """Allocate the blocks. Neighbours in a shard are neighbours in memory, so a part is never split."""
         sizes, total = [], 0
         for rank in self.ranks:
             shard = self._shards[rank]

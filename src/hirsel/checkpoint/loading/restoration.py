@@ -1,4 +1,4 @@
-"""Plans one rank's whole resume, and decides what becomes of per-rank values at another rank count."""
+"""This module plans one rank's resume, and decides what becomes of per-rank values at another rank count."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hirsel.checkpoint.format import tree
 from hirsel.checkpoint.format.manifest import Manifest, Record
 from hirsel.checkpoint.format.shard import as_vote, checksum
 from hirsel.checkpoint.format.tree import ObjectRef, OwnRef, shown
-from hirsel.checkpoint.loading.arrays import Pourer, SavedArrays, template_of
+from hirsel.checkpoint.loading.arrays import ArrayFiller, SavedArrays, template_of
 from hirsel.checkpoint.loading.changes import Changes
 from hirsel.checkpoint.loading.matching import Matcher, unlike
 from hirsel.checkpoint.loading.objects import copied
@@ -26,18 +26,20 @@ from hirsel.model.text import counted
 
 
 def first_records(manifest: Manifest, rank: int, ranks: int) -> set[int]:
-    """The records that a rank needs, unless a PerRank's rule wants them all."""
+    """Return the ranks whose records this rank needs, unless a PerRank's rule wants them all."""
     if ranks == len(manifest.shards):
         return {rank}
     return {0, rank} if rank < len(manifest.shards) else {0}
 
 
 class Restoration:
+    """This is one rank's resume from one checkpoint. It is planned first, and applied once it is read."""
+
     def __init__(self, manifest: Manifest, records: Mapping[int, Record], rank: int, ranks: int) -> None:
         self._manifest, self._records, self._rank, self._ranks = manifest, records, rank, ranks
         self._same = ranks == len(manifest.shards)
         self.reads, self._changes = Reads(manifest), Changes()
-        self._pourer = Pourer(self.reads)
+        self._filler = ArrayFiller(self.reads)
         self._generators: dict[str, Generator] = {}
         self._own_matchers: dict[int, Matcher] = {}
         self.lacks_records = False
@@ -58,7 +60,7 @@ class Restoration:
             self._generators |= global_generators(saved_generators)
 
     def _matcher(self, entries: Mapping[str, Any]) -> Matcher:
-        return Matcher(SavedArrays(entries, self._pourer), self._changes, self._own, self._same)
+        return Matcher(SavedArrays(entries, self._filler), self._changes, self._own, self._same)
 
     def _own_matcher(self, rank: int) -> Matcher:
         if rank not in self._own_matchers:
@@ -108,14 +110,17 @@ class Restoration:
         else:
             self._changes.certain(name, make, lambda value: _put(live, value, name))
 
-    def carry_out(self, channel: Channel) -> None:
+    def apply(self, channel: Channel) -> None:
         alike = set(self._manifest.alike) if self._same else self._still_alike(channel)
         for name, generator in self._generators.items():
             self._restore_generator(name, generator, name in alike)
-        self._changes.carry_out(channel, lambda: self._pourer.pour(self._pourer.targets))
+        self._changes.apply(channel, lambda: self._filler.fill(self._filler.targets))
 
     def _still_alike(self, channel: Channel) -> set[str]:
-        """The generators that all ranks must go on sharing. With one old rank, the new ranks' seeds tell."""
+        """Return the generators that all ranks must go on sharing.
+
+        With one old rank, the new ranks' seeds decide.
+        """
         alike = self._manifest.alike
         if len(self._manifest.shards) > 1:
             return set(alike)
@@ -144,7 +149,7 @@ class Restoration:
 
 
 def _put(mark: PerRank[Any], value: Any, name: str) -> None:
-    """In place where it fits, since the program may hold the old value under a name of its own."""
+    """Set the value in place where it fits, since the program may hold the old one under another name."""
     old = mark.value
     if isinstance(old, list) and isinstance(value, list):
         old[:] = value

@@ -1,4 +1,4 @@
-"""Finds the newest checkpoint that is whole for every rank, and restores it."""
+"""This module finds the newest checkpoint that is whole for every rank, and restores it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def resume(
     whole: bool = True,
     step: int | None = None,
 ) -> Resumed | None:
-    """`None` only if no disk holds a checkpoint. Adds those that it passes over to `damaged`."""
+    """Restore the state, and add bad checkpoints to `damaged`. Return `None` only if no disk holds one."""
     began, path = time.monotonic(), sources[0].name
     places = take_inventory(channel, disks, sources)
     skipped = [f"{place.name} cannot be reached: {place.failure}" for place in places if place.failure]
@@ -64,12 +64,12 @@ def resume(
             ranks=len(fetcher.manifest.shards),
             path=os.path.join(path, generation.name),
             skipped=tuple(skipped),
-            repaired=_everyones(channel, fetcher.repaired),
+            repaired=_merged_over_ranks(channel, fetcher.repaired),
             seconds=time.monotonic() - began,
             bytes_read=fetcher.bytes_read,
         )
         if channel.rank == 0:
-            _tell(resumed, fetcher.manifest.differing if resumed.ranks != channel.size else [])
+            _log_resume(resumed, fetcher.manifest.differing if resumed.ranks != channel.size else [])
         return resumed
     if not may_start_afresh:
         raise NoUsableCheckpoint(
@@ -93,10 +93,10 @@ def _restore(channel: Channel, fetcher: Fetcher, state: MutableMapping[Any, Any]
             break
         records |= fetcher.records(set(range(len(manifest.shards))) - records.keys())
     fetcher.fill(restoration.reads)
-    restoration.carry_out(channel)
+    restoration.apply(channel)
 
 
-def _everyones(channel: Channel, lines: list[str]) -> tuple[str, ...]:
+def _merged_over_ranks(channel: Channel, lines: list[str]) -> tuple[str, ...]:
     if not channel.vote("finishing the resume", bool(lines))[0]:
         return ()
     gathered = channel.gather(msgspec.json.encode(lines))
@@ -104,7 +104,7 @@ def _everyones(channel: Channel, lines: list[str]) -> tuple[str, ...]:
     return msgspec.json.decode(channel.broadcast(msgspec.json.encode(merged)), type=tuple[str, ...])
 
 
-def _tell(resumed: Resumed, differing: list[str]) -> None:
+def _log_resume(resumed: Resumed, differing: list[str]) -> None:
     for reason in resumed.skipped:
         warn(reason)
     for flaw in resumed.repaired:

@@ -1,1 +1,1 @@
-"""How ranks talk to each other, apart from the program's own messages and always with a deadline."""
+"""This package lets ranks communicate, apart from the program's own messages and always with a deadline."""

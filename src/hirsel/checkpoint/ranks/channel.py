@@ -1,4 +1,4 @@
-"""Votes and messages among all ranks. No wait is endless, and one that fails names the ranks at fault."""
+"""This module holds the collective operations. No wait is endless, and a failure names the ranks at fault."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from hirsel.checkpoint import errors
 from hirsel.checkpoint.errors import CheckpointError, RankLost, cause, some
-from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, Silence, Wire
+from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, TransferFailed, Wire
 from hirsel.model.units import GIB, format_duration
 
-_BALLOT = 12
+_VOTE_LENGTH = 12
 _LONGEST_MESSAGE = GIB  # MPI counts bytes in 32 bits
-# When ranks fail in different ways, the later in this list is raised. The first two let a run go on.
-_BY_GRAVITY = (
+# When ranks fail in different ways, the later in this list is raised. After the first two, a run goes on.
+_BY_SEVERITY = (
     errors.Damaged,
     errors.SaveFailed,
     CheckpointError,
@@ -32,17 +32,20 @@ _BY_GRAVITY = (
 
 
 class Channel:
-    """Every rank must make the same calls in the same order, except for `transfer` and `swap`."""
+    """A channel builds collective operations on a `Wire`.
+
+    Every rank must make the same calls in the same order, except for `transfer` and `swap`.
+    """
 
     def __init__(self, wire: Wire, timeout: float) -> None:
         self._wire, self.timeout = wire, timeout
         self.rank, self.size = wire.rank, wire.size
         self.stall_limit = timeout + 2 * ROLL_CALL_SECONDS * (self.size > 1)
-        """For this rank's own work: later than the others give up, so they find it absent and name it."""
+        """This limits the rank's own work. The others time out sooner, so they find it absent and name it."""
         self.allows_threads = wire.allows_threads
         self.doing = "starting"
         self.idle_since: float | None = time.monotonic()
-        """When the last wait for other ranks ended, or `None` during one."""
+        """This is when the last wait for other ranks ended, or `None` during one."""
         self._failure: str | None = None
         self._closed = False
 
@@ -51,14 +54,16 @@ class Channel:
             raise RankLost(self._failure)
         began, self.idle_since = time.monotonic(), None
         try:
-            self._wire.transfer(_cut(sends), _cut(receives), self.timeout)
-        except Silence as silence:
-            self._failure = self._blame(time.monotonic() - began, [rank for rank, _ in (*receives, *sends)])
-            raise RankLost(self._failure) from silence.__cause__
+            self._wire.transfer(_chunked(sends), _chunked(receives), self.timeout)
+        except TransferFailed as error:
+            self._failure = self._describe_failure(
+                time.monotonic() - began, [rank for rank, _ in (*receives, *sends)]
+            )
+            raise RankLost(self._failure) from error.__cause__
         finally:
             self.idle_since = time.monotonic()
 
-    def _blame(self, waited: float, partners: list[int]) -> str:
+    def _describe_failure(self, waited: float, partners: list[int]) -> str:
         present = self._wire.roll_call()
         absent = sorted(set(partners) if present is None else set(range(self.size)) - present)
         if not absent:
@@ -73,7 +78,7 @@ class Channel:
         )
 
     def maximum(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Element by element, in log2(size) rounds. The arrays must be equally long."""
+        """All-reduce to the elementwise maximum, in log2(size) rounds. The arrays must be equally long."""
         ours, theirs, distance = values.copy(), np.empty_like(values), 1
         while distance < self.size and len(values):
             self.transfer(
@@ -85,18 +90,21 @@ class Channel:
         return ours
 
     def alike(self, numbers: Sequence[int]) -> NDArray[np.bool_]:
-        """For each number, whether every rank has the same. The lists must be equally long."""
+        """Say for each number whether every rank has the same. The lists must be equally long."""
         ours = np.array(numbers, np.int64)
         highest, lowest = self.maximum(np.concatenate([ours, -ours])).reshape(2, len(ours))
         return np.equal(highest, -lowest)
 
     def vote(self, doing: str, *values: int) -> Sequence[int]:
-        """The maximum of each value. All ballots look alike, so ranks that are out of step can tell."""
+        """Return each value's maximum over the ranks.
+
+        All votes have one length, so ranks that are out of step can tell.
+        """
         self.doing = doing
         if self.size == 1:
             return values
         mark = zlib.crc32(doing.encode())
-        ballot = np.zeros(_BALLOT, np.int64)
+        ballot = np.zeros(_VOTE_LENGTH, np.int64)
         ballot[: 2 + len(values)] = (mark, -mark, *values)
         highest, lowest, *results = self.maximum(ballot).tolist()
         if highest != -lowest:
@@ -130,14 +138,14 @@ class Channel:
         return data
 
     def gather(self, data: bytes) -> list[bytes]:
-        """On rank 0, every rank's message. Elsewhere, none."""
+        """Return every rank's message on rank 0, and an empty list elsewhere."""
         if self.rank:
             self.swap(data, 0, None)
             return []
         return [data, *(self.swap(b"", None, rank) for rank in range(1, self.size))]
 
     def scatter(self, messages: Sequence[bytes]) -> bytes:
-        """Rank 0 has a message for each rank."""
+        """Return this rank's message, of those that rank 0 passes."""
         if self.rank:
             return self.swap(b"", None, 0)
         for rank in range(1, self.size):
@@ -145,7 +153,10 @@ class Channel:
         return messages[0]
 
     def first(self, doing: str, data: bytes | None, weight: int = 0) -> tuple[int, bytes] | None:
-        """Of the ranks that have something to say, the lowest with the greatest weight, and its words."""
+        """Broadcast from the lowest rank that has data of the greatest weight.
+
+        Return that rank and its data, or `None` if no rank has any.
+        """
         (best,) = self.vote(doing, -1 if data is None else (weight + 1) * self.size - 1 - self.rank)
         if best < 0:
             return None
@@ -155,17 +166,17 @@ class Channel:
     @contextlib.contextmanager
     def together(self, doing: str) -> Iterator[None]:
         """If the body fails on any rank, all raise the same error. The body must not use the channel."""
-        failure, words, gravity = None, None, 0
+        failure, words, severity = None, None, 0
         try:
             yield
         except Exception as error:
-            failure, known = error, type(error) in _BY_GRAVITY
-            gravity = _BY_GRAVITY.index(type(error) if known else CheckpointError)
+            failure, known = error, type(error) in _BY_SEVERITY
+            severity = _BY_SEVERITY.index(type(error) if known else CheckpointError)
             text = cause(error) if isinstance(error, CheckpointError) else f"{cause(error)}, while {doing}"
-            words = bytes([gravity]) + text.encode(errors="backslashreplace")
-        if heard := self.first(doing, words, gravity):
-            rank, words = heard
-            kind = _BY_GRAVITY[words[0]]
+            words = bytes([severity]) + text.encode(errors="backslashreplace")
+        if received := self.first(doing, words, severity):
+            rank, words = received
+            kind = _BY_SEVERITY[words[0]]
             where = f" (on rank {rank})" if self.size > 1 and kind is not RankLost else ""
             origin = failure.__cause__ if isinstance(failure, CheckpointError) else failure
             raise kind(words[1:].decode() + where) from origin
@@ -176,7 +187,7 @@ class Channel:
             self._wire.close(abruptly)
 
 
-def _cut(messages: Messages) -> Messages:
+def _chunked(messages: Messages) -> Messages:
     return [
         (rank, data[first : first + _LONGEST_MESSAGE])
         for rank, data in messages

@@ -1,4 +1,4 @@
-"""Finds the ranks that a program runs with. It imports neither MPI nor PyTorch."""
+"""This module finds the ranks that a program runs with. It imports neither MPI nor PyTorch."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 
 from hirsel.checkpoint.ranks.gloo import GlooWire
 from hirsel.checkpoint.ranks.mpi import MpiWire
-from hirsel.checkpoint.ranks.wire import Alone, Wire
+from hirsel.checkpoint.ranks.wire import SingleRankWire, Wire
 from hirsel.model.errors import BadRequest
 
 _LAUNCHERS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def find(comm: Any) -> Any:
-    """The communicator or process group to use, or `False` for a rank that works alone."""
+    """Return the communicator or process group to use, or `False` for a rank that works alone."""
     if comm is not None:
         return comm
     dist, mpi = sys.modules.get("torch.distributed"), sys.modules.get("mpi4py.MPI")
@@ -36,7 +36,7 @@ def find(comm: Any) -> Any:
 
 
 def place_in(comm: Any) -> tuple[int, int]:
-    """This rank's number, and the count of ranks."""
+    """Return this rank's number, and the count of ranks."""
     if comm is False:
         return 0, 1
     if _is_mpi(comm):
@@ -52,9 +52,9 @@ def place_in(comm: Any) -> tuple[int, int]:
 
 
 def new_wire(comm: Any, timeout: float) -> Wire:
-    """Every rank must call this."""
+    """Open a private transport between the ranks. Every rank must call this."""
     if place_in(comm)[1] == 1:
-        return Alone()
+        return SingleRankWire()
     if _is_mpi(comm):
         return MpiWire(comm, timeout)
     if _is_group(comm):

@@ -1,4 +1,4 @@
-"""A wire over a gloo group of its own, whichever backend the program's process group has."""
+"""This module carries the library's messages over gloo."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from hirsel.checkpoint.errors import RankLost
-from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, Silence, Wire
+from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, TransferFailed, Wire
 from hirsel.checkpoint.state.torch_internals import store_of
 
 _DATA, _NEVER_SENT = 1, 2
@@ -21,6 +21,8 @@ _retired: deque[Any] = deque(maxlen=4)
 
 
 class GlooWire(Wire):
+    """This wire has a gloo group of its own, whichever backend the program's process group has."""
+
     def __init__(self, group: Any, timeout: float) -> None:
         self._torch: Any = sys.modules["torch"]
         dist = self._torch.distributed
@@ -43,7 +45,7 @@ class GlooWire(Wire):
             for work in works:
                 work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
         except RuntimeError as error:
-            raise Silence from error
+            raise TransferFailed from error
 
     def _tensors(self, data: memoryview) -> list[Any]:
         return [self._torch.frombuffer(data, dtype=self._torch.uint8)]
@@ -62,7 +64,7 @@ class GlooWire(Wire):
         return present
 
     def _hang_up(self) -> None:
-        """A wait that times out closes all of a group's connections, and gloo has no other way to."""
+        """Close all of the group's connections by letting a wait time out, which is gloo's only way."""
         for rank in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
                 nothing = self._tensors(memoryview(bytearray(1)))

@@ -1,4 +1,4 @@
-"""A wire over a duplicate of an mpi4py communicator. It polls and sleeps, since MPI's own waits spin."""
+"""This module carries the library's messages over MPI."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from hirsel.checkpoint.errors import RankLost
-from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, Silence, Wire
+from hirsel.checkpoint.ranks.wire import ROLL_CALL_SECONDS, Messages, TransferFailed, Wire
 from hirsel.model.units import format_duration
 
 _DATA, _LEAVING, _PRESENT = 1, 2, 3
@@ -18,10 +18,12 @@ _GRACE_SECONDS = 1.0
 """A rank may leave just after its last message, which must still get through."""
 
 _abandoned: list[Any] = []
-"""Requests that never finished. MPI may yet write to their buffers."""
+"""These requests never finished. They are kept because MPI may yet write to their buffers."""
 
 
 class MpiWire(Wire):
+    """This wire uses a duplicate of an mpi4py communicator. It polls and sleeps, since MPI's waits spin."""
+
     def __init__(self, comm: Any, timeout: float) -> None:
         self._mpi: Any = sys.modules["mpi4py.MPI"]
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
@@ -46,7 +48,7 @@ class MpiWire(Wire):
             self._broken = True
             _abandoned.append((requests, sends, receives))
             if isinstance(error, self._mpi.Exception):
-                raise Silence from error
+                raise TransferFailed from error
             raise
 
     def _wait(self, requests: list[Any], timeout: float) -> None:
@@ -57,7 +59,7 @@ class MpiWire(Wire):
                 os.sched_yield()
                 continue
             if waited > timeout or self._comm.Iprobe(anyone, _PRESENT):
-                raise Silence
+                raise TransferFailed
             if self._comm.Iprobe(anyone, _LEAVING):
                 timeout = min(timeout, waited + _GRACE_SECONDS)
             time.sleep(min(waited / 16, _LONGEST_SLEEP))
@@ -66,7 +68,7 @@ class MpiWire(Wire):
         _abort_at_exit()
         present, deadline = {self.rank}, time.monotonic() + ROLL_CALL_SECONDS
         try:
-            self._tell_all(_PRESENT)
+            self._notify_all(_PRESENT)
             while len(present) < self.size and time.monotonic() < deadline:
                 present |= {
                     r for r in range(self.size) if r not in present and self._comm.Iprobe(r, _PRESENT)
@@ -76,7 +78,7 @@ class MpiWire(Wire):
             return None
         return present
 
-    def _tell_all(self, tag: int) -> None:
+    def _notify_all(self, tag: int) -> None:
         others = (rank for rank in range(self.size) if rank != self.rank)
         _abandoned.append([self._comm.Isend([b"", self._mpi.BYTE], rank, tag) for rank in others])
 
@@ -84,11 +86,11 @@ class MpiWire(Wire):
         if self._mpi.Is_finalized():
             return
         if abruptly:
-            self._tell_all(_LEAVING)
+            self._notify_all(_LEAVING)
         elif not self._broken:
             self._comm.Free()
 
 
 def _abort_at_exit() -> None:
-    """MPI_Finalize would wait for ever for the rank that was lost."""
+    """Abort at exit, because MPI_Finalize would wait for ever for the rank that was lost."""
     importlib.import_module("mpi4py.run").set_abort_status(1)

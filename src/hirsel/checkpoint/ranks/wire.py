@@ -1,4 +1,4 @@
-"""The least that checkpoints need of MPI or gloo. All else is built on it, in `channel`."""
+"""This is the small interface that checkpoints need of MPI or gloo. `channel` builds all else on it."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 Messages = Sequence[tuple[int, memoryview]]
-"""Pairs of a rank and writable bytes. Both ends know a message's length, which is never 0."""
+"""Each is a rank and writable bytes. Both ends know a message's length, which is never 0."""
 
 ROLL_CALL_SECONDS = 3.0
 
 
-class Silence(Exception):
+class TransferFailed(Exception):
     """A transfer did not finish: its time ran out, a connection broke, or another rank gave up."""
 
 
 class Wire(ABC):
-    """A private line between ranks. One thread uses it at a time."""
+    """A wire is a private point-to-point transport between ranks. One thread uses it at a time."""
 
     rank: int
     size: int
@@ -24,18 +24,20 @@ class Wire(ABC):
 
     @abstractmethod
     def transfer(self, sends: Messages, receives: Messages, timeout: float) -> None:
-        """Do all of these at once, without burning a core, or raise `Silence`."""
+        """Do all of these at once, without burning a core, or raise `TransferFailed`."""
 
     @abstractmethod
     def roll_call(self) -> set[int] | None:
-        """After a `Silence`, make the waiting ranks give up too. Returns those that did, if it can tell."""
+        """After a failed transfer, make the waiting ranks give up too. Return those that did, if known."""
 
     @abstractmethod
     def close(self, abruptly: bool) -> None:
-        """`abruptly` makes the ranks that wait for this one give up. Never waits for them."""
+        """Close without waiting for any rank. `abruptly` makes those that wait for this one give up."""
 
 
-class Alone(Wire):
+class SingleRankWire(Wire):
+    """This is the wire of a single rank, which has nothing to send."""
+
     rank, size = 0, 1
 
     def transfer(self, sends: Messages, receives: Messages, timeout: float) -> None:

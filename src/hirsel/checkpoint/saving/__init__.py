@@ -1,1 +1,1 @@
-"""From the state to a committed checkpoint: plan, stage, write, copy, commit."""
+"""This package saves: it plans, stages, writes, copies and commits a checkpoint."""

@@ -20,21 +20,23 @@ from hirsel.checkpoint.state.capture import Capture, Slot
 
 
 class Agreement:
+    """This is the write plan that the ranks have agreed on. It is made again only when arrays change."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._slots: list[Slot] | None = None
         self._named: set[str] = set()
         self._differing_names: set[str] = set()
         self.shares: list[Share] = []
-        """What this rank writes of the shared arrays."""
+        """These are the pieces of the shared arrays that this rank writes."""
         self.arrays = msgspec.Raw(b"{}")
-        """On rank 0, the manifest's table."""
+        """On rank 0, this is the manifest's table of arrays."""
         self.differing: list[int] = []
-        """Slots that have differed between ranks. They stay listed, or the plan would change at each save."""
+        """These slots have differed between ranks. They stay listed, or each save would need a new plan."""
         self.own_tree = False
-        """Whether this rank's plain values differ from rank 0's."""
+        """This says whether this rank's plain values differ from rank 0's."""
         self.unmarked: list[str] = []
-        """The keys that differ now, other than modules' buffers."""
+        """These keys differ now, and are not modules' buffers."""
 
     def reach(self, capture: Capture, encoded_tree: bytes, step: int) -> None:
         channel, slots = self._channel, capture.shared.slots

@@ -1,4 +1,4 @@
-"""The part of a save that runs in the background.
+"""This module is the part of a save that runs in the background.
 
 Write and sync every shard; copy each to another disk; rename a manifest into place on every disk; and
 only then delete old checkpoints. The ranks vote between stages, so all reach the same outcome.
@@ -31,7 +31,7 @@ from hirsel.model.units import MIB, format_size
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that the background needs, none of which the program can change any more."""
+    """A snapshot holds all that the background thread needs. The program can change none of it."""
 
     generation: Generation
     staged: Staged
@@ -39,16 +39,18 @@ class Snapshot:
     arrays: msgspec.Raw
     differing: list[str]
     generators: dict[str, str]
-    """A checksum of each generator's state."""
+    """This holds a checksum of each generator's state."""
 
 
 class _Report(msgspec.Struct):
+    """Each rank sends this to rank 0 for the manifest, once its shard is written."""
+
     shard: Shard
     generators: dict[str, str]
 
 
 def commit(channel: Channel, site: Site, snapshot: Snapshot, copies: int) -> None:
-    """Raises `SaveFailed` or `Superseded` on every rank, after removing what was written."""
+    """Write and commit a snapshot, or remove it and raise `SaveFailed` or `Superseded` on every rank."""
     generation, folder = snapshot.generation, site.folder_of(snapshot.generation)
     try:
         with _stage(channel, site, "starting a save"):

@@ -1,4 +1,4 @@
-"""Sends each shard to other disks, so that losing one disk loses no checkpoint."""
+"""This module replicates each shard to other disks, so that losing one disk loses no checkpoint."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _CHUNK = 16 * MIB
 
 
 def exchange_copies(channel: Channel, hops: list[Hop], file: memoryview, folder: str) -> OSError | None:
-    """Returns the first failure to write. The exchange goes on after one, or the senders would hang."""
+    """Return the first failure to write. The exchange goes on after one, or the senders would hang."""
     failures = [_hop(channel, hop, file, folder) for hop in hops]
     return next(filter(None, failures), None)
 

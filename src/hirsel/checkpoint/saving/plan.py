@@ -1,4 +1,7 @@
-"""Which rank writes which piece of each shared array, and where. Every byte is written once. No I/O."""
+"""This module decides which rank writes which piece of each shared array, and where.
+
+Every byte is written once. It does no I/O.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ _SMALLEST_SPLIT = MIB
 
 
 class Share(msgspec.Struct, array_like=True, gc=False):
-    """A piece for a rank to write."""
+    """A share is one piece that a rank is to write."""
 
     slot: int
     offset: int
@@ -28,7 +31,7 @@ class Share(msgspec.Struct, array_like=True, gc=False):
 
 
 def disagreement(ours: Sequence[Slot], first: Sequence[Slot]) -> str | None:
-    """How a rank's shared arrays differ from rank 0's."""
+    """Say how a rank's shared arrays differ from rank 0's, if they do."""
     for mine, theirs in itertools.zip_longest(ours, first):
         if mine is None or theirs is None or mine.name != theirs.name:
             names = {slot.name for slot in ours} ^ {slot.name for slot in first}
@@ -50,7 +53,7 @@ def _form(slot: Slot) -> str:
 def assign(
     slots: Sequence[Slot], boxes: Sequence[Sequence[Box | None]], differing: Collection[int] = ()
 ) -> tuple[dict[str, Entry], list[list[Share]]]:
-    """From each rank's box of each slot: the manifest's arrays, and each rank's shares.
+    """Return the manifest's arrays and each rank's shares, given each rank's box of each slot.
 
     Rank 0 writes all of a slot that differs between ranks, so that no array is a mixture.
     """
@@ -78,7 +81,10 @@ def assign(
 
 
 def _holders(slot: Slot, boxes: list[Box | None], written: list[int]) -> list[tuple[int, Box]]:
-    """Ranks that hold the very same box are replicas, and the least busy of them writes it."""
+    """Choose a writer for each box.
+
+    Ranks with the very same box are replicas, and the least busy writes it.
+    """
     holders: dict[Box, int] = {}
     for rank, box in enumerate(boxes):
         if box and box.volume and (box not in holders or written[rank] < written[holders[box]]):
@@ -89,7 +95,10 @@ def _holders(slot: Slot, boxes: list[Box | None], written: list[int]) -> list[tu
 
 
 def _rows(slot: Slot, passed: int, quota: int) -> Iterator[tuple[int, Box]]:
-    """The replicated arrays lie end to end, and each rank takes `quota` bytes of that, to the nearest row."""
+    """Split a replicated array.
+
+    Such arrays lie end to end, and each rank takes `quota` bytes of them, to the nearest row.
+    """
     size = dtypes.bytes_in(slot.dtype, slot.shape)
     if size < _SMALLEST_SPLIT or not slot.shape:
         yield (passed + size // 2) // quota, whole_of(slot.shape)

@@ -1,4 +1,4 @@
-"""One save at a time: stage it while the program waits, and commit it while the program goes on."""
+"""This module runs saves, and counts their successes and failures."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ FAILURES_IN_A_ROW = 3
 
 
 class _Pending:
+    """This is a save that has been started, and whose outcome has not yet been collected."""
+
     def __init__(self, step: int, began: float) -> None:
         self.step, self.began = step, began
         self.handed_over = time.monotonic()
@@ -35,6 +37,12 @@ class _Pending:
 
 
 class Saver:
+    """A saver runs one save at a time.
+
+    It stages the state while the program waits, and commits it on a background thread while the program goes
+    on.
+    """
+
     def __init__(
         self,
         front: Channel,
@@ -97,7 +105,7 @@ class Saver:
 
     @property
     def fatal(self) -> BaseException | None:
-        """A failure in the background that perhaps only this rank knows of."""
+        """Return a failure in the background that perhaps only this rank knows of."""
         if (pending := self._pending) is None:
             return None
         if pending.done.is_set():
@@ -111,7 +119,7 @@ class Saver:
         return None
 
     def settle(self) -> bool:
-        """Wait for the save in progress. Returns whether the latest save, if there was one, succeeded."""
+        """Wait for the save in progress. Return whether the latest save, if there was one, succeeded."""
         if (pending := self._pending) is None:
             return not self._failures
         while not pending.done.wait(0.1):

@@ -1,4 +1,4 @@
-"""Builds this rank's whole shard file in one reused buffer, so that the writer needs no Python per array."""
+"""This module builds a rank's whole shard in one buffer, so that the writer runs no Python per array."""
 
 from __future__ import annotations
 
@@ -18,19 +18,21 @@ from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.storage.memory import Buffer, copy_all
 from hirsel.model.units import MIB
 
-_ROOM_FOR_TWO_ENTRIES = 256
+_FILLER_ENTRIES_BYTES = 256
 _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class Staged:
+    """This is a shard file in memory, with the offsets of its data and its record."""
+
     file: memoryview
     data: int
     record: int
 
 
 class _Section:
-    """Pieces that lie end to end, from `start` bytes into the data."""
+    """A section holds pieces that lie end to end, from `start` bytes into the data."""
 
     def __init__(self, slots: list[Slot], shares: list[Share], start: int) -> None:
         self.slots, self.shares, self.start = slots, shares, start
@@ -42,13 +44,15 @@ class _Section:
 
 
 def _skipped(slot: Slot, share: Share) -> int:
-    """The bytes of the local array that come before a share."""
+    """Return how many bytes of the local array come before a share."""
     if slot.role != "whole" or not slot.shape:
         return 0
     return share.box.start[0] * (share.size // share.box.shape[0])
 
 
 class Staging:
+    """This owns the staging buffer and its layout, and reuses both from one save to the next."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._shared = self._own = _Section([], [], 0)
@@ -57,7 +61,7 @@ class Staging:
         self._tried_pinning = False
 
     def stage(self, capture: Capture, agreement: Agreement) -> Staged:
-        """Once this returns, the program may change its arrays."""
+        """Copy the state into the buffer. Once this returns, the program may change its arrays."""
         # Rank 0's copy of an array that differs is the shared one. The others keep theirs as their own.
         differing = agreement.differing if self._rank else []
         own_slots = capture.own.slots + [capture.shared.slots[index] for index in differing]
@@ -67,7 +71,7 @@ class Staging:
 
         fields = (capture.tree if agreement.own_tree else None, capture.values, capture.generators)
         record = msgspec.json.encode(Record(*fields, self._own_entries))  # type: ignore[arg-type]
-        data = shard.rounded(len(shared.members) + len(own.members) + _ROOM_FOR_TWO_ENTRIES)
+        data = shard.rounded(len(shared.members) + len(own.members) + _FILLER_ENTRIES_BYTES)
         size = shard.rounded(data + own.end + len(record))
         record = record.ljust(size - data - own.end)
         fillers = shard.entries(
@@ -105,7 +109,7 @@ class Staging:
         return self._buffer
 
     def _copy(self, pieces: list[tuple[Local, Share, int]], buffer: Buffer) -> None:
-        """The pieces that need their library: those on a card, and those that are not contiguous."""
+        """Copy the pieces that need their library: those on a card, and those that are not contiguous."""
         on_cards = [local.value for local, _, _ in pieces if local.library == "cuda"]
         if on_cards and not self._tried_pinning:
             self._tried_pinning = True

@@ -1,1 +1,1 @@
-"""The program's own objects: reading them for a save, and changing them on a resume."""
+"""This package reads the program's own objects for a save, and changes them on a resume."""

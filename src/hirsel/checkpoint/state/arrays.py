@@ -1,4 +1,4 @@
-"""What saving and loading do with arrays, for NumPy and PyTorch alike."""
+"""This module describes, copies and hashes arrays, for NumPy and PyTorch alike."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def is_array(value: Any) -> bool:
 
 
 def describe(value: Any, name: str) -> Local | None:
-    """`None` for anything but a dense array or tensor, or a shard of one."""
+    """Describe a dense array or tensor, or a shard of one. Return `None` for anything else."""
     try:
         if isinstance(value, np.ndarray):
             return _describe_numpy(value)
@@ -59,7 +59,7 @@ def is_writable(local: Local) -> bool:
 def over(
     data: memoryview, like: Local, shape: tuple[int, ...], strides: tuple[int, ...] | None = None
 ) -> Any:
-    """An array of the same library and type that shares these bytes. Strides count elements."""
+    """Return an array of the same library and type that shares these bytes. Strides count elements."""
     strides = strides or strides_of(shape)
     if like.library != "numpy":
         return tensors.over(data, like.dtype, shape, strides)
@@ -75,7 +75,7 @@ def copy(target: Any, source: Any, wait: bool = True) -> None:
 
 
 def fingerprints(arrays: list[Local]) -> list[int]:
-    """Numbers of 60 bits, which differ between ranks if the arrays do."""
+    """Return a 60-bit hash of each array, which differs between ranks if the array does."""
     on_cards = [local.value for local in arrays if local.library == "cuda" and local.nbytes]
     from_cards = iter(tensors.fingerprints(on_cards) if on_cards else ())
 

@@ -1,4 +1,4 @@
-"""One walk over the state: its tree of plain values, and the arrays that the tree refers to."""
+"""This module walks the state once, for its tree of plain values and the arrays that the tree refers to."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from hirsel.checkpoint.state.wrappers import bucket_order, is_stateful, unwrappe
 
 
 class Slot(msgspec.Struct, array_like=True, gc=False):
-    """All that a plan depends on. While the slots stay the same, so does the plan."""
+    """A slot holds all of an array that a plan depends on.
+
+    While the slots stay the same, so does the plan.
+    """
 
     name: str
     dtype: str
@@ -31,6 +34,8 @@ class Slot(msgspec.Struct, array_like=True, gc=False):
 
 
 class Arrays:
+    """This lists captured arrays, with their names by identity so that tied ones are saved once."""
+
     def __init__(self) -> None:
         self.slots: list[Slot] = []
         self.locals: list[Local] = []
@@ -38,7 +43,7 @@ class Arrays:
 
 
 class Capture(Encoder):
-    """Holds references to the arrays, and copies none."""
+    """A capture is the encoded state. It holds references to the arrays, and copies none."""
 
     def __init__(self, state: Mapping[Any, Any], ranks: int) -> None:
         self._ranks = ranks
@@ -79,7 +84,7 @@ class Capture(Encoder):
         return name
 
     def _unique(self, name: str) -> str:
-        """The keys `"a.b"` and `"a"`, `"b"` lead to the same name, and so do `1` and `"1"`."""
+        """Make a name unique. The keys `"a.b"` and `"a"`, `"b"` give the same name, as do `1` and `"1"`."""
         if not name.isascii():
             name = name.encode(errors="backslashreplace").decode()
         while name in self._taken or not name:
@@ -108,7 +113,7 @@ class Capture(Encoder):
         return {"object": [self.encode(state, name, depth + 1), bucket_order(ddp, self._ranks)]}
 
     def buffers(self) -> set[str]:
-        """The names of modules' buffers. Those of BatchNorm, for one, rightly differ between ranks."""
+        """Return the names of modules' buffers. Those of BatchNorm, for one, rightly differ between ranks."""
         torch = tensors.imported()
         modules = [
             (name, each) for name, each in self._objects if torch and isinstance(each, torch.nn.Module)

@@ -1,4 +1,4 @@
-"""Values that are saved as their parts: masked arrays, tensors that are not dense, PyTorch's small types."""
+"""These values are saved as their parts: masked arrays, tensors that are not dense, PyTorch's small types."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _BY_ROW, _BY_COLUMN = ("sparse_csr", "sparse_bsr"), ("sparse_csc", "sparse_bsc")
 
 
 def taken_apart(value: Any) -> list[Any] | None:
-    """Its kind, and then its parts."""
+    """Return a value's kind followed by its parts, or `None` if it is no such value."""
     if isinstance(value, np.ndarray):
         masked: Any = value
         return ["masked", masked.data, np.ma.getmaskarray(masked), masked.fill_value]
@@ -75,7 +75,7 @@ def put_together(kind: str, parts: list[Any]) -> Any:
 
 
 def form_of(value: Any) -> str:
-    """What must be unchanged for one such array to be written over another."""
+    """Describe what must be unchanged for one such array to be written over another."""
     layout = f"{_short(value.layout)} " if hasattr(value, "layout") else ""
     return f"{layout}{_short(value.dtype)} of shape {tuple(value.shape)}"
 

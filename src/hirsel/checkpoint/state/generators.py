@@ -1,4 +1,4 @@
-"""Random generators: the process's own, and those that a state holds."""
+"""This module reads and sets random generators: the process's own, and those that a state holds."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ _CARDS = "<torch.cuda cards>"
 
 @dataclass(frozen=True)
 class Generator:
+    """This is one interface to a random generator of Python, NumPy or PyTorch."""
+
     get: Callable[[], Any]
-    """Its state, as a plain value."""
+    """This returns the state, as a plain value."""
     set: Callable[[Any], object]
     seed: Callable[[int], object]
-    """From a number of 63 bits."""
+    """This takes a number of 63 bits."""
 
 
 def generator_of(value: Any) -> Generator | None:

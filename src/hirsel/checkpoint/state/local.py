@@ -1,4 +1,4 @@
-"""An array or tensor as this rank holds it, described in the same words whatever its library."""
+"""This module describes arrays in one form, whatever their library."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from hirsel.checkpoint.format.manifest import Library
 
 
 class Local(msgspec.Struct, gc=False):
+    """This describes an array or tensor as this rank holds it."""
+
     value: Any
-    """A plain NumPy array or dense tensor."""
+    """This is a plain NumPy array or a dense tensor."""
     dtype: str
     library: Library
     shape: tuple[int, ...]
-    """Of the whole array, if this is a shard."""
+    """For a shard, this is the shape of the whole array."""
     nbytes: int
     address: int
-    """Where its bytes lie in host memory, in row-major order; 0 if they do not."""
+    """This is where its bytes lie in host memory, in row-major order, or 0 if they do not."""
     identity: Hashable
-    """Equal for tied arrays."""
+    """This is equal for tied arrays."""
     box: Box | None = None
-    """Its place in the whole array, if it is a shard."""
+    """For a shard, this is its place in the whole array."""

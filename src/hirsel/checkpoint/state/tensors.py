@@ -1,4 +1,4 @@
-"""Dense tensors and DTensors. PyTorch is used only once the program has imported it.
+"""This module handles dense tensors and DTensors. It uses PyTorch only once the program has imported it.
 
 No tensor is ever viewed with `.numpy()`: that refuses some types, and leaves the storage unresizable.
 """
@@ -22,7 +22,7 @@ _FOLD = 1024
 
 
 def imported() -> Any:
-    """The `torch` module, or `None`."""
+    """Return the `torch` module if the program has imported it, or else `None`."""
     return sys.modules.get("torch")
 
 
@@ -37,7 +37,7 @@ def is_distributed(value: Any) -> bool:
 
 
 def describe(tensor: Any, torch: Any) -> Local | None:
-    """`None` for a tensor that is not dense, or whose type has no fixed name."""
+    """Describe a tensor. Return `None` if it is not dense, or its type has no fixed name."""
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if is_distributed(tensor):
@@ -90,7 +90,7 @@ def _box_of(
 
 
 def over(data: memoryview, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
-    """A tensor that shares these bytes."""
+    """Return a tensor that shares these bytes."""
     return imported().frombuffer(data, dtype=getattr(imported(), dtype)).as_strided(shape, strides)
 
 
@@ -110,7 +110,7 @@ def synchronize(tensors: Iterable[Any]) -> None:
 
 
 def usual_card() -> int | None:
-    """The card that this rank works on, even if it never called `set_device`."""
+    """Return the card that this rank works on, even if it never called `set_device`."""
     cuda = imported().cuda
     if not cuda.is_available():
         return None
@@ -119,7 +119,7 @@ def usual_card() -> int | None:
 
 
 def fingerprints(tensors: list[Any]) -> list[str]:
-    """Checksums of tensors on a card, from the sums of their words by row and by column.
+    """Return checksums of tensors on a card, from the sums of their words by row and by column.
 
     Copying whole tensors to the host only to compare them would undo the gain of splitting the writing.
     """

@@ -79,15 +79,15 @@ def loads_in_place(model: Any) -> bool:
     """Say whether loading a module does nothing more than fill the tensors that `state_dict()` gives."""
     for module in model.modules():
         hooks = (getattr(h, "hook", h) for table in _STATE_HOOKS for h in getattr(module, table).values())
-        if not _has_stock_methods(module.__class__) or not all(map(_is_from_fsdp2, hooks)):
+        if not _has_default_methods(module.__class__) or not all(map(_is_from_fsdp2, hooks)):
             return False
     return True
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_stock_methods(kind: type) -> bool:
-    homes = (getattr(getattr(kind, method), "__module__", "") for method in _STATE_METHODS)
-    return all(home in ("torch.nn.modules.module", "torch.nn.modules.batchnorm") for home in homes)
+def _has_default_methods(kind: type) -> bool:
+    origins = (getattr(getattr(kind, method), "__module__", "") for method in _STATE_METHODS)
+    return all(origin in ("torch.nn.modules.module", "torch.nn.modules.batchnorm") for origin in origins)
 
 
 def _is_from_fsdp2(hook: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The wrappers around a model, and the one piece of hidden state that DDP has.
+"""This module unwraps models, and saves and restores the one piece of hidden state that DDP has.
 
 After its first step, DDP regroups the gradients into buckets in the order that they became ready. The
 buckets decide the order in which three or more ranks' gradients are added, and so the last bit of each
@@ -22,7 +22,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def unwrapped(value: Any) -> tuple[Any, Any]:
-    """The object without DDP or `torch.compile`, which would put prefixes on its keys; and its DDP."""
+    """Return the object without DDP or `torch.compile`, which would prefix its keys, and its DDP if any."""
     torch, ddp = tensors.imported(), None
     while torch:
         if type(value) is torch.nn.parallel.DistributedDataParallel:
@@ -37,7 +37,7 @@ def unwrapped(value: Any) -> tuple[Any, Any]:
 
 
 def bucket_order(ddp: Any, ranks: int) -> list[int] | None:
-    """The parameters' indices in the order of the buckets, once they are regrouped and if it matters."""
+    """Return the parameters' indices in the buckets' order, once they are regrouped and if it matters."""
     if ddp is None or not 3 <= ddp.process_group.size() <= ranks:
         return None
     if ddp not in _orders:
@@ -50,7 +50,7 @@ def bucket_order(ddp: Any, ranks: int) -> list[int] | None:
 
 
 def obstacle_to_regrouping(ddp: Any, order: Any) -> str | None:
-    """Regrouping takes a backward pass, which must have no effect on anything else."""
+    """Say why the buckets cannot be regrouped. That takes a backward pass, which must affect nothing else."""
     parameters = list(ddp.module.parameters())
     trained = [index for index, parameter in enumerate(parameters) if parameter.requires_grad]
     if (

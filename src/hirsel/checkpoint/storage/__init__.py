@@ -1,1 +1,1 @@
-"""Folders, files, locks and buffers."""
+"""This package holds the library's folders, files, locks and buffers."""

@@ -1,4 +1,4 @@
-"""What the disks' listings add up to: which checkpoints exist, and which may be deleted. No I/O."""
+"""This module tells from the disks' listings which checkpoints exist and which may be deleted. No I/O."""
 
 from __future__ import annotations
 
@@ -11,35 +11,40 @@ from hirsel.checkpoint.format.names import MANIFEST, UNFINISHED, Generation, gen
 
 
 class Place(msgspec.Struct):
-    """One disk, as it was listed."""
+    """A place is the listing of one disk's checkpoint folder."""
 
     name: str
     ranks: list[int]
-    """Those that see it as their own folder. None do for a further source, which any rank can ask."""
+    """These ranks see it as their own folder. None do for a further source, which any rank can ask."""
     source: int
-    """Its index among a rank's sources."""
+    """This is its index among a rank's sources."""
     files: dict[str, int]
     failure: str | None
 
 
 def where(places: Sequence[Place], index: int) -> str:
-    """To follow a file's name in a message, if there is more than one place that it could be in."""
+    """Return the words that follow a file's name in a message, if it could be in more than one place."""
     return f" in {places[index].name}" if len(places) > 1 else ""
 
 
 @dataclass
 class Found:
+    """This is one checkpoint, with its files in every place that has any."""
+
     generation: Generation
     files: dict[int, dict[str, int]] = field(default_factory=dict)
-    """Names and sizes, by the index of the place."""
+    """This holds names and sizes, by the index of the place."""
 
     @property
     def unfinished(self) -> bool:
-        """A manifest on any one disk is a commit, because none is written before every shard is safe."""
+        """Say whether no disk has a manifest.
+
+        One is a commit, as none is written before all shards are safe.
+        """
         return all(UNFINISHED in files and MANIFEST not in files for files in self.files.values())
 
     def shards(self) -> dict[int, list[tuple[int, str, int]]]:
-        """Every copy of each rank's shard: its place, name and size."""
+        """Return the place, name and size of every copy of each rank's shard."""
         found: dict[int, list[tuple[int, str, int]]] = {}
         for place, files in self.files.items():
             for name, size in sorted(files.items(), reverse=True):  # the original before its copies
@@ -49,7 +54,7 @@ class Found:
 
 
 def catalog(places: Sequence[Place]) -> list[Found]:
-    """Newest first."""
+    """Return the checkpoints in these places, newest first."""
     found: dict[str, Found] = {}
     for index, place in enumerate(places):
         for path, size in place.files.items():
@@ -62,6 +67,6 @@ def catalog(places: Sequence[Place]) -> list[Found]:
 
 
 def expired(known: Collection[Generation], damaged: Collection[Generation], keep: int) -> list[Generation]:
-    """All that is older than the newest `keep` sound checkpoints. A damaged one takes no place among them."""
+    """Return all that are older than the newest `keep` sound checkpoints. A damaged one does not count."""
     kept = sorted(generation for generation in known if generation not in damaged)[-keep:]
     return sorted(generation for generation in known if len(kept) == keep and generation < kept[0])

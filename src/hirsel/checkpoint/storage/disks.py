@@ -1,4 +1,4 @@
-"""Which ranks share a disk, and so which rank holds a copy for which."""
+"""This module finds which ranks share a disk, and so which rank holds a copy for which."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from hirsel.checkpoint.storage.writing import make_folders
 from hirsel.model.text import quoted_path
 
 Disks = list[list[int]]
-"""The ranks on each disk. The first of each is its leader, which locks, commits and deletes there."""
+"""This lists the ranks on each disk. The first is its leader, which locks, commits and deletes there."""
 
 
 class Hop(msgspec.Struct, frozen=True):
-    """In one round of copying, the rank to send to and the rank to receive from."""
+    """A hop names the rank to send to and the rank to receive from, in one round of copying."""
 
     copy: int
     to: int | None
@@ -27,7 +27,7 @@ class Hop(msgspec.Struct, frozen=True):
 
 
 def find_disks(channel: Channel, path: str, run: str) -> Disks:
-    """By which of the others' probe files each rank sees. Host names say nothing about mounts."""
+    """Group the ranks by which probe files each one sees, since host names say nothing about mounts."""
     private = os.path.join(path, PRIVATE)
     probes = [f"{run}-{rank}.probe" for rank in range(channel.size)]
     leaders = np.zeros(channel.size, np.int64)
@@ -61,7 +61,7 @@ def grouped(lowest_seen: list[int]) -> Disks:
 
 
 def hops(disks: Disks, copies: int, rank: int) -> list[Hop]:
-    """A rank's part in copying each shard to the next `copies - 1` disks, spread over the ranks there."""
+    """Return a rank's part in copying each shard to the next `copies - 1` disks, spread over their ranks."""
     here = next(index for index, disk in enumerate(disks) if rank in disk)
     place, width = disks[here].index(rank), len(disks[here])
     found = []

@@ -1,4 +1,4 @@
-"""Lists every disk once, and gives all ranks the same picture."""
+"""This module lists every disk once, and gives all ranks the same listings."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hirsel.model.text import printable
 
 
 def take_inventory(channel: Channel, disks: Disks, sources: Sequence[Source]) -> list[Place]:
-    """`sources` begins with this rank's own folder."""
+    """Return every disk's listing. `sources` begins with this rank's own folder."""
     channel.vote("listing the checkpoints")
     own = sources[0].name + (f" on {socket.gethostname()}" if len(disks) > 1 else "")
     places = [listed(sources[0], own, disk, 0) for disk in disks if disk[0] == channel.rank]

@@ -1,4 +1,4 @@
-"""One live run to a folder, and a fence against a run that has been replaced.
+"""This module allows one live run in a folder, and fences off a run that has been replaced.
 
 A run holds a lock file, and has a gate: a folder of its own, from which it renames each manifest into
 place. Taking over removes the old run's gate. Its next rename then fails, wherever it was paused, so
@@ -24,9 +24,9 @@ from hirsel.checkpoint.format.names import MANIFEST, PRIVATE
 from hirsel.checkpoint.storage.writing import NewFile
 from hirsel.model.text import printable, quoted_path
 
-_PATIENCE = 2.0
+_LOCK_TIMEOUT = 2.0
 """A run that has just been killed may hold its lock for a moment longer."""
-_LEFT_BY_A_RUN = re.compile(r"([0-9a-f]{8})-[0-9]+\.(lock|gate|probe)")
+_RUN_FILE = re.compile(r"([0-9a-f]{8})-[0-9]+\.(lock|gate|probe)")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
 _held: set[int] = set()
 
@@ -41,6 +41,8 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Owner(msgspec.Struct, frozen=True):
+    """An owner is the process and job attempt that holds a lock, as written in the lock file."""
+
     job: str | None
     attempt: int
     host: str
@@ -58,7 +60,7 @@ class Owner(msgspec.Struct, frozen=True):
         return self.job is not None and self.job == other.job and self.attempt > other.attempt
 
     def rival(self, holder: str | None) -> str | None:
-        """Who holds a lock, given what it wrote there, unless this owner may take over from it."""
+        """Name a lock's holder, given what it wrote there, unless this owner may take over from it."""
         if holder is None:
             return None
         try:
@@ -73,26 +75,26 @@ class Owner(msgspec.Struct, frozen=True):
 
 
 class Lock:
-    """Held by one rank of a run on each disk."""
+    """This is a run's lock and gate on one disk. The disk's leader holds it."""
 
     def __init__(self, path: str, run: str, rank: int, owner: Owner) -> None:
         self._path, self._run, self._owner = path, run, owner
         self._private = os.path.join(path, PRIVATE)
         self._file, self._gate = (f"{self._private}/{run}-{rank}.{kind}" for kind in ("lock", "gate"))
         self._descriptor: int | None = None
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _LOCK_TIMEOUT
         try:
             while rival := self._claim():
                 self.release()
                 if time.monotonic() > deadline:
                     raise in_use(path, rival)
-                time.sleep(random.SystemRandom().uniform(0.02, 0.2))  # two that start together must part
+                time.sleep(random.SystemRandom().uniform(0.02, 0.2))  # jitter parts two that start together
         except BaseException:
             self.release()
             raise
 
     def _claim(self) -> str | None:
-        """Show this run, then look for others: of two that race, at least one sees the other."""
+        """Publish this run's lock, then look for others: of two that race, at least one sees the other."""
         self._descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         _held.add(self._descriptor)
         with contextlib.suppress(OSError):  # a run must be able to resume on a full disk
@@ -106,7 +108,7 @@ class Lock:
             warn(f"{quoted_path(self._path)} has no file locks: a second run there would take over from this")
         others = [
             (os.path.join(self._private, match[0]), match[2])
-            for match in map(_LEFT_BY_A_RUN.fullmatch, os.listdir(self._private))
+            for match in map(_RUN_FILE.fullmatch, os.listdir(self._private))
             if match and match[1] != self._run
         ]
         for path, kind in others:
@@ -165,12 +167,12 @@ def in_use(path: str, rival: str) -> FolderInUse:
 
 
 def live_runs(path: str) -> list[str]:
-    """What each run that holds the folder wrote in its lock."""
+    """Return what each run that holds the folder wrote in its lock."""
     try:
         names = os.listdir(private := os.path.join(path, PRIVATE))
     except FileNotFoundError:
         return []
-    locks = (match for match in map(_LEFT_BY_A_RUN.fullmatch, names) if match and match[2] == "lock")
+    locks = (match for match in map(_RUN_FILE.fullmatch, names) if match and match[2] == "lock")
     return [said for lock in locks if (said := _holder(f"{private}/{lock[0]}")) is not None]
 
 
@@ -192,7 +194,7 @@ def _holder(lock: str) -> str | None:
 
 
 def _remove_gate(path: str) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     while os.path.lexists(path):  # its run may be putting a manifest in it at this moment
         shutil.rmtree(path, ignore_errors=time.monotonic() < deadline)
 

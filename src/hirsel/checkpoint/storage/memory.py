@@ -1,4 +1,4 @@
-"""Large buffers, and what it takes to fill them fast."""
+"""This module allocates large buffers, and fills them on several threads."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Buffer:
-    """Page-aligned memory, which costs nothing until it is written and is given back when dropped."""
+    """This is page-aligned memory, which costs nothing until it is written and is freed when dropped."""
 
     def __init__(self, size: int) -> None:
         mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -40,12 +40,12 @@ class Buffer:
 
 
 def bytes_at(address: int, size: int) -> memoryview:
-    """The caller keeps the memory alive."""
+    """Return a view of raw memory, which the caller must keep alive."""
     return memoryview((ctypes.c_char * size).from_address(address))
 
 
 def in_threads(work: Callable[[T], object], items: Sequence[T], timeout: float | None, doing: str) -> None:
-    """Call `work` on each item. Gives up once no item has finished for `timeout` seconds."""
+    """Call `work` on each item. Give up once no item has finished for `timeout` seconds."""
     queue, failures, advanced = deque(items), list[BaseException](), time.monotonic()
 
     def serve() -> None:
@@ -76,7 +76,7 @@ def in_threads(work: Callable[[T], object], items: Sequence[T], timeout: float |
 
 
 def copy_all(moves: Iterable[tuple[int, int, int]], owners: object) -> None:
-    """Each is a target's address, a source's, and a size. One core cannot use all of memory's bandwidth.
+    """Copy each (target, source, size) on threads, since one core cannot use all of memory's bandwidth.
 
     `owners` keep that memory alive for the other threads, should this one be interrupted.
     """
@@ -111,7 +111,10 @@ def _threads_for(items: int) -> int:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Thousands of short-lived objects would set off a full collection, which costs more than the copy."""
+    """Pause the garbage collector.
+
+    Thousands of short-lived objects would set off a full collection, which costs more than the copy.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

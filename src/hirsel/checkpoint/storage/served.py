@@ -1,4 +1,4 @@
-"""In a pool, the copies of a folder on nodes where the run has no rank. Their agents serve them."""
+"""This module reaches a folder's copies on a pool's nodes where the run has no rank. Agents serve them."""
 
 from __future__ import annotations
 
@@ -17,20 +17,22 @@ from hirsel.client.line import Line
 from hirsel.model.errors import HirselError, Unavailable
 from hirsel.model.limits import MAX_SHARD_READ
 
-_PATIENCE = 120.0
-"""For a controller or an agent that is being restarted."""
+_RETRY_TIMEOUT = 120.0
+"""This allows time for a controller or an agent to be restarted."""
 
 
 class _Access:
+    """This calls the pool's checkpoint routes with the attempt's key."""
+
     def __init__(self, word: str, within: str) -> None:
         self._ticket, key, home = word.split(":", 2)
         self._line, self._fields = Line(home), {"key": key, "within": within}
 
-    def ask(self, route: str, patience: float, **fields: Any) -> Any:
-        path, deadline = f"/v1/attempts/{self._ticket}/checkpoints{route}", time.monotonic() + patience
+    def ask(self, route: str, retry_for: float, **fields: Any) -> Any:
+        path, deadline = f"/v1/attempts/{self._ticket}/checkpoints{route}", time.monotonic() + retry_for
         while True:
             try:
-                return self._line.request("POST", path, self._fields | fields, 2 * _PATIENCE)
+                return self._line.request("POST", path, self._fields | fields, 2 * _RETRY_TIMEOUT)
             except HirselError as error:
                 if not isinstance(error, Unavailable) or time.monotonic() >= deadline:
                     raise OSError(errno.EIO, str(error)) from None
@@ -38,7 +40,7 @@ class _Access:
 
 
 class Served:
-    """One node's copy. It is listed once, since no rank of this run writes there."""
+    """This source is one node's copy. It is listed once, since no rank of this run writes there."""
 
     def __init__(self, access: _Access, node: dict[str, Any]) -> None:
         self.name = f"node {node['name']}"
@@ -58,10 +60,10 @@ class Served:
             began = time.monotonic()
             try:
                 part[:] = self._access.ask(
-                    "/read", _PATIENCE, node=self._node, name=file, offset=offset + first, size=len(part)
+                    "/read", _RETRY_TIMEOUT, node=self._node, name=file, offset=offset + first, size=len(part)
                 )
             except OSError as error:
-                if time.monotonic() - began >= _PATIENCE:  # else every block would wait as long again
+                if time.monotonic() - began >= _RETRY_TIMEOUT:  # else every block would wait as long again
                     self._problem = error.strerror
                 raise
 
@@ -73,7 +75,10 @@ class Served:
 
 
 def further_sources(channel: Channel, path: str, run: str = "") -> list[Source]:
-    """The same on every rank. Rank 0 removes their old checkpoints, and any rank reads from them."""
+    """Return the other nodes' copies, the same on every rank.
+
+    Rank 0 removes their old checkpoints, and any rank reads from them.
+    """
     access, nodes = _access_for(path), []
     with channel.together("asking the pool which nodes hold checkpoints"):
         if access and channel.rank == 0:

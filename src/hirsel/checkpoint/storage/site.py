@@ -1,4 +1,4 @@
-"""A run's hold on its checkpoint folder, across all of its disks."""
+"""This module holds a run's checkpoint folder, across all of its disks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ from hirsel.model.text import quoted_path
 
 
 class Site:
-    """Every rank has the same idea of which checkpoints exist. Only a disk's leader deletes any there."""
+    """A site is a run's locked folder on every disk.
+
+    It numbers new checkpoints and deletes old ones. Every rank knows of the same checkpoints, and only a
+    disk's leader deletes any there.
+    """
 
     def __init__(self, channel: Channel, path: str) -> None:
         self.path, self.owner = path, Owner.here()
@@ -35,7 +39,7 @@ class Site:
         except BaseException:
             self.release()
             raise
-        self._in_our_care = self.sources if channel.rank == 0 else self.sources[: self.lock is not None]
+        self._managed_sources = self.sources if channel.rank == 0 else self.sources[: self.lock is not None]
         self._sequence = max((each.generation.sequence for each in found), default=0)
         self._unfinished = [each.generation for each in found if each.unfinished]
         self._known = {each.generation for each in found if not each.unfinished}
@@ -55,7 +59,7 @@ class Site:
         return os.path.join(self.path, generation.name)
 
     def remove_unfinished(self) -> None:
-        """What earlier runs left half written may be what fills the disk."""
+        """Remove what earlier runs left half written, since that may be what fills the disk."""
         while self._unfinished:
             self.remove(self._unfinished.pop())
 
@@ -66,7 +70,7 @@ class Site:
             self.remove(generation)
 
     def remove(self, generation: Generation) -> None:
-        for source in self._in_our_care:
+        for source in self._managed_sources:
             try:
                 source.remove(generation.name)
             except OSError as error:

@@ -1,4 +1,4 @@
-"""Where checkpoints are read from. A resume reads through this interface and no other way."""
+"""This module defines where checkpoints are read from. A resume reads through `Source` and no other way."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Protocol
 from hirsel.checkpoint.format.names import MANIFEST, UNFINISHED, generation_named, is_ours
 
 NOT_A_FILE = -1
-"""The size of a link, a pipe, or anything else that stands in a file's place."""
+"""This is listed as the size of a link, a pipe, or anything else that stands in a file's place."""
 
 
 class Source(Protocol):
-    """One disk's copy of a checkpoint folder. Several threads may read at once.
+    """A source is one disk's copy of a checkpoint folder. Several threads may read at once.
 
     Each method raises `OSError` when it fails, and must not wait for ever. A source that exists but cannot
     be reached raises from `files`. That is not the same as an empty one: it keeps a run from starting afresh.
@@ -24,10 +24,10 @@ class Source(Protocol):
 
     @property
     def name(self) -> str:
-        """For messages, such as `node gpu-3`."""
+        """Return a name for messages, such as `node gpu-3`."""
 
     def files(self) -> dict[str, int]:
-        """The size of each file, by `GENERATION/FILE`. Empty if the folder was never made."""
+        """Return the size of each file, by `GENERATION/FILE`. There are none if the folder was never made."""
 
     def read(self, file: str, offset: int, into: memoryview) -> None:
         """Fill all of `into`, from `offset` bytes into `GENERATION/FILE`."""
@@ -37,7 +37,7 @@ class Source(Protocol):
 
 
 class Folder:
-    """A folder that this process can open. No link in it is followed."""
+    """This source is a folder that this process can open. No link in it is followed."""
 
     def __init__(self, path: str) -> None:
         self.name = self.path = path

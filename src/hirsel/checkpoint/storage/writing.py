@@ -1,4 +1,4 @@
-"""Files that are on the disk once they are closed."""
+"""This module writes files that are durable once they are closed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def sync_folder(path: str) -> None:
 
 
 def make_folders(path: str) -> None:
-    """The folder and its parents, so that they survive a power cut."""
+    """Make the folder and its parents, so that they survive a power cut."""
     if not os.path.isdir(path):
         make_folders(parent := os.path.dirname(path))
         os.makedirs(path, exist_ok=True)
@@ -35,14 +35,17 @@ def make_folders(path: str) -> None:
 
 
 def begin_generation(path: str) -> None:
-    """Every rank does this for itself, as NFS may not yet show it what another host made."""
+    """Make a save's folder. Every rank does so, as NFS may not yet show it what another host made."""
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
     os.close(os.open(os.path.join(path, UNFINISHED), _NEW, 0o666))
 
 
 class NewFile:
-    """Never overwrites. `direct` skips the page cache where it can, and needs page-aligned writes."""
+    """This is a new file, which never overwrites another and is synced when it is closed.
+
+    `direct` skips the page cache where it can, and needs page-aligned writes.
+    """
 
     def __init__(self, path: str, direct: bool) -> None:
         self._descriptor = os.open(path, _NEW | os.O_EXCL, 0o666)
