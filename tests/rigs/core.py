@@ -220,14 +220,14 @@ def _copy(record, kind):
 
 def _check_users(pool):
     state, held = pool.core.state, Counter()
-    assert state.grants == {key: one for entry in state.jobs.values() for key, one in entry.grants.items()}
-    for grant in state.grants.values():
-        holder = state.jobs[grant.job].job
-        assert holder.id in (state.tickets[ticket].job for ticket in grant.tickets)
-        assert state.preemptible.get(grant.id) == (holder.id if holder.spec.preemptible else None)
-        held[holder.user] += grant.load.millicards
-    for preparation in state.preparations.values():
-        held[preparation.user] += preparation.load.millicards
+    grants = [grant for entry in state.jobs.values() for grant in entry.grants.values()]
+    assert set(grants) == {grant for ledger in state.nodes.values() for grant in ledger.holdings.values()}
+    assert state.ledger.preemptible == {grant.id: grant for grant in grants if grant.holder.spec.preemptible}
+    for grant in grants:
+        assert grant.holder is state.jobs[grant.job].job
+        assert {state.tickets[ticket].job for ticket in grant.tickets} == {grant.job}
+    for allocation in (*grants, *state.ledger.preparations.values()):
+        held[allocation.holder.user] += allocation.load.millicards
     assert +held == +Counter({name: user.held.millicards for name, user in state.users.items()})
 
 
@@ -266,9 +266,20 @@ def _check_leases(pool):
         for at, rank in enumerate(task.attempt.ranks) if task.under_way else ():
             held[rank.place.node][task.attempt.grant, at] = rank.place
     for name, ledger in pool.core.state.nodes.items():
-        assert {key: holding.place for key, holding in ledger.holdings.items()} == held[name]
+        ranks = ((grant.id, *each) for grant in ledger.holdings.values() for each in enumerate(grant.places))
+        assert {(grant, at): place for grant, at, place in ranks if place.node == name} == held[name]
+        _check_running_totals(ledger)
         assert ledger.loans == {key: loan for key, loan in pool.loans.items() if loan.node == name}
         check_fits(ledger.record.info, ledger.record.cards, list(ledger.places()))
+
+
+def _check_running_totals(ledger):
+    places = [place for each in ledger.job_allocations() for place in each.by_node[ledger.id]]
+    assert ledger.held() == (sum(x.millicpus for x in places), sum(x.memory_bytes for x in places))
+    for account in ledger.accounts():
+        devices = [x for place in places for x in place.leases if x.card_uuid == account.card.uuid]
+        assert Counter(device for _, device in account.granted) == Counter(devices)
+        assert account.granted_bytes == sum(device.memory_bytes for device in devices)
 
 
 def _check_no_task_is_lost(pool):

@@ -3,8 +3,9 @@
 import pytest
 
 from hirsel.model.errors import Conflict
-from hirsel.model.messages import Ended, Retime, Returned, Started, Stop, Stored
+from hirsel.model.messages import Ended, Ready, Retime, Returned, Started, Stop, Stored
 from hirsel.model.records import Exit, StopRequest
+from hirsel.scheduling.dispatch.explain import attempt_status
 from hirsel.scheduling.state import events
 from rigs.core import gib, node, pool_of, started, submitted
 
@@ -20,7 +21,10 @@ def one_running_one_waiting(**options):
 def test_a_job_runs_only_once_its_keeper_says_so():
     pool = pool_of(node())
     pool.handle(submitted(1))
-    assert (pool.task(1).state, pool.core.how_it_goes(pool.task(1))) == ("queued", "it is starting on n1")
+    assert (pool.task(1).state, attempt_status(pool.core.state, pool.task(1))) == (
+        "queued",
+        "it is starting on n1",
+    )
 
     pool.wait(1)
     pool.run(1)
@@ -105,7 +109,7 @@ def test_a_cancelled_job_keeps_its_place_until_its_processes_are_gone():
     assert pool.handle(events.Cancelled(1)) == [
         ("n1", Stop(pool.ticket(1), StopRequest("cancel", "cancelled", 9)))
     ]
-    assert pool.core.how_it_goes(pool.task(1)) == "it is being stopped: cancelled"
+    assert attempt_status(pool.core.state, pool.task(1)) == "it is being stopped: cancelled"
     assert started(pool.end(1, code=0)) == [2]
     assert pool.ending(1) == ("cancelled", "cancelled")
 
@@ -185,3 +189,19 @@ def test_retry_gives_an_updated_job_its_retries_again():
 
     assert (start.tasks[0].attempt, start.places[0].leases[0].memory_bytes) == (3, gib(8))
     assert started(pool.finish(1, code=1)) == [1]
+
+
+def test_an_attempt_goes_through_its_phases():
+    pool = pool_of(node())
+    pool.handle(submitted(1, ranks=2))
+    phases = [pool.task(1).attempt.phase]
+    for step in (
+        lambda: pool.report("n1", Ready(pool.ticket(1), 29500)),
+        lambda: pool.run(1),
+        lambda: pool.handle(events.Cancelled(1)),
+        lambda: pool.end(1),
+    ):
+        step()
+        phases.append(pool.task(1).attempt.phase)
+
+    assert phases == ["checking", "starting", "running", "stopping", "ended"]

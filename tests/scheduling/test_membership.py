@@ -8,6 +8,7 @@ from hirsel.model.gpus.cards import Survey
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.messages import Ended, Go, Reading, Ready, Retime, Started, Stop
 from hirsel.model.records import Exit
+from hirsel.scheduling.dispatch.explain import attempt_status
 from hirsel.scheduling.lifecycle.nodes import margin
 from hirsel.scheduling.state import events
 from rigs.core import FREEZE_AFTER, node, pool_of, sent, started, submitted
@@ -36,7 +37,7 @@ def still_running(pool):
 
 def test_a_lost_nodes_job_is_requeued_after_the_time_and_a_margin_with_no_retry_spent():
     pool = lost_on_a(retries=1)
-    assert pool.core.how_it_goes(pool.task(1)) == "node a is lost"
+    assert attempt_status(pool.core.state, pool.task(1)) == "node a is lost"
 
     assert pool.wait(FREEZE_AFTER + 1) == []
     assert started(pool.wait(margin(FREEZE_AFTER))) == [1]
@@ -100,7 +101,7 @@ def test_no_requeue_waits_for_its_node_and_may_still_succeed():
     pool = lost_on_a(no_requeue=True)
 
     assert pool.wait(10 * PATIENCE) == []
-    assert "use `hirsel node dead a`" in pool.core.how_it_goes(pool.task(1))
+    assert "use `hirsel node dead a`" in attempt_status(pool.core.state, pool.task(1))
     assert sent(pool.rejoin("a", **still_running(pool)), Stop) == []
     pool.end(1)
     assert pool.jobs[1].outcome == "succeeded"

@@ -14,7 +14,6 @@ from scheduling.keepers import Keeper
 
 from hirsel.model.errors import BadRequest
 from hirsel.model.messages import Pulse
-from hirsel.model.records import Job
 from hirsel.scheduling.state import events
 from rigs.core import FREEZE_AFTER, CheckedPool, check_fits, gib, node, submitted
 
@@ -46,7 +45,6 @@ RULES = [
     {"no_requeue": True},
     {"priority": 1, "grace": 0},
 ]
-UNRUN = {"submitted_at": 0, "size": 1, "fresh": []}
 shapes, rules = st.sampled_from(SHAPES), st.sampled_from(RULES)
 names = st.sampled_from(["gpus", "cpus", "head"])
 picks = st.integers(0, 11)
@@ -100,17 +98,6 @@ class PoolMachine(RuleBasedStateMachine):
     def submit(self, shape, rules, after, pick):
         dependency = {after: self.pick_job(pick)} if after else {}
         self.request(self.pool.handle, submitted(len(self.pool.jobs) + 1, **shape, **rules, **dependency))
-
-    @rule(shape=shapes, count=st.integers(2, 6), promptly=promptly)
-    def submit_short_jobs(self, shape, count, promptly):
-        """They are taken to follow a streak of their like."""
-        for _ in range(count):
-            event = submitted(len(self.pool.jobs) + 1, name="sweep", priority=2, **shape)
-            streaks, job = self.pool.core.state.streaks, Job(id=0, user="ada", spec=event.spec, **UNRUN)
-            while not streaks.proven(job):
-                streaks.note_end(job, 0.001, 0, closed=True)
-            self.request(self.pool.handle, event)
-        self.exchange(promptly)
 
     @rule(pick=picks, index=st.sampled_from([None, 0, 2]), promptly=promptly)
     def cancel(self, pick, index, promptly):
@@ -270,7 +257,7 @@ class PoolMachine(RuleBasedStateMachine):
             self.exchange()
         state = self.pool.core.state
         assert {job: self.pool.why_waiting(job) for job in state.jobs} == {}
-        assert not state.tickets and not state.reservations
+        assert not state.tickets and not state.plan.holds
         assert not any(ledger.holdings or ledger.obstacle for ledger in state.nodes.values())
         assert not any(keeper.waiting or keeper.ended for keeper in self.keepers.values())
         self.every_start_is_recorded_and_happens_once()

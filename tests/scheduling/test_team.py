@@ -9,6 +9,7 @@ from hirsel.model.jobs.options import update_spec
 from hirsel.model.messages import Ended, Progressed, Stop
 from hirsel.model.quotas import parse_quota
 from hirsel.model.records import Exit, Progress
+from hirsel.scheduling.dispatch.explain import estimated_start
 from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, sent, started, stranger, submitted
 
@@ -111,7 +112,7 @@ def test_a_small_job_passes_only_if_it_cannot_delay_the_large_one():
     pool = cards(2)
     run(pool, 1, gpu=1, time="2h", grace=0)
     pool.handle(submitted(2, gpu=2))
-    assert pool.core.estimated_start(2) == pool.now + 2 * HOUR
+    assert estimated_start(pool.core.state, 2) == pool.now + 2 * HOUR
 
     for job, limit in ((3, "none"), (4, "2h")):  # the second is too long by its grace time
         assert not started(pool.handle(submitted(job, gpu=1, time=limit)))
@@ -172,7 +173,7 @@ def test_the_reservation_goes_where_room_is_sure_soonest():
 
     run(pool, 4, gpu=1)
 
-    assert pool.nodes_of(4) == ["n1"] and pool.core.estimated_start(3) == pool.now + HOUR
+    assert pool.nodes_of(4) == ["n1"] and estimated_start(pool.core.state, 3) == pool.now + HOUR
 
 
 def test_with_no_start_in_sight_one_node_is_kept_which_only_preemptible_jobs_may_use():
@@ -181,7 +182,9 @@ def test_with_no_start_in_sight_one_node_is_kept_which_only_preemptible_jobs_may
     pool.handle(submitted(3, gpu=2))
     run(pool, 4, gpu=1)
 
-    assert pool.core.estimated_start(3) is None and not started(pool.handle(submitted(5, gpu=1, time="1m")))
+    assert estimated_start(pool.core.state, 3) is None and not started(
+        pool.handle(submitted(5, gpu=1, time="1m"))
+    )
     pool.handle(events.Cancelled(5))
     run(pool, 6, gpu=1, preemptible=True)
     beside = 1 if pool.nodes_of(6) == ["n1"] else 2
@@ -200,7 +203,7 @@ def test_the_cheapest_jobs_make_way_and_spend_no_retries():
 
     assert stopped(pool, orders) == [1, 4] and {order.halt.grace for _, order in sent(orders, Stop)} == {30}
     assert pool.why_waiting(5) == "waits for job 1 and job 4 to stop and make way"
-    assert pool.core.estimated_start(5) == pool.now + 30
+    assert estimated_start(pool.core.state, 5) == pool.now + 30
     after_the_first = pool.end(1, code=0)
     assert not started(after_the_first) and not stopped(pool, after_the_first)
     assert started(pool.end(4, code=143)) == [5]
@@ -216,7 +219,7 @@ def test_a_job_says_whom_it_waits_for_even_if_only_their_cpus_are_in_its_way():
     pool.handle(submitted(2, gpu=1))
 
     assert pool.why_waiting(2) == "waits for job 1 to stop and make way"
-    assert pool.core.estimated_start(2) == pool.now + 60
+    assert estimated_start(pool.core.state, 2) == pool.now + 60
 
 
 def test_one_large_victim_is_chosen_over_several_that_cost_more_together():
@@ -265,7 +268,8 @@ def test_evictions_come_to_rest_and_quotas_hold(seed):
         pool.handle(submitted(job, user=dice.choice(list(quotas)), modest=dice.random() < 0.5, **options))
         settle(pool)
         assert all(
-            user.firm.millicards <= quotas[name] * 1000 for name, user in pool.core.state.users.items()
+            user.non_preemptible.millicards <= quotas[name] * 1000
+            for name, user in pool.core.state.users.items()
         )
 
 
@@ -278,8 +282,8 @@ def test_no_job_starts_later_than_its_estimate(seed):
             assert pool.now <= promised.get(job, pool.now)
             pool.run(job)
             ends[job] = pool.now + pool.jobs[job].spec.time_limit * dice.random()
-        if first := pool.core.state.called:
-            promised.setdefault(first, pool.core.estimated_start(first))
+        if first := pool.core.state.plan.head_job:
+            promised.setdefault(first, estimated_start(pool.core.state, first))
 
     for job in range(1, 41):
         note(

@@ -28,6 +28,7 @@ from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
 from hirsel.scheduling.core import SchedulerCore, Team
 from hirsel.scheduling.state.events import Event, Reported
+from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 logger = logging.getLogger(__name__)
 _UNHURRIED = 0.01
@@ -54,7 +55,11 @@ class Controller:
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[int | None, set[asyncio.Future[None]]] = {}
 
-    def _load(self) -> SchedulerCore:
+    @property
+    def view(self) -> PoolView:
+        return self.pool.state
+
+    def _load(self, previous: PoolState | None = None) -> SchedulerCore:
         self.last_job = int(self.store.number("last_job"))
         jobs, nodes = self.store.open_jobs(), self.store.nodes()
         tasks = [task for job in jobs for task in self.store.open_tasks(job.id)]
@@ -75,7 +80,7 @@ class Controller:
             now,
         )
         return SchedulerCore(
-            nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings, team
+            nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings, team, previous
         )
 
     def apply(self, event: Event) -> None:
@@ -151,12 +156,9 @@ class Controller:
 
     def _reload(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
-        before = self.pool.state
         self._orders = []
         self.sessions.drop_all()
-        self.pool = self._load()
-        state = self.pool.state
-        state.closing, state.term, state.totals = before.closing, before.term, before.totals
+        self.pool = self._load(self.pool.state)
 
     def _complete(self, order: Order, new: tuple[int, Submission] | None) -> Order:
         if isinstance(order, Start):

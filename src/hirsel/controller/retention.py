@@ -25,7 +25,7 @@ async def prune(controller: Controller, older_than: float | None, spare_recent: 
         pruned += len(jobs)
         await asyncio.sleep(0)
         controller.flush()
-    for node in list(controller.pool.state.nodes):
+    for node in list(controller.view.nodes):
         if node in controller.sessions.by_node:
             if forgotten := store.take_forgotten(node):
                 controller.order(node, Forget(forgotten))

@@ -7,7 +7,6 @@ import asyncio
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import Conflict
 from hirsel.model.text import counted, first_of
-from hirsel.scheduling.dispatch.launch import is_prefilled
 from hirsel.scheduling.state import events
 
 _LAST_WORDS = 0.3
@@ -16,15 +15,13 @@ _LAST_WORDS = 0.3
 
 async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
-    state = controller.pool.state
-    running = sorted({task.job for task in state.tickets.values() if not is_prefilled(state, task)})
-    if state.tickets and not force:
-        running = running or sorted({grant.job for grant in state.grants.values()})
+    running = sorted({task.job for task in controller.view.tickets.values()})
+    if running and not force:
         raise Conflict(
             f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
             "--force cancels them, and --keep-jobs stops the pool and leaves them running."
         )
-    controller.apply_and_commit(events.Closing(grace))
+    controller.apply_and_commit(events.Closing())
     for job in running:
         controller.apply_and_commit(
             events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace)
@@ -37,6 +34,6 @@ async def wind_down(controller: Controller, force: bool, grace: float | None) ->
 
 
 def _ranks_within_reach(controller: Controller) -> bool:
-    state = controller.pool.state
+    state = controller.view
     ranks = (rank for task in state.tickets.values() for rank in task.attempt.ranks)
     return any(rank.exit is None and state.nodes[rank.place.node].keeper for rank in ranks)

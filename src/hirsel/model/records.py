@@ -24,6 +24,17 @@ StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort"
 `mpi` is a world that broke or could not be made, and `abort` is an `MPI_Abort` heard through PMI.
 """
 
+Phase = Literal["checking", "wiring", "prefilled", "starting", "running", "stopping", "ended"]
+"""Where an attempt is in its life. It is derived from the stored fields.
+
+- `checking`: a gang's nodes are checking that they can start it.
+- `wiring`: they all can, and an MPI job waits for its DVM.
+- `prefilled`: it is queued at a keeper, behind another task on the same grant.
+- `starting`: its ranks may start, and not all are known to have.
+- `running`: all its ranks have started.
+- `stopping`: the pool has ordered its ranks to stop.
+"""
+
 
 class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What an agent says of its node on joining."""
@@ -222,6 +233,18 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     utilization_sum: float = 0.0
     utilization_samples: int = 0
     warnings: dict[str, str] = {}
+
+    @property
+    def phase(self) -> Phase:
+        if self.ended_at is not None:
+            return "ended"
+        if self.halt:
+            return "stopping"
+        if not self.released:
+            return "wiring" if all(rank.port is not None for rank in self.ranks) else "checking"
+        if all(rank.pid is not None or rank.vacant for rank in self.ranks):
+            return "running"
+        return "prefilled" if self.ahead else "starting"
 
 
 class Task(Struct, kw_only=True, omit_defaults=True):

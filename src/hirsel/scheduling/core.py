@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from hirsel.model.external_leases import ExternalLease
-from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Policy, Quota
 from hirsel.model.records import Job, Node, Task
-from hirsel.scheduling.dispatch import pool_deadline
+from hirsel.scheduling.dispatch import explain, pool_deadline
 from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import idle_usage, job_requests, rank_reports
 from hirsel.scheduling.lifecycle import nodes as membership
 from hirsel.scheduling.policy import offerings, quotas
-from hirsel.scheduling.policy.pending_reasons import why_capped, why_no_capacity
-from hirsel.scheduling.resources.capacity import is_allowed
-from hirsel.scheduling.resources.keeper_revisions import why_kept_from
+from hirsel.scheduling.resources.allocation import Allocation
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.orders import nodes_of
-from hirsel.scheduling.state.pool_state import Changes, Grant, OpenJob, PoolState
+from hirsel.scheduling.state.pool_state import Changes, OpenJob, PoolState
 
 _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Submitted: job_requests.on_submitted,
@@ -51,6 +46,8 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.QuotaSet: quotas.on_quota_set,
     events.Tallied: idle_usage.on_tallied,
 }
+_ROUTINE = (events.Reported, events.Ticked, events.Wired, events.Unwirable, events.Tallied)
+"""These events bring on a pass only if they change the ledger. Every other event always does."""
 
 
 class Team(NamedTuple):
@@ -62,6 +59,11 @@ class Team(NamedTuple):
 
 
 class SchedulerCore:
+    """The scheduler's entry point: an event goes in, and orders and changed records come out.
+
+    It does no I/O and reads no clock, so the controller, the simulator and the tests all run the same code.
+    """
+
     def __init__(
         self,
         nodes: Iterable[Node] = (),
@@ -71,45 +73,59 @@ class SchedulerCore:
         loans: Iterable[ExternalLease] = (),
         offerings: Iterable[Offering] = (),
         team: Team | None = None,
+        previous: PoolState | None = None,
     ) -> None:
-        """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost."""
+        """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost.
+
+        When the controller reloads its store, `previous` supplies the parts that are never stored.
+        """
         state = self.state = PoolState(last_ticket)
-        self._reasons: dict[tuple[ResourceRequest, int], str] = {}
+        self._reasons: explain.ReasonCache = {}
+        if previous:
+            state.closing, state.term, state.totals = previous.closing, previous.term, previous.totals
         state.policy, quotas, hours, state.now = team or Team()
-        state.quotas, state.tallied_at = {quota.user: quota for quota in quotas}, state.now
+        state.quotas, state.usage.tallied_at = {quota.user: quota for quota in quotas}, state.now
         for hour, user, weight in hours:
             state.user(user).recent += weight * 0.5 ** (
                 max(0, state.now - (hour + 1) * 3600) / state.policy.half_life
             )
         for node in nodes:
-            state.add_node(node)
+            state.ledger.add_node(node)
         for loan in loans:
-            state.loans[loan.id] = state.nodes[loan.node].loans[loan.id] = loan
+            state.ledger.put_lease(loan)
         state.offerings = {offering.name: offering for offering in offerings}
         for job in jobs:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
                 state.dependents.setdefault(other, set()).add(job.id)
+        owners: dict[int, int] = {}
         for task in sorted(tasks, key=lambda task: task.attempt.ticket if task.under_way else 0):
             entry = state.jobs[task.job]
             if not task.under_way:
                 entry.queue_again(task)
                 continue
-            if (attempt := task.attempt).grant not in state.grants:
+            attempt = task.attempt
+            if owners.setdefault(attempt.grant, task.job) != task.job:
+                # An earlier release queued separate jobs on one grant. Each now holds the placements itself,
+                # which counts them more than once until the keeper has run or returned those jobs.
+                attempt.grant = attempt.ticket
+            if (grant := entry.grants.get(attempt.grant)) is None:
                 places, since = [rank.place for rank in attempt.ranks], attempt.started_at or state.now
-                state.open_grant(entry, Grant(attempt.grant, task.job, places, None, since))
-            state.track(entry, task)
+                state.ledger.add(
+                    grant := Allocation(attempt.grant, entry.job, "granted", places, start=since)
+                )
+            state.track(entry, task, grant)
         for entry in state.jobs.values():
-            state.line_up(entry)
+            state.update_queue(entry)
 
     def handle(self, event: events.Event, now: float) -> list[tuple[str, Order]]:
         """Apply an event, and return orders by node. Store `take_changes()` before sending them."""
         state = self.state
         state.now = now
         _HANDLERS[type(event)](state, event)
-        if state.needs_pass:
-            dispatch(state)
-            state.needs_pass = False
+        if state.ledger.take_dirty() or not isinstance(event, _ROUTINE):
+            state.plan = dispatch(state)
+            state.ledger.take_dirty()  # the pass has allowed for its own changes
             self._reasons.clear()
         orders, state.orders = state.orders, []
         return orders
@@ -118,74 +134,11 @@ class SchedulerCore:
         changes, self.state.changes = self.state.changes, Changes()
         return changes
 
+    def take_unwired(self) -> set[int]:
+        """Return the tickets of the MPI attempts that have become ready for a DVM since the last call."""
+        unwired, self.state.unwired = self.state.unwired, set()
+        return unwired
+
     def why_waiting(self, job_id: int) -> str:
-        """Why the next task of an unfinished job has not been given a place."""
-        state = self.state
-        entry = state.jobs[job_id]
-        job = entry.job
-        if job.held:
-            return f"it is held; `hirsel resume {job.id}` lets it start"
-        if job.awaiting:
-            first = min(job.awaiting)
-            more = f", and for {len(job.awaiting) - 1} more" if len(job.awaiting) > 1 else ""
-            return f"waits for job {first} to {'succeed' if first in job.spec.after else 'end'}{more}"
-        if state.closing:
-            return "the pool is going down"
-        if reason := state.term.paused or pool_deadline.too_late(state, job.spec):
-            return reason
-        if entry.preparing:
-            return "its MIG instance is being made"
-        if entry.throttled:
-            return f"at most {job.spec.max_parallel} of its tasks may run at once"
-        if part := not job.spec.preemptible and state.quota_blocked.get((job.user, job.spec.needs)):
-            return f"it would pass the quota of {job.user}, which is {part}; --preemptible lifts that"
-        ahead = list(takewhile(lambda reservation: reservation.job != job.id, state.reservations))
-        if stopping := self._making_way(job.id):
-            return f"waits for job {' and job '.join(map(str, stopping[:5]))} to stop and make way"
-        if reason := why_capped(state, job):
-            return reason
-        key = job.spec.needs, len(ahead)
-        if key not in self._reasons:
-            needs = job.spec.needs
-            infos = (node.record.info for node in state.members())
-            outdated = why_kept_from((info for info in infos if is_allowed(info, needs.on)), needs)
-            full = why_no_capacity(state, needs, ahead) if state.candidates(needs) or not outdated else None
-            self._reasons[key] = "; ".join(filter(None, [full, outdated]))
-        return self._reasons[key]
-
-    def estimated_start(self, job_id: int) -> float | None:
-        """The latest that a waiting job should start, where time limits or an eviction tell."""
-        state = self.state
-        start = next((each.start for each in state.reservations if each.job == job_id), None)
-        if start is None:
-            return None
-        graces = (state.jobs[other].job.spec.grace for other in self._making_way(job_id))
-        return start + max(graces, default=0.0)
-
-    def _making_way(self, job_id: int) -> list[int]:
-        """The jobs that are being stopped, and whose places are all that it waits for."""
-        state, jobs = self.state, set()
-        for reservation in state.reservations:
-            if reservation.job == job_id and reservation.start is not None and reservation.start <= state.now:
-                for node, places in reservation.places.items():
-                    cards = {lease.card_uuid for place in places for lease in place.leases}
-                    for (grant, _), holding in state.nodes[node].holdings.items():
-                        held = {lease.card_uuid for lease in holding.place.leases}
-                        near = not cards or not held or cards & held
-                        if grant in reservation.leaving and near:
-                            jobs.add(holding.job)
-        return sorted(jobs)
-
-    def how_it_goes(self, task: Task) -> str | None:
-        """What there is to say of a task with an attempt under way."""
-        attempt = task.attempt
-        nodes = [self.state.nodes[node] for node in nodes_of(attempt)]
-        notes = [f"it is being stopped: {attempt.halt.reason}"] if attempt.halt else []
-        for node in nodes:
-            if node.keeper is None:
-                notes.append(f"node {node.name} is lost")
-                if node.record.dead and not self.state.jobs[task.job].job.spec.requeue:
-                    notes.append(f"if it is gone for good, use `hirsel node dead {node.name}`")
-        if not notes and task.state == "queued":
-            notes.append(f"it is starting on {nodes[0].name}")
-        return "; ".join(notes) or None
+        """Say why the next task of an unfinished job has not been placed."""
+        return explain.why_waiting(self.state, self.state.jobs[job_id], self._reasons)

@@ -51,10 +51,8 @@ class Sites:
         return self._sites[user]
 
     def _wire_what_is_ready(self) -> None:
-        state = self._controller.pool.state
-        while state.unwired:
-            ticket = state.unwired.pop()
+        for ticket in self._controller.pool.take_unwired():
             if not self._controller.allows_mpi:  # it was queued before that changed
                 self._controller.apply(events.Unwirable(ticket, MPI_IS_OFF))
-            elif task := state.tickets.get(ticket):
+            elif task := self._controller.view.tickets.get(ticket):
                 self._site_of(self._controller.store.command(task.job).user).wire(ticket)

@@ -6,7 +6,7 @@ import math
 from array import array
 from collections.abc import Sequence
 
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolView
 
 SERIES = ("utilization", "used_bytes", "leased_bytes", "temperature_celsius", "power_watts")
 SPANS = {"hour": (10, 360), "day": (300, 288)}
@@ -55,7 +55,7 @@ class History:
         self._cards: dict[tuple[str, str], dict[str, Ring]] = {}
         self._sampled: int | None = None
 
-    def sample(self, state: PoolState) -> None:
+    def sample(self, state: PoolView) -> None:
         """Take each card's latest reading, once a step. Cards that have left the pool are forgotten."""
         if (slot := int(state.now // SPANS["hour"][0])) == self._sampled:
             return

@@ -12,6 +12,7 @@ from hirsel.model.jobs.signals import signal_name
 from hirsel.model.jobs.spec import MILLION, JobSpec
 from hirsel.model.records import Attempt, DeviceAssignment, Job, Progress, Rank, State, Task, card_of
 from hirsel.model.text import counted, readable
+from hirsel.scheduling.dispatch.explain import attempt_status, estimated_start
 from hirsel.scheduling.lifecycle.retries import latest_saved
 from hirsel.scheduling.resources.ledger import NodeLedger
 
@@ -40,7 +41,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "cwd": readable(command.cwd),
         "held": job.held,
         "request": _request(job.spec),
-        "estimated_start": controller.pool.estimated_start(job.id),
+        "estimated_start": estimated_start(controller.view, job.id),
     }
     if task is None:
         return view | _array(controller, job)
@@ -54,7 +55,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
 
 
 def task_counts(controller: Controller, job: Job) -> dict[State, int]:
-    entry = controller.pool.state.jobs.get(job.id)
+    entry = controller.view.jobs.get(job.id)
     running = sum(task.state == "running" for task in entry.live.values()) if entry else 0
     return {
         "queued": job.unfinished - running,
@@ -108,7 +109,7 @@ def cpus(millicpus: int) -> float:
 
 
 def _array(controller: Controller, job: Job) -> View:
-    entry = controller.pool.state.jobs.get(job.id)
+    entry = controller.view.jobs.get(job.id)
     failed = controller.store.failed_indices(job.id, _MOST_FAILED_LISTED) if job.failed else []
     view: View = {
         "state": job.outcome or ("running" if entry and entry.live and job.started_at else "queued"),
@@ -132,7 +133,7 @@ def _array(controller: Controller, job: Job) -> View:
     elif entry and entry.has_tasks_to_give:
         view["reason"] = controller.pool.why_waiting(job.id)
     elif entry and view["state"] == "queued":
-        view["reason"] = controller.pool.how_it_goes(next(iter(entry.live.values())))
+        view["reason"] = attempt_status(controller.view, next(iter(entry.live.values())))
     return view
 
 
@@ -151,7 +152,7 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
         "warnings": [],
     }
     if task.under_way:
-        view["reason"] = controller.pool.how_it_goes(task)
+        view["reason"] = attempt_status(controller.view, task)
     elif task.state == "queued":
         return view | {"reason": controller.pool.why_waiting(job.id)}
     return view | attempt_view(controller, task.attempt) if task.attempts else view
@@ -162,7 +163,7 @@ def _latest(steps: Iterable[int | None]) -> int | None:
 
 
 def _summary(controller: Controller, attempt: Attempt) -> View:
-    nodes, progress = controller.pool.state.nodes, attempt.progress or Progress()
+    nodes, progress = controller.view.nodes, attempt.progress or Progress()
     return {
         "attempt": attempt.number,
         "started_at": attempt.started_at,
@@ -179,7 +180,7 @@ def _summary(controller: Controller, attempt: Attempt) -> View:
 
 
 def attempt_view(controller: Controller, attempt: Attempt) -> View:
-    nodes = controller.pool.state.nodes
+    nodes = controller.view.nodes
     culprit = None if attempt.failed_rank is None else attempt.ranks[attempt.failed_rank].exit
     return {
         "started_at": attempt.started_at,

@@ -16,12 +16,12 @@ from hirsel.scheduling.leases.guest_conflicts import dead_in, sharers, strays_of
 from hirsel.scheduling.policy.offerings import catalogue, counts, free_capacities
 from hirsel.scheduling.resources.capacity import is_model
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolView
 
 _VGPU_DETAILS = ("heads", "frame_rate_limit", "max_resolution", "max_instances")
 
 
-def offering_views(state: PoolState, by_node: bool = True) -> list[View]:
+def offering_views(state: PoolView, by_node: bool = True) -> list[View]:
     nodes, capacities = sorted(state.members(), key=lambda node: node.name), free_capacities(state)
     views: list[View] = []
     alike: dict[object, tuple[Card, set[str]]] = {}
@@ -85,7 +85,7 @@ def _size_on(card: Card, gpu: GpuRequest) -> int | None:
     return None if card.for_guests else min(fitting, default=None)
 
 
-def loan_view(state: PoolState, loan: ExternalLease) -> View:
+def loan_view(state: PoolView, loan: ExternalLease) -> View:
     node = state.nodes[loan.node]
     away = f"node {node.name} is lost" if node.keeper is None else None
     return {
@@ -114,7 +114,7 @@ def _device(lease: DeviceAssignment, node: NodeLedger) -> View:
     }
 
 
-def guest_views(state: PoolState) -> list[View]:
+def guest_views(state: PoolView) -> list[View]:
     """The guests that have, or are meant to have, any of the pool's devices."""
     views = []
     for node in sorted(state.members(), key=lambda node: node.name):

@@ -21,7 +21,7 @@ from hirsel.scheduling.lifecycle.idle_usage import idle_slices
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.counters import WAIT_BOUNDS
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolView
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -47,7 +47,7 @@ class Snapshot(Collector):
     """Taken on the controller's loop, so that it can be written out on another thread."""
 
     def __init__(self, controller: Controller) -> None:
-        state = controller.pool.state
+        state = controller.view
         nodes = state.members()
         stored = GaugeMetricFamily(
             "hirsel_store_healthy", "1 while writes succeed.", not controller.store_problem
@@ -63,7 +63,7 @@ class Snapshot(Collector):
         return generate_latest(registry)
 
 
-def _nodes(state: PoolState, nodes: list[NodeLedger]) -> Iterator[Metric]:
+def _nodes(state: PoolView, nodes: list[NodeLedger]) -> Iterator[Metric]:
     states = GaugeMetricFamily("hirsel_node_state", "1 for the node's state.", labels=("node", "state"))
     idle = GaugeMetricFamily("hirsel_node_idle_slices", "Leased slices that sit idle.", labels=("node",))
     for node in nodes:
@@ -91,7 +91,7 @@ def _cards(nodes: list[NodeLedger]) -> Iterator[Metric]:
         yield family
 
 
-def _offerings(state: PoolState) -> Iterator[Metric]:
+def _offerings(state: PoolView) -> Iterator[Metric]:
     views = offering_views(state, by_node=False)
     for key, meaning in (("used", "Holders now."), ("max", "Holders now, and those that could be added.")):
         family = GaugeMetricFamily(f"hirsel_offering_{key}", meaning, labels=("offering", "kind"))
@@ -100,7 +100,7 @@ def _offerings(state: PoolState) -> Iterator[Metric]:
         yield family
 
 
-def _jobs(state: PoolState) -> Iterator[Metric]:
+def _jobs(state: PoolView) -> Iterator[Metric]:
     totals, now = state.totals, time.time()
     tasks = GaugeMetricFamily("hirsel_tasks", "Unfinished tasks. A plain job is one.", labels=("state",))
     for each, count in task_totals(state).items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -15,15 +16,15 @@ from hirsel.controller.views.slices import free_bytes, slices_by_card
 from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.pods import PodUse
-from hirsel.model.records import card_of
+from hirsel.model.records import Job, card_of
 from hirsel.model.text import quoted
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolView
 
 
 def pool_status(controller: Controller) -> View:
-    state = controller.pool.state
+    state = controller.view
     nodes = sorted(state.members(), key=lambda node: node.name)
     return heading(controller) | {
         "nodes": [node_view(controller, node) for node in nodes],
@@ -31,7 +32,7 @@ def pool_status(controller: Controller) -> View:
     }
 
 
-def task_totals(state: PoolState) -> dict[str, int]:
+def task_totals(state: PoolView) -> dict[str, int]:
     running = sum(task.state == "running" for task in state.tickets.values())
     return {
         "queued": sum(entry.job.unfinished for entry in state.jobs.values()) - running,
@@ -40,7 +41,7 @@ def task_totals(state: PoolState) -> dict[str, int]:
 
 
 def heading(controller: Controller) -> View:
-    state = controller.pool.state
+    state = controller.view
     return {
         "controller": {
             "pid": os.getpid(),
@@ -58,7 +59,7 @@ def heading(controller: Controller) -> View:
 
 def findings(controller: Controller) -> list[View]:
     found = []
-    for node in sorted(controller.pool.state.members(), key=lambda node: node.name):
+    for node in sorted(controller.view.members(), key=lambda node: node.name):
         notes = [msgspec.structs.asdict(finding) for finding in (*node.findings, *_unenforced(node))]
         if node.keeper is None:
             advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
@@ -87,11 +88,11 @@ def findings(controller: Controller) -> list[View]:
                     {"level": "warning", "subject": f"pod {pod.pod}", "text": pod.overrun, "advice": advice}
                 )
         found += [{"node": node.name} | note for note in notes]
-    for offering in offering_views(controller.pool.state):
+    for offering in offering_views(controller.view):
         if not offering["nodes"]:
             note = Finding("warning", f"offering {offering['name']}", f"no card can give {offering['gives']}")
             found.append({"node": None} | msgspec.structs.asdict(note))
-    for guest in guest_views(controller.pool.state):
+    for guest in guest_views(controller.view):
         for device in guest["gpus"]:
             if device["problem"] and device["lease"] is None:
                 subject, text = (
@@ -121,17 +122,17 @@ def _unenforced(node: NodeLedger) -> Iterator[Finding]:
 
 
 def node_view(controller: Controller, node: NodeLedger) -> View:
-    state, info, pods = controller.pool.state, node.record.info, controller.pods.on(node.id)
+    state, info, pods = controller.view, node.record.info, controller.pods.on(node.id)
     slices = slices_by_card(state, node, pods)
     millicpus, memory_bytes = node.held()
-    holders: dict[str, dict[str, None]] = {}
-    for holding in node.job_holdings():
-        for lease in holding.place.leases:
-            holders.setdefault(lease.card_uuid, {})[str(holding.job)] = None
-    loans: dict[str, dict[str, None]] = {}
-    for loan in node.loans.values():
-        for card in filter(None, (card_of(lease, node.record.cards) for lease in loan.leases)):
-            loans.setdefault(card.uuid, {})[loan.name] = None
+    jobs: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    leases: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for each in node.allocations():
+        by_card, name = (
+            (jobs, str(each.holder.id)) if isinstance(each.holder, Job) else (leases, each.holder.name)
+        )
+        for card in filter(None, (card_of(device, node.record.cards) for device in each.devices_on(node.id))):
+            by_card[card.uuid][name] = None
     return {
         "id": node.id,
         "name": node.name,
@@ -149,9 +150,9 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "memory_bytes": info.memory_bytes,
         "leased_memory_bytes": memory_bytes,
         "gpus": [
-            _card(state, a, list(holders.get(a.card.uuid, ())), pods, node.keeper is not None)
+            _card(state, a, list(jobs[a.card.uuid]), pods, node.keeper is not None)
             | {
-                "leases": list(loans.get(a.card.uuid, ())),
+                "leases": list(leases[a.card.uuid]),
                 "slices": slices[a.card.uuid],
                 "free_bytes": free_bytes(node, a),
             }
@@ -161,7 +162,7 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
 
 
 def _card(
-    state: PoolState, account: CardAccount, jobs: list[str], pods: Sequence[PodUse], current: bool
+    state: PoolView, account: CardAccount, jobs: list[str], pods: Sequence[PodUse], current: bool
 ) -> View:
     card = account.card
     readings = {
@@ -201,7 +202,7 @@ def _pod(pod: PodUse) -> View:
     return {field: getattr(pod, field) for field in fields} | {"over_share": pod.overrun is not None}
 
 
-def _process(state: PoolState, process: GpuProcess, pods: Sequence[PodUse]) -> View:
+def _process(state: PoolView, process: GpuProcess, pods: Sequence[PodUse]) -> View:
     job = None
     if process.ticket is not None and (task := state.tickets.get(process.ticket)):
         job = str(task.job) if state.jobs[task.job].job.spec.array is None else f"{task.job}.{task.index}"

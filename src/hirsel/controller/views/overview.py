@@ -21,7 +21,7 @@ _MOST_WAITING = 8
 
 
 def overview(controller: Controller, find: str, offset: int, limit: int) -> View:
-    state = controller.pool.state
+    state = controller.view
     nodes = sorted(state.members(), key=lambda node: node.name)
     found = [node for node in nodes if not find or _mentions(controller, node, find.casefold())]
     troubles = (_troubles(node) for node in nodes)
@@ -64,7 +64,7 @@ def _mentions(controller: Controller, node: NodeLedger, text: str) -> bool:
     words += [card.model for card in node.record.cards]
     if any(text in word.casefold() for word in words):
         return True
-    slices = chain(*slices_by_card(controller.pool.state, node, controller.pods.on(node.id)).values())
+    slices = chain(*slices_by_card(controller.view, node, controller.pods.on(node.id)).values())
     return any(text in f"{each['name']}\n{each['user'] or ''}".casefold() for each in slices)
 
 
@@ -84,7 +84,7 @@ def _troubles(node: NodeLedger) -> Iterator[View]:
 
 
 def _idlers(controller: Controller, node: NodeLedger) -> Iterator[View]:
-    slices = slices_by_card(controller.pool.state, node, controller.pods.on(node.id))
+    slices = slices_by_card(controller.view, node, controller.pods.on(node.id))
     for card in node.record.cards:
         for each in slices[card.uuid]:
             if each["idle_seconds"] is not None:
@@ -99,8 +99,8 @@ def _idlers(controller: Controller, node: NodeLedger) -> Iterator[View]:
 
 def _first_waiting(controller: Controller) -> list[int]:
     """Those that room is kept for, and then the oldest."""
-    state = controller.pool.state
+    state = controller.view
     waiting = (id for id, entry in state.jobs.items() if entry.has_tasks_to_give)
-    called = (each.job for each in state.reservations if each.job in state.jobs)
+    called = (hold.job for hold in state.plan.holds if hold.job in state.jobs)
     first = chain(islice(called, _MOST_WAITING), islice(waiting, _MOST_WAITING))
     return list(dict.fromkeys(first))[:_MOST_WAITING]

@@ -56,7 +56,7 @@ def _is_running(entry: OpenJob) -> bool:
 def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
     if query.state not in (None, "unfinished", "queued", "running"):
         return []
-    entries, text, now = list(controller.pool.state.jobs.values()), query.text.casefold(), time.time()
+    entries, text, now = list(controller.view.jobs.values()), query.text.casefold(), time.time()
     if query.user:
         entries = [each for each in entries if each.job.user == query.user]
     if text:
@@ -88,7 +88,7 @@ def _finished(controller: Controller, query: Search, limit: int) -> tuple[int, l
     if wanted:
         (count,) = sql.execute(f"SELECT count(*) FROM jobs WHERE {where}", values).fetchone()
     else:  # which reads no row
-        count = sql.execute("SELECT count(*) FROM jobs").fetchone()[0] - len(controller.pool.state.jobs)
+        count = sql.execute("SELECT count(*) FROM jobs").fetchone()[0] - len(controller.view.jobs)
     order = f"id {way}" if query.order == "id" else f"{column} {way}, id {way}"
     rows = sql.execute(f"SELECT {column}, id FROM jobs WHERE {where} ORDER BY {order} LIMIT :limit", values)
     return count, list(rows)

@@ -13,10 +13,10 @@ from hirsel.scheduling.lifecycle.idle_usage import idle_seconds
 from hirsel.scheduling.policy.offerings import taken_without_lease
 from hirsel.scheduling.resources.card_usage import CardAccount, card_capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolView
 
 
-def slices_by_card(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
+def slices_by_card(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
     found: dict[str, list[View]] = {card.uuid: [] for card in node.record.cards}
     for uuid, view in (*_of_jobs(state, node), *_of_loans(state, node, pods), *_of_outsiders(node)):
         found[uuid].append(view)
@@ -39,30 +39,24 @@ def _slice(lease: DeviceAssignment, holder: str, name: str, /, **known: object) 
     return sizes | {"holder": holder, "name": name} | unknown | known
 
 
-def _of_jobs(state: PoolState, node: NodeLedger) -> Iterator[tuple[str, View]]:
+def _of_jobs(state: PoolView, node: NodeLedger) -> Iterator[tuple[str, View]]:
     accounts = {account.card.uuid: account for account in node.accounts()}
-    granted = [(grant, rank, holding) for (grant, rank), holding in node.holdings.items()]
-    for grant, rank, holding in (*granted, *((None, key[1], each) for key, each in node.preparing.items())):
-        if not holding.place.leases or (entry := state.jobs.get(holding.job)) is None:
+    for allocation in node.job_allocations():
+        job, tickets = allocation.holder, allocation.tickets
+        if job.id not in state.jobs or not allocation.devices_on(node.id):
             continue
-        job, tickets = entry.job, set() if grant is None else entry.grants[grant].tickets
+        grant = allocation.id if allocation.state == "granted" else None
         task = f".{state.tickets[min(tickets)].index}" if tickets and job.spec.array is not None else ""
-        for lease in holding.place.leases:
-            if account := accounts.get(lease.card_uuid):
-                measured = node.keeper and grant not in account.use.unattributed
-                yield (
-                    lease.card_uuid,
-                    _slice(
-                        lease,
-                        "job",
-                        job.spec.name,
-                        user=job.user,
-                        job=f"{job.id}{task}",
-                        rank=rank,
-                        used_bytes=_used_by(account.card, tickets, rank) if measured else None,
-                        idle_seconds=idle_seconds(state, node, str(grant), lease),
-                    ),
-                )
+        for rank, place in enumerate(allocation.places):
+            for lease in place.leases if place.node == node.id else ():
+                if account := accounts.get(lease.card_uuid):
+                    measured = node.keeper and grant not in account.use.unattributed
+                    view = _slice(
+                        lease, "job", job.spec.name, user=job.user, job=f"{job.id}{task}", rank=rank
+                    )
+                    view["used_bytes"] = _used_by(account.card, tickets, rank) if measured else None
+                    view["idle_seconds"] = idle_seconds(state, node, str(grant), lease)
+                    yield lease.card_uuid, view
 
 
 def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
@@ -74,7 +68,7 @@ def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
     return 0 if card.used_bytes == 0 or (card.processes and traced) else None
 
 
-def _of_loans(state: PoolState, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
+def _of_loans(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
     kubernetes: dict[str, list[tuple[ExternalLease, DeviceAssignment]]] = {}
     for loan in node.loans.values():
         for lease in loan.leases:

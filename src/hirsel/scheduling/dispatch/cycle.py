@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
@@ -12,34 +12,55 @@ from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Job, Placement
 from hirsel.scheduling.dispatch.launch import prefill, start
 from hirsel.scheduling.dispatch.mig_setup import prepare, take_prepared
-from hirsel.scheduling.dispatch.pool_deadline import too_late
-from hirsel.scheduling.placement.fit import without_gpu
+from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
+from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy import backfill, preemption
 from hirsel.scheduling.policy.offerings import within_cap
-from hirsel.scheduling.policy.priority import PreemptionClass, outranks, preemption_class_of, priority_key
+from hirsel.scheduling.policy.priority import (
+    PreemptionClass,
+    PriorityKey,
+    outranks,
+    preemption_class_of,
+    priority_key,
+)
 from hirsel.scheduling.policy.quotas import is_beyond, least_load, on_larger_cards, over_quota
+from hirsel.scheduling.resources.allocation import JobAllocation, Load
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import BackfillHold, limited_capacities
-from hirsel.scheduling.state.fair_share import Load, excess, load_of, total
+from hirsel.scheduling.state.backfill_hold import cards_of, limited_capacities, still_fits, unreserved
+from hirsel.scheduling.state.fair_share import excess, load_of, total
+from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
+from hirsel.scheduling.state.queue import Amounts, Family, Spot
 
 _MOST_EVICTIONS = 64
 """Under way at once. The victims' ends bring on the next."""
 
 
-def dispatch(state: PoolState) -> None:
-    earlier, state.reservations = state.reservations, []
-    for entry, places in take_prepared(state) if state.preparations else ():
+_FEW_CLASSES = 8
+"""So few classes of a family are quicker to try than to rule out."""
+
+
+def dispatch(state: PoolState) -> Plan:
+    """Start every job that can start, and return why the others wait."""
+    for entry, places in take_prepared(state):
         start(state, entry, places)
-    state.capped, state.quota_blocked, state.beyond = set(), {}, set()
-    if not state.closing and not state.term.paused:
-        _Pass(state, earlier).run()
-    state.head_job = state.reservations[0].job if state.reservations else None
+    return Plan() if why_closed(state) else _Pass(state).run()
 
 
 class _Pass:
-    def __init__(self, state: PoolState, earlier: list[BackfillHold]) -> None:
-        self._state, self._earlier = state, earlier
+    """One pass over the queue. It holds the scratch state that lasts no longer than the pass."""
+
+    def __init__(self, state: PoolState) -> None:
+        self._state, self._earlier, self._plan = state, state.plan, Plan()
+        self._holds = self._plan.holds
+        self._heap: list[tuple[PriorityKey, Family | None]] = []
+        """The jobs to try. The latest that was drawn from a family carries that family."""
+        self._seen: set[int] = set()
+        self._cursors: dict[Family, Spot] = {}
+        self._hopeful: dict[Family, object] = {}
+        """The families that could not be ruled out, each with how far the pass had then got."""
+        self._beyond: set[tuple[str, ResourceRequest]] = set()
+        """Preemptible requests that were found, once placed, to pass their user's quota."""
         self._cards_wanted = self._cpus_wanted = False
         self._full: set[ResourceRequest] = set()
         """What has been found to fit nowhere, whatever is kept."""
@@ -54,59 +75,119 @@ class _Pass:
         self._quota_kept: dict[str, Load] = {}
         """For each user's first job that waits for their quota, so that their later ones cannot starve it."""
 
-    def run(self) -> None:
-        state = self._state
-        for reservation in self._earlier:
-            if reservation.evicted:
-                self._follow_up(reservation)
-        behind = {first: others for first, *others in state.queue.firsts_by_needs(state.head_job)}
-        firsts = [state.jobs[first].job for first in behind]
-        rivalry = len({job.user for job in firsts}) > 1
-        heads = [priority_key(state, job) for job in firsts]
-        heapq.heapify(heads)
-        while heads:
-            turn = heapq.heappop(heads)
-            entry = state.jobs[turn[-1]]
-            now = priority_key(state, entry.job)
-            if now > turn and heads and now > heads[0]:  # its user has had more
-                heapq.heappush(heads, now)
+    def run(self) -> Plan:
+        state, queue, heap = self._state, self._state.queue, self._heap
+        for hold in self._earlier.holds:
+            if hold.evicted:
+                self._follow_up(hold)
+        for id in (self._earlier.head_job, *queue.running):
+            if id is not None and queue.is_first(id):
+                self._push(id)
+        for each in queue.families.values():
+            self._draw(each)
+        rivalry = len({each.user for each in queue.families}) > 1
+        while heap:
+            before, family = heapq.heappop(heap)
+            entry = state.jobs[before[-1]]
+            key = self._key(entry.job)
+            if family and key[0].beyond_quota:
+                self._draw(family)
+                family = None
+            if key > before and heap and key > heap[0][0]:  # its user has had more
+                heapq.heappush(heap, (key, family))
                 continue
-            following = self._serve(entry, now[0], one=rivalry)
-            others = behind.pop(entry.job.id, [])
-            if following is not None:
-                others.append(following)
-            elif self._is_hopeless(entry.job.spec.needs):
-                continue
-            for other in others:
-                heapq.heappush(heads, priority_key(state, state.jobs[other].job))
+            following = self._serve(entry, key[0], one=rivalry)
+            if following == entry.job.id:
+                heapq.heappush(heap, (self._key(entry.job), None))
+            elif following is not None:
+                self._push(following)
+            if family and (following is not None or not self._must_all_wait(family, entry.job)):
+                self._draw(family)
+        return self._plan
 
-    def _is_hopeless(self, needs: ResourceRequest) -> bool:
-        """No time limit, however short, would let a job with these needs start or be given room."""
-        return needs in self._full and needs in self._judged and not self._state.preemptible
+    def _key(self, job: Job) -> PriorityKey:
+        beyond = (job.user, job.spec.needs) in self._beyond
+        return priority_key(self._state, job, beyond, is_head=job.id == self._earlier.head_job)
 
-    def _follow_up(self, reservation: BackfillHold) -> None:
+    def _push(self, id: int, family: Family | None = None) -> bool:
+        """Add a job to those to try, once. Return whether it now stands for the rest of `family`.
+
+        A job beyond its quota cannot, since later jobs that are within the quota go before it.
+        """
+        if id in self._seen:
+            return False
+        self._seen.add(id)
+        key = self._key(self._state.jobs[id].job)
+        heapq.heappush(self._heap, (key, None if key[0].beyond_quota else family))
+        return not key[0].beyond_quota
+
+    def _draw(self, family: Family) -> None:
+        """Add the first job of the family's next class to those to try."""
+        while spot := family.first_after(self._cursors.get(family)):
+            self._cursors[family] = spot
+            if self._push(spot[-1], family):
+                return
+
+    def _must_all_wait(self, family: Family, blocked: Job) -> bool:
+        """Return whether no job behind `blocked` in its family could start, evict or get a hold."""
+        state, needs = self._state, blocked.spec.needs
+        if (
+            not state.ledger.preemptible
+            and needs in self._full
+            and needs in self._judged
+            and len(family.requests) == 1
+        ):
+            return True
+        progress = state.last_ticket, state.last_preparation, len(self._holds)
+        if len(family.firsts) <= _FEW_CLASSES or self._hopeful.get(family) == progress:
+            return False
+        self._hopeful[family] = progress
+        # What a job counts for against a quota or a cap is found only by trying it.
+        limited_by_quota = needs.gpu and not blocked.spec.preemptible and state.quota_of(blocked.user)
+        if limited_by_quota or state.cap_left(needs.gpu) is not None:
+            return False
+        if preemption.victims_for(state, blocked, preemption_class_of(blocked, beyond_quota=False)):
+            return False
+        # A preemptible job may pass a hold with no known start, if that hold's job can evict it.
+        holds = [hold for hold in self._holds if hold.start is not None or not blocked.spec.preemptible]
+        amounts, nodes = family.least(), state.candidates(needs)
+        by_holds: defaultdict[tuple[JobAllocation, ...], list[Amounts]] = defaultdict(list)
+        for each in amounts:
+            by_holds[tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))].append(each)
+        for ahead, some in by_holds.items():
+            limited = limited_capacities(state.nodes, ahead)
+            if any(
+                state.packer.place(x, limited) for x in _with_mig_sizes(family.request_below(some), nodes)
+            ):
+                return False
+        if not backfill.all_have_rivals(self._holds, least := family.request_below(amounts), nodes):
+            drained = [node.free_if_drained() for node in nodes]
+            return not any(place(each, drained) for each in _with_mig_sizes(least, nodes))
+        if least.gpu and place(only_gpu(least), unreserved(state.nodes, self._holds, nodes)):
+            self._cpus_wanted = True
+        return True
+
+    def _follow_up(self, reservation: JobAllocation) -> None:
         """Start a job on the places that were emptied for it, or keep them while its victims stop."""
         state, entry = self._state, self._state.jobs.get(reservation.job)
-        if entry is None or reservation.job not in state.queue or entry.job.spec.needs != reservation.needs:
+        if entry is None or entry.job.id not in state.queue or entry.job.spec.needs != reservation.needs:
             return
-        job, nodes = entry.job, [state.nodes[node] for node in reservation.places]
-        places = reservation.all_places()
+        job, nodes = entry.job, [state.nodes[node] for node in reservation.by_node]
+        places = reservation.places
         load = load_of(state.nodes, places)
         if self._unplanned(entry) < 1 or any(node.obstacle for node in nodes) or too_late(state, job.spec):
             return
         if over_quota(state, job, load) or within_cap(state, job.spec.needs) is None:
             return
-        if reservation.still_fits(node.free() for node in nodes):
+        if still_fits(reservation, [node.free() for node in nodes]):
             if not prepare(state, entry, places):
                 start(state, entry, places)
-        elif any(
-            node.freeing or not reservation.leaving.isdisjoint(x for x, _ in node.holdings) for node in nodes
-        ):
+        elif any(node.freeing or not reservation.leaving.isdisjoint(node.holdings) for node in nodes):
             reservation.start = state.now
-            self._promise(job, priority_key(state, job)[0], reservation, load)
+            self._promise(job, self._key(job)[0], reservation, load)
 
     def _promise(
-        self, job: Job, preemption_class: PreemptionClass, reservation: BackfillHold, load: Load
+        self, job: Job, preemption_class: PreemptionClass, reservation: JobAllocation, load: Load
     ) -> None:
         self._promised.setdefault(job.user, Load()).add(load)
         self._planned[job.id] += 1
@@ -126,7 +207,8 @@ class _Pass:
             state.queue.discard(job.id)
             return state.queue.after(job)
         # A gang that waits for its offering's cap is not passed by lone ranks that would keep it full.
-        if state.capped and needs.gpu and needs.gpu.offering in state.capped and not needs.gpu_optional:
+        if needs.gpu and not needs.gpu_optional and (first := self._plan.capped.get(needs.gpu.offering)):
+            self._plan.cap_blocked[job.user, needs] = first
             return None
         while (
             entry.wants_places and not entry.throttled and (places := self._places_for(job, preemption_class))
@@ -134,15 +216,14 @@ class _Pass:
             if self._has_lost_its_class(job, preemption_class, places):
                 return job.id
             if not prepare(state, entry, places):
-                start(state, entry, places, passing=bool(state.reservations))
+                start(state, entry, places, backfilled=bool(self._holds))
             if one and entry.wants_places:
                 return job.id
         blocked = entry.wants_places and not entry.throttled
-        quota_blocked = not job.spec.preemptible and (job.user, needs) in state.quota_blocked
+        quota_blocked = not job.spec.preemptible and (job.user, needs) in self._plan.quota_blocked
         # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
         if not self._cpus_wanted and not (self._cards_wanted and needs.gpu) and not quota_blocked:
             prefill(state, entry)
-            blocked = blocked and (job.spec.array is not None or entry.wants_places)
         if blocked and (quota_blocked or not self._make_way(entry, preemption_class)):
             return None
         return state.queue.after(job)
@@ -155,14 +236,14 @@ class _Pass:
         if not job.spec.preemptible or preemption_class.beyond_quota or not state.quota_of(job.user):
             return False
         if lost := is_beyond(state, job, load_of(state.nodes, places)):
-            state.beyond.add((job.user, job.spec.needs))
+            self._beyond.add((job.user, job.spec.needs))
         return lost
 
     def _places_for(self, job: Job, preemption_class: PreemptionClass) -> list[Placement] | None:
         state, needs = self._state, within_cap(self._state, job.spec.needs)
         if needs is None or self._is_quota_blocked(job, least_load(needs)) or needs in self._full:
             return None
-        ahead = [each for each in state.reservations if self._could_delay(job, preemption_class, each)]
+        ahead = [each for each in self._holds if self._could_delay(job, preemption_class, each)]
         limited = limited_capacities(state.nodes, ahead)
         while (places := state.packer.place(needs, limited)) and state.quota_of(job.user):
             if not over_quota(
@@ -188,34 +269,38 @@ class _Pass:
         ):
             if not excess(self._state.quota_of(job.user), Load(), load):
                 self._quota_kept.setdefault(job.user, load)
-            self._state.quota_blocked[job.user, job.spec.needs] = part
+            self._plan.quota_blocked[job.user, job.spec.needs] = part
             return True
         return False
 
     def _could_delay(
-        self, job: Job, preemption_class: PreemptionClass, reservation: BackfillHold, after: float = 0.0
+        self, job: Job, preemption_class: PreemptionClass, hold: JobAllocation, after: float = 0.0
     ) -> bool:
-        state, spec = self._state, job.spec
-        ends_at = state.now + after + (spec.time_limit or math.inf) + spec.grace
-        if reservation.start is not None:
-            return ends_at > reservation.start
-        # One that waits for the very places of a job ahead of it cannot start before that job does.
-        for first in state.reservations[: state.reservations.index(reservation)]:
-            if first.start is not None and ends_at <= first.start and first.slices() & reservation.slices():
-                return False
-        waiter = state.jobs[reservation.job].job
-        return not (
+        spec, waiter = job.spec, hold.holder
+        if not self._outlasts(self._state.now + after + (spec.time_limit or math.inf) + spec.grace, hold):
+            return False
+        return hold.start is not None or not (
             spec.preemptible and outranks(waiter, self._preemption_classes[waiter.id], job, preemption_class)
+        )
+
+    def _outlasts(self, ends_at: float, hold: JobAllocation) -> bool:
+        """Return whether the hold's job might be able to start before `ends_at`."""
+        if hold.start is not None:
+            return ends_at > hold.start
+        # A job that waits for the same cards as a job ahead of it cannot start before that job does.
+        return not any(
+            first.start is not None and ends_at <= first.start and cards_of(first) & cards_of(hold)
+            for first in self._holds[: self._holds.index(hold)]
         )
 
     def _make_way(self, entry: OpenJob, preemption_class: PreemptionClass) -> bool:
         """For a job that does not fit. Says whether all its tasks have places coming."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
         if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
-            state.capped.add(needs.gpu.offering)
+            self._plan.capped[needs.gpu.offering] = self._plan.cap_blocked[job.user, needs] = job
             self._cards_wanted = True
             return False
-        victims = preemption.victims_for(state, job, preemption_class) if state.preemptible else {}
+        victims = preemption.victims_for(state, job, preemption_class)
         if needs in self._judged and not victims:
             return self._unplanned(entry) < 1
         nodes = state.candidates(needs)
@@ -234,11 +319,9 @@ class _Pass:
         victims: dict[int, preemption.Victim],
     ) -> None:
         state, job, gpu = self._state, entry.job, entry.job.spec.needs.gpu
-        left, grace = state.cap_left(gpu), max(victim.job.spec.grace for victim in victims.values())
+        left, grace = state.cap_left(gpu), max(victim.grant.holder.spec.grace for victim in victims.values())
         while self._unplanned(entry) > 0 and self._planned.total() < _MOST_EVICTIONS:
-            ahead = [
-                each for each in state.reservations if self._could_delay(job, preemption_class, each, grace)
-            ]
+            ahead = [each for each in self._holds if self._could_delay(job, preemption_class, each, grace)]
             if (eviction := preemption.plan(state, job, nodes, victims, ahead)) is None:
                 break
             own = load_of(state.nodes, eviction.places)
@@ -256,24 +339,36 @@ class _Pass:
         self, job: Job, preemption_class: PreemptionClass, nodes: list[NodeLedger], evictable: set[int]
     ) -> None:
         state = self._state
-        if backfill.surely_has_rival(state, job.spec.needs, nodes):
+        if backfill.surely_has_rival(self._holds, job.spec.needs, nodes):
             return
-        if (reservation := backfill.untimed(state, job, nodes, self._earlier)) is None:
+        if (reservation := backfill.untimed(state, job, nodes, self._holds, self._earlier.holds)) is None:
             return
-        places = reservation.all_places()
-        if state.quotas and self._is_quota_blocked(job, load_of(state.nodes, places)):
+        if state.quotas and self._is_quota_blocked(job, load_of(state.nodes, reservation.places)):
             self._judged.discard(job.spec.needs)
-        elif backfill.has_rival(state, reservation, nodes):
+        elif backfill.has_rival(state, self._holds, reservation, nodes):
             self._want(reservation)
         else:
             reservation.leaving = evictable
-            self._keep(job, preemption_class, backfill.timed(state, job, nodes, evictable) or reservation)
+            self._keep(
+                job,
+                preemption_class,
+                backfill.timed(state, job, nodes, self._holds, evictable) or reservation,
+            )
 
-    def _keep(self, job: Job, preemption_class: PreemptionClass, reservation: BackfillHold) -> None:
-        self._state.reservations.append(reservation)
+    def _keep(self, job: Job, preemption_class: PreemptionClass, reservation: JobAllocation) -> None:
+        self._holds.append(reservation)
         self._preemption_classes[job.id] = preemption_class
         self._want(reservation)
 
-    def _want(self, reservation: BackfillHold) -> None:
+    def _want(self, reservation: JobAllocation) -> None:
         self._cpus_wanted |= reservation.keeps_cpus
-        self._cards_wanted |= reservation.needs.gpu is not None
+        self._cards_wanted |= reservation.holder.spec.needs.gpu is not None
+
+
+def _with_mig_sizes(least: ResourceRequest, nodes: list[NodeLedger]) -> list[ResourceRequest]:
+    """Add a request for each larger MIG profile, which may be available where a smaller one is not."""
+    if (gpu := least.gpu) is None or gpu.memory_bytes is None:
+        return [least]
+    sizes = {each.memory_bytes for node in nodes for card in node.record.cards for each in card.mig_profiles}
+    larger = sorted(size for size in sizes if size > gpu.memory_bytes)
+    return [least, *(replace(least, gpu=replace(gpu, memory_bytes=size)) for size in larger)]

@@ -7,20 +7,21 @@ from collections.abc import Sequence
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Attempt, Exit, Placement, Rank, Task
+from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.state.orders import order_start
-from hirsel.scheduling.state.pool_state import Grant, OpenJob, PoolState
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 PREFILL_SECONDS = 0.06
 """How much work is queued at a keeper, so that short tasks need not wait for the controller."""
 MAX_PREFILL = 64
 
 
-def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], passing: bool = False) -> None:
+def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], backfilled: bool = False) -> None:
     job = entry.job
-    grant = Grant(state.last_ticket + 1, job.id, places, job.spec.needs, state.now, passing)
-    state.open_grant(entry, grant)
-    if streak := state.streaks.proven(job):
-        streak.grants.add(grant.id)
+    grant = Allocation(
+        state.last_ticket + 1, job, "granted", places, job.spec.needs, state.now, backfilled=backfilled
+    )
+    state.ledger.add(grant)
     job.nodes.update(place.node for place in places)
     order_start(state, job, [_give(state, entry, grant, ahead=False)])
     state.save_job(entry)
@@ -28,16 +29,15 @@ def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], passing
 
 def prefill(state: PoolState, entry: OpenJob) -> None:
     spec = entry.job.spec
-    if spec.array is None:
-        _follow_its_like(state, entry)
-        return
     # After a crash nobody knows whether a task sent ahead had begun, which --no-requeue cannot bear.
-    if entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
+    if spec.array is None or entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
         return
     if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
         return
     waiting = entry.job.unfinished - len(entry.live)
-    depth = min(_depth(entry.pace), waiting // max(1, len(entry.grants)))
+    depth = min(
+        MAX_PREFILL, int(PREFILL_SECONDS / max(entry.pace, 1e-4)), waiting // max(1, len(entry.grants))
+    )
     for grant in entry.grants.values():
         if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
             continue
@@ -49,31 +49,7 @@ def prefill(state: PoolState, entry: OpenJob) -> None:
             state.save_job(entry)
 
 
-def _follow_its_like(state: PoolState, entry: OpenJob) -> None:
-    job = entry.job
-    if not entry.wants_places or (streak := state.streaks.proven(job)) is None:
-        return
-    grants = [state.grants[each] for each in streak.grants if each in state.grants]
-    for grant in sorted(grants, key=lambda grant: (len(grant.tickets), grant.id)):
-        if len(grant.tickets) > _depth(streak.pace):
-            return
-        if state.jobs[grant.job].job.spec == job.spec and _takes_more(state, grant, job.spec.needs):
-            job.nodes.add(grant.places[0].node)
-            order_start(state, job, [_give(state, entry, grant, ahead=True)])
-            state.save_job(entry)
-            return
-
-
-def is_prefilled(state: PoolState, task: Task) -> bool:
-    """A whole job that was sent ahead, and is not known to have started. To its user it is still queued."""
-    return task.attempt.ahead and task.state == "queued" and state.jobs[task.job].job.spec.array is None
-
-
-def _depth(pace: float) -> int:
-    return min(MAX_PREFILL, int(PREFILL_SECONDS / max(pace, 1e-4)))
-
-
-def _takes_more(state: PoolState, grant: Grant, needs: ResourceRequest) -> bool:
+def _takes_more(state: PoolState, grant: JobAllocation, needs: ResourceRequest) -> bool:
     if grant.needs != needs or needs.widest > 1 or needs.each_node:
         return False
     node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
@@ -88,7 +64,7 @@ def _takes_more(state: PoolState, grant: Grant, needs: ResourceRequest) -> bool:
     return all(lease.uuid in sound for lease in leases)
 
 
-def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:
+def _give(state: PoolState, entry: OpenJob, grant: JobAllocation, ahead: bool) -> Task:
     job = entry.job
     if entry.again:
         _, task = entry.again.popitem(0)
@@ -107,6 +83,6 @@ def _give(state: PoolState, entry: OpenJob, grant: Grant, ahead: bool) -> Task:
     for rank in attempt.ranks[1:] if job.spec.launcher else ():
         rank.vacant, rank.exit = True, Exit(at=state.now, code=0)
     task.attempts.append(attempt)
-    state.track(entry, task)
+    state.track(entry, task, grant)
     state.save_task(task)
     return task

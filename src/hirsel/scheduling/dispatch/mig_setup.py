@@ -7,16 +7,16 @@ idle instances have made way.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from hirsel.model.messages import Prepare
 from hirsel.model.records import DeviceAssignment, Placement, card_of
-from hirsel.scheduling.dispatch.pool_deadline import too_late
-from hirsel.scheduling.resources.ledger import Holding, NodeLedger
-from hirsel.scheduling.state.fair_share import load_of
-from hirsel.scheduling.state.pool_state import OpenJob, PoolState, Preparation
+from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
+from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
+from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
 def bound(node: NodeLedger, lease: DeviceAssignment) -> DeviceAssignment | None:
@@ -37,39 +37,24 @@ def prepare(state: PoolState, entry: OpenJob, places: Sequence[Placement]) -> bo
                 lacking.setdefault(place.node, []).append(lease)
     if not lacking:
         return False
-    job, load, non_preemptible = entry.job, load_of(state.nodes, places), not entry.job.spec.preemptible
     state.last_preparation = number = state.last_preparation + 1
-    state.preparations[number] = Preparation(
-        number, job.id, job.spec.needs, places, set(lacking), job.user, load, non_preemptible
+    state.ledger.add(
+        Allocation(number, entry.job, "preparing", places, entry.job.spec.needs, awaited=set(lacking))
     )
-    state.user(job.user).take(load, non_preemptible, state.now)
     entry.preparing += 1
-    for rank, place in enumerate(places):
-        state.nodes[place.node].preparing[number, rank] = Holding(job.id, place)
-        state.nodes[place.node].invalidate()
     for node, leases in lacking.items():
         state.order(node, Prepare(number, leases))
     return True
 
 
-def on_answered(state: PoolState, node: NodeLedger, numbers: Collection[int]) -> None:
-    for number in numbers:
-        if preparation := state.preparations.get(number):
-            preparation.waiting.discard(node.id)
-            state.needs_pass = True
-
-
 def take_prepared(state: PoolState) -> Iterator[tuple[OpenJob, list[Placement]]]:
     """Free the places of each preparation that is over, and yield those that its job can start on."""
-    for preparation in [each for each in state.preparations.values() if not each.waiting]:
-        del state.preparations[preparation.id]
-        state.user(preparation.user).take(preparation.load, preparation.non_preemptible, state.now, -1)
-        for rank, place in enumerate(preparation.places):
-            del state.nodes[place.node].preparing[preparation.id, rank]
-            state.nodes[place.node].invalidate()
+    preparations = state.ledger.preparations.values()
+    for preparation in [each for each in preparations if not each.awaited]:
+        state.ledger.remove(preparation)
         if (entry := state.jobs.get(preparation.job)) is None:
             continue
-        entry.preparing = sum(other.job == preparation.job for other in state.preparations.values())
+        entry.preparing = sum(other.job == entry.job.id for other in preparations)
         places = [_as_made(state.nodes[place.node], place) for place in preparation.places]
         if all(places) and _is_still_wanted(state, entry, preparation):
             yield entry, list(filter(None, places))
@@ -81,8 +66,8 @@ def _as_made(node: NodeLedger, place: Placement) -> Placement | None:
     return None if node.obstacle or len(leases) < len(place.leases) else replace(place, leases=leases)
 
 
-def _is_still_wanted(state: PoolState, entry: OpenJob, preparation: Preparation) -> bool:
+def _is_still_wanted(state: PoolState, entry: OpenJob, preparation: JobAllocation) -> bool:
     spec = entry.job.spec
-    if state.closing or state.term.paused or too_late(state, spec):
+    if why_closed(state) or too_late(state, spec):
         return False
     return entry.job.id in state.queue and spec.needs == preparation.needs and not entry.throttled

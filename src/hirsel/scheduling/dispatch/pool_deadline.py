@@ -5,7 +5,6 @@ from __future__ import annotations
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.records import StopRequest
 from hirsel.model.units import format_duration
-from hirsel.scheduling.dispatch.launch import is_prefilled
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
@@ -16,30 +15,30 @@ ENDING = "the allocation is ending"
 
 
 def on_closing(state: PoolState, event: events.Closing) -> None:
-    """A recall would not do for the jobs that are lined up, since one may have started just now."""
-    state.closing = state.needs_pass = True
-    for task in state.tickets.values():
-        if is_prefilled(state, task):
-            grace = state.jobs[task.job].job.spec.grace if event.grace is None else event.grace
-            order_stop(state, task, StopRequest("fault", "the pool went down", grace, planned=True))
+    state.closing = True
 
 
 def on_paused(state: PoolState, event: events.Paused) -> None:
-    state.term.paused, state.needs_pass = event.reason, True
+    state.term.paused = event.reason
 
 
 def on_deadline_set(state: PoolState, event: events.DeadlineSet) -> None:
-    term, state.needs_pass = state.term, True
+    term = state.term
     if event.ends_at is not None and (term.ends_at is None or event.ends_at > term.ends_at):
         # Else a job with a long grace time could never start in a short allocation.
         term.longest_grace = max(0.0, event.ends_at - state.now - MARGIN) / 2
     term.ends_at = event.ends_at
     for entry in state.jobs.values():
-        state.line_up(entry)
+        state.update_queue(entry)
 
 
 def _grace(state: PoolState, spec: JobSpec) -> float:
     return min(spec.grace, state.term.longest_grace)
+
+
+def why_closed(state: PoolState) -> str | None:
+    """Say why no job at all may start."""
+    return "the pool is going down" if state.closing else state.term.paused
 
 
 def too_late(state: PoolState, spec: JobSpec) -> str | None:

@@ -18,6 +18,7 @@ from hirsel.scheduling.policy.offerings import (
     counts,
     free_capacities,
     free_under_cap,
+    holder_name,
     holders,
     holders_in_words,
     offering_named,
@@ -150,9 +151,9 @@ def _why_full(
     )
     if held := holders_in_words(who, _MOST_NAMED):
         parts.append(held)
-    if gpu.offering in state.capped:
+    if gpu.offering in state.plan.capped:
         parts.append("a job waits for its cap")
-    if kept := [str(each.job) for each in state.reservations if not gpu.for_guests]:
+    if kept := [str(each.job) for each in state.plan.holds if not gpu.for_guests]:
         parts.append(f"room is kept for job {' and job '.join(kept)}")
     parts += [f"node {node.name} {node.obstacle}" for node in nodes if node.obstacle]
     parts += [
@@ -174,6 +175,7 @@ def _on_its_cards(nodes: list[NodeLedger], gpu: GpuRequest) -> list[str]:
                 note = f" ({rival.vgpu})" * (rival.vgpu != gpu.vgpu)
                 who += [holder + note for holder in holders(node, rival)]
         else:
-            who += [f"job {holding.job}" for holding in node.job_holdings() if holding.place.leases]
-            who += [loan.who for loan in node.loans.values() if loan.leases[0].bus is None]
+            for each in node.allocations():
+                if any(device.bus is None for device in each.devices_on(node.id)):
+                    who.append(holder_name(each))
     return who

@@ -20,10 +20,8 @@ def order_loans(state: PoolState, node: NodeLedger) -> None:
 
 
 def save_loan(state: PoolState, loan: ExternalLease) -> None:
-    node = state.nodes[loan.node]
-    state.loans[loan.id] = node.loans[loan.id] = state.changes.loans[loan.id] = loan
-    node.invalidate()
-    state.needs_pass = True
+    state.ledger.put_lease(loan)
+    state.changes.loans[loan.id] = loan
 
 
 def on_lease_released(state: PoolState, event: events.LeaseReleased) -> None:
@@ -95,6 +93,5 @@ def _turn(
 
 
 def _delete(state: PoolState, loan: ExternalLease) -> None:
-    save_loan(state, loan)
-    del state.loans[loan.id], state.nodes[loan.node].loans[loan.id]
+    state.ledger.remove_lease(loan)
     state.changes.loans[loan.id] = None

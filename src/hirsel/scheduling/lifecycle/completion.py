@@ -29,9 +29,6 @@ def end_attempt(state: PoolState, task: Task) -> None:
     state.untrack(entry, task)
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
-        state.streaks.note_end(entry.job, entry.pace, attempt.grant, closed=attempt.grant not in state.grants)
-    else:
-        state.streaks.end(entry.job)
     state.totals.attempts[verdict.kind] += 1
     if broke_new_ground(task):
         task.failures = task.requeues = 0
@@ -77,7 +74,6 @@ def take_back(state: PoolState, task: Task) -> None:
     state.untrack(entry, task)
     task.attempts.pop()
     entry.pace = None
-    state.streaks.end(entry.job)
     if task.cancelling:
         finish_task(state, entry, task, "cancelled", task.reason, state.now)
     else:

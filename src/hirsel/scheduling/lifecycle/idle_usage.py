@@ -12,7 +12,7 @@ from hirsel.scheduling.resources.utilization import is_idle
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.fair_share import Tally, millicards_of
 from hirsel.scheduling.state.orders import order_stop
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 UNKNOWN_USER = ""
 _LONGEST_GAP = 30.0
@@ -21,8 +21,8 @@ _NOTABLY_IDLE = 60.0
 
 
 def sample(state: PoolState, node: NodeLedger) -> None:
-    elapsed = max(0.0, min(state.now - state.read_at.get(node.id, state.now), _LONGEST_GAP))
-    state.read_at[node.id] = state.now
+    elapsed = max(0.0, min(state.now - state.usage.read_at.get(node.id, state.now), _LONGEST_GAP))
+    state.usage.read_at[node.id] = state.now
     for account in node.accounts() if any(card.used_bytes for card in node.record.cards) else ():
         unowned = (each for each in account.card.processes if each.ticket is None)
         strangers = [each for each in unowned if not may_be_display(each)]
@@ -33,7 +33,7 @@ def sample(state: PoolState, node: NodeLedger) -> None:
                 state.user(each.user or UNKNOWN_USER).tally.outside += (
                     (each.memory_bytes or 0) * part * elapsed
                 )
-    before = state.idle_since.pop(node.id, {})
+    before = state.usage.idle_since.pop(node.id, {})
     if not (node.holdings or node.loans) or not node.record.cards:
         return
     accounts = {account.card.uuid: account for account in node.accounts()}
@@ -58,22 +58,22 @@ def sample(state: PoolState, node: NodeLedger) -> None:
         )
         if state.policy.idle_warn or state.policy.idle_end:
             _apply_rule(state, task, busy=len(idle) < len(leases) or elapsed >= _LONGEST_GAP)
-    state.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}
+    state.usage.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}
 
 
-def idle_seconds(state: PoolState, node: NodeLedger, holder: str, lease: DeviceAssignment) -> int | None:
+def idle_seconds(state: PoolView, node: NodeLedger, holder: str, lease: DeviceAssignment) -> int | None:
     """How long the slice of a grant or a loan has sat idle, if that is long enough to point out."""
-    since = state.idle_since.get(node.id, {}).get((holder, lease.uuid))
-    return round(state.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
+    since = state.usage.idle_since.get(node.id, {}).get((holder, lease.uuid))
+    return round(state.usage.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
 
 
-def idle_slices(state: PoolState, node: NodeLedger) -> int:
-    return sum(_is_notable(state, node, since) for since in state.idle_since.get(node.id, {}).values())
+def idle_slices(state: PoolView, node: NodeLedger) -> int:
+    return sum(_is_notable(state, node, since) for since in state.usage.idle_since.get(node.id, {}).values())
 
 
-def _is_notable(state: PoolState, node: NodeLedger, since: float) -> bool:
+def _is_notable(state: PoolView, node: NodeLedger, since: float) -> bool:
     least = min(_NOTABLY_IDLE, state.policy.idle_warn or _NOTABLY_IDLE)
-    return node.keeper is not None and state.read_at[node.id] - since >= least
+    return node.keeper is not None and state.usage.read_at[node.id] - since >= least
 
 
 def _idle_loans(node: NodeLedger) -> Iterator[tuple[str, str]]:
@@ -89,12 +89,12 @@ def _idle_loans(node: NodeLedger) -> Iterator[tuple[str, str]]:
 def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
     """A gang is idle only while all its slices are. A time with no readings counts as busy."""
     attempt, policy = task.attempt, state.policy
-    if busy or attempt.ticket not in state.busy_at:
-        state.busy_at[attempt.ticket] = state.now
+    if busy or attempt.ticket not in state.usage.busy_at:
+        state.usage.busy_at[attempt.ticket] = state.now
         if attempt.warnings.pop("idle", None):
             state.save_task(task)
     idle_for, warn_after = (
-        state.now - state.busy_at[attempt.ticket],
+        state.now - state.usage.busy_at[attempt.ticket],
         policy.idle_warn or (policy.idle_end or 0) / 2,
     )
     if policy.idle_end and idle_for >= policy.idle_end and "idle" in attempt.warnings:
@@ -107,12 +107,12 @@ def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
 
 
 def store_if_due(state: PoolState) -> None:
-    if abs(state.now - state.tallied_at) >= _STORE_EVERY:
+    if abs(state.now - state.usage.tallied_at) >= _STORE_EVERY:
         on_tallied(state, events.Tallied())
 
 
 def on_tallied(state: PoolState, event: events.Tallied) -> None:
-    state.tallied_at = state.now
+    state.usage.tallied_at = state.now
     for name, user in state.users.items():
         user.catch_up(state.now)
         if user.tally != Tally():

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
 from hirsel.model.messages import Recall, Retime
@@ -88,12 +90,9 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         refuse_beyond_quota(state, entry.job.user, new)
     if not event.by_admin:
         refuse_unfair_update(state, entry, new)
-    held = [grant for grant in entry.grants.values() if grant.job == entry.job.id]
-    for grant in held:
-        state.charge(entry.job, grant, -1)
     entry.job.spec = new
-    for grant in held:
-        state.charge(entry.job, grant, 1)
+    for grant in entry.grants.values():
+        state.ledger.update(grant)
     _recall(state, entry)
     if (new.time_limit, new.grace) != (old.time_limit, old.grace):
         for task in entry.live.values():
@@ -108,6 +107,8 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     if reason := _failed_dependency(job, event.outcomes):
         raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
     refuse_the_impossible(state, job.spec.needs)
+    if job.outcome:  # whoever followed it and fed it has gone
+        job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
     for task in event.tasks:
         count_finished(job, task.state, -1)
         task.state, task.reason, task.ended_at = "queued", None, None
@@ -145,6 +146,6 @@ def _await_dependencies(state: PoolState, job: Job) -> None:
 
 
 def _recall(state: PoolState, entry: OpenJob) -> None:
-    ahead = (task.attempt for task in entry.live.values() if task.attempt.ahead and task.state == "queued")
+    ahead = (task.attempt for task in entry.live.values() if task.attempt.phase == "prefilled")
     for node in dict.fromkeys(attempt.ranks[0].place.node for attempt in ahead):
         state.order(node, Recall(entry.job.id))

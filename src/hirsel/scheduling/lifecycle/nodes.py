@@ -10,7 +10,6 @@ from hirsel.model.errors import Conflict
 from hirsel.model.messages import Ended, Retime, Returned, Started, Stop
 from hirsel.model.records import Exit, Node, StopRequest, Task
 from hirsel.model.text import counted, first_of
-from hirsel.scheduling.dispatch.mig_setup import on_answered
 from hirsel.scheduling.dispatch.pool_deadline import stop_what_is_due
 from hirsel.scheduling.leases.transitions import forget_loans, order_loans
 from hirsel.scheduling.lifecycle.completion import take_back
@@ -39,16 +38,14 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     hello = event.hello
     info = hello.info
     check_name(state, info.id, info.name)
-    node = state.nodes.get(info.id) or state.add_node(Node(info=info))
+    node = state.nodes.get(info.id) or state.ledger.add_node(Node(info=info))
     node.record.removed = False  # a removed node gets this far only with a new certificate
     # A shorter time holds only once the keeper has heard of it, which a running rank's may not have.
     before = node.record.freeze_after if hello.tickets else 0.0
     node.record.freeze_after = max(before, event.freeze_after)
     node.record.info, node.record.dead = info, False
     node.keeper, node.lost_for = hello.keeper, 0.0
-    node.invalidate()
     state.save_node(node)
-    state.needs_pass = True
 
     known = set(hello.tickets)
     current = {
@@ -83,7 +80,7 @@ def on_reported(state: PoolState, event: events.Reported) -> None:
                 node.dying.discard((report.ticket, report.rank))
             if all(ticket != report.ticket for ticket, _ in node.dying):
                 node.clearing.discard(report.ticket)
-                state.needs_pass = True
+                node.invalidate()
     on_reports(state, node, event.reports)
 
 
@@ -125,8 +122,7 @@ def _end_ranks(state: PoolState, node: NodeLedger, task: Task, halt: StopRequest
 def on_left(state: PoolState, event: events.Left) -> None:
     node = state.nodes[event.node]
     node.keeper, node.lost_for = None, 0.0
-    state.needs_pass = True
-    on_answered(state, node, state.preparations)
+    state.ledger.stop_awaiting(node.id, state.ledger.preparations)
     for task in state.tasks_on(node):
         if not task.attempt.released:  # its ranks cannot have started, so there is nothing to wait for
             _end_ranks(state, node, task, StopRequest("fault", f"node {node.name} was lost"))
@@ -160,14 +156,12 @@ def on_allocation_ended(state: PoolState, event: events.AllocationEnded) -> None
             forget_loans(state, node)
             node.record.dead, node.record.removed, node.record.draining = True, True, False
             state.save_node(node)
-    state.needs_pass = True
 
 
 def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: bool) -> None:
     if not node.record.dead:
         node.record.dead = True
         state.save_node(node)
-        state.needs_pass = True
     for task in state.tasks_on(node):
         # A --no-requeue rank is never frozen, so it may well be running still.
         if state.jobs[task.job].job.spec.requeue or not task.attempt.released or not frozen_only:
@@ -178,7 +172,6 @@ def on_drained(state: PoolState, event: events.Drained) -> None:
     node = state.nodes[event.node]
     node.record.draining = event.draining
     state.save_node(node)
-    state.needs_pass = True
 
 
 def check_removable(state: PoolState, node: NodeLedger) -> None:
@@ -198,7 +191,6 @@ def on_removed(state: PoolState, event: events.Removed) -> None:
     node = state.nodes[event.node]
     check_removable(state, node)
     forget_loans(state, node)
-    on_answered(state, node, state.preparations)
+    state.ledger.stop_awaiting(node.id, state.ledger.preparations)
     node.record.removed, node.record.draining, node.keeper = True, False, None
     state.save_node(node)
-    state.needs_pass = True

@@ -67,14 +67,14 @@ def _sample(state: PoolState, task: Task, utilization: int | None) -> None:
 def _check_attribution(state: PoolState, node: NodeLedger, task: Task, account: CardAccount) -> None:
     """Warn a job whose use of its share cannot be measured, until a reading does measure it."""
     attempt, card = task.attempt, account.card
-    key, subject = (attempt.ticket, card.uuid), f"{card.uuid} unattributed"
+    since, subject = state.usage.suspect_since.setdefault(attempt.ticket, {}), f"{card.uuid} unattributed"
     if (why := account.use.unattributed.get(attempt.grant)) is None:
-        state.unattributed_since.pop(key, None)
+        since.pop(subject, None)
         measured = any(each.ticket == attempt.ticket for each in card.processes)
         if measured and subject in attempt.warnings:
             del attempt.warnings[subject]
             state.save_task(task)
-    elif state.now - state.unattributed_since.setdefault(key, state.now) >= _UNATTRIBUTED_SECONDS:
+    elif state.now - since.setdefault(subject, state.now) >= _UNATTRIBUTED_SECONDS:
         _warn(state, task, subject, f"{NOT_ENFORCED} on card {card.index} on {node.name}: {why}")
 
 
@@ -88,14 +88,12 @@ def _check_share(
     used: int,
 ) -> None:
     attempt, card, info = task.attempt, account.card, node.record.info
-    key, gang = (
-        (attempt.ticket, at, card.uuid),
-        len(attempt.ranks) > 1 or len(attempt.ranks[at].place.leases) > 1,
-    )
+    since, key = state.usage.suspect_since.setdefault(attempt.ticket, {}), f"{card.uuid} overrun by {at}"
+    gang = len(attempt.ranks) > 1 or len(attempt.ranks[at].place.leases) > 1
     if used <= sum(limit_bytes(share.memory_bytes, card.total_bytes, gang) for share in shares):
-        state.over_since.pop(key, None)
+        since.pop(key, None)
         return
-    if state.now - state.over_since.setdefault(key, state.now) < info.overrun_after:
+    if state.now - since.setdefault(key, state.now) < info.overrun_after:
         return
     peak = task.attempt.ranks[at].peak_gpu_bytes or used
     sizes = format_apart(peak, sum(share.memory_bytes for share in shares))

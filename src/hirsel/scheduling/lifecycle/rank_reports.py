@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
 from hirsel.model.records import Attempt, Exit, Progress, StopRequest, Task
-from hirsel.scheduling.dispatch.mig_setup import on_answered
 from hirsel.scheduling.leases.transitions import on_loan_reports
 from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
 from hirsel.scheduling.lifecycle.exit_status import is_clean
@@ -71,19 +70,19 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     cards = reading.survey.cards
     if list(map(identity, cards)) != list(map(identity, node.record.cards)):
         state.save_node(node)
-    if node.read(cards) or (node.disk_problem, node.leaving) != (reading.disk_problem, reading.leaving):
-        state.needs_pass = True
+    node.read(cards)
     if (node.record.info.prrte, node.record.info.older_keepers) != (reading.prrte, reading.older_keepers):
         node.record.info = replace(node.record.info, prrte=reading.prrte, older_keepers=reading.older_keepers)
         state.save_node(node)
-        state.needs_pass = True
-    if node.guests != reading.guests:
-        node.guests = reading.guests
+    if (node.guests, node.disk_problem, node.leaving) != (
+        reading.guests,
+        reading.disk_problem,
+        reading.leaving,
+    ):
+        node.guests, node.disk_problem, node.leaving = reading.guests, reading.disk_problem, reading.leaving
         node.invalidate()
-    node.leaving, node.guest_problem = reading.leaving, reading.guest_problem
-    node.disk_problem, node.findings = reading.disk_problem, reading.survey.findings
-    if reading.prepared:
-        on_answered(state, node, reading.prepared)
+    node.guest_problem, node.findings = reading.guest_problem, reading.survey.findings
+    state.ledger.stop_awaiting(node.id, reading.prepared)
     on_loan_reports(state, node, reading.loans)
     watch(state, node)
     sample(state, node)
@@ -91,12 +90,12 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
 
 def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> None:
     attempt = task.attempt
-    if attempt.released or attempt.halt:
+    if attempt.phase not in ("checking", "wiring"):
         return
     for rank in attempt.ranks:
         if rank.place.node == node.id:
             rank.port, rank.pmi_port = ready.port, ready.pmi_port
-    if all(rank.port is not None for rank in attempt.ranks):
+    if attempt.phase == "wiring":
         if state.jobs[task.job].job.spec.needs.mpi:
             state.unwired.add(attempt.ticket)
         else:
@@ -106,9 +105,7 @@ def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> N
 def awaits_wiring(state: PoolState, ticket: int) -> Task | None:
     """Not until every node has said that it is ready, which it says again after a failed commit."""
     task = state.tickets.get(ticket)
-    if task is None or task.attempt.released or task.attempt.halt:
-        return None
-    return task if all(rank.port is not None for rank in task.attempt.ranks) else None
+    return task if task and task.attempt.phase == "wiring" else None
 
 
 def on_wired(state: PoolState, event: events.Wired) -> None:

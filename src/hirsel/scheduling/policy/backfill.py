@@ -12,18 +12,15 @@ from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.records import Job, Placement
 from hirsel.scheduling.placement.fit import only_gpu, place
 from hirsel.scheduling.policy.forecast import capacity_without, ends_on
+from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import BackfillHold, by_node
+from hirsel.scheduling.state.backfill_hold import kept_on, still_fits, unreserved
 from hirsel.scheduling.state.pool_state import PoolState
 
 
-def kept_on(node: NodeLedger, ahead: Sequence[BackfillHold]) -> list[Placement]:
-    return [place for reservation in ahead for place in reservation.kept(node.id)]
-
-
 def timed(
-    state: PoolState, job: Job, nodes: Sequence[NodeLedger], evictable: set[int]
-) -> BackfillHold | None:
+    state: PoolState, job: Job, nodes: Sequence[NodeLedger], ahead: list[JobAllocation], evictable: set[int]
+) -> JobAllocation | None:
     """At the earliest time at which time limits make sure of room."""
     needs = replace(job.spec.needs, most_ranks=None)
     ends = {node.id: ends_on(state, node) for node in nodes}
@@ -33,55 +30,79 @@ def timed(
         return frozenset(grant for grant, end in ends[node].items() if end <= at or grant in evictable)
 
     def places_at(at: float) -> list[Placement] | None:
-        return place(
-            needs, [capacity_without(state, n, gone(n.id, at), kept_on(n, state.reservations)) for n in nodes]
-        )
+        return place(needs, [capacity_without(n, gone(n.id, at), kept_on(n, ahead)) for n in nodes])
 
     if not times or places_at(times[-1]) is None:
         return None
     start = times[bisect_left(times, True, hi=len(times) - 1, key=lambda at: places_at(at) is not None)]
-    places = by_node(places_at(start) or ())
-    leaving = {grant for node in places for grant in gone(node, start)}
-    return BackfillHold(job.id, job.spec.needs, places, state.last_ticket, start, leaving)
+    places = places_at(start) or []
+    leaving = {grant for node in {one.node for one in places} for grant in gone(node, start)}
+    return Allocation(state.last_ticket, job, "reserved", places, job.spec.needs, start, leaving=leaving)
 
 
 def untimed(
-    state: PoolState, job: Job, nodes: Sequence[NodeLedger], earlier: list[BackfillHold]
-) -> BackfillHold | None:
+    state: PoolState,
+    job: Job,
+    nodes: Sequence[NodeLedger],
+    ahead: list[JobAllocation],
+    earlier: list[JobAllocation],
+) -> JobAllocation | None:
     """On one set of nodes. `None` if the job waits for something other than the pool's own jobs."""
     needs, drained = job.spec.needs, [node.free_if_drained() for node in nodes]
     # Room that moved from pass to pass would never empty.
     reservation = next((r for r in earlier if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
-    moved = reservation is not None and needs.each_node and len(reservation.places) != len(nodes)
-    if reservation is None or moved or not reservation.still_fits(drained):
+    moved = reservation is not None and needs.each_node and len(reservation.by_node) != len(nodes)
+    if reservation is None or moved or not still_fits(reservation, drained):
         if (places := place(replace(needs, most_ranks=None), drained)) is None:
             return None
-        reservation = BackfillHold(job.id, needs, by_node(places), state.last_ticket)
+        reservation = Allocation(state.last_ticket, job, "reserved", places, needs)
     reservation.keeps_cpus = (
-        not _needs_cards(needs) or place(only_gpu(needs), state.capacities_for(nodes)) is not None
+        not _needs_cards(needs) or place(only_gpu(needs), unreserved(state.nodes, ahead, nodes)) is not None
     )
     return reservation
 
 
-def has_rival(state: PoolState, second: BackfillHold, nodes: Sequence[NodeLedger]) -> bool:
+def has_rival(
+    state: PoolState, ahead: list[JobAllocation], second: JobAllocation, nodes: Sequence[NodeLedger]
+) -> bool:
     """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them."""
-    return any(_could_use(state, first, second) for first in _kept_for(state, second.needs, nodes))
-
-
-def surely_has_rival(state: PoolState, needs: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
-    """As `has_rival`, where that can be told without working out which places it would wait for."""
-    return _is_unsized(needs.gpu) and any(
-        _is_unsized(first.gpu) and not first.models and not (first.gpu and first.gpu.models)
-        for first in _kept_for(state, needs, nodes)
+    return any(
+        _could_use(state, first, second) for first in _kept_for(ahead, second.holder.spec.needs, nodes)
     )
 
 
+def surely_has_rival(ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
+    """As `has_rival`, where that can be told without working out which places it would wait for."""
+    return _is_unsized(needs.gpu) and any(
+        _is_unsized(first.gpu) and not first.models and not (first.gpu and first.gpu.models)
+        for first in _kept_for(ahead, needs, nodes)
+    )
+
+
+def all_have_rivals(ahead: list[JobAllocation], least: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
+    """Return whether `has_rival` is true of `least`, and of every request that asks for larger amounts."""
+    firsts = list(_kept_for(ahead, least, nodes))
+    if least.gpu is None or any(first.gpu is None for first in firsts):
+        return bool(firsts)
+    return bool(firsts) and all(_usable(node, [least]) <= _usable(node, firsts) for node in nodes)
+
+
+def _usable(node: NodeLedger, requests: list[ResourceRequest]) -> set[str]:
+    return {
+        each.card.uuid for needs in requests if needs.gpu for each in node.total().usable(needs, needs.gpu)
+    }
+
+
 def _kept_for(
-    state: PoolState, needs: ResourceRequest, nodes: Sequence[NodeLedger]
+    ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]
 ) -> Iterator[ResourceRequest]:
     """The needs of the same kind that room is kept for on any of these nodes."""
-    for first in state.reservations:
-        if _kind(first.needs) == _kind(needs) and any(node.id in first.places for node in nodes):
+    for first in ahead:
+        if (
+            first.needs
+            and _kind(first.needs) == _kind(needs)
+            and any(node.id in first.by_node for node in nodes)
+        ):
             yield first.needs
 
 
@@ -89,12 +110,13 @@ def _is_unsized(gpu: GpuRequest | None) -> bool:
     return gpu is None or (gpu.memory_bytes is None and gpu.profile is None)
 
 
-def _could_use(state: PoolState, needs: ResourceRequest, other: BackfillHold) -> bool:
+def _could_use(state: PoolState, needs: ResourceRequest, other: JobAllocation) -> bool:
     """A job that waits for other cards, as of another model, must not leave a later one to starve."""
-    if not (gpu := needs.gpu) or (gpu == other.needs.gpu and needs.models == other.needs.models):
+    theirs = other.holder.spec.needs
+    if not needs.gpu or (needs.gpu, needs.models) == (theirs.gpu, theirs.models):
         return True
-    for node, places in other.places.items():
-        usable = {capacity.card.uuid for capacity in state.nodes[node].total().usable(needs, gpu)}
+    for node, places in other.by_node.items():
+        usable = _usable(state.nodes[node], [needs])
         if not places[0].leases or any(x.card_uuid in usable for one in places for x in one.leases):
             return True
     return False

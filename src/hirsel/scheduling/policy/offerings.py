@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hirsel.model.errors import BadRequest, Conflict, NotFound, did_you_mean
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card
 from hirsel.model.guests import Guest
 from hirsel.model.jobs.options import check_sharing, with_isolation
@@ -24,10 +25,12 @@ from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import printable, quoted
 from hirsel.scheduling.placement.fit import without_gpu
 from hirsel.scheduling.policy.admission import hidden_cards
+from hirsel.scheduling.resources.allocation import AnyAllocation
 from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.backfill_hold import unreserved
+from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 _MOST_NAMED = 8
 
@@ -37,7 +40,7 @@ class Count(NamedTuple):
     max: int
 
 
-def catalogue(state: PoolState) -> dict[str, GpuRequest]:
+def catalogue(state: PoolView) -> dict[str, GpuRequest]:
     """Every offering: whole cards, then MIG profiles and vGPU types by size, then the named ones."""
     found: dict[str, tuple[tuple[int, int], GpuRequest]] = {}
     for card in (card for node in state.members() for card in node.record.cards):
@@ -55,7 +58,7 @@ def catalogue(state: PoolState) -> dict[str, GpuRequest]:
     return implied | {name: state.offerings[name].gpu for name in sorted(state.offerings)}
 
 
-def offering_named(state: PoolState, name: str, advice: str = "") -> GpuRequest:
+def offering_named(state: PoolView, name: str, advice: str = "") -> GpuRequest:
     import difflib
 
     name = name.strip().lower()
@@ -96,16 +99,16 @@ def within_cap(state: PoolState, needs: ResourceRequest) -> ResourceRequest | No
     return replace(needs, most_ranks=min(needs.most_ranks, left)) if needs.most_ranks else needs
 
 
-def free_capacities(state: PoolState) -> list[Capacity]:
+def free_capacities(state: PoolView) -> list[Capacity]:
     """What a new request could have: what is free, less what is kept for the jobs that wait."""
-    return state.capacities_for(node for node in state.members() if not node.obstacle)
+    return unreserved(state.nodes, state.plan.holds, [node for node in state.members() if not node.obstacle])
 
 
-def free_under_cap(state: PoolState, gpu: GpuRequest) -> int | None:
-    return 0 if gpu.offering in state.capped else state.cap_left(gpu)
+def free_under_cap(state: PoolView, gpu: GpuRequest) -> int | None:
+    return 0 if gpu.offering in state.plan.capped else state.cap_left(gpu)
 
 
-def counts(state: PoolState, gpu: GpuRequest, capacities: list[Capacity]) -> tuple[Count, dict[str, Count]]:
+def counts(state: PoolView, gpu: GpuRequest, capacities: list[Capacity]) -> tuple[Count, dict[str, Count]]:
     """For the pool, and for each node by its id."""
     free = {capacity.info.id: capacity.count(gpu) for capacity in capacities}
     left = free_under_cap(state, gpu)
@@ -119,15 +122,20 @@ def counts(state: PoolState, gpu: GpuRequest, capacities: list[Capacity]) -> tup
 
 def holders(node: NodeLedger, gpu: GpuRequest) -> Iterator[str]:
     """Who holds the offering on this node, once for each time that they do."""
-    for holding in node.job_holdings():
-        yield from [f"job {holding.job}"] * _times(holding.place, gpu)
-    for loan in node.loans.values():
-        yield from [loan.who] * sum(_times(place, gpu) for place in loan.places)
+    for allocation in node.allocations():
+        yield from [holder_name(allocation)] * sum(
+            _times(place, gpu) for place in allocation.by_node[node.id]
+        )
     if gpu.for_guests and not gpu.offering:
         yield from _outsiders(node, gpu)
 
 
-def held_by(state: PoolState, *requests: GpuRequest) -> str | None:
+def holder_name(allocation: AnyAllocation) -> str:
+    holder = allocation.holder
+    return holder.who if isinstance(holder, ExternalLease) else f"job {holder.id}"
+
+
+def held_by(state: PoolView, *requests: GpuRequest) -> str | None:
     return holders_in_words(who for n in state.members() for gpu in requests for who in holders(n, gpu))
 
 
@@ -181,7 +189,6 @@ def on_offered(state: PoolState, event: events.Offered) -> None:
     else:
         del state.offerings[event.name]
     state.changes.offerings[event.name] = event.offering
-    state.needs_pass = True
 
 
 def _check_new(state: PoolState, offering: Offering, before: Offering | None) -> None:

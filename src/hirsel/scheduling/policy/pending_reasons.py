@@ -6,43 +6,18 @@ from collections.abc import Sequence
 
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.spec import ResourceRequest
-from hirsel.model.records import Job, NodeInfo
+from hirsel.model.records import NodeInfo
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy.admission import gang_in_words, lack_of_prrte, most_ranks, refuse_the_impossible
-from hirsel.scheduling.policy.offerings import held_by, within_cap
-from hirsel.scheduling.policy.priority import priority_key
+from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.capacity import Capacity, allows, is_allowed
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import BackfillHold
 from hirsel.scheduling.state.pool_state import PoolState
 
 
-def why_capped(state: PoolState, job: Job) -> str | None:
-    """The cap of its offering holds it up, or holds up a job ahead of it."""
-    needs = job.spec.needs
-    if needs.gpu is None or needs.gpu_optional or state.cap_left(needs.gpu) is None:
-        return None
-    name = needs.gpu.offering or ""
-    firsts = (state.jobs[first].job for first in state.queue.firsts() if state.jobs[first].wants_places)
-    for other in sorted(firsts, key=lambda other: priority_key(state, other)):
-        theirs = other.spec.needs
-        if (
-            theirs.gpu is None
-            or theirs.gpu.offering != name
-            or priority_key(state, other) > priority_key(state, job)
-        ):
-            continue
-        if within_cap(state, theirs) is None:
-            if other is not job and theirs != needs:
-                return f"job {other.id}, ahead of it, waits for the cap of {name}"
-            cap = f"the offering {name} has a cap of {state.offerings[name].cap}"
-            return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
-    return None
-
-
-def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[BackfillHold]) -> str:
+def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[JobAllocation]) -> str:
     nodes = state.candidates(needs)
     allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
     if needs.each_node:
@@ -62,7 +37,7 @@ def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[Ba
         return str(refusal).partition("\n")[0]
     capacities = [node.free() for node in nodes]
     if place(needs, capacities) is not None:
-        jobs = dict.fromkeys(each.job for each in ahead if any(node.id in each.places for node in nodes))
+        jobs = dict.fromkeys(each.job for each in ahead if any(node.id in each.by_node for node in nodes))
         if not jobs:
             return "it is about to start"
         return f"the free room is kept for job {' and job '.join(map(str, list(jobs)[:5]))}, ahead of it"

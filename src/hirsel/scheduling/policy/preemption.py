@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from hirsel.model.records import Job, Placement, StopRequest
 from hirsel.scheduling.placement.fit import place
-from hirsel.scheduling.policy.backfill import kept_on
 from hirsel.scheduling.policy.forecast import capacity_without, ends_on
 from hirsel.scheduling.policy.priority import PreemptionClass, evictable, outranks
+from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import BackfillHold, by_node
+from hirsel.scheduling.state.backfill_hold import kept_on
 from hirsel.scheduling.state.orders import order_stop
-from hirsel.scheduling.state.pool_state import Grant, PoolState
+from hirsel.scheduling.state.pool_state import PoolState
 
 _RESTART_SECONDS = 60.0
 """What a restart is taken to cost, over and above the work that is lost."""
@@ -23,8 +23,7 @@ _MOST_NODES_TRIED = 16
 
 
 class Victim(NamedTuple):
-    job: Job
-    grant: Grant
+    grant: JobAllocation
     cost: float
 
 
@@ -40,13 +39,13 @@ class Eviction(NamedTuple):
 
 def victims_for(state: PoolState, job: Job, preemption_class: PreemptionClass) -> dict[int, Victim]:
     return {
-        grant.id: Victim(other, grant, _cost(state, grant, theirs))
-        for theirs, other, grant in evictable(state)
-        if outranks(job, preemption_class, other, theirs)
+        grant.id: Victim(grant, _cost(state, grant, theirs))
+        for theirs, grant in evictable(state)
+        if outranks(job, preemption_class, grant.holder, theirs)
     }
 
 
-def _cost(state: PoolState, grant: Grant, preemption_class: PreemptionClass) -> float:
+def _cost(state: PoolState, grant: JobAllocation, preemption_class: PreemptionClass) -> float:
     """Card-seconds lost. A job in a checkpointer's loop saves when it is stopped, and so loses none."""
     attempts = [state.tickets[ticket].attempt for ticket in grant.tickets]
     unsaved = (each for each in attempts if not (each.progress and each.progress.step is not None))
@@ -59,18 +58,16 @@ def plan(
     job: Job,
     nodes: Sequence[NodeLedger],
     victims: dict[int, Victim],
-    ahead: list[BackfillHold],
+    ahead: list[JobAllocation],
 ) -> Eviction | None:
     """Jobs that are being stopped already cost nothing, so a plan may have no victim."""
     needs = replace(job.spec.needs, most_ranks=None)
     going = {n.id: {grant for grant, end in ends_on(state, n).items() if end <= state.now} for n in nodes}
-    grants = {n.id: {grant for grant, _ in n.holdings} for n in nodes}
+    grants = {n.id: set(n.holdings) for n in nodes}
 
     def places_without(chosen: set[int], among: Sequence[NodeLedger]) -> list[Placement] | None:
         gone = ((node, frozenset(going[node.id] | (chosen & grants[node.id]))) for node in among)
-        return place(
-            needs, [capacity_without(state, node, each, kept_on(node, ahead)) for node, each in gone]
-        )
+        return place(needs, [capacity_without(node, each, kept_on(node, ahead)) for node, each in gone])
 
     def pared(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
         """Take them all, and then spare each that can be spared, the dearest first."""
@@ -104,18 +101,14 @@ def plan(
     return min(filter(None, plans()), key=lambda eviction: eviction.cost, default=None)
 
 
-def carry_out(state: PoolState, job: Job, eviction: Eviction) -> BackfillHold:
+def carry_out(state: PoolState, job: Job, eviction: Eviction) -> JobAllocation:
     """A planned fault: the victims are requeued, and spend no retries."""
     for victim in eviction.victims:
-        halt = StopRequest("fault", f"it was preempted by job {job.id}", victim.job.spec.grace, planned=True)
+        halt = StopRequest(
+            "fault", f"it was preempted by job {job.id}", victim.grant.holder.spec.grace, planned=True
+        )
         for ticket in sorted(victim.grant.tickets):
             order_stop(state, state.tickets[ticket], halt)
-    return BackfillHold(
-        job.id,
-        job.spec.needs,
-        by_node(eviction.places),
-        state.last_ticket,
-        state.now,
-        eviction.leaving,
-        evicted=True,
-    )
+    hold = Allocation(state.last_ticket, job, "reserved", eviction.places, job.spec.needs, state.now)
+    hold.leaving, hold.evicted = eviction.leaving, True
+    return hold

@@ -10,8 +10,9 @@ from hirsel.model.errors import Conflict
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.records import Job
 from hirsel.scheduling.policy.quotas import is_beyond, least_load
-from hirsel.scheduling.state.fair_share import Load, excess, total
-from hirsel.scheduling.state.pool_state import Grant, OpenJob, PoolState
+from hirsel.scheduling.resources.allocation import JobAllocation, Load
+from hirsel.scheduling.state.fair_share import excess, total
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 from hirsel.scheduling.state.queue import due_at, pool_priority
 
 
@@ -30,13 +31,11 @@ def preemption_class_of(job: Job, beyond_quota: bool) -> PreemptionClass:
     return PreemptionClass(beyond_quota, -pool_priority(job.spec), job.spec.preemptible)
 
 
-def priority_key(state: PoolState, job: Job) -> PriorityKey:
+def priority_key(state: PoolState, job: Job, known_beyond: bool, is_head: bool) -> PriorityKey:
     """By standing, then the user who has had least, then that user's own priorities, and then `due_at`."""
     user = state.user(job.user)
-    beyond = job.spec.preemptible and (
-        (job.user, job.spec.needs) in state.beyond or is_beyond(state, job, least_load(job.spec.needs))
-    )
-    due = job.submitted_at if job.id == state.head_job else due_at(job)
+    beyond = job.spec.preemptible and (known_beyond or is_beyond(state, job, least_load(job.spec.needs)))
+    due = job.submitted_at if is_head else due_at(job)
     return preemption_class_of(job, beyond), user.weight(state.now), -job.spec.priority, due, job.id
 
 
@@ -46,13 +45,13 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
     firmed = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
     if part := excess(state.quota_of(job.user), state.user(job.user).non_preemptible, firmed):
         raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
-    before, after = ((spec.time_limit or math.inf) + spec.grace for spec in (job.spec, new))
-    for reservation in state.reservations:
+    longest = (new.time_limit or math.inf) + new.grace
+    for reservation in state.plan.holds:
         if reservation.start is not None and any(
-            x.passing
-            and (x.id in reservation.leaving or x.id > reservation.last_ticket)
-            and any(place.node in reservation.places for place in x.places)
-            and x.opened_at + before <= reservation.start < x.opened_at + after
+            x.backfilled
+            and (x.id in reservation.leaving or x.id > reservation.id)
+            and not x.by_node.keys().isdisjoint(reservation.by_node)
+            and (x.end or math.inf) <= reservation.start < (x.start or 0.0) + longest
             for x in grants
         ):
             raise Conflict(
@@ -61,17 +60,16 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
             )
 
 
-def evictable(state: PoolState) -> Iterator[tuple[PreemptionClass, Job, Grant]]:
+def evictable(state: PoolState) -> Iterator[tuple[PreemptionClass, JobAllocation]]:
     """The running preemptible jobs. Those of a user's that began last are the ones beyond their quota."""
     counted: dict[str, Load] = {}
-    for grant_id in sorted(state.preemptible):
-        entry = state.jobs[state.preemptible[grant_id]]
-        job, grant, beyond = entry.job, entry.grants[grant_id], False
+    for _, grant in sorted(state.ledger.preemptible.items()):
+        job, beyond = grant.holder, False
         if quota := state.quota_of(job.user):
             held = counted.setdefault(job.user, total(state.user(job.user).non_preemptible))
             beyond = excess(quota, held, grant.load) is not None
             held.add(grant.load)
-        yield preemption_class_of(job, beyond), job, grant
+        yield preemption_class_of(job, beyond), grant
 
 
 def outranks(job: Job, preemption_class: PreemptionClass, other: Job, theirs: PreemptionClass) -> bool:

@@ -11,9 +11,10 @@ from hirsel.model.gpus.cards import Card
 from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, ResourceRequest
 from hirsel.model.records import Job, Placement
 from hirsel.model.text import quoted
+from hirsel.scheduling.resources.allocation import Load
 from hirsel.scheduling.resources.capacity import allows
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.fair_share import Load, excess, total
+from hirsel.scheduling.state.fair_share import excess, total
 from hirsel.scheduling.state.pool_state import PoolState
 
 
@@ -85,4 +86,3 @@ def on_quota_set(state: PoolState, event: events.QuotaSet) -> None:
     elif state.quotas.pop(event.user, None) is None:
         raise NotFound(f"{quoted(event.user)} has no quota of their own")
     state.changes.quotas[event.user] = event.quota
-    state.needs_pass = True

@@ -26,6 +26,7 @@ class CardAccount:
     card: Card
     granted: list[tuple[int, DeviceAssignment]] = field(default_factory=list)
     """Jobs' leases, each with its grant."""
+    granted_bytes: int = 0
     lent: list[DeviceAssignment] = field(default_factory=list)
     """The leases of loans."""
     leased_bytes: int = 0
@@ -59,7 +60,7 @@ class CardAccount:
         """Sum the leases, and attribute the card's reading unless its `use` is given."""
         card = self.card
         self.lent_bytes = sum(lease.memory_bytes for lease in self.lent)
-        self.leased_bytes = self.lent_bytes + sum(lease.memory_bytes for _, lease in self.granted)
+        self.leased_bytes = self.lent_bytes + self.granted_bytes
         if use is not None:
             self.use = use
         elif (card.used_bytes or card.processes or card.process_list == "none") and not card.for_guests:

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from itertools import chain
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
-from hirsel.model.records import Node, Placement, card_of
+from hirsel.model.records import DeviceAssignment, Job, Node, Placement, card_of
+from hirsel.scheduling.resources.allocation import AnyAllocation, JobAllocation
 from hirsel.scheduling.resources.attribution import CardUse, measured_grants
 from hirsel.scheduling.resources.baseline import Baseline
 from hirsel.scheduling.resources.capacity import Capacity, CardCapacity
 from hirsel.scheduling.resources.card_usage import NO_GRANT, CardAccount, card_capacities, partitioner_of
 from hirsel.scheduling.resources.partitions import Partitioner
 
-
-class Holding(NamedTuple):
-    job: int
-    place: Placement
+_LISTING_ORDER = ("granted", "preparing", "leased")
 
 
 class NodeLedger:
+    """One node: its state, the allocations on it, and the capacity that they leave.
+
+    It keeps running totals, so a change costs the same however many allocations there are. Only `PoolLedger`
+    calls `add` and `remove`.
+    """
+
     def __init__(
         self, record: Node, grant_of: Callable[[int], int | None], clock: Callable[[], float]
     ) -> None:
@@ -40,11 +42,10 @@ class NodeLedger:
         """Attempts that were written off but still run here. Until they are gone, nothing is free."""
         self.dying: set[tuple[int, int]] = set()
         """Their ranks that have yet to end, by ticket and rank."""
-        self.holdings: dict[tuple[int, int], Holding] = {}
-        """By grant and rank."""
-        self.preparing: dict[tuple[int, int], Holding] = {}
-        """By preparation and rank."""
+        self.holdings: dict[int, JobAllocation] = {}
+        """Its `granted` allocations, by id."""
         self.loans: dict[int, ExternalLease] = {}
+        """The stored records of its `leased` allocations."""
         self.guests: tuple[Guest, ...] = ()
         self.guest_problem: str | None = None
         self.watchers: list[Callable[[], None]] = []
@@ -53,7 +54,14 @@ class NodeLedger:
         """By card, what its readings so far have shown."""
         self.assumed_use: dict[str, CardUse] = {}
         """By card, the use that an imagined ledger has in place of a reading."""
+        self.forecasts: dict[object, Capacity] = {}
+        """A cache of imagined capacities, which is emptied whenever the real one changes."""
         self._grant_of, self._clock = grant_of, clock
+        self._allocations: dict[tuple[str, int], AnyAllocation] = {}
+        self._millicpus = self._memory_bytes = 0
+        self._granted: defaultdict[str, dict[object, tuple[int, DeviceAssignment]]] = defaultdict(dict)
+        """By card, the devices that jobs hold, each with its grant."""
+        self._granted_bytes: Counter[str] = Counter()
         self._accounts: list[CardAccount] | None = None
         self._capacities: dict[str, Capacity] = {}
 
@@ -87,23 +95,48 @@ class NodeLedger:
             return "is ending ranks that were requeued while it was lost"
         return self.disk_problem and f"has no room for logs ({self.disk_problem})"
 
-    def hold(self, grant: int, rank: int, holding: Holding) -> None:
-        self.holdings[grant, rank] = holding
+    def add(self, allocation: AnyAllocation) -> None:
+        """Enter an allocation. A lease that is entered again replaces its earlier entry."""
+        self._allocations[allocation.state, allocation.id] = allocation
+        if isinstance(allocation.holder, ExternalLease):
+            self.loans[allocation.id] = allocation.holder
+        else:
+            grant = allocation.id if allocation.state == "granted" else NO_GRANT
+            self._count(allocation, grant, allocation.by_node[self.id], 1)
+            if grant:
+                self.holdings[grant] = allocation
         self.invalidate()
 
-    def release(self, grant: int, rank: int) -> None:
-        del self.holdings[grant, rank]
+    def remove(self, allocation: AnyAllocation) -> None:
+        del self._allocations[allocation.state, allocation.id]
+        if allocation.state == "leased":
+            del self.loans[allocation.id]
+        else:
+            self._count(allocation, NO_GRANT, allocation.by_node[self.id], -1)
+            if allocation.state == "granted":
+                del self.holdings[allocation.id]
         self.invalidate()
 
-    def read(self, cards: tuple[Card, ...]) -> bool:
-        """Take a new reading, and say whether it changes what is free."""
+    def imagined(
+        self, cards: tuple[Card, ...], gone: Collection[int], taken: Sequence[Placement]
+    ) -> NodeLedger:
+        """Return a copy for forecasts, without the grants in `gone` and with the placements in `taken`."""
+        then = NodeLedger(replace(self.record, cards=cards), lambda ticket: None, self._clock)
+        then.loans, then.guests = self.loans, self.guests
+        for each in self.job_allocations():
+            if each.state != "granted" or each.id not in gone:
+                then._count(each, each.id if each.state == "granted" else NO_GRANT, each.by_node[self.id], 1)
+        then._count(None, NO_GRANT, taken, 1)
+        return then
+
+    def read(self, cards: tuple[Card, ...]) -> None:
+        """Take a new reading. Watchers hear of it only if it changes what is free."""
         before = self._free()
         self.record.cards = cards
         self._update_baselines()
         self._accounts = None
-        if changed := self._free() != before:
+        if self._free() != before:
             self._invalidate_capacities()
-        return changed
 
     @property
     def freeing(self) -> bool:
@@ -114,13 +147,16 @@ class NodeLedger:
         self._accounts = None
         self._invalidate_capacities()
 
-    def places(self) -> Iterator[Placement]:
-        """Everything that is held here, by anyone."""
-        yield from (holding.place for holding in self.job_holdings())
-        yield from (place for loan in self.loans.values() for place in loan.places)
+    def allocations(self) -> list[AnyAllocation]:
+        """Return the grants, then the preparations, then the leases, each oldest first."""
+        return sorted(self._allocations.values(), key=lambda each: _LISTING_ORDER.index(each.state))
 
-    def job_holdings(self) -> Iterator[Holding]:
-        return chain(self.holdings.values(), self.preparing.values())
+    def job_allocations(self) -> list[JobAllocation]:
+        return [each for each in self.allocations() if isinstance(each.holder, Job)]
+
+    def places(self) -> Iterator[Placement]:
+        """Yield everything that is held here, by anyone."""
+        return (place for each in self._allocations.values() for place in each.by_node[self.id])
 
     def accounts(self) -> list[CardAccount]:
         if self._accounts is None:
@@ -175,18 +211,26 @@ class NodeLedger:
 
     def held(self) -> tuple[int, int]:
         """The thousandths of a CPU, and the bytes of RAM, that ranks hold."""
-        places = [holding.place for holding in self.job_holdings()]
-        return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
+        return self._millicpus, self._memory_bytes
+
+    def _count(self, key: object, grant: int, places: Sequence[Placement], sign: int) -> None:
+        """Add a job's placements to the running totals, or with a `sign` of -1 take them out."""
+        for rank, place in enumerate(places):
+            self._millicpus += sign * place.millicpus
+            self._memory_bytes += sign * place.memory_bytes
+            for at, lease in enumerate(place.leases):
+                self._granted_bytes[lease.card_uuid] += sign * lease.memory_bytes
+                if sign > 0:
+                    self._granted[lease.card_uuid][key, rank, at] = grant, lease
+                else:
+                    del self._granted[lease.card_uuid][key, rank, at]
 
     def _leases_by_card(self) -> list[CardAccount]:
-        """Return an account for each card, with its leases and no sums."""
-        accounts = {card.uuid: CardAccount(card) for card in self.record.cards}
-        held = [(grant, holding.place) for (grant, _), holding in self.holdings.items()]
-        held += [(NO_GRANT, holding.place) for holding in self.preparing.values()]
-        for grant, place in held:
-            for lease in place.leases:
-                if account := accounts.get(lease.card_uuid):
-                    account.granted.append((grant, lease))
+        """Return an account for each card, with its devices but no reading attributed yet."""
+        accounts = {
+            card.uuid: CardAccount(card, [*self._granted[card.uuid].values()], self._granted_bytes[card.uuid])
+            for card in self.record.cards
+        }
         for lease in (lease for loan in self.loans.values() for lease in loan.leases):
             if card := card_of(lease, self.record.cards):
                 accounts[card.uuid].lent.append(lease)
@@ -204,6 +248,7 @@ class NodeLedger:
 
     def _invalidate_capacities(self) -> None:
         self._capacities.clear()
+        self.forecasts.clear()
         for watcher in self.watchers:
             watcher()
 

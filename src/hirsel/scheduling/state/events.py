@@ -13,8 +13,12 @@ from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, State, Task, Wiring
 
 
+class Event:
+    """Something that has happened to the pool. `SchedulerCore.handle` applies it."""
+
+
 @dataclass(slots=True)
-class Submitted:
+class Submitted(Event):
     id: int
     user: str
     spec: JobSpec
@@ -23,7 +27,7 @@ class Submitted:
 
 
 @dataclass(slots=True)
-class Cancelled:
+class Cancelled(Event):
     job: int
     index: int | None = None
     reason: str = "cancelled"
@@ -31,20 +35,20 @@ class Cancelled:
 
 
 @dataclass(slots=True)
-class Held:
+class Held(Event):
     job: int
     held: bool
 
 
 @dataclass(slots=True)
-class Updated:
+class Updated(Event):
     job: Job
     spec: JobSpec
     by_admin: bool = True
 
 
 @dataclass(slots=True)
-class Retried:
+class Retried(Event):
     job: Job
     tasks: Sequence[Task]
     """Finished tasks to run again."""
@@ -54,74 +58,72 @@ class Retried:
 
 
 @dataclass(slots=True)
-class Joined:
+class Joined(Event):
     hello: Hello
     freeze_after: float = 300.0
 
 
 @dataclass(slots=True)
-class Reported:
+class Reported(Event):
     node: str
     reports: Sequence[Report | Reading]
 
 
 @dataclass(slots=True)
-class Left:
+class Left(Event):
     """The link to a node broke."""
 
     node: str
 
 
 @dataclass(slots=True)
-class Drained:
+class Drained(Event):
     node: str
     draining: bool
 
 
 @dataclass(slots=True)
-class DeclaredDead:
+class DeclaredDead(Event):
     node: str
 
 
 @dataclass(slots=True)
-class Removed:
+class Removed(Event):
     node: str
 
 
 @dataclass(slots=True)
-class Ticked:
+class Ticked(Event):
     elapsed: float | None
     """Seconds that the controller has been listening since the last tick; `None` after a pause."""
 
 
 @dataclass(slots=True)
-class Closing:
+class Closing(Event):
     """The pool is going down: start nothing more."""
-
-    grace: float | None = None
 
 
 @dataclass(slots=True)
-class Paused:
+class Paused(Event):
     """Start nothing, and refuse nothing, since the nodes to come are not known. `None` ends the pause."""
 
     reason: str | None
 
 
 @dataclass(slots=True)
-class DeadlineSet:
+class DeadlineSet(Event):
     """The nodes will be taken away, as at the end of an allocation."""
 
     ends_at: float | None
 
 
 @dataclass(slots=True)
-class AllocationEnded:
+class AllocationEnded(Event):
     """The nodes have been taken away, and nothing runs on them any more."""
 
 
 @dataclass(slots=True)
-class Wired:
+class Wired(Event):
     """A DVM has placeholders for every rank of the attempt."""
 
     ticket: int
@@ -129,13 +131,13 @@ class Wired:
 
 
 @dataclass(slots=True)
-class Unwirable:
+class Unwirable(Event):
     ticket: int
     problem: str
 
 
 @dataclass(slots=True)
-class Offered:
+class Offered(Event):
     """An administrator has defined a named offering, or with `None` removed it."""
 
     name: str
@@ -143,7 +145,7 @@ class Offered:
 
 
 @dataclass(slots=True, kw_only=True)
-class LeaseRequested:
+class LeaseRequested(Event):
     """Something other than a job asks for slices. It gets them now, or is refused."""
 
     id: int
@@ -159,19 +161,19 @@ class LeaseRequested:
 
 
 @dataclass(slots=True)
-class LeaseReleased:
+class LeaseReleased(Event):
     loan: int
 
 
 @dataclass(slots=True)
-class Remade:
+class Remade(Event):
     """A guest's definition has lost a loan's devices, which are to be put back."""
 
     loan: int
 
 
 @dataclass(slots=True)
-class QuotaSet:
+class QuotaSet(Event):
     """An administrator has set a user's quota, or with `None` removed it."""
 
     user: str
@@ -179,33 +181,5 @@ class QuotaSet:
 
 
 @dataclass(slots=True)
-class Tallied:
+class Tallied(Event):
     """The users' tallies are to be stored now."""
-
-
-Event = (
-    Submitted
-    | Cancelled
-    | Held
-    | Updated
-    | Retried
-    | Joined
-    | Reported
-    | Left
-    | Drained
-    | DeclaredDead
-    | Removed
-    | Ticked
-    | Closing
-    | Paused
-    | DeadlineSet
-    | AllocationEnded
-    | Wired
-    | Unwirable
-    | Offered
-    | LeaseRequested
-    | LeaseReleased
-    | Remade
-    | QuotaSet
-    | Tallied
-)

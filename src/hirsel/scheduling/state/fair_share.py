@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from hirsel.model.jobs.spec import WHOLE_CARD_OFFERING
 from hirsel.model.quotas import Quota
 from hirsel.model.records import DeviceAssignment, Placement
+from hirsel.scheduling.resources.allocation import Load
 from hirsel.scheduling.resources.ledger import NodeLedger
 
-CPUS_TO_A_CARD = 100
-"""So many CPUs weigh as one card, which lets jobs with no GPU take turns too."""
 LOOK_AHEAD = 600.0
 """What is held now weighs as if it had been held this many seconds more, so that turns alternate at once."""
 _LN_2 = math.log(2)
-
-
-@dataclass(slots=True)
-class Load:
-    millicards: int = 0
-    millicpus: int = 0
-    offerings: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def weight(self) -> float:
-        return (self.millicards + self.millicpus / CPUS_TO_A_CARD) / 1000
-
-    def add(self, other: Load, sign: int = 1) -> None:
-        self.millicards += sign * other.millicards
-        self.millicpus += sign * other.millicpus
-        for name, count in other.offerings.items():
-            self.offerings[name] += sign * count
 
 
 def total(*loads: Load) -> Load:

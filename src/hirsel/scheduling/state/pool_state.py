@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from sortedcontainers import SortedDict
 
@@ -14,48 +15,16 @@ from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import DEFAULT_USER, Policy, Quota
-from hirsel.model.records import Job, Node, Placement, Task
+from hirsel.model.records import Job, Node, Task
 from hirsel.scheduling.placement.packer import Packer
-from hirsel.scheduling.resources.capacity import Capacity
+from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.feasibility import candidates, members
-from hirsel.scheduling.resources.ledger import Holding, NodeLedger
-from hirsel.scheduling.state.backfill_hold import BackfillHold, limited_capacities
+from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.counters import Totals
-from hirsel.scheduling.state.fair_share import Load, Tally, User, load_of
+from hirsel.scheduling.state.fair_share import Tally, User
+from hirsel.scheduling.state.plan import Plan
+from hirsel.scheduling.state.pool_ledger import PoolLedger
 from hirsel.scheduling.state.queue import Queue
-from hirsel.scheduling.state.short_jobs import ShortJobHistory
-
-
-@dataclass(slots=True)
-class Grant:
-    """The places of one attempt. Short tasks of an array, or short jobs, follow one another on one grant."""
-
-    id: int
-    job: int
-    """Whose turn it is on them."""
-    places: Sequence[Placement]
-    needs: ResourceRequest | None
-    """What it was placed for; `None` if it takes no more tasks."""
-    opened_at: float
-    passing: bool = False
-    """It began while room was kept for a job ahead of it."""
-    tickets: set[int] = field(default_factory=set)
-    load: Load = field(default_factory=Load)
-
-
-@dataclass(slots=True)
-class Preparation:
-    """Places that are held for a job's next task while their MIG instances are made. It is not stored."""
-
-    id: int
-    job: int
-    needs: ResourceRequest
-    places: Sequence[Placement]
-    waiting: set[str]
-    """The nodes that have yet to answer."""
-    user: str
-    load: Load
-    non_preemptible: bool
 
 
 @dataclass(slots=True)
@@ -65,7 +34,7 @@ class OpenJob:
     """Tasks with an attempt under way, by index."""
     again: SortedDict[int, Task] | None = None
     """Queued tasks that have a record, by index."""
-    grants: dict[int, Grant] = field(default_factory=dict)
+    grants: dict[int, JobAllocation] = field(default_factory=dict)
     pace: float | None = None
     """How long its last task took."""
     preparing: int = 0
@@ -120,74 +89,87 @@ class PoolDeadline:
     longest_grace: float = math.inf
 
 
+@dataclass(slots=True)
+class UsageWatch:
+    """What the readings have shown of running attempts. It is not stored."""
+
+    read_at: dict[str, float] = field(default_factory=dict)
+    """By node."""
+    idle_since: dict[str, dict[tuple[str, str], float]] = field(default_factory=dict)
+    """By node, and then by holder and slice: since when it has not been seen in use."""
+    busy_at: dict[int, float] = field(default_factory=dict)
+    """By ticket: when any of its slices was last seen in use."""
+    suspect_since: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By ticket and subject: since when a rank has been over its share, or a share could not be measured."""
+    tallied_at: float = 0.0
+
+
+class PoolView(Protocol):
+    """The part of `PoolState` that views may read. The type checker refuses changes to these members."""
+
+    @property
+    def now(self) -> float: ...
+    @property
+    def nodes(self) -> Mapping[str, NodeLedger]: ...
+    @property
+    def jobs(self) -> Mapping[int, OpenJob]: ...
+    @property
+    def tickets(self) -> Mapping[int, Task]: ...
+    @property
+    def offerings(self) -> Mapping[str, Offering]: ...
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def term(self) -> PoolDeadline: ...
+    @property
+    def usage(self) -> UsageWatch: ...
+    @property
+    def totals(self) -> Totals: ...
+    def members(self) -> list[NodeLedger]: ...
+    def cap_left(self, gpu: GpuRequest | None) -> int | None: ...
+
+
 class PoolState:
+    """All that the scheduler remembers. Each part has one owner, named below, and the rest only read it."""
+
     def __init__(self, last_ticket: int) -> None:
         self.now = 0.0
-        self.nodes: dict[str, NodeLedger] = {}
-        self.packer = Packer(self.nodes)
+        # The ledger owns allocations. Its nodes and leases are read so often that they have short names.
+        self.ledger = PoolLedger(self.user, lambda: self.now)
+        self.nodes: Mapping[str, NodeLedger] = self.ledger.nodes
+        self.loans: Mapping[int, ExternalLease] = self.ledger.loans
+        self.users: dict[str, User] = {}
+        # `lifecycle` owns the unfinished jobs, and what readings show of them.
         self.jobs: dict[int, OpenJob] = {}
         self.tickets: dict[int, Task] = {}
-        self.grants: dict[int, Grant] = {}
-        self.streaks = ShortJobHistory()
-        self.offerings: dict[str, Offering] = {}
-        """The named ones."""
-        self.capped: set[str | None] = set()
-        """Those whose cap a job waits for. What is left of it is kept for that job."""
-        self.quota_blocked: dict[tuple[str, ResourceRequest], str] = {}
-        """The part of a user's quota that their jobs with these needs wait for."""
-        self.beyond: set[tuple[str, ResourceRequest]] = set()
-        """Preemptible needs that were found, once placed, to pass their user's quota."""
-        self.head_job: int | None = None
-        """The first job that room is kept for. It yields to no later one, however short."""
-        self.policy = Policy()
-        self.quotas: dict[str, Quota] = {}
-        self.users: dict[str, User] = {}
-        self.tallied_at = 0.0
-        self.read_at: dict[str, float] = {}
-        """By node."""
-        self.busy_at: dict[int, float] = {}
-        """By ticket: when any of its slices was last seen in use."""
-        self.idle_since: dict[str, dict[tuple[str, str], float]] = {}
-        """By node, and then by holder and slice: since when it has not been seen in use."""
-        self.totals = Totals()
-        self.preemptible: dict[int, int] = {}
-        """The job of each grant that may be evicted."""
-        self.imagined: dict[str, tuple[Capacity, dict[object, Capacity]]] = {}
-        """By node: its room now, and the rooms that have been worked out from that."""
-        self.loans: dict[int, ExternalLease] = {}
-        self.preparations: dict[int, Preparation] = {}
-        self.last_preparation = 0
         self.dependents: dict[int, set[int]] = {}
         self.queue = Queue()
-        self.reservations: list[BackfillHold] = []
-        self.over_since: dict[tuple[int, int, str], float] = {}
-        """When a rank was first seen over its share, by ticket, rank and card."""
-        self.unattributed_since: dict[tuple[int, str], float] = {}
-        """When an attempt's use of a share first could not be measured, by ticket and card."""
-        self.last_ticket = last_ticket
+        self.usage = UsageWatch()
+        self.totals = Totals()
+        # `dispatch` owns the result of the last pass, the ids that it gives out, and the pool's deadline.
+        self.plan = Plan()
+        self.packer = Packer(self.nodes)
+        self.last_ticket, self.last_preparation = last_ticket, 0
         self.closing = False
         self.term = PoolDeadline()
-        self.unwired: set[int] = set()
-        """The tickets of MPI attempts that can start once a DVM has wired them."""
-        self.needs_pass = False
-        """Something has happened that may let a job start."""
+        # `policy` owns what administrators set.
+        self.policy = Policy()
+        self.quotas: dict[str, Quota] = {}
+        self.offerings: dict[str, Offering] = {}
+        """The named ones."""
+        # Any handler adds to the outboxes, and `SchedulerCore` empties them.
         self.changes = Changes()
         self.orders: list[tuple[str, Order]] = []
-
-    def add_node(self, record: Node) -> NodeLedger:
-        node = self.nodes[record.info.id] = NodeLedger(record, self._grant_of, lambda: self.now)
-        return node
+        self.unwired: set[int] = set()
+        """The tickets of MPI attempts that can start once a DVM has wired them."""
 
     def members(self) -> list[NodeLedger]:
         return members(self.nodes)
 
     def candidates(self, needs: ResourceRequest) -> list[NodeLedger]:
         return candidates(self.nodes, needs)
-
-    def capacities_for(self, nodes: Iterable[NodeLedger]) -> list[Capacity]:
-        """What is free on these nodes, less what is kept for the jobs that wait."""
-        limited = limited_capacities(self.nodes, self.reservations)
-        return [limited.get(node.id) or node.free() for node in nodes]
 
     def user(self, name: str) -> User:
         if name not in self.users:
@@ -206,7 +188,7 @@ class PoolState:
         return max(0, offering.cap - used)
 
     def tasks_on(self, node: NodeLedger) -> list[Task]:
-        tickets = {ticket for grant, _ in node.holdings for ticket in self.grants[grant].tickets}
+        tickets = {ticket for grant in node.holdings.values() for ticket in grant.tickets}
         return [self.tickets[ticket] for ticket in sorted(tickets)]
 
     def order(self, node: str, order: Order) -> None:
@@ -219,69 +201,33 @@ class PoolState:
 
     def save_node(self, node: NodeLedger) -> None:
         self.changes.nodes[node.id] = node.record
+        node.invalidate()
 
     def save_job(self, entry: OpenJob) -> None:
         self.changes.jobs[entry.job.id] = entry.job
-        self.line_up(entry)
+        self.update_queue(entry)
 
-    def line_up(self, entry: OpenJob) -> None:
+    def update_queue(self, entry: OpenJob) -> None:
         job = entry.job
         if entry.has_tasks_to_give and not job.held and not job.awaiting:
-            self.queue.put(job)
+            self.queue.put(job, running=bool(entry.grants))
         else:
             self.queue.discard(job.id)
-        self.needs_pass = True
 
-    def open_grant(self, entry: OpenJob, grant: Grant) -> None:
-        self.grants[grant.id] = grant
-        grant.load = load_of(self.nodes, grant.places)
-        self.charge(entry.job, grant, 1)
-        for rank, place in enumerate(grant.places):
-            self.nodes[place.node].hold(grant.id, rank, Holding(entry.job.id, place))
-
-    def charge(self, job: Job, grant: Grant, sign: int) -> None:
-        self.user(job.user).take(grant.load, not job.spec.preemptible, self.now, sign)
-        self.preemptible.pop(grant.id, None)
-        if job.spec.preemptible and sign > 0:
-            self.preemptible[grant.id] = job.id
-
-    def track(self, entry: OpenJob, task: Task) -> None:
-        attempt = task.attempt
-        entry.live[task.index] = self.tickets[attempt.ticket] = task
-        grant = entry.grants[attempt.grant] = self.grants[attempt.grant]
-        grant.tickets.add(attempt.ticket)
+    def track(self, entry: OpenJob, task: Task, grant: JobAllocation) -> None:
+        entry.live[task.index] = self.tickets[task.attempt.ticket] = task
+        entry.grants[grant.id] = grant
+        self.ledger.attach(grant, task.attempt.ticket)
 
     def untrack(self, entry: OpenJob, task: Task) -> None:
-        """Forget an attempt whose ranks are all gone, and free its places unless others follow it."""
+        """Forget an attempt whose ranks are all gone, and free its grant unless prefilled tasks follow."""
         attempt = task.attempt
         del entry.live[task.index], self.tickets[attempt.ticket]
         grant = entry.grants[attempt.grant]
-        grant.tickets.remove(attempt.ticket)
+        self.ledger.detach(grant, attempt.ticket)
         if not grant.tickets:
-            del entry.grants[grant.id], self.grants[grant.id]
-            self.charge(entry.job, grant, -1)
-            for rank, place in enumerate(grant.places):
-                self.nodes[place.node].release(grant.id, rank)
-        elif entry.job.spec.array is None:
             del entry.grants[grant.id]
-            if grant.job == entry.job.id:
-                self._hand_on(grant, entry.job, self.jobs[self.tickets[min(grant.tickets)].job].job)
-        self.busy_at.pop(attempt.ticket, None)
-        for key in [key for key in self.over_since if key[0] == attempt.ticket]:
-            del self.over_since[key]
-        for share in [share for share in self.unattributed_since if share[0] == attempt.ticket]:
-            del self.unattributed_since[share]
-        if attempt.warnings:  # it was charged for memory that it did not hold
-            for place in grant.places:
-                self.nodes[place.node].invalidate()
-
-    def _hand_on(self, grant: Grant, job: Job, heir: Job) -> None:
-        """The room that is left stays as it was."""
-        self.charge(job, grant, -1)
-        self.charge(heir, grant, 1)
-        grant.job, place = heir.id, grant.places[0]
-        self.nodes[place.node].holdings[grant.id, 0] = Holding(heir.id, place)
-
-    def _grant_of(self, ticket: int) -> int | None:
-        task = self.tickets.get(ticket)
-        return task.attempt.grant if task else None
+        self.usage.busy_at.pop(attempt.ticket, None)
+        self.usage.suspect_since.pop(attempt.ticket, None)
+        for node in grant.by_node if attempt.warnings else ():  # it was charged for memory beyond its share
+            self.nodes[node].invalidate()

@@ -1,15 +1,20 @@
-"""The waiting jobs, in lines.
+"""The waiting jobs, grouped so that a pass costs the same however many wait.
 
-One user's jobs with equal needs and like time limits stand in one line, by priority and then by age. When its
-first cannot start, none of them is tried, so a pass over the queue costs the same however many wait.
+One user's jobs with equal requests and similar time limits form a class, ordered by priority and then by
+age. When the first of a class cannot start, no other is tried. Classes that differ only in amounts form a
+family. When not even the least amounts in a family would fit, a pass skips the rest of that family.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from typing import NamedTuple
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from sortedcontainers import SortedList
 
 from hirsel.model.jobs.spec import JobSpec, ResourceRequest
@@ -54,40 +59,132 @@ def line_of(job: Job) -> JobClass:
     return JobClass(job.user, job.spec.needs, job.spec.preemptible, _length_of(job.spec))
 
 
+class Amounts(NamedTuple):
+    """The numbers in which the jobs of a family differ."""
+
+    share: int
+    """Bytes or millionths of a card, whichever the family asks by."""
+    millicpus: int
+    memory_bytes: int
+    seconds: float
+    """The time limit with the grace time."""
+
+
+class _Entry(NamedTuple):
+    spot: Spot
+    line: JobClass
+    amounts: Amounts
+
+
+def _entry_of(job: Job) -> _Entry:
+    spec, gpu = job.spec, job.spec.needs.gpu
+    share = (gpu.memory_bytes or gpu.millionths or 0) if gpu else 0
+    seconds = (spec.time_limit or math.inf) + spec.grace
+    return _Entry(
+        spot_of(job), line_of(job), Amounts(share, spec.needs.millicpus, spec.needs.memory_bytes, seconds)
+    )
+
+
+class Family:
+    """The first jobs of those classes of one user that differ only in their `Amounts`."""
+
+    def __init__(self, needs: ResourceRequest) -> None:
+        self._needs = needs
+        self.firsts: list[Spot] = []
+        self.requests: Counter[ResourceRequest] = Counter()
+        self._amounts: dict[int | None, list[list[Any]]] = {}
+        """For each length of time limit, a sorted list of each amount."""
+
+    def add(self, first: _Entry) -> None:
+        insort(self.firsts, first.spot)
+        self.requests[first.line.needs] += 1
+        columns = self._amounts.setdefault(first.line.length, [[], [], [], []])
+        for column, amount in zip(columns, first.amounts, strict=True):
+            insort(column, amount)
+
+    def remove(self, first: _Entry) -> None:
+        del self.firsts[bisect_left(self.firsts, first.spot)]
+        self.requests[first.line.needs] -= 1
+        if not self.requests[first.line.needs]:
+            del self.requests[first.line.needs]
+        for column, amount in zip(self._amounts[first.line.length], first.amounts, strict=True):
+            del column[bisect_left(column, amount)]
+
+    def first_after(self, spot: Spot | None) -> Spot | None:
+        at = bisect_right(self.firsts, spot) if spot else 0
+        return self.firsts[at] if at < len(self.firsts) else None
+
+    def least(self) -> list[Amounts]:
+        """Return the least of each amount, for each length of time limit."""
+        return [Amounts(*(each[0] for each in columns)) for columns in self._amounts.values() if columns[0]]
+
+    def request_below(self, amounts: Iterable[Amounts]) -> ResourceRequest:
+        """Return the family's request with the least of each of these amounts."""
+        share, millicpus, memory_bytes, _ = map(min, zip(*amounts, strict=True))
+        return _resized(self._needs, share, millicpus, memory_bytes)
+
+
+@lru_cache(maxsize=4096)
+def _resized(needs: ResourceRequest, share: int, millicpus: int, memory_bytes: int) -> ResourceRequest:
+    if gpu := needs.gpu:
+        gpu = replace(gpu, memory_bytes=gpu.memory_bytes and share, millionths=gpu.millionths and share)
+    return replace(needs, gpu=gpu, millicpus=millicpus, memory_bytes=memory_bytes)
+
+
 class Queue:
+    """The jobs that have tasks to place and are neither held nor waiting for other jobs."""
+
     def __init__(self) -> None:
         self._lines: dict[JobClass, SortedList[Spot]] = {}
-        self._entries: dict[int, tuple[JobClass, Spot]] = {}
+        self._entries: dict[int, _Entry] = {}
+        self.families: dict[JobClass, Family] = {}
+        self.running: set[int] = set()
+        """The arrays that already have grants. A pass never skips them, since they may be due a prefill."""
 
     def __contains__(self, job: int) -> bool:
         return job in self._entries
 
-    def put(self, job: Job) -> None:
-        entry = line_of(job), spot_of(job)
-        if self._entries.get(job.id) != entry:
+    def put(self, job: Job, running: bool) -> None:
+        if self._entries.get(job.id) != (entry := _entry_of(job)):
             self.discard(job.id)
             self._entries[job.id] = entry
-            if entry[0] not in self._lines:
-                self._lines[entry[0]] = SortedList()
-            self._lines[entry[0]].add(entry[1])
+            before = self._first_of(entry.line)
+            if before is None:
+                self._lines[entry.line] = SortedList()
+            self._lines[entry.line].add(entry.spot)
+            self._update_family(entry.line, before)
+        (self.running.add if running else self.running.discard)(job.id)
 
     def discard(self, job: int) -> None:
-        if entry := self._entries.pop(job, None):
-            line = self._lines[entry[0]]
-            line.remove(entry[1])
-            if not line:
-                del self._lines[entry[0]]
+        if entry := self._entries.get(job):
+            before = self._first_of(entry.line)
+            self._lines[entry.line].remove(entry.spot)
+            if not self._lines[entry.line]:
+                del self._lines[entry.line]
+            del self._entries[job]
+            self.running.discard(job)
+            self._update_family(entry.line, before)
 
-    def firsts(self) -> list[int]:
-        return [line[0][-1] for line in self._lines.values()]
+    def is_first(self, job: int) -> bool:
+        """Return whether the job is queued, and is the first of its class."""
+        entry = self._entries.get(job)
+        return entry is not None and self._first_of(entry.line) is entry
 
-    def firsts_by_needs(self, apart: int | None) -> list[list[int]]:
-        """The firsts of lines that differ only in time limit, each set in turn, and `apart` by itself."""
-        alike: defaultdict[object, list[Spot]] = defaultdict(list)
-        for line, spots in self._lines.items():
-            first = spots[0]
-            alike[first if first[-1] == apart else line[:3]].append(first)
-        return [[spot[-1] for spot in sorted(spots)] for spots in alike.values()]
+    def _first_of(self, line: JobClass) -> _Entry | None:
+        spots = self._lines.get(line)
+        return self._entries[spots[0][-1]] if spots else None
+
+    def _update_family(self, line: JobClass, before: _Entry | None) -> None:
+        if (first := self._first_of(line)) is before:
+            return
+        key = JobClass(line.user, _resized(line.needs, 1, 0, 0), line.preemptible, None)
+        family = self.families[key] = self.families.get(key) or Family(key.needs)
+        if before:
+            family.remove(before)
+        if first:
+            family.add(first)
+        elif not family.firsts:
+            del self.families[key]
 
     def after(self, job: Job) -> int | None:
         """The next in its line, whether or not it still stands there itself."""

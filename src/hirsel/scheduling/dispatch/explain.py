@@ -1,0 +1,95 @@
+"""Puts the result of the last pass into words. Nothing here changes the pool's state."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from hirsel.model.jobs.spec import ResourceRequest
+from hirsel.model.records import Task
+from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
+from hirsel.scheduling.policy.offerings import held_by
+from hirsel.scheduling.policy.pending_reasons import why_no_capacity
+from hirsel.scheduling.resources.capacity import is_allowed
+from hirsel.scheduling.resources.keeper_revisions import why_kept_from
+from hirsel.scheduling.state.orders import nodes_of
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState, PoolView
+
+ReasonCache = dict[tuple[ResourceRequest, int], str]
+"""Descriptions of shortages, by request and by the number of holds ahead. They last until the next pass."""
+
+
+def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
+    job, needs, plan = entry.job, entry.job.spec.needs, state.plan
+    if reason := _why_not_tried(state, entry):
+        return reason
+    if part := not job.spec.preemptible and plan.quota_blocked.get((job.user, needs)):
+        return f"it would pass the quota of {job.user}, which is {part}; --preemptible lifts that"
+    if stopping := _making_way(state, job.id):
+        return f"waits for job {' and job '.join(map(str, stopping[:5]))} to stop and make way"
+    if (first := plan.cap_blocked.get((job.user, needs))) and needs.gpu and (name := needs.gpu.offering):
+        if first.spec.needs != needs:
+            return f"job {first.id}, ahead of it, waits for the cap of {name}"
+        cap = f"the offering {name} has a cap of {state.offerings[name].cap}"
+        return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
+    ahead = list(takewhile(lambda hold: hold.job != job.id, plan.holds))
+    if (key := (needs, len(ahead))) not in cache:
+        infos = (node.record.info for node in state.members())
+        outdated = why_kept_from((info for info in infos if is_allowed(info, needs.on)), needs)
+        full = why_no_capacity(state, needs, ahead) if state.candidates(needs) or not outdated else None
+        cache[key] = "; ".join(filter(None, [full, outdated]))
+    return cache[key]
+
+
+def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
+    """Say what keeps a pass from looking for a placement for the job at all."""
+    job = entry.job
+    if job.held:
+        return f"it is held; `hirsel resume {job.id}` lets it start"
+    if job.awaiting:
+        first = min(job.awaiting)
+        more = f", and for {len(job.awaiting) - 1} more" if len(job.awaiting) > 1 else ""
+        return f"waits for job {first} to {'succeed' if first in job.spec.after else 'end'}{more}"
+    if reason := why_closed(state) or too_late(state, job.spec):
+        return reason
+    if entry.preparing:
+        return "its MIG instance is being made"
+    return f"at most {job.spec.max_parallel} of its tasks may run at once" if entry.throttled else None
+
+
+def estimated_start(state: PoolView, job_id: int) -> float | None:
+    """Return the latest that a waiting job should start, where time limits or an eviction tell."""
+    start = next((hold.start for hold in state.plan.holds if hold.job == job_id), None)
+    if start is None:
+        return None
+    return start + max(
+        (state.jobs[other].job.spec.grace for other in _making_way(state, job_id)), default=0.0
+    )
+
+
+def _making_way(state: PoolView, job_id: int) -> list[int]:
+    """Return the jobs that are being stopped, if their allocations are all that this job waits for."""
+    jobs = set()
+    for hold in state.plan.holds:
+        if hold.job == job_id and hold.start is not None and hold.start <= state.now:
+            for node in hold.by_node:
+                cards = {device.card_uuid for device in hold.devices_on(node)}
+                for grant in state.nodes[node].holdings.values():
+                    held = {device.card_uuid for device in grant.devices_on(node)}
+                    if grant.id in hold.leaving and (not cards or not held or cards & held):
+                        jobs.add(grant.job)
+    return sorted(jobs)
+
+
+def attempt_status(state: PoolView, task: Task) -> str | None:
+    """Say whatever is unusual about a task that has an attempt under way."""
+    attempt = task.attempt
+    nodes = [state.nodes[node] for node in nodes_of(attempt)]
+    notes = [f"it is being stopped: {attempt.halt.reason}"] if attempt.halt else []
+    for node in nodes:
+        if node.keeper is None:
+            notes.append(f"node {node.name} is lost")
+            if node.record.dead and not state.jobs[task.job].job.spec.requeue:
+                notes.append(f"if it is gone for good, use `hirsel node dead {node.name}`")
+    if not notes and task.state == "queued":
+        notes.append(f"it is starting on {nodes[0].name}")
+    return "; ".join(notes) or None
