@@ -56,6 +56,9 @@ class Inventory:
                 self._by_id.setdefault(slot.resource, {}).update(dict.fromkeys(slot.ids(), name))
         self._choose_surplus(now)
 
+    def saved(self, boot: str) -> Saved:
+        return Saved(boot=boot, slots=list(self.slots.values()), given=self.given, replies=self.replies)
+
     def names(self) -> set[str]:
         return {resource.name for resource in self.resources.values()} | self._by_id.keys()
 

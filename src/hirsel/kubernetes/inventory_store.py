@@ -34,10 +34,4 @@ class InventoryStore:
                 yield self.inventory
             finally:
                 self.changed.notify_all()
-            now = Saved(
-                boot=self._boot,
-                slots=list(self.inventory.slots.values()),
-                given=self.inventory.given,
-                replies=self.inventory.replies,
-            )
-            self._file.save(now)
+            self._file.save(self.inventory.saved(self._boot))

@@ -43,19 +43,14 @@ class Plugin:
         self._claim_folder()
         if try_lock(home.plugin_lock) is None:
             raise Conflict(f"a device plugin already runs in {home.path}")
-        self._inventory_store = InventoryStore(resources, home.plugin_slots)
+        self._store = InventoryStore(resources, home.plugin_slots)
         if not resources:
             raise BadRequest(
                 "nothing is offered to Kubernetes; use --offer gpu=all, or `offer` under [kubernetes]\n"
                 "To give everything back to the pool, offer a count of 0."
             )
-        self._reconciler = InventoryReconciler(
-            home,
-            pool,
-            self._inventory_store,
-            PodWatch(settings.pod_resources_socket, settings.plugin_dir),
-            self._tell,
-        )
+        pods = PodWatch(settings.pod_resources_socket, settings.plugin_dir)
+        self._reconciler = InventoryReconciler(home, pool, self._store, pods, self._tell)
         self._endpoints: dict[str, Endpoint] = {}
         self._told: dict[str, str] = {}
         self._stopping = threading.Event()
@@ -66,9 +61,7 @@ class Plugin:
         started = launch(self._home, {"flags": flags, "patient": True})
         if started and not os.path.exists(self._home.membership):
             self._say(f"started a private pool in {self._home.path}, as none ran there")
-        if resuming := bool(
-            self._inventory_store.inventory.slots
-        ):  # pods may be waiting, so the pool is asked later
+        if resuming := bool(self._store.inventory.slots):  # pods may be waiting, so the pool is asked later
             self._reconciler.hear_node(patience=1.0)
         else:
             self._reconciler.check()
@@ -101,19 +94,17 @@ class Plugin:
 
     def _tend(self) -> None:
         self._claim_folder()
-        with self._inventory_store.changed:
-            names = sorted(self._inventory_store.inventory.names() | self._endpoints.keys())
+        with self._store.changed:
+            names = sorted(self._store.inventory.names() | self._endpoints.keys())
         problem = None
         for name in names:
             if name not in self._endpoints:
                 self._endpoints[name] = Endpoint(
-                    Service(name, self._inventory_store, self._settings), self._settings.plugin_dir
+                    Service(name, self._store, self._settings), self._settings.plugin_dir
                 )
             try:
                 if self._endpoints[name].tend():
-                    self._say(
-                        f"registered {name}, with {len(self._inventory_store.inventory.by_id(name)):,} ids"
-                    )
+                    self._say(f"registered {name}, with {len(self._store.inventory.by_id(name)):,} ids")
             except HirselError as error:
                 problem = problem or str(error)
         self._tell("kubelet", problem)
@@ -126,11 +117,8 @@ class Plugin:
             while not self._stopping.wait(_RECONCILE_INTERVAL):
                 try:
                     # Nobody else looks after a pool that was started for the plugin.
-                    if (
-                        own_pool
-                        and not os.path.exists(self._home.membership)
-                        and self._pool.location.fate() == "crashed"
-                    ):
+                    private = own_pool and not os.path.exists(self._home.membership)
+                    if private and self._pool.location.fate() == "crashed":
                         with contextlib.suppress(HirselError):
                             launch(self._home, {})
                     self._reconciler.round()

@@ -28,17 +28,9 @@ _PATIENCE = 5.0
 
 
 class InventoryReconciler:
-    def __init__(
-        self, home: Home, pool: Pool, inventory_store: InventoryStore, pods: PodWatch, tell: Tell
-    ) -> None:
-        self._home, self._pool, self._inventory_store, self._pods, self._tell = (
-            home,
-            pool,
-            inventory_store,
-            pods,
-            tell,
-        )
-        self._resources = list(inventory_store.inventory.resources.values())
+    def __init__(self, home: Home, pool: Pool, store: InventoryStore, pods: PodWatch, tell: Tell) -> None:
+        self._home, self._pool, self._store, self._pods, self._tell = home, pool, store, pods, tell
+        self._resources = list(store.inventory.resources.values())
         self._node: OwnNode | None = None
         self._holders: list[Holder] = []
         self._overrunning: set[str] = set()
@@ -53,21 +45,14 @@ class InventoryReconciler:
             if resource.unit:
                 check_unit(resource.unit, sizes[: resource.count], MAX_MESSAGE_BYTES)
         try:
-            offerings = {
-                each["name"]: each
-                for each in self._pool.request("GET", "/v1/offerings", None, _PATIENCE)["offerings"]
-            }
+            listed = self._pool.request("GET", "/v1/offerings", None, _PATIENCE)["offerings"]
         except HirselError:
             return
+        offerings, all_healthy = {each["name"]: each for each in listed}, all(c.healthy for c in node.cards)
         for resource in self._resources:
             name = resource.offering
             by_amount = name[0].isdigit() and "g." not in name
-            if (
-                name not in offerings
-                and not by_amount
-                and resource.count
-                and all(c.healthy for c in node.cards)
-            ):
+            if name not in offerings and not by_amount and resource.count and all_healthy:
                 raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, offerings)}")
             if name in offerings and offerings[name]["for_guests"]:
                 raise BadRequest(f"{name} is {offerings[name]['gives']}, which only a guest can use")
@@ -100,25 +85,25 @@ class InventoryReconciler:
             return
         self._node = msgspec.convert(answer, OwnNode)
         self._tell("agent", None)
-        self._stock(list(self._inventory_store.inventory.slots.values()))
+        self._stock(list(self._store.inventory.slots.values()))
 
     def _hear_kubelet(self) -> None:
         asked_at = time.monotonic()
         try:
-            self._holders, complete = self._pods.holders(self._inventory_store.inventory.names())
+            self._holders, complete = self._pods.holders(self._store.inventory.names())
         except HirselError as error:
             self._tell("pods", str(error))
             return
         self._tell("pods", None)
         listed = ((each.resource, id) for each in self._holders for id in each.ids)
         recorded = recorded_ids(self._pods.plugin_dir)
-        with self._inventory_store.changing() as inventory:
+        with self._store.changing() as inventory:
             inventory.hear(listed, recorded or (), complete or recorded is not None, asked_at)
 
     def _use(self) -> list[PodUse]:
         marked = marked_processes(self._node.cards if self._node else ())
-        with self._inventory_store.changed:
-            found = list(uses(self._inventory_store.inventory, self._holders, marked))
+        with self._store.changed:
+            found = list(uses(self._store.inventory, self._holders, marked))
         over = {use.pod: use.overrun for use in found if use.overrun}
         for pod in self._overrunning ^ over.keys():
             self._tell(f"pod {pod}", f"pod {pod} {over[pod]}" if pod in over else None)
@@ -131,7 +116,7 @@ class InventoryReconciler:
         every = [(slot, lease["state"]) for lease in leases if (slot := slot_of(lease))]
         slots = [slot for slot, state in every if state == "held"]
         self._stock(slots)
-        with self._inventory_store.changing() as inventory:
+        with self._store.changing() as inventory:
             unused = inventory.take_back(time.monotonic())
         for slot in unused:
             self._pool.release(slot.lease, force=True)
@@ -161,10 +146,10 @@ class InventoryReconciler:
             have += 1
             if slot := slot_of(lease):
                 self.hear_node()  # which knows the new instance
-                self._stock([*self._inventory_store.inventory.slots.values(), slot], fresh=slot.lease)
+                self._stock([*self._store.inventory.slots.values(), slot], fresh=slot.lease)
 
     def _stock(self, slots: list[Slot], fresh: str = "") -> None:
         assert self._node is not None
         found = [as_found(slot, self._node.cards) for slot in slots]
-        with self._inventory_store.changing() as inventory:
+        with self._store.changing() as inventory:
             inventory.stock(found, {fresh}, time.monotonic())

@@ -17,8 +17,8 @@ from hirsel.model.errors import BadRequest, Conflict, HirselError
 
 
 class Service:
-    def __init__(self, resource: str, inventory_store: InventoryStore, settings: KubernetesSettings) -> None:
-        self.resource, self._inventory_store, self._settings = resource, inventory_store, settings
+    def __init__(self, resource: str, store: InventoryStore, settings: KubernetesSettings) -> None:
+        self.resource, self._store, self._settings = resource, store, settings
         self.watchers = 0
         self.left_at: float | None = None
         """When the last watcher went."""
@@ -37,36 +37,29 @@ class Service:
 
     def options(self) -> Any:
         """A check before each start stops containers restarting without the plugin, so only MIG has it."""
-        with self._inventory_store.changed:
+        with self._store.changed:
             mig = any(
-                slot.is_mig
-                for slot in self._inventory_store.inventory.slots.values()
-                if slot.resource == self.resource
+                slot.is_mig for slot in self._store.inventory.slots.values() if slot.resource == self.resource
             )
         return plugin.DevicePluginOptions(pre_start_required=mig, get_preferred_allocation_available=True)
 
     def _watch(self, _: Any, context: Any) -> Iterator[Any]:
-        inventory_store, sent = self._inventory_store, None
+        store, inventory, sent = self._store, self._store.inventory, None
 
         def leave() -> None:
-            with inventory_store.changed:
+            with store.changed:
                 self.watchers, self.left_at = self.watchers - 1, time.monotonic()
-                inventory_store.changed.notify_all()
+                store.changed.notify_all()
 
-        with inventory_store.changed:
+        with store.changed:
             self.watchers += context.add_callback(leave)
         while True:
-            with inventory_store.changed:
-                while (
-                    context.is_active()
-                    and (inventory_store.inventory.edition, inventory_store.inventory.listing(self.resource))
-                    == sent
-                ):
-                    inventory_store.changed.wait()
-                sent = inventory_store.inventory.edition, inventory_store.inventory.listing(self.resource)
+            with store.changed:
+                while context.is_active() and (inventory.edition, inventory.listing(self.resource)) == sent:
+                    store.changed.wait()
+                sent = inventory.edition, inventory.listing(self.resource)
                 slots = [
-                    (inventory_store.inventory.slots[name], "Healthy" if sound else "Unhealthy")
-                    for name, sound in sent[1]
+                    (inventory.slots[name], "Healthy" if sound else "Unhealthy") for name, sound in sent[1]
                 ]
             if not context.is_active():
                 return
@@ -77,17 +70,15 @@ class Service:
         answer = plugin.PreferredAllocationResponse()
         for each in _containers(request):
             ids = each.available_deviceIDs[:], each.must_include_deviceIDs[:]
-            with self._inventory_store.changed:
-                chosen = allocation.prefer(
-                    self._inventory_store.inventory, self.resource, *ids, each.allocation_size
-                )
+            with self._store.changed:
+                chosen = allocation.prefer(self._store.inventory, self.resource, *ids, each.allocation_size)
             answer.container_responses.add(deviceIDs=chosen)
         return answer
 
     def _allocate(self, request: Any) -> Any:
         answer = plugin.AllocateResponse()
         slots: list[Slot] = []
-        with self._inventory_store.changing() as inventory:
+        with self._store.changing() as inventory:
             for ids in (each.devices_ids[:] for each in _containers(request)):
                 counts = allocation.slots_of(inventory, self.resource, ids)
                 allocation.check_one_card(counts)
@@ -100,11 +91,9 @@ class Service:
         return answer
 
     def _pre_start(self, request: Any) -> Any:
-        with self._inventory_store.changed:
-            slots = allocation.slots_of(
-                self._inventory_store.inventory, self.resource, request.devices_ids[:]
-            )
-            allocation.check_usable(self._inventory_store.inventory, list(slots), replied=True)
+        with self._store.changed:
+            slots = allocation.slots_of(self._store.inventory, self.resource, request.devices_ids[:])
+            allocation.check_usable(self._store.inventory, list(slots), replied=True)
         return plugin.PreStartContainerResponse()
 
 

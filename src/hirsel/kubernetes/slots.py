@@ -76,13 +76,8 @@ def slot_of(lease: Mapping[str, Any]) -> Slot | None:
         return None
     fields = set(Slice.__struct_fields__)
     slices = tuple(Slice(**{key: gpu[key] for key in fields & gpu.keys()}) for gpu in lease["gpus"])
-    return Slot(
-        lease=lease["id"],
-        resource=lease["holder"],
-        key="/".join(parts[1:3]),
-        number=int(parts[3]),
-        slices=slices,
-    )
+    key, number = "/".join(parts[1:3]), int(parts[3])
+    return Slot(lease=lease["id"], resource=lease["holder"], key=key, number=number, slices=slices)
 
 
 def as_found(slot: Slot, cards: Sequence[Card]) -> Slot:

@@ -113,9 +113,8 @@ class Agent:
             if len(news) < len(words) and self._last is not None:  # or the task would be sent straight back
                 await asyncio.sleep(random.random() * 0.05)  # two pools that both gave way must not tie again
                 cards = advisory_leases.with_notices(self.info.id, self._last.survey.cards)
-                news.insert(
-                    0, replace(self._last, survey=replace(self._last.survey, cards=cards), prepared=())
-                )
+                survey = replace(self._last.survey, cards=cards)
+                news.insert(0, replace(self._last, survey=survey, prepared=()))
             if self._ends_a_listed_rank(news):  # its memory is given out once a reading shows it free
                 self._reconciler.hurry()
                 self._stale.set()
@@ -147,9 +146,7 @@ class Agent:
                 )
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
-                sizes = advisory_leases.sizes_of(
-                    cards.values(), [x for p in order.places.values() for x in p.leases]
-                )
+                sizes = advisory_leases.sizes_of(cards, order.places.values())
                 return protocol.Launch(replace(order, command=replace(order.command, env={})), setups, sizes)
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
@@ -235,10 +232,7 @@ class Agent:
 
 def _interface_with(address: str) -> str | None:
     for interface, entries in psutil.net_if_addrs().items():
-        for entry in entries:
-            if (
-                entry.family in (socket.AF_INET, socket.AF_INET6)
-                and entry.address.partition("%")[0] == address
-            ):
-                return interface
+        of_ip = (entry for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
+        if any(entry.address.partition("%")[0] == address for entry in of_ip):
+            return interface
     return None

@@ -106,9 +106,7 @@ class KeeperLink:
 
     async def receive(self) -> list[protocol.FromKeeper]:
         assert self._streams is not None
-        reader = self._streams[0]
-        size = int.from_bytes(await reader.readexactly(protocol.HEADER), "big")
-        return _decode(await reader.readexactly(size))
+        return _decode(await protocol.read_frame(self._streams[0].readexactly))
 
     def send(self, messages: Sequence[protocol.ToKeeper]) -> None:
         if messages and self._streams is not None:

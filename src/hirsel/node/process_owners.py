@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import psutil
 from msgspec.structs import replace
 
-from hirsel.model.gpus.cards import GpuProcess, Survey
+from hirsel.model.gpus.cards import Survey
 from hirsel.model.text import printable
 from hirsel.node.probe.visibility import is_namesake
 
@@ -19,38 +20,22 @@ _CONTAINER_CGROUP = re.compile(rb"docker|containerd|libpod|kubepods")
 
 class Owners:
     def __init__(self) -> None:
-        self._last: dict[int, GpuProcess] = {}
+        self._last: dict[int, dict[str, Any]] = {}
 
     def fill_in(self, survey: Survey, ranks: dict[int, tuple[int, int]]) -> Survey:
         """`ranks` has the ticket and rank of each pid that the keeper knows as its own."""
         pids = {process.pid for card in survey.cards for process in card.processes}
-        found = {pid: owner for pid in pids if (owner := _look_up(pid, ranks.get(pid)))}
         # The driver may list a process for a while after its end. It is then still whose it was.
-        ended = {pid: owner for pid, owner in self._last.items() if pid in pids}
-        known = self._last = ended | found
+        known = self._last = {pid: _look_up(pid, ranks.get(pid)) or self._last.get(pid, {}) for pid in pids}
         cards = tuple(
-            replace(
-                card,
-                processes=tuple(
-                    replace(
-                        seen,
-                        user=owner.user,
-                        command=owner.command,
-                        ticket=owner.ticket,
-                        rank=owner.rank,
-                        bystander=owner.bystander,
-                    )
-                    if (owner := known.get(seen.pid))
-                    else seen
-                    for seen in card.processes
-                ),
-            )
+            replace(card, processes=tuple(replace(seen, **known[seen.pid]) for seen in card.processes))
             for card in survey.cards
         )
         return replace(survey, cards=cards)
 
 
-def _look_up(pid: int, rank: tuple[int, int] | None) -> GpuProcess | None:
+def _look_up(pid: int, rank: tuple[int, int] | None) -> dict[str, Any] | None:
+    """Return the fields of a `GpuProcess` that say whose it is."""
     try:
         process = psutil.Process(pid)
         with process.oneshot():
@@ -61,7 +46,7 @@ def _look_up(pid: int, rank: tuple[int, int] | None) -> GpuProcess | None:
     except (psutil.Error, OSError, ValueError):
         return None
     ticket, number = rank or (None, None)
-    return GpuProcess(pid=pid, user=user, command=command, ticket=ticket, rank=number, bystander=bystander)
+    return {"user": user, "command": command, "ticket": ticket, "rank": number, "bystander": bystander}
 
 
 def _is_uncontained(pid: int) -> bool:

@@ -96,9 +96,8 @@ class Driver:
         if not current:
             self._geometries.pop(uuid, None)
             return None
-        if (
-            uuid not in self._geometries or not self._geometries[uuid].profiles
-        ):  # the privilege may come later
+        # The privilege may come later.
+        if uuid not in self._geometries or not self._geometries[uuid].profiles:
             self._geometries[uuid] = Geometry(handle)
         return self._geometries[uuid]
 

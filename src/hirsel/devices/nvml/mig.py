@@ -37,7 +37,7 @@ class Geometry:
         self._handle = handle
         self.profiles: dict[int, MigProfile] = {}
         try:
-            for info in _counted(lambda index: _profile_info(handle, index)):
+            for info in _counted(lambda index: pynvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index)):
                 if profile := self._profile(info):
                     self.profiles[info.id] = profile
         except pynvml.NVMLError as error:
@@ -46,13 +46,10 @@ class Geometry:
             self.profiles = {}
 
     def _profile(self, info: Any) -> MigProfile | None:
-        placements, count = (pynvml.c_nvmlGpuInstancePlacement_t * _MOST)(), ctypes.c_uint(_MOST)
-        pynvml.nvmlDeviceGetGpuInstancePossiblePlacements(
-            self._handle, info.id, placements, ctypes.byref(count)
-        )
-        if not count.value:
+        ask = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+        if not (placements := _listed(ask, self._handle, info.id, pynvml.c_nvmlGpuInstancePlacement_t)):
             return None
-        starts = tuple(sorted(placement.start for placement in placements[: count.value]))
+        starts = tuple(sorted(placement.start for placement in placements))
         name = info.name.decode() if isinstance(info.name, bytes) else info.name
         name = name.removeprefix("MIG ").lower()
         return MigProfile(name, info.memorySizeMB * MIB, placements[0].size, starts, info.instanceCount)
@@ -96,17 +93,17 @@ class Geometry:
                 if (placed.cut.profile, placed.cut.start) != (cut.profile, cut.start):
                     continue
                 for info in _compute_profiles(placed.handle):
-                    handles, count = (pynvml.c_nvmlComputeInstance_t * _MOST)(), ctypes.c_uint(_MOST)
-                    pynvml.nvmlGpuInstanceGetComputeInstances(
-                        placed.handle, info.id, handles, ctypes.byref(count)
-                    )
-                    for handle in handles[: count.value]:
+                    ask = pynvml.nvmlGpuInstanceGetComputeInstances
+                    for handle in _listed(ask, placed.handle, info.id, pynvml.c_nvmlComputeInstance_t):
                         pynvml.nvmlComputeInstanceDestroy(handle)
                 pynvml.nvmlGpuInstanceDestroy(placed.handle)
 
 
-def _profile_info(handle: Any, index: int) -> Any:
-    return pynvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, index)
+def _listed(ask: Callable[..., Any], handle: Any, profile: int, item_type: Any) -> list[Any]:
+    """Make a call that fills in an array and its length."""
+    items, count = (item_type * _MOST)(), ctypes.c_uint(_MOST)
+    ask(handle, profile, items, ctypes.byref(count))
+    return list(items[: count.value])
 
 
 def _compute_profiles(instance: Any) -> list[Any]:

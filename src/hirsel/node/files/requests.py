@@ -23,6 +23,7 @@ FileOrder = m.ReadLogs | m.AskShards | m.Forget
 Answer = m.LogsRead | m.Shards | None
 
 _PATIENCE, _LINGER = 60.0, 30.0
+_decode = msgspec.msgpack.Decoder(list[Answer]).decode
 
 
 def do(home: Home, order: FileOrder) -> Answer:
@@ -77,10 +78,7 @@ class _UserHelper:
                     assert self._child is not None
                     _, reader, writer = self._child
                     writer.write(protocol.frame([order]))
-                    size = int.from_bytes(await reader.readexactly(protocol.HEADER), "big")
-                    answers: list[Answer] = msgspec.msgpack.decode(
-                        await reader.readexactly(size), type=list[Answer]
-                    )
+                    answers = _decode(await protocol.read_frame(reader.readexactly))
             except (OSError, EOFError, msgspec.DecodeError):
                 self._end()
                 raise HirselError(f"the files of {self._user} gave no answer") from None
@@ -92,16 +90,8 @@ class _UserHelper:
         await asyncio.to_thread(account_of, self._user)
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "hirsel.node.files.user_helper",
-                self._home.path,
-                self._user,
-            ]
             process = subprocess.Popen(
-                command,
+                [sys.executable, "-P", "-m", "hirsel.node.files.user_helper", self._home.path, self._user],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,

@@ -50,14 +50,10 @@ class Cgroup:
                 _write(f"{os.path.dirname(self.path)}/cgroup.procs", "0")
 
     def members(self) -> set[int]:
-        pids: set[int] = set()
-        for folder, _, _ in os.walk(self.path):
-            with contextlib.suppress(OSError), open(f"{folder}/cgroup.procs") as file:
-                pids.update(map(int, file))
-        return pids - {0, os.getpid()}
+        return {pid for folder, _, _ in os.walk(self.path) for pid in _pids_in(folder)} - {0, os.getpid()}
 
     def kill(self) -> None:
-        if os.getpid() not in self._direct_members():
+        if os.getpid() not in _pids_in(self.path):
             with contextlib.suppress(OSError):  # from Linux 5.14
                 _write(f"{self.path}/cgroup.kill", "1")
 
@@ -66,12 +62,11 @@ class Cgroup:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
-    def _direct_members(self) -> set[int]:
-        try:
-            with open(f"{self.path}/cgroup.procs") as file:
-                return set(map(int, file))
-        except OSError:
-            return set()
+
+def _pids_in(folder: str) -> set[int]:
+    with contextlib.suppress(OSError), open(f"{folder}/cgroup.procs") as file:
+        return set(map(int, file))
+    return set()
 
 
 def _write(path: str, text: str) -> None:

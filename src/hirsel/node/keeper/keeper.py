@@ -9,8 +9,9 @@ import socket
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
@@ -41,6 +42,7 @@ REPORT_DELAY = 0.02
 """While short tasks are lined up, their reports are gathered for this long."""
 START_DELAY = 0.005
 """So that a very short task's start and end are one message, and those of several if they are sent ahead."""
+_SHUT_DOWN = "its node was shut down"
 
 
 @dataclass(slots=True)
@@ -81,20 +83,23 @@ class Keeper:
     def greeting(self) -> protocol.Greeting:
         """All that there is to know, which makes every report not yet sent needless."""
         self.outbox, self.report_by, self.dismissed = [], math.inf, False
-        waiting = [one for line in self._lines.values() for one in line]
         reports: list[m.Report] = [began.started for began in self._journal.began.values()]
         reports += [m.Warned(rank.key[0], rank.warning) for rank in self.supervisor.running if rank.warning]
         reports += [m.Progressed(r.key[0], r.progress) for r in self.supervisor.running if r.progress]
         reports += self._journal.ended.values()
-        reports += [self._ready(one) for one in waiting if not one.released]
+        reports += [self._ready(one) for one in self._waiting() if not one.released]
         tickets, daemons = sorted(self._tickets()), tuple(self.daemons.running)
         return protocol.Greeting(
             protocol.VERSION, self.epoch, tickets, reports, daemons, KEEPER_REVISION, self._journal.same_boot
         )
 
+    def _waiting(self) -> Iterator[Waiting]:
+        return chain.from_iterable(self._lines.values())
+
     def _tickets(self) -> set[int]:
-        waiting = {one.task.ticket for line in self._lines.values() for one in line}
-        return waiting | {rank.key[0] for rank in self.supervisor.running}
+        return {one.task.ticket for one in self._waiting()} | {
+            rank.key[0] for rank in self.supervisor.running
+        }
 
     def _ready(self, waiting: Waiting) -> m.Ready:
         ticket = waiting.task.ticket
@@ -119,10 +124,8 @@ class Keeper:
                 for waiting in self._withdraw(lambda one: one.task.ticket == order.ticket):
                     self._never_started(waiting, order.halt)
             case m.Recall():
-                for waiting in self._withdraw(
-                    lambda w: w.launch.start.job == order.job and w.launch.start.ahead
-                ):
-                    self._tell(m.Returned(waiting.task.ticket))
+                for one in self._withdraw(lambda w: w.launch.start.job == order.job and w.launch.start.ahead):
+                    self._tell(m.Returned(one.task.ticket))
             case m.Retime():
                 self._retime(order)
             case m.Pulse():
@@ -145,15 +148,11 @@ class Keeper:
     def shut_down(self) -> None:
         """The machine is going down, so what is stopped now is requeued."""
         self.leaving = True
-        ranks = list(self.supervisor.running)
-        halts = [
-            StopRequest("fault", "its node was shut down", rank.grace, keeper_lost=True) for rank in ranks
-        ]
-        for rank, halt in zip(ranks, halts, strict=True):
+        for rank in self.supervisor.running:
+            halt = StopRequest("fault", _SHUT_DOWN, rank.grace, keeper_lost=True)
             # One that has only just exited may have had the same signal.
             if rank.status is None or rank.settles_at:
                 rank.halt = rank.halt or halt
-        for rank, halt in zip(ranks, halts, strict=True):
             self.supervisor.stop([rank], halt)
 
     def step(self) -> None:
@@ -162,7 +161,7 @@ class Keeper:
             self.supervisor.freeze()
         if fenced and self.leaving:  # a frozen rank can make no use of its grace time
             frozen = [rank for rank in self.supervisor.running if rank.frozen_at is not None]
-            self.supervisor.stop(frozen, StopRequest("fault", "its node was shut down"))
+            self.supervisor.stop(frozen, StopRequest("fault", _SHUT_DOWN))
         ended = self.supervisor.step()
         if not fenced:
             self.supervisor.thaw()
@@ -176,7 +175,7 @@ class Keeper:
         gone = self.leaving and not busy and not self.daemons.running
         for grant, line in list(self._lines.items()):
             while line and (line[0].expires_at <= clock() or gone):
-                self._never_started(line.popleft(), StopRequest("fault", "its node was shut down"))
+                self._never_started(line.popleft(), StopRequest("fault", _SHUT_DOWN))
             while line and line[0].released and grant not in busy and not fenced and not self.leaving:
                 try:
                     if not self._worlds.wire(line[0].task.ticket, line[0].launch):
@@ -224,9 +223,8 @@ class Keeper:
                 if start.grant not in self._ports:
                     self._ports[start.grant] = free_port(self._ports.values())
                 if launch.sizes and not self._post_notices(launch):
-                    self._never_started(
-                        waiting, StopRequest("fault", "another pool took its card"), contested=True
-                    )
+                    self._tell(protocol.Contested())
+                    self._never_started(waiting, StopRequest("fault", "another pool took its card"))
                     continue
                 if not waiting.released:
                     self._driver.find(arguments(start, task)[0], start.command, launch.setups[key[1]].env)
@@ -276,10 +274,7 @@ class Keeper:
         return taken
 
     def _retime(self, order: m.Retime) -> None:
-        waiting = [
-            w.launch.start for line in self._lines.values() for w in line if w.task.ticket == order.ticket
-        ]
-        for start in waiting:
+        for start in (one.launch.start for one in self._waiting() if one.task.ticket == order.ticket):
             start.time_limit, start.grace = order.time_limit, order.grace
         for rank in self.supervisor.of_ticket(order.ticket):
             rank.retime(order.time_limit, order.grace, clock())
@@ -329,9 +324,7 @@ class Keeper:
                     self._tell(warning)
         return True
 
-    def _never_started(self, waiting: Waiting, halt: StopRequest, contested: bool = False) -> None:
-        if contested:
-            self._tell(protocol.Contested())
+    def _never_started(self, waiting: Waiting, halt: StopRequest) -> None:
         if waiting.launch.start.world_size == 1:
             self._tell(m.Returned(waiting.task.ticket))
         else:

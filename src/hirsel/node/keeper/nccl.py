@@ -8,6 +8,8 @@ import pwd
 import re
 from collections.abc import Mapping
 
+from hirsel.node.keeper.reading import read_start
+
 _SITE_CONFIG = b"/etc/nccl.conf"
 _MOST_BYTES = 2**20
 
@@ -20,12 +22,4 @@ def is_configured(name: bytes, env: Mapping[bytes, bytes], cwd: bytes) -> bool:
     named = env.get(b"NCCL_CONF_FILE")
     own = [os.path.join(cwd, named)] if named else [home + b"/.nccl.conf" for home in homes if home]
     setting = re.compile(b"^" + re.escape(name) + b"=", re.MULTILINE)
-    return any(setting.search(_contents(path)) for path in (*own, _SITE_CONFIG))
-
-
-def _contents(path: bytes) -> bytes:
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return file.read(_MOST_BYTES) or b""
-    except OSError:
-        return b""
+    return any(setting.search(read_start(path, _MOST_BYTES)) for path in (*own, _SITE_CONFIG))

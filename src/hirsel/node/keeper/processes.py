@@ -15,6 +15,8 @@ import time
 from collections.abc import Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
+from hirsel.node.keeper.reading import read_start
+
 MARK_VARIABLE = b"HIRSEL_MARK"
 _RLIMIT_LOCKS = 10
 _MOST_RECENT = 200
@@ -29,21 +31,8 @@ class Process(NamedTuple):
     dead: bool
 
 
-def _read(path: str, size: int) -> bytes:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, size)
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)
-
-
 def process(pid: int) -> Process | None:
-    fields = _read(f"/proc/{pid}/stat", 1024).rpartition(b") ")[2].split(b" ", 21)
+    fields = read_start(f"/proc/{pid}/stat", 1024).rpartition(b") ")[2].split(b" ", 21)
     if len(fields) < 20:
         return None
     dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
@@ -121,12 +110,8 @@ def pinned(cores: Collection[int]) -> Iterator[None]:
 
 
 def marks_of(pid: int) -> Iterator[int]:
-    try:
-        soft, _ = resource.prlimit(pid, _RLIMIT_LOCKS)
-    except OSError:
-        pass
-    else:
-        yield soft
+    with contextlib.suppress(OSError):
+        yield resource.prlimit(pid, _RLIMIT_LOCKS)[0]
     if (value := environment_of(pid).get(MARK_VARIABLE, b"")).isdigit() and len(value) < 20:
         yield int(value)
 
@@ -140,7 +125,8 @@ def name_of(pid: int) -> bytes:
 
 
 def environment_of(pid: int) -> dict[bytes, bytes]:
-    return dict(entry.partition(b"=")[::2] for entry in _read(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0"))
+    entries = read_start(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0")
+    return dict(entry.partition(b"=")[::2] for entry in entries)
 
 
 def by_parent(table: Iterable[Process]) -> dict[int, list[Process]]:

@@ -13,6 +13,7 @@ from hirsel.model.messages import Progressed
 from hirsel.model.records import Progress, StopRequest
 from hirsel.model.units import format_duration
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.reading import read_start
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.protocol import clock
 
@@ -66,10 +67,6 @@ def take_last_word(rank: Rank) -> None:
 def _read(rank: Rank) -> Progress | None:
     assert rank.progress_file
     try:
-        descriptor = os.open(rank.progress_file, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            return _decode(os.read(descriptor, 1024))
-        finally:
-            os.close(descriptor)
-    except (OSError, msgspec.MsgspecError):
+        return _decode(read_start(rank.progress_file, 1024))
+    except msgspec.MsgspecError:
         return rank.progress

@@ -43,6 +43,16 @@ class Duplicate(NamedTuple):
 Redirections = Sequence[Open | Duplicate]
 
 
+class _Call(NamedTuple):
+    """This is what both ways of starting a program need, with `argv` and `env` as C arrays."""
+
+    program: bytes
+    argv: object
+    env: object
+    redirections: Redirections
+    conditions: Conditions
+
+
 def start_session(
     program: bytes,
     argv: Sequence[bytes],
@@ -52,10 +62,10 @@ def start_session(
     blocked: tuple[int, ...] = (),
 ) -> int:
     """Return the pid once the program runs, or raise `OSError`. It starts with `blocked` masked."""
-    call = program, _strings(argv), _strings([*map(b"=".join, env.items())])
+    call = _Call(program, _strings(argv), _strings([*map(b"=".join, env.items())]), redirections, conditions)
     if conditions.safe_for_keeper and (attributes := _attributes(blocked)):
-        return _spawn(*call, redirections, conditions, attributes)
-    return _fork(*call, redirections, conditions, blocked)
+        return _spawn(call, attributes)
+    return _fork(call, blocked)
 
 
 def _strings(words: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
@@ -83,19 +93,12 @@ def _attributes(blocked: tuple[int, ...]) -> object | None:
     _check(_libc.posix_spawnattr_init(attributes))
     _check(_libc.posix_spawnattr_setsigdefault(attributes, _signal_set(_SIGNALS)))
     _check(_libc.posix_spawnattr_setsigmask(attributes, _signal_set(blocked)))
-    return (
-        None if _libc.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETSID) else attributes
-    )
+    refused = _libc.posix_spawnattr_setflags(attributes, _SETSIGDEF | _SETSIGMASK | _SETSID)
+    return None if refused else attributes
 
 
-def _spawn(
-    program: bytes,
-    argv: object,
-    env: object,
-    redirections: Redirections,
-    conditions: Conditions,
-    attributes: object,
-) -> int:
+def _spawn(call: _Call, attributes: object) -> int:
+    program, argv, env, redirections, conditions = call
     actions, pid = _Opaque(), ctypes.c_int()
     _check(_libc.posix_spawn_file_actions_init(actions))
     try:
@@ -114,20 +117,13 @@ def _spawn(
     return pid.value
 
 
-def _fork(
-    program: bytes,
-    argv: object,
-    env: object,
-    redirections: Redirections,
-    conditions: Conditions,
-    blocked: tuple[int, ...],
-) -> int:
+def _fork(call: _Call, blocked: tuple[int, ...]) -> int:
     """This way is slower, and serves where the conditions can be set only in the new process itself."""
     reader, writer = os.pipe()
     with open(reader, "rb") as failures:
         try:
             if (pid := os.fork()) == 0:
-                _become(program, argv, env, redirections, conditions, blocked, writer)
+                _become(call, blocked, writer)
         finally:
             os.close(writer)
         if error := failures.read():
@@ -136,15 +132,8 @@ def _fork(
     return pid
 
 
-def _become(
-    program: bytes,
-    argv: object,
-    env: object,
-    redirections: Redirections,
-    conditions: Conditions,
-    blocked: tuple[int, ...],
-    failures: int,
-) -> NoReturn:
+def _become(call: _Call, blocked: tuple[int, ...], failures: int) -> NoReturn:
+    program, argv, env, redirections, conditions = call
     try:
         os.setsid()
         for number in _SIGNALS:

@@ -11,6 +11,7 @@ import glob
 import os
 import re
 
+from hirsel.node.keeper.reading import read_start
 from hirsel.node.launch.environment import add_default
 
 _VARIABLE = b"PYTORCH_CUDA_ALLOC_CONF"
@@ -43,24 +44,16 @@ def _knows_the_option(env: dict[bytes, bytes], program: bytes, cwd: bytes) -> bo
 
 def _interpreter(program: bytes) -> bytes | None:
     """The program itself if it is Python, or the Python that an installed command names in its first line."""
-    head = _head(program)
+    head = read_start(program, 1024)
     if head.startswith(b"#!"):
         program = next(iter(head[2:].split()), b"")
-        head = _head(program)
+        head = read_start(program, 1024)
     is_python = head.startswith(b"\x7fELF") and os.path.basename(program).startswith(b"python")
     return program if is_python else None
 
 
 def _is_new_enough(package: bytes) -> bool:
-    if (match := _VERSION.search(_head(package + b"/version.py"))) is None:
+    if (match := _VERSION.search(read_start(package + b"/version.py", 1024))) is None:
         return False
     release, early_build = (int(match[1]), int(match[2])), match[3] is not None
     return release > (2, 10) if early_build else release >= (2, 10)
-
-
-def _head(path: bytes) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(1024)
-    except OSError:
-        return b""

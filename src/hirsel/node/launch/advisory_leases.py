@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from hirsel.model.gpus.cards import Card
-from hirsel.model.records import DeviceAssignment
+from hirsel.model.records import DeviceAssignment, Placement
 
 _NOTICE = re.compile(rb" @hirsel-lease/([0-9a-f]+)/([0-9a-f]{16})/([0-9]{1,15})/")
 
@@ -74,9 +74,11 @@ def with_notices(node: str, cards: Sequence[Card]) -> tuple[Card, ...]:
     )
 
 
-def sizes_of(cards: Iterable[Card], leases: Sequence[DeviceAssignment]) -> dict[str, int]:
-    """What each of these leases' slices holds. No other pool can have a simulated card."""
-    real = {card.uuid: card.memory_bytes for card in cards if not card.simulated}
+def sizes_of(cards: Mapping[str, Card], places: Iterable[Placement]) -> dict[str, int]:
+    """Return the size of each card or instance in these places. No other pool can have a simulated one."""
     return {
-        x.uuid: x.memory_bytes if x.kind == "mig" else real[x.uuid] for x in leases if x.card_uuid in real
+        lease.uuid: lease.memory_bytes if lease.kind == "mig" else card.memory_bytes
+        for place in places
+        for lease in place.leases
+        if (card := cards.get(lease.card_uuid)) and not card.simulated
     }

@@ -8,7 +8,7 @@ fields with defaults. Any other change raises `VERSION`. Such a keeper reports a
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 from msgspec import Struct
@@ -85,6 +85,10 @@ def clock() -> float:
 def frame(messages: Sequence[object]) -> bytes:
     body = msgspec.msgpack.encode(messages)
     return len(body).to_bytes(HEADER, "big") + body
+
+
+async def read_frame(read_exactly: Callable[[int], Awaitable[bytes]]) -> bytes:
+    return await read_exactly(int.from_bytes(await read_exactly(HEADER), "big"))
 
 
 def take_frames(buffer: bytearray) -> list[bytes]:

@@ -27,12 +27,12 @@ class LeaseReconciler:
         self,
         probe: Probe,
         journal: Journal,
-        mig_manager: MigManager,
+        mig: MigManager,
         watch: GuestWatch,
         cards: Cards,
         spares: Sequence[str],
     ) -> None:
-        self._probe, self._journal, self._mig_manager = probe, journal, mig_manager
+        self._probe, self._journal, self._mig = probe, journal, mig
         self._watch, self._cards, self._spares = watch, cards, spares
         self._settled: dict[int, ExternalLeaseReport] = {}
         """The last word on loans that are not touched again until the controller changes them."""
@@ -107,7 +107,7 @@ class LeaseReconciler:
             if lease.start is None:
                 raise HirselError(f"its instance {lease.uuid} is gone, and the agent cannot make it again")
             if card.instance_at(lease.profile, lease.start) is None:
-                await self._mig_manager.make(card, lease)
+                await self._mig.make(card, lease)
         elif lease.kind == "vgpu":
             await self._make_vgpu(loan, lease, card)
 

@@ -37,10 +37,10 @@ class DeviceReconciler:
         self._pacing = Pacing(settings.probe_every, settings.foreign_tolerance)
         self._spares, self._hand_over = settings.vgpus, settings.hand_over
         self._journal = Journal(home.device_journal)
-        self._mig_manager = MigManager(probe, self._journal, settings.hand_over)
+        self._mig = MigManager(probe, self._journal, settings.hand_over)
         self._watch = GuestWatch(settings.libvirt)
-        self._lease_reconciler = LeaseReconciler(
-            probe, self._journal, self._mig_manager, self._watch, self._cards, self._spares
+        self._leases = LeaseReconciler(
+            probe, self._journal, self._mig, self._watch, self._cards, self._spares
         )
         self._working = asyncio.Lock()
         self._rounds = BackgroundTasks()
@@ -57,8 +57,8 @@ class DeviceReconciler:
         """Shorten the wait between rounds for a few seconds, because a card's memory is about to be freed."""
         self._pacing.hurry(time.monotonic())
 
-    async def round(self, device_orders: Sequence[DeviceOrder] = ()) -> tuple[Reading, list[Looked]]:
-        return await self._rounds.see_through(self._round(device_orders))
+    async def round(self, orders: Sequence[DeviceOrder] = ()) -> tuple[Reading, list[Looked]]:
+        return await self._rounds.see_through(self._round(orders))
 
     async def last_cards(self) -> tuple[Card, ...]:
         """As the last round left them, when what is lent had been put back."""
@@ -81,26 +81,24 @@ class DeviceReconciler:
         async with self._working:
             self._survey_after = -1
             loans = list(filter(_is_for_a_guest, self._journal.entries.loans))
-            problems = await self._lease_reconciler.restore(loans)
+            problems = await self._leases.restore(loans)
             return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in loans}
 
-    async def _round(self, device_orders: Sequence[DeviceOrder]) -> tuple[Reading, list[Looked]]:
+    async def _round(self, orders: Sequence[DeviceOrder]) -> tuple[Reading, list[Looked]]:
         async with self._working:
             self._survey_after = -1
-            for device_order in device_orders:
-                if isinstance(device_order, Lend):
-                    self._lease_reconciler.take(device_order.loans)
-            problems = await self._lease_reconciler.restore(
-                filter(self._should_be_there, self._journal.entries.loans)
-            )
-            preparing = [device_order for device_order in device_orders if isinstance(device_order, Prepare)]
-            for device_order in preparing:
-                await self._prepare(device_order)
-            looks = [device_order for device_order in device_orders if isinstance(device_order, Look)]
+            for order in orders:
+                if isinstance(order, Lend):
+                    self._leases.take(order.loans)
+            problems = await self._leases.restore(filter(self._should_be_there, self._journal.entries.loans))
+            preparing = [order for order in orders if isinstance(order, Prepare)]
+            for order in preparing:
+                await self._prepare(order)
+            looks = [order for order in orders if isinstance(order, Look)]
             if any(card.for_guests for card in await self._cards()) or self._has_guests():
                 await self._watch.look(insist=bool(looks))
             looked = [Looked(look.call, await self._unplug(look)) for look in looks]
-            loans = await self._lease_reconciler.carry_out(problems)
+            loans = await self._leases.carry_out(problems)
             cards = tuple(map(self._watch.withheld, await self._cards()))
             findings = (*self._survey.findings, *self._findings(cards), *await self._save())
             self._ended_at, self._last_cards = time.monotonic(), cards
@@ -110,7 +108,7 @@ class DeviceReconciler:
                 guests=self._watch.guests,
                 guest_problem=self._watch.problem,
                 loans=loans,
-                prepared=tuple(device_order.id for device_order in preparing),
+                prepared=tuple(order.id for order in preparing),
             ), looked
 
     def _should_be_there(self, loan: ExternalLease) -> bool:
@@ -124,19 +122,19 @@ class DeviceReconciler:
             self._survey_after = self.probe.changes
             survey = await self.probe.read()
             self._survey = replace(survey, cards=tuple(self._marked(card) for card in survey.cards))
-        return tuple(map(self._mig_manager.with_setback, self._survey.cards))
+        return tuple(map(self._mig.with_setback, self._survey.cards))
 
     def _marked(self, card: Card) -> Card:
         if not card.vgpus:
-            return self._mig_manager.marked(card)
+            return self._mig.marked(card)
         return replace(card, vgpus=tuple(replace(v, spare=v.device in self._spares) for v in card.vgpus))
 
-    async def _prepare(self, device_order: Prepare) -> None:
+    async def _prepare(self, order: Prepare) -> None:
         with contextlib.suppress(HirselError):  # the card's reading says why
-            for lease in device_order.leases:
+            for lease in order.leases:
                 card = card_of(lease, await self._cards())
                 if card and card.instance_at(lease.profile, lease.start) is None:
-                    await self._mig_manager.make(card, lease)
+                    await self._mig.make(card, lease)
 
     async def _unplug(self, look: Look) -> str | None:
         if look.unplug is None:

@@ -14,6 +14,7 @@ from hirsel.model.mpi import FORGOT_MPI, NEVER_JOINED
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.mpi.worlds import Worlds
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.reading import read_start
 from hirsel.node.launch.protocol import clock
 
 _LIBRARY = re.compile(rb"libmpi(ch|_[a-z_0-9]+|-[0-9a-f]+)?\.so")
@@ -72,8 +73,7 @@ def _any_uses_mpi(words: Sequence[bytes], scripts: int) -> bool:
         with contextlib.suppress(OSError, ValueError):
             found = os.stat(path)
             if stat.S_ISREG(found.st_mode) and (found.st_mode & 0o111 or path.endswith((b".py", b".sh"))):
-                with open(path, "rb") as file:
-                    start = file.read(2**18)
+                start = read_start(path, 2**18)
                 if (_LIBRARY if start.startswith(b"\x7fELF") else _IMPORT).search(start):
                     return True
                 if scripts and (path.endswith(b".sh") or _SHELL.match(start)):
