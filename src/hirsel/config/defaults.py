@@ -9,7 +9,7 @@ from hirsel.home.layout import default_config_path
 from hirsel.model.errors import BadRequest
 
 _GANG = ("ranks", "nodes", "each_node")
-_WITHOUT_DEFAULTS = ("array", "each_line", "after", "after_any", "resume_from")
+_ONE_JOBS_OWN = ("array", "each_line", "after", "after_any", "resume_from")
 
 
 def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
     from hirsel.model.jobs.options import build_spec
 
     try:
-        for name in _WITHOUT_DEFAULTS:
+        for name in _ONE_JOBS_OWN:
             if name in defaults:
                 raise BadRequest(f"{name} belongs to one job, so it cannot have a default")
         for name in ("time", "grace", "mem"):
