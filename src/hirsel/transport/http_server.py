@@ -140,7 +140,7 @@ def bind(
 def find_route(routes: Sequence[BoundRoute], method: str, path: str) -> tuple[Handler, str]:
     for its_method, pattern, handler in routes:
         if its_method == method and (match := re.fullmatch(pattern, path)):
-            return handler, match[1] if match.groups() else ""
+            return handler, match[1] if match.lastindex else ""
     raise NotFound(f"there is no route {method} {quoted(path)}")
 
 
