@@ -171,8 +171,6 @@ async def retry(controller: Controller, call: Call) -> View:
     if count:
         _check_open(controller)
         _check_mpi(controller, job.spec)
-        if job.outcome:  # whoever followed it and fed it has gone
-            job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
         controller.apply_and_commit(
             events.Retried(job, tasks, skipped, _outcomes(controller, job.spec, False))
         )
