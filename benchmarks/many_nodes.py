@@ -16,7 +16,7 @@ import sys
 from hirsel.config.settings import load_settings
 from hirsel.daemon.enrolment import enrol
 from hirsel.daemon.local_node import LocalNode
-from hirsel.daemon.main import Starter
+from hirsel.daemon.readiness import Starter
 from hirsel.daemon.worker_node import WorkerNode
 from hirsel.home.files import write_file
 from hirsel.home.layout import Home

@@ -18,7 +18,7 @@ import hirsel
 from hirsel.transport import dask_servers
 
 DOCUMENTED = {
-    "distributed": {"Client", "Scheduler", "SchedulerPlugin", "Worker", "WorkerPlugin", "get_client", "rpc"},
+    "distributed": {"Client", "Scheduler", "SchedulerPlugin", "Worker", "WorkerPlugin", "get_client"},
     "distributed.comm": {"Comm", "get_address_host"},
 }
 

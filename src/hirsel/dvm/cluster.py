@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import pickle
 import socket
 import subprocess
 import sys
@@ -13,12 +12,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from distributed import Scheduler, rpc
+from distributed import Scheduler
 from distributed.comm import get_address_host
 
 from hirsel.dvm.dvm import Dvm
 from hirsel.dvm.prrte import DvmError, require_prrte
 from hirsel.slurm.allocation import Allocation
+from hirsel.transport.dask_servers import run_on_worker
 
 _REMOTE_TOOLS = ["--pmixmca", "ptl_base_remote_connections", "1"]
 """These arguments let `prun` connect from a task on another host."""
@@ -99,14 +99,8 @@ class ClusterSite:
         self, workers: list[str], function: Callable[..., Any], *args: Any
     ) -> dict[str, Any]:
         """Call the function on each worker, and return each one's result or exception."""
-
-        async def ask(worker: str) -> Any:
-            async with rpc(worker, connection_args=self._scheduler.connection_args) as remote:
-                call = remote.run(function=pickle.dumps(function), args=pickle.dumps(args))
-                answer = await asyncio.wait_for(call, 20)
-            return answer["result"] if answer["status"] == "OK" else DvmError(answer["exception_text"])
-
-        answers = await asyncio.gather(*map(ask, workers), return_exceptions=True)
+        calls = (run_on_worker(self._scheduler, worker, DvmError, function, *args) for worker in workers)
+        answers = await asyncio.gather(*calls, return_exceptions=True)
         return dict(zip(workers, answers, strict=True))
 
 

@@ -9,11 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import pickle
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import dask
-from distributed import Scheduler, SchedulerPlugin, Security, Worker, WorkerPlugin
+from distributed import Scheduler, SchedulerPlugin, Security, Worker, WorkerPlugin, rpc
 from distributed.comm import Comm, connect
 from distributed.comm.inproc import InProc, global_manager
 from distributed.comm.tcp import MAX_BUFFER_SIZE, TLS
@@ -127,6 +129,18 @@ async def connect_to_scheduler(worker: Worker) -> Comm:
     """Open one more connection, with the worker's own credentials."""
     comm: Comm = await connect(worker.scheduler.address, **worker.connection_args)
     return comm
+
+
+async def run_on_worker(
+    scheduler: Scheduler, worker: str, failure: type[Exception], function: Callable[..., Any], *args: Any
+) -> Any:
+    """Call a function on a worker of any cluster, as `Client.run` does. If it raises, raise `failure`."""
+    async with rpc(worker, connection_args=scheduler.connection_args) as remote:
+        call = remote.run(function=pickle.dumps(function), args=pickle.dumps(args))
+        answer = await asyncio.wait_for(call, 20)
+    if answer["status"] != "OK":
+        raise failure(answer["exception_text"])
+    return answer["result"]
 
 
 def make_scheduler(*plugins: SchedulerPlugin) -> PoolScheduler:
