@@ -63,8 +63,8 @@ def break_the_probe(patch):
                 child.kill()
 
 
-async def stage_of(loan, reconciler):
-    reading, _ = await reconciler.round([Lend([loan])])
+async def stage_of(external, reconciler):
+    reading, _ = await reconciler.round([Lend([external])])
     return reading.loans[0].stage
 
 
@@ -74,7 +74,7 @@ async def release(reconciler):
     assert await stage_of(replace(RETURNING, version=4), reconciler) == "returned"
 
 
-def test_a_vgpu_is_still_its_loans_if_the_probe_fails_just_after_making_it(
+def test_a_vgpu_is_still_its_leases_if_the_probe_fails_just_after_making_it(
     new_reconciler, sysfs, monkeypatch
 ):
     reconciler = new_reconciler()
@@ -117,8 +117,8 @@ def test_a_release_that_the_journal_could_not_take_is_not_undone_later(new_recon
 
     async def story():
         reconciler = new_reconciler()
-        for loan in (MAKING, HELD):
-            assert await stage_of(loan, reconciler) == "ready"
+        for external in (MAKING, HELD):
+            assert await stage_of(external, reconciler) == "ready"
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", no_room)
             returned = await stage_of(RETURNING, reconciler) == "returned"

@@ -1,4 +1,4 @@
-"""Device monitors: the interface that a plugin implements, and the monitors that ship with Hirsel."""
+"""This package holds the interface that a device monitor implements, and Hirsel's own monitors."""
 
 from hirsel.devices.changes import Change, MakeInstance, MakeVgpu, RemoveInstance, RemoveVgpu
 from hirsel.devices.monitor import Fault, Forbidden, Monitor, Scan, Trouble

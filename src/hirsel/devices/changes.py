@@ -1,4 +1,4 @@
-"""What a monitor can be asked to do to a card."""
+"""This module lists what a monitor can be asked to do to a card."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from hirsel.model.gpus.partitions import Cut, Vgpu
 
 
 class MakeInstance(Struct, frozen=True, tag="MakeInstance"):
-    """A GPU instance on free slices, with one compute instance that fills it."""
+    """Make a GPU instance on free slices, with one compute instance that fills it."""
 
     cut: Cut
 

@@ -1,7 +1,7 @@
-"""What a device monitor is: a class that lists one kind of card, and reads one card at a time.
+"""A device monitor is a class that lists one kind of card, and reads one card at a time.
 
-Monitors run in the probe's child process, on one thread. A call may block, hang or crash: the probe
-times each one and blames the card that was being read.
+Monitors run in the probe's child process, on one thread. A call may block, hang or crash: the probe times
+each one and blames the card that was being read.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ RESET_ADVICE = f"Reboot the node, or {STOP_FIRST}, and reset the card."
 
 
 class Fault(Struct, frozen=True):
-    """An event that makes a card unhealthy until an operator clears it. Report each once."""
+    """A fault is an event that makes a card unhealthy until an operator clears it. Report each once."""
 
     uuid: str
     text: str
@@ -29,10 +29,10 @@ class Fault(Struct, frozen=True):
 
 
 class Scan(Struct, frozen=True):
-    """What a monitor sees without touching any one card."""
+    """A scan is what a monitor sees without touching any one card."""
 
     keys: tuple[str, ...] = ()
-    """A name for each card, in PCI order, that `read` understands in any process."""
+    """This holds a name for each card, in PCI order, that `read` understands in any process."""
     findings: tuple[Finding, ...] = ()
     faults: tuple[Fault, ...] = ()
 
@@ -51,20 +51,20 @@ class Forbidden(Trouble):
 
 
 class NoOptions(Struct, frozen=True):
-    """The options of a monitor that has none."""
+    """These are the options of a monitor that has none."""
 
 
 class Monitor(ABC):
-    """The base of every class that is named in the entry point group `hirsel.monitors`."""
+    """This is the base of every class that is named in the entry point group `hirsel.monitors`."""
 
     options_type: ClassVar[type[Struct]] = NoOptions
     """The monitor's table of the config, `[monitors.NAME]`, is checked against this."""
     automatic: ClassVar[bool] = True
-    """Whether it runs on a node whose config names no monitors."""
+    """This says whether it runs on a node whose config names no monitors."""
     vendor: Vendor | None = None
     """Without one, a card whose UUID begins `GPU-` is NVIDIA's, and any other is named after the monitor."""
     folder: str | None = None
-    """Where it may keep files of its own. It is set before the first scan, except for a passing look."""
+    """It may keep files here. This is set before the first scan, except for a one-off reading."""
 
     def __init__(self, options: Any, seed: str) -> None:
         """Keep the options, or raise `BadRequest`. This checks configs too, so it touches no hardware.
@@ -93,5 +93,5 @@ class Monitor(ABC):
         raise Trouble("its monitor cannot change it")
 
     def notes(self, card: Card) -> tuple[str, ...]:
-        """What `hirsel doctor` should add about a card that has just been read."""
+        """Return what `hirsel doctor` should add about a card that has just been read."""
         return ()

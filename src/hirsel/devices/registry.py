@@ -1,4 +1,4 @@
-"""Finds monitors by entry point and builds them from their options. No hardware is touched here."""
+"""This module finds monitors by entry point and builds them from their options. It touches no hardware."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ GROUP = "hirsel.monitors"
 
 
 class Registry:
-    """The installed monitors. Each is imported only when it is asked for."""
+    """The registry knows the installed monitors. Each is imported only when it is asked for."""
 
     @cached_property
     def _entries(self) -> dict[str, EntryPoint]:
@@ -62,7 +62,7 @@ def check_settings(settings: DeviceSettings) -> None:
 
 
 def described(error: BaseException) -> str:
-    """A plugin's exception as one line."""
+    """Return a plugin's exception as one line."""
     return printable(f"{type(error).__name__}: {error}"[:300])
 
 

@@ -1,1 +1,1 @@
-"""KVM guests, through libvirt."""
+"""This package reads and changes KVM guests, through libvirt."""

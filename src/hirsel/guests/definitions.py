@@ -1,4 +1,4 @@
-"""The parts of a guest's XML that Hirsel reads and writes. No I/O."""
+"""This module reads and writes the parts of a guest's XML that concern Hirsel. It does no I/O."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _PCI_PARTS = ("domain", "bus", "slot", "function")
 
 
 def hostdev_xml(lease: DeviceAssignment) -> str | None:
-    """`None` for a slice that no guest can be given."""
+    """Return the XML that attaches a slice, or `None` for one that no guest can be given."""
     if lease.bus is None:
         return None
     # Unmanaged, or libvirt would rebind a vGPU's function to vfio-pci, and a whole card to the host.
@@ -28,12 +28,12 @@ def hostdev_xml(lease: DeviceAssignment) -> str | None:
 
 
 def parse_domains(output: str) -> Iterator[ElementTree.Element]:
-    """Definitions that were printed one after another."""
+    """Parse definitions that were printed one after another."""
     yield from ElementTree.fromstring(f"<all>{output}</all>").iterfind("domain")
 
 
 def devices_of(domain: ElementTree.Element) -> tuple[str, ...]:
-    """The UUIDs of its mediated devices, and the addresses of its PCI host devices."""
+    """Return the UUIDs of its mediated devices, and the addresses of its PCI host devices."""
     devices = [
         each.get("uuid", "").lower() for each in domain.iterfind(_sources("mdev", "[@model='vfio-pci']"))
     ]

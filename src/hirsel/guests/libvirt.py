@@ -1,4 +1,4 @@
-"""Talks to libvirt through `virsh`, which every KVM host has, and which can be given up on if it hangs.
+"""This module talks to libvirt through `virsh`, which every KVM host has, and which is killed if it hangs.
 
 Guests are named to it by UUID alone, so no name ever reaches a command line.
 """
@@ -17,7 +17,7 @@ from hirsel.model.text import printable
 
 DEADLINE = 15.0
 _AT_ONCE = 500
-"""Guests in one call, which keeps its argument within Linux's limit."""
+"""One call names at most this many guests, which keeps its argument within Linux's limit."""
 
 
 class Hung(Unavailable):
@@ -29,11 +29,13 @@ class NotInstalled(Unavailable):
 
 
 class Libvirt:
+    """This class lists and changes the guests at one libvirt address."""
+
     def __init__(self, uri: str | None) -> None:
         self.uri = uri or os.environ.get("LIBVIRT_DEFAULT_URI") or "qemu:///system"
 
     def guests(self) -> tuple[Guest, ...]:
-        """Every guest. One that starts, stops or goes meanwhile spoils a try, so there are several."""
+        """List every guest. One that starts, stops or goes meanwhile spoils a try, so there are several."""
         for _ in range(2):
             try:
                 return self._guests()

@@ -1,4 +1,4 @@
-"""What a list of ids gives a container. It depends on the ids alone: no pod is ever guessed. No I/O."""
+"""This module says what a list of ids gives a container, from the ids alone: no pod is ever guessed."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from hirsel.model.text import quoted
 from hirsel.model.units import MIB, format_size
 
 MARK = "HIRSEL_ALLOCATION"
-"""Names a container's resource and one of its ids, by which its processes are known on a card."""
+"""This variable names a container's resource and one of its ids, to tell its processes on a card by."""
 
 
 def slots_of(inventory: Inventory, resource: str, ids: Sequence[str]) -> dict[Slot, int]:
-    """How many of these ids lie in each slot."""
+    """Count how many of these ids lie in each slot."""
     if not ids:
         raise BadRequest(f"the list of ids of {resource} is empty")
     if len(set(ids)) < len(ids):
@@ -37,7 +37,7 @@ def slots_of(inventory: Inventory, resource: str, ids: Sequence[str]) -> dict[Sl
 def prefer(
     inventory: Inventory, resource: str, available: list[str], required: list[str], size: int
 ) -> list[str]:
-    """All on one card if they can be, and then on the fullest that holds them."""
+    """Choose ids that are all on one card if they can be, and then on the fullest that holds them."""
     free: Counter[str] = Counter()
     for slot, count in slots_of(inventory, resource, available).items():
         free[slot.slices[0].card_uuid] += count
@@ -56,7 +56,7 @@ def prefer(
 
 
 def check_usable(inventory: Inventory, slots: Sequence[Slot], replied: bool = False) -> None:
-    """`replied` is for a container that is about to start on the last reply for these slots."""
+    """Raise unless the slots can be given. `replied` is for a container about to start on the last reply."""
     for slot in slots:
         if slot.problem:
             raise Conflict(f"this node cannot give {slot.resource} now: {slot.problem}")
@@ -79,7 +79,7 @@ def check_one_card(counts: dict[Slot, int]) -> None:
 
 
 def slices_of(counts: dict[Slot, int]) -> list[Slice]:
-    """One for each device. Shares of the same card add up."""
+    """Return one slice for each device. Shares of the same card add up."""
     slices: dict[str, Slice] = {}
     for slot, count in counts.items():
         for each in slot.slices:

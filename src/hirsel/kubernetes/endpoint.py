@@ -1,4 +1,4 @@
-"""One resource's socket, and its registration with whichever kubelet runs now."""
+"""This module serves one resource's socket, and registers it with whichever kubelet runs now."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hirsel.model.errors import BadRequest, Unavailable
 
 KUBELET_SOCKET = "kubelet.sock"
 _LONGEST_PATH = 107
-_FORSAKEN_AFTER = 5.0
+_UNWATCHED_TIMEOUT = 5.0
 _THREADS = 32
 
 
@@ -31,7 +31,7 @@ def socket_path(folder: str, resource: str) -> str:
 
 
 def identity_of(path: str) -> tuple[int, int] | None:
-    """Tells a socket from a later one of the same name, which may well get the same inode."""
+    """Return what tells a socket from a later one of the same name, which may well get the same inode."""
     try:
         status = os.stat(path)
     except OSError:
@@ -40,6 +40,8 @@ def identity_of(path: str) -> tuple[int, int] | None:
 
 
 class Endpoint:
+    """An endpoint is one resource's gRPC server, which is started again whenever the kubelet is."""
+
     def __init__(self, service: Service, folder: str) -> None:
         self._service, self._path = service, socket_path(folder, service.resource)
         self._kubelet = os.path.join(folder, KUBELET_SOCKET)
@@ -47,19 +49,19 @@ class Endpoint:
         self._socket: tuple[int, int] | None = None
         self._registered: tuple[object, ...] | None = None
 
-    def tend(self) -> bool:
+    def ensure_registered(self) -> bool:
         """Serve and register if need be, and say whether it did. Raises while there is no kubelet."""
         service = self._service
         now = identity_of(self._kubelet), service.options()
-        forsaken = (
-            not service.watchers and time.monotonic() - (service.left_at or float("inf")) > _FORSAKEN_AFTER
+        unwatched = (
+            not service.watchers and time.monotonic() - (service.left_at or float("inf")) > _UNWATCHED_TIMEOUT
         )
         # A kubelet that starts deletes the plugins' sockets. It refuses one that it is still connected to.
         if (
             self._socket is None
             or identity_of(self._path) != self._socket
             or self._registered not in (None, now)
-            or forsaken
+            or unwatched
         ):
             self._serve()
         if self._registered is not None:

@@ -1,4 +1,7 @@
-"""What is advertised, what may be in a pod's hands, and what can go back to the pool. No I/O, no clock."""
+"""This module tracks what is advertised, what pods may hold, and what can go back to the pool.
+
+It has no I/O and no clock.
+"""
 
 from __future__ import annotations
 
@@ -11,41 +14,43 @@ from hirsel.kubernetes.slots import Slot
 
 FORMAT = 1
 LAG = 3.0
-"""Seconds that the kubelet may take to list an id that it has just allocated, or to hear that one is gone."""
+"""The kubelet may take this many seconds to list an id that it has allocated, or to hear that one is gone."""
 
 
 Ids = Iterable[tuple[str, str]]
-"""Each with its resource."""
+"""Each id comes after its resource."""
 
 
 class Saved(Struct):
-    """What the plugin serves from when it starts with no controller."""
+    """This is what the plugin serves from when it starts with no controller."""
 
     format: int = FORMAT
     boot: str = ""
     slots: list[Slot] = []
     given: set[str] = set()
-    """The slots that a pod may hold."""
+    """A pod may hold any of these slots."""
     replies: dict[str, tuple[str, ...]] = {}
-    """By slot: the UUIDs in the last reply for it. The kubelet keeps that reply, even through a reboot."""
+    """This holds the UUIDs in the last reply for each slot. The kubelet keeps that, even through a reboot."""
 
 
 class Inventory:
+    """The inventory holds the slots that Kubernetes has leased, and which of them pods may be using."""
+
     def __init__(self, resources: Sequence[Resource], saved: Saved) -> None:
         self.resources = {resource.key: resource for resource in resources}
         self.given, self.replies = set(saved.given), dict(saved.replies)
         self.slots: dict[str, Slot] = {}
         self._by_id: dict[str, dict[str, str]] = {}
         self.edition = 0
-        """Goes up to have the list sent again, which makes the kubelet bring its record up to date."""
+        """This goes up to have the list sent again, which makes the kubelet bring its record up to date."""
         self._held: set[str] = set()
         self._given_at: dict[str, float] = {}
         self._surplus: dict[str, float] = {}
-        """Slots that are not wanted any more, each since when."""
-        self.stock(saved.slots, fresh={slot.lease for slot in saved.slots}, now=0.0)
+        """This holds the slots that are not wanted any more, each with the time since when."""
+        self.set_slots(saved.slots, fresh={slot.lease for slot in saved.slots}, now=0.0)
 
-    def stock(self, slots: Iterable[Slot], fresh: set[str], now: float) -> None:
-        """These are all the slots. One that is neither known nor `fresh` may be in a pod's hands already."""
+    def set_slots(self, slots: Iterable[Slot], fresh: set[str], now: float) -> None:
+        """Replace all the slots. A pod may already hold one that is neither known nor `fresh`."""
         before, self.slots = self.slots, {slot.name: slot for slot in slots}
         for name, slot in self.slots.items():
             if name not in before and slot.lease not in fresh:
@@ -63,11 +68,11 @@ class Inventory:
         return {resource.name for resource in self.resources.values()} | self._by_id.keys()
 
     def by_id(self, resource: str) -> dict[str, str]:
-        """The name of each id's slot."""
+        """Return the name of each id's slot."""
         return self._by_id.get(resource, {})
 
     def listing(self, resource: str) -> tuple[tuple[str, bool], ...]:
-        """Each slot's name, and whether new pods may have it."""
+        """Return each slot's name, and whether new pods may have it."""
         return tuple(
             (name, not (slot.problem or self.is_stale(slot) or name in self._surplus))
             for name, slot in sorted(self.slots.items())
@@ -75,7 +80,7 @@ class Inventory:
         )
 
     def is_stale(self, slot: Slot) -> bool:
-        """A pod may hold it with the UUID of a MIG instance that has since been made again."""
+        """Say whether a pod may hold the slot by the UUID of an instance that has since been made again."""
         return slot.name in self.given and self.has_changed(slot)
 
     def has_changed(self, slot: Slot) -> bool:
@@ -86,8 +91,11 @@ class Inventory:
             self.given.add(slot.name)
             self.replies[slot.name], self._given_at[slot.name] = slot.uuids, now
 
-    def hear(self, listed: Ids, recorded: Ids, complete: bool, asked_at: float) -> None:
-        """What pods hold, by the kubelet's API and its record. Only if `complete` is a slot shown unused."""
+    def note_holders(self, listed: Ids, recorded: Ids, complete: bool, asked_at: float) -> None:
+        """Note what pods hold, by the kubelet's API and its record.
+
+        Only if `complete` is a slot shown unused.
+        """
         self._held, kept = self._slots_with(listed), self._slots_with(recorded)
         for name in self._held | kept:
             self.given.add(name)
@@ -109,7 +117,7 @@ class Inventory:
         }
         self.replies = {name: uuids for name, uuids in self.replies.items() if name not in names}
         gone = [self.slots[name] for name in sorted(names)]
-        self.stock([slot for name, slot in self.slots.items() if name not in names], set(), now)
+        self.set_slots([slot for name, slot in self.slots.items() if name not in names], set(), now)
         return gone
 
     def _choose_surplus(self, now: float) -> None:

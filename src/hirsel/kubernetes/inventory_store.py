@@ -1,4 +1,4 @@
-"""The shelf as the plugin's threads share it: under one lock, and on disk before anyone is answered."""
+"""This module shares the inventory between the plugin's threads."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _UNSEEN = "its MIG instance has not been seen since the node started"
 
 
 class InventoryStore:
+    """The store keeps the inventory under one lock, and writes it to disk before anyone is answered."""
+
     def __init__(self, resources: Sequence[Resource], path: str) -> None:
         self._file = VersionedFile(path, Saved, FORMAT, "delete it, and it is made again from the pool")
         self._boot, saved = boot_id(), self._file.found
@@ -25,7 +27,7 @@ class InventoryStore:
             slots = [replace(slot, problem=_UNSEEN if slot.is_mig else None) for slot in slots]
         self.inventory = Inventory(resources, replace(saved, slots=slots))
         self.changed = threading.Condition()
-        """Hold it to read the shelf, and wait on it for news."""
+        """Hold this to read the inventory, and wait on it for changes."""
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Inventory]:

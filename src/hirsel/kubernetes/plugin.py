@@ -1,4 +1,4 @@
-"""Runs the device plugin: one thread keeps the sockets registered, and another the shelf supplied."""
+"""This module runs the device plugin."""
 
 from __future__ import annotations
 
@@ -24,12 +24,14 @@ from hirsel.kubernetes.resources import resources_of
 from hirsel.kubernetes.service import Service
 from hirsel.model.errors import BadRequest, Conflict, HirselError
 
-_TEND_EVERY = 0.1
+_REGISTER_INTERVAL = 0.1
 """After a reboot the kubelet gives plugins about a second to register, and then rejects their pods."""
 _RECONCILE_INTERVAL = 1.0
 
 
 class Plugin:
+    """The plugin has two threads: one keeps the sockets registered, and the other runs the reconciler."""
+
     def __init__(
         self, home: Home, pool: InnerPool, settings: KubernetesSettings, say: Callable[[str], None]
     ) -> None:
@@ -57,22 +59,25 @@ class Plugin:
         self._failure: BaseException | None = None
 
     def run(self, flags: dict[str, Any]) -> None:
-        """Until a signal. `flags` are for the pool or the agent, if none runs here. The leases stay."""
+        """Serve until a signal, and keep the leases.
+
+        `flags` are for the pool or the agent, if none runs here.
+        """
         started = launch(self._home, {"flags": flags, "patient": True})
         if started and not os.path.exists(self._home.membership):
             self._say(f"started a private pool in {self._home.path}, as none ran there")
         if resuming := bool(self._store.inventory.slots):  # pods may be waiting, so the pool is asked later
-            self._reconciler.hear_node(patience=1.0)
+            self._reconciler.refresh_node(timeout=1.0)
         else:
             self._reconciler.check()
             self._reconciler.round()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stopping.set())
-        threading.Thread(target=self._keep_supplied, args=(started, resuming), daemon=True).start()
+        threading.Thread(target=self._keep_reconciling, args=(started, resuming), daemon=True).start()
         try:
             while not self._stopping.is_set():
-                self._tend()
-                self._stopping.wait(_TEND_EVERY)
+                self._register_endpoints()
+                self._stopping.wait(_REGISTER_INTERVAL)
         finally:
             for endpoint in self._endpoints.values():
                 endpoint.close()
@@ -80,7 +85,7 @@ class Plugin:
             raise self._failure
 
     def _claim_folder(self) -> None:
-        """Two plugins with different homes would offer the same cards, and replace each other's sockets."""
+        """Lock the folder, or two homes' plugins would offer the same cards and replace the sockets."""
         if self._folder_lock is None:
             try:
                 self._folder_lock = os.open(self._settings.plugin_dir, os.O_RDONLY | os.O_DIRECTORY)
@@ -92,7 +97,7 @@ class Plugin:
             except OSError:
                 pass  # the kubelet has yet to make it
 
-    def _tend(self) -> None:
+    def _register_endpoints(self) -> None:
         self._claim_folder()
         with self._store.changed:
             names = sorted(self._store.inventory.names() | self._endpoints.keys())
@@ -103,13 +108,13 @@ class Plugin:
                     Service(name, self._store, self._settings), self._settings.plugin_dir
                 )
             try:
-                if self._endpoints[name].tend():
+                if self._endpoints[name].ensure_registered():
                     self._say(f"registered {name}, with {len(self._store.inventory.by_id(name)):,} ids")
             except HirselError as error:
                 problem = problem or str(error)
         self._tell("kubelet", problem)
 
-    def _keep_supplied(self, own_pool: bool, unchecked: bool) -> None:
+    def _keep_reconciling(self, own_pool: bool, unchecked: bool) -> None:
         try:
             if unchecked:
                 self._reconciler.check()

@@ -1,4 +1,4 @@
-"""Which pod holds which ids, from the kubelet's pod-resources API, and what each uses of its cards."""
+"""This module asks the kubelet which pod holds which ids, and finds what each uses of its cards."""
 
 from __future__ import annotations
 
@@ -33,13 +33,15 @@ class Holder(NamedTuple):
 
 
 class PodWatch:
+    """This is a client of the kubelet's pod-resources API, which knows when its list can be trusted."""
+
     def __init__(self, path: str, plugin_dir: str) -> None:
         self._path, self.plugin_dir = path, plugin_dir
         self._kubelet: tuple[int, int] | None = None
         self._warm_at = 0.0
 
     def holders(self, resources: set[str]) -> tuple[list[Holder], bool]:
-        """The containers that hold any of these resources, and whether the list is sure to be whole."""
+        """List the containers that hold any of these resources, and whether the list is sure to be whole."""
         kubelet, request = identity_of(self._path), pod_resources.ListPodResourcesRequest()
         try:
             listed = call(
@@ -66,7 +68,7 @@ class PodWatch:
 
 
 def recorded_ids(folder: str) -> list[tuple[str, str]] | None:
-    """The resources and ids in the kubelet's own record, or `None` if that is not in the form known.
+    """Return the resources and ids in the kubelet's own record, or `None` if that is not in the form known.
 
     Unlike the API, it has init containers, and is whole from the kubelet's start. It keeps a pod that has
     ended until a plugin next sends its list.
@@ -82,7 +84,7 @@ def recorded_ids(folder: str) -> list[tuple[str, str]] | None:
 
 
 def marked_processes(cards: Sequence[Card]) -> dict[tuple[str, str, str], list[GpuProcess]]:
-    """The processes of pods, by the resource and id that their container was marked with, and by card."""
+    """Group pods' processes by the resource and id that their container was marked with, and by card."""
     found: dict[tuple[str, str, str], list[GpuProcess]] = {}
     start = f"{allocation.MARK}=".encode()
     for card in cards:

@@ -1,4 +1,4 @@
-"""The messages of the device plugin API (v1beta1) and of the pod-resources API (v1), as far as they are used.
+"""This module has the messages in use of the device plugin API (v1beta1) and the pod-resources API (v1).
 
 Their classes are built here from names and numbers, so no code is generated, and none can fall out of step
 with the installed protobuf.
@@ -14,7 +14,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 VERSION = "v1beta1"
 MAX_MESSAGE_BYTES = 4 * 2**20
-"""What the kubelet takes."""
+"""The kubelet takes no larger message."""
 
 # For each field, its number and type. A list is a repeated field.
 Fields = dict[str, tuple[int, str | list[str]]]
@@ -102,7 +102,7 @@ def dial(path: str) -> Any:
 
 
 def call(path: str, method: str, request: Any, answer: Any, timeout: float) -> Any:
-    """One call on a connection of its own, since the kubelet may have been replaced since the last."""
+    """Make one call on a connection of its own, since the kubelet may have been replaced since the last."""
     with dial(path) as channel:
         stub = channel.unary_unary(method, type(request).SerializeToString, answer.FromString)
         return stub(request, timeout=timeout)

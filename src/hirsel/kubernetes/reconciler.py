@@ -1,4 +1,4 @@
-"""Keeps the shelf in step with the node, the pool and the kubelet. Any of the three may be away."""
+"""This module keeps the inventory in step with the node, the pool and the kubelet. Any may be away."""
 
 from __future__ import annotations
 
@@ -22,12 +22,14 @@ from hirsel.model.pods import OwnNode, PodUse
 from hirsel.model.text import quoted
 
 Tell = Callable[[str, str | None], None]
-"""Takes a topic, and what is wrong with it or `None`. Only changes are said aloud."""
+"""This takes a topic, and what is wrong with it or `None`. Only changes are said aloud."""
 
-_PATIENCE = 5.0
+_REQUEST_TIMEOUT = 5.0
 
 
 class InventoryReconciler:
+    """The reconciler leases slots from the pool, follows their health, and gives back the surplus."""
+
     def __init__(self, home: Home, pool: Pool, store: InventoryStore, pods: PodWatch, tell: Tell) -> None:
         self._home, self._pool, self._store, self._pods, self._tell = home, pool, store, pods, tell
         self._resources = list(store.inventory.resources.values())
@@ -37,7 +39,7 @@ class InventoryReconciler:
 
     def check(self) -> None:
         """Refuse what can never work on this node, before anything is leased."""
-        self.hear_node()
+        self.refresh_node()
         if (node := self._node) is None:
             return
         sizes = sorted((card.memory_bytes for card in node.cards if card.undivided), reverse=True)
@@ -45,7 +47,7 @@ class InventoryReconciler:
             if resource.unit:
                 check_unit(resource.unit, sizes[: resource.count], MAX_MESSAGE_BYTES)
         try:
-            listed = self._pool.request("GET", "/v1/offerings", None, _PATIENCE)["offerings"]
+            listed = self._pool.request("GET", "/v1/offerings", None, _REQUEST_TIMEOUT)["offerings"]
         except HirselError:
             return
         offerings, all_healthy = {each["name"]: each for each in listed}, all(c.healthy for c in node.cards)
@@ -66,28 +68,28 @@ class InventoryReconciler:
         )
 
     def round(self) -> None:
-        self.hear_node()
-        self._hear_kubelet()
+        self.refresh_node()
+        self._refresh_pods()
         if self._node is None:
             return
         try:
-            self._trade(self._node, self._use())
+            self._sync_leases(self._node, self._use())
         except HirselError as error:
             self._tell("pool", f"{str(error).splitlines()[0]}; what is leased is still served")
         else:
             self._tell("pool", None)
 
-    def hear_node(self, patience: float = _PATIENCE) -> None:
+    def refresh_node(self, timeout: float = _REQUEST_TIMEOUT) -> None:
         try:
-            answer = ask(own_endpoint(self._home), "GET", "/v1/own-node", None, patience)
+            answer = ask(own_endpoint(self._home), "GET", "/v1/own-node", None, timeout)
         except HirselError:
             self._tell("agent", "this node's agent does not answer, so the cards' health is as last seen")
             return
         self._node = msgspec.convert(answer, OwnNode)
         self._tell("agent", None)
-        self._stock(list(self._store.inventory.slots.values()))
+        self._set_slots(list(self._store.inventory.slots.values()))
 
-    def _hear_kubelet(self) -> None:
+    def _refresh_pods(self) -> None:
         asked_at = time.monotonic()
         try:
             self._holders, complete = self._pods.holders(self._store.inventory.names())
@@ -98,7 +100,7 @@ class InventoryReconciler:
         listed = ((each.resource, id) for each in self._holders for id in each.ids)
         recorded = recorded_ids(self._pods.plugin_dir)
         with self._store.changing() as inventory:
-            inventory.hear(listed, recorded or (), complete or recorded is not None, asked_at)
+            inventory.note_holders(listed, recorded or (), complete or recorded is not None, asked_at)
 
     def _use(self) -> list[PodUse]:
         marked = marked_processes(self._node.cards if self._node else ())
@@ -110,12 +112,12 @@ class InventoryReconciler:
         self._overrunning = set(over)
         return found
 
-    def _trade(self, node: OwnNode, use: list[PodUse]) -> None:
+    def _sync_leases(self, node: OwnNode, use: list[PodUse]) -> None:
         body = {"pods": msgspec.to_builtins(use)}
-        leases = self._pool.request("POST", f"/v1/nodes/{node.name}/pods", body, _PATIENCE)["leases"]
+        leases = self._pool.request("POST", f"/v1/nodes/{node.name}/pods", body, _REQUEST_TIMEOUT)["leases"]
         every = [(slot, lease["state"]) for lease in leases if (slot := slot_of(lease))]
         slots = [slot for slot, state in every if state == "held"]
-        self._stock(slots)
+        self._set_slots(slots)
         with self._store.changing() as inventory:
             unused = inventory.take_back(time.monotonic())
         for slot in unused:
@@ -145,11 +147,11 @@ class InventoryReconciler:
                 return
             have += 1
             if slot := slot_of(lease):
-                self.hear_node()  # which knows the new instance
-                self._stock([*self._store.inventory.slots.values(), slot], fresh=slot.lease)
+                self.refresh_node()  # which knows the new instance
+                self._set_slots([*self._store.inventory.slots.values(), slot], fresh=slot.lease)
 
-    def _stock(self, slots: list[Slot], fresh: str = "") -> None:
+    def _set_slots(self, slots: list[Slot], fresh: str = "") -> None:
         assert self._node is not None
         found = [as_found(slot, self._node.cards) for slot in slots]
         with self._store.changing() as inventory:
-            inventory.stock(found, {fresh}, time.monotonic())
+            inventory.set_slots(found, {fresh}, time.monotonic())

@@ -1,4 +1,4 @@
-"""Which offerings go to Kubernetes, and under which names. No I/O."""
+"""This module says which offerings go to Kubernetes, and under which names. It does no I/O."""
 
 from __future__ import annotations
 
@@ -22,16 +22,18 @@ _UNITS = (2, 4, 8, 16, 32, 64, 100, 256, 512, 1024, 4096)
 
 @dataclass(frozen=True)
 class Resource:
+    """A resource is one offering under the name that pods ask for it by."""
+
     name: str
     offering: str
     count: int | None
-    """Leases of the offering, or `None` for all that can be had."""
+    """This is how many leases of the offering to take, or `None` for all that can be had."""
     unit: int = 0
-    """If each lease is a card that is handed out in parts, the MiB in one."""
+    """If each lease is a card that is handed out in parts, this is the MiB in one."""
 
     @property
     def key(self) -> str:
-        """Changes with anything that would make a pod's ids mean something else."""
+        """Return a key that changes with anything that would make a pod's ids mean something else."""
         return f"{zlib.crc32(f'{self.name} {self.offering}'.encode()):08x}/{self.unit}"
 
 
@@ -58,7 +60,7 @@ def check_renamed(settings: KubernetesSettings, renamed: Iterable[str]) -> None:
 
 
 def _spelled(asked: str) -> tuple[str, str]:
-    """The offering as the pool knows it, and its resource's name after the slash. Either may be given."""
+    """Return the offering as the pool knows it, and its resource's name after the slash, given either."""
     text = asked.removeprefix("hirsel/").replace("gpu_memory", MEMORY)
     if text in (MEMORY, WHOLE_CARD_OFFERING):
         return WHOLE_CARD_OFFERING, text
@@ -78,7 +80,7 @@ def _spelled(asked: str) -> tuple[str, str]:
 
 
 def _check_name(name: str, asked: str) -> None:
-    """By Kubernetes' rules for an extended resource."""
+    """Refuse a name that breaks Kubernetes' rules for an extended resource."""
     match = _NAME.fullmatch(name)
     if (
         not match

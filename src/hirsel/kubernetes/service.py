@@ -1,4 +1,4 @@
-"""The DevicePlugin service of one resource. It never waits for the pool."""
+"""This module answers the kubelet's calls. It never waits for the pool."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from hirsel.model.errors import BadRequest, Conflict, HirselError
 
 
 class Service:
+    """This is the DevicePlugin gRPC service of one resource, which answers from the inventory."""
+
     def __init__(self, resource: str, store: InventoryStore, settings: KubernetesSettings) -> None:
         self.resource, self._store, self._settings = resource, store, settings
         self.watchers = 0
         self.left_at: float | None = None
-        """When the last watcher went."""
+        """This is when the last watcher went."""
 
     def handler(self) -> Any:
         methods = {
@@ -36,7 +38,7 @@ class Service:
         return grpc.method_handlers_generic_handler(f"{VERSION}.DevicePlugin", methods)
 
     def options(self) -> Any:
-        """A check before each start stops containers restarting without the plugin, so only MIG has it."""
+        """Ask for a check before each start only for MIG, since no restart then works without the plugin."""
         with self._store.changed:
             mig = any(
                 slot.is_mig for slot in self._store.inventory.slots.values() if slot.resource == self.resource

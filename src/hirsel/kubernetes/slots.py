@@ -1,4 +1,4 @@
-"""A slot is one lease that Kubernetes holds, with the ids that it is advertised by. No I/O."""
+"""A slot is one lease that Kubernetes holds, with the ids that it is advertised by."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from hirsel.model.units import MIB
 
 
 class Slice(Struct, frozen=True, kw_only=True):
+    """A slice is what a slot has of one card."""
+
     uuid: str
     card_uuid: str
     kind: str
@@ -32,7 +34,7 @@ class Slot(Struct, frozen=True, kw_only=True):
     lease: str
     resource: str
     key: str
-    """That of the resource that it was leased for."""
+    """This is the key of the resource that it was leased for."""
     number: int
     slices: tuple[Slice, ...]
     problem: str | None = None
@@ -43,7 +45,7 @@ class Slot(Struct, frozen=True, kw_only=True):
 
     @property
     def stem(self) -> str:
-        """Its id, or the start of each. It names the card, and holds nothing that a reboot changes."""
+        """Return its id, or the start of each. It names the card, and holds nothing that a reboot changes."""
         card = zlib.crc32(self.slices[0].card_uuid.encode())
         return f"{card:08x}-{self.unit}m" if self.unit else f"{card:08x}-{self.number}"
 
@@ -65,12 +67,12 @@ class Slot(Struct, frozen=True, kw_only=True):
 
 
 def token_for(node: str, resource: Resource, number: int) -> str:
-    """All that is needed to know the slot again, even if the plugin's own file is lost."""
+    """Return all that is needed to know the slot again, even if the plugin's own file is lost."""
     return f"{node}/{resource.key}/{number}"
 
 
 def slot_of(lease: Mapping[str, Any]) -> Slot | None:
-    """`None` for a lease that no plugin took."""
+    """Return the lease as a slot, or `None` if no plugin took it."""
     parts = (lease["token"] or "").split("/")
     if len(parts) != 4 or not (parts[2].isdecimal() and parts[3].isdecimal()):
         return None
@@ -81,7 +83,7 @@ def slot_of(lease: Mapping[str, Any]) -> Slot | None:
 
 
 def as_found(slot: Slot, cards: Sequence[Card]) -> Slot:
-    """The slot with its health, and with the UUIDs that its MIG instances have now."""
+    """Return the slot with its health, and with the UUIDs that its MIG instances have now."""
     slices, problem = [], None
     for each in slot.slices:
         card = next((card for card in cards if card.uuid == each.card_uuid), None)

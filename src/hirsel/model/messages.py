@@ -1,7 +1,7 @@
-"""What the controller and an agent say to each other.
+"""The controller and an agent exchange these messages.
 
-Every order is safe to repeat, and every report is safe to hear twice. Nothing is resent on a link:
-when one breaks, the next begins with a `Hello` that says all that the node runs and holds.
+Every order is safe to repeat, and every report is safe to hear twice. Nothing is resent on a link: when one
+breaks, the next begins with a `Hello` that says all that the node runs and holds.
 
 A keeper outlives upgrades and speaks some of these too, so they may only gain fields with defaults.
 """
@@ -38,18 +38,18 @@ class TaskOrder(Struct, omit_defaults=True):
     attempt: int
     line: bytes | None = None
     key: str | None = None
-    """With which it may ask for its checkpoints, if other nodes could hold some."""
+    """The task asks for its checkpoints with this, if other nodes could hold some."""
 
 
 class Start(Message, tag="Start", kw_only=True):
-    """Run these tasks, one after another, on the places of one grant."""
+    """Run these tasks, one after another, on the placements of one allocation."""
 
     job: int
     name: str
     grant: int
     tasks: list[TaskOrder]
     places: dict[int, Placement]
-    """This node's ranks."""
+    """These are this node's ranks."""
     world_size: int = 1
     """With more than one rank the node only checks that it could start, and then waits for `Go`."""
     node_rank: int = 0
@@ -66,9 +66,9 @@ class Start(Message, tag="Start", kw_only=True):
     stall_after: float | None = None
     signal: tuple[int, float] | None = None
     hosts: list[tuple[str, list[str]]] | None = None
-    """For a launcher, which alone is started: every rank's host, and the UUIDs of its slices."""
+    """Only a launcher is started, and is told this: every rank's host, and the UUIDs of its slices."""
     command: Command | None = None
-    """Added from the store on the way out, as are the tasks' lines."""
+    """This is added from the store on the way out, as are the tasks' lines."""
 
 
 class Go(Message, tag="Go"):
@@ -79,7 +79,7 @@ class Go(Message, tag="Go"):
     master_port: int
     own_address: str
     interface: str | None = None
-    """The interface that has `own_address`, added by the agent."""
+    """This is the interface that has `own_address`, added by the agent."""
     wiring: Wiring | None = None
     pmi_port: int | None = None
     ranks_by_node: list[int] = []
@@ -99,7 +99,7 @@ class StopDaemon(Message, tag="StopDaemon"):
 
 
 class NeedDaemon(Message, tag="NeedDaemon"):
-    """Whether jobs run on this DVM. If none does, its `prte` does not outlast the controller."""
+    """Say whether jobs run on this DVM. If none does, its `prte` does not outlast the controller."""
 
     dvm: str
     needed: bool
@@ -111,7 +111,7 @@ class Stop(Message, tag="Stop"):
 
 
 class Recall(Message, tag="Recall"):
-    """Give back the tasks of this job that were sent ahead and have not started."""
+    """Give back the prefilled tasks of this job that have not started."""
 
     job: int
 
@@ -129,7 +129,7 @@ class Stored(Message, tag="Stored"):
 
 
 class Pulse(Message, tag="Pulse"):
-    """The answer to a `Beat`: ranks may run until `freeze_after` past the node's own `clock`.
+    """This answers a `Beat`: ranks may run until `freeze_after` past the node's own `clock`.
 
     Counting from the node's own stamp means that a pulse held up on its way gives no extra time.
     """
@@ -156,7 +156,10 @@ class Prepare(Message, tag="Prepare"):
 
 
 class Lend(Message, tag="Lend"):
-    """All the loans of this node. It keeps them on disk, and makes its devices and guests agree."""
+    """These are all the node's external leases.
+
+    It keeps them on disk, and makes its devices and guests agree.
+    """
 
     loans: list[ExternalLease]
 
@@ -166,7 +169,7 @@ class Look(Message, tag="Look"):
 
     call: int
     unplug: tuple[str, list[DeviceAssignment]] | None = None
-    """First take these out of the definition of this guest, to which they were never lent."""
+    """First take these out of the definition of this guest, to which they were never leased."""
 
 
 class Retire(Message, tag="Retire"):
@@ -185,7 +188,7 @@ class LogRead(Struct, omit_defaults=True):
     tail: int | None = None
     """Begin this many lines before the end, if that is after `offset`."""
     tail_bytes: int | None = None
-    """The furthest that `tail` goes back."""
+    """This is the furthest that `tail` goes back."""
 
 
 class ReadLogs(Message, tag="ReadLogs"):
@@ -196,7 +199,7 @@ class ReadLogs(Message, tag="ReadLogs"):
     reads: list[LogRead]
     budget: int
     user: str | None = None
-    """Whose rights they are read with, if not the agent's own."""
+    """The logs are read with this user's rights, if not with the agent's own."""
 
 
 ShardAct = Literal["list", "read", "remove"]
@@ -214,7 +217,7 @@ class AskShards(Message, tag="AskShards"):
 
 
 class Feed(Message, tag="Feed"):
-    """Standard input for rank 0, from `offset` on."""
+    """This is standard input for rank 0, from `offset` on."""
 
     call: int
     ticket: int
@@ -260,7 +263,7 @@ class Started(Message, tag="Started"):
     at: float
     logs: tuple[LogFile | None, LogFile | None] = (None, None)
     by: str | None = None
-    """Set where this may be a user's own word, which counts only for their own jobs."""
+    """This is set where the report may be a user's own claim, which counts only for their own jobs."""
 
 
 class Ended(Message, tag="Ended"):
@@ -294,11 +297,11 @@ class Reading(Message, tag="Reading"):
     """The node is being stopped on purpose."""
     prrte: bool = False
     guests: tuple[Guest, ...] = ()
-    """As last seen. Only a node with cards for guests looks."""
+    """These are the guests as last seen. Only a node with cards for guests looks."""
     guest_problem: str | None = None
     loans: tuple[ExternalLeaseReport, ...] = ()
     prepared: tuple[int, ...] = ()
-    """The `Prepare` orders that were tried since the last reading, well or not."""
+    """These are the `Prepare` orders that were tried since the last reading, well or not."""
     older_keepers: dict[str, int] = {}
 
 
@@ -307,11 +310,11 @@ class Hello(Message, tag="Hello", kw_only=True):
     reading: Reading
     keeper: str
     tickets: list[int]
-    """Every attempt that the keeper runs, or holds ready to run."""
+    """This lists every attempt that the keeper runs, or holds ready to run."""
     reports: list[Report]
-    """All that the keeper knows of them, and every exit not yet known to be stored."""
+    """This is all that the keeper knows of them, and every exit not yet known to be stored."""
     daemons: list[str] = []
-    """The DVMs that it runs a daemon of."""
+    """These are the DVMs that it runs a daemon of."""
     same_boot: bool = False
     """The keeper followed another with no reboot between them."""
 
@@ -335,7 +338,7 @@ class Shards(Message, tag="Shards"):
     call: int
     files: dict[str, int] = {}
     runs: list[str] = []
-    """What each live run has written in its lock."""
+    """This is what each live run has written in its lock."""
     data: bytes = b""
     problem: str | None = None
 
@@ -348,7 +351,7 @@ class Looked(Message, tag="Looked"):
 class Fed(Message, tag="Fed"):
     call: int
     offset: int | None
-    """How much input the rank has been given, or `None` if it takes no more."""
+    """This is how much input the rank has been given, or `None` if it takes no more."""
 
 
 class Signalled(Message, tag="Signalled"):
@@ -366,7 +369,7 @@ News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | Sign
 
 
 class Bulletin(Struct):
-    """One batch from an agent, stamped with the node's own time of day."""
+    """This is one batch from an agent, stamped with the node's own time of day."""
 
     sent_at: float
     news: list[News]

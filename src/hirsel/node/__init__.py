@@ -1,1 +1,1 @@
-"""What runs on every node: the agent, the keeper and the probe."""
+"""This package holds what runs on every node: the agent, the keeper and the probe."""

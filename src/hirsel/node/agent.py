@@ -39,15 +39,17 @@ from hirsel.transport.link import Link
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(list[m.Order]).decode
 
-SILENCE = 20.0
-"""Seconds without a word from a remote controller before the agent gives the link up."""
+_SILENCE_TIMEOUT = 20.0
+"""The agent gives a link up after this many seconds with no message from a remote controller."""
 
 
 class Agent:
+    """The agent relays between the controller and this node's keepers and device reconciler."""
+
     def __init__(self, home: Home, info: NodeInfo, reconciler: DeviceReconciler, keeper: Keepers) -> None:
         self.info = info
         self.joined = asyncio.Event()
-        """Set once the controller has first accepted the node."""
+        """This is set once the controller has first accepted the node."""
         self._home, self._reconciler, self._keeper = home, reconciler, keeper
         self._device_orders: list[DeviceOrder] = []
         self._owners = Owners()
@@ -108,11 +110,13 @@ class Agent:
 
     async def _relay_reports(self, held: list[m.News]) -> None:
         while True:
-            words = await self._keeper.receive()
-            news: list[m.News] = [each for each in words if not isinstance(each, protocol.Contested)]
-            if len(news) < len(words) and self._last is not None:  # or the task would be sent straight back
+            received = await self._keeper.receive()
+            news: list[m.News] = [each for each in received if not isinstance(each, protocol.Contested)]
+            if (
+                len(news) < len(received) and self._last is not None
+            ):  # or the task would be sent straight back
                 await asyncio.sleep(random.random() * 0.05)  # two pools that both gave way must not tie again
-                cards = advisory_leases.with_notices(self.info.id, self._last.survey.cards)
+                cards = advisory_leases.with_other_pools(self.info.id, self._last.survey.cards)
                 survey = replace(self._last.survey, cards=cards)
                 news.insert(0, replace(self._last, survey=survey, prepared=()))
             if self._ends_a_listed_rank(news):  # its memory is given out once a reading shows it free
@@ -170,18 +174,18 @@ class Agent:
         return None
 
     async def _answer(self, work: Awaitable[m.News | None]) -> None:
-        """Only on the link that asked, since call numbers mean nothing on another."""
+        """Send the answer only on the link that asked, since call numbers mean nothing on another."""
         link = self._link
         if (answer := await work) and link is self._link:
             self._report([answer])
 
     async def _beat(self) -> None:
         # No clock is read, so that a pause of this process is not taken for the controller's.
-        while self._unanswered < SILENCE:
+        while self._unanswered < _SILENCE_TIMEOUT:
             await asyncio.sleep(pause := self._beat_every if self.joined.is_set() else 0.2)
             self._unanswered += pause
             self._report([m.Beat(protocol.clock())])
-        logger.warning("no word from the controller for %d s", SILENCE)
+        logger.warning("no word from the controller for %d s", _SILENCE_TIMEOUT)
 
     async def _watch_cards(self) -> None:
         loop = asyncio.get_running_loop()
@@ -199,7 +203,7 @@ class Agent:
         survey = reading.survey
         if pids := [process.pid for card in survey.cards for process in card.processes]:
             survey = self._owners.fill_in(survey, (await self._keeper.identify(pids))[0])
-        cards = advisory_leases.with_notices(self.info.id, survey.cards)
+        cards = advisory_leases.with_other_pools(self.info.id, survey.cards)
         survey = replace(survey, cards=cards, findings=(*survey.findings, *self._keeper.findings))
         problem = shortage(self._home.logs)
         self._last = replace(
@@ -217,7 +221,7 @@ class Agent:
         return self._prrte
 
     async def running_jobs(self) -> list[int] | None:
-        """`None` while there is no link, and so no connection to the keeper either."""
+        """Return the ids of the running jobs, or `None` while there is no link, and so no keeper to ask."""
         if self._link is not None:
             with contextlib.suppress(TimeoutError):
                 return (await asyncio.wait_for(self._keeper.identify([]), 4))[1]

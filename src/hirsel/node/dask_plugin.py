@@ -1,4 +1,4 @@
-"""The Dask worker plugin that ties an agent to one worker's life."""
+"""This module holds the Dask worker plugin that ties an agent to one worker's life."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ logger = logging.getLogger(__name__)
 
 
 class AgentPlugin(WorkerPlugin):
+    """This plugin runs the agent for as long as its Dask worker lives."""
+
     name = "hirsel-agent"
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.work: asyncio.Task[None] | None = None
-        """Ends when this worker is of no more use."""
+        """This task ends when this worker is of no more use."""
 
     def setup(self, worker: Worker) -> None:
         self.work = asyncio.create_task(self._work(worker))

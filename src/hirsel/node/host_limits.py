@@ -1,4 +1,4 @@
-"""The CPUs and RAM that this process may use: its affinity and its cgroups, not the whole machine."""
+"""This module finds the CPUs and RAM that this process may use, by its affinity and its cgroups."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def usable_memory(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self
 
 
 def _folders(controller: str, cgroups: str, membership: str) -> Iterator[Path]:
-    """Our cgroup and each above it, in both versions of the hierarchy."""
+    """Yield our cgroup and each above it, in both versions of the hierarchy."""
     if not os.path.exists(membership):
         return
     for line in Path(membership).read_text().splitlines():

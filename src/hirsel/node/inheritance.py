@@ -36,7 +36,7 @@ _RESTART = (
 
 
 def in_allocation() -> bool:
-    """Whether a batch system started this process, and so chose its cores and limits on purpose."""
+    """Say whether a batch system started this process, and so chose its cores and limits on purpose."""
     return any(name in os.environ for name in _ALLOCATION_VARIABLES)
 
 
@@ -84,7 +84,7 @@ def least_niceness() -> int:
 
 
 def is_more_restricted(pid: int) -> bool:
-    """Whether that process is nicer than this one, has fewer cores, or has a lower hard limit."""
+    """Say whether that process is nicer than this one, has fewer cores, or has a lower hard limit."""
     try:
         return (
             os.getpriority(os.PRIO_PROCESS, pid) > os.getpriority(os.PRIO_PROCESS, 0)

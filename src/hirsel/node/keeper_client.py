@@ -1,4 +1,4 @@
-"""The agent's connection to the keeper, which it starts if none runs."""
+"""This module holds the agent's connection to the keeper, which it starts if none runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.inheritance import is_more_restricted
 from hirsel.node.launch import protocol
 
-_PATIENCE = 30.0
+_CONNECT_TIMEOUT = 30.0
 _decode = msgspec.msgpack.Decoder(list[protocol.FromKeeper]).decode
 
 
@@ -36,16 +36,18 @@ def start_keeper(home: Home) -> subprocess.Popen[bytes] | None:
 
 
 class KeeperLink:
+    """A link is the agent's connection to one keeper, which it can also start and dismiss."""
+
     def __init__(self, home: Home) -> None:
         self.home = home
         self.revision = KEEPER_REVISION
-        """The revision of the keeper that last greeted this link."""
+        """This is the revision of the keeper that last greeted this link."""
         self._child: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
     @property
     def outdated(self) -> bool:
-        """Whether the keeper was found running, and one started now would serve its jobs better."""
+        """Say whether the keeper was found running, and one started now would serve its jobs better."""
         if self._child is not None or not (pid := lock_holder(self.home.keeper_lock)):
             return False
         return self.revision < KEEPER_REVISION or is_more_restricted(pid)
@@ -65,11 +67,11 @@ class KeeperLink:
             self.warm_up()
 
     async def open(self, start: bool = True) -> protocol.Greeting:
-        deadline, pause = time.monotonic() + _PATIENCE, 0.005
+        deadline, pause = time.monotonic() + _CONNECT_TIMEOUT, 0.005
         while True:
             try:
                 self._streams = await asyncio.open_unix_connection(self.home.socket(KEEPER_SOCKET))
-                (greeting,) = await self._first_word()
+                (greeting,) = await self._receive_greeting()
                 break
             except (OSError, EOFError):
                 self.close()
@@ -94,10 +96,10 @@ class KeeperLink:
         self.revision = greeting.revision
         return greeting
 
-    async def _first_word(self) -> list[protocol.FromKeeper]:
-        """A user who keeps their keeper stopped loses it, and with it their ranks."""
+    async def _receive_greeting(self) -> list[protocol.FromKeeper]:
+        """Receive the greeting. A user who keeps their keeper stopped loses it, and with it their ranks."""
         try:
-            async with asyncio.timeout(_PATIENCE / 2 if isinstance(self.home, UserHome) else None):
+            async with asyncio.timeout(_CONNECT_TIMEOUT / 2 if isinstance(self.home, UserHome) else None):
                 return await self.receive()
         except TimeoutError:
             if pid := lock_holder(self.home.keeper_lock):
@@ -118,7 +120,7 @@ class KeeperLink:
             self._streams = None
 
     async def running_jobs(self) -> list[int]:
-        """Asks on a connection of its own, which displaces the agent's."""
+        """List the jobs that run, asking on a new connection, which displaces the agent's."""
         if lock_holder(self.home.keeper_lock) is None:
             return []
         aside = KeeperLink(self.home)

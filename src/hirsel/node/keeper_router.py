@@ -1,4 +1,4 @@
-"""A node's keepers as one: the agent's own, and in a shared pool one for each user who has ranks here."""
+"""This module routes orders to a node's keepers: the agent's own, and in a shared pool one for each user."""
 
 from __future__ import annotations
 
@@ -27,21 +27,23 @@ from hirsel.node.inheritance import restrictions_of
 from hirsel.node.keeper_client import KeeperLink
 from hirsel.node.launch import protocol
 
-Word = m.News | protocol.Contested
+KeeperReport = m.News | protocol.Contested
 
-_PATIENCE = 3.0
+_ANSWER_TIMEOUT = 3.0
 """A user can stop their own keeper, which must not hold up the node."""
-_TIDY_EVERY = 10.0
+_IDLE_CHECK_INTERVAL = 10.0
 _IDLE_POLL_INTERVAL = 0.5
 """An outdated keeper is asked this often whether it is idle, and so can be replaced."""
 
 
 @dataclass(eq=False)
-class _Line:
+class _Connection:
+    """This is the router's record of one keeper: its link, and the attempts and daemons that it holds."""
+
     link: KeeperLink
     user: str | None = None
     unsent: list[protocol.ToKeeper] | None = None
-    """What waits for the link to open."""
+    """These orders wait for the link to open. It is `None` once it has."""
     tickets: set[int] = field(default_factory=set)
     daemons: set[str] = field(default_factory=set)
     launches: int = 0
@@ -53,41 +55,47 @@ class _Line:
 
 
 class Keepers:
+    """This router makes all of a node's keepers look like one to the agent."""
+
     def __init__(self, home: Home) -> None:
         self.findings: tuple[Finding, ...] = ()
-        """What `hirsel doctor` is to say of the limits under which ranks start here."""
+        """This is what `hirsel doctor` is to say of the limits under which ranks start here."""
         self._home = home
-        self._own = _Line(KeeperLink(home))
-        self._users: dict[str, _Line] = {}
-        self._news: asyncio.Queue[Sequence[Word] | Exception] = asyncio.Queue()
+        self._own = _Connection(KeeperLink(home))
+        self._users: dict[str, _Connection] = {}
+        self._news: asyncio.Queue[Sequence[KeeperReport] | Exception] = asyncio.Queue()
         self._calls = itertools.count(1)
         self._pulse: list[protocol.ToKeeper] = []
 
     @property
     def older(self) -> dict[str, int]:
-        """The revision of each keeper of an earlier release, by its user. The agent's own has none."""
-        lines = (self._own, *self._users.values())
-        return {line.user or "": line.link.revision for line in lines if line.link.revision < KEEPER_REVISION}
+        """Return the revision of each keeper of an earlier release, by its user. The agent's own has none."""
+        keepers = (self._own, *self._users.values())
+        return {
+            keeper.user or "": keeper.link.revision
+            for keeper in keepers
+            if keeper.link.revision < KEEPER_REVISION
+        }
 
     def warm_up(self) -> None:
         self._own.link.warm_up()
 
     async def open(self) -> protocol.Greeting:
-        """All their greetings in one. Its epoch changes if any of theirs does."""
+        """Connect to every keeper, and merge their greetings. The epoch changes if any of theirs does."""
         self._news = asyncio.Queue()
         greetings = [await self._open_own()]
         self._own.unsent = None
         self._own.pump = asyncio.create_task(self._pump_own())
         for user in self._known():
-            line = self._users[user] = _Line(KeeperLink(UserHome(self._home, user)), user)
+            keeper = self._users[user] = _Connection(KeeperLink(UserHome(self._home, user)), user)
             try:
-                greetings.append(await self._greet(line))
+                greetings.append(await self._greet(keeper))
             except HirselError:  # as when the account has been deleted
-                if lock_holder(line.link.home.keeper_lock):
+                if lock_holder(keeper.link.home.keeper_lock):
                     raise OSError(f"the keeper of {user} does not answer") from None
                 del self._users[user]
             else:
-                line.pump = asyncio.create_task(self._pump(line))
+                keeper.pump = asyncio.create_task(self._pump(keeper))
         epochs = " ".join(greeting.epoch for greeting in greetings)
         return protocol.Greeting(
             protocol.VERSION,
@@ -98,36 +106,36 @@ class Keepers:
             same_boot=greetings[0].same_boot,
         )
 
-    async def receive(self) -> Sequence[Word]:
-        """Raises once the link to any of them has broken."""
+    async def receive(self) -> Sequence[KeeperReport]:
+        """Return the next reports of any keeper, or raise once the link to any of them has broken."""
         news = await self._news.get()
         if isinstance(news, Exception):
             raise news
         return news
 
     def send(self, messages: Sequence[protocol.ToKeeper]) -> None:
-        batches: dict[_Line, list[protocol.ToKeeper]] = {}
+        batches: dict[_Connection, list[protocol.ToKeeper]] = {}
         for message in messages:
-            for line in self._route(message):
-                batches.setdefault(line, []).append(message)
-        for line, batch in batches.items():
-            line.send(batch)
+            for keeper in self._route(message):
+                batches.setdefault(keeper, []).append(message)
+        for keeper, batch in batches.items():
+            keeper.send(batch)
 
     async def identify(self, pids: list[int]) -> tuple[dict[int, tuple[int, int]], list[int]]:
-        """The ticket and rank of each pid that belongs to one, and every job that has a rank running."""
-        lines = [self._own, *self._users.values()]
-        answers = [each for each in await asyncio.gather(*(self._ask(x, pids) for x in lines)) if each]
+        """Return the ticket and rank of each pid that has one, and every job that has a rank running."""
+        keepers = [self._own, *self._users.values()]
+        answers = [each for each in await asyncio.gather(*(self._ask(x, pids) for x in keepers)) if each]
         ranks = {pid: rank for answer in answers for pid, rank in answer.ranks.items()}
         return ranks, sorted({job for answer in answers for job in answer.jobs})
 
     def close(self) -> None:
-        for line in (self._own, *self._users.values()):
-            _hang_up(line)
+        for keeper in (self._own, *self._users.values()):
+            _hang_up(keeper)
         self._users = {}
 
     async def keep_alive(self) -> None:
         """Replace keepers that were killed, wake those that were stopped, and let idle users' go."""
-        tidied_at = time.monotonic()
+        checked_at = time.monotonic()
         while True:
             await asyncio.sleep(1)
             self._own.link.revive()
@@ -138,24 +146,24 @@ class Keepers:
                         os.kill(pid, signal.SIGCONT)
                 elif user not in self._users and self._own.pump is None:
                     KeeperLink(home).revive()
-            if self._users and time.monotonic() - tidied_at > _TIDY_EVERY:
-                await asyncio.gather(*map(self._tidy, list(self._users.values())))
-                tidied_at = time.monotonic()
+            if self._users and time.monotonic() - checked_at > _IDLE_CHECK_INTERVAL:
+                await asyncio.gather(*map(self._dismiss_if_idle, list(self._users.values())))
+                checked_at = time.monotonic()
 
     async def running_jobs(self) -> list[int]:
-        """Asks on connections of its own, which displace the agent's."""
+        """List the jobs that run, asking on new connections, which displace the agent's."""
         return sorted({job for link in self._links() for job in await link.running_jobs()})
 
     def end_ranks(self) -> None:
         for link in self._links():
-            if keeper := lock_holder(link.home.keeper_lock):
-                os.kill(keeper, signal.SIGTERM)
+            if pid := lock_holder(link.home.keeper_lock):
+                os.kill(pid, signal.SIGTERM)
 
     def any_runs(self) -> bool:
         return any(lock_holder(link.home.keeper_lock) for link in self._links())
 
     async def dismiss(self) -> None:
-        """Have the idle ones exit."""
+        """Have the idle keepers exit."""
         self.close()
         for link in self._links():
             await link.dismiss()
@@ -164,64 +172,68 @@ class Keepers:
         return [self._own.link, *(KeeperLink(UserHome(self._home, user)) for user in self._known())]
 
     def _known(self) -> list[str]:
-        """The users whose keepers may run, or may have left word of how ranks ended."""
+        """List the users whose keepers may run, or may have left a record of how ranks ended."""
         try:
             return sorted(os.listdir(self._home.user_locks))
         except FileNotFoundError:
             return []
 
-    def _route(self, message: protocol.ToKeeper) -> list[_Line]:
-        """Whatever holds anything of a user's goes to their keeper alone."""
+    def _route(self, message: protocol.ToKeeper) -> list[_Connection]:
+        """Choose the keepers for an order. Whatever holds anything of a user's goes to their keeper alone."""
         if isinstance(message, protocol.Launch):
-            line = self._line_of(message.start.command.user if message.start.command else None)
-            line.tickets.update(task.ticket for task in message.start.tasks if line.user)
-            line.launches += 1
-            return [line]
+            keeper = self._keeper_of(message.start.command.user if message.start.command else None)
+            keeper.tickets.update(task.ticket for task in message.start.tasks if keeper.user)
+            keeper.launches += 1
+            return [keeper]
         if isinstance(message, m.StartDaemon):
-            line = self._line_of(message.user)
-            line.daemons.update([message.dvm] if line.user else [])
-            line.launches += 1
-            return [line]
+            keeper = self._keeper_of(message.user)
+            keeper.daemons.update([message.dvm] if keeper.user else [])
+            keeper.launches += 1
+            return [keeper]
         users = self._users.values()
         if isinstance(message, m.Go | m.Feed | m.Stop | m.Retime):
-            return [next((line for line in users if message.ticket in line.tickets), self._own)]
+            return [next((keeper for keeper in users if message.ticket in keeper.tickets), self._own)]
         if isinstance(message, m.StopDaemon | m.NeedDaemon):
-            return [next((line for line in users if message.dvm in line.daemons), self._own)]
+            return [next((keeper for keeper in users if message.dvm in keeper.daemons), self._own)]
         if isinstance(message, m.Pulse):
             self._pulse = [message]
         return [self._own, *users]
 
-    def _line_of(self, user: str | None) -> _Line:
+    def _keeper_of(self, user: str | None) -> _Connection:
         if user is None:
             return self._own
         if user not in self._users:
-            line = self._users[user] = _Line(KeeperLink(UserHome(self._home, user)), user, [*self._pulse])
-            line.pump = asyncio.create_task(self._take_on(line))
+            keeper = self._users[user] = _Connection(
+                KeeperLink(UserHome(self._home, user)), user, [*self._pulse]
+            )
+            keeper.pump = asyncio.create_task(self._connect(keeper))
         return self._users[user]
 
-    async def _take_on(self, line: _Line) -> None:
+    async def _connect(self, keeper: _Connection) -> None:
         try:
-            greeting = await self._greet(line)
+            greeting = await self._greet(keeper)
         except HirselError as error:
-            del self._users[line.user or ""]
+            del self._users[keeper.user or ""]
             self._news.put_nowait(
-                [news for order in line.unsent or () for news in _refusals(order, str(error))]
+                [news for order in keeper.unsent or () for news in _refusals(order, str(error))]
             )
             return
         self._news.put_nowait([*greeting.reports])
-        unsent, line.unsent = line.unsent or [], None
-        line.send(unsent)
-        await self._pump(line)
+        unsent, keeper.unsent = keeper.unsent or [], None
+        keeper.send(unsent)
+        await self._pump(keeper)
 
-    async def _greet(self, line: _Line) -> protocol.Greeting:
-        home = line.link.home
+    async def _greet(self, keeper: _Connection) -> protocol.Greeting:
+        home = keeper.link.home
         assert isinstance(home, UserHome)
         if lock_holder(home.keeper_lock) is None:  # one that runs is heard whatever has become of the account
             home.make(await asyncio.to_thread(account_of, home.user))
-        greeting = await line.link.open()
-        line.tickets.update(greeting.tickets)
-        line.daemons.update(greeting.daemons)
-        return replace(greeting, reports=[each for x in greeting.reports if (each := _vouched(x, home.user))])
+        greeting = await keeper.link.open()
+        keeper.tickets.update(greeting.tickets)
+        keeper.daemons.update(greeting.daemons)
+        return replace(
+            greeting, reports=[each for x in greeting.reports if (each := _attributed(x, home.user))]
+        )
 
     async def _open_own(self) -> protocol.Greeting:
         greeting, pid = await self._own.link.open(), lock_holder(self._home.keeper_lock)
@@ -230,41 +242,41 @@ class Keepers:
 
     async def _pump_own(self) -> None:
         """Relay what the agent's own keeper says, and replace an outdated one as soon as it is idle."""
-        line = self._own
+        keeper = self._own
         try:
-            while line.link.outdated:
+            while keeper.link.outdated:
                 async with asyncio.TaskGroup() as tasks:
-                    relay = tasks.create_task(self._pump(line))
-                    idle = await self._until_idle(line)
-                    line.unsent = [*self._pulse]
+                    relay = tasks.create_task(self._pump(keeper))
+                    idle = await self._until_idle(keeper)
+                    keeper.unsent = [*self._pulse]
                     relay.cancel()
-                for asked in line.asked.values():
+                for asked in keeper.asked.values():
                     if not asked.done():
                         asked.set_result(idle)
-                await line.link.dismiss()
+                await keeper.link.dismiss()
                 self._news.put_nowait([*(await self._open_own()).reports])
-                unsent, line.unsent = line.unsent, None
-                line.send(unsent)
+                unsent, keeper.unsent = keeper.unsent, None
+                keeper.send(unsent)
         except Exception as error:
             self._news.put_nowait(error)
         else:
-            await self._pump(line)
+            await self._pump(keeper)
 
-    async def _until_idle(self, line: _Line) -> protocol.Identified:
-        """Return the keeper's word that it is idle, if it has been given no work since it was asked."""
+    async def _until_idle(self, keeper: _Connection) -> protocol.Identified:
+        """Return the keeper's answer that it is idle, if it has been given no work since it was asked."""
         while True:
-            launches, answer = line.launches, await self._ask(line, [])
-            if answer and answer.idle and line.launches == launches:
+            launches, answer = keeper.launches, await self._ask(keeper, [])
+            if answer and answer.idle and keeper.launches == launches:
                 return answer
             await asyncio.sleep(_IDLE_POLL_INTERVAL)
 
-    async def _pump(self, line: _Line) -> None:
+    async def _pump(self, keeper: _Connection) -> None:
         try:
             while True:
-                news: list[Word] = []
-                for message in await line.link.receive():
+                news: list[KeeperReport] = []
+                for message in await keeper.link.receive():
                     if isinstance(message, protocol.Identified):
-                        if (asked := line.asked.get(message.call)) and not asked.done():
+                        if (asked := keeper.asked.get(message.call)) and not asked.done():
                             asked.set_result(message)
                     elif not isinstance(message, protocol.Greeting):
                         news.append(message)
@@ -273,39 +285,39 @@ class Keepers:
         except Exception as error:
             self._news.put_nowait(error)
 
-    async def _ask(self, line: _Line, pids: list[int]) -> protocol.Identified | None:
+    async def _ask(self, keeper: _Connection, pids: list[int]) -> protocol.Identified | None:
         call = next(self._calls)
-        line.asked[call] = asked = asyncio.get_running_loop().create_future()
-        line.send([protocol.Identify(call, pids)])
+        keeper.asked[call] = asked = asyncio.get_running_loop().create_future()
+        keeper.send([protocol.Identify(call, pids)])
         try:
-            await asyncio.wait([asked], timeout=_PATIENCE if line.user else None)
+            await asyncio.wait([asked], timeout=_ANSWER_TIMEOUT if keeper.user else None)
         finally:
-            del line.asked[call]
+            del keeper.asked[call]
         return asked.result() if asked.done() else None
 
-    async def _tidy(self, line: _Line) -> None:
-        """A new keeper also reads the user's groups anew."""
-        launches, answer = line.launches, await self._ask(line, [])
-        if answer is None or line.launches != launches or self._users.get(line.user or "") is not line:
+    async def _dismiss_if_idle(self, keeper: _Connection) -> None:
+        """Dismiss a user's keeper if it is idle. The next one also reads the user's groups anew."""
+        launches, answer = keeper.launches, await self._ask(keeper, [])
+        if answer is None or keeper.launches != launches or self._users.get(keeper.user or "") is not keeper:
             return
-        line.tickets = set(answer.tickets)
+        keeper.tickets = set(answer.tickets)
         if answer.idle:
-            line.send([protocol.Quit()])
-            _hang_up(line)
-            del self._users[line.user or ""]
-            remove_file(line.link.home.socket(KEEPER_SOCKET))
-            remove_file(line.link.home.keeper_lock)
+            keeper.send([protocol.Quit()])
+            _hang_up(keeper)
+            del self._users[keeper.user or ""]
+            remove_file(keeper.link.home.socket(KEEPER_SOCKET))
+            remove_file(keeper.link.home.keeper_lock)
 
 
-def _hang_up(line: _Line) -> None:
-    if line.pump is not None:
-        line.pump.cancel()
-    line.pump = None
-    line.link.close()
+def _hang_up(keeper: _Connection) -> None:
+    if keeper.pump is not None:
+        keeper.pump.cancel()
+    keeper.pump = None
+    keeper.link.close()
 
 
-def _vouched(report: m.Report, user: str) -> m.Report | None:
-    """These two come from the keeper's journal, which its user can write, so they say whose word they are."""
+def _attributed(report: m.Report, user: str) -> m.Report | None:
+    """Stamp a start or an exit with its user, who can write the journal that it comes from."""
     if isinstance(report, m.Started | m.Ended):
         at = report.at if isinstance(report, m.Started) else report.exit.at
         return replace(report, by=user) if math.isfinite(at) and 0 <= at < 2**40 else None

@@ -1,4 +1,4 @@
-"""Says whose each process on a card is: which user's, and which rank's."""
+"""This module says whose each process on a card is: which user's, and which rank's."""
 
 from __future__ import annotations
 
@@ -19,11 +19,16 @@ _CONTAINER_CGROUP = re.compile(rb"docker|containerd|libpod|kubepods")
 
 
 class Owners:
+    """This class adds to each process in a survey its user, its command and its rank."""
+
     def __init__(self) -> None:
         self._last: dict[int, dict[str, Any]] = {}
 
     def fill_in(self, survey: Survey, ranks: dict[int, tuple[int, int]]) -> Survey:
-        """`ranks` has the ticket and rank of each pid that the keeper knows as its own."""
+        """Return the survey with each process's owner.
+
+        `ranks` has the ticket and rank of each pid that the keeper knows as its own.
+        """
         pids = {process.pid for card in survey.cards for process in card.processes}
         # The driver may list a process for a while after its end. It is then still whose it was.
         known = self._last = {pid: _look_up(pid, ranks.get(pid)) or self._last.get(pid, {}) for pid in pids}

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from hirsel.node.keeper.processes import Births, process
+from hirsel.node.keeper.processes import StartTimes, process
 
 
 def births_agree(births):
@@ -13,10 +13,10 @@ def births_agree(births):
 
 
 def test_with_the_real_clock():
-    births_agree(Births())
+    births_agree(StartTimes())
 
 
 def test_with_a_clock_that_is_not_the_kernels():
-    births = Births()
+    births = StartTimes()
     births.now = lambda: 1
     births_agree(births)

@@ -1,4 +1,4 @@
-"""The `nvml` monitor: NVIDIA's cards, through NVIDIA's own binding."""
+"""The `nvml` monitor reads NVIDIA's cards through NVIDIA's own binding."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class NvmlMonitor(Monitor):
+    """This monitor opens the driver on its first scan, and leaves the work to `Driver`."""
+
     options_type = XidClasses
     vendor = NVIDIA
 

@@ -1,4 +1,4 @@
-"""The guarded way into NVML: which errors mean "no such reading", and which mean a sick card."""
+"""This module tells the errors of NVML that mean "no such reading" from those that mean a sick card."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ _DRIVER_TROUBLE = {
 
 
 def optional(function: str, *arguments: object) -> Any:
-    """A reading, or `None` where the card, the driver or the binding has none. A sick card still raises."""
+    """Return a reading, or `None` where the card, the driver or the binding has none.
+
+    A sick card still raises.
+    """
     call = getattr(pynvml, function, None)
     try:
         return call(*arguments) if call else None

@@ -1,4 +1,4 @@
-"""One process's session with the NVIDIA driver: opens it, lists its cards and remembers them."""
+"""This module opens the NVIDIA driver, lists its cards and remembers them."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ _MIG_OFF = f"can be cut into MIG instances: {STOP_FIRST}, and run `nvidia-smi -m
 
 
 class Driver:
+    """This is one process's session with NVML, with what it has learned of each card."""
+
     def __init__(self, classes: XidClasses) -> None:
         self._classes = classes
         self._xids: XidWatch | None = None
@@ -37,7 +39,7 @@ class Driver:
         self._identities: dict[str, Identity] = {}
         self._geometries: dict[str, Geometry] = {}
         self._notes: dict[str, dict[str, str]] = {}
-        """By UUID, then by topic."""
+        """These are keyed by UUID, and then by topic."""
 
     def scan(self) -> Scan:
         try:
@@ -86,7 +88,7 @@ class Driver:
             geometry.remove(change.cut)
 
     def _geometry(self, handle: Any, uuid: str) -> Geometry | None:
-        """`None` outside MIG mode."""
+        """Return the card's MIG geometry, or `None` outside MIG mode."""
         current, pending = optional("nvmlDeviceGetMigMode", handle) or (None, None)
         self._notes.get(uuid, {}).pop("mig", None)
         if current != pending:

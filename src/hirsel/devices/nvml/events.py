@@ -1,4 +1,4 @@
-"""Collects the XIDs that the driver raises on the cards that are watched."""
+"""This module collects the XIDs that the driver raises on the cards that are watched."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ _MOST_AT_ONCE = 1000  # a storm of XIDs must not look like a hang
 
 
 class XidWatch:
+    """This class owns an NVML event set, and knows which card each event comes from."""
+
     def __init__(self) -> None:
         self._events = optional("nvmlEventSetCreate")
         # An event names its card by handle. Asking that card for its UUID would fail once it is lost.
         self._uuids: dict[int | None, str] = {}
 
     def watch(self, handle: Any, uuid: str) -> bool:
-        """Whether the card's XIDs will be seen."""
+        """Begin to watch a card, and say whether its XIDs will be seen."""
         if self._events is None:
             return False
         try:
@@ -31,7 +33,7 @@ class XidWatch:
         return True
 
     def drain(self) -> Iterator[tuple[str, int]]:
-        """The UUID and XID of each event since the last call."""
+        """Yield the UUID and XID of each event since the last call."""
         for _ in range(_MOST_AT_ONCE if self._uuids else 0):
             try:
                 event = pynvml.nvmlEventSetWait(self._events, 0)

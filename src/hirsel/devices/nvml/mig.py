@@ -1,4 +1,4 @@
-"""Reads a MIG card's profiles and GPU instances, and makes and destroys them. All of it needs privilege."""
+"""This module reads, makes and destroys a MIG card's GPU instances. All of that needs privilege."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from hirsel.model.gpus.partitions import Cut, MigProfile
 from hirsel.model.units import MIB
 
 _MOST = 64
-"""More profiles, placements or instances than any card has."""
+"""This is more profiles, placements or instances than any card has."""
 _REFUSALS = {
     pynvml.NVML_ERROR_NO_PERMISSION: "the agent lacks the privilege, which root has",
     pynvml.NVML_ERROR_IN_USE: "a process still uses it",
@@ -31,7 +31,7 @@ class Placed(NamedTuple):
 
 
 class Geometry:
-    """One card's profiles, by the id that later calls want. There are none without the privilege."""
+    """This holds one card's profiles, by the id that later calls want. Without privilege it has none."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -55,7 +55,7 @@ class Geometry:
         return MigProfile(name, info.memorySizeMB * MIB, placements[0].size, starts, info.instanceCount)
 
     def placed(self) -> list[Placed] | None:
-        """The GPU instances, or `None` if this process may not list them."""
+        """Return the GPU instances, or `None` if this process may not list them."""
         found = []
         for number, profile in self.profiles.items():
             handles, count = (pynvml.c_nvmlGpuInstance_t * _MOST)(), ctypes.c_uint(_MOST)
@@ -114,7 +114,7 @@ def _compute_profiles(instance: Any) -> list[Any]:
 
 
 def _counted(ask: Callable[[int], Any]) -> Iterator[Any]:
-    """Profiles have gaps in their numbering, and each driver knows where they end."""
+    """Yield every profile. There are gaps in their numbering, and each driver knows where they end."""
     for index in range(_MOST):
         try:
             yield ask(index)

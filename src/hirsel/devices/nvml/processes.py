@@ -1,4 +1,4 @@
-"""Reads the processes on a card or a MIG instance, with their memory and their utilisation."""
+"""This module reads the processes on a card or a MIG instance, with their memory and their utilisation."""
 
 from __future__ import annotations
 

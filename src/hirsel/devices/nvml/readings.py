@@ -1,4 +1,4 @@
-"""Reads one card through its NVML handle, with a fallback wherever drivers and cards differ."""
+"""This module reads one card through its NVML handle, with a fallback wherever drivers and cards differ."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _COMPUTE_MODES: dict[int, Literal["exclusive", "prohibited"]] = {
 
 
 class Identity(Struct, frozen=True):
-    """What does not change while the driver is open, and so is read once."""
+    """This is what does not change while the driver is open, and so is read once."""
 
     uuid: str
     model: str
@@ -74,7 +74,7 @@ def _is_numa_node(handle: Any) -> bool:
 
 
 def read_card(handle: Any, identity: Identity, geometry: Geometry | None) -> Card:
-    """A card in MIG mode has a `geometry`."""
+    """Read one card. A card in MIG mode has a `geometry`."""
     mig_mode, placed = geometry is not None, geometry.placed() if geometry else None
     profiles = geometry.profiles.values() if geometry and placed is not None else ()
     instances, processes = _instances(handle, placed or []) if mig_mode else ((), read_processes(handle))

@@ -1,4 +1,4 @@
-"""The details of a card's vGPU types, which under vendor VFIO only NVML knows."""
+"""This module reads the details of a card's vGPU types, which under vendor VFIO only NVML knows."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hirsel.model.gpus.partitions import VgpuType
 
 
 def supported_types(address: str) -> list[VgpuType]:
-    """Empty where NVML is missing, or does not know the card."""
+    """Return the card's types, or none where NVML is missing or does not know the card."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:

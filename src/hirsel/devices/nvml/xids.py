@@ -1,4 +1,4 @@
-"""Whose fault an XID is. Published catalogues disagree, so the config has the last word."""
+"""This module says whose fault an XID is. Published catalogues disagree, so the config has the last word."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _HARMLESS = _xids("37 38 44 63 66 67 92 93 106 107 121 137 141 152 153 157 160 1
 
 
 class XidClasses(Struct, frozen=True):
-    """The options of `[monitors.nvml]`. An XID that is in no list is the card's fault."""
+    """These are the options of `[monitors.nvml]`. An XID that is in no list is the card's fault."""
 
     application_xids: Xids = _APPLICATION
     harmless_xids: Xids = _HARMLESS
     fault_xids: Xids = ()
-    """The card's fault, even where another list has them."""
+    """These are the card's fault, even where another list has them."""
 
     def blame(self, xid: int) -> Literal["card", "application", "nobody"]:
         if xid in self.fault_xids:

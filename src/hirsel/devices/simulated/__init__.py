@@ -1,4 +1,4 @@
-"""The `simulated` monitor: cards that do not exist, with the memory of real ones. It runs only if named."""
+"""The `simulated` monitor makes up cards with the memory of real ones. It runs only if it is named."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ class SimulatedOptions(Struct, frozen=True):
 
 
 class SimulatedMonitor(Monitor):
+    """This monitor holds its cards in memory, and their instances and vGPUs in a file."""
+
     options_type = SimulatedOptions
     automatic = False
     vendor = NVIDIA

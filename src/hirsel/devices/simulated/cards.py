@@ -1,4 +1,4 @@
-"""A simulated card, and what each change makes of it, under the rules of the real ones. No I/O."""
+"""This module makes and changes a simulated card, under the rules of the real ones. It does no I/O."""
 
 from __future__ import annotations
 

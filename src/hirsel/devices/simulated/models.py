@@ -1,4 +1,4 @@
-"""The cards that can be simulated, with the sizes and MIG geometry of the real ones."""
+"""This module lists the cards that can be simulated, with the sizes and MIG geometry of the real ones."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ MODELS = {
 
 
 def parse_cards(spec: str) -> list[tuple[str, str]]:
-    """The model of each card in `a100-80gb:2,a30+mig`, and its mode, which may be empty."""
+    """Return the model of each card in `a100-80gb:2,a30+mig`, and its mode, which may be empty."""
     if not spec.strip():
         raise BadRequest("no simulated cards are named; write them like a100-80gb:2,t4")
     cards: list[tuple[str, str]] = []

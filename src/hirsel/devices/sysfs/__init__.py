@@ -1,1 +1,1 @@
-"""Monitors of cards that serve guests, which the kernel shows in sysfs."""
+"""These monitors read the cards that serve guests, which the kernel shows in sysfs."""

@@ -1,4 +1,4 @@
-"""What drivers write about a vGPU type. Any part of it may be absent."""
+"""This module parses what drivers write about a vGPU type. Any part of it may be absent."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hirsel.model.units import GIB, MIB
 
 
 def parse_type(id: str, name: str | None, description: str | None) -> VgpuType:
-    """From `num_heads=4, frl_config=60, framebuffer=4096M, max_resolution=7680x4320, max_instance=8`."""
+    """Parse `num_heads=4, frl_config=60, framebuffer=4096M, max_resolution=7680x4320, max_instance=8`."""
     pairs = dict(re.findall(r"([a-z_]+)\s*[=:]\s*([^,\s]+)", (description or "").lower()))
 
     def number(key: str) -> int | None:
@@ -30,12 +30,12 @@ def parse_type(id: str, name: str | None, description: str | None) -> VgpuType:
 
 
 def parse_creatable(text: str) -> list[VgpuType]:
-    """Lines such as `1150 : NVIDIA L40S-4Q`, under a header or not."""
+    """Parse lines such as `1150 : NVIDIA L40S-4Q`, under a header or not."""
     lines = re.findall(r"^[ \t]*([0-9]{1,9})[ \t]*:?(.*)$", text, re.MULTILINE)
     return [parse_type(f"nvidia-{number}", name.strip(), None) for number, name in lines if int(number)]
 
 
 def _size_in(name: str) -> int | None:
-    """NVIDIA's names end in gigabytes and a letter for the series, as in `L40S-4Q`. A 0 is half of one."""
+    """Read the gigabytes in one of NVIDIA's names, such as `L40S-4Q`. A 0 is half of one."""
     match = re.search(r"-([0-9]{1,4})[ABCQ][0-9]?$", name)
     return (int(match[1]) * GIB or GIB // 2) if match else None

@@ -1,4 +1,4 @@
-"""Reads and writes sysfs, where any file may be missing, and a write's error is the driver's answer."""
+"""This module reads and writes sysfs, where any file may be missing and the driver answers by errno."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def is_display(device: Path) -> bool | None:
 
 
 def blank_card(seed: str, address: str, types: Iterable[VgpuType] = ()) -> Card:
-    """What sysfs alone can say of a card. It has no UUID, so it is known by node and address."""
+    """Return what sysfs alone can say of a card. It has no UUID, so it is known by node and address."""
     types = list(types)
     size = max(((kind.memory_bytes or 0) * (kind.max_instances or 1) for kind in types), default=0)
     device = top() / "bus/pci/devices" / address

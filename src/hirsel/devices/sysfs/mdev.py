@@ -1,4 +1,4 @@
-"""The `mdev` monitor: vGPUs as mediated devices, made on the card itself or on its SR-IOV functions."""
+"""The `mdev` monitor handles vGPUs that are mediated devices, on a card itself or on its SR-IOV functions."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _TYPES = "mdev_supported_types"
 
 
 class MdevMonitor(Monitor):
+    """This monitor reads, makes and removes vGPUs through `class/mdev_bus` in sysfs."""
+
     def __init__(self, options: Any, seed: str) -> None:
         super().__init__(options, seed)
         self._parents: dict[str, list[Path]] = {}

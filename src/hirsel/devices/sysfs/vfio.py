@@ -1,4 +1,7 @@
-"""The `vfio` monitor: NVIDIA's vendor VFIO, where a vGPU is a PCI function, and cards bound to vfio-pci."""
+"""The `vfio` monitor handles cards bound to vfio-pci, and vGPUs under NVIDIA's vendor VFIO.
+
+There each vGPU is a PCI function.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,13 @@ _CURRENT, _CREATABLE = "nvidia/current_vgpu_type", "nvidia/creatable_vgpu_types"
 
 
 class VfioMonitor(Monitor):
+    """This monitor reads passthrough cards, and sets the vGPU type of each virtual function in sysfs."""
+
     def __init__(self, options: Any, seed: str) -> None:
         super().__init__(options, seed)
         self._functions: dict[str, list[Path]] = {}
         self._types: dict[str, dict[str, VgpuType]] = {}
-        """Every type that each card has shown. The list in sysfs shrinks as a card fills."""
+        """This holds every type that each card has shown. The list in sysfs shrinks as a card fills."""
 
     def scan(self) -> Scan:
         pci = files.top() / "bus/pci"

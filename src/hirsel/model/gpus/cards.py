@@ -1,4 +1,4 @@
-"""What monitors report of cards. An unknown reading is `None`, never 0."""
+"""This module holds what monitors report of cards. An unknown reading is `None`, never 0."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BARE_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One process on one card. The agent fills in whose it is, and monitors the rest."""
+    """This is one process on one card. The agent fills in whose it is, and monitors the rest."""
 
     pid: int
     memory_bytes: int | None = None
@@ -41,7 +41,7 @@ class GpuProcess(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A physical GPU at one moment."""
+    """This is a physical GPU at one moment."""
 
     uuid: str
     model: str
@@ -104,12 +104,12 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def undivided(self) -> bool:
-        """CUDA can use it as one card."""
+        """Say whether CUDA can use it as one card."""
         return not self.mig_mode and self.for_guests is None
 
     @property
     def unlisted_bytes(self) -> int:
-        """The memory in use that the sizes of the listed processes do not explain."""
+        """Return the memory in use that the sizes of the listed processes do not explain."""
         return max(0, (self.used_bytes or 0) - sum(each.memory_bytes or 0 for each in self.processes))
 
     @property
@@ -133,7 +133,7 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
-    """One line of `hirsel doctor`: what was found, and what to do about it."""
+    """This is one line of `hirsel doctor`: what was found, and what to do about it."""
 
     level: Literal["ok", "note", "warning", "error"]
     subject: str
@@ -142,14 +142,14 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 
 class Survey(Struct, frozen=True):
-    """The cards that a node offers, and what its monitors have to say."""
+    """A survey holds the cards that a node offers, and what its monitors have to say."""
 
     cards: tuple[Card, ...] = ()
     findings: tuple[Finding, ...] = ()
 
 
 def selects(selector: str, card: Card) -> bool:
-    """Whether an index, a PCI address, a UUID or the start of one names this card."""
+    """Say whether an index, a PCI address, a UUID or the start of one names this card."""
     text = selector.strip().lower()
     if is_index(text):
         return int(text) == card.index

@@ -1,4 +1,4 @@
-"""A node's choice of monitors and cards."""
+"""This module holds a node's choice of monitors and cards."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 
 class DeviceSettings(Struct, frozen=True, kw_only=True):
-    """The part of a node's config that the probe carries out."""
+    """This is the part of a node's config that the probe carries out."""
 
     monitors: tuple[str, ...] | None = None
     """Entry point names. `None` tries every monitor of real hardware."""
@@ -22,5 +22,5 @@ class DeviceSettings(Struct, frozen=True, kw_only=True):
 
 
 def warns_of_choice(level: str, subject: str) -> bool:
-    """Whether a finding is a warning about which cards the config or CUDA_VISIBLE_DEVICES names."""
+    """Say whether a finding is a warning about which cards the config or CUDA_VISIBLE_DEVICES names."""
     return level == "warning" and (subject.startswith("[node] ") or subject == "CUDA_VISIBLE_DEVICES")

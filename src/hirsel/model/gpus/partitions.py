@@ -1,4 +1,4 @@
-"""The ways in which hardware cuts a card: into MIG instances, or into vGPUs."""
+"""This module describes the ways in which hardware cuts a card: into MIG instances, or into vGPUs."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ class MigInstance(Struct, frozen=True):
 
 
 def owns_its_memory(instance: MigInstance) -> bool:
-    """One such as `1c.3g.20gb` shares it with the other compute instances of its GPU instance."""
+    """Say whether its memory is its own. One such as `1c.3g.20gb` shares it with other compute instances."""
     return "c." not in instance.profile[:4]
 
 
 class Cut(Struct, frozen=True, omit_defaults=True):
-    """A run of memory slices, which NVIDIA calls a GPU instance. Unlike a UUID, it outlasts a reboot."""
+    """A cut is a run of memory slices, which NVIDIA calls a GPU instance.
+
+    Unlike a UUID, it outlasts a reboot.
+    """
 
     profile: str
     start: int
@@ -29,7 +32,7 @@ class Cut(Struct, frozen=True, omit_defaults=True):
     """Hirsel may destroy it. The agent sets this."""
 
     def clashes(self, other: Cut) -> bool:
-        """They overlap, or both want the card's one set of media engines."""
+        """Say whether the two overlap, or both want the card's one set of media engines."""
         overlap = self.start < other.start + other.size and other.start < self.start + self.size
         return overlap or ("+me" in self.profile and "+me" in other.profile)
 

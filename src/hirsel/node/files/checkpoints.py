@@ -1,4 +1,4 @@
-"""Serves the checkpoints on this node's disk to a job that now runs elsewhere."""
+"""This module serves the checkpoints on this node's disk to a job that now runs elsewhere."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from hirsel.model.messages import AskShards, Shards
 
 
 def serve(checkpoints: str, order: AskShards) -> Shards:
-    """`checkpoints` is where the home keeps the folders that have no path of their own."""
+    """List, read or remove checkpoints.
+
+    `checkpoints` is where the home keeps the folders that have no path of their own.
+    """
     folder = Folder(os.path.join(checkpoints, os.fsdecode(order.folder)))
     try:
         if order.act == "list":

@@ -1,4 +1,4 @@
-"""The orders that touch jobs' files: done by the agent for its own user, and by a deputy for any other."""
+"""This module carries out the orders that touch jobs' files, with the rights of each job's user."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from hirsel.node.launch import protocol
 FileOrder = m.ReadLogs | m.AskShards | m.Forget
 Answer = m.LogsRead | m.Shards | None
 
-_PATIENCE, _LINGER = 60.0, 30.0
+_ANSWER_TIMEOUT, _IDLE_TIMEOUT = 60.0, 30.0
 _decode = msgspec.msgpack.Decoder(list[Answer]).decode
 
 
@@ -38,22 +38,24 @@ def do(home: Home, order: FileOrder) -> Answer:
 
 
 class Files:
+    """This class does the agent's own user's file orders in a thread, and any other's in a helper process."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._deputies: dict[str, _UserHelper] = {}
+        self._helpers: dict[str, _UserHelper] = {}
 
     async def run(self, order: FileOrder) -> Answer:
         if isinstance(order, m.Forget):
             with contextlib.suppress(OSError):
                 for user in os.listdir(users_folder(node_id(self._home))) if os.geteuid() == 0 else ():
-                    await self._through(user, order)
+                    await self._as_user(user, order)
         elif order.user is not None:
-            return await self._through(order.user, order)
+            return await self._as_user(order.user, order)
         return await asyncio.to_thread(do, self._home, order)
 
-    async def _through(self, user: str, order: FileOrder) -> Answer:
+    async def _as_user(self, user: str, order: FileOrder) -> Answer:
         try:
-            return await self._deputies.setdefault(user, _UserHelper(self._home, user)).ask(order)
+            return await self._helpers.setdefault(user, _UserHelper(self._home, user)).ask(order)
         except HirselError as error:
             if isinstance(order, m.ReadLogs):
                 return m.LogsRead(order.call, [m.LogChunk(x.offset, problem=str(error)) for x in order.reads])
@@ -61,18 +63,20 @@ class Files:
 
 
 class _UserHelper:
+    """This is the agent's end of one user's helper process, which it starts on demand and ends when idle."""
+
     def __init__(self, home: Home, user: str) -> None:
         self._home, self._user = home, user
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._child: tuple[subprocess.Popen[bytes], asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def ask(self, order: FileOrder) -> Answer:
-        async with self._turn:
+        async with self._lock:
             if self._timer:
                 self._timer.cancel()
             try:
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_ANSWER_TIMEOUT):
                     if self._child is None or self._child[0].poll() is not None:
                         await self._start()
                     assert self._child is not None
@@ -82,7 +86,7 @@ class _UserHelper:
             except (OSError, EOFError, msgspec.DecodeError):
                 self._end()
                 raise HirselError(f"the files of {self._user} gave no answer") from None
-            self._timer = asyncio.get_running_loop().call_later(_LINGER, self._end)
+            self._timer = asyncio.get_running_loop().call_later(_IDLE_TIMEOUT, self._end)
             return answers[0]
 
     async def _start(self) -> None:

@@ -1,4 +1,4 @@
-"""`python -m hirsel.node.files.user_helper HOME USER`: reads and deletes files as that user.
+"""`python -m hirsel.node.files.user_helper HOME USER` reads and deletes files as that user.
 
 Paths of logs and checkpoints are the user's to choose, so root must never follow them.
 """

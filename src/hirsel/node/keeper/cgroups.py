@@ -1,4 +1,4 @@
-"""A cgroup for each rank, where the keeper's own cgroup (version 2) has been delegated to it."""
+"""This module gives each rank a cgroup, where the keeper's own (version 2) has been delegated to it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 def delegated_cgroup(pid: int | str = "self") -> str | None:
-    """The folder of the process's cgroup, if it is ours to divide."""
+    """Return the folder of the process's cgroup, if it is ours to divide."""
     try:
         with open(f"/proc/{pid}/cgroup") as file:
             path = next((line[3:].strip() for line in file if line.startswith("0::")), None)
@@ -34,12 +34,14 @@ def _attributes(folder: str) -> list[str]:
 
 
 class Cgroup:
+    """This is one rank's cgroup, which holds even the processes that have shed every mark."""
+
     def __init__(self, path: str) -> None:
         self.path = path
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """What is started within is born in the cgroup, so it has no moment in which to slip out."""
+        """Have new processes be born in the cgroup, so that they have no moment in which to slip out."""
         with contextlib.suppress(OSError):  # the marks still find the rank's processes
             os.mkdir(self.path)
             _write(f"{self.path}/cgroup.procs", "0")

@@ -22,7 +22,7 @@ _LEAST_FOR_THE_KEEPER = {
 
 
 class LimitChange(NamedTuple):
-    """One soft limit that a rank is to have, beside the keeper's own limits."""
+    """This is one soft limit that a rank is to have, beside the keeper's own limits."""
 
     resource: int
     wanted: int

@@ -1,4 +1,4 @@
-"""When ranks must have stopped for want of word from the controller, which may then start them elsewhere.
+"""The fence stops ranks when the controller has been silent so long that it may start them elsewhere.
 
 The kernel stands behind it: it wakes a keeper that is stopped, and kills the ranks of one that dies.
 """
@@ -23,6 +23,8 @@ _TIMER_ABSTIME = 1
 
 
 class Fence:
+    """The fence holds the time at which ranks must be frozen, and the kernel's guards behind that."""
+
     def __init__(self) -> None:
         self._at = math.inf
         self._alarm: _Alarm | None = None
@@ -36,7 +38,7 @@ class Fence:
         return math.inf if self.reached else self._at
 
     def move(self, at: float, running: Iterable[Rank]) -> None:
-        """Nobody calls this on the controller's own node, whose ranks are never written off."""
+        """Set the deadline. The controller's own node has none, as its ranks are never written off."""
         self._at, self._alarm = at, self._alarm or _Alarm()
         self._alarm.set(at)
         for rank in running:
@@ -48,13 +50,13 @@ class Fence:
                 self._tripwires[rank] = _tripwire(rank.leader.pid)
 
     def release(self, rank: Rank) -> None:
-        """All of its processes have gone, so the signal finds nobody."""
+        """Drop a rank's tripwire. All of its processes have gone, so the signal finds nobody."""
         for end in self._tripwires.pop(rank, ()):
             end.close()
 
 
 def _tripwire(group: int) -> tuple[socket.socket, socket.socket]:
-    """When either end is closed, as by this process's death, the other sends SIGKILL to the group."""
+    """Make two sockets. When one is closed, as by this process's death, the other SIGKILLs the group."""
     ends = socket.socketpair()
     with contextlib.ExitStack() as undo:
         for end in ends:
@@ -68,7 +70,7 @@ def _tripwire(group: int) -> tuple[socket.socket, socket.socket]:
 
 
 class _Alarm:
-    """A timer that sends this process SIGCONT at a given time, and every second from then on."""
+    """This timer sends this process SIGCONT at a given time, and every second from then on."""
 
     def __init__(self) -> None:
         if signal.getsignal(signal.SIGCONT) == signal.SIG_DFL:  # a timer whose signal is ignored rests

@@ -1,7 +1,7 @@
-"""The keeper's record on disk of what it started and how that ended, until the controller has stored it.
+"""The journal records what the keeper started and how that ended, until the controller has stored it.
 
-It serves a keeper that follows this one. A failed write is let pass, so that a full disk stops no
-rank: the marks alone are enough to find and end what a dead keeper left.
+It serves a keeper that follows this one. A failed write is let pass, so that a full disk stops no rank: the
+marks alone are enough to find and end what a dead keeper left.
 """
 
 from __future__ import annotations
@@ -79,6 +79,8 @@ def _records(path: str) -> Iterator[Opened | Began | Ended]:
 
 
 class Journal:
+    """This is an append-only file of starts and exits, with a copy in memory, compacted as it grows."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor: int | None = None

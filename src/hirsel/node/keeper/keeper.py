@@ -1,4 +1,4 @@
-"""Takes the agent's orders, and decides when each task that it holds may start."""
+"""This module takes the agent's orders, and decides when each task that it holds may start."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from hirsel.node.keeper import nccl
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
-from hirsel.node.keeper.mpi.detection import Signs
+from hirsel.node.keeper.mpi.detection import MpiDetector
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
-from hirsel.node.keeper.poller import Watch
+from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.programs import CannotStart, arguments
-from hirsel.node.keeper.progress import Follower, take_last_word
+from hirsel.node.keeper.progress import ProgressWatch, read_final_progress
 from hirsel.node.keeper.rank import Log, Rank
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
@@ -37,16 +37,18 @@ from hirsel.node.launch.environment import add_default
 from hirsel.node.launch.protocol import Launch, clock
 
 PREFILL_EXPIRY = 0.25
-"""A task sent ahead is given back if it has not started by then, so it delays nothing for longer."""
+"""A prefilled task is given back if it has not started by then, so it delays nothing for longer."""
 REPORT_DELAY = 0.02
-"""While short tasks are lined up, their reports are gathered for this long."""
+"""While short tasks are queued, their reports are gathered for this long."""
 START_DELAY = 0.005
-"""So that a very short task's start and end are one message, and those of several if they are sent ahead."""
+"""This delay makes one message of a very short task's start and end, and of several prefilled tasks'."""
 _SHUT_DOWN = "its node was shut down"
 
 
 @dataclass(slots=True)
 class Waiting:
+    """This is a task that the keeper has accepted and not yet started."""
+
     launch: Launch
     task: m.TaskOrder
     expires_at: float = math.inf
@@ -54,6 +56,12 @@ class Waiting:
 
 
 class Keeper:
+    """The keeper queues tasks on their allocations, starts them in turn, and reports what becomes of them.
+
+    It does not wait or talk to the agent itself: `Server` hands it orders, calls `step`, and empties
+    `outbox`.
+    """
+
     def __init__(self, home: Home, journal: Journal, driver: Driver, mark_base: int) -> None:
         self.epoch = os.urandom(4).hex()
         self.supervisor = Supervisor(driver, Savers(home.savers_lock))
@@ -61,27 +69,27 @@ class Keeper:
         self.report_by = math.inf
         self.leaving = False
         self.dismissed = False
-        """It is to exit as soon as it is idle, unless another agent comes first."""
-        self.watch = Watch()
-        self._worlds = Worlds(self.supervisor, self.watch, mark_base, self._tell)
+        """The keeper is to exit as soon as it is idle, unless another agent comes first."""
+        self.poller = Poller()
+        self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
-        self._signs = Signs(self._worlds, driver)
-        self._follower = Follower(self.supervisor)
+        self._mpi_detector = MpiDetector(self._worlds, driver)
+        self._progress = ProgressWatch(self.supervisor)
         self._journal, self._driver, self._spawner = journal, driver, Spawner(home, driver, mark_base)
-        self._lines: dict[int, deque[Waiting]] = {}
-        """Tasks that have not started, by grant."""
+        self._queues: dict[int, deque[Waiting]] = {}
+        """This holds the tasks that have not started, by allocation."""
         self._ports: dict[int, int] = {}
-        """The rendezvous port of each grant."""
-        self._notices: dict[int, list[socket.socket]] = {}
-        """Each grant's advisory leases."""
+        """This holds the rendezvous port of each allocation."""
+        self._advisory_leases: dict[int, list[socket.socket]] = {}
+        """This holds each allocation's advisory leases."""
         self._fence = Fence()
 
     @property
     def idle(self) -> bool:
-        return not self.supervisor.running and not self._lines and not self.daemons.running
+        return not self.supervisor.running and not self._queues and not self.daemons.running
 
     def greeting(self) -> protocol.Greeting:
-        """All that there is to know, which makes every report not yet sent needless."""
+        """Return the keeper's whole state for a new agent, which makes every report not yet sent needless."""
         self.outbox, self.report_by, self.dismissed = [], math.inf, False
         reports: list[m.Report] = [began.started for began in self._journal.began.values()]
         reports += [m.Warned(rank.key[0], rank.warning) for rank in self.supervisor.running if rank.warning]
@@ -94,7 +102,7 @@ class Keeper:
         )
 
     def _waiting(self) -> Iterator[Waiting]:
-        return chain.from_iterable(self._lines.values())
+        return chain.from_iterable(self._queues.values())
 
     def _tickets(self) -> set[int]:
         return {one.task.ticket for one in self._waiting()} | {
@@ -106,8 +114,8 @@ class Keeper:
         return m.Ready(ticket, self._ports[waiting.launch.start.grant], self._worlds.pmi_port(ticket))
 
     def next_deadline(self) -> float:
-        expiries = [line[0].expires_at for line in self._lines.values()]
-        parts = (self.supervisor, self._worlds, self._signs, self._follower, self._fence)
+        expiries = [queue[0].expires_at for queue in self._queues.values()]
+        parts = (self.supervisor, self._worlds, self._mpi_detector, self._progress, self._fence)
         return min(*expiries, *(part.next_deadline() for part in parts))
 
     def obey(self, order: protocol.ToKeeper) -> None:
@@ -125,7 +133,7 @@ class Keeper:
                     self._never_started(waiting, order.halt)
             case m.Recall():
                 for one in self._withdraw(lambda w: w.launch.start.job == order.job and w.launch.start.ahead):
-                    self._tell(m.Returned(one.task.ticket))
+                    self._report(m.Returned(one.task.ticket))
             case m.Retime():
                 self._retime(order)
             case m.Pulse():
@@ -139,14 +147,14 @@ class Keeper:
                     self._driver.identify(order.pids, running),
                     self.idle and not self._journal.ended,
                 )
-                self._tell(protocol.Identified(order.call, owners, jobs, tuple(self._tickets()), idle))
+                self._report(protocol.Identified(order.call, owners, jobs, tuple(self._tickets()), idle))
             case protocol.Quit():
                 self.dismissed = True
             case _:
                 self.daemons.obey(order)
 
     def shut_down(self) -> None:
-        """The machine is going down, so what is stopped now is requeued."""
+        """Stop every rank because the machine is going down, in a way that has them requeued."""
         self.leaving = True
         for rank in self.supervisor.running:
             halt = StopRequest("fault", _SHUT_DOWN, rank.grace, keeper_lost=True)
@@ -169,50 +177,50 @@ class Keeper:
             self._ended(rank)
         for rank in self.supervisor.running:
             if rank.stdin and (answer := rank.stdin.flow()):
-                self._tell(answer)
+                self._report(answer)
         busy = {rank.start.grant for rank in self.supervisor.running}
         # Tasks that were given back at once would come straight back, for as long as the ranks take to stop.
         gone = self.leaving and not busy and not self.daemons.running
-        for grant, line in list(self._lines.items()):
-            while line and (line[0].expires_at <= clock() or gone):
-                self._never_started(line.popleft(), StopRequest("fault", _SHUT_DOWN))
-            while line and line[0].released and grant not in busy and not fenced and not self.leaving:
+        for grant, queue in list(self._queues.items()):
+            while queue and (queue[0].expires_at <= clock() or gone):
+                self._never_started(queue.popleft(), StopRequest("fault", _SHUT_DOWN))
+            while queue and queue[0].released and grant not in busy and not fenced and not self.leaving:
                 try:
-                    if not self._worlds.wire(line[0].task.ticket, line[0].launch):
+                    if not self._worlds.wire(queue[0].task.ticket, queue[0].launch):
                         break
                 except Unwired as error:
-                    self._never_started(line.popleft(), StopRequest("fault", str(error)))
+                    self._never_started(queue.popleft(), StopRequest("fault", str(error)))
                     continue
                 except Exception as error:
-                    waiting = line.popleft()
+                    waiting = queue.popleft()
                     self._end_unstarted(waiting, list(waiting.launch.start.places), _failure(error))
                     continue
-                if self._start(line.popleft()):
+                if self._start(queue.popleft()):
                     busy.add(grant)
-            if not line:
-                del self._lines[grant]
-        for grant in [grant for grant in self._ports if grant not in busy and grant not in self._lines]:
+            if not queue:
+                del self._queues[grant]
+        for grant in [grant for grant in self._ports if grant not in busy and grant not in self._queues]:
             del self._ports[grant]
-            for notice in self._notices.pop(grant, ()):
-                notice.close()
+            for lease in self._advisory_leases.pop(grant, ()):
+                lease.close()
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
-        for warning in self._signs.step(self.supervisor.running):
-            self._tell(warning)
-        for progress in self._follower.step():
-            self._tell(progress)
+        for warning in self._mpi_detector.step(self.supervisor.running):
+            self._report(warning)
+        for progress in self._progress.step():
+            self._report(progress)
         if self.leaving and not self.supervisor.running:
             self.daemons.stop_all()
 
-    def _tell(self, message: protocol.FromKeeper, grant: int | None = None, delay: float = 0.0) -> None:
-        """Report at once, unless enough tasks are lined up on the grant that nobody is kept waiting."""
-        lined_up = grant is not None and len(self._lines.get(grant, ())) > 3
+    def _report(self, message: protocol.FromKeeper, grant: int | None = None, delay: float = 0.0) -> None:
+        """Report at once, unless enough tasks are queued on the allocation that nobody is kept waiting."""
+        backlog = grant is not None and len(self._queues.get(grant, ())) > 3
         self.outbox.append(message)
-        self.report_by = min(self.report_by, clock() + (REPORT_DELAY if lined_up else delay))
+        self.report_by = min(self.report_by, clock() + (REPORT_DELAY if backlog else delay))
 
     def _accept(self, launch: Launch) -> None:
         start = launch.start
         assert start.command is not None
-        known = {one.task.ticket for one in self._lines.get(start.grant, ())}
+        known = {one.task.ticket for one in self._queues.get(start.grant, ())}
         expires_at = clock() + PREFILL_EXPIRY if start.ahead else math.inf
         for task in start.tasks:
             key = task.ticket, next(iter(start.places))
@@ -222,8 +230,8 @@ class Keeper:
             try:
                 if start.grant not in self._ports:
                     self._ports[start.grant] = free_port(self._ports.values())
-                if launch.sizes and not self._post_notices(launch):
-                    self._tell(protocol.Contested())
+                if launch.sizes and not self._take_advisory_leases(launch):
+                    self._report(protocol.Contested())
                     self._never_started(waiting, StopRequest("fault", "another pool took its card"))
                     continue
                 if not waiting.released:
@@ -233,28 +241,28 @@ class Keeper:
             except Exception as error:
                 self._end_unstarted(waiting, list(start.places), _failure(error))
                 continue
-            self._lines.setdefault(start.grant, deque()).append(waiting)
+            self._queues.setdefault(start.grant, deque()).append(waiting)
             if not waiting.released:
-                self._tell(self._ready(waiting))
+                self._report(self._ready(waiting))
         for setup in launch.setups.values():
             setup.env[b"MASTER_PORT"] = b"%d" % self._ports.get(start.grant, 0)
 
-    def _post_notices(self, launch: Launch) -> bool:
+    def _take_advisory_leases(self, launch: Launch) -> bool:
         grant = launch.start.grant
-        if grant not in self._notices:
+        if grant not in self._advisory_leases:
             leases = (lease for place in launch.start.places.values() for lease in place.leases)
             node = next(iter(launch.start.places.values())).node
             if (posted := advisory_leases.post(node, leases, launch.sizes)) is None:
                 return False
-            self._notices[grant] = posted
+            self._advisory_leases[grant] = posted
         return True
 
     def _release(self, go: m.Go) -> None:
         self._worlds.release(go)
-        for line in self._lines.values():
-            if line and line[0].task.ticket == go.ticket:
-                line[0].released, start = True, line[0].launch.start
-                for setup in line[0].launch.setups.values():
+        for queue in self._queues.values():
+            if queue and queue[0].task.ticket == go.ticket:
+                queue[0].released, start = True, queue[0].launch.start
+                for setup in queue[0].launch.setups.values():
                     setup.env[b"MASTER_ADDR"] = go.master_address.encode()
                     setup.env[b"MASTER_PORT"] = b"%d" % go.master_port
                     if go.interface:  # left to itself, gloo goes by the host name, often 127.0.1.1
@@ -266,11 +274,11 @@ class Keeper:
 
     def _withdraw(self, chosen: Callable[[Waiting], bool]) -> list[Waiting]:
         taken: list[Waiting] = []
-        for grant, line in list(self._lines.items()):
-            taken += filter(chosen, line)
-            self._lines[grant] = deque(one for one in line if not chosen(one))
-            if not self._lines[grant]:
-                del self._lines[grant]
+        for grant, queue in list(self._queues.items()):
+            taken += filter(chosen, queue)
+            self._queues[grant] = deque(one for one in queue if not chosen(one))
+            if not self._queues[grant]:
+                del self._queues[grant]
         return taken
 
     def _retime(self, order: m.Retime) -> None:
@@ -282,15 +290,15 @@ class Keeper:
     def _feed(self, feed: m.Feed) -> None:
         stdin = next((rank.stdin for rank in self.supervisor.of_ticket(feed.ticket) if rank.stdin), None)
         if stdin is None:
-            self._tell(m.Fed(feed.call, None))
+            self._report(m.Fed(feed.call, None))
         elif feed.size:
             if isinstance(stdin, Terminal):
                 stdin.resize(feed.size)
-            self._tell(m.Fed(feed.call, 0))
+            self._report(m.Fed(feed.call, 0))
         else:
             stdin.pending = feed
             if answer := stdin.flow():
-                self._tell(answer)
+                self._report(answer)
 
     def _start(self, waiting: Waiting) -> bool:
         """Start the task's ranks on this node, and say whether any runs."""
@@ -301,7 +309,7 @@ class Keeper:
                 rank = self._spawner.spawn(waiting.launch, waiting.task, number, self.supervisor.running)
             except NoRoomForLogs as error:
                 if start.world_size == 1:
-                    self._tell(m.Returned(ticket, disk_problem=str(error)))
+                    self._report(m.Returned(ticket, disk_problem=str(error)))
                 else:
                     halt = StopRequest("fault", f"a node had no room for logs ({error})")
                     self._end_unstarted(waiting, numbers[at:], Exit(at=time.time(), halt=halt))
@@ -312,21 +320,21 @@ class Keeper:
             self._fence.guard(rank)
             self.supervisor.add(rank)
             if isinstance(rank.stdin, Terminal):
-                rank.stdin.watch(self.watch)
+                rank.stdin.watch(self.poller)
             pid, birth, _, cgroup = rank.leader
             started = m.Started(
-                ticket, number, pid, time.time(), (_chosen(rank.logs[0]), _chosen(rank.logs[1]))
+                ticket, number, pid, time.time(), (_user_log(rank.logs[0]), _user_log(rank.logs[1]))
             )
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
-            self._tell(started, start.grant, START_DELAY)
+            self._report(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:
-                for warning in self._signs.watch(rank, arguments(start, waiting.task)):
-                    self._tell(warning)
+                for warning in self._mpi_detector.watch(rank, arguments(start, waiting.task)):
+                    self._report(warning)
         return True
 
     def _never_started(self, waiting: Waiting, halt: StopRequest) -> None:
         if waiting.launch.start.world_size == 1:
-            self._tell(m.Returned(waiting.task.ticket))
+            self._report(m.Returned(waiting.task.ticket))
         else:
             self._end_unstarted(waiting, list(waiting.launch.start.places), Exit(at=time.time(), halt=halt))
 
@@ -334,24 +342,24 @@ class Keeper:
         for number in numbers:
             ended = m.Ended(waiting.task.ticket, number, exit)
             self._journal.add(ended)
-            self._tell(ended)
+            self._report(ended)
 
     def _ended(self, rank: Rank) -> None:
         self._fence.release(rank)
         if rank.stdin:
             rank.stdin.close()
             if answer := rank.stdin.flow():
-                self._tell(answer)
+                self._report(answer)
         self._worlds.rank_ended(rank)
-        take_last_word(rank)
+        read_final_progress(rank)
         ended = m.Ended(*rank.key, rank.exit())
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)
-        self._tell(ended, rank.start.grant, START_DELAY if rank.start.ahead else 0.0)
+        self._report(ended, rank.start.grant, START_DELAY if rank.start.ahead else 0.0)
 
 
 def _failure(error: Exception) -> Exit:
-    """Whatever keeps one rank from starting fails that job alone. A defect is also logged in full."""
+    """Turn whatever keeps one rank from starting into that job's exit. A defect is also logged in full."""
     if isinstance(error, CannotStart):
         return Exit(at=time.time(), code=error.code, problem=str(error))
     if not isinstance(error, OSError):
@@ -361,5 +369,5 @@ def _failure(error: Exception) -> Exit:
     return Exit(at=time.time(), code=125, problem=printable(problem))
 
 
-def _chosen(log: Log | None) -> LogFile | None:
+def _user_log(log: Log | None) -> LogFile | None:
     return LogFile(log.path, log.start) if log and isinstance(log.path, bytes) else None

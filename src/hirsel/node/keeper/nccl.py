@@ -15,7 +15,7 @@ _MOST_BYTES = 2**20
 
 
 def is_configured(name: bytes, env: Mapping[bytes, bytes], cwd: bytes) -> bool:
-    """Whether a file that NCCL reads in a rank with this environment sets the variable."""
+    """Say whether a file that NCCL reads in a rank with this environment sets the variable."""
     homes = {env.get(b"HOME", b"")}
     with contextlib.suppress(KeyError):
         homes.add(os.fsencode(pwd.getpwuid(os.getuid()).pw_dir))

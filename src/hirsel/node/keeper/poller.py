@@ -1,4 +1,4 @@
-"""Descriptors that the keeper's loop waits on for others, each with what to call when it is ready."""
+"""This module lets parts of the keeper have its loop wait on their descriptors."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import select
 from collections.abc import Callable
 
 
-class Watch:
+class Poller:
+    """This table holds descriptors for the keeper's loop to poll, each with what to call when it is ready."""
+
     def __init__(self) -> None:
         self._entries: dict[int, tuple[int, Callable[[], None]]] = {}
 
     def set(self, descriptor: int, call: Callable[[], None], read: bool = True, write: bool = False) -> None:
-        """Calls may be spurious, so the descriptor must not block."""
+        """Watch a descriptor. Calls may be spurious, so it must not block."""
         if mask := select.POLLIN * read | select.POLLOUT * write:
             self._entries[descriptor] = mask, call
         else:

@@ -24,12 +24,12 @@ class ProcessDriver:
 
     def __init__(self) -> None:
         self._cgroups = delegated_cgroup()
-        self._births = processes.Births()
+        self._start_times = processes.StartTimes()
 
     def start(self, execution: Execution) -> Leader:
         program, argv, command, setup, redirections, cores, mark = execution
         cgroup = Cgroup(f"{self._cgroups}/hirsel-{mark:x}") if self._cgroups else None
-        conditions, before = conditions_for(command.limits, command.niceness), self._births.now()
+        conditions, before = conditions_for(command.limits, command.niceness), self._start_times.now()
         entered = cgroup.entered() if cgroup else contextlib.nullcontext()
         try:
             with processes.marked(mark), processes.pinned(cores), entered:
@@ -38,7 +38,7 @@ class ProcessDriver:
             if cgroup:
                 cgroup.remove()
             raise
-        return Leader(pid, self._births.of(pid, before), mark, cgroup)
+        return Leader(pid, self._start_times.of(pid, before), mark, cgroup)
 
     def processes(self, ranks: Sequence[Rank], running: Sequence[Rank]) -> dict[Rank, set[int]]:
         found: dict[Rank, set[int]] = {rank: set() for rank in ranks}

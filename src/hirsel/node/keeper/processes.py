@@ -1,8 +1,8 @@
-"""Finds every descendant of a rank, even one that called `setsid` and lost its parent.
+"""This module finds every descendant of a rank, even one that called `setsid` and lost its parent.
 
-The keeper is a subreaper, so every orphan becomes its child. A mark says which rank an orphan came
-from. It is in the environment, and also in the soft RLIMIT_LOCKS, which Linux has not enforced since
-2.4 and which survives `env -i` and programs that overwrite their environment.
+The keeper is a subreaper, so every orphan becomes its child. A mark says which rank an orphan came from. It
+is in the environment, and also in the soft RLIMIT_LOCKS, which Linux has not enforced since 2.4 and which
+survives `env -i` and programs that overwrite their environment.
 """
 
 from __future__ import annotations
@@ -23,11 +23,16 @@ _MOST_RECENT = 200
 
 
 class Process(NamedTuple):
+    """This is what /proc says of one process."""
+
     pid: int
     parent: int
     session: int
     birth: int
-    """Clock ticks after boot. With the pid, it tells a process from a later one with the same number."""
+    """This is in clock ticks after boot.
+
+    With the pid, it tells a process from a later one with the same number.
+    """
     dead: bool
 
 
@@ -39,8 +44,11 @@ def process(pid: int) -> Process | None:
     return Process(pid, int(fields[1]), int(fields[3]), int(fields[19]), dead)
 
 
-class Births:
-    """A new child's birth, from the clock where that is certain: reading it waits for the child's exec."""
+class StartTimes:
+    """This class gives a new child's start time, from the clock where that is certain.
+
+    Reading it from /proc would wait for the child's exec.
+    """
 
     def __init__(self) -> None:
         self._tick = 10**9 // os.sysconf("SC_CLK_TCK")
@@ -79,14 +87,14 @@ def newest_pid() -> int:
 
 
 def pids_since(pid: int) -> range | None:
-    """The pids given out after `pid`, if they are few. Only sound for a process a moment old."""
+    """Return the pids given out after `pid`, if they are few. It is sound only for a very new process."""
     newest = newest_pid()
     return range(pid + 1, newest + 1) if 0 <= newest - pid <= _MOST_RECENT else None
 
 
 @contextlib.contextmanager
 def marked(mark: int) -> Iterator[None]:
-    """What is started within inherits the mark."""
+    """Have whatever is started within inherit the mark."""
     before = resource.getrlimit(_RLIMIT_LOCKS)
     if before[1] == resource.RLIM_INFINITY:
         resource.setrlimit(_RLIMIT_LOCKS, (mark, before[1]))
@@ -98,7 +106,7 @@ def marked(mark: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def pinned(cores: Collection[int]) -> Iterator[None]:
-    """What is started within runs only on these cores, if there are any."""
+    """Have whatever is started within run only on these cores, if there are any."""
     before = os.sched_getaffinity(0) if cores else set()
     if usable := before.intersection(cores):
         os.sched_setaffinity(0, usable)

@@ -1,4 +1,4 @@
-"""Finds a rank's program and runs it, or says why not as a shell would."""
+"""This module finds a rank's program and runs it, or says why not as a shell would."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _PLACEHOLDER = re.compile(rb"(?<!\$)\{\w+\}")
 
 
 class CannotStart(Exception):
+    """A rank cannot be started, and its job fails with this exit code."""
+
     def __init__(self, code: int, problem: str) -> None:
         super().__init__(problem)
         self.code = code

@@ -1,4 +1,4 @@
-"""Follows what each attempt's rank 0 says of its steps and checkpoints, and notices when it stalls."""
+"""This module follows the steps and checkpoints that each attempt's rank 0 reports, and notices a stall."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ from hirsel.node.keeper.reading import read_start
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.protocol import clock
 
-_EVERY = 1.0
+_POLL_INTERVAL = 1.0
 """A rank writes its step no more often than this, and is looked at as often."""
 _decode = msgspec.json.Decoder(Progress).decode
 
 
-class Follower:
+class ProgressWatch:
+    """This class polls the ranks' progress files, and stops an attempt that has stalled."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._look_at = math.inf
@@ -38,7 +40,7 @@ class Follower:
                 if rank.progress_file:
                     news += self._look(rank, now)
         if self._look_at == math.inf and any(rank.progress_file for rank in self._supervisor.running):
-            self._look_at = now + _EVERY
+            self._look_at = now + _POLL_INTERVAL
         return news
 
     def _look(self, rank: Rank, now: float) -> Iterable[Progressed]:
@@ -51,13 +53,18 @@ class Follower:
         if rank.frozen_at is not None:
             rank.advanced_at = now
         limit = rank.start.stall_after
-        if limit and progress.step is not None and not rank.halt and now - rank.advanced_at > limit + _EVERY:
+        if (
+            limit
+            and progress.step is not None
+            and not rank.halt
+            and now - rank.advanced_at > limit + _POLL_INTERVAL
+        ):
             reason = f"it stalled for {format_duration(limit)}, at or after step {progress.step:,}"
             halt = StopRequest("stall", reason, min(rank.grace, limit))
             self._supervisor.stop(self._supervisor.of_ticket(rank.key[0]), halt)
 
 
-def take_last_word(rank: Rank) -> None:
+def read_final_progress(rank: Rank) -> None:
     if rank.progress_file and (progress := _read(rank)):
         rank.progress = progress
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""One running rank, as the keeper knows it."""
+"""This module holds the keeper's record of one running rank."""
 
 from __future__ import annotations
 
@@ -38,8 +38,10 @@ class Status(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Rank:
+    """A rank is one process of an attempt with its descendants, from its start until the last has gone."""
+
     key: tuple[int, int]
-    """Its ticket, and its number."""
+    """This is its ticket and its number."""
     start: Start
     leader: Leader
     began: float
@@ -48,12 +50,12 @@ class Rank:
     grace: float
     stdin: Stdin | None = None
     status: Status | None = None
-    """Set once its first process has been reaped. Others may live on."""
+    """This is set once its first process has been reaped. Others may live on."""
     halt: StopRequest | None = None
     kill_at: float = math.inf
-    """Finite once it has had SIGTERM."""
+    """This is finite once it has had SIGTERM."""
     save: SaveInProgress | None = None
-    """Set while some of its processes are spared SIGTERM, so that others can save."""
+    """This is set while some of its processes are spared SIGTERM, so that others can save."""
     signalled: bool = False
     """The signal of `--signal` has been sent."""
     frozen_at: float | None = None
@@ -78,13 +80,13 @@ class Rank:
 
     @property
     def signal_at(self) -> float:
-        """When its first process is due the signal of `--signal`."""
+        """Say when its first process is due the signal of `--signal`."""
         if self.start.signal is None or self.signalled or self.status:
             return math.inf
         return self.times_out_at - self.start.signal[1]
 
     def retime(self, time_limit: float | None, grace: float, now: float) -> None:
-        """A limit that is moved far enough gets a signal of its own, even if one was sent for the last."""
+        """Change the limits. One that is moved far enough gets its own signal, even if one was sent."""
         self.time_limit, self.grace = time_limit, grace
         if self.start.signal and self.frozen_at is None and self.times_out_at - self.start.signal[1] > now:
             self.signalled = False

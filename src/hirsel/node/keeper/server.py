@@ -1,4 +1,4 @@
-"""The keeper's loop: one thread that waits for the agent, for children and for deadlines."""
+"""The keeper's loop is one thread that waits for the agent, for children and for deadlines."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from hirsel.node.launch import protocol
 from hirsel.node.launch.protocol import clock
 
 LINGER = 20.0
-"""Seconds that a keeper with no ranks waits for an agent. Its journal keeps the exits for the next."""
+"""A keeper with no ranks waits this many seconds for an agent. Its journal keeps the exits for the next."""
 _LONGEST_SLEEP = 5.0
 """`poll` does not count the time that the machine sleeps."""
 
@@ -45,7 +45,7 @@ def serve(home: Home) -> None:
     digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home) + user)).digest()
     listener = _listen(home.socket(KEEPER_SOCKET))
     if user:
-        _shed_the_log()
+        _detach_from_log()
         become(account_of(user))
         os.environ.pop("TMPDIR", None)
     mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
@@ -70,8 +70,8 @@ def _listen(path: str) -> socket.socket:
     return listener
 
 
-def _shed_the_log() -> None:
-    """The pool's log is root's, and nothing that a user's keeper starts may inherit it."""
+def _detach_from_log() -> None:
+    """Stop children from inheriting the pool's log, which is root's, from a user's keeper."""
     sys.stderr = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
     null = os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 1)
@@ -79,6 +79,8 @@ def _shed_the_log() -> None:
 
 
 class Server:
+    """The server owns the keeper's socket and signals, and does all of its waiting."""
+
     def __init__(self, home: Home | None, listener: socket.socket, keeper: Keeper) -> None:
         """A user's keeper has no `home`, since it can no longer reach its socket's folder."""
         self._keeper, self._home, self._listener = keeper, home, listener
@@ -96,7 +98,7 @@ class Server:
 
     @property
     def _path(self) -> str | None:
-        """It changes when a cleaner of /tmp has taken the socket's folder."""
+        """Return the socket's path, which changes when a cleaner of /tmp has taken its folder."""
         return self._home.socket(KEEPER_SOCKET) if self._home else None
 
     def _on_sigcont(self, *_: object) -> None:
@@ -119,7 +121,7 @@ class Server:
             elif self._agent and self._agent.fileno() in ready:
                 self._receive(self._agent)
             for descriptor in ready:
-                keeper.watch.tell(descriptor)
+                keeper.poller.tell(descriptor)
             keeper.step()
             self._send()
             if self._agent or keeper.supervisor.running:
@@ -145,13 +147,13 @@ class Server:
         for rank in keeper.supervisor.running:
             if rank.stdin and rank.stdin.pending and rank.stdin.descriptor is not None:
                 poll.register(rank.stdin.descriptor, select.POLLOUT)
-        for descriptor, mask in keeper.watch.masks():
+        for descriptor, mask in keeper.poller.masks():
             poll.register(descriptor, mask)
         timeout = min(min(keeper.next_deadline(), keeper.report_by) - clock(), _LONGEST_SLEEP)
         return {descriptor for descriptor, _ in poll.poll(math.ceil(max(timeout, 0) * 1000))}
 
     def _accept(self) -> None:
-        """The newest agent is the only one. What an earlier one had yet to say is dropped unread."""
+        """Make the newest agent the only one. What an earlier one had yet to say is dropped unread."""
         self._hang_up()
         self._agent, _ = self._listener.accept()
         self._agent.setblocking(False)

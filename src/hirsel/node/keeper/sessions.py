@@ -118,7 +118,7 @@ def _spawn(call: _Call, attributes: object) -> int:
 
 
 def _fork(call: _Call, blocked: tuple[int, ...]) -> int:
-    """This way is slower, and serves where the conditions can be set only in the new process itself."""
+    """Start the program by forking. That is slower, but can set conditions in the new process itself."""
     reader, writer = os.pipe()
     with open(reader, "rb") as failures:
         try:

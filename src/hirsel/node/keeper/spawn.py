@@ -1,4 +1,4 @@
-"""Starts one rank: its arguments byte for byte, and no shell in between."""
+"""This module starts one rank, with its arguments byte for byte and no shell in between."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ from hirsel.node.keeper.torch_cap import cap_torch
 from hirsel.node.launch.protocol import Launch, clock
 
 _PORTS = range(20_000, 29_400)
-"""Below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
+"""These are below the range that Linux gives to outgoing connections, and below PyTorch's defaults."""
 _MOST_FOUND = 256
 
 
 class NoRoomForLogs(Exception):
-    """The node's fault, and not the job's."""
+    """A log cannot be written, which is the node's fault and not the job's."""
 
 
 def free_port(taken: Container[int]) -> int:
@@ -47,11 +47,13 @@ def free_port(taken: Container[int]) -> int:
 
 
 class Spawner:
+    """The spawner prepares a rank's variables, logs and standard input, and has the driver start it."""
+
     def __init__(self, home: Home, driver: Driver, mark_base: int) -> None:
         self._home, self._driver = home, driver
         self._mark = mark_base
         self._found: dict[int, tuple[int, bytes, bytes]] = {}
-        """By grant: the first ticket of the tasks last sent, their program's name, and its path."""
+        """This holds, by allocation, the first ticket last sent, and its program's name and path."""
         self._null = os.open(os.devnull, os.O_RDONLY)
         self._checkpoints = os.fsencode(
             os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
@@ -130,7 +132,7 @@ class Spawner:
         )
 
     def _find(self, start: Start, name: bytes, env: dict[bytes, bytes]) -> bytes:
-        """Tasks that were sent together start within a moment of each other, so PATH is searched once."""
+        """Find the program. Tasks that were sent together start within a moment, so PATH is searched once."""
         assert start.command is not None
         if (found := self._found.get(start.grant)) and found[:2] == (start.tasks[0].ticket, name):
             with contextlib.suppress(OSError):
@@ -144,7 +146,7 @@ class Spawner:
         return program
 
     def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
-        """One line for each rank, a form that every MPI reads. It is kept, and pruned, with the logs."""
+        """Write one line for each rank, a form that every MPI reads. It is kept and pruned with the logs."""
         path = f"{self._home.logs}/{start.job}/{task.ticket}.hosts"
         try:
             with open(self._create_own(path), "w") as file:
@@ -154,7 +156,7 @@ class Spawner:
         return path
 
     def _create_own(self, path: str) -> int:
-        """Whatever the job's umask is."""
+        """Create a file that only this user can read, whatever the job's umask is."""
         umask = os.umask(0o077)
         try:
             return _create(path, os.O_TRUNC, 0o600)
@@ -162,7 +164,7 @@ class Spawner:
             os.umask(umask)
 
     def _no_logs(self, error: OSError) -> Exception:
-        """What one user has done to their own folder, or their disk quota, is no fault of the node's."""
+        """Blame the node, unless it is what one user has done to their own folder or their disk quota."""
         problem = f"{self._home.logs}: {error.strerror}"
         if isinstance(self._home, UserHome) and error.errno != errno.ENOSPC:
             return CannotStart(126, f"cannot write its log in {problem}")

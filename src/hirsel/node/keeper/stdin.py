@@ -1,4 +1,4 @@
-"""A rank's standard input: a pipe that the keeper fills, so that it outlives agent and controller."""
+"""A rank's standard input is a pipe that the keeper fills, so that it outlives agent and controller."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from hirsel.model.messages import Fed, Feed
 
 
 class Stdin:
+    """This is the keeper's end of a rank's standard input, with how much has been written to it."""
+
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
         self.descriptor: int | None = descriptor

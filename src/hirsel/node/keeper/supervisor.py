@@ -1,4 +1,4 @@
-"""Watches over running ranks: reaps them, keeps their time limits, stops and freezes them.
+"""This module reaps running ranks, keeps their time limits, and stops and freezes them.
 
 A rank has ended only when its last descendant has.
 """
@@ -20,11 +20,11 @@ from hirsel.node.keeper.savers import Savers
 from hirsel.node.launch.protocol import clock
 
 LEFTOVER_GRACE = 5.0
-"""The most time given to processes that a rank leaves behind when it exits by itself."""
+"""This is the most time given to processes that a rank leaves behind when it exits by itself."""
 _KILL_AGAIN = 0.2
 _SETTLE = 1.0
 """Slurm and systemd send SIGTERM to every process in turn, so the keeper's own may be about to come."""
-_HERALD = 5.0
+_SIGCONT_WINDOW = 5.0
 """Slurm sends SIGCONT to them all first. So soon after it, even an exit with 0 may be due to SIGTERM."""
 
 
@@ -160,8 +160,8 @@ class Supervisor:
             return False
         if rank := self._unreaped.pop(pid, None):
             rank.status = Status(time.time(), wait_status, usage)
-            if not rank.halt and clock() < self.continued_at + _HERALD:
-                rank.settles_at = self.continued_at + _HERALD + _SETTLE
+            if not rank.halt and clock() < self.continued_at + _SIGCONT_WINDOW:
+                rank.settles_at = self.continued_at + _SIGCONT_WINDOW + _SETTLE
             elif not rank.halt and os.waitstatus_to_exitcode(wait_status) in (-15, 128 + 15):
                 rank.settles_at = clock() + _SETTLE
         if tell := self.on_exit.pop(pid, None):

@@ -1,4 +1,4 @@
-"""A rank's terminal. What it shows goes to the rank's log, from which its user reads it like any output."""
+"""This module gives a rank a terminal, whose output goes to the rank's log like any other."""
 
 from __future__ import annotations
 
@@ -6,26 +6,28 @@ import contextlib
 import os
 import termios
 
-from hirsel.node.keeper.poller import Watch
+from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.stdin import Stdin
 
 _AT_ONCE = 64
-"""Reads before the keeper turns to its other ranks."""
+"""The keeper turns to its other ranks after this many reads."""
 
 
 class Terminal(Stdin):
+    """This is a pseudo-terminal that serves as all three of a rank's standard streams."""
+
     def __init__(self, log: int, size: tuple[int, int]) -> None:
         # The far end is held open too, or reading would fail whenever no process had it.
         master, self._far = os.openpty()
         super().__init__(master)
         self.path = os.ttyname(self._far)
         self._screen, self._log = os.dup(master), os.dup(log)
-        self._watch: Watch | None = None
+        self._poller: Poller | None = None
         self.resize(size)
 
-    def watch(self, watch: Watch) -> None:
-        self._watch = watch
-        watch.set(self._screen, self._copy)
+    def watch(self, poller: Poller) -> None:
+        self._poller = poller
+        poller.set(self._screen, self._copy)
 
     def resize(self, size: tuple[int, int]) -> None:
         if self.descriptor is not None:
@@ -35,8 +37,8 @@ class Terminal(Stdin):
         """Hang up."""
         if self.descriptor is not None:
             self._copy()
-            if self._watch:
-                self._watch.forget(self._screen)
+            if self._poller:
+                self._poller.forget(self._screen)
             for descriptor in (self._screen, self._far, self._log):
                 os.close(descriptor)
         super().close()

@@ -1,8 +1,8 @@
-"""Caps PyTorch's memory, but only where it is certain that the job's PyTorch knows how.
+"""This module caps PyTorch's memory, but only where it is certain that the job's PyTorch knows how.
 
-Releases before 2.10 raise on the option, and so may early builds of 2.10, such as NGC's `2.10.0a0`.
-So it is set only when the program is a Python whose every PyTorch in reach is new enough; a shell script,
-which could activate any, gets no cap.
+Releases before 2.10 raise on the option, and so may early builds of 2.10, such as NGC's `2.10.0a0`. So it is
+set only when the program is a Python whose every PyTorch in reach is new enough; a shell script, which could
+activate any, gets no cap.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def _knows_the_option(env: dict[bytes, bytes], program: bytes, cwd: bytes) -> bo
 
 
 def _interpreter(program: bytes) -> bytes | None:
-    """The program itself if it is Python, or the Python that an installed command names in its first line."""
+    """Return the program if it is Python, or the Python that an installed command names in its first line."""
     head = read_start(program, 1024)
     if head.startswith(b"#!"):
         program = next(iter(head[2:].split()), b"")

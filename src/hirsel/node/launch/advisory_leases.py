@@ -1,7 +1,7 @@
-"""Advisory leases, by which separate pools on one machine keep off each other's memory.
+"""Advisory leases keep separate pools on one machine off each other's GPU memory.
 
-A notice is the name of an abstract Unix socket. That needs no root and no file, anyone on the machine can
-read it, and it is gone when its holder is. Nothing listens on it.
+Each is the name of an abstract Unix socket. That needs no root and no file, anyone on the machine can read
+it, and it is gone when its holder is. Nothing listens on it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from hirsel.model.gpus.cards import Card
 from hirsel.model.records import DeviceAssignment, Placement
 
-_NOTICE = re.compile(rb" @hirsel-lease/([0-9a-f]+)/([0-9a-f]{16})/([0-9]{1,15})/")
+_SOCKET_NAME = re.compile(rb" @hirsel-lease/([0-9a-f]+)/([0-9a-f]{16})/([0-9]{1,15})/")
 
 
 def _key(uuid: str) -> str:
@@ -26,7 +26,7 @@ def _key(uuid: str) -> str:
 
 
 def _posted(node: str) -> tuple[Counter[str], Counter[str]]:
-    """Bytes by slice: this node's pool's, and other pools'."""
+    """Return the bytes leased on each slice, first by this node's pool and then by other pools."""
     ours: Counter[str] = Counter()
     theirs: Counter[str] = Counter()
     try:
@@ -34,7 +34,7 @@ def _posted(node: str) -> tuple[Counter[str], Counter[str]]:
             listed = file.read()
     except OSError:
         listed = b""
-    for pool, key, size in _NOTICE.findall(listed):
+    for pool, key, size in _SOCKET_NAME.findall(listed):
         (ours if pool.decode() == node else theirs)[key.decode()] += int(size)
     return ours, theirs
 
@@ -42,25 +42,26 @@ def _posted(node: str) -> tuple[Counter[str], Counter[str]]:
 def post(
     node: str, leases: Iterable[DeviceAssignment], sizes: Mapping[str, int]
 ) -> list[socket.socket] | None:
-    """Hold notices of these leases, or give `None` if another pool has the memory.
+    """Take advisory leases on these slices, or return `None` if another pool has the memory.
 
     Posting before looking means that of two pools that race, at least one sees the other.
     """
-    notices = []
+    sockets = []
     for lease in (leases := [lease for lease in leases if lease.uuid in sizes]):
-        notices.append(socket.socket(socket.AF_UNIX))
-        notices[-1].bind(
+        sockets.append(socket.socket(socket.AF_UNIX))
+        sockets[-1].bind(
             f"\0hirsel-lease/{node}/{_key(lease.uuid)}/{lease.memory_bytes}/{os.urandom(6).hex()}"
         )
-    ours, theirs = _posted(node) if notices else (Counter(), Counter())
+    ours, theirs = _posted(node) if sockets else (Counter(), Counter())
     if all(not theirs[key := _key(x.uuid)] or ours[key] + theirs[key] <= sizes[x.uuid] for x in leases):
-        return notices
-    for notice in notices:
-        notice.close()
+        return sockets
+    for held in sockets:
+        held.close()
     return None
 
 
-def with_notices(node: str, cards: Sequence[Card]) -> tuple[Card, ...]:
+def with_other_pools(node: str, cards: Sequence[Card]) -> tuple[Card, ...]:
+    """Return the cards with what other pools have leased on them."""
     theirs = _posted(node)[1] if any(not card.simulated for card in cards) else Counter()
     return tuple(
         replace(

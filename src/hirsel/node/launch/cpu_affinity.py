@@ -1,4 +1,4 @@
-"""Which cores suit an MPI rank best: those near its card, and whole cores before their second threads."""
+"""This module orders an MPI rank's cores: those near its card, and whole cores before second threads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from hirsel.node.launch.protocol import RankSetup
 def prefer_cores(
     start: Start, setups: Mapping[int, RankSetup], cards: Mapping[str, Card], millicpus: int
 ) -> None:
-    """`millicpus` is what the node offers. Ranks that may have to share cores are not pinned, and yield."""
+    """Set each rank's preferred cores. `millicpus` is what the node offers.
+
+    Ranks that may have to share cores are not pinned, and yield when idle.
+    """
     usable = sorted(os.sched_getaffinity(0))
     for rank, setup in setups.items():
         place = start.places[rank]
@@ -34,7 +37,7 @@ def _thread_number(cpu: int) -> int:
 
 @functools.cache
 def _cpus(path: str) -> frozenset[int]:
-    """A list such as `0-3,8`, or nothing if the kernel does not say."""
+    """Read a list such as `0-3,8`, or nothing if the kernel does not say."""
     top = os.environ.get("HIRSEL_SYSFS") or "/sys"
     with contextlib.suppress(OSError, ValueError), open(f"{top}/{path}") as file:
         spans = [part.split("-") for part in file.read().strip().split(",")]

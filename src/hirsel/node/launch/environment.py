@@ -1,4 +1,4 @@
-"""What is added to, and taken from, the submitter's environment for one rank. No I/O."""
+"""This module turns the submitter's environment into that of each rank. It does no I/O."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _RANK_VARIABLES = re.compile(
     rb"|TORCHELASTIC_\w+|HIRSEL_(ARRAY_INDEX|HOSTFILE|RANK_GPU_UUIDS)"
 )
 _LISTED = b"HIRSEL_ADDED"
-"""Lists the defaults that were added, so that a job submitted from this one gets defaults of its own."""
+"""This variable lists the defaults that were added, so that a job submitted from this one gets its own."""
 _NEVER_INHERITED = frozenset(
     (_LISTED, b"HIRSEL_PROGRESS", b"HIRSEL_RESUME_FROM", b"HIRSEL_GPU_CAP", b"HIRSEL_GPU_CAP_FRACTION")
 )
@@ -32,7 +32,10 @@ def rank_setups(
     agents: Mapping[bytes, bytes] | None = None,
     vendors: Iterable[Vendor] = (),
 ) -> dict[int, RankSetup]:
-    """`agents` is the agent's own environment, which says what allocation the node is in."""
+    """Return what each of this node's ranks is started with.
+
+    `agents` is the agent's own environment, which says what allocation the node is in.
+    """
     assert start.command is not None
     inherited = start.command.env
     stale = set(inherited.get(_LISTED, b"").split(b","))
@@ -76,7 +79,7 @@ def add_default(env: dict[bytes, bytes], name: bytes, value: bytes) -> None:
 
 
 def _entry(name: bytes, value: bytes) -> bytes:
-    """With its checksum, a default is told from a value that the job has since set for itself."""
+    """Name a default with its checksum, to tell it from a value that the job has since set for itself."""
     return b"%s:%x" % (name, zlib.crc32(value))
 
 

@@ -1,8 +1,8 @@
-"""What an agent and its keeper say to each other: batches of MessagePack, each after its length.
+"""An agent and its keeper exchange these messages, as batches of MessagePack, each after its length.
 
-A keeper from an older release may still be running after an upgrade, so messages only ever gain
-fields with defaults. Any other change raises `VERSION`. Such a keeper reports an earlier revision than
-`KEEPER_REVISION`, which tells the pool what it can do.
+A keeper from an older release may still be running after an upgrade, so messages only ever gain fields with
+defaults. Any other change raises `VERSION`. Such a keeper reports an earlier revision than `KEEPER_REVISION`,
+which tells the pool what it can do.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ NEWER_JOURNAL_STATUS = 3
 
 
 class RankSetup(Struct):
+    """This is what the agent has worked out for one rank, and the keeper starts it with."""
+
     env: dict[bytes, bytes]
     cap_fraction: float | None = None
-    """The part of its card that a framework may take, for a rank on a share."""
+    """This is the part of its card that a framework may take, for a rank on a share."""
     cores: tuple[int, ...] = ()
-    """The cores that it may be pinned to, best first."""
+    """These are the cores that it may be pinned to, best first."""
     device_files: tuple[str, ...] = ()
     """A driver that isolates the rank must let it open these."""
 
@@ -35,7 +37,7 @@ class Launch(m.Message, tag="Launch"):
     start: m.Start
     setups: dict[int, RankSetup]
     sizes: dict[str, int] = msgspec.field(default_factory=dict)
-    """What each slice holds that another pool on this machine could promise too."""
+    """This holds the size of each slice that another pool on this machine could promise too."""
 
 
 class Identify(m.Message, tag="Identify"):
@@ -64,12 +66,12 @@ class Contested(m.Message, tag="Contested"):
 class Identified(m.Message, tag="Identified"):
     call: int
     ranks: dict[int, tuple[int, int]]
-    """The ticket and rank of each pid that belongs to one."""
+    """This holds the ticket and rank of each pid that belongs to one."""
     jobs: list[int]
-    """Every job that has a rank running."""
+    """This lists every job that has a rank running."""
     tickets: tuple[int, ...] = ()
     idle: bool = False
-    """It holds nothing, and all that it has reported is stored."""
+    """The keeper holds nothing, and all that it has reported is stored."""
 
 
 _PassedOn = m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
@@ -78,7 +80,7 @@ FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified | Conteste
 
 
 def clock() -> float:
-    """The node's own clock for deadlines. It never jumps, and it runs on while the machine sleeps."""
+    """Read the node's own clock for deadlines. It never jumps, and it runs on while the machine sleeps."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 

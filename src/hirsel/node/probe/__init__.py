@@ -1,6 +1,6 @@
-"""The probe: reads the node's cards through a child process, because a sick GPU hangs or crashes its caller.
+"""The probe reads the node's cards through a child process, because a sick GPU hangs or crashes its caller.
 
-`probe` drives the children, which `process` starts and `child` implements, in the words of `protocol`.
+`probe` drives the children, which `process` starts and `child` implements, with the messages of `protocol`.
 `health`, `numbering`, `selection` and `survey` decide, with no I/O and no clock.
 """
 

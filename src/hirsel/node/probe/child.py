@@ -1,4 +1,4 @@
-"""The probe's child: the only process that calls monitors. It imports neither Dask nor asyncio."""
+"""The probe's child is the only process that calls monitors. It imports neither Dask nor asyncio."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from hirsel.node.probe.protocol import (
 
 
 class Reader:
-    """Carries out rounds, keeping each monitor open from one to the next."""
+    """The reader carries out rounds, keeping each monitor open from one to the next."""
 
     def __init__(self, replies: BinaryIO) -> None:
         self._replies = replies

@@ -1,4 +1,6 @@
-"""The faults that no operator has cleared yet. They outlast a restart of the agent, but not a reboot.
+"""This module keeps the faults that no operator has cleared yet.
+
+They outlast a restart of the agent, but not a reboot.
 
 The file is a best effort: a full disk or damaged content never stops the probe.
 """
@@ -21,12 +23,14 @@ class _Saved(msgspec.Struct):
 
 
 class FaultLog:
+    """This log holds each card's first uncleared fault, in memory and in a file."""
+
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._saving = threading.Lock()
         self._boot = boot_id()
         self.faults: dict[str, Fault] = {}
-        """By UUID. A change replaces the whole dict, so that another thread can save it."""
+        """These are keyed by UUID. A change replaces the whole dict, so that another thread can save it."""
         if path:
             with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
                 saved = msgspec.json.decode(path.read_bytes(), type=_Saved)

@@ -1,4 +1,4 @@
-"""What is known of each monitor and card, which are sick, and when to try them again. No I/O, no clock.
+"""This module tracks which monitors and cards are sick, and when to retry them. It has no I/O and no clock.
 
 A card that has once been seen never drops out of the reports by itself: it stays, with a problem.
 """
@@ -17,7 +17,7 @@ from hirsel.model.gpus.cards import Card, Finding
 from hirsel.node.probe.protocol import Answered, Failed, Result, Scanned, Target
 
 PROBE = Target("")
-"""Stands for the child process itself, when it fails before it calls any monitor."""
+"""This target stands for the child process itself, when it fails before it calls any monitor."""
 
 _VANISHED = "the driver no longer lists the card"
 _VANISHED_ADVICE = (
@@ -26,14 +26,14 @@ _VANISHED_ADVICE = (
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """One monitor's word on one card."""
+    """This is what one monitor says of one card."""
 
     monitor: str
     card: Card
     advice: str | None = None
     notes: tuple[str, ...] = ()
     identified: bool = True
-    """If not, the card has never answered, and its UUID is made up."""
+    """If this is false, the card has never answered, and its UUID is made up."""
     forbidden: bool = False
     monitor_down: bool = False
     """The problem is the monitor's, and says nothing of the card."""
@@ -47,18 +47,20 @@ class _Sickness:
 
 @dataclass
 class _Seen:
-    """What one monitor has shown."""
+    """This is what one monitor has shown."""
 
     scan: Scan = field(default_factory=Scan)
     latest: dict[str, Answered | Failed] = field(default_factory=dict)
-    """This round's result for each key."""
+    """This holds this round's result for each key."""
     uuids: dict[str, str] = field(default_factory=dict)
-    """The card that last answered to each key. Keys can shift when a card disappears."""
+    """This holds the card that last answered to each key. Keys can shift when a card disappears."""
     cards: dict[str, Card] = field(default_factory=dict)
-    """Every card that has ever answered, by UUID."""
+    """This holds every card that has ever answered, by UUID."""
 
 
 class Health:
+    """This class holds the latest result of every monitor and card, and the back-off of the sick ones."""
+
     def __init__(self, deadline: float) -> None:
         self.vendors: dict[str, Vendor] = {}
         """This holds the vendor that each monitor has declared, whether or not any of its cards answers."""
@@ -67,7 +69,10 @@ class Health:
         self._seen: dict[str, _Seen] = {}
         self._sick: dict[Target, _Sickness] = {}
         self._waits: dict[Target, tuple[float, float]] = {}
-        """Each target's last wait and when it began. It outlasts a cure, to slow a card that relapses."""
+        """This holds each target's last wait and when it began.
+
+        It outlasts a cure, to slow a card that relapses.
+        """
 
     def record(self, result: Result, now: float) -> None:
         """Take in one result of an ordinary round."""
@@ -104,7 +109,7 @@ class Health:
         self._sick.pop(target, None)
 
     def forget(self, uuid: str) -> set[Target]:
-        """Drop a card's back-off, or the card itself if it is no longer listed. Returns what ails it."""
+        """Drop a card's back-off, or the card itself if it is no longer listed. Return its sick targets."""
         targets: set[Target] = set()
         for name, seen in self._seen.items():
             keys = [key for key in seen.scan.keys if seen.uuids.get(key, _made_up(name, key)) == uuid]
@@ -117,7 +122,7 @@ class Health:
         return targets & self._sick.keys()
 
     def changer_of(self, card: Card) -> tuple[Target, str] | None:
-        """Which monitor makes this card's slices, and the UUID that it knows the card by."""
+        """Say which monitor makes this card's slices, and the UUID that it knows the card by."""
         for name, seen in self._seen.items():
             for key, uuid in seen.uuids.items():
                 own = seen.cards[uuid]
@@ -133,7 +138,7 @@ class Health:
         return target not in self._sick or self._sick[target].retry_at <= now
 
     def next_retry(self, now: float, busy: Collection[Target | None]) -> Target | None:
-        """The sick target that has been due the longest. A card waits while its monitor is down."""
+        """Return the sick target that has been due the longest. A card waits while its monitor is down."""
         due = [
             target
             for target in self._sick
@@ -145,7 +150,7 @@ class Health:
         return min(due, key=lambda target: self._sick[target].retry_at, default=None)
 
     def findings(self) -> Iterator[Finding]:
-        """What each monitor says, or why it says nothing."""
+        """Yield what each monitor says, or why it says nothing."""
         for name, seen in self._seen.items():
             if not self._outage(name):
                 yield from seen.scan.findings
@@ -191,7 +196,7 @@ def _with_vendor(card: Card, monitor: str, declared: Vendor | None) -> Card:
 
 
 def _silent(target: Target, known: Card | None, failure: Failed) -> Report:
-    """A card that gave no readings, with what is remembered of it."""
+    """Report a card that gave no readings, with what is remembered of it."""
     uuid = _made_up(target.monitor, target.key)
     card = replace(
         known or Card(uuid=uuid, model="unknown", memory_bytes=0, total_bytes=0),

@@ -10,7 +10,7 @@ from hirsel.node.probe.health import Report
 
 
 def arranged(reports: Sequence[Report]) -> list[Report]:
-    """One report for each card, in PCI order, with its index and its NVLinks from both ends."""
+    """Return one report for each card, in PCI order, with its index and its NVLinks from both ends."""
     same_card: dict[str, list[Report]] = {}
     for report in _in_pci_order(reports):
         same_card.setdefault(report.card.pci_address or report.card.uuid, []).append(report)
@@ -28,7 +28,10 @@ def arranged(reports: Sequence[Report]) -> list[Report]:
 
 
 def _in_pci_order(reports: Sequence[Report]) -> list[Report]:
-    """Cards with no address come last, but one that never answered stays where its monitor lists it."""
+    """Sort the reports by PCI address.
+
+    Cards with no address come last, but one that never answered stays where its monitor lists it.
+    """
     places: list[tuple[bool, int, str]] = []
     for at, report in enumerate(reports):
         if report.identified:
@@ -55,7 +58,7 @@ def _merged(group: list[Report]) -> Report:
     fields = asdict(lead.card)
     for other in others:
         fields |= {name: value for name, value in asdict(other.card).items() if fields[name] in (None, ())}
-    # One monitor's word will do, but no other can say what vGPUs a card holds.
+    # One monitor's report is enough, but no other can say what vGPUs a card holds.
     heard = [report for report in group if not report.monitor_down or report.card.for_guests] or group
     worst = next((report for report in heard if not report.card.healthy), heard[0])
     fields |= {"problem": worst.card.problem, "binding": lead.card.binding}

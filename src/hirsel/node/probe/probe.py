@@ -1,6 +1,6 @@
-"""Drives the probe's children so that no card, however sick, holds up the others twice.
+"""This module drives the probe's children so that no card, however sick, holds up the others twice.
 
-One long-lived child, the reader, reads whatever is well. What is sick is tried by a scout: a fresh child,
+One long-lived child, the reader, reads whatever is well. What is sick is tried by a retrier: a fresh child,
 one at a time, that nobody waits for.
 """
 
@@ -41,7 +41,10 @@ class Refused(HirselError):
 
 
 class Probe:
-    """The cards of this node. `seed` identifies the node, and `state_file` keeps uncleared faults.
+    """The probe reads and changes this node's cards, and never blocks on a driver.
+
+    `seed` identifies the node, `state_file` keeps uncleared faults, and `folder` is for the monitors' own
+    files.
 
     `folder` is for the monitors' own files.
     """
@@ -50,7 +53,7 @@ class Probe:
         self, settings: DeviceSettings, seed: str, state_file: Path | None = None, folder: str | None = None
     ) -> None:
         self.changes = 0
-        """How many changes have been tried. A reading from before the last is out of date."""
+        """This counts the changes that have been tried. A reading from before the last is out of date."""
         self._settings = settings
         self._round = Round(replace(settings, offer=None, keep_back=()), printable(seed), folder=folder)
         self._environment = dict(os.environ)
@@ -59,21 +62,24 @@ class Probe:
         self._visibility = Visibility()
         self._reader: Child | None = None
         self._recovered: set[Target] = set()
-        """Sick targets that have answered a scout, or were cleared, and wait for a new reader."""
-        self._scout: tuple[Child, Target] | None = None
+        """These sick targets have answered a retry, or were cleared, and wait for a new reader."""
+        self._retrier: tuple[Child, Target] | None = None
         self._dying: dict[Child, Target | None] = {}
-        """Children that were killed and are not yet gone, each with what it was stuck in."""
+        """These children were killed and are not yet gone. Each is kept with what it was stuck in."""
         self._reading = asyncio.Lock()
         self._closed = settings.monitors == ()
 
     @property
     def sees_all(self) -> bool:
-        """If not, a card that the last reading lacks may be there all the same."""
+        """Say whether nothing is sick.
+
+        If something is, a card that the last reading lacks may still be there.
+        """
         return not self._health.sick()
 
     @property
     def vendors(self) -> list[Vendor]:
-        """The vendors that this node's monitors have declared. Asking never waits for a reading."""
+        """Return the vendors that this node's monitors have declared. Asking never waits for a reading."""
         return list(self._health.vendors.values())
 
     def start(self) -> None:
@@ -84,7 +90,7 @@ class Probe:
         """Read every card. A call that hangs delays this once, by the deadline."""
         async with self._reading:
             self._dying = {child: target for child, target in self._dying.items() if not child.reap()}
-            self._hear_scout()
+            self._collect_retry()
             await self._read_all()
             if self._recovered:
                 # A reader that saw the sickness may hold dead handles, or an old library. The round above
@@ -93,7 +99,7 @@ class Probe:
                     self._health.cure(self._recovered.pop())
                 self._retire_reader(None)
                 await self._read_all()
-            self._send_scout()
+            self._start_retry()
             if self._log.unsaved:
                 await asyncio.to_thread(self._log.save)
             survey = survey_of(self._health, self._log.faults, self._settings, self._environment)
@@ -126,9 +132,9 @@ class Probe:
         """End the children and reap them, giving up on any that is stuck inside a driver."""
         self._closed = True
         self._retire_reader(None)
-        if self._scout:
-            self._retire(*self._scout)
-            self._scout = None
+        if self._retrier:
+            self._retire(*self._retrier)
+            self._retrier = None
         give_up_at = time.monotonic() + _CLOSE_SECONDS
         for child in self._dying:
             child.reap(give_up_at - time.monotonic())
@@ -173,20 +179,20 @@ class Probe:
         if failure.target.key is not None or not reader.rounds_done:
             self._health.sicken(failure, time.monotonic())
 
-    def _send_scout(self) -> None:
-        if self._scout or self._closed:
+    def _start_retry(self) -> None:
+        if self._retrier or self._closed:
             return
         target = self._health.next_retry(time.monotonic(), busy=self._dying.values())
-        if target and (scout := self._spawn(target)):
-            scout.ask(replace(self._round, only=target))
-            self._scout = (scout, target)
+        if target and (retrier := self._spawn(target)):
+            retrier.ask(replace(self._round, only=target))
+            self._retrier = (retrier, target)
 
-    def _hear_scout(self) -> None:
-        if self._scout is None or not self._scout[0].poll():
+    def _collect_retry(self) -> None:
+        if self._retrier is None or not self._retrier[0].poll():
             return
-        (scout, target), self._scout = self._scout, None
-        self._retire(scout, target)
-        failures = _take_failures(scout)
+        (retrier, target), self._retrier = self._retrier, None
+        self._retire(retrier, target)
+        failures = _take_failures(retrier)
         if target not in self._health.sick():
             return
         if failures and not (failures[0].forbidden and target.key is not None):
@@ -195,7 +201,7 @@ class Probe:
             self._recovered.add(target)
 
     def _spawn(self, target: Target) -> Child | None:
-        """A new child; or else `None`, with the reason held against the target."""
+        """Return a new child, or else `None`, with the reason held against the target."""
         if len(self._dying) >= MAX_UNKILLABLE:
             why = f"{len(self._dying)} earlier ones are stuck in a driver"
         else:
@@ -219,7 +225,7 @@ class Probe:
 
 
 def _take_failures(child: Child) -> list[Failed]:
-    """Those that it reported, and last, how its round broke off if it did."""
+    """Return the failures that a child reported, and last, how its round broke off if it did."""
     reported = [each for each in child.take_results() if isinstance(each, Failed)]
     return [*reported, _failure_of(child)] if child.failure else reported
 

@@ -1,4 +1,4 @@
-"""One child as the probe sees it: started, fed, timed and killed without ever waiting for it."""
+"""This module starts, feeds, times and kills one child of the probe, without ever waiting for it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _OPEN_FACTOR = 3  # without persistence mode, opening the driver wakes every car
 
 
 class Child:
-    """A child process, and the round that it is working on."""
+    """This is a child process, and the round that it is working on."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -53,7 +53,7 @@ class Child:
         self.busy = False
         self.calling: Calling | None = None
         self.failure: str | None = None
-        """How the round broke off, as what the culprit did. The child is of no further use."""
+        """This says how the round broke off, as what the culprit did. The child is of no further use."""
 
     def ask(self, order: Round) -> None:
         self._deadline = order.settings.deadline
@@ -102,10 +102,10 @@ class Child:
             self._waiting.close()  # a descriptor must leave the loop before it is closed
         self._pipes.close()
 
-    def reap(self, patience: float = 0.0) -> bool:
-        """Whether it is gone. A process that is stuck inside a driver outlasts even SIGKILL."""
+    def reap(self, timeout: float = 0.0) -> bool:
+        """Say whether it is gone. A process that is stuck inside a driver outlasts even SIGKILL."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(max(patience, 0.0))
+            self._process.wait(max(timeout, 0.0))
         return self._process.returncode is not None
 
     def _send(self) -> None:
@@ -157,7 +157,7 @@ class Child:
 
 
 def _pipe(*, reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
-    """A pipe whose ends are closed with the given stacks."""
+    """Make a pipe whose ends are closed with the given stacks."""
     ends = []
     with contextlib.ExitStack() as originals:
         pipe = os.pipe()

@@ -1,7 +1,7 @@
-"""What the probe and its child say to each other, as one line of JSON each.
+"""The probe and its child exchange these messages, as one line of JSON each.
 
-The probe sends a `Round`. The child announces each call before it makes it, so that a hang or a crash
-has a culprit, and ends with `Done`.
+The probe sends a `Round`. The child announces each call before it makes it, so that a hang or a crash has a
+culprit, and ends with `Done`.
 """
 
 from __future__ import annotations
@@ -18,13 +18,15 @@ from hirsel.model.gpus.monitor_settings import DeviceSettings
 
 
 class Target(Struct, frozen=True, array_like=True):
-    """One card as its monitor names it or, with no key, the monitor itself."""
+    """A target is one card as its monitor names it or, with no key, the monitor itself."""
 
     monitor: str
     key: str | None = None
 
 
 class Round(Struct, frozen=True):
+    """A round asks the child to read every target but those skipped, or only one."""
+
     settings: DeviceSettings
     seed: str
     skip: frozenset[Target] = frozenset()

@@ -19,7 +19,7 @@ from hirsel.node.probe.health import Report
 
 
 class Selection:
-    """The reports that are `offered`, the reason for each card that is `left_out`, and any `warnings`."""
+    """This holds the reports that are `offered`, why each other card is `left_out`, and any `warnings`."""
 
     def __init__(
         self, reports: Sequence[Report], settings: DeviceSettings, environment: Mapping[str, str]
@@ -69,7 +69,7 @@ class Selection:
     def _shown(
         self, entries: list[str], nvidia: list[Report], counted: list[Report]
     ) -> Iterator[tuple[str, str]]:
-        """For each entry, the UUID of a card, and that of the card again or of one of its MIG instances."""
+        """For each entry, yield a card's UUID, and either that again or one of its MIG instances'."""
         taken: set[str] = set()
         for entry in entries:
             if is_index(entry):
@@ -108,7 +108,7 @@ class Selection:
 
 
 def counted_by_cuda(reports: Sequence[Report]) -> list[Report]:
-    """The cards that an index in CUDA_VISIBLE_DEVICES counts, a sick one keeping its place.
+    """Return the cards that an index in CUDA_VISIBLE_DEVICES counts, a sick one keeping its place.
 
     Simulated cards stand in for NVIDIA's only where there are none.
     """
@@ -128,7 +128,7 @@ def with_cuda_indices(reports: Sequence[Report]) -> list[Report]:
 
 
 def _with_instances(report: Report, named: set[str]) -> Report:
-    """A card that is shown only through some of its instances is not the pool's to cut."""
+    """Keep only the named instances. A card that is shown only through those is not the pool's to cut."""
     card = report.card
     if card.uuid in named or not card.mig_mode:
         return report

@@ -1,4 +1,4 @@
-"""Turns what is known of the node's cards into the survey that it reports. No I/O."""
+"""This module turns what is known of the node's cards into the survey that it reports. It does no I/O."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _with_fault(report: Report, fault: Fault | None) -> Report:
 
 
 def _with_compute_mode(report: Report) -> Report:
-    """A card that admits no context is unhealthy, though CUDA still counts it."""
+    """Mark a card that admits no context as unhealthy, though CUDA still counts it."""
     if report.card.compute_mode != "prohibited" or report.card.problem or not report.card.undivided:
         return report
     card = replace(report.card, problem="its compute mode is prohibited, so no process can use it")

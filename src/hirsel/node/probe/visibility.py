@@ -1,4 +1,4 @@
-"""Finds out whether the processes that a driver lists can be traced to this machine's own."""
+"""This module finds out whether the processes that a driver lists can be traced to this machine's own."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _CONTAINER_ADVICE = "In a container, share the host's pids, as with `docker run 
 
 
 class Visibility:
-    """Adds to each survey what is known of processes that cannot be traced, for `hirsel doctor`."""
+    """This class adds findings on processes that cannot be traced to each survey, for `hirsel doctor`."""
 
     def __init__(self) -> None:
         self._local: set[int] = set()
-        """The listed pids that have been found here. One that has since exited is still no mystery."""
+        """These listed pids have been found here. One that has since exited is still known to be local."""
 
     def annotate(self, survey: Survey) -> Survey:
         pids = {process.pid for card in survey.cards for process in card.processes}
@@ -34,7 +34,10 @@ def in_container() -> bool:
 
 
 def is_namesake(pid: int) -> bool:
-    """In a container the driver may give the host's pids, and one of ours may have the same number."""
+    """Say whether a local process only shares its number with a listed one.
+
+    In a container the driver may give the host's pids, and one of ours may have the same number.
+    """
     if not in_container():
         return False
     folder = f"/proc/{pid}/fd"

@@ -1,6 +1,6 @@
-"""The steward makes a node's cards and guests agree with its leases, and reads them.
+"""The device reconciler makes a node's cards and guests agree with its leases, and reads them.
 
-`steward` works in rounds. `cutter` makes MIG instances, `lender` carries out loans, `watch` lists the
+`loop` works in rounds. `mig` makes MIG instances, `leases` carries out external leases, `guests` lists the
 guests, and `journal` is what they must remember through a crash or a reboot.
 """
 

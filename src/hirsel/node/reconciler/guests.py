@@ -1,4 +1,4 @@
-"""Keeps the list of a node's guests, and says what is wrong among them."""
+"""This module keeps the list of a node's guests, and says what is wrong among them."""
 
 from __future__ import annotations
 
@@ -21,20 +21,22 @@ _ADVICE = "Guests need libvirt. [node] libvirt sets its address, and the agent's
 
 
 class GuestWatch:
+    """This class holds libvirt's last answer about the node's guests, and how far it can be trusted."""
+
     def __init__(self, uri: str | None) -> None:
         self.libvirt = Libvirt(uri)
         self.guests: tuple[Guest, ...] = ()
-        """As last seen."""
+        """These are the guests as last seen."""
         self.problem: str | None = None
         self._earlier: tuple[Guest, ...] | None = None
         self._answered = False
         self._paused_until = 0.0
-        self._in_the_dark = False
+        self._guests_unknown = False
         """There may be guests, and libvirt has never said what they hold."""
         self._ever_answered = False
 
     async def look(self, insist: bool = False) -> None:
-        """A libvirt that hangs is asked seldom, so that it does not hold up the readings of the cards."""
+        """List the guests. A libvirt that hangs is asked seldom, so that it holds up few readings."""
         if self.libvirt.uri == NO_LIBVIRT or (time.monotonic() < self._paused_until and not insist):
             return
         try:
@@ -42,11 +44,11 @@ class GuestWatch:
         except HirselError as error:
             self.problem, self._answered = str(error), False
             self._paused_until = time.monotonic() + _PAUSE_AFTER_A_HANG * isinstance(error, Hung)
-            self._in_the_dark = not self._ever_answered and not isinstance(error, NotInstalled)
+            self._guests_unknown = not self._ever_answered and not isinstance(error, NotInstalled)
         else:
             self._earlier = self.guests if self._answered else None
             self.guests, self.problem, self._answered, self._paused_until = guests, None, True, 0.0
-            self._in_the_dark, self._ever_answered = False, True
+            self._guests_unknown, self._ever_answered = False, True
 
     async def unplug(self, uuid: str, leases: Sequence[DeviceAssignment]) -> None:
         """Take these devices out of a guest's definition."""
@@ -57,8 +59,8 @@ class GuestWatch:
             await self.look()
 
     def withheld(self, card: Card) -> Card:
-        """Devices that exist already are not offered while any guest might hold them."""
-        if not self._in_the_dark:
+        """Return the card with its existing devices not offered, while any guest might hold them."""
+        if not self._guests_unknown:
             return card
         if card.for_guests == "whole":
             return replace(card, cut_problem="libvirt has not said whether a guest holds it")
@@ -68,7 +70,7 @@ class GuestWatch:
         return next((guest for guest in self.guests if guest.uuid == uuid), None)
 
     def is_gone(self, uuid: str) -> bool:
-        """Missing twice running, since some tools redefine a guest by deleting it first."""
+        """Say whether a guest was missing twice running, since some tools delete one to redefine it."""
         if self.problem or self._earlier is None:
             return False
         return all(guest.uuid != uuid for guest in (*self.guests, *self._earlier))

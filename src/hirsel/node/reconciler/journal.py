@@ -1,4 +1,4 @@
-"""What the steward made, and what is lent. A deed is written before it is done, so a crash leaks nothing."""
+"""The reconciler journals each change before making it, so after a crash it undoes only its own changes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 class Made(Struct, frozen=True):
-    """A MIG instance that Hirsel made."""
+    """This is a MIG instance that Hirsel made."""
 
     card: str
     profile: str
@@ -28,25 +28,27 @@ class Entries(Struct):
     instances: list[Made] = []
     loans: list[ExternalLease] = []
     intents: dict[int, set[str]] = field(default_factory=dict, name="deeds")
-    """By loan: the vGPUs that were made for it, and what was put into its guest's definition."""
+    """This holds, by lease, the vGPUs that were made for it and what was put into its guest's definition."""
     libvirt: dict[int, str] = {}
-    """By loan: where its guest was found. A guest that is missing anywhere else proves nothing."""
+    """This says, by lease, where its guest was found. A guest missing anywhere else proves nothing."""
 
 
 class Journal:
+    """The journal holds the MIG instances that Hirsel made, and the node's external leases, on disk."""
+
     def __init__(self, path: str) -> None:
         self._file = VersionedFile(path, Entries, FORMAT, "restore it from a backup, or delete it")
         self.entries = self._file.found
         if self.entries.boot != boot_id():  # instances do not outlast a reboot
             self.entries.boot, self.entries.instances = boot_id(), []
-            for loan in self.entries.loans:  # nor do vGPUs, and anyone may make the next on a function
-                functions = {f"make {lease.device}" for lease in loan.leases if lease.bus == "pci"}
-                self.entries.intents.get(loan.id, set()).difference_update(functions)
+            for lease in self.entries.loans:  # nor do vGPUs, and anyone may make the next on a function
+                functions = {f"make {each.device}" for each in lease.leases if each.bus == "pci"}
+                self.entries.intents.get(lease.id, set()).difference_update(functions)
         self._saved = msgspec.json.encode(self.entries)
 
     @property
     def unsaved(self) -> bool:
-        """A new boot alone is no reason to write, so a node that lends nothing has no file."""
+        """Say whether to write. A new boot alone is no reason, so a node with no leases has no file."""
         return msgspec.json.encode(self.entries) != self._saved
 
     def save(self) -> None:

@@ -1,4 +1,4 @@
-"""Carries out a node's loans. Every step is safe to repeat, and only what the journal names is undone."""
+"""This module carries out a node's external leases. Every step is safe to repeat."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from hirsel.node.reconciler.journal import Journal
 from hirsel.node.reconciler.mig import MigManager
 
 Cards = Callable[[], Awaitable[Sequence[Card]]]
-"""The cards, read anew if anything has changed them."""
+"""This returns the cards, read anew if anything has changed them."""
 
 
 class LeaseReconciler:
+    """This class makes and removes each external lease's devices, and undoes only what it journalled."""
+
     def __init__(
         self,
         probe: Probe,
@@ -35,156 +37,161 @@ class LeaseReconciler:
         self._probe, self._journal, self._mig = probe, journal, mig
         self._watch, self._cards, self._spares = watch, cards, spares
         self._settled: dict[int, ExternalLeaseReport] = {}
-        """The last word on loans that are not touched again until the controller changes them."""
+        """This holds the final report of each lease that is left alone until the controller changes it."""
 
-    def take(self, loans: list[ExternalLease]) -> None:
-        """The devices of a loan that the pool has forgotten are left alone: a guest may run on them."""
+    def take(self, leases: list[ExternalLease]) -> None:
+        """Adopt the controller's list. A forgotten lease's devices stay, since a guest may run on them."""
         entries = self._journal.entries
-        same = {(loan.id, loan.made_at) for loan in entries.loans}
-        kept = {loan.id for loan in loans if (loan.id, loan.made_at) in same}
-        entries.loans = loans
+        same = {(lease.id, lease.made_at) for lease in entries.loans}
+        kept = {lease.id for lease in leases if (lease.id, lease.made_at) in same}
+        entries.loans = leases
         entries.intents = {id: intents for id, intents in entries.intents.items() if id in kept}
         entries.libvirt = {id: uri for id, uri in entries.libvirt.items() if id in kept}
         self._settled = {id: report for id, report in self._settled.items() if id in kept}
 
-    async def restore(self, loans: Iterable[ExternalLease]) -> dict[int, str]:
-        """Make again what these loans lack, as after a reboot, and return the problem of any that failed."""
+    async def restore(self, leases: Iterable[ExternalLease]) -> dict[int, str]:
+        """Make again what these leases lack, as after a reboot, and return the problem of any that failed."""
         problems = {}
-        for loan in loans:
+        for lease in leases:
             try:
-                for lease in loan.leases:
-                    await self._make(loan, lease)
+                for assignment in lease.leases:
+                    await self._make(lease, assignment)
             except HirselError as error:
-                problems[loan.id] = str(error)
+                problems[lease.id] = str(error)
         return problems
 
     async def carry_out(self, problems: dict[int, str]) -> tuple[ExternalLeaseReport, ...]:
         reports = []
-        for loan in self._journal.entries.loans:
-            report = self._settled.get(loan.id)
-            if report is None or report.version != loan.version:
+        for lease in self._journal.entries.loans:
+            report = self._settled.get(lease.id)
+            if report is None or report.version != lease.version:
                 report = ExternalLeaseReport(
-                    loan.id, loan.version, *await self._advance(loan, problems.get(loan.id))
+                    lease.id, lease.version, *await self._advance(lease, problems.get(lease.id))
                 )
             if report.stage in ("failed", "returned"):
-                self._settled[loan.id] = report
+                self._settled[lease.id] = report
             reports.append(report)
         return tuple(reports)
 
-    async def _advance(self, loan: ExternalLease, problem: str | None) -> tuple[Stage, str | None]:
-        if loan.state == "held":
-            here = self._journal.entries.libvirt.get(loan.id) in (None, self._watch.libvirt.uri)
-            if loan.guest and here and self._watch.is_gone(loan.guest):
+    async def _advance(self, lease: ExternalLease, problem: str | None) -> tuple[Stage, str | None]:
+        if lease.state == "held":
+            here = self._journal.entries.libvirt.get(lease.id) in (None, self._watch.libvirt.uri)
+            if lease.guest and here and self._watch.is_gone(lease.guest):
                 return "abandoned", None
             return ("waiting", problem) if problem else ("ready", None)
         try:
-            return await (self._give(loan) if loan.state == "making" else self._take_back(loan))
+            return await (self._give(lease) if lease.state == "making" else self._take_back(lease))
         except HirselError as error:
-            return "failed" if loan.state == "making" or self._is_intact(loan) else "waiting", str(error)
+            return "failed" if lease.state == "making" or self._is_intact(lease) else "waiting", str(error)
 
-    async def _give(self, loan: ExternalLease) -> tuple[Stage, None]:
-        guest = self._guest(loan)
-        if loan.guest and guest is None:
-            raise HirselError(f"libvirt no longer has {loan.who}")
+    async def _give(self, lease: ExternalLease) -> tuple[Stage, None]:
+        guest = self._guest(lease)
+        if lease.guest and guest is None:
+            raise HirselError(f"libvirt no longer has {lease.who}")
         if guest:
-            self._journal.entries.libvirt[loan.id] = self._watch.libvirt.uri
+            self._journal.entries.libvirt[lease.id] = self._watch.libvirt.uri
         await asyncio.to_thread(self._journal.save)
-        for lease in loan.leases:
-            await self._make(loan, lease)
-        if guest and (lacking := [lease for lease in loan.leases if lease.device not in guest.defined]):
+        for assignment in lease.leases:
+            await self._make(lease, assignment)
+        if guest and (lacking := [each for each in lease.leases if each.device not in guest.defined]):
             try:
-                for lease in lacking:
-                    await self._intend(loan, f"plug {lease.device}")
-                    await asyncio.to_thread(self._watch.libvirt.plug, guest.uuid, lease)
+                for assignment in lacking:
+                    await self._intend(lease, f"plug {assignment.device}")
+                    await asyncio.to_thread(self._watch.libvirt.plug, guest.uuid, assignment)
             finally:
                 await self._watch.look()
         return "ready", None
 
-    async def _make(self, loan: ExternalLease, lease: DeviceAssignment) -> None:
-        if (card := card_of(lease, await self._cards())) is None:
-            raise HirselError(f"its card {lease.card_address or lease.card_uuid} is missing")
-        if lease.kind == "mig" and all(instance.uuid != lease.uuid for instance in card.instances):
-            if lease.start is None:
-                raise HirselError(f"its instance {lease.uuid} is gone, and the agent cannot make it again")
-            if card.instance_at(lease.profile, lease.start) is None:
-                await self._mig.make(card, lease)
-        elif lease.kind == "vgpu":
-            await self._make_vgpu(loan, lease, card)
+    async def _make(self, lease: ExternalLease, assignment: DeviceAssignment) -> None:
+        if (card := card_of(assignment, await self._cards())) is None:
+            raise HirselError(f"its card {assignment.card_address or assignment.card_uuid} is missing")
+        if assignment.kind == "mig" and all(instance.uuid != assignment.uuid for instance in card.instances):
+            if assignment.start is None:
+                raise HirselError(
+                    f"its instance {assignment.uuid} is gone, and the agent cannot make it again"
+                )
+            if card.instance_at(assignment.profile, assignment.start) is None:
+                await self._mig.make(card, assignment)
+        elif assignment.kind == "vgpu":
+            await self._make_vgpu(lease, assignment, card)
 
-    async def _make_vgpu(self, loan: ExternalLease, lease: DeviceAssignment, card: Card) -> None:
-        intent, found = f"make {lease.device}", _vgpu_at(card, lease)
+    async def _make_vgpu(self, lease: ExternalLease, assignment: DeviceAssignment, card: Card) -> None:
+        intent, found = f"make {assignment.device}", _vgpu_at(card, assignment)
         if found is None:
-            self._check_known(card, lease)
-            if lease.device not in self._spares:
-                await self._intend(loan, intent)
+            self._check_known(card, assignment)
+            if assignment.device not in self._spares:
+                await self._intend(lease, intent)
             try:
-                await self._probe.change(card, MakeVgpu(_vgpu_of(lease)))
+                await self._probe.change(card, MakeVgpu(_vgpu_of(assignment)))
             except Refused:  # whatever appears under that name is someone else's
-                self._intents(loan).discard(intent)
+                self._intents(lease).discard(intent)
                 await asyncio.to_thread(self._journal.save)
                 raise
-        elif found.type == lease.profile and lease.bus == "mdev" and loan.version and not lease.borrowed:
-            self._intents(loan).add(intent)  # a UUID that has once been made for a loan is its own for good
-        elif found.type != lease.profile or not (lease.borrowed or intent in self._intents(loan)):
-            raise HirselError(f"someone else has made a vGPU of {found.type} as {lease.device}")
+        elif (
+            found.type == assignment.profile
+            and assignment.bus == "mdev"
+            and lease.version
+            and not assignment.borrowed
+        ):
+            self._intents(lease).add(intent)  # a UUID that has once been made for a lease is its own for good
+        elif found.type != assignment.profile or not (assignment.borrowed or intent in self._intents(lease)):
+            raise HirselError(f"someone else has made a vGPU of {found.type} as {assignment.device}")
 
-    async def _take_back(self, loan: ExternalLease) -> tuple[Stage, str | None]:
-        """Devices go first where they can, so that a failure leaves the guest as it was."""
+    async def _take_back(self, lease: ExternalLease) -> tuple[Stage, str | None]:
+        """Undo a lease. Devices go first where they can, so that a failure leaves the guest as it was."""
         await asyncio.to_thread(self._journal.save)  # or the next agent would make them again, for nobody
-        intents = self._intents(loan)
-        plugged = [x for x in loan.leases if loan.refusal is None or f"plug {x.device}" in intents]
-        guest = self._guest(loan) if plugged else None
-        devices = {
-            lease.device for lease in loan.leases if f"make {lease.device}" in intents or not loan.refusal
-        }
+        intents = self._intents(lease)
+        plugged = [x for x in lease.leases if lease.refusal is None or f"plug {x.device}" in intents]
+        guest = self._guest(lease) if plugged else None
+        devices = {x.device for x in lease.leases if f"make {x.device}" in intents or not lease.refusal}
         user = next((each for each in self._watch.guests if devices.intersection(each.live)), None)
         if user is None:
-            for lease in loan.leases:
-                await self._remove(loan, lease)
-        if guest and (present := [lease for lease in plugged if lease.device in guest.defined]):
+            for assignment in lease.leases:
+                await self._remove(lease, assignment)
+        if guest and (present := [each for each in plugged if each.device in guest.defined]):
             await self._watch.unplug(guest.uuid, present)
         if user:
             return "waiting", f"guest {quoted(user.name)} runs with it, and keeps it until it is shut down"
         return "returned", None
 
-    async def _remove(self, loan: ExternalLease, lease: DeviceAssignment) -> None:
-        if f"make {lease.device}" not in self._intents(loan):
+    async def _remove(self, lease: ExternalLease, assignment: DeviceAssignment) -> None:
+        if f"make {assignment.device}" not in self._intents(lease):
             return
-        card = card_of(lease, await self._cards())
-        self._check_known(card, lease)
-        if card and (found := _vgpu_at(card, lease)) and found.type == lease.profile:
+        card = card_of(assignment, await self._cards())
+        self._check_known(card, assignment)
+        if card and (found := _vgpu_at(card, assignment)) and found.type == assignment.profile:
             await self._probe.change(card, RemoveVgpu(found))
 
-    def _check_known(self, card: Card | None, lease: DeviceAssignment) -> None:
+    def _check_known(self, card: Card | None, assignment: DeviceAssignment) -> None:
         """Raise unless a vGPU that the reading lacks is truly not there."""
         if card and card.problem:
             raise HirselError(f"card {card.index} is unhealthy: {card.problem}")
         if not (card and card.for_guests) and not self._probe.sees_all:
-            raise HirselError(f"its card {lease.card_address or lease.card_uuid} cannot be read")
+            raise HirselError(f"its card {assignment.card_address or assignment.card_uuid} cannot be read")
 
-    def _is_intact(self, loan: ExternalLease) -> bool:
-        """Its holder could go on with it, as if it had never been given back."""
-        if loan.refusal or loan.abandoned:
+    def _is_intact(self, lease: ExternalLease) -> bool:
+        """Say whether its holder could go on with the lease, as if it had never been given back."""
+        if lease.refusal or lease.abandoned:
             return False
-        guest = self._watch.guest(loan.guest)
-        return not loan.guest or (guest is not None and all(x.device in guest.defined for x in loan.leases))
+        guest = self._watch.guest(lease.guest)
+        return not lease.guest or (guest is not None and all(x.device in guest.defined for x in lease.leases))
 
-    def _guest(self, loan: ExternalLease) -> Guest | None:
-        if loan.guest and self._watch.problem:
+    def _guest(self, lease: ExternalLease) -> Guest | None:
+        if lease.guest and self._watch.problem:
             raise HirselError(self._watch.problem)
-        return self._watch.guest(loan.guest)
+        return self._watch.guest(lease.guest)
 
-    def _intents(self, loan: ExternalLease) -> set[str]:
-        return self._journal.entries.intents.setdefault(loan.id, set())
+    def _intents(self, lease: ExternalLease) -> set[str]:
+        return self._journal.entries.intents.setdefault(lease.id, set())
 
-    async def _intend(self, loan: ExternalLease, intent: str) -> None:
-        self._intents(loan).add(intent)
+    async def _intend(self, lease: ExternalLease, intent: str) -> None:
+        self._intents(lease).add(intent)
         await asyncio.to_thread(self._journal.save)
 
 
-def _vgpu_of(lease: DeviceAssignment) -> Vgpu:
-    return Vgpu(lease.device, lease.profile or "", lease.address)
+def _vgpu_of(assignment: DeviceAssignment) -> Vgpu:
+    return Vgpu(assignment.device, assignment.profile or "", assignment.address)
 
 
-def _vgpu_at(card: Card, lease: DeviceAssignment) -> Vgpu | None:
-    return next((vgpu for vgpu in card.vgpus if vgpu.device == lease.device), None)
+def _vgpu_at(card: Card, assignment: DeviceAssignment) -> Vgpu | None:
+    return next((vgpu for vgpu in card.vgpus if vgpu.device == assignment.device), None)

@@ -1,4 +1,4 @@
-"""One round at a time: carry out what was ordered, put right what is lent, and read the cards and guests.
+"""Each round carries out the orders, repairs what is leased, and reads the cards and guests.
 
 A round is never cut short by a broken link, and rounds go on while there is none.
 """
@@ -32,6 +32,8 @@ DeviceOrder = Prepare | Lend | Look
 
 
 class DeviceReconciler:
+    """The reconciler is the only part of the agent that changes cards or guests, one round at a time."""
+
     def __init__(self, home: Home, settings: NodeSettings, probe: Probe) -> None:
         self.probe = probe
         self._pacing = Pacing(settings.probe_every, settings.foreign_tolerance)
@@ -50,7 +52,7 @@ class DeviceReconciler:
 
     @property
     def every(self) -> float:
-        """The seconds to wait before the next round."""
+        """Return the seconds to wait before the next round."""
         return self._pacing.interval(time.monotonic())
 
     def hurry(self) -> None:
@@ -61,7 +63,7 @@ class DeviceReconciler:
         return await self._rounds.see_through(self._round(orders))
 
     async def last_cards(self) -> tuple[Card, ...]:
-        """As the last round left them, when what is lent had been put back."""
+        """Return the cards as the last round left them, with every leased device restored."""
         return (await self.round())[0].survey.cards if self._last_cards is None else self._last_cards
 
     async def last_findings(self) -> tuple[Finding, ...]:
@@ -69,7 +71,7 @@ class DeviceReconciler:
         return self._survey.findings
 
     async def keep_loans(self) -> None:
-        """Without a controller nobody asks for rounds, and after a reboot the guests cannot wait for one."""
+        """Run rounds while no controller asks for them, since after a reboot the guests cannot wait."""
         while True:
             idle = self._ended_at is None or time.monotonic() - self._ended_at > max(2 * self.every, 1.0)
             if self._journal.entries.loans and idle and not self._rounds.unfinished:
@@ -77,12 +79,12 @@ class DeviceReconciler:
             await asyncio.sleep(max(self.every, 1.0))
 
     async def restore(self) -> dict[str, str | None]:
-        """Only make again the vGPUs that are lent, without asking libvirt. Gives each lease's problem."""
+        """Make the leased vGPUs again, without asking libvirt, and return each lease's problem."""
         async with self._working:
             self._survey_after = -1
-            loans = list(filter(_is_for_a_guest, self._journal.entries.loans))
-            problems = await self._leases.restore(loans)
-            return {f"{loan.name}, of {loan.who}": problems.get(loan.id) for loan in loans}
+            leases = list(filter(_is_for_a_guest, self._journal.entries.loans))
+            problems = await self._leases.restore(leases)
+            return {f"{lease.name}, of {lease.who}": problems.get(lease.id) for lease in leases}
 
     async def _round(self, orders: Sequence[DeviceOrder]) -> tuple[Reading, list[Looked]]:
         async with self._working:
@@ -98,7 +100,7 @@ class DeviceReconciler:
             if any(card.for_guests for card in await self._cards()) or self._has_guests():
                 await self._watch.look(insist=bool(looks))
             looked = [Looked(look.call, await self._unplug(look)) for look in looks]
-            loans = await self._leases.carry_out(problems)
+            leases = await self._leases.carry_out(problems)
             cards = tuple(map(self._watch.withheld, await self._cards()))
             findings = (*self._survey.findings, *self._findings(cards), *await self._save())
             self._ended_at, self._last_cards = time.monotonic(), cards
@@ -107,22 +109,22 @@ class DeviceReconciler:
                 Survey(cards, findings),
                 guests=self._watch.guests,
                 guest_problem=self._watch.problem,
-                loans=loans,
+                loans=leases,
                 prepared=tuple(order.id for order in preparing),
             ), looked
 
-    def _should_be_there(self, loan: ExternalLease) -> bool:
-        return loan.state == "held" or (self._ended_at is None and _is_for_a_guest(loan))
+    def _should_be_there(self, lease: ExternalLease) -> bool:
+        return lease.state == "held" or (self._ended_at is None and _is_for_a_guest(lease))
 
     def _has_guests(self) -> bool:
-        return any(loan.guest for loan in self._journal.entries.loans)
+        return any(lease.guest for lease in self._journal.entries.loans)
 
     async def _cards(self) -> tuple[Card, ...]:
         if self._survey_after != self.probe.changes:
             self._survey_after = self.probe.changes
             survey = await self.probe.read()
             self._survey = replace(survey, cards=tuple(self._marked(card) for card in survey.cards))
-        return tuple(map(self._mig.with_setback, self._survey.cards))
+        return tuple(map(self._mig.with_last_failure, self._survey.cards))
 
     def _marked(self, card: Card) -> Card:
         if not card.vgpus:
@@ -131,10 +133,10 @@ class DeviceReconciler:
 
     async def _prepare(self, order: Prepare) -> None:
         with contextlib.suppress(HirselError):  # the card's reading says why
-            for lease in order.leases:
-                card = card_of(lease, await self._cards())
-                if card and card.instance_at(lease.profile, lease.start) is None:
-                    await self._mig.make(card, lease)
+            for assignment in order.leases:
+                card = card_of(assignment, await self._cards())
+                if card and card.instance_at(assignment.profile, assignment.start) is None:
+                    await self._mig.make(card, assignment)
 
     async def _unplug(self, look: Look) -> str | None:
         if look.unplug is None:
@@ -172,6 +174,6 @@ class DeviceReconciler:
                 )
 
 
-def _is_for_a_guest(loan: ExternalLease) -> bool:
-    """Even one still being made: the agent may have stopped before it heard that the lease was held."""
-    return loan.state != "returning" and bool(loan.leases[0].bus)
+def _is_for_a_guest(lease: ExternalLease) -> bool:
+    """Count even a lease still being made: the agent may have stopped before it heard that it was held."""
+    return lease.state != "returning" and bool(lease.leases[0].bus)

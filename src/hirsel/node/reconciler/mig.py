@@ -1,4 +1,4 @@
-"""Makes MIG instances, and destroys idle ones in their way, but only those that are Hirsel's own."""
+"""This module makes MIG instances, and destroys idle ones in their way, if those are Hirsel's own."""
 
 from __future__ import annotations
 
@@ -20,19 +20,23 @@ from hirsel.node.reconciler.journal import Journal, Made
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 
 
-class _Setback(NamedTuple):
+class _Backoff(NamedTuple):
+    """This is a card's last failure, and how long it is left alone after it."""
+
     problem: str
     pause: float
     until: float
 
 
 class MigManager:
+    """This class makes MIG instances on demand, and backs off from a card that refuses."""
+
     def __init__(self, probe: Probe, journal: Journal, hand_over: Sequence[str]) -> None:
         self._probe, self._journal, self._hand_over = probe, journal, hand_over
-        self._setbacks: dict[str, _Setback] = {}
+        self._backoffs: dict[str, _Backoff] = {}
 
     def marked(self, card: Card) -> Card:
-        """The card with Hirsel's own cuts marked. It must have been read since the last change."""
+        """Return the card with Hirsel's own cuts marked. It must have been read since the last change."""
         if not card.mig_profiles:
             return card
         entries = self._journal.entries
@@ -43,26 +47,26 @@ class MigManager:
         cuts = tuple(replace(cut, ours=handed or (cut.profile, cut.start) in ours) for cut in card.cuts)
         return replace(card, cuts=cuts)
 
-    def with_setback(self, card: Card) -> Card:
-        setback = self._setbacks.get(card.uuid)
+    def with_last_failure(self, card: Card) -> Card:
+        backoff = self._backoffs.get(card.uuid)
         return (
-            replace(card, cut_problem=setback.problem)
-            if setback and time.monotonic() < setback.until
+            replace(card, cut_problem=backoff.problem)
+            if backoff and time.monotonic() < backoff.until
             else card
         )
 
     async def make(self, card: Card, lease: DeviceAssignment) -> None:
-        """`card` is a fresh reading, marked. After a failure the card is left alone for a while."""
+        """Make the instance on a card freshly read and marked. After a failure, back off for a while."""
         if card.cut_problem:
             raise HirselError(card.cut_problem)
         try:
             await self._make(card, lease)
         except HirselError as error:
-            before = self._setbacks.get(card.uuid)
+            before = self._backoffs.get(card.uuid)
             pause = min(2 * before.pause, _LONGEST_PAUSE) if before else _FIRST_PAUSE
-            self._setbacks[card.uuid] = _Setback(str(error), pause, time.monotonic() + pause)
+            self._backoffs[card.uuid] = _Backoff(str(error), pause, time.monotonic() + pause)
             raise
-        self._setbacks.pop(card.uuid, None)
+        self._backoffs.pop(card.uuid, None)
 
     async def _make(self, card: Card, lease: DeviceAssignment) -> None:
         if (profile := card.profile(lease.profile)) is None or lease.start is None:
@@ -88,7 +92,7 @@ class MigManager:
 
 
 def _as_found(made: Made, card: Card) -> Made | None:
-    """`None` once it is gone, or someone else's stands in its place."""
+    """Return the record brought up to date, or `None` if the instance is gone or is now someone else's."""
     if made.card != card.uuid:
         return made
     if not any((cut.profile, cut.start) == (made.profile, made.start) for cut in card.cuts):

@@ -1,4 +1,4 @@
-"""Chooses the time between readings of the cards. It does no I/O and reads no clock."""
+"""This module chooses the time between readings of the cards. It does no I/O and reads no clock."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs this node's daemon of each DVM, and hears from the placeholders that those daemons start."""
+"""This module runs this node's daemon of each DVM, and hears from the placeholders that those start."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hirsel.dvm import prrte
 from hirsel.model import messages as m
 from hirsel.model.mpi import PLACEHOLDER_FOLDER
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.poller import Watch
+from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.sessions import Duplicate, Open, Redirections, start_session
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.protocol import clock
@@ -25,7 +25,7 @@ _SCRATCH = ("/tmp", "/dev/shm")
 
 
 class Scratch:
-    """Folders on the node's own disk and memory, named so that a later keeper can clear them away."""
+    """This class makes folders on disk and in memory, named so that a later keeper can clear them away."""
 
     def __init__(self, mark_base: int) -> None:
         self._prefix = f"hirsel-mpi-{mark_base >> 32:x}-"
@@ -54,12 +54,14 @@ class Daemon:
 
 
 class Daemons:
-    def __init__(self, supervisor: Supervisor, watch: Watch, scratch: Scratch, mark: int) -> None:
+    """This class starts and stops this node's PRRTE daemons, one for each DVM."""
+
+    def __init__(self, supervisor: Supervisor, poller: Poller, scratch: Scratch, mark: int) -> None:
         self.running: dict[str, Daemon] = {}
         self.on_placeholder: Callable[[int, int, int, int], None]
-        """Given its ticket, its secret, its rank and its pid."""
+        """This is called with a new placeholder's ticket, secret, rank and pid."""
         self.on_end: Callable[[m.DaemonEnded], None]
-        self._supervisor, self._watch, self._scratch, self._mark = supervisor, watch, scratch, mark
+        self._supervisor, self._poller, self._scratch, self._mark = supervisor, poller, scratch, mark
 
     def obey(self, order: m.DaemonOrder) -> None:
         daemon = self.running.get(order.dvm)
@@ -120,7 +122,7 @@ class Daemons:
                 pid = start_session(command[0], command, variables, redirections)
             undo.pop_all()
         daemon = Daemon(pid, head, scratch, log, pipes[0], pipes[1])
-        self._watch.set(daemon.arrivals, lambda: self._hear(daemon))
+        self._poller.set(daemon.arrivals, lambda: self._hear(daemon))
         self._supervisor.on_exit[pid] = lambda: self._ended(order.dvm)
         return daemon
 
@@ -134,7 +136,7 @@ class Daemons:
     def _ended(self, dvm: str) -> None:
         daemon = self.running.pop(dvm)
         last_words = prrte.last_words(daemon.log)
-        self._watch.forget(daemon.arrivals)
+        self._poller.forget(daemon.arrivals)
         # First the folder, so that no placeholder that is still starting can open a pipe and wait for ever.
         shutil.rmtree(daemon.scratch, ignore_errors=True)
         os.close(daemon.arrivals)

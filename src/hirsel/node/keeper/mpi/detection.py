@@ -1,4 +1,4 @@
-"""Notices a gang that uses MPI while its ranks are not one world, and so must be warned."""
+"""This module notices a gang that uses MPI while its ranks are not one world, and so must be warned."""
 
 from __future__ import annotations
 
@@ -26,13 +26,18 @@ _FIRST_LOOK, _LONGEST_GAP = 0.1, 30.0
 _TIME_TO_JOIN = 60.0
 
 
-class Signs:
+class MpiDetector:
+    """This class looks for MPI in a gang's program, and later in the libraries that it has loaded."""
+
     def __init__(self, worlds: Worlds, driver: Driver) -> None:
         self._worlds, self._driver = worlds, driver
         self._due: dict[Rank, float] = {}
 
     def watch(self, rank: Rank, argv: Sequence[bytes]) -> list[Warned]:
-        """Call it in the job's folder. A program that ends quickly can only be told by its files."""
+        """Begin to watch a rank, from the job's folder.
+
+        A program that ends quickly can only be told by its files.
+        """
         if not rank.start.mpi and _names_mpi(argv, rank.program):
             return [_warn(rank, FORGOT_MPI)]
         self._due[rank] = clock() + (_TIME_TO_JOIN if rank.start.mpi else _FIRST_LOOK)
@@ -66,7 +71,7 @@ def _names_mpi(argv: Sequence[bytes], program: bytes) -> bool:
 
 
 def _any_uses_mpi(words: Sequence[bytes], scripts: int) -> bool:
-    """Follows shell scripts, to that depth, to the files that they name."""
+    """Say whether any word names an MPI program, following shell scripts to a depth of `scripts`."""
     if any(word.partition(b".")[0].rstrip(b";") == b"mpi4py" for word in words):
         return True
     for path in words:

@@ -1,4 +1,4 @@
-"""Stands between one rank and its DVM's daemon, and passes on every byte.
+"""A relay stands between one rank and its DVM's daemon, and passes on every byte.
 
 From there the keeper sees whether the rank ever joined its world, and when it called `MPI_Abort`. It also
 keeps the rank from hearing that the daemon has hung up, on which it would exit with no time to save.
@@ -12,22 +12,22 @@ import socket
 import time
 
 from hirsel.model.mpi import status_of_abort
-from hirsel.node.keeper.poller import Watch
+from hirsel.node.keeper.poller import Poller
 
 _URI = re.compile(rb"(.*;tcp4://)([0-9.]+):([0-9]+)")
 _ABORT = b"\0\0\0\0\x02\x01\x02"
-"""The padding that ends a PMIx header, and how an abort request begins, from PMIx 4 on."""
+"""This is the padding that ends a PMIx header, and how an abort request begins, from PMIx 4 on."""
 _CHUNK = 2**18
 
 
 def is_abort(data: bytes) -> bool:
-    """The caller waits for an answer, so the request is the last that it has sent."""
+    """Say whether the data ends in an abort request. Its caller awaits an answer, so nothing follows it."""
     at = data.rfind(_ABORT)
     return at >= 12 and int.from_bytes(data[at - 4 : at], "big") == len(data) - at - 4
 
 
 def abort_code(data: bytes) -> int:
-    """It is packed seven bits to a byte, lowest first, with its sign in the lowest bit."""
+    """Decode the exit code, which has seven bits to a byte, lowest first, with its sign in the lowest bit."""
     packed = 0
     for at, byte in enumerate(data.rpartition(_ABORT)[2][:5]):
         packed |= (byte & 127) << 7 * at
@@ -37,16 +37,18 @@ def abort_code(data: bytes) -> int:
 
 
 class Relay:
-    def __init__(self, watch: Watch) -> None:
+    """A relay is a local port that passes one rank's PMIx connections on to its daemon."""
+
+    def __init__(self, poller: Poller) -> None:
         self.used = False
         self.aborted_at: float | None = None
         self.abort_status: int | None = None
-        self._watch = watch
+        self._poller = poller
         self._listener: socket.socket | None = None
         self._pairs: set[_Pair] = set()
 
     def divert(self, wiring: dict[bytes, bytes]) -> dict[bytes, bytes]:
-        """The same variables, but leading here."""
+        """Return the same variables, but leading to this relay."""
         uris = {name: found for name, value in wiring.items() if (found := _URI.fullmatch(value))}
         if not uris:
             self.used = True  # for all that can be known
@@ -55,7 +57,7 @@ class Relay:
         self._daemon = host.decode(), int(port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setblocking(False)
-        self._watch.set(self._listener.fileno(), self._accept)
+        self._poller.set(self._listener.fileno(), self._accept)
         here = self._listener.getsockname()[1]
         return wiring | {name: b"%s127.0.0.1:%d" % (found[1], here) for name, found in uris.items()}
 
@@ -63,7 +65,7 @@ class Relay:
         for pair in list(self._pairs):
             pair.close()
         if self._listener is not None:
-            self._watch.forget(self._listener.fileno())
+            self._poller.forget(self._listener.fileno())
             self._listener.close()
             self._listener = None
 
@@ -73,13 +75,13 @@ class Relay:
             rank = undo.enter_context(self._listener.accept()[0])
             self.used = True
             daemon = undo.enter_context(socket.create_connection(self._daemon, 1))
-            self._pairs.add(_Pair(self, self._watch, rank, daemon))
+            self._pairs.add(_Pair(self, self._poller, rank, daemon))
             undo.pop_all()
 
 
 class _Pair:
-    def __init__(self, relay: Relay, watch: Watch, rank: socket.socket, daemon: socket.socket) -> None:
-        self._relay, self._watch, self._rank, self._daemon = relay, watch, rank, daemon
+    def __init__(self, relay: Relay, poller: Poller, rank: socket.socket, daemon: socket.socket) -> None:
+        self._relay, self._poller, self._rank, self._daemon = relay, poller, rank, daemon
         self._unsent = {rank: b"", daemon: b""}
         self._daemon_gone = False
         for end in (rank, daemon):
@@ -90,7 +92,7 @@ class _Pair:
     def close(self) -> None:
         self._relay._pairs.discard(self)
         for end in (self._rank, self._daemon):
-            self._watch.forget(end.fileno())
+            self._poller.forget(end.fileno())
             end.close()
 
     def _pump(self) -> None:
@@ -102,8 +104,10 @@ class _Pair:
             self.close()
             return
         live = not self._daemon_gone
-        self._watch.set(rank.fileno(), self._pump, not unsent[daemon], bool(unsent[rank]))
-        self._watch.set(daemon.fileno(), self._pump, live and not unsent[rank], live and bool(unsent[daemon]))
+        self._poller.set(rank.fileno(), self._pump, not unsent[daemon], bool(unsent[rank]))
+        self._poller.set(
+            daemon.fileno(), self._pump, live and not unsent[rank], live and bool(unsent[daemon])
+        )
 
     def _carry(self, source: socket.socket, sink: socket.socket) -> bool:
         """Move what can be moved, and say whether both ends are still there."""

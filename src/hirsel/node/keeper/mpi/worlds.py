@@ -1,4 +1,4 @@
-"""Joins the ranks of an `--mpi` attempt into one world, and stops them when that world breaks.
+"""This module joins the ranks of an `--mpi` attempt into one world, and stops them when that world breaks.
 
 Each rank is started with the variables of a placeholder that the DVM started in its stead.
 """
@@ -19,31 +19,33 @@ from hirsel.node.keeper import processes
 from hirsel.node.keeper.mpi.daemons import Daemons, Scratch
 from hirsel.node.keeper.mpi.pmi_host import PmiHost
 from hirsel.node.keeper.mpi.relay import Relay
-from hirsel.node.keeper.poller import Watch
+from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.processes import Process
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.environment import add_default
 from hirsel.node.launch.protocol import Launch, clock
 
-_ARRIVAL = 30.0
-_LOOK_EVERY = 1.0
+_PLACEHOLDER_TIMEOUT = 30.0
+_POLL_INTERVAL = 1.0
 _SETTLE = 3.0
 """A DVM ends placeholders when a rank breaks the rules, but also just before it dies itself."""
 _DIED = "the MPI runtime (the DVM) died"
 
 
 class Unwired(Exception):
-    pass
+    """An attempt's ranks cannot be joined into a world, through no fault of the job's."""
 
 
 @dataclass(slots=True)
 class World:
+    """This is this node's part of one attempt's `MPI_COMM_WORLD`."""
+
     start: m.Start
     pmi: PmiHost | None
     go: m.Go | None = None
     placeholders: dict[tuple[int, int], Process] = field(default_factory=dict)
-    """By secret and rank."""
+    """These are keyed by secret and rank."""
     relays: dict[int, Relay] = field(default_factory=dict)
     shared_memory: str | None = None
     look_at: float = math.inf
@@ -55,23 +57,28 @@ class World:
 
     @property
     def joined(self) -> bool:
-        """Only the first node can tell that none has, since it holds the PMI port."""
+        """Say whether any rank has joined.
+
+        Only the first node can tell that none has, as it holds the PMI port.
+        """
         return self.pmi is None or self.pmi.used or any(relay.used for relay in self.relays.values())
 
 
 class Worlds:
+    """This class owns the world of each MPI attempt here, and the daemons that wire them."""
+
     def __init__(
-        self, supervisor: Supervisor, watch: Watch, mark_base: int, tell: Callable[[m.DaemonEnded], None]
+        self, supervisor: Supervisor, poller: Poller, mark_base: int, tell: Callable[[m.DaemonEnded], None]
     ) -> None:
         self.by_ticket: dict[int, World] = {}
-        self._supervisor, self._watch, self._mark, self._tell = supervisor, watch, mark_base, tell
+        self._supervisor, self._poller, self._mark, self._tell = supervisor, poller, mark_base, tell
         self._scratch = Scratch(mark_base)
-        self.daemons = Daemons(supervisor, watch, self._scratch, mark_base)
+        self.daemons = Daemons(supervisor, poller, self._scratch, mark_base)
         self.daemons.on_placeholder, self.daemons.on_end = self._on_placeholder, self._on_daemon_end
 
     def open(self, start: m.Start, ticket: int) -> None:
         first = start.node_rank == 0
-        pmi = PmiHost(self._supervisor, self._watch, self._mark, start.node_count > 1) if first else None
+        pmi = PmiHost(self._supervisor, self._poller, self._mark, start.node_count > 1) if first else None
         self.by_ticket[ticket] = World(start, pmi)
 
     def pmi_port(self, ticket: int) -> int | None:
@@ -80,7 +87,7 @@ class Worlds:
 
     def release(self, go: m.Go) -> None:
         if (world := self.by_ticket.get(go.ticket)) and world.go is None:
-            world.go, world.look_at = go, clock() + _ARRIVAL
+            world.go, world.look_at = go, clock() + _PLACEHOLDER_TIMEOUT
 
     def wire(self, ticket: int, launch: Launch) -> bool:
         """Give the ranks their variables, or return False while their placeholders have yet to come."""
@@ -98,7 +105,7 @@ class Worlds:
             self._wire(world, go, go.wiring.secret, launch)
         except OSError as error:
             raise Unwired(f"its MPI ranks could not be wired: {error.strerror}") from None
-        world.look_at = clock() + _LOOK_EVERY
+        world.look_at = clock() + _POLL_INTERVAL
         if world.pmi:
             world.pmi.open(
                 go.wiring.secret,
@@ -118,7 +125,7 @@ class Worlds:
             wiring = wiring_of(processes.environment_of(world.placeholders[secret, rank].pid))
             if b"PMIX_RANK" not in wiring:
                 raise Unwired(_DIED)
-            relay = world.relays[rank] = Relay(self._watch)
+            relay = world.relays[rank] = Relay(self._poller)
             setup.env |= relay.divert(wiring)
             setup.env[b"PMI_PORT"] = b"%s:%d" % (go.master_address.encode(), go.pmi_port or 0)
             setup.env[b"PMI_ID"] = b"%d" % (secret + rank)
@@ -143,13 +150,13 @@ class Worlds:
             rank.warning = NEVER_JOINED
         relay.close()
         for key in [key for key in world.placeholders if key[1] == number]:
-            _dismiss(world.placeholders.pop(key))
+            _end_placeholder(world.placeholders.pop(key))
 
     def next_deadline(self) -> float:
         return min((self.daemons.next_deadline(), *(world.look_at for world in self.by_ticket.values())))
 
     def step(self, tickets: Collection[int]) -> None:
-        """`tickets` are those that still wait or run here."""
+        """Do what is due. `tickets` are those that still wait or run here."""
         self.daemons.step()
         for ticket, world in list(self.by_ticket.items()):
             if ticket not in tickets:
@@ -165,7 +172,7 @@ class Worlds:
             return
         secret = world.go.wiring.secret if world.go and world.go.wiring else None
         own = (found for key, found in world.placeholders.items() if key[0] == secret)
-        world.look_at = clock() + _LOOK_EVERY
+        world.look_at = clock() + _POLL_INTERVAL
         if world.relays and not all(map(_is_alive, own)):
             world.break_up()
 
@@ -173,7 +180,7 @@ class Worlds:
         for relay in world.relays.values():
             relay.close()
         for placeholder in world.placeholders.values():
-            _dismiss(placeholder)
+            _end_placeholder(placeholder)
         if world.pmi:
             world.pmi.close()
         if world.shared_memory:
@@ -184,7 +191,7 @@ class Worlds:
             if world := self.by_ticket.get(ticket):
                 world.placeholders[secret, rank] = found
             else:
-                _dismiss(found)
+                _end_placeholder(found)
 
     def _on_daemon_end(self, news: m.DaemonEnded) -> None:
         for ticket, world in self.by_ticket.items():
@@ -197,7 +204,7 @@ class Worlds:
         self._tell(news)
 
     def _on_abort(self, ticket: int, number: int, code: int) -> None:
-        """Through PMI. The rank, which may be on another node, now waits to be ended."""
+        """Handle an abort through PMI. The rank, which may be on another node, now waits to be ended."""
         if ranks := self._supervisor.of_ticket(ticket):
             halt = StopRequest(
                 "abort", f"rank {number} called MPI_Abort", ranks[0].grace, aborted=(number, code)
@@ -210,6 +217,6 @@ def _is_alive(placeholder: Process) -> bool:
     return now is not None and now.birth == placeholder.birth and not now.dead
 
 
-def _dismiss(placeholder: Process) -> None:
+def _end_placeholder(placeholder: Process) -> None:
     if _is_alive(placeholder):
         processes.send_signal([placeholder.pid], signal.SIGUSR1)

@@ -29,8 +29,8 @@ def test_a_running_guest_keeps_its_vgpu_until_it_is_shut_down(libvirt, tmp_path,
     )
     reconciler = DeviceReconciler(home, NodeSettings(libvirt=libvirt.uri), probe)
 
-    async def after(*loans):
-        reading, _ = await reconciler.round([Lend(list(loans))])
+    async def after(*externals):
+        reading, _ = await reconciler.round([Lend(list(externals))])
         return [each.stage for each in reading.loans], reading.survey.cards[0]
 
     async def story():
@@ -38,16 +38,16 @@ def test_a_running_guest_keeps_its_vgpu_until_it_is_shut_down(libvirt, tmp_path,
         place = Placement(
             "n", 0, leases=(DeviceAssignment(UUID, card.uuid, "vgpu", 1, profile="nvidia-357", bus="mdev"),)
         )
-        loan = ExternalLease(
+        external = ExternalLease(
             id=1, node="n", offering="", places=(place,), kind="guest", holder="", made_at=0, guest=guest
         )
-        assert (await after(loan))[0] == ["ready"]
+        assert (await after(external))[0] == ["ready"]
         live.append(UUID)
-        loan = replace(loan, state="returning", version=2)
-        stages, card = await after(loan)
+        external = replace(external, state="returning", version=2)
+        stages, card = await after(external)
         assert (stages, len(card.vgpus), libvirt.hostdevs("alpha")) == (["waiting"], 1, [])
         live.clear()
-        stages, card = await after(loan)
+        stages, card = await after(external)
         assert (stages, card.vgpus) == (["returned"], ())
 
     try:
