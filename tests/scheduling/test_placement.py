@@ -2,8 +2,10 @@
 
 import pytest
 
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.messages import Reading, Returned, Start
 from hirsel.model.records import DeviceAssignment
+from hirsel.scheduling.resources.memo import MAX_ANSWERS
 from hirsel.scheduling.state import events
 from rigs.core import card, gib, node, pool_of, sent, started, submitted
 
@@ -152,3 +154,12 @@ def test_a_closing_pool_starts_nothing_more():
 
     assert started(pool.finish(1)) == []
     assert pool.why_waiting(2) == "the pool is going down"
+
+
+def test_a_nodes_remembered_answers_stay_right_and_few_however_many_sizes_ask():
+    capacity = pool_of(node(mem=MAX_ANSWERS)).core.state.nodes["n1"].free()
+
+    for size in [*range(1, 2 * MAX_ANSWERS)] * 2:
+        assert capacity.ranks_that_fit(ResourceRequest(memory_bytes=size)) == (size <= MAX_ANSWERS)
+
+    assert len(capacity._answers) == MAX_ANSWERS

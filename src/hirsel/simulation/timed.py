@@ -51,8 +51,7 @@ def replay(nodes: Sequence[TraceNode], jobs: Sequence[TraceJob], limit_factor: f
             except BadRequest:
                 yield Run(Placement(job))
                 continue
-        while starts:
-            start = starts.pop(0)
+        for start in starts:  # it grows as the reports of these starts bring on others
             job, ticket, node = numbered[start.job], start.tasks[0].ticket, start.places[0].node
             heapq.heappush(ends, (now + job.seconds, ticket, node))
             starts += cluster.tell(events.Reported(node, [Started(ticket, 0, 1, now)]), now)

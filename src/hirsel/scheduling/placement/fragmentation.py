@@ -13,6 +13,7 @@ only when the last CPU goes, and the other two see that coming.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -43,8 +44,8 @@ class FragmentationScorer:
     the cards that it fits on, the bytes that it would take of those, and all free bytes.
     """
 
-    def __init__(self, kinds: Mapping[Kind, float], card_bytes: int) -> None:
-        """`card_bytes` is the size of the pool's usual card."""
+    def __init__(self, kinds: Mapping[Kind, float], card_bytes: int, nodes: int) -> None:
+        """`card_bytes` is the size of the pool's usual card, and the number of `nodes` sizes the caches."""
         self.kinds = kinds
         self._weights = np.array(list(kinds.values()))
         self._cards = np.array([kind.gpu.cards for kind in kinds], float)
@@ -55,44 +56,34 @@ class FragmentationScorer:
         self._millicpus_a_byte = (self._millicpus * self._weights).sum() / mean_size
         self._memory_a_byte = (self._memory_bytes * self._weights).sum() / mean_size
         self._nothing = np.zeros((4, len(kinds)))
-        self._takes: dict[tuple[str, int], tuple[Array, Array]] = {}
-        self._card_tallies: dict[CardShape, Array] = {}
-        self._changes: dict[tuple[Cards, GpuRequest | None], Array] = {}
-        self._nodes: dict[NodeShape, tuple[Array, float, int]] = {}
-
-    def forget_if_over(self, most: int) -> None:
-        for cache in (self._takes, self._card_tallies, self._changes, self._nodes):
-            if len(cache) > most:
-                cache.clear()
+        self._whole = np.array([kind.gpu.whole for kind in kinds])
+        cache = lru_cache(2 * nodes + 2048)
+        self._node, self._change = cache(self._score_node), cache(self._tally_change)
+        self._tally, self._takes = cache(self._tally_card), cache(self._bytes_taken)
 
     def choose(
         self, needs: ResourceRequest, options: Sequence[tuple[NodeShape, Sequence[Cards]]]
     ) -> list[Choice]:
         """For each shape, which of its sets of cards one rank should take."""
-        self._meet([shape for shape, _ in options if shape not in self._nodes])
+        nodes = [self._node(shape) for shape, _ in options]
         tallies, changes, millicpus, memory_bytes = [], [], [], []
-        for shape, sets in options:
-            tallies += [self._nodes[shape][0]] * len(sets)
+        for (shape, sets), (tally, _, _) in zip(options, nodes, strict=True):
+            tallies += [tally] * len(sets)
             changes += [self._change(cards, needs.gpu) for cards in sets]
             millicpus += [shape.millicpus - needs.millicpus] * len(sets)
             memory_bytes += [shape.memory_bytes - needs.memory_bytes] * len(sets)
         left = self._score(np.array(tallies) + np.array(changes), millicpus, memory_bytes)
         choices, at = [], 0
-        for shape, sets in options:
-            _, before, free_bytes = self._nodes[shape]
+        for (_, sets), (_, before, free_bytes) in zip(options, nodes, strict=True):
             own, at = left[at : at + len(sets)], at + len(sets)
             most = max(own)
             choices.append(Choice(round(before - most + FULLER * free_bytes), sets[own.index(most)]))
         return choices
 
-    def _meet(self, shapes: list[NodeShape]) -> None:
-        if shapes:
-            tallies = [sum(map(self._tally, shape.cards), self._nothing) for shape in shapes]
-            scores = self._score(
-                np.array(tallies), [s.millicpus for s in shapes], [s.memory_bytes for s in shapes]
-            )
-            for shape, tally, score in zip(shapes, tallies, scores, strict=True):
-                self._nodes[shape] = tally, score, int(tally[3, 0])
+    def _score_node(self, shape: NodeShape) -> tuple[Array, float, int]:
+        """Return a node's tally, its score and its free bytes."""
+        tally = sum(map(self._tally, shape.cards), self._nothing)
+        return tally, self._score(tally[None], [shape.millicpus], [shape.memory_bytes])[0], int(tally[3, 0])
 
     def _score(self, tallies: Array, millicpus: list[int], memory_bytes: list[int]) -> list[float]:
         reach, cards, taken, free = tallies.transpose(1, 0, 2)
@@ -107,35 +98,22 @@ class FragmentationScorer:
         rounded: list[float] = np.rint(score + FED_MIXED * np.minimum(free[:, 0], mixed)).tolist()
         return rounded
 
-    def _change(self, cards: Cards, gpu: GpuRequest | None) -> Array:
-        if (change := self._changes.get((cards, gpu))) is None:
-            steps = (self._tally(card.after(gpu)) - self._tally(card) for card in cards if gpu)
-            change = self._changes[cards, gpu] = sum(steps, self._nothing)
-        return change
+    def _tally_change(self, cards: Cards, gpu: GpuRequest | None) -> Array:
+        return sum((self._tally(card.after(gpu)) - self._tally(card) for card in cards if gpu), self._nothing)
 
-    def _tally(self, card: CardShape) -> Array:
-        if (tally := self._card_tallies.get(card)) is None:
-            takes, whole = self._takes_of(card)
-            free = max(0, card.free_bytes)
-            fits = (takes >= 0) & np.where(whole, card.whole, takes <= free + card.slack_bytes)
-            rows = [fits * float(free), fits, fits * takes, self._nothing[0] + free]
-            tally = self._card_tallies[card] = np.array(rows)
-        return tally
+    def _tally_card(self, card: CardShape) -> Array:
+        """Tally all kinds at once. This estimate of fit only ranks nodes, and `CardShape.serves` decides."""
+        takes, free = self._takes(card.model, card.memory_bytes), max(0, card.free_bytes)
+        fits = (takes >= 0) & np.where(self._whole, card.whole, takes <= free + card.slack_bytes)
+        return np.array([fits * float(free), fits, fits * takes, self._nothing[0] + free])
 
-    def _takes_of(self, card: CardShape) -> tuple[Array, Array]:
-        """What each kind takes of such a card, or -1 if it may not use it, and whether it needs it whole."""
-        key = card.model, card.memory_bytes
-        if key not in self._takes:
-            empty = CardShape(True, card.memory_bytes, card.memory_bytes, 0, card.model)
-            takes = [
-                kind.gpu.bytes_on(card.memory_bytes) if empty.serves(kind.gpu, kind.models) else -1
-                for kind in self.kinds
-            ]
-            self._takes[key] = (
-                np.array(takes, float),
-                np.array([kind.gpu.whole for kind in self.kinds], float),
-            )
-        return self._takes[key]
+    def _bytes_taken(self, model: str, size: int) -> Array:
+        """Return what each kind takes of a card of this model and size, or -1 if it may not use it."""
+        empty = CardShape(True, size, size, 0, model)
+        takes = [
+            each.gpu.bytes_on(size) if empty.serves(each.gpu, each.models) else -1 for each in self.kinds
+        ]
+        return np.array(takes, float)
 
 
 def _times(have: Array, need: Array | float) -> Array:

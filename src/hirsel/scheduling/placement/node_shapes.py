@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
-from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, fractions_beside, is_model
+from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, is_model, shares_that_fit
 
 
 class CardShape(Struct, frozen=True, order=True, cache_hash=True):
@@ -18,29 +19,23 @@ class CardShape(Struct, frozen=True, order=True, cache_hash=True):
     model: str
     desktop_bytes: int = 0
     integrated: bool = False
+    vendor: str = ""
 
     def serves(self, gpu: GpuRequest, models: tuple[str, ...], ram_bytes: int = 0) -> bool:
         if not is_model(self.model, models) or not is_model(self.model, gpu.models):
             return False
         if gpu.whole:
             return self.whole
-        if self.integrated and ram_bytes and self._size(gpu) + ram_bytes > self.free_bytes + self.slack_bytes:
+        count, size = self._shares(gpu)
+        if self.integrated and ram_bytes and size + ram_bytes > self.free_bytes + self.slack_bytes:
             return False
-        if gpu.millionths and self.desktop_bytes:
-            return fractions_beside(self.desktop_bytes, gpu, self.memory_bytes, self.free_bytes)[0] > 0
-        slack = self.slack_bytes if gpu.millionths else 0
-        return self.free_bytes + slack >= max(1, gpu.bytes_on(self.memory_bytes))
+        return count > 0
 
     def after(self, gpu: GpuRequest) -> CardShape:
-        left = self.free_bytes - self._size(gpu)
-        return CardShape(
-            False, left, self.memory_bytes, self.slack_bytes, self.model, self.desktop_bytes, self.integrated
-        )
+        return replace(self, whole=False, free_bytes=self.free_bytes - self._shares(gpu)[1])
 
-    def _size(self, gpu: GpuRequest) -> int:
-        if gpu.millionths and self.desktop_bytes:
-            return fractions_beside(self.desktop_bytes, gpu, self.memory_bytes, self.free_bytes)[1]
-        return gpu.bytes_on(self.memory_bytes)
+    def _shares(self, gpu: GpuRequest) -> tuple[int, int]:
+        return shares_that_fit(gpu, self.memory_bytes, self.free_bytes, self.slack_bytes, self.desktop_bytes)
 
 
 class NodeShape(Struct, frozen=True, cache_hash=True):
@@ -65,6 +60,7 @@ def card_shape(capacity: CardCapacity) -> CardShape:
         card.model,
         capacity.desktop_bytes,
         card.integrated,
+        card.vendor,
     )
 
 

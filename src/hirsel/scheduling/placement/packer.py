@@ -98,14 +98,13 @@ class Packer:
             or self._rankings.scorer.kinds is not kinds
             or self._ranked_nodes != len(node_classes.with_cards)
         ):
-            from hirsel.scheduling.placement.fragmentation import (
-                FragmentationScorer,  # a pool with no GPU needs no NumPy
-            )
+            from hirsel.scheduling.placement import fragmentation  # a pool with no GPU needs no NumPy
 
             sizes = [card.memory_bytes for node in members(self._nodes) for card in node.record.cards]
-            self._rankings = Rankings(
-                node_classes, FragmentationScorer(kinds, sum(sizes) // max(1, len(sizes)))
+            scorer = fragmentation.FragmentationScorer(
+                kinds, sum(sizes) // max(1, len(sizes)), len(self._nodes)
             )
+            self._rankings = Rankings(node_classes, scorer)
             self._ranked_nodes = len(node_classes.with_cards)
         return self._rankings
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from hirsel.model.jobs.spec import ResourceRequest
@@ -40,8 +41,7 @@ class _Ranking:
 class Rankings:
     def __init__(self, node_classes: NodeClasses, scorer: FragmentationScorer) -> None:
         self._node_classes, self.scorer = node_classes, scorer
-        self._rankings: dict[ResourceRequest, _Ranking] = {}
-        """The least recently used first."""
+        self._ranking = lru_cache(MOST_RANKINGS)(lambda needs: _Ranking())
 
     def best(self, needs: ResourceRequest, is_open: Callable[[int], bool]) -> tuple[Score, int] | None:
         """The best of the open nodes, by its place in the census."""
@@ -64,17 +64,13 @@ class Rankings:
         options = [(shape, sets) for shape in shapes if (sets := _sets_of_cards(needs, shape, serving))]
         if not options:
             return {}
-        self.scorer.forget_if_over(2 * len(self._node_classes.nodes) + 2048)
         return {
             shape: Score(choice.loss, shape.has_cards, choice.cards, shape.millicpus)
             for (shape, _), choice in zip(options, self.scorer.choose(needs, options), strict=True)
         }
 
     def _up_to_date(self, needs: ResourceRequest) -> _Ranking:
-        node_classes = self._node_classes
-        ranking = self._rankings[needs] = self._rankings.pop(needs, _Ranking())
-        if len(self._rankings) > MOST_RANKINGS:
-            del self._rankings[next(iter(self._rankings))]
+        node_classes, ranking = self._node_classes, self._ranking(needs)
         if ranking.serial == node_classes.last_serial:
             return ranking
         if len(ranking.heap) > 2 * len(node_classes.groups):
@@ -90,7 +86,7 @@ class Rankings:
 def _sets_of_cards(
     needs: ResourceRequest, shape: NodeShape, serving: dict[CardShape, bool]
 ) -> Sequence[tuple[CardShape, ...]]:
-    """The different ways for a rank to sit on a node. One of several cards takes the tightest."""
+    """The different ways for a rank to sit on a node. For several cards, each vendor's tightest."""
     if not shape.holds(needs):
         return ()
     if (gpu := needs.gpu) is None:
@@ -101,6 +97,8 @@ def _sets_of_cards(
             serves = serving[card] = card.serves(gpu, needs.models, needs.memory_bytes)
         if serves:
             cards.append(card)
-    if len(cards) < gpu.cards:
-        return ()
-    return [(card,) for card in dict.fromkeys(cards)] if gpu.cards == 1 else [tuple(cards[: gpu.cards])]
+    if gpu.cards == 1:
+        return [(card,) for card in dict.fromkeys(cards)]
+    vendors = dict.fromkeys(card.vendor for card in cards)
+    sets = (tuple(card for card in cards if card.vendor == vendor) for vendor in vendors)
+    return [each[: gpu.cards] for each in sets if len(each) >= gpu.cards]

@@ -13,6 +13,7 @@ from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.records import DeviceAssignment, NodeInfo, Placement
+from hirsel.scheduling.resources.memo import memoized
 from hirsel.scheduling.resources.partitions import Offer, Partitioner
 
 
@@ -60,9 +61,7 @@ class CardCapacity:
                 self.uuid, card.uuid, "mig", self.memory_bytes, card.simulated, instance.profile, start
             )
         kind: Literal["whole", "share"] = "whole" if gpu.whole else "share"
-        size = gpu.bytes_on(card.memory_bytes)
-        if gpu.millionths and self.desktop_bytes:
-            _, size = fractions_beside(self.desktop_bytes, gpu, card.memory_bytes, self.free_bytes)
+        _, size = shares_that_fit(gpu, card.memory_bytes, self.free_bytes, 0, self.desktop_bytes)
         return DeviceAssignment(card.uuid, card.uuid, kind, size, card.simulated)
 
     def shares(self, gpu: GpuRequest) -> int:
@@ -73,22 +72,23 @@ class CardCapacity:
             return int(self.could_serve(gpu) and self.free_bytes >= self.memory_bytes)
         if gpu.whole:
             return int(self.whole)
-        if gpu.millionths and self.desktop_bytes:
-            count, _ = fractions_beside(self.desktop_bytes, gpu, self.card.memory_bytes, self.free_bytes)
-        else:
-            slack = self.slack_bytes if gpu.millionths else 0
-            count = max(0, self.free_bytes + slack) // max(1, gpu.bytes_on(self.card.memory_bytes))
+        count, _ = shares_that_fit(
+            gpu, self.card.memory_bytes, self.free_bytes, self.slack_bytes, self.desktop_bytes
+        )
         return 1 if count > 1 and self.card.exclusive else count
 
 
-def fractions_beside(
-    desktop_bytes: int, gpu: GpuRequest, card_bytes: int, free_bytes: int
+def shares_that_fit(
+    gpu: GpuRequest, card_bytes: int, free_bytes: int, slack_bytes: int, desktop_bytes: int
 ) -> tuple[int, int]:
-    """Return how many leases of a fraction fit beside a desktop, and the size of each.
+    """Return how many leases of a request fit in an undivided card's free memory, and the size of each.
 
     A desktop that has grown since the first half was leased leaves a little less than a half. The second
     lease then gives up as much as an eighth, so that it need not wait and is promised only what is there.
     """
+    if not (gpu.millionths and desktop_bytes):
+        size = gpu.bytes_on(card_bytes)
+        return max(0, free_bytes + (slack_bytes if gpu.millionths else 0)) // max(1, size), size
     size = max(1, gpu.bytes_on(card_bytes - desktop_bytes))
     count = max(0, free_bytes + min(size // 8, desktop_bytes // 2)) // size
     return count, min(size, free_bytes // count) if count else size
@@ -104,48 +104,36 @@ class Capacity:
     cards: list[CardCapacity]
     partitioners: list[Partitioner] = field(default_factory=list)
     load: float = 0.0
-    _capacities: dict[ResourceRequest, int] = field(default_factory=dict, init=False)
-    _counts: dict[GpuRequest, int] = field(default_factory=dict, init=False)
+    _answers: dict[object, Any] = field(default_factory=dict, init=False)
     _free: Counter[str] | None = field(default=None, init=False)
-    _tightnesses: dict[ResourceRequest, tuple[Any, ...]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         for capacity in self.cards:
             if capacity.card.integrated:
                 self.memory_bytes = min(self.memory_bytes, max(0, capacity.free_bytes + capacity.slack_bytes))
 
+    @memoized
     def ranks_that_fit(self, needs: ResourceRequest) -> int:
-        """How many of the job's ranks fit, taking its GPU as required."""
-        if (ranks := self._capacities.get(needs)) is None:
-            ranks = needs.ranks
-            if needs.millicpus:
-                ranks = min(ranks, self.millicpus // needs.millicpus)
-            if needs.memory_bytes:
-                ranks = min(ranks, self.memory_bytes // needs.memory_bytes)
-            if needs.gpu and ranks > 0:
-                cards = self.usable(needs, needs.gpu)
-                slices = sum(card.shares(needs.gpu) for card in cards) if needs.share_cards else len(cards)
-                ranks = min(ranks, slices // needs.gpu.cards)
-                for card in cards if needs.memory_bytes else ():
-                    if card.card.integrated and not needs.gpu.whole:  # a whole card's lease covers its RAM
-                        each = card.lease(needs.gpu).memory_bytes + needs.memory_bytes
-                        ranks = min(ranks, (card.free_bytes + card.slack_bytes) // each)
-            if len(self._capacities) > 1000:
-                self._capacities.clear()
-            ranks = self._capacities[needs] = max(ranks, 0)
-        return ranks
+        """Return how many of the job's ranks fit, taking its GPU as required."""
+        ranks = needs.ranks
+        if needs.millicpus:
+            ranks = min(ranks, self.millicpus // needs.millicpus)
+        if needs.memory_bytes:
+            ranks = min(ranks, self.memory_bytes // needs.memory_bytes)
+        if (gpu := needs.gpu) and ranks > 0:
+            each = [_ranks_on(cards, needs, gpu) for cards in by_vendor(self.usable(needs, gpu))]
+            ranks = min(ranks, max(each))
+        return max(ranks, 0)
 
+    @memoized
     def tightness(self, needs: ResourceRequest) -> tuple[Any, ...]:
-        """The lower is filled first, so that whole cards and nodes stay free. A rank must fit."""
-        if (tightness := self._tightnesses.get(needs)) is None:
-            first = self.usable(needs, needs.gpu)[0].order if needs.gpu else bool(self.cards)
-            whole_cards = sum(card.whole for card in self.cards)
-            if len(self._tightnesses) > 1000:
-                self._tightnesses.clear()
-            tightness = self._tightnesses[needs] = self.load, first, whole_cards, self.millicpus
-        return tightness
+        """Return a key that fills the lowest first, so whole cards and nodes stay free. A rank must fit."""
+        first = self._cards_for(needs, needs.gpu, 1)[0].order if needs.gpu else bool(self.cards)
+        return self.load, first, sum(card.whole for card in self.cards), self.millicpus
 
     def matching(self, needs: ResourceRequest) -> list[CardCapacity]:
+        if not needs.models and not (needs.gpu and needs.gpu.models):
+            return self.cards
         return [capacity for capacity in self.cards if allows(needs, capacity.card)]
 
     def kinds(self) -> list[CardCapacity]:
@@ -160,7 +148,7 @@ class Capacity:
         ]
 
     def usable(self, needs: ResourceRequest, gpu: GpuRequest) -> list[CardCapacity]:
-        """What could serve a rank, best first. All of them could be given at once."""
+        """What could serve a rank, best first, of any vendor. None of them excludes another."""
         cards = [card for card in self.matching(needs) if card.shares(gpu)]
         for partitioner in self.partitioners:
             for offer in partitioner.offers(gpu) if allows(needs, partitioner.card) else ():
@@ -171,47 +159,32 @@ class Capacity:
                 )
         return sorted(cards, key=attrgetter("order"))
 
+    @memoized
     def count(self, gpu: GpuRequest) -> int:
-        """How many holders it could serve, if they asked one after another."""
-        if (count := self._counts.get(gpu)) is None:
-            count = self._counts[gpu] = self._count(gpu)
-        return count
+        """Return how many holders the node could serve, if they asked one after another."""
+        return sum(_holders_on(cards, gpu) for cards in by_vendor(self.usable(ResourceRequest(gpu=gpu), gpu)))
 
     def free_on_cut_cards(self) -> Counter[str]:
-        """By card, the most bytes that one kind of slice would give."""
-        if self._free is None:
-            self._free = Counter()
-            for each in self.cards:
-                self._free[each.card.uuid] += each.free_bytes
-            for partitioner in self.partitioners:
-                card = partitioner.card
-                kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles]
-                kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [
-                    GpuRequest(passthrough=True)
-                ]
-                sums = (sum(offer.lease.memory_bytes for offer in partitioner.offers(kind)) for kind in kinds)
-                self._free[card.uuid] += max(sums)
-        return self._free
-
-    def _count(self, gpu: GpuRequest) -> int:
-        cards = self.usable(ResourceRequest(gpu=gpu), gpu)
-        left = {id(card): card.shares(gpu) for card in cards}
-        if gpu.cards == 1 or max(left.values(), default=1) == 1:
-            return sum(left.values()) // gpu.cards
-        served = 0
-        while len(cards) >= gpu.cards:  # each holder's shares are on different cards
-            chosen = _best_linked(cards, gpu.cards)
-            served += (holders := min(left[id(card)] for card in chosen))
-            left |= {id(card): left[id(card)] - holders for card in chosen}
-            cards = [card for card in cards if left[id(card)]]
-        return served
+        """Return, by card, the most bytes that one kind of slice would give."""
+        if self._free is not None:
+            return self._free
+        free = self._free = Counter()
+        for each in self.cards:
+            free[each.card.uuid] += each.free_bytes
+        for partitioner in self.partitioners:
+            card = partitioner.card
+            kinds = [GpuRequest(profile=profile.name) for profile in card.mig_profiles]
+            kinds += [GpuRequest(vgpu=kind.id) for kind in card.vgpu_types] or [GpuRequest(passthrough=True)]
+            sums = (sum(offer.lease.memory_bytes for offer in partitioner.offers(kind)) for kind in kinds)
+            free[card.uuid] += max(sums)
+        return free
 
     def places(self, needs: ResourceRequest, ranks: int) -> list[Placement]:
         """Places for that many ranks, which must be within `capacity`."""
         gpu = needs.gpu
         if gpu is None:
             return [Placement(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
-        usable, wanted = self.usable(needs, gpu), ranks * gpu.cards
+        usable, wanted = self._cards_for(needs, gpu, ranks), ranks * gpu.cards
         chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
         leases = [
             capacity.lease(gpu) for capacity in sorted(chosen, key=lambda capacity: capacity.card.index)
@@ -220,6 +193,50 @@ class Capacity:
         return [
             Placement(self.info.id, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups
         ]
+
+    def _cards_for(self, needs: ResourceRequest, gpu: GpuRequest, ranks: int) -> list[CardCapacity]:
+        """Return the usable cards of one vendor: of those that can serve the ranks, the one with the best."""
+        *others, last = by_vendor(self.usable(needs, gpu))
+        return next((cards for cards in others if _ranks_on(cards, needs, gpu) >= ranks), last)
+
+
+def by_vendor(cards: list[CardCapacity]) -> list[list[CardCapacity]]:
+    """Split cards by vendor, keeping their order. There is always one list, though it may be empty.
+
+    A job's ranks on one node see each other's cards, so they all take theirs from one of these lists.
+    """
+    if len({each.card.vendor for each in cards}) < 2:
+        return [cards]
+    vendors = dict.fromkeys(each.card.vendor for each in cards)
+    return [[each for each in cards if each.card.vendor == vendor] for vendor in vendors]
+
+
+def most_of_one_vendor(cards: list[CardCapacity]) -> int:
+    return max(map(len, by_vendor(cards)))
+
+
+def _ranks_on(cards: list[CardCapacity], needs: ResourceRequest, gpu: GpuRequest) -> int:
+    """Return how many of a job's ranks these usable cards could serve."""
+    ranks = (sum(card.shares(gpu) for card in cards) if needs.share_cards else len(cards)) // gpu.cards
+    for card in cards if needs.memory_bytes else ():
+        if card.card.integrated and not gpu.whole:  # a whole card's lease covers its RAM
+            each = card.lease(gpu).memory_bytes + needs.memory_bytes
+            ranks = min(ranks, (card.free_bytes + card.slack_bytes) // each)
+    return ranks
+
+
+def _holders_on(cards: list[CardCapacity], gpu: GpuRequest) -> int:
+    """Return how many separate holders these usable cards could serve."""
+    left = {id(card): card.shares(gpu) for card in cards}
+    if gpu.cards == 1 or max(left.values(), default=1) == 1:
+        return sum(left.values()) // gpu.cards
+    served = 0
+    while len(cards) >= gpu.cards:  # each holder's shares are on different cards
+        chosen = _best_linked(cards, gpu.cards)
+        served += (holders := min(left[id(card)] for card in chosen))
+        left |= {id(card): left[id(card)] - holders for card in chosen}
+        cards = [card for card in cards if left[id(card)]]
+    return served
 
 
 def _best_linked(cards: list[CardCapacity], wanted: int) -> list[CardCapacity]:
@@ -250,9 +267,7 @@ def _doubled_up(cards: list[CardCapacity], gpu: GpuRequest, wanted: int) -> list
 
 def allows(needs: ResourceRequest, card: Card) -> bool:
     """The card is of a model that both the job and its offering allow."""
-    if needs.gpu and needs.gpu.models and not is_model(card.model, needs.gpu.models):
-        return False
-    return is_model(card.model, needs.models)
+    return is_model(card.model, needs.models) and (not needs.gpu or is_model(card.model, needs.gpu.models))
 
 
 @lru_cache(maxsize=4096)

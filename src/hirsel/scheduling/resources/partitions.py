@@ -11,6 +11,7 @@ from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.partitions import Cut, MigInstance, MigProfile, Vgpu, VgpuType
 from hirsel.model.jobs.spec import GpuRequest
 from hirsel.model.records import DeviceAssignment
+from hirsel.scheduling.resources.memo import memoized
 from hirsel.scheduling.resources.mig_layouts import compute_slices, full_layouts, is_plain, mask_of, slices_of
 
 
@@ -26,7 +27,7 @@ class Offer(NamedTuple):
 class Partitioner:
     card: Card
 
-    def offers(self, gpu: GpuRequest) -> Iterable[Offer]:
+    def offers(self, gpu: GpuRequest, /) -> Iterable[Offer]:
         """What it would give to such requests, one after another, until it is full."""
         raise NotImplementedError
 
@@ -54,20 +55,14 @@ class MigPartitioner(Partitioner):
     """What must stay. Any other instance is Hirsel's own and idle, and makes way."""
     leaving: frozenset[Cut] = frozenset()
     """Where jobs are imagined gone, what is busy now."""
-    _offers: dict[GpuRequest, list[Offer]] = field(default_factory=dict, init=False, compare=False)
+    _answers: dict[object, list[Offer]] = field(default_factory=dict, init=False, compare=False)
 
+    @memoized
     def offers(self, gpu: GpuRequest) -> list[Offer]:
-        if gpu not in self._offers:
-            if len(self._offers) > 100:
-                self._offers.clear()
-            self._offers[gpu] = list(self._work_out(gpu))
-        return self._offers[gpu]
-
-    def _work_out(self, gpu: GpuRequest) -> Iterator[Offer]:
         card, idle, leaving = self.card, self._idle(), mask_of(self.leaving)
         wanted, cuttable = _profiles_for(card.mig_profiles, gpu), card.cut_problem is None
         taken = mask_of(self.busy).bit_count()
-        order, load = (-taken, 0), 0.0
+        offers, order, load = [], (-taken, 0), 0.0
         for profile, start, kept in _plan(card.mig_profiles, wanted, self.busy, idle, self.leaving, cuttable):
             instance = card.instance_at(profile.name, start) if kept else None
             uuid = instance.uuid if instance else f"{card.uuid}/{profile.name}@{start}"
@@ -76,7 +71,8 @@ class MigPartitioner(Partitioner):
             )
             order = max(order, (-taken, not kept))
             load = max(load, (slices_of(profile.at(start)) & leaving).bit_count() / profile.size)
-            yield Offer(lease, order, load)
+            offers.append(Offer(lease, order, load))
+        return offers
 
     def kinds(self) -> list[MigInstance]:
         return [
