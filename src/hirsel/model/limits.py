@@ -2,7 +2,7 @@
 
 MAX_ARRAY_LENGTH = 10_000_000
 MAX_ARRAY_RANGES = 100_000
-"""Separate ranges in one --array. All of them are stored again whenever a task starts."""
+"""Separate ranges in one --array."""
 MAX_REQUEST_BYTES = 256 * 2**20
 MAX_COMMAND_BYTES = 2 * 2**20
 """Arguments and environment together: what Linux allows by default."""

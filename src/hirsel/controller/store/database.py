@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import msgpack
@@ -78,6 +78,7 @@ def _field(record: bytes, *path: str) -> Any:
 class Database:
     def __init__(self, path: str) -> None:
         self._path, self._folder = path, os.path.dirname(path)
+        self.before_close: Callable[[], None] = lambda: None
         self._reserve = min(4 * MIB, disk_size(self._folder) // 16)
         try:
             self.sql = sqlite3.connect(path, isolation_level=None)
@@ -87,14 +88,14 @@ class Database:
             raise HirselError(f"cannot open the pool's store {path}: {error}; {advice}") from None
 
     def _prepare(self) -> None:
-        (version,) = self.sql.execute("PRAGMA user_version").fetchone()
+        version = self.value("PRAGMA user_version")
         if version > VERSION:
             raise HirselError(
                 f"the store {self._path} has format {version}, from a newer release; "
                 f"Hirsel {hirsel.__version__} reads formats up to {VERSION}, so upgrade it"
             )
         self.sql.execute(f"PRAGMA page_size = {_PAGE}")
-        (self._page,) = self.sql.execute("PRAGMA page_size").fetchone()
+        self._page = self.value("PRAGMA page_size")
         # WAL needs memory shared through the file, which network file systems do not give.
         self.sql.execute(f"PRAGMA journal_mode = {'PERSIST' if is_networked(self._folder) else 'WAL'}")
         self.sql.execute("PRAGMA synchronous = FULL")
@@ -106,6 +107,16 @@ class Database:
             self.sql.executescript(
                 f"BEGIN; {''.join(_STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
             )
+
+    def value(self, query: str, *parameters: object) -> Any:
+        """Return the first column of a query's first row, or `None` if it finds no row."""
+        row = self.sql.execute(query, parameters).fetchone()
+        return row[0] if row else None
+
+    def write(self, statement: str, *parameters: object) -> int:
+        """Commit one statement, and return how many rows it changed."""
+        with self.transaction() as sql:
+            return sql.execute(statement, parameters).rowcount
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -122,16 +133,15 @@ class Database:
 
     def keep_reserve(self) -> None:
         """Hold free pages inside the store's own files, so that jobs can still end once the disk is full."""
-        (free,) = self.sql.execute("PRAGMA freelist_count").fetchone()
+        free = self.value("PRAGMA freelist_count")
         journals = [self._path + suffix for suffix in ("-wal", "-journal")]
         journal = max((os.path.getsize(path) for path in journals if os.path.exists(path)), default=0)
         if min(free * self._page * 2, journal) >= self._reserve or shortage(self._folder):
             return
         with contextlib.suppress(StoreFailed):
-            with self.transaction() as sql:
-                sql.execute("INSERT INTO ballast VALUES (zeroblob(?))", (self._reserve,))
-            with self.transaction() as sql:
-                sql.execute("DELETE FROM ballast")
+            self.write("INSERT INTO ballast VALUES (zeroblob(?))", self._reserve)
+            self.write("DELETE FROM ballast")
 
     def close(self) -> None:
-        self.sql.close()
+        with contextlib.closing(self.sql):
+            self.before_close()

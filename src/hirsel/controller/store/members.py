@@ -25,8 +25,7 @@ class MemberRegistry:
         return now + lifetime
 
     def revoke_invitations(self) -> int:
-        with self._database.transaction() as sql:
-            return sql.execute("DELETE FROM invitations WHERE expires_at > ?", (time.time(),)).rowcount
+        return self._database.write("DELETE FROM invitations WHERE expires_at > ?", time.time())
 
     def check_invitation(self, secret: str, node: str) -> None:
         sql, advice = self._database.sql, "ask for a new one with `hirsel invite`"
@@ -39,17 +38,15 @@ class MemberRegistry:
             raise BadRequest(f"this node was removed from the pool after the invitation was made; {advice}")
 
     def admit(self, node: str, fingerprint: str) -> None:
-        with self._database.transaction() as sql:
-            sql.execute("REPLACE INTO members VALUES (?, ?, NULL)", (node, fingerprint))
+        self._database.write("REPLACE INTO members VALUES (?, ?, NULL)", node, fingerprint)
 
     def remove(self, node: str) -> None:
-        with self._database.transaction() as sql:
-            sql.execute("UPDATE members SET removed_at = ? WHERE node = ?", (time.time(), node))
+        self._database.write("UPDATE members SET removed_at = ? WHERE node = ?", time.time(), node)
 
     def member(self, fingerprint: str) -> str | None:
         query = "SELECT node FROM members WHERE fingerprint = ? AND removed_at IS NULL"
-        row = self._database.sql.execute(query, (fingerprint,)).fetchone()
-        return row[0] if row else None
+        node: str | None = self._database.value(query, fingerprint)
+        return node
 
     def has_members(self) -> bool:
-        return bool(self._database.sql.execute("SELECT 1 FROM members WHERE removed_at IS NULL").fetchone())
+        return bool(self._database.value("SELECT 1 FROM members WHERE removed_at IS NULL"))

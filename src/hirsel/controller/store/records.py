@@ -6,13 +6,14 @@ import contextlib
 import hashlib
 import secrets
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from hirsel.controller.store import scattered_arrays
 from hirsel.controller.store.database import Database
 from hirsel.model.errors import StoreFailed
 from hirsel.model.external_leases import ExternalLease
@@ -25,7 +26,7 @@ from hirsel.scheduling.state.pool_state import Changes
 
 _LINES_IN_A_ROW = 256
 _encode = msgpack.Encoder().encode
-_job, _task = msgpack.Decoder(Job).decode, msgpack.Decoder(Task).decode
+_Record = TypeVar("_Record")
 _NOT_SUCCEEDED = "tasks INDEXED BY tasks_not_succeeded WHERE state != 'succeeded'"
 
 
@@ -33,6 +34,9 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._sql = database.sql
+        self._written: dict[int, bytes] = {}
+        """By open job with a scattered array, what `scattered_arrays.summary` gave when it was stored."""
+        database.before_close = self._write_progress
         self.command = lru_cache(maxsize=256)(self._command)
         self.environment = lru_cache(maxsize=32)(self._environment)
         self._lines = lru_cache(maxsize=32)(self._read_lines)
@@ -43,37 +47,21 @@ class Store:
         """From which each attempt's key is made."""
 
     def number(self, key: str) -> float:
-        row = self._sql.execute("SELECT value FROM meta WHERE key = ?", (key,)).fetchone()
-        return row[0] if row else 0
+        return self.database.value("SELECT value FROM meta WHERE key = ?", key) or 0
 
     def set_number(self, key: str, value: float) -> None:
-        with self.database.transaction() as sql:
-            sql.execute("REPLACE INTO meta VALUES (?, ?)", (key, value))
+        self.database.write("REPLACE INTO meta VALUES (?, ?)", key, value)
 
     def save(self, changes: Changes, last_ticket: int, new: tuple[int, Submission] | None = None) -> None:
+        jobs = changes.jobs.values()
+        summaries = {job.id: summary for job in jobs if (summary := scattered_arrays.summary(job))}
+        # A commit that fails may have taken effect or not, so these are forgotten until it has succeeded.
+        written = {id: self._written.pop(id) for id in self._written.keys() & changes.jobs}
         with self.database.transaction() as sql:
             if new:
                 _add_command(sql, *new)
             sql.execute("REPLACE INTO meta VALUES ('last_ticket', ?)", (last_ticket,))
-            sql.executemany(
-                "REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                [
-                    (
-                        j.id,
-                        j.outcome,
-                        j.ended_at,
-                        j.spec.attached,
-                        j.succeeded,
-                        j.failed,
-                        j.cancelled,
-                        _encode(j),
-                        j.user,
-                        j.spec.name.casefold(),
-                        j.started_at,
-                    )
-                    for j in changes.jobs.values()
-                ],
-            )
+            _put_jobs(sql, (j for j in jobs if j.id not in written or written[j.id] != summaries.get(j.id)))
             sql.executemany(
                 "REPLACE INTO tasks VALUES (?, ?, ?, ?)",
                 [(task.job, task.index, task.state, _encode(task)) for task in changes.tasks.values()],
@@ -91,19 +79,16 @@ class Store:
             if changes.loans:
                 last = max(*changes.loans, self.number("last_loan"))
                 sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
+        self._written |= summaries
 
     def loans(self) -> list[ExternalLease]:
-        return [
-            msgpack.decode(row[0], type=ExternalLease)
-            for row in self._sql.execute("SELECT record FROM loans")
-        ]
+        return self._read(ExternalLease, "loans")
 
     def offerings(self) -> list[Offering]:
-        rows = self._sql.execute("SELECT record FROM offerings")
-        return [msgpack.decode(record, type=Offering) for (record,) in rows]
+        return self._read(Offering, "offerings")
 
     def quotas(self) -> list[Quota]:
-        return [msgpack.decode(row[0], type=Quota) for row in self._sql.execute("SELECT record FROM quotas")]
+        return self._read(Quota, "quotas")
 
     def usage(self, since: float) -> dict[str, tuple[float, float, float]]:
         """Each user's card-seconds from the start of that hour: leased, idle, and outside any lease."""
@@ -113,51 +98,36 @@ class Store:
 
     def hours(self, since: float) -> list[tuple[int, str, float]]:
         """The weight that each user gained in each hour."""
-        return list(
-            self._sql.execute("SELECT hour, user, weight FROM usage WHERE hour >= ?", (since // 3600,))
-        )
+        query = "SELECT hour, user, weight FROM usage WHERE hour >= ?"
+        return self._sql.execute(query, (since // 3600,)).fetchall()
 
     def nodes(self) -> list[Node]:
-        rows = self._sql.execute("SELECT record FROM nodes")
-        return [msgpack.decode(record, type=Node) for (record,) in rows]
+        return self._read(Node, "nodes")
 
     def open_jobs(self) -> list[Job]:
-        rows = self._sql.execute("SELECT record FROM jobs WHERE ended_at IS NULL ORDER BY id")
-        return [_job(record) for (record,) in rows]
+        return self._read_jobs("ended_at IS NULL ORDER BY id")
 
     def open_tasks(self, job: int) -> list[Task]:
-        query = f"SELECT record FROM {_NOT_SUCCEEDED} AND job = ? AND state IN ('queued', 'running')"
-        return [_task(record) for (record,) in self._sql.execute(query, (job,))]
+        return self._read(Task, f"{_NOT_SUCCEEDED} AND job = ? AND state IN ('queued', 'running')", job)
 
     def job(self, job: int) -> Job | None:
-        row = self._sql.execute("SELECT record FROM jobs WHERE id = ?", (job,)).fetchone()
-        return _job(row[0]) if row else None
+        return next(iter(self._read_jobs("id = ?", job)), None)
 
     def jobs(self, after: int, limit: int, outcome: str | None = None) -> list[Job]:
-        rows = self._sql.execute(
-            "SELECT record FROM jobs WHERE id > ?1 AND (?2 IS NULL OR outcome = ?2) ORDER BY id LIMIT ?3",
-            (after, outcome, limit),
-        )
-        return [_job(record) for (record,) in rows]
+        condition = "id > ?1 AND (?2 IS NULL OR outcome = ?2) ORDER BY id LIMIT ?3"
+        return self._read_jobs(condition, after, outcome, limit)
 
     def job_with_token(self, token: str) -> int | None:
-        row = self._sql.execute("SELECT job FROM commands WHERE token = ?", (token,)).fetchone()
-        return row[0] if row else None
+        job: int | None = self.database.value("SELECT job FROM commands WHERE token = ?", token)
+        return job
 
     def task(self, job: int, index: int) -> Task | None:
-        row = self._sql.execute(
-            "SELECT record FROM tasks WHERE job = ? AND number = ?", (job, index)
-        ).fetchone()
-        return _task(row[0]) if row else None
+        return next(iter(self._read(Task, "tasks WHERE job = ? AND number = ?", job, index)), None)
 
     def tasks(self, job: int, state: State | None = None, after: int = -1, limit: int = -1) -> list[Task]:
         source = "tasks WHERE 1" if state in (None, "succeeded") else _NOT_SUCCEEDED
-        rows = self._sql.execute(
-            f"SELECT record FROM {source} AND job = ?1 AND number > ?2 AND (?3 IS NULL OR state = ?3) "
-            "ORDER BY number LIMIT ?4",
-            (job, after, state, limit),
-        )
-        return [_task(record) for (record,) in rows]
+        condition = "job = ?1 AND number > ?2 AND (?3 IS NULL OR state = ?3) ORDER BY number LIMIT ?4"
+        return self._read(Task, f"{source} AND {condition}", job, after, state, limit)
 
     def failed_indices(self, job: int, limit: int) -> list[int]:
         query = (
@@ -179,35 +149,27 @@ class Store:
         return self._lines(job, index - index % _LINES_IN_A_ROW)[index % _LINES_IN_A_ROW]
 
     def _read_lines(self, job: int, first: int) -> list[bytes]:
-        row = self._sql.execute(
-            "SELECT record FROM lines WHERE job = ? AND first = ?", (job, first)
-        ).fetchone()
-        return msgpack.decode(row[0], type=list[bytes])
+        return self._read(list[bytes], "lines WHERE job = ? AND first = ?", job, first)[0]
 
     def _command(self, job: int) -> Command:
-        """Without its environment."""
-        row = self._sql.execute("SELECT record FROM commands WHERE job = ?", (job,)).fetchone()
-        return msgpack.decode(row[0], type=Command)
+        """Return a job's command, without its environment."""
+        return self._read(Command, "commands WHERE job = ?", job)[0]
 
     def _environment(self, job: int) -> dict[bytes, bytes]:
-        query = "SELECT e.record FROM commands JOIN environments e ON e.id = environment WHERE job = ?"
-        return msgpack.decode(self._sql.execute(query, (job,)).fetchone()[0], type=dict[bytes, bytes])
+        source = "environments WHERE id = (SELECT environment FROM commands WHERE job = ?)"
+        return self._read(dict[bytes, bytes], source, job)[0]
 
     def prunable(self, ended_before: float, keep: int, ended_by: float, limit: int) -> list[Job]:
         """Jobs that ended too long ago or are not among the last `keep`, and ended by `ended_by`."""
         query = "SELECT ended_at FROM jobs WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT 1 OFFSET ?"
-        surplus = self._sql.execute(query, (keep,)).fetchone()
-        cut = min(max(ended_before, surplus[0] if surplus else 0), ended_by)
-        rows = self._sql.execute("SELECT record FROM jobs WHERE ended_at <= ? LIMIT ?", (cut, limit))
-        return [_job(record) for (record,) in rows]
+        cut = min(max(ended_before, self.database.value(query, keep) or 0), ended_by)
+        return self._read_jobs("ended_at <= ? LIMIT ?", cut, limit)
 
     def delete(self, jobs: Sequence[Job]) -> None:
         """Delete finished jobs, and note whose logs each node has yet to delete."""
         with self.database.transaction() as sql:
             for job in jobs:
-                (environment,) = sql.execute(
-                    "SELECT environment FROM commands WHERE job = ?", (job.id,)
-                ).fetchone()
+                environment = self.database.value("SELECT environment FROM commands WHERE job = ?", job.id)
                 sql.execute("DELETE FROM jobs WHERE id = ?", (job.id,))
                 for table in ("commands", "lines", "tasks"):
                     sql.execute(f"DELETE FROM {table} WHERE job = ?", (job.id,))
@@ -223,9 +185,34 @@ class Store:
     def take_forgotten(self, node: str) -> list[int]:
         jobs = [job for (job,) in self._sql.execute("SELECT job FROM forgotten WHERE node = ?", (node,))]
         if jobs:
-            with self.database.transaction() as sql:
-                sql.execute("DELETE FROM forgotten WHERE node = ?", (node,))
+            self.database.write("DELETE FROM forgotten WHERE node = ?", node)
         return jobs
+
+    def _read(self, kind: type[_Record], source: str, *parameters: object) -> list[_Record]:
+        rows = self._sql.execute(f"SELECT record FROM {source}", parameters)
+        return [msgpack.decode(record, type=kind) for (record,) in rows]
+
+    def _read_jobs(self, condition: str, *parameters: object) -> list[Job]:
+        jobs = self._read(Job, f"jobs WHERE {condition}", *parameters)
+        for job in filter(scattered_arrays.may_lag, jobs):
+            query = "SELECT state, count(*) FROM tasks WHERE job = ? GROUP BY state"
+            scattered_arrays.catch_up(job, dict(self._sql.execute(query, (job.id,))))
+        return jobs
+
+    def _write_progress(self) -> None:
+        """Bring every record up to date, so that a closed store needs no catching up."""
+        if self._written:
+            with contextlib.suppress(StoreFailed), self.database.transaction() as sql:
+                _put_jobs(sql, filter(None, map(self.job, self._written)))
+            self._written.clear()
+
+
+def _put_jobs(sql: sqlite3.Connection, jobs: Iterable[Job]) -> None:
+    for job in jobs:
+        ending = job.outcome, job.ended_at, job.spec.attached, job.succeeded, job.failed, job.cancelled
+        searched = job.user, job.spec.name.casefold(), job.started_at
+        row = job.id, *ending, _encode(job), *searched
+        sql.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 
 
 def _put(sql: sqlite3.Connection, table: str, records: Mapping[Any, object | None]) -> None:

@@ -43,13 +43,11 @@ class Tokens:
 
     def find(self, word: str) -> Token | None:
         with contextlib.suppress(BadRequest):
-            for token in self._select("digest = ?2", digest_of(parse_token(word).secret)):
-                return token
+            return next(iter(self._select("digest = ?2", digest_of(parse_token(word).secret))), None)
         return None
 
     def revoke(self, id: str) -> None:
-        with self._database.transaction() as sql:
-            sql.execute("DELETE FROM tokens WHERE id = ?", (id,))
+        self._database.write("DELETE FROM tokens WHERE id = ?", id)
 
     def _select(self, condition: str, value: object) -> list[Token]:
         rows = self._database.sql.execute(

@@ -83,7 +83,8 @@ def count(runs: Runs) -> int:
 
 def each(runs: Runs, after: int = -1) -> Iterator[int]:
     """The indices above `after`, in order."""
-    for start, stop, step in runs:
+    for at in range(max(0, _run_at(runs, after)), len(runs)):
+        start, stop, step = runs[at]
         yield from range(start, stop, step)[max(0, (after - start) // step + 1) :]
 
 
@@ -97,6 +98,15 @@ def remove(runs: Runs, index: int) -> None:
     at = _run_at(runs, index)
     start, stop, step = runs[at]
     runs[at : at + 1] = [run for run in ((start, index, step), (index + step, stop, step)) if run[0] < run[1]]
+
+
+def without_first(runs: Runs, taken: int) -> Runs:
+    """Return what is left once that many of the lowest indices are taken out."""
+    for at, run in enumerate(runs):
+        if taken < len(span := range(*run)):
+            return [(span[taken], span.stop, span.step), *runs[at + 1 :]]
+        taken -= len(span)
+    return []
 
 
 def merge(runs: Runs, others: Runs) -> None:
