@@ -95,6 +95,4 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(word[:100].lower(), by_lower, n=1):
         return f"; did you mean {by_lower[near[0]]}?"
-    if not choices:
-        return ""
-    return f"; choose from {first_of(choices, 24)}"
+    return f"; choose from {first_of(choices, 24)}" if choices else ""

@@ -130,10 +130,8 @@ class Store:
         return self._read(Task, f"{source} AND {condition}", job, after, state, limit)
 
     def failed_indices(self, job: int, limit: int) -> list[int]:
-        query = (
-            f"SELECT number FROM {_NOT_SUCCEEDED} AND job = ? AND state = 'failed' ORDER BY number LIMIT ?"
-        )
-        return [index for (index,) in self._sql.execute(query, (job, limit))]
+        query = f"SELECT number FROM {_NOT_SUCCEEDED} AND job = ? AND state = ? ORDER BY number LIMIT ?"
+        return [index for (index,) in self._sql.execute(query, (job, "failed", limit))]
 
     def ended_since(
         self, since: float, attached_since: float, user: str | None
@@ -178,9 +176,8 @@ class Store:
                     "AND NOT EXISTS (SELECT 1 FROM commands WHERE environment = ?1)",
                     (environment,),
                 )
-                sql.executemany(
-                    "REPLACE INTO forgotten VALUES (?, ?)", [(node, job.id) for node in job.nodes]
-                )
+                for node in job.nodes:
+                    sql.execute("REPLACE INTO forgotten VALUES (?, ?)", (node, job.id))
 
     def take_forgotten(self, node: str) -> list[int]:
         jobs = [job for (job,) in self._sql.execute("SELECT job FROM forgotten WHERE node = ?", (node,))]
@@ -234,7 +231,6 @@ def _add_command(sql: sqlite3.Connection, job: int, submission: Submission) -> N
     )
     lines = submission.lines or []
     for at in range(0, len(lines), _LINES_IN_A_ROW):
-        sql.execute(
-            "INSERT INTO lines VALUES (?, ?, ?)", (job, at, _encode(lines[at : at + _LINES_IN_A_ROW]))
-        )
+        record = _encode(lines[at : at + _LINES_IN_A_ROW])
+        sql.execute("INSERT INTO lines VALUES (?, ?, ?)", (job, at, record))
     sql.execute("REPLACE INTO meta VALUES ('last_job', ?)", (job,))

@@ -126,9 +126,9 @@ def _with_rank_options(needs: ResourceRequest, given: Mapping[str, Any]) -> Reso
         changes["memory_bytes"] = parse_size(given["mem"], "--mem")
     if "on" in given:
         changes["on"] = parse_words(given["on"], "--on")
-    if changes.get("gpu", needs.gpu) is None:
+    if (gpu := changes.get("gpu", needs.gpu)) is None:
         changes["gpu_optional"] = False
-    elif gpu := changes.get("gpu", needs.gpu):
+    else:
         was_isolated = needs.gpu is not None and needs.gpu.isolated
         isolated = parse_flag(given, "isolated") if "isolated" in given else was_isolated
         changes["gpu"] = with_isolation(gpu, isolated)

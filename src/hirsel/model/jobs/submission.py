@@ -22,21 +22,8 @@ from hirsel.model.jobs.spec import Command, JobSpec
 from hirsel.model.text import quoted, readable
 from hirsel.model.units import format_size, parse_integer
 
-_FIELDS = (
-    "command",
-    "cwd",
-    "env",
-    "umask",
-    "limits",
-    "niceness",
-    "options",
-    "lines",
-    "attached",
-    "stdin",
-    "token",
-    "tied",
-    "terminal",
-)
+_COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness")
+_FIELDS = (*_COMMAND_FIELDS, "options", "lines", "attached", "stdin", "token", "tied", "terminal")
 _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
 
 
@@ -60,9 +47,7 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         env = _remembered_environment(variables)
     except TypeError:  # a list or a table among them, which is refused by name
         env = _environment(variables)
-    size = sum(map(len, argv)) + sum(map(len, env)) + sum(map(len, env.values()))
-    if size > limits.MAX_COMMAND_BYTES:
-        raise _too_large(size)
+    _check_size(argv, env)
     cwd = _bytes(body.get("cwd"), "the working directory")
     if not cwd.startswith(b"/"):
         raise BadRequest(f"the working directory {quoted(readable(cwd))} must be an absolute path")
@@ -82,13 +67,8 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         each_line=lines is not None,
         terminal=parse_terminal(body.get("terminal")),
     )
-    stdin = _typed(body, "stdin", bool, False) and spec.array is None
-    spec = replace(
-        spec,
-        attached=_typed(body, "attached", bool, False),
-        stdin=stdin,
-        tied=_typed(body, "tied", bool, False),
-    )
+    stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
+    spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
     token = _typed(body, "token", str, "")
     if not re.fullmatch(r"[-\w]{0,128}", token, re.ASCII):
         raise BadRequest("token must be at most 128 letters, digits and dashes")
@@ -106,8 +86,7 @@ def _environment(variables: tuple[tuple[str, object], ...]) -> dict[bytes, bytes
     for name in env:
         if not name or b"=" in name:
             raise BadRequest(f"{quoted(readable(name))} cannot be a variable's name")
-    if (size := sum(map(len, env)) + sum(map(len, env.values()))) > limits.MAX_COMMAND_BYTES:
-        raise _too_large(size)
+    _check_size((), env)
     return env
 
 
@@ -115,11 +94,12 @@ _remembered_environment = lru_cache(maxsize=2)(_environment)
 """The jobs of a sweep have the same, and checking it is most of the work."""
 
 
-def _too_large(size: int) -> BadRequest:
-    return BadRequest(
-        f"the command and its environment take {format_size(size)}; "
-        f"the limit is {format_size(limits.MAX_COMMAND_BYTES)}"
-    )
+def _check_size(argv: tuple[bytes, ...], env: dict[bytes, bytes]) -> None:
+    if (size := sum(map(len, (*argv, *env, *env.values())))) > limits.MAX_COMMAND_BYTES:
+        raise BadRequest(
+            f"the command and its environment take {format_size(size)}; "
+            f"the limit is {format_size(limits.MAX_COMMAND_BYTES)}"
+        )
 
 
 def parse_terminal(value: object) -> tuple[int, int] | None:

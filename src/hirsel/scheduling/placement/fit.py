@@ -52,37 +52,32 @@ def _widest(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Plac
 
 
 def _spread(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Placement] | None:
-    capacities = [capacity for capacity in capacities if capacity.ranks_that_fit(needs)]
-    if len(capacities) > 1:
-        capacities.sort(key=lambda capacity: capacity.tightness(needs))
-    counts = _counts(needs, capacities)
-    if counts is None:
+    fitting = [(most, capacity) for capacity in capacities if (most := capacity.ranks_that_fit(needs))]
+    if len(fitting) > 1:
+        fitting.sort(key=lambda each: each[1].tightness(needs))
+    if (counts := _counts(needs, [most for most, _ in fitting])) is None:
         return None
     places = []
     for ranks in counts:
-        capacity = next(
-            (capacity for capacity in capacities if capacity.ranks_that_fit(needs) >= ranks), None
-        )
-        if capacity is None:
+        if (at := next((at for at, (most, _) in enumerate(fitting) if most >= ranks), None)) is None:
             return None
-        capacities = [other for other in capacities if other is not capacity]
-        places += capacity.places(needs, ranks)
+        places += fitting.pop(at)[1].places(needs, ranks)
     return places
 
 
-def _counts(needs: ResourceRequest, capacities: list[Capacity]) -> list[int] | None:
+def _counts(needs: ResourceRequest, fitting: list[int]) -> list[int] | None:
     """How many ranks go on each node, largest first."""
     if needs.nodes:
         return _even(needs.ranks, needs.nodes)
     counts: list[int] = []
     left = needs.ranks
-    for ranks_that_fit in sorted((capacity.ranks_that_fit(needs) for capacity in capacities), reverse=True):
-        counts.append(min(ranks_that_fit, left))
+    for most in sorted(fitting, reverse=True):
+        counts.append(min(most, left))
         left -= counts[-1]
         if not left:
             # Some frameworks insist on the same number of ranks on every node.
             even = _even(needs.ranks, len(counts))
-            return even if ranks_that_fit >= even[0] else counts
+            return even if most >= even[0] else counts
     return None
 
 

@@ -14,13 +14,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.scheduling.placement.node_shapes import CardShape, NodeShape
+from hirsel.scheduling.placement.score_cache import Score
 from hirsel.scheduling.placement.workload_mix import Kind
 
 FED_ALONE, FED_MIXED = 0.25, 0.5
@@ -30,11 +30,7 @@ FULLER = 0.001
 
 Array = NDArray[np.float64]
 Cards = tuple[CardShape, ...]
-
-
-class Choice(NamedTuple):
-    loss: int
-    cards: Cards
+Options = Sequence[tuple[NodeShape, Sequence[Cards]]]
 
 
 class FragmentationScorer:
@@ -61,9 +57,7 @@ class FragmentationScorer:
         self._node, self._change = cache(self._score_node), cache(self._tally_change)
         self._tally, self._takes = cache(self._tally_card), cache(self._bytes_taken)
 
-    def choose(
-        self, needs: ResourceRequest, options: Sequence[tuple[NodeShape, Sequence[Cards]]]
-    ) -> list[Choice]:
+    def choose(self, needs: ResourceRequest, options: Options) -> dict[NodeShape, Score]:
         """For each shape, which of its sets of cards one rank should take."""
         nodes = [self._node(shape) for shape, _ in options]
         tallies, changes, millicpus, memory_bytes = [], [], [], []
@@ -73,12 +67,12 @@ class FragmentationScorer:
             millicpus += [shape.millicpus - needs.millicpus] * len(sets)
             memory_bytes += [shape.memory_bytes - needs.memory_bytes] * len(sets)
         left = self._score(np.array(tallies) + np.array(changes), millicpus, memory_bytes)
-        choices, at = [], 0
-        for (_, sets), (_, before, free_bytes) in zip(options, nodes, strict=True):
+        scores, at = {}, 0
+        for (shape, sets), (_, before, free_bytes) in zip(options, nodes, strict=True):
             own, at = left[at : at + len(sets)], at + len(sets)
-            most = max(own)
-            choices.append(Choice(round(before - most + FULLER * free_bytes), sets[own.index(most)]))
-        return choices
+            loss = round(before - (most := max(own)) + FULLER * free_bytes)
+            scores[shape] = Score(loss, shape.has_cards, sets[own.index(most)], shape.millicpus)
+        return scores
 
     def _score_node(self, shape: NodeShape) -> tuple[Array, float, int]:
         """Return a node's tally, its score and its free bytes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.model.jobs.spec import GpuRequest
 from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, is_model, shares_that_fit
 
 
@@ -45,10 +45,6 @@ class NodeShape(Struct, frozen=True, cache_hash=True):
     """In order, and without those that are full."""
     has_cards: bool
 
-    def holds(self, needs: ResourceRequest) -> bool:
-        """It has the CPUs and the RAM for one rank."""
-        return needs.millicpus <= self.millicpus and needs.memory_bytes <= self.memory_bytes
-
 
 def card_shape(capacity: CardCapacity) -> CardShape:
     card = capacity.card
@@ -65,15 +61,10 @@ def card_shape(capacity: CardCapacity) -> CardShape:
 
 
 def shape_of(capacity: Capacity) -> NodeShape:
-    cards = [
-        card_shape(card)
-        for card in capacity.cards
-        if not card.instance and (card.whole or card.free_bytes + card.slack_bytes > 0)
-    ]
+    undivided = (card for card in capacity.cards if not card.instance)
+    cards = sorted(card_shape(one) for one in undivided if one.whole or one.free_bytes + one.slack_bytes > 0)
     has_cards = bool(capacity.cards or capacity.partitioners)
-    return NodeShape(
-        max(0, capacity.millicpus), max(0, capacity.memory_bytes), tuple(sorted(cards)), has_cards
-    )
+    return NodeShape(max(0, capacity.millicpus), max(0, capacity.memory_bytes), tuple(cards), has_cards)
 
 
 def has_slices(capacity: Capacity) -> bool:

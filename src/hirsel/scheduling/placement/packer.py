@@ -93,17 +93,13 @@ class Packer:
 
     def _current_rankings(self) -> Rankings:
         kinds, node_classes = self._mix.kinds(), self._node_classes
-        if (
-            self._rankings is None
-            or self._rankings.scorer.kinds is not kinds
-            or self._ranked_nodes != len(node_classes.with_cards)
-        ):
+        same_nodes = self._ranked_nodes == len(node_classes.with_cards)
+        if self._rankings is None or self._rankings.scorer.kinds is not kinds or not same_nodes:
             from hirsel.scheduling.placement import fragmentation  # a pool with no GPU needs no NumPy
 
             sizes = [card.memory_bytes for node in members(self._nodes) for card in node.record.cards]
-            scorer = fragmentation.FragmentationScorer(
-                kinds, sum(sizes) // max(1, len(sizes)), len(self._nodes)
-            )
+            usual = sum(sizes) // max(1, len(sizes))
+            scorer = fragmentation.FragmentationScorer(kinds, usual, len(self._nodes))
             self._rankings = Rankings(node_classes, scorer)
             self._ranked_nodes = len(node_classes.with_cards)
         return self._rankings

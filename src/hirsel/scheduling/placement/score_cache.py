@@ -62,12 +62,7 @@ class Rankings:
         """Of those that the rank fits on."""
         serving: dict[CardShape, bool] = {}
         options = [(shape, sets) for shape in shapes if (sets := _sets_of_cards(needs, shape, serving))]
-        if not options:
-            return {}
-        return {
-            shape: Score(choice.loss, shape.has_cards, choice.cards, shape.millicpus)
-            for (shape, _), choice in zip(options, self.scorer.choose(needs, options), strict=True)
-        }
+        return self.scorer.choose(needs, options) if options else {}
 
     def _up_to_date(self, needs: ResourceRequest) -> _Ranking:
         node_classes, ranking = self._node_classes, self._ranking(needs)
@@ -87,7 +82,7 @@ def _sets_of_cards(
     needs: ResourceRequest, shape: NodeShape, serving: dict[CardShape, bool]
 ) -> Sequence[tuple[CardShape, ...]]:
     """The different ways for a rank to sit on a node. For several cards, each vendor's tightest."""
-    if not shape.holds(needs):
+    if needs.millicpus > shape.millicpus or needs.memory_bytes > shape.memory_bytes:
         return ()
     if (gpu := needs.gpu) is None:
         return [()]

@@ -68,13 +68,14 @@ class CardCapacity:
         """How many ranks it could serve."""
         if self.offer:
             return 1
-        if self.instance or not self.could_serve(gpu):
-            return int(self.could_serve(gpu) and self.free_bytes >= self.memory_bytes)
+        if not self.could_serve(gpu):
+            return 0
+        if self.instance:
+            return int(self.free_bytes >= self.memory_bytes)
         if gpu.whole:
             return int(self.whole)
-        count, _ = shares_that_fit(
-            gpu, self.card.memory_bytes, self.free_bytes, self.slack_bytes, self.desktop_bytes
-        )
+        size = self.card.memory_bytes
+        count, _ = shares_that_fit(gpu, size, self.free_bytes, self.slack_bytes, self.desktop_bytes)
         return 1 if count > 1 and self.card.exclusive else count
 
 
@@ -121,8 +122,9 @@ class Capacity:
         if needs.memory_bytes:
             ranks = min(ranks, self.memory_bytes // needs.memory_bytes)
         if (gpu := needs.gpu) and ranks > 0:
-            each = [_ranks_on(cards, needs, gpu) for cards in by_vendor(self.usable(needs, gpu))]
-            ranks = min(ranks, max(each))
+            if not (usable := self.usable(needs, gpu)):
+                return 0
+            ranks = min(ranks, max(_ranks_on(cards, needs, gpu) for cards in by_vendor(usable)))
         return max(ranks, 0)
 
     @memoized
@@ -138,25 +140,16 @@ class Capacity:
 
     def kinds(self) -> list[CardCapacity]:
         """Its cards and instances, and one instance of each profile that could be made."""
-        made = [
-            (partitioner.card, instance)
-            for partitioner in self.partitioners
-            for instance in partitioner.kinds()
-        ]
-        return self.cards + [
-            CardCapacity(card, each.memory_bytes, False, instance=each) for card, each in made
-        ]
+        made = ((each.card, instance) for each in self.partitioners for instance in each.kinds())
+        return self.cards + [CardCapacity(card, one.memory_bytes, False, instance=one) for card, one in made]
 
     def usable(self, needs: ResourceRequest, gpu: GpuRequest) -> list[CardCapacity]:
         """What could serve a rank, best first, of any vendor. None of them excludes another."""
         cards = [card for card in self.matching(needs) if card.shares(gpu)]
         for partitioner in self.partitioners:
             for offer in partitioner.offers(gpu) if allows(needs, partitioner.card) else ():
-                cards.append(
-                    CardCapacity(
-                        partitioner.card, offer.lease.memory_bytes, False, 0, offer.load, offer=offer
-                    )
-                )
+                size = offer.lease.memory_bytes
+                cards.append(CardCapacity(partitioner.card, size, False, load=offer.load, offer=offer))
         return sorted(cards, key=attrgetter("order"))
 
     @memoized
@@ -181,18 +174,14 @@ class Capacity:
 
     def places(self, needs: ResourceRequest, ranks: int) -> list[Placement]:
         """Places for that many ranks, which must be within `capacity`."""
-        gpu = needs.gpu
+        gpu, node = needs.gpu, self.info.id
         if gpu is None:
-            return [Placement(self.info.id, needs.millicpus, needs.memory_bytes)] * ranks
+            return [Placement(node, needs.millicpus, needs.memory_bytes)] * ranks
         usable, wanted = self._cards_for(needs, gpu, ranks), ranks * gpu.cards
         chosen = _best_linked(usable, wanted) if wanted <= len(usable) else _doubled_up(usable, gpu, wanted)
-        leases = [
-            capacity.lease(gpu) for capacity in sorted(chosen, key=lambda capacity: capacity.card.index)
-        ]
+        leases = [each.lease(gpu) for each in sorted(chosen, key=attrgetter("card.index"))]
         groups = (tuple(leases[at : at + gpu.cards]) for at in range(0, wanted, gpu.cards))
-        return [
-            Placement(self.info.id, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups
-        ]
+        return [Placement(node, needs.millicpus, needs.memory_bytes, own, gpu.offering) for own in groups]
 
     def _cards_for(self, needs: ResourceRequest, gpu: GpuRequest, ranks: int) -> list[CardCapacity]:
         """Return the usable cards of one vendor: of those that can serve the ranks, the one with the best."""
@@ -241,9 +230,7 @@ def _holders_on(cards: list[CardCapacity], gpu: GpuRequest) -> int:
 
 def _best_linked(cards: list[CardCapacity], wanted: int) -> list[CardCapacity]:
     """The set with the most NVLinks within it, grown greedily from each card in turn."""
-    if wanted in (1, len(cards)) or not any(
-        capacity.card.nvlink_peers for capacity in cards if not capacity.offer
-    ):
+    if wanted in (1, len(cards)) or not any(each.card.nvlink_peers for each in cards if not each.offer):
         return cards[:wanted]
     best, most = cards[:wanted], 0
     for seed in cards:

@@ -137,10 +137,8 @@ def _plan(
         return ()
     _, profile, cut = min(choices, key=lambda choice: choice[0])
     spared = frozenset(other for other in idle if not cut.clashes(other))
-    return (
-        (profile, cut.start, cut in idle),
-        *_plan(profiles, wanted, busy | {cut}, spared, leaving, cuttable),
-    )
+    rest = _plan(profiles, wanted, busy | {cut}, spared, leaving, cuttable)
+    return (profile, cut.start, cut in idle), *rest
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,12 +149,8 @@ class GuestPartitioner(Partitioner):
 
     def offers(self, gpu: GpuRequest) -> Iterator[Offer]:
         card = self.card
-        if (
-            gpu.passthrough
-            and card.for_guests == "whole"
-            and not card.cut_problem
-            and self.is_free(card.pci_address or "")
-        ):
+        whole = card.for_guests == "whole" and not card.cut_problem
+        if gpu.passthrough and whole and self.is_free(card.pci_address or ""):
             size, address = card.memory_bytes, card.pci_address
             lease = DeviceAssignment(
                 card.uuid, card.uuid, "whole", size, bus="pci", address=address, card_address=address
@@ -199,12 +193,10 @@ class GuestPartitioner(Partitioner):
     def _addresses(self, kind: VgpuType) -> list[str | None]:
         """Where further vGPUs would be made. A card holds one size at a time."""
         card, unmade = self.card, self._unmade()
-        if card.cut_problem:
-            return []
-        for vgpu in card.vgpus:  # where a size is unknown, the driver's count has the last word
-            if _same_size(kind, card.vgpu_type(vgpu.type)) is False:
-                return []
-        if not all(_same_size(kind, card.vgpu_type(lease.profile)) for lease in unmade):
+        # Where the size of a vGPU that exists is unknown, the driver's count has the last word.
+        clash = any(_same_size(kind, card.vgpu_type(vgpu.type)) is False for vgpu in card.vgpus)
+        alike = all(_same_size(kind, card.vgpu_type(lease.profile)) for lease in unmade)
+        if card.cut_problem or clash or not alike:
             return []
         capacity = kind.available - len(unmade)
         if kind.max_instances is not None:
