@@ -126,8 +126,8 @@ GPU_UUID = "return Card(uuid='GPU-1', model='Acme', memory_bytes=8, total_bytes=
 @pytest.mark.parametrize(
     ("plugin", "vendor", "binding", "cuda_index"),
     [
-        ({}, "acme", Binding(Vendor("acme")), None),
-        ({"module": "Acme.vendor = 0x1002"}, "acme", Binding(Vendor("acme")), None),
+        ({}, "acme", Binding(Vendor("acme", device_type="cuda")), None),
+        ({"module": "Acme.vendor = 0x1002"}, "acme", Binding(Vendor("acme", device_type="cuda")), None),
         ({"read": GPU_UUID}, "nvidia", None, 0),
         ({"read": GPU_UUID, "module": DECLARED}, "roadrunner", Binding(ROADRUNNER), None),
     ],

@@ -11,7 +11,7 @@ from hirsel.model.gpus.vendors import Binding, Vendor
 from hirsel.model.messages import Start
 from hirsel.model.records import DeviceAssignment
 
-_UNKNOWN = Binding(Vendor("unknown"))
+_UNKNOWN = Binding(Vendor("unknown", device_type="cuda"))
 
 
 class RankDevices:

@@ -190,7 +190,9 @@ class Health:
 
 
 def _with_vendor(card: Card, monitor: str, declared: Vendor | None) -> Card:
-    binding = card.binding or Binding(declared or (NVIDIA if is_nvidia_uuid(card.uuid) else Vendor(monitor)))
+    """A monitor that names no vendor has `cuda:N` in `HIRSEL_DEVICE`, on which released programs rely."""
+    implied = NVIDIA if is_nvidia_uuid(card.uuid) else Vendor(monitor, device_type="cuda")
+    binding = card.binding or Binding(declared or implied)
     name = binding.vendor.name
     return replace(card, vendor=name, binding=None if name == NVIDIA.name else binding)
 
