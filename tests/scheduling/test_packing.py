@@ -12,7 +12,7 @@ from hirsel.model.jobs.options import build_spec, parse_gpu
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.placement.node_shapes import card_shape
-from hirsel.scheduling.placement.workload_mix import MEMORY, MOST_KINDS, WorkloadMix
+from hirsel.scheduling.placement.workload_mix import DECAY_AFTER_RANKS, MAX_KINDS, WorkloadMix
 from hirsel.scheduling.policy import backfill
 from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, allows
 from hirsel.scheduling.state import events
@@ -86,7 +86,7 @@ def test_a_size_takes_a_mig_instance_before_it_cuts_into_a_whole_card():
 def test_the_mix_follows_a_change_of_habits():
     mix = WorkloadMix()
     for gpu in (0.3, 0.7):
-        for _ in range(3 * MEMORY // 64):
+        for _ in range(3 * DECAY_AFTER_RANKS // 64):
             mix.learn(needs_of(gpu=gpu), 64)
         kinds = mix.kinds()
 
@@ -100,7 +100,7 @@ def test_jobs_that_all_differ_are_summed_up_and_not_left_out():
     for _ in range(100):
         mix.learn(needs_of(gpu=1), 1)
 
-    assert len(mix.kinds()) <= MOST_KINDS
+    assert len(mix.kinds()) <= MAX_KINDS
     assert sum(part for kind, part in mix.kinds().items() if kind.gpu.millionths == 300_000) > 0.85
 
 
@@ -167,7 +167,7 @@ def test_a_node_that_is_gone_admits_nothing():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_cards_shape_serves_exactly_what_its_room_does(seed):
+def test_a_cards_shape_serves_exactly_what_its_capacity_does(seed):
     dice, answers = random.Random(seed), set()
     for _ in range(500):
         size, slack = dice.choice([gib(16), gib(16) - 7, 1]), dice.choice([0, 1, mib(200)])

@@ -1,4 +1,4 @@
-"""Network addresses as people write them."""
+"""This module reads network addresses as people write them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ DEFAULT_PORT = 7711
 
 
 def parse_address(value: object, what: str) -> tuple[str, int]:
-    """`HOST:PORT`, `[::1]:PORT`, `HOST`, or `:PORT` or `PORT` for every interface."""
+    """Parse `HOST:PORT`, `[::1]:PORT`, `HOST`, or `:PORT` or `PORT` for every interface."""
     text = str(value).strip()
     text = ":" + text if text.isdigit() else text
     match = re.fullmatch(

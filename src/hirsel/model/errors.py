@@ -1,4 +1,4 @@
-"""The errors that users see. Each says what happened and, where it can, what to do."""
+"""These are the errors that users see. Each says what happened and, where it can, what to do."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class StoreFailed(HirselError):
 
 
 def body_of(error: HirselError) -> dict[str, dict[str, str]]:
-    """As the HTTP API sends it."""
+    """Return an error as the HTTP API sends it."""
     return {"error": {"code": error.code, "message": str(error)}}
 
 
@@ -88,7 +88,7 @@ def error_for(code: str, message: str) -> HirselError:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A clause to append to a message: the near match of `word`, or else the choices."""
+    """Return a clause to append to a message: the near match of `word`, or else the choices."""
     import difflib
 
     choices = list(known)

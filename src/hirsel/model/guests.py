@@ -1,4 +1,4 @@
-"""KVM guests, as their node's libvirt knows them."""
+"""This module describes KVM guests, as their node's libvirt knows them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from hirsel.model.text import quoted
 
 
 class Guest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A guest is one libvirt domain, with the host devices that it holds."""
+
     uuid: str
     name: str
     running: bool = False

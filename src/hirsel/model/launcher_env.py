@@ -1,4 +1,4 @@
-"""Variables that tell a process its place under some launcher, and would mislead whatever it starts."""
+"""These variables tell a process its place under some launcher, and would mislead whatever it starts."""
 
 import re
 

@@ -1,8 +1,8 @@
-"""Limits on what the pool accepts. Each is far above real use, and is refused by name."""
+"""These are the limits on what the pool accepts. Each is far above real use, and is refused by name."""
 
 MAX_ARRAY_LENGTH = 10_000_000
 MAX_ARRAY_RANGES = 100_000
-"""Separate ranges in one --array."""
+"""This counts the separate ranges in one --array."""
 MAX_REQUEST_BYTES = 256 * 2**20
 MAX_COMMAND_BYTES = 2 * 2**20
 """Arguments and environment together: what Linux allows by default."""
@@ -20,13 +20,13 @@ MAX_KEEPER_LOSSES = 5
 """Attempts of one task in a row that lose their keeper early; at that count, it is taken to be the cause."""
 MAX_PRIORITY = 1_000_000_000
 MAX_OFFERINGS = 1_000
-"""Named ones."""
+"""This counts only named offerings."""
 MAX_OFFERING_COUNT = 256
 """Slices that one holder gets by an offering, and times that one lease takes it."""
 MAX_LOANS = 4_096
-"""Leases on one node that are not jobs'."""
+"""This counts the external leases on one node."""
 MAX_TOKENS = 100
-"""Of one user."""
+"""This counts the tokens of one user."""
 MAX_PAGE_LENGTH = 200
 """Nodes in one overview, or jobs in one search."""
 MAX_PAGE_OFFSET = 1_000_000

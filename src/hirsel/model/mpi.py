@@ -1,4 +1,4 @@
-"""What controller and keeper both know of MPI: the placeholder, and what users are told."""
+"""This module has what controller and keeper both know of MPI: the placeholder, and what users are told."""
 
 FORGOT_MPI = (
     "it uses MPI but was started without --mpi, so each rank that calls MPI is a world of one; add --mpi"
@@ -22,7 +22,7 @@ def how_to_get_prrte(command: str | None) -> str:
 
 
 def placeholder(ticket: int, secret: int) -> list[str]:
-    """What a DVM starts for each rank. It tells the keeper where to find its variables, and waits."""
+    """Return what a DVM starts for each rank. It tells the keeper where its variables are, and waits."""
     return ["/bin/sh", "-c", _PLACEHOLDER, "hirsel-placeholder", str(ticket), str(secret)]
 
 

@@ -1,4 +1,4 @@
-"""Offerings that an administrator names. The config, the command and the API all pass through here."""
+"""This module parses the offerings that an administrator names, for the config, the command and the API."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ FIELDS = ("gpu", "vgpu", "count", "gpu_model", "isolated", "cap")
 
 
 class Offering(Struct, frozen=True, omit_defaults=True):
+    """An offering is a named kind of slice, which jobs and leases can ask for."""
+
     name: str
     gpu: GpuRequest
-    """What one holder gets."""
+    """This is what one holder gets."""
     cap: int | None = None
     """The most holders at once."""
     configured: bool = False

@@ -1,4 +1,4 @@
-"""What a node's device plugin and its pool tell each other."""
+"""These types hold what a node's device plugin and its pool tell each other."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hirsel.model.units import format_apart
 
 
 class PodUse(Struct, frozen=True, kw_only=True):
-    """What one container holds of one card."""
+    """This is what one container holds of one card."""
 
     namespace: str
     name: str
@@ -36,7 +36,7 @@ class PodUse(Struct, frozen=True, kw_only=True):
 
 
 class OwnNode(Struct, frozen=True):
-    """What an agent knows of its node, with or without a controller."""
+    """This is what an agent knows of its node, with or without a controller."""
 
     id: str
     name: str

@@ -1,4 +1,4 @@
-"""The rules by which users share a pool."""
+"""These are the rules by which users share a pool."""
 
 from __future__ import annotations
 
@@ -20,13 +20,17 @@ DEFAULT_USER = "default"
 
 
 class Policy(Struct, frozen=True):
+    """A policy holds the pool's settings for fair share and for idle slices."""
+
     half_life: float = 86400.0
-    """Of a user's past use, as it counts against their turn."""
+    """A user's past use counts half as much against their fair share after this many seconds."""
     idle_warn: float | None = None
     idle_end: float | None = None
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):
+    """A quota limits what one user may hold at once."""
+
     user: str
     millicards: int | None = None
     """A slice counts as the part of its card's memory that it is."""

@@ -1,4 +1,4 @@
-"""Users' text made fit to print: it stays text, whatever control characters or stray bytes it holds."""
+"""This module makes users' text fit to print, whatever control characters or stray bytes it holds."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ def _spelled(char: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """A user's value for an error message, cut to a readable length."""
+    """Quote a user's value for an error message, cut to a readable length."""
     text = str(value)
     return "'" + printable(text[:80]) + ("...'" if len(text) > 80 else "'")
 
 
 def quoted_path(path: str) -> str:
-    """A path is told whole, because its end is what matters."""
+    """Quote a path whole, because its end is what matters."""
     return f"'{printable(path[:4096])}'"
 
 
@@ -35,10 +35,10 @@ def readable(data: bytes) -> str:
 
 
 def first_of(items: Sequence[object], most: int = 10) -> str:
-    """`1, 2, 3, ...`."""
+    """List the first few items, as in `1, 2, 3, ...`."""
     return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 card`, `2 cards`."""
+    """Write a count with its noun, as in `1 card` or `2 cards`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")

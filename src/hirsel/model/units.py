@@ -1,4 +1,4 @@
-"""Sizes, durations and CPU counts, as people write them and as the pool counts them.
+"""This module converts sizes, durations and CPU counts between people's writing and the pool's numbers.
 
 Sizes are binary, as on a card's label, and are counted in bytes. CPUs are counted in thousandths.
 """
@@ -36,7 +36,7 @@ _TIME_UNITS = {
 
 
 def parse_size(value: object, what: str) -> int:
-    """Bytes in `10G`, `10GB`, `10 GiB` or `10Gi`. An `int` is a number of bytes."""
+    """Return the bytes in `10G`, `10GB`, `10 GiB` or `10Gi`. An `int` is a number of bytes."""
     if type(value) is int:
         size = value
     else:
@@ -57,7 +57,7 @@ def parse_size(value: object, what: str) -> int:
 
 
 def parse_duration(value: object, what: str) -> float:
-    """Seconds in `90s`, `1h30m`, `2d`, `01:30:00` or `1-12:00:00`. An `int` or `float` is seconds."""
+    """Return the seconds in `90s`, `1h30m`, `2d`, `01:30:00` or `1-12:00:00`. A number is seconds."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds = value
     else:
@@ -92,7 +92,7 @@ def _seconds_in(text: str, named: str) -> float:
 
 
 def parse_cpus(value: object, what: str) -> int:
-    """Thousandths of a CPU in `2` or `0.5`."""
+    """Return the thousandths of a CPU in `2` or `0.5`."""
     text = str(value).strip()
     if not re.fullmatch(_NUMBER, text) or not 0.001 <= float(text) <= MAX_CPUS:
         raise BadRequest(
@@ -102,7 +102,7 @@ def parse_cpus(value: object, what: str) -> int:
 
 
 def parse_integer(value: object, what: str, lowest: int, highest: int) -> int:
-    """A whole number within bounds."""
+    """Parse a whole number within bounds."""
     text = str(value).strip()
     if not re.fullmatch(r"[-+]?[0-9]{1,18}", text) or not lowest <= int(text) <= highest:
         raise BadRequest(f"{what} {quoted(value)} is not a whole number from {lowest:,} to {highest:,}")
@@ -110,7 +110,7 @@ def parse_integer(value: object, what: str, lowest: int, highest: int) -> int:
 
 
 def format_size(size: int) -> str:
-    """`79.2 GiB`, `10 GiB`, `512 MiB`."""
+    """Write a size as in `79.2 GiB`, `10 GiB`, `512 MiB`."""
     for unit, name in ((TIB, "TiB"), (GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if size >= unit:
             return f"{size / unit:.1f}".removesuffix(".0") + f" {name}"
@@ -118,7 +118,7 @@ def format_size(size: int) -> str:
 
 
 def format_apart(first: int, second: int) -> tuple[str, str]:
-    """Two sizes that a message compares, exact enough that they do not look equal."""
+    """Write two sizes that a message compares, exact enough that they do not look equal."""
     for show in (format_size, lambda size: f"{size // MIB:,} MiB"):
         if show(first) != show(second):
             return show(first), show(second)
@@ -126,7 +126,7 @@ def format_apart(first: int, second: int) -> tuple[str, str]:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units: `2d3h`, `1h30m`, `45s`, `0.5s`."""
+    """Write a duration in its two largest units: `2d3h`, `1h30m`, `45s`, `0.5s`."""
     if seconds < 10:
         return f"{max(seconds, 0):.1f}".removesuffix(".0") + "s"
     whole = round(seconds)
@@ -138,5 +138,5 @@ def format_duration(seconds: float) -> str:
 
 
 def format_cpus(millicpus: int) -> str:
-    """`1 CPU`, `0.5 CPUs`."""
+    """Write a count as in `1 CPU` or `0.5 CPUs`."""
     return f"{millicpus / 1000:.10g} CPU" + ("" if millicpus == 1000 else "s")

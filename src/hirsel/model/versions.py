@@ -1,4 +1,4 @@
-"""Which releases can work together."""
+"""This module says which releases can work together."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from hirsel.model.errors import Conflict
 from hirsel.model.text import printable
 
 PROTOCOL = 2
-"""Between controller and agents. Raised only for a change that an older peer would misread."""
+"""The controller and its agents speak this. It rises only for a change that an older peer would misread."""
 
 
 def check_protocol(peer: str, protocol: object, version: object) -> None:
-    """Run by the controller."""
+    """Refuse, at the controller, a peer that speaks another protocol."""
     if str(protocol) != str(PROTOCOL):
         raise Conflict(
             printable(f"{peer} runs Hirsel {version} (protocol {protocol})")

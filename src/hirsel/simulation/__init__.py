@@ -1,1 +1,1 @@
-"""Replays a trace of jobs through the real scheduler, with no processes and a simulated clock."""
+"""These modules replay a trace through the real scheduler, with no processes and a simulated clock."""

@@ -1,4 +1,4 @@
-"""The real `SchedulerCore`, with a trace's nodes joined to it."""
+"""This module joins a trace's nodes to the real scheduler."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ CARD_BYTES = 16 * 10**9
 class Placement(NamedTuple):
     job: TraceJob
     node: str | None = None
-    """`None` if the job was dropped."""
+    """The node is `None` if the job was dropped."""
     cards: tuple[int, ...] = ()
 
 
@@ -31,6 +31,8 @@ def count_cards(nodes: Sequence[TraceNode]) -> int:
 
 
 class Cluster:
+    """A cluster is a `SchedulerCore` with a trace's nodes, and with no store and no agents."""
+
     def __init__(self, nodes: Sequence[TraceNode]) -> None:
         records = [_record(node) for node in nodes]
         self._indices = {card.uuid: card.index for record in records for card in record.cards}

@@ -1,4 +1,4 @@
-"""Reads a CSV file as people save it, and names the row and column of a bad value."""
+"""This module reads a CSV file as people save it, and names the row and column of a bad value."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _TOTALS = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 
 @dataclass(slots=True)
 class Row:
+    """A row holds the cells of one line, and parses them with errors that say where they are."""
+
     path: str
     line: int
     cells: dict[str, str]
@@ -65,7 +67,7 @@ class Row:
 
 
 def read_rows(path: str, required: Sequence[str], optional: Sequence[str], most: int) -> Iterator[Row]:
-    """The rows under the header. They are numbered as an editor does, and blank ones are left out."""
+    """Yield the rows under the header. They are numbered as an editor does, and blank ones are left out."""
     text = read_text(path, MAX_FILE_BYTES)
     delimiter, header_line, header = _find_header(path, text, required)
     for column in (*required, *optional):
@@ -88,7 +90,7 @@ def read_rows(path: str, required: Sequence[str], optional: Sequence[str], most:
 
 
 def _find_header(path: str, text: str, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, line and names of the row that has the most of the required columns."""
+    """Return the delimiter, line and names of the row that has the most of the required columns."""
     rows = (
         (delimiter, line, [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells])
         for delimiter in ",;\t|"

@@ -1,4 +1,4 @@
-"""The fill experiment: jobs come one at a time and never leave, and one that fits nowhere is dropped."""
+"""In the fill experiment, jobs come one at a time and never leave, and one that fits nowhere is dropped."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hirsel.simulation.trace import MAX_JOBS, TraceJob, TraceNode
 
 
 def arrivals(jobs: Sequence[TraceJob], cards: int, percent: float, seed: int) -> list[TraceJob]:
-    """The jobs shuffled, and then drawn again at random, until demand would pass `percent` of the cards."""
+    """Shuffle the jobs, then draw more at random, until demand would pass `percent` of the cards."""
     if not any(job.milligpus for job in jobs):
         raise BadRequest("none of the jobs asks for a GPU, so they cannot fill the pool")
     dice, left = random.Random(seed), cards * 10 * percent
@@ -32,7 +32,7 @@ def fill(nodes: Sequence[TraceNode], jobs: Iterable[TraceJob]) -> Iterator[Place
     cluster = Cluster(nodes)
     packer = cluster.pool.state.packer
     for number, job in enumerate(jobs, start=1):
-        # The pool would queue a job that has no room, and keep room for it.
+        # The pool would queue a job that does not fit, and give it a backfill hold.
         if packer.place(job.needs, {}) is None:
             packer.learn(job.needs, 1)
             yield Placement(job)
@@ -47,7 +47,7 @@ def allocation_percent(placements: Iterable[Placement], cards: int) -> float:
 
 
 def fill_curve(placements: Iterable[Placement], cards: int) -> list[tuple[float, float]]:
-    """GPU asked for and GPU allocated, as percentages, at about each point of the former."""
+    """Return GPU asked for and GPU allocated, as percentages, at about each point of the former."""
     curve, asked, allocated = {0: (0.0, 0.0)}, 0.0, 0.0
     for each in placements:
         part = each.job.milligpus / (cards * 10)

@@ -1,4 +1,4 @@
-"""Draws a replay with matplotlib, which is optional."""
+"""This module draws a replay with matplotlib, which is optional."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ _ALLOCATED = "GPU allocated (%)"
 
 
 class Plot:
+    """A plot is one figure of a simulation, which is saved to the file that `--plot` names."""
+
     def __init__(self, path: str) -> None:
-        """Refuses at once what would otherwise fail only after the replay."""
+        """Refuse at once what would otherwise fail only after the replay."""
         if os.path.splitext(path)[1].lower() not in (".png", ".svg", ".pdf"):
             raise BadRequest(f"--plot {quoted_path(path)} must end in .png, .svg or .pdf")
         if not os.access(os.path.dirname(path) or ".", os.W_OK):

@@ -1,4 +1,4 @@
-"""The timed replay: jobs come when the trace says, wait in the pool's queue, run and leave."""
+"""In the timed replay, jobs come when the trace says, wait in the pool's queue, run and leave."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from hirsel.simulation.trace import TraceJob, TraceNode
 class Run(NamedTuple):
     placement: Placement
     started_at: float | None = None
-    """`None` if no node could ever hold the job."""
+    """The time is `None` if no node could ever hold the job."""
 
 
 class Waits(NamedTuple):
@@ -33,7 +33,7 @@ class Waits(NamedTuple):
 
 
 def replay(nodes: Sequence[TraceNode], jobs: Sequence[TraceJob], limit_factor: float) -> Iterator[Run]:
-    """Each job as it starts or is refused. Its limit is `limit_factor` times its duration, or none for 0."""
+    """Yield jobs as they start or are refused. A limit is `limit_factor` times the duration; 0 is none."""
     cluster = Cluster(nodes)
     numbered = dict(enumerate(sorted(jobs, key=attrgetter("arrives_at")), start=1))
     coming = deque(numbered)
@@ -66,7 +66,7 @@ def waits(runs: Sequence[Run]) -> Waits:
 
 
 def timeline(runs: Sequence[Run], cards: int) -> list[tuple[float, float, int]]:
-    """At each change: the time, the percentage of GPU allocated, and the number of jobs that wait."""
+    """Return, for each change, the time, the percentage of GPU allocated, and how many jobs wait."""
     held: Counter[float] = Counter()
     queued: Counter[float] = Counter()
     for (job, _, _), at in runs:

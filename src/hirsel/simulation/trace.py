@@ -1,4 +1,4 @@
-"""A trace's nodes and jobs, in the columns of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023)."""
+"""This module reads a trace in the columns of Weng et al., "Beware of Fragmentation" (USENIX ATC 2023)."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hirsel.simulation.csv_rows import Row, read_rows
 MAX_NODES = 20_000
 MAX_JOBS = 1_000_000
 MAX_CARDS = 64
-"""On one node."""
+"""One node has no more cards than this."""
 MAX_TIME = 10**10
 
 _AMOUNTS = ("cpu_milli", "memory_mib")
@@ -78,7 +78,7 @@ def _needs(row: Row) -> ResourceRequest:
 
 
 def _times(row: Row) -> tuple[float, float]:
-    """When it came, and how long it ran."""
+    """Return when a job came, and how long it ran."""
     start = "scheduled_time" if row.text("scheduled_time") else "creation_time"
     seconds = row.seconds("deletion_time", MAX_TIME) - row.seconds(start, MAX_TIME)
     if seconds < 0:

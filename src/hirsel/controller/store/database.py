@@ -1,4 +1,4 @@
-"""The store's SQLite file: its schema and version, its transactions, and its room on a full disk."""
+"""This module opens the store's SQLite file, and migrates its schema to the present version."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from hirsel.home.disks import disk_size, is_networked, shortage
 from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.model.units import MIB
 
-_PAGE = 2048
-"""Of a new store, since a commit writes whole pages. An existing store keeps its own size."""
+_PAGE_BYTES = 2048
+"""A new store's pages are small, since a commit writes whole pages. An existing one keeps its size."""
 _FIRST = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE nodes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
@@ -40,11 +40,11 @@ CREATE TABLE members (node TEXT PRIMARY KEY, fingerprint TEXT UNIQUE NOT NULL, r
 CREATE TABLE invitations (digest BLOB PRIMARY KEY, made_at REAL NOT NULL, expires_at REAL NOT NULL);
 CREATE TABLE ballast (filling BLOB);
 """
-_LOANS = """
+_LEASES = """
 CREATE TABLE loans (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE offerings (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 """
-_TEAM = """
+_ACCOUNTS = """
 ALTER TABLE jobs ADD COLUMN user TEXT;
 CREATE TABLE tokens (
     digest BLOB PRIMARY KEY, id TEXT NOT NULL, user TEXT NOT NULL, name TEXT,
@@ -63,9 +63,9 @@ ALTER TABLE jobs ADD COLUMN started_at REAL;
 UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'started_at'),
     folded_name = casefold(field(record, 'spec', 'name'));
 """
-_STEPS = (_FIRST, _LOANS, _TEAM, _SEARCH)
+_MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH)
 """Each takes a store from one version to the next."""
-VERSION = len(_STEPS)
+VERSION = len(_MIGRATIONS)
 
 
 def _field(record: bytes, *path: str) -> Any:
@@ -76,6 +76,8 @@ def _field(record: bytes, *path: str) -> Any:
 
 
 class Database:
+    """The database owns the SQLite connection, its transactions, and a reserve for a full disk."""
+
     def __init__(self, path: str) -> None:
         self._path, self._folder = path, os.path.dirname(path)
         self.before_close: Callable[[], None] = lambda: None
@@ -94,7 +96,7 @@ class Database:
                 f"the store {self._path} has format {version}, from a newer release; "
                 f"Hirsel {hirsel.__version__} reads formats up to {VERSION}, so upgrade it"
             )
-        self.sql.execute(f"PRAGMA page_size = {_PAGE}")
+        self.sql.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         self._page = self.value("PRAGMA page_size")
         # WAL needs memory shared through the file, which network file systems do not give.
         self.sql.execute(f"PRAGMA journal_mode = {'PERSIST' if is_networked(self._folder) else 'WAL'}")
@@ -105,7 +107,7 @@ class Database:
             self.sql.create_function("field", -1, _field)
             self.sql.create_function("casefold", 1, str.casefold)
             self.sql.executescript(
-                f"BEGIN; {''.join(_STEPS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
+                f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
             )
 
     def value(self, query: str, *parameters: object) -> Any:

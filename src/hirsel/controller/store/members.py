@@ -1,4 +1,4 @@
-"""Who has been invited, and whose certificate is good. Secrets are stored only as hashes."""
+"""This module stores invitations, and the certificates of nodes. Secrets are stored only as hashes."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from hirsel.model.errors import BadRequest
 from hirsel.model.units import format_duration
 from hirsel.trust.invitation import digest_of
 
-_REMEMBERED = 30 * 86400
-"""How long an expired invitation is told apart from a wrong one."""
+_KEEP_EXPIRED_SECONDS = 30 * 86400
+"""An expired invitation is told apart from a wrong one for this long."""
 
 
 class MemberRegistry:
+    """The registry knows which invitations are open, and which nodes' certificates are good."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def invite(self, secret: str, lifetime: float) -> float:
         now = time.time()
         with self._database.transaction() as sql:
-            sql.execute("DELETE FROM invitations WHERE expires_at < ?", (now - _REMEMBERED,))
+            sql.execute("DELETE FROM invitations WHERE expires_at < ?", (now - _KEEP_EXPIRED_SECONDS,))
             sql.execute("INSERT INTO invitations VALUES (?, ?, ?)", (digest_of(secret), now, now + lifetime))
         return now + lifetime
 

@@ -1,4 +1,4 @@
-"""Jobs, tasks, nodes, loans and offerings on disk. No id is given out twice, even after pruning."""
+"""This module stores jobs, tasks, nodes, leases and offerings. No id is reused, even after pruning."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _NOT_SUCCEEDED = "tasks INDEXED BY tasks_not_succeeded WHERE state != 'succeeded
 
 
 class Store:
+    """The store commits the scheduler's changes, each batch in one transaction, and reads them back."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self._sql = database.sql
@@ -44,7 +46,7 @@ class Store:
             with contextlib.suppress(StoreFailed):  # a pool must open on a full disk
                 self.set_number("secret", secret := secrets.randbits(63))
         self.secret = b"%d" % secret
-        """From which each attempt's key is made."""
+        """Each attempt's key is made from this."""
 
     def number(self, key: str) -> float:
         return self.database.value("SELECT value FROM meta WHERE key = ?", key) or 0
@@ -91,13 +93,13 @@ class Store:
         return self._read(Quota, "quotas")
 
     def usage(self, since: float) -> dict[str, tuple[float, float, float]]:
-        """Each user's card-seconds from the start of that hour: leased, idle, and outside any lease."""
+        """Return each user's card-seconds since that hour began: leased, idle, and outside any lease."""
         query = "SELECT user, sum(leased), sum(idle), sum(outside) FROM usage WHERE hour >= ? GROUP BY user"
         rows = self._sql.execute(query, (since // 3600,))
         return {user: (leased, idle, outside) for user, leased, idle, outside in rows if leased or outside}
 
     def hours(self, since: float) -> list[tuple[int, str, float]]:
-        """The weight that each user gained in each hour."""
+        """Return the weight that each user gained in each hour."""
         query = "SELECT hour, user, weight FROM usage WHERE hour >= ?"
         return self._sql.execute(query, (since // 3600,)).fetchall()
 
@@ -136,7 +138,7 @@ class Store:
     def ended_since(
         self, since: float, attached_since: float, user: str | None
     ) -> Iterator[tuple[int, int, int, int]]:
-        """Each such job's id, and its succeeded, failed and cancelled tasks."""
+        """Yield each such job's id, and its succeeded, failed and cancelled tasks."""
         return self._sql.execute(
             "SELECT id, succeeded, failed, cancelled FROM jobs "
             "WHERE ended_at > ?1 AND (NOT attached OR ended_at > ?2) AND (?3 IS NULL OR user = ?3)",
@@ -158,7 +160,7 @@ class Store:
         return self._read(dict[bytes, bytes], source, job)[0]
 
     def prunable(self, ended_before: float, keep: int, ended_by: float, limit: int) -> list[Job]:
-        """Jobs that ended too long ago or are not among the last `keep`, and ended by `ended_by`."""
+        """Return jobs that ended too long ago or are not among the last `keep`, and ended by `ended_by`."""
         query = "SELECT ended_at FROM jobs WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT 1 OFFSET ?"
         cut = min(max(ended_before, self.database.value(query, keep) or 0), ended_by)
         return self._read_jobs("ended_at <= ? LIMIT ?", cut, limit)

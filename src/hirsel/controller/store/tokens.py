@@ -1,4 +1,4 @@
-"""Tokens, by which a caller with no socket and no certificate is known. Only their hashes are stored."""
+"""A token identifies a caller who has no socket and no certificate. Only its hash is stored."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ class Token(NamedTuple):
 
 
 class Tokens:
+    """This class makes, finds and revokes the tokens in the store."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def make(self, user: str, name: str | None, lifetime: float | None, read_only: bool) -> tuple[Token, str]:
-        """The token, and its secret, which is never seen again."""
+        """Return a new token and its secret, which is never seen again."""
         if len(self.of(user)) >= MAX_TOKENS:
             raise BadRequest(f"{user} has {MAX_TOKENS} tokens, which is the limit; revoke some")
         secret, now = new_secret(), time.time()
@@ -38,7 +40,7 @@ class Tokens:
         return token, secret
 
     def of(self, user: str | None) -> list[Token]:
-        """One user's, or everyone's."""
+        """Return one user's unexpired tokens, or everyone's."""
         return self._select("(?2 IS NULL OR user = ?2)", user)
 
     def find(self, word: str) -> Token | None:

@@ -1,4 +1,4 @@
-"""Sets of array indices, kept as runs so that a million tasks cost what one does."""
+"""Sets of array indices are kept as runs, so that a million tasks cost what one does."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Runs = list[tuple[int, int, int]]
 
 
 def parse_array(value: object) -> tuple[Runs, int | None]:
-    """The indices in `0-99`, `1,4,7-9` or `0-99:2`, and the limit after a `%`."""
+    """Return the indices in `0-99`, `1,4,7-9` or `0-99:2`, and the limit after a `%`."""
     named = f"--array {quoted(value)}"
     # A space between two digits stays, to be refused: `1 2 3` is not task 123.
     listed, percent, at_once = re.sub(r" ?([-,:%]) ?", r"\1", " ".join(str(value).split())).partition("%")
@@ -82,7 +82,7 @@ def count(runs: Runs) -> int:
 
 
 def each(runs: Runs, after: int = -1) -> Iterator[int]:
-    """The indices above `after`, in order."""
+    """Yield the indices above `after`, in order."""
     for at in range(max(0, _run_at(runs, after)), len(runs)):
         start, stop, step = runs[at]
         yield from range(start, stop, step)[max(0, (after - start) // step + 1) :]
@@ -116,7 +116,7 @@ def merge(runs: Runs, others: Runs) -> None:
 
 
 def format_runs(runs: Runs) -> str:
-    """The inverse of `parse_array`."""
+    """Write runs as `parse_array` reads them."""
     parts = []
     for run in runs:
         span = range(*run)

@@ -1,4 +1,4 @@
-"""How users name a job (`12`) or one task of an array (`12.7`)."""
+"""This module reads how users name a job (`12`) or one task of an array (`12.7`)."""
 
 from __future__ import annotations
 

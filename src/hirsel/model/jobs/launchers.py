@@ -1,4 +1,4 @@
-"""Spots a command that starts ranks of its own, which `-n` would multiply."""
+"""This module spots a command that starts ranks of its own, which `-n` would multiply."""
 
 from __future__ import annotations
 

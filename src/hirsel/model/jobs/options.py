@@ -1,4 +1,4 @@
-"""Turns job options, as people write them, into a `JobSpec`.
+"""This module turns job options, as people write them, into a `JobSpec`.
 
 The command line, the config file and the Python API all pass through here, so they agree.
 """
@@ -46,7 +46,7 @@ def check_names(options: Mapping[str, Any], known: tuple[str, ...]) -> None:
 
 
 def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None = None) -> JobSpec:
-    """A new job's spec. `lines` is the number of lines given for `--each-line`."""
+    """Return a new job's spec. `lines` is the number of lines given for `--each-line`."""
     check_names(options, OPTIONS)
     given = {name: value for name, value in options.items() if value is not None}
     array, at_once = array_indices.parse_array(given["array"]) if "array" in given else (None, None)
@@ -75,7 +75,7 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
 
 
 def update_spec(spec: JobSpec, options: Mapping[str, Any]) -> JobSpec:
-    """The spec after `hirsel update`."""
+    """Return the spec after `hirsel update`."""
     check_names(options, UPDATABLE)
     given = {name: value for name, value in options.items() if value is not None}
     if not given:
@@ -169,7 +169,7 @@ def _gang(given: Mapping[str, Any]) -> ResourceRequest:
 
 
 def _ranks(value: object) -> tuple[int, int | None]:
-    """`4`, or `2:4`, which Python may also give as a pair."""
+    """Parse `4`, or `2:4`, which Python may also give as a pair."""
     parts = (
         value.split(":") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
     )
@@ -188,7 +188,7 @@ def _stall_after(value: object) -> float:
 
 
 def parse_gpu(value: object) -> GpuRequest | None:
-    """`2` whole cards, `0.5` of a card, `10GB` of a card, a MIG profile, a name, or `0` for none."""
+    """Parse `2` whole cards, `0.5` of a card, `10GB` of a card, a MIG profile, a name, or `0` for none."""
     text, named = str(value).strip().lower(), f"--gpu {quoted(value)}"
     if text == WHOLE_CARD_OFFERING:
         return GpuRequest()
@@ -240,7 +240,7 @@ def parse_text(value: object, what: str) -> str:
 
 
 def parse_words(value: object, what: str) -> tuple[str, ...]:
-    """One value, a list, or words with commas between them."""
+    """Parse one value, a list, or words with commas between them."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [word.strip() for item in items for word in str(item).split(",")]
     if len(words) > limits.MAX_LIST_LENGTH:

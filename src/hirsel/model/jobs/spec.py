@@ -1,4 +1,4 @@
-"""What a user asks for: the job's needs, its rules, and the command to run."""
+"""These types hold what a user asks for: the job's resources, its rules, and the command to run."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ PASSTHROUGH_OFFERING = "passthrough"
 
 
 class GpuRequest(Struct, frozen=True, omit_defaults=True):
-    """One holder's GPU: whole cards, or else parts of cards by size, fraction, MIG profile or vGPU type."""
+    """A holder asks for whole cards, or for parts of cards by size, fraction, MIG profile or vGPU type."""
 
     cards: int = 1
-    """How many slices."""
+    """The holder gets this many slices."""
     memory_bytes: int | None = None
     millionths: int | None = None
     profile: str | None = None
@@ -49,7 +49,7 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
         return "vgpu" if self.vgpu else "mig" if self.only_mig else "whole" if self.whole else "share"
 
     def bytes_on(self, card_bytes: int) -> int:
-        """How much of a card of this size the request takes."""
+        """Return how much of a card of this size the request takes."""
         if self.millionths is not None:
             return card_bytes * self.millionths // MILLION
         return card_bytes if self.memory_bytes is None else self.memory_bytes
@@ -83,7 +83,7 @@ class KeeperNeed(Struct, frozen=True, omit_defaults=True):
 
 
 class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
-    """Everything that decides where a job fits. Jobs with equal needs wait in one line."""
+    """A request is everything that decides where a job fits. Jobs with equal requests queue together."""
 
     gpu: GpuRequest | None = None
     gpu_optional: bool = False
@@ -118,7 +118,7 @@ class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cac
 
 
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What the scheduler knows of a job."""
+    """A spec is what the scheduler knows of a job."""
 
     name: str
     needs: ResourceRequest = ResourceRequest()
@@ -152,7 +152,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What only the node needs of a job. It is bytes, because Linux's arguments and paths are."""
+    """A command is what only the node needs of a job. It is bytes, as Linux's arguments and paths are."""
 
     argv: tuple[bytes, ...]
     cwd: bytes
@@ -164,7 +164,7 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output: bytes | None = None
     error: bytes | None = None
     checkpoint_dir: bytes | None = None
-    """Absolute, or else within each node's own folder of checkpoints."""
+    """The path is absolute, or else within each node's own folder of checkpoints."""
     resume_from: tuple[int, int | None] | None = None
     """The job, and perhaps the task of it, whose folder that is."""
     each_line: bool = False

@@ -1,4 +1,4 @@
-"""Checks the JSON that a client submits, and splits it into spec, command and lines.
+"""This module checks the JSON that a client submits, and splits it into spec, command and lines.
 
 Arguments, variables and paths may hold bytes that are not UTF-8. In JSON each such byte is a lone
 surrogate from U+DC80 to U+DCFF, as Python writes it.
@@ -28,11 +28,13 @@ _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", 
 
 
 class Submission(NamedTuple):
+    """A submission is a checked request for one job, split into the parts that are stored apart."""
+
     spec: JobSpec
     command: Command
     lines: list[bytes] | None
     token: str | None
-    """Chosen by the client, so that sending a request twice makes one job."""
+    """The client chooses this, so that sending a request twice makes one job."""
     resume_from: Ref | None = None
 
 
@@ -44,7 +46,7 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         raise BadRequest("there is no command to run")
     variables = tuple(_typed(body, "env", dict, {}).items())
     try:
-        env = _remembered_environment(variables)
+        env = _cached_environment(variables)
     except TypeError:  # a list or a table among them, which is refused by name
         env = _environment(variables)
     _check_size(argv, env)
@@ -90,8 +92,8 @@ def _environment(variables: tuple[tuple[str, object], ...]) -> dict[bytes, bytes
     return env
 
 
-_remembered_environment = lru_cache(maxsize=2)(_environment)
-"""The jobs of a sweep have the same, and checking it is most of the work."""
+_cached_environment = lru_cache(maxsize=2)(_environment)
+"""The jobs of a sweep have one environment, and checking it is most of the work."""
 
 
 def _check_size(argv: tuple[bytes, ...], env: dict[bytes, bytes]) -> None:
@@ -154,7 +156,7 @@ def _path(value: object, option: str, cwd: bytes) -> bytes | None:
 
 
 def _default_name(argv: tuple[bytes, ...]) -> str:
-    """The script's name rather than its interpreter's, so that a list of jobs is not all `python`."""
+    """Use the script's name rather than its interpreter's, so that a list of jobs is not all `python`."""
     name = posixpath.basename(argv[0]) or argv[0]
     if re.fullmatch(rb"python[0-9.]*|bash|sh|julia|Rscript", name):
         rest = [word for word in argv[1:4] if word not in (b"-u", b"-m")]

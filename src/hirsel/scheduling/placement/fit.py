@@ -1,4 +1,4 @@
-"""Chooses the nodes for a job's ranks: all of them or none, on as few nodes as possible."""
+"""This module chooses the nodes for a job's ranks: all of them or none, on as few nodes as possible."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hirsel.scheduling.resources.capacity import Capacity
 
 
 def place(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Placement] | None:
-    """A place for each rank, in rank order, or `None` if the job does not fit."""
+    """Return a placement for each rank, in rank order, or `None` if the job does not fit."""
     if needs.each_node:
         each = [_on_any_device(needs, [capacity]) for capacity in capacities]
         return [places[0] for places in each if places] if each and all(each) else None
@@ -66,7 +66,7 @@ def _spread(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Plac
 
 
 def _counts(needs: ResourceRequest, fitting: list[int]) -> list[int] | None:
-    """How many ranks go on each node, largest first."""
+    """Return how many ranks go on each node, largest first, given how many fit on each."""
     if needs.nodes:
         return _even(needs.ranks, needs.nodes)
     counts: list[int] = []

@@ -1,6 +1,6 @@
-"""What a node's free GPU is worth to the jobs to come, and how much of that a placement destroys.
+"""This module scores a node's free GPU for the jobs to come, and how much of that a placement destroys.
 
-Worth is in bytes of GPU memory, and has three parts:
+A score is in bytes of GPU memory, and has three parts:
 
 - what each kind of job could reach: the free memory of the cards that it fits on, if it fits the node;
 - how much of that the node's CPUs and RAM could feed, if only that kind came;
@@ -23,9 +23,9 @@ from hirsel.scheduling.placement.node_shapes import CardShape, NodeShape
 from hirsel.scheduling.placement.score_cache import Score
 from hirsel.scheduling.placement.workload_mix import Kind
 
-FED_ALONE, FED_MIXED = 0.25, 0.5
+_FED_ALONE_WEIGHT, _FED_MIXED_WEIGHT = 0.25, 0.5
 """The weights of the second and third parts, where the first has 1."""
-FULLER = 0.001
+_FREE_BYTE_PENALTY = 0.001
 """Added to a loss for each free byte, so that among near equals the fuller node is filled."""
 
 Array = NDArray[np.float64]
@@ -34,7 +34,7 @@ Options = Sequence[tuple[NodeShape, Sequence[Cards]]]
 
 
 class FragmentationScorer:
-    """Holds for one mix.
+    """The scorer rates node shapes for one workload mix, and is replaced when the mix changes.
 
     A tally has a column for each kind, and four rows that add up over cards: the bytes within its reach,
     the cards that it fits on, the bytes that it would take of those, and all free bytes.
@@ -58,7 +58,7 @@ class FragmentationScorer:
         self._tally, self._takes = cache(self._tally_card), cache(self._bytes_taken)
 
     def choose(self, needs: ResourceRequest, options: Options) -> dict[NodeShape, Score]:
-        """For each shape, which of its sets of cards one rank should take."""
+        """Choose, for each shape, the set of cards on which one rank loses the least score."""
         nodes = [self._node(shape) for shape, _ in options]
         tallies, changes, millicpus, memory_bytes = [], [], [], []
         for (shape, sets), (tally, _, _) in zip(options, nodes, strict=True):
@@ -70,7 +70,7 @@ class FragmentationScorer:
         scores, at = {}, 0
         for (shape, sets), (_, before, free_bytes) in zip(options, nodes, strict=True):
             own, at = left[at : at + len(sets)], at + len(sets)
-            loss = round(before - (most := max(own)) + FULLER * free_bytes)
+            loss = round(before - (most := max(own)) + _FREE_BYTE_PENALTY * free_bytes)
             scores[shape] = Score(loss, shape.has_cards, sets[own.index(most)], shape.millicpus)
         return scores
 
@@ -88,8 +88,8 @@ class FragmentationScorer:
         reach = reach * ((ranks >= 1) & (cards >= self._cards))
         alone = np.minimum(reach, ranks * self._cards * taken / np.maximum(cards, 1))
         mixed = np.minimum(_times(cpus, self._millicpus_a_byte), _times(memory, self._memory_a_byte))
-        score = ((reach + FED_ALONE * alone) * self._weights).sum(axis=1)
-        rounded: list[float] = np.rint(score + FED_MIXED * np.minimum(free[:, 0], mixed)).tolist()
+        score = ((reach + _FED_ALONE_WEIGHT * alone) * self._weights).sum(axis=1)
+        rounded: list[float] = np.rint(score + _FED_MIXED_WEIGHT * np.minimum(free[:, 0], mixed)).tolist()
         return rounded
 
     def _tally_change(self, cards: Cards, gpu: GpuRequest | None) -> Array:
@@ -111,5 +111,5 @@ class FragmentationScorer:
 
 
 def _times(have: Array, need: Array | float) -> Array:
-    """How many times `need` goes into `have`: as good as endlessly, where nothing is needed."""
+    """Return how many times `need` goes into `have`, which is all but endless if nothing is needed."""
     return (have + 1e-9) / (need + 1e-24)

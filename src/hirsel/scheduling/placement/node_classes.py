@@ -1,4 +1,4 @@
-"""The pool's nodes, grouped by shape. It follows the ledgers by itself."""
+"""This module groups the pool's nodes into equivalence classes by what is free on them."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ from hirsel.scheduling.resources.ledger import NodeLedger
 
 @dataclass(slots=True, eq=False)
 class Group:
-    """Nodes of one shape, whether or not they are up. Once it is empty it is never used again."""
+    """A group is the nodes of one shape, up or not. Once it is empty it is never used again."""
 
     shape: NodeShape
     serial: int
     members: list[int] = field(default_factory=list)
-    """Places in `NodeClasses.nodes`, in order."""
+    """These are indices into `NodeClasses.nodes`, in order."""
 
 
 class NodeClasses:
+    """This index keeps nodes grouped by shape. It watches the ledgers, and regroups those that changed."""
+
     def __init__(self, ledgers: Mapping[str, NodeLedger]) -> None:
         """Nodes may be added to `ledgers`, but never taken out."""
         self._ledgers = ledgers
         self.nodes: list[NodeLedger] = []
         self.groups: dict[NodeShape, Group] = {}
-        """Oldest first."""
+        """The oldest group comes first."""
         self.last_serial = 0
         self.with_cards: set[int] = set()
         self.with_slices: set[int] = set()

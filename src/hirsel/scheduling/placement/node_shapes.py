@@ -1,4 +1,4 @@
-"""What is free on a node, with no names in it, so that nodes in the same state are judged once."""
+"""A shape is what is free on a node, with no names in it, so that nodes in one state are scored once."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hirsel.scheduling.resources.capacity import Capacity, CardCapacity, is_mode
 
 
 class CardShape(Struct, frozen=True, order=True, cache_hash=True):
-    """An undivided card. The lower is given first, as with `CardCapacity.order`."""
+    """This is what is free on an undivided card. The lower is given first, as with `CardCapacity.order`."""
 
     whole: bool
     free_bytes: int
@@ -39,10 +39,12 @@ class CardShape(Struct, frozen=True, order=True, cache_hash=True):
 
 
 class NodeShape(Struct, frozen=True, cache_hash=True):
+    """This is what is free on a node. Nodes of equal shape are interchangeable for a lone rank."""
+
     millicpus: int
     memory_bytes: int
     cards: tuple[CardShape, ...]
-    """In order, and without those that are full."""
+    """The cards are sorted, and those that are full are left out."""
     has_cards: bool
 
 
@@ -68,10 +70,10 @@ def shape_of(capacity: Capacity) -> NodeShape:
 
 
 def has_slices(capacity: Capacity) -> bool:
-    """It has MIG instances or can make some, of which its shape says nothing."""
+    """Say whether a node has MIG instances or can make some, of which its shape says nothing."""
     return bool(capacity.partitioners) or any(card.instance for card in capacity.cards)
 
 
 def has_shape(gpu: GpuRequest) -> bool:
-    """Undivided cards can serve it."""
+    """Say whether undivided cards can serve the request."""
     return not gpu.only_mig and not gpu.for_guests

@@ -1,7 +1,7 @@
-"""Places jobs in the room that the pool has now.
+"""This module places jobs in the pool's free capacity.
 
 A lone rank goes where it strands the least GPU for the jobs to come. Gangs, and slices that are made on
-demand, are left to `placement`.
+demand, are left to `fit`.
 """
 
 from __future__ import annotations
@@ -21,38 +21,40 @@ from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.feasibility import candidates, is_member, is_open, members
 from hirsel.scheduling.resources.ledger import NodeLedger
 
-_MOST_WITNESSES = 32
+_MAX_RECENT_FITS = 32
 
 
 class Packer:
+    """The packer chooses where jobs go. It owns the workload mix, the node classes and their rankings."""
+
     def __init__(self, nodes: Mapping[str, NodeLedger]) -> None:
         self._nodes = nodes
         self._mix = WorkloadMix()
         self._node_classes = NodeClasses(nodes)
         self._rankings: Rankings | None = None
         self._ranked_nodes = 0
-        self._witnesses: list[NodeLedger] = []
-        """Nodes that could hold recent jobs, and so are likely to hold the next."""
+        self._recent_fits: list[NodeLedger] = []
+        """These nodes could hold recent jobs, and so are likely to hold the next."""
 
     def learn(self, needs: ResourceRequest, tasks: int) -> None:
         self._mix.learn(needs, tasks)
 
     def admits_ever(self, needs: ResourceRequest) -> bool:
-        """True only if the job would fit in the empty pool. False says nothing."""
+        """Return true only if the job would fit in the empty pool. False says nothing."""
         if not _is_lone(needs) or needs.on:
             return False
 
         def holds(node: NodeLedger) -> bool:
             return is_member(node) and node.total().ranks_that_fit(needs) > 0
 
-        if any(map(holds, self._witnesses)):
+        if any(map(holds, self._recent_fits)):
             return True
-        if witness := next(filter(holds, self._nodes.values()), None):
-            self._witnesses = [witness, *self._witnesses[: _MOST_WITNESSES - 1]]
-        return witness is not None
+        if found := next(filter(holds, self._nodes.values()), None):
+            self._recent_fits = [found, *self._recent_fits[: _MAX_RECENT_FITS - 1]]
+        return found is not None
 
     def place(self, needs: ResourceRequest, limited: Mapping[str, Capacity]) -> list[Placement] | None:
-        """`limited` stands in for the room of the few nodes on which some is kept for other jobs."""
+        """Place a job. `limited` replaces the free capacity of the few nodes that have a backfill hold."""
         if self._is_worth_ranking(needs):
             places = self._place_lone(needs, limited)
             if places is None and needs.gpu and needs.gpu_optional:
@@ -110,7 +112,7 @@ def _is_lone(needs: ResourceRequest) -> bool:
 
 
 def _take(needs: ResourceRequest, capacity: Capacity, cards: tuple[CardShape, ...]) -> list[Placement]:
-    """Where a rank has several cards, the room chooses them, as it knows their links."""
+    """Place one rank. If it has several cards, `Capacity` chooses them, as it knows their NVLinks."""
     if needs.gpu is None or len(cards) > 1:
         return capacity.places(needs, 1)
     card = next(card for card in capacity.cards if not card.instance and card_shape(card) == cards[0])

@@ -1,4 +1,4 @@
-"""For each kind of lone rank, the groups of nodes that it fits on, best first.
+"""This module ranks, for each request of a lone rank, the groups of nodes that it fits on.
 
 A group's score holds until the mix changes, so each placement scores only the groups that are new.
 """
@@ -18,16 +18,16 @@ from hirsel.scheduling.placement.node_shapes import CardShape, NodeShape
 if TYPE_CHECKING:
     from hirsel.scheduling.placement.fragmentation import FragmentationScorer
 
-MOST_RANKINGS = 1024
+_MAX_RANKINGS = 1024
 
 
 class Score(NamedTuple):
-    """The lower is better."""
+    """A score rates one rank on one shape of node, and the lower is better."""
 
     loss: int
     has_cards: bool
     cards: tuple[CardShape, ...]
-    """Those to take."""
+    """The rank should take these cards."""
     millicpus: int
 
 
@@ -35,16 +35,18 @@ class Score(NamedTuple):
 class _Ranking:
     heap: list[tuple[Score, int, Group]] = field(default_factory=list)
     serial: int = 0
-    """Of the last group that it has seen."""
+    """The ranking has seen every group up to this serial number."""
 
 
 class Rankings:
+    """This cache keeps a heap of scored node groups for each recent request, under one scorer."""
+
     def __init__(self, node_classes: NodeClasses, scorer: FragmentationScorer) -> None:
         self._node_classes, self.scorer = node_classes, scorer
-        self._ranking = lru_cache(MOST_RANKINGS)(lambda needs: _Ranking())
+        self._ranking = lru_cache(_MAX_RANKINGS)(lambda needs: _Ranking())
 
     def best(self, needs: ResourceRequest, is_open: Callable[[int], bool]) -> tuple[Score, int] | None:
-        """The best of the open nodes, by its place in the census."""
+        """Return the best score among the open nodes, and that node's index in `NodeClasses.nodes`."""
         heap, closed, found = self._up_to_date(needs).heap, [], None
         while heap and not found:
             score, _, group = heap[0]
@@ -59,7 +61,7 @@ class Rankings:
         return found
 
     def scores(self, needs: ResourceRequest, shapes: Iterable[NodeShape]) -> dict[NodeShape, Score]:
-        """Of those that the rank fits on."""
+        """Score the shapes that the rank fits on."""
         serving: dict[CardShape, bool] = {}
         options = [(shape, sets) for shape in shapes if (sets := _sets_of_cards(needs, shape, serving))]
         return self.scorer.choose(needs, options) if options else {}
@@ -81,7 +83,7 @@ class Rankings:
 def _sets_of_cards(
     needs: ResourceRequest, shape: NodeShape, serving: dict[CardShape, bool]
 ) -> Sequence[tuple[CardShape, ...]]:
-    """The different ways for a rank to sit on a node. For several cards, each vendor's tightest."""
+    """Return the sets of cards that a rank could take. Of several cards, each vendor offers its tightest."""
     if needs.millicpus > shape.millicpus or needs.memory_bytes > shape.memory_bytes:
         return ()
     if (gpu := needs.gpu) is None:

@@ -1,4 +1,4 @@
-"""Learns what kinds of GPU job the pool gets, and slowly forgets those that stop coming."""
+"""This module learns what kinds of GPU job the pool gets, and slowly forgets those that stop coming."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import NamedTuple
 from hirsel.model.jobs.spec import MILLION, GpuRequest, ResourceRequest
 from hirsel.scheduling.placement.node_shapes import has_shape
 
-MOST_KINDS = 96
-MEMORY = 4096
+MAX_KINDS = 96
+DECAY_AFTER_RANKS = 4096
 """Past this many ranks, all that was learnt counts half."""
-MOST_AT_ONCE = 256
-"""What one submission can count for, so that a huge array does not wipe out the rest."""
+_MAX_RANKS_AT_ONCE = 256
+"""One submission counts for no more than this, so that a huge array does not wipe out the rest."""
 
 
 class Kind(NamedTuple):
-    """What one rank asks for."""
+    """A kind is what one rank asks for."""
 
     gpu: GpuRequest
     models: tuple[str, ...] = ()
@@ -33,10 +33,12 @@ _EXPECTED = {
     Kind(GpuRequest(cards=4)): 0.1,
     Kind(GpuRequest(cards=8)): 0.1,
 }
-"""Counted as if seen, so that a new pool already keeps cards and nodes whole."""
+"""These are counted as if seen, so that a new pool already keeps cards and nodes whole."""
 
 
 class WorkloadMix:
+    """The mix is a decaying count of recent GPU requests, which stands in for the jobs to come."""
+
     def __init__(self) -> None:
         self._seen: defaultdict[Kind, float] = defaultdict(float)
         self._total = self._news = 0.0
@@ -45,16 +47,16 @@ class WorkloadMix:
     def learn(self, needs: ResourceRequest, tasks: int) -> None:
         if needs.gpu is None or not has_shape(needs.gpu):
             return
-        ranks = min(tasks * needs.ranks, MOST_AT_ONCE)
+        ranks = min(tasks * needs.ranks, _MAX_RANKS_AT_ONCE)
         self._seen[Kind(needs.gpu, needs.models, needs.millicpus, needs.memory_bytes)] += ranks
         self._total += ranks
         self._news += ranks
-        if self._total > MEMORY:
+        if self._total > DECAY_AFTER_RANKS:
             kept = {kind: count / 2 for kind, count in self._seen.items() if count > 0.25}
             self._seen, self._total = defaultdict(float, kept), sum(kept.values())
 
     def kinds(self) -> dict[Kind, float]:
-        """The commonest kinds, each with its part of the whole.
+        """Return the commonest kinds, each with its part of the whole.
 
         A new answer voids every score, so the same object is returned until enough has been learnt.
         """
@@ -66,15 +68,15 @@ class WorkloadMix:
 def _summary(seen: dict[Kind, float]) -> dict[Kind, float]:
     counts = _EXPECTED | {kind: count + _EXPECTED.get(kind, 0) for kind, count in seen.items()}
     for ratio in (1.2, 2.0, 8.0):
-        if len(counts) > MOST_KINDS:
+        if len(counts) > MAX_KINDS:
             counts = _merged(counts, ratio)
-    commonest = sorted(counts, key=counts.__getitem__, reverse=True)[:MOST_KINDS]
+    commonest = sorted(counts, key=counts.__getitem__, reverse=True)[:MAX_KINDS]
     total = sum(counts[kind] for kind in commonest)
     return {kind: counts[kind] / total for kind in commonest}
 
 
 def _merged(counts: dict[Kind, float], ratio: float) -> dict[Kind, float]:
-    """Kinds that differ only in CPUs and RAM, and by less than `ratio`, become their mean."""
+    """Replace kinds that differ only in CPUs and RAM, and by less than `ratio`, with their mean."""
     alike: defaultdict[tuple[object, ...], list[Kind]] = defaultdict(list)
     for kind in counts:
         steps = (int(math.log(1 + amount, ratio)) for amount in (kind.millicpus, kind.memory_bytes))

@@ -1,4 +1,4 @@
-"""Divides a card's used memory among its leaseholders, its desktop and strangers, counting each byte once."""
+"""This module divides a card's used memory among leaseholders, desktop and outsiders, each byte once."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ GrantOf = Callable[[int], int | None]
 
 @dataclass(frozen=True, slots=True)
 class CardUse:
-    """What one reading of a card adds to the card's leases."""
+    """This is what one reading of a card adds to the card's leases."""
 
     foreign_bytes: int = 0
     """The memory that is used outside any lease, the desktop's included."""
@@ -100,7 +100,7 @@ def attribute(
     drawn = min(_bytes_of(display), int(card.memory_bytes * GRAPHICS_PART))
     work = _bytes_of((*strangers, *presumed, *display)) - claimed - drawn
     work += arrived - absorbed + baseline.prior_bytes - baseline.idle_bytes
-    work = max(0, work - lent_bytes)  # the pool does not start a loan's processes
+    work = max(0, work - lent_bytes)  # the pool does not start an external lease's processes
     idle, desktop = (0, 0) if card.keeps_pages else (baseline.idle_bytes, baseline.desktop_bytes)
     unsized = not lent_bytes and any(not each.memory_bytes for each in strangers)
     return CardUse(

@@ -1,4 +1,4 @@
-"""Follows one card's readings over time, to tell what no single reading can.
+"""This module follows one card's readings over time, to tell what no single reading can.
 
 A driver's list of processes does not explain all of a card's memory. The rest, here called unlisted, may be
 a desktop, the driver's reserve, pages kept from an ended process, a job that the driver does not list, or a
@@ -31,7 +31,7 @@ _NOISE_PERCENT = 10
 
 @dataclass(slots=True)
 class Baseline:
-    """The part of a card's use that its leaseholders did not bring. It lives only in memory."""
+    """A baseline is the part of a card's use that its leaseholders did not bring. It is never stored."""
 
     kept_bytes: int = 0
     """Unlisted memory that ended processes left behind, and that the next process can have."""

@@ -1,4 +1,4 @@
-"""What a node has to give, and the places that some ranks would take in it."""
+"""This module says how many ranks fit in a node's capacity, and which cards they would take."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from hirsel.scheduling.resources.partitions import Offer, Partitioner
 
 @dataclass(slots=True)
 class CardCapacity:
-    """A card, a MIG instance that stays as it is, or one slice that a stock offers."""
+    """This is what is free of a card, of a fixed MIG instance, or of a slice that a partitioner offers."""
 
     card: Card
     free_bytes: int
     whole: bool
-    """It could be given out whole."""
+    """The card could be given out whole."""
     slack_bytes: int = 0
-    """Foreign use too small to matter, which fractions overlook so that two halves make a card."""
+    """Fractions overlook this much foreign use, too small to matter, so that two halves make a card."""
     load: float = 0.0
-    """In a room that imagines the leases gone, the part of the card that they hold now."""
+    """In the capacity of a node as if drained, this is the part of the card that is leased now."""
     instance: MigInstance | None = None
     offer: Offer | None = None
     desktop_bytes: int = 0
@@ -48,7 +48,7 @@ class CardCapacity:
         return (self.instance or self.card).memory_bytes
 
     def could_serve(self, gpu: GpuRequest) -> bool:
-        """It is of the right kind, whether or not it is free."""
+        """Say whether it is of the right kind, whether or not it is free."""
         return gpu.is_met_by(self.instance) if self.instance else not gpu.only_mig and not gpu.for_guests
 
     def lease(self, gpu: GpuRequest) -> DeviceAssignment:
@@ -65,7 +65,7 @@ class CardCapacity:
         return DeviceAssignment(card.uuid, card.uuid, kind, size, card.simulated)
 
     def shares(self, gpu: GpuRequest) -> int:
-        """How many ranks it could serve."""
+        """Return how many ranks it could serve."""
         if self.offer:
             return 1
         if not self.could_serve(gpu):
@@ -97,7 +97,7 @@ def shares_that_fit(
 
 @dataclass(slots=True)
 class Capacity:
-    """A room never changes, so it remembers its answers."""
+    """A capacity is a snapshot of what one node has to give. It never changes, so it caches its answers."""
 
     info: NodeInfo
     millicpus: int
@@ -139,12 +139,12 @@ class Capacity:
         return [capacity for capacity in self.cards if allows(needs, capacity.card)]
 
     def kinds(self) -> list[CardCapacity]:
-        """Its cards and instances, and one instance of each profile that could be made."""
+        """Return the node's cards and instances, and one instance of each profile that could be made."""
         made = ((each.card, instance) for each in self.partitioners for instance in each.kinds())
         return self.cards + [CardCapacity(card, one.memory_bytes, False, instance=one) for card, one in made]
 
     def usable(self, needs: ResourceRequest, gpu: GpuRequest) -> list[CardCapacity]:
-        """What could serve a rank, best first, of any vendor. None of them excludes another."""
+        """Return what could serve a rank, best first, of any vendor. None of them excludes another."""
         cards = [card for card in self.matching(needs) if card.shares(gpu)]
         for partitioner in self.partitioners:
             for offer in partitioner.offers(gpu) if allows(needs, partitioner.card) else ():
@@ -173,7 +173,7 @@ class Capacity:
         return free
 
     def places(self, needs: ResourceRequest, ranks: int) -> list[Placement]:
-        """Places for that many ranks, which must be within `capacity`."""
+        """Return placements for that many ranks, which must be no more than `ranks_that_fit`."""
         gpu, node = needs.gpu, self.info.id
         if gpu is None:
             return [Placement(node, needs.millicpus, needs.memory_bytes)] * ranks
@@ -229,7 +229,7 @@ def _holders_on(cards: list[CardCapacity], gpu: GpuRequest) -> int:
 
 
 def _best_linked(cards: list[CardCapacity], wanted: int) -> list[CardCapacity]:
-    """The set with the most NVLinks within it, grown greedily from each card in turn."""
+    """Return the set with the most NVLinks within it, grown greedily from each card in turn."""
     if wanted in (1, len(cards)) or not any(each.card.nvlink_peers for each in cards if not each.offer):
         return cards[:wanted]
     best, most = cards[:wanted], 0
@@ -247,19 +247,19 @@ def _best_linked(cards: list[CardCapacity], wanted: int) -> list[CardCapacity]:
 
 
 def _doubled_up(cards: list[CardCapacity], gpu: GpuRequest, wanted: int) -> list[CardCapacity]:
-    """More ranks than cards: deal the ranks out as evenly as the cards' room allows."""
+    """Deal out more ranks than there are cards, as evenly as the cards' free memory allows."""
     turns = [(turn, at) for at, card in enumerate(cards) for turn in range(min(card.shares(gpu), wanted))]
     return [cards[at] for _, at in sorted(turns)[:wanted]]
 
 
 def allows(needs: ResourceRequest, card: Card) -> bool:
-    """The card is of a model that both the job and its offering allow."""
+    """Say whether the card is of a model that both the job and its offering allow."""
     return is_model(card.model, needs.models) and (not needs.gpu or is_model(card.model, needs.gpu.models))
 
 
 @lru_cache(maxsize=4096)
 def is_model(model: str, wanted: tuple[str, ...]) -> bool:
-    """Whole words match, so `a10` is not an A100, and `a100-80gb` is an `NVIDIA A100-SXM4-80GB`."""
+    """Match whole words, so `a10` is not an A100, and `a100-80gb` is an `NVIDIA A100-SXM4-80GB`."""
     have = model_words(model)
     joined = {have[at - 1] + have[at] for at in range(1, len(have))}  # `rtx3090`
     return not wanted or any(words and set(words) <= joined.union(have) for words in map(model_words, wanted))
@@ -270,7 +270,7 @@ def model_words(model: str) -> list[str]:
 
 
 def is_allowed(info: NodeInfo, on: tuple[str, ...]) -> bool:
-    """`--on`: any of the names given, and for each label given, any of its values."""
+    """Say whether a node meets `--on`: any of the names given, and for each label, any of its values."""
     if not on:
         return True
     wanted: dict[str | None, list[str]] = {}

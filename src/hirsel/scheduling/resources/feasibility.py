@@ -1,4 +1,4 @@
-"""Which nodes belong to the pool, and which of them a job may use."""
+"""This module says which nodes belong to the pool, and which of them a job may use."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def members(ledgers: Mapping[str, NodeLedger]) -> list[NodeLedger]:
 
 
 def candidates(ledgers: Mapping[str, NodeLedger], needs: ResourceRequest) -> list[NodeLedger]:
-    """The nodes that a job may use now."""
+    """Return the nodes that a job may use now."""
     nodes = [node for node in members(ledgers) if is_allowed(node.record.info, needs.on)]
     if needs.needs_dvm or needs.keeper:
         able = [node for node in nodes if _has_the_software(node, needs)]

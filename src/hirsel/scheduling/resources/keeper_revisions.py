@@ -10,7 +10,7 @@ from hirsel.model.text import first_of
 
 
 def keeper_is_able(info: NodeInfo, needs: ResourceRequest) -> bool:
-    """Whether the keeper that would start the job on this node honours all of its options."""
+    """Say whether the keeper that would start the job on this node honours all of its options."""
     return needs.keeper is None or (
         info.older_keepers.get(needs.keeper.user, info.revision) >= needs.keeper.revision
     )

@@ -1,4 +1,4 @@
-"""The layouts that a MIG card can take. A set of memory slices is a mask, with one bit for each."""
+"""This module counts a MIG card's layouts. A set of memory slices is a mask, with one bit for each."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def mask_of(cuts: Iterable[Cut]) -> int:
 
 
 def layouts(profiles: tuple[MigProfile, ...], taken: int = 0) -> Iterator[int]:
-    """For each way to add plain profiles around `taken`, none included, the slices that are then in use."""
+    """Yield the slices in use for each way to add plain profiles around `taken`, adding none included."""
     return _grown(_placements(profiles), taken)
 
 
 @lru_cache(maxsize=4096)
 def full_layouts(profiles: tuple[MigProfile, ...], taken: int = 0) -> int:
-    """How many of those layouts have no room for anything more."""
+    """Count the layouts around `taken` that have no room for anything more."""
     placements = _placements(profiles)
     return sum(all(mask & used for mask in placements) for used in layouts(profiles, taken))
 

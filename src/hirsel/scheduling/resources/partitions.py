@@ -1,4 +1,4 @@
-"""Cards whose slices are made on demand, and what each could give for a request."""
+"""This module says what a card whose slices are made on demand could give for a request."""
 
 from __future__ import annotations
 
@@ -16,31 +16,35 @@ from hirsel.scheduling.resources.mig_layouts import compute_slices, full_layouts
 
 
 class Offer(NamedTuple):
+    """An offer is one slice that a card has or could make."""
+
     lease: DeviceAssignment
     order: tuple[int, ...]
-    """Among equal slices, the lower is given first. It never falls along one stock's offers."""
+    """Among equal slices, the lower is given first. It never falls along one card's offers."""
     load: float = 0.0
-    """Where jobs are imagined gone, how much of the slice they hold now."""
+    """On a node as if drained, this is how much of the slice is held now."""
 
 
 @dataclass(frozen=True, slots=True)
 class Partitioner:
+    """A partitioner plans the slices of one partitionable card. It changes no hardware."""
+
     card: Card
 
     def offers(self, gpu: GpuRequest, /) -> Iterable[Offer]:
-        """What it would give to such requests, one after another, until it is full."""
+        """Yield what the card would give to such requests, one after another, until it is full."""
         raise NotImplementedError
 
     def kinds(self) -> Iterable[MigInstance]:
-        """One of each kind of instance that a job could get."""
+        """Return one of each kind of instance that a job could get."""
         return ()
 
     def fits(self, lease: DeviceAssignment) -> bool:
-        """It could give a job this very lease."""
+        """Say whether the card could give a job this very lease."""
         return False
 
     def without(self, leases: Iterable[DeviceAssignment]) -> Partitioner:
-        """What is left once these leases of a job are set aside."""
+        """Return what is left once these leases of a job are set aside."""
         return self
 
 
@@ -51,10 +55,12 @@ def cut_of(card: Card, lease: DeviceAssignment) -> Cut | None:
 
 @dataclass(frozen=True, slots=True)
 class MigPartitioner(Partitioner):
+    """This partitioner plans MIG instances so that the most layouts stay possible."""
+
     busy: frozenset[Cut]
-    """What must stay. Any other instance is Hirsel's own and idle, and makes way."""
+    """These instances must stay. Any other instance is Hirsel's own and idle, and makes way."""
     leaving: frozenset[Cut] = frozenset()
-    """Where jobs are imagined gone, what is busy now."""
+    """On a node as if drained, these are the instances that are busy now."""
     _answers: dict[object, list[Offer]] = field(default_factory=dict, init=False, compare=False)
 
     @memoized
@@ -114,7 +120,7 @@ def _plan(
     leaving: frozenset[Cut],
     cuttable: bool,
 ) -> tuple[tuple[MigProfile, int, bool], ...]:
-    """Each next instance's profile and start, and whether it is there already.
+    """Return each next instance's profile and start, and whether it is there already.
 
     It goes where the most full layouts stay within reach, and among such places, where an idle one stands.
     """
@@ -143,9 +149,11 @@ def _plan(
 
 @dataclass(frozen=True, slots=True)
 class GuestPartitioner(Partitioner):
+    """This partitioner plans what guests get of a card: vGPUs, or the whole of it by passthrough."""
+
     lent: tuple[DeviceAssignment, ...]
     claimed: frozenset[str]
-    """The devices in guests' definitions, whoever put them there."""
+    """These devices are in guests' definitions, whoever put them there."""
 
     def offers(self, gpu: GpuRequest) -> Iterator[Offer]:
         card = self.card
@@ -168,7 +176,7 @@ class GuestPartitioner(Partitioner):
         return device not in self.claimed and all(lease.device != device for lease in self.lent)
 
     def lease_of(self, vgpu: Vgpu) -> DeviceAssignment:
-        """For a vGPU that exists."""
+        """Return the lease of a vGPU that exists."""
         return self._lease(vgpu.type, vgpu.device, vgpu.address, borrowed=True)
 
     def _lease(self, type: str, uuid: str, address: str | None, borrowed: bool = False) -> DeviceAssignment:
@@ -191,7 +199,7 @@ class GuestPartitioner(Partitioner):
         return [lease for lease in self.lent if lease.device not in made]
 
     def _addresses(self, kind: VgpuType) -> list[str | None]:
-        """Where further vGPUs would be made. A card holds one size at a time."""
+        """Return where further vGPUs would be made. A card holds one size at a time."""
         card, unmade = self.card, self._unmade()
         # Where the size of a vGPU that exists is unknown, the driver's count has the last word.
         clash = any(_same_size(kind, card.vgpu_type(vgpu.type)) is False for vgpu in card.vgpus)

@@ -1,4 +1,4 @@
-"""Says how much of a card's computing is one attempt's own."""
+"""This module says how much of a card's computing is one attempt's own."""
 
 from __future__ import annotations
 
