@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import functools
 import random
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 from bench import compare, interleave, main, milliseconds, size, within
-from pools import client, fresh_home, hirsel
+from pools import BIN, client, command_ms, controller, fresh_home, hirsel
 from stores import copy_last_job
 
 from hirsel.devices.simulated.cards import new_card
 from hirsel.model.gpus.cards import Survey
 from hirsel.model.jobs.options import build_spec
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.messages import Ended, Hello, Reading, Start, Started
 from hirsel.model.records import Exit, NodeInfo
 from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state import events
+from hirsel.simulation.fill import fill
+from hirsel.simulation.trace import TraceJob, TraceNode
 
 SHORT, LONG, EACH_ROUND = size((1_000, 100_000, 60), (100, 1_000, 10))
+SIZES, UNRELATED, BURST = size(((1_000, 10_000), 30, 200), ((20, 50), 3, 10))
+ON_A_NODE = size(500, 50)
 SHAPES = [{"gpu": gpu, "time": limit} for gpu in (1, 2, "10GB", 0.5) for limit in ("1h", "8h")]
 
 
@@ -94,5 +102,86 @@ def submitting() -> None:
         _race("One durable submission through the API", _queue(long, LONG), _queue(short, SHORT))
 
 
+def _wait_in_sizes(folder: Path, megabytes: range) -> None:
+    with client(folder) as pool:
+        for each in megabytes:
+            pool.submit(["true"], env={"PATH": "/usr/bin:/bin"}, gpu=f"{each}MB")
+
+
+def _unrelated_job(folder: Path) -> Callable[[], float]:
+    """Return how to measure the controller's milliseconds of CPU for a job that needs no GPU."""
+    threads, pool = Path(f"/proc/{controller(folder).pid}/task"), client(folder)
+
+    def used() -> float:
+        return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads.iterdir()) / 1e6
+
+    def measure() -> float:
+        before = used()
+        for _ in range(UNRELATED):
+            assert pool.submit(["true"]).wait().state == "succeeded"
+        return (used() - before) / UNRELATED
+
+    return measure
+
+
+def _status_ms() -> float:
+    return command_ms(BIN / "hirsel", "status")
+
+
+def _status_during_submissions(folder: Path, first: int) -> float:
+    """Return the slowest `hirsel status` while jobs of further sizes are submitted."""
+    burst = threading.Thread(target=_wait_in_sizes, args=(folder, range(first, first + BURST)))
+    burst.start()
+    times = [_status_ms()]
+    while burst.is_alive():
+        times.append(_status_ms())
+    return max(times)
+
+
+def different_sizes() -> None:
+    """One card is taken, and jobs that each ask for a different share of it wait."""
+    with fresh_home() as one, fresh_home() as many:
+        for folder in (one, many):
+            hirsel("up", "--simulate", "a100-80gb", "--cpus", "4", folder=folder)
+            hirsel("submit", "--gpu", "1", "--", "sleep", "1d", folder=folder)
+        _wait_in_sizes(one, range(1000, 1001))
+        ours, theirs, waiting = _unrelated_job(many), _unrelated_job(one), 0
+        for count in SIZES:
+            _wait_in_sizes(many, range(1000 + waiting, 1000 + count))
+            waiting = count
+            long, short = interleave(3, ours, theirs)
+            measure = f"Controller CPU for one unrelated job, with {count:,} different sizes waiting"
+            compare(measure, long, "With one size", short, " ms", within(2))
+        idle = median(_status_ms() for _ in range(3))
+        busy = _status_during_submissions(many, 1000 + waiting)
+        compare(
+            f"`hirsel status` in that pool, during {BURST} submissions",
+            [busy],
+            "Idle",
+            [idle],
+            " ms",
+            within(3),
+        )
+
+
+def _fill_ms(count: int) -> float:
+    """Return the CPU time to place so many jobs on one node of eight cards."""
+    needs = ResourceRequest(gpu=GpuRequest(millionths=1000), millicpus=1)
+    jobs = [TraceJob(name=str(number), needs=needs) for number in range(count)]
+    began = time.process_time()
+    assert all(
+        each.node
+        for each in fill([TraceNode(name="a", millicpus=64_000, memory_bytes=0, cards=8, model="T4")], jobs)
+    )
+    return (time.process_time() - began) * 1000
+
+
+def crowded_node() -> None:
+    _fill_ms(10)  # the first placement loads NumPy
+    ours, theirs = interleave(3, lambda: _fill_ms(10 * ON_A_NODE), lambda: _fill_ms(ON_A_NODE))
+    measure = f"`simulate` with {10 * ON_A_NODE:,} jobs on one node"
+    compare(measure, ours, f"With {ON_A_NODE:,}", theirs, " ms", within(12))
+
+
 if __name__ == "__main__":
-    main(scheduling, submitting)
+    main(scheduling, submitting, different_sizes, crowded_node)
