@@ -73,15 +73,10 @@ class Controller:
         offerings = (*self.store.offerings(), *self.settings.offerings)
         self.tethers = {job.id: self.tethers.get(job.id) for job in jobs if job.spec.tied}
         policy, now = self.settings.policy, time.time()
-        team = Team(
-            policy,
-            (*self.store.quotas(), *self.settings.quotas),
-            self.store.hours(now - 8 * policy.half_life),
-            now,
-        )
-        return SchedulerCore(
-            nodes, jobs, tasks, int(self.store.number("last_ticket")), loans, offerings, team, previous
-        )
+        quotas = (*self.store.quotas(), *self.settings.quotas)
+        team = Team(policy, quotas, self.store.hours(now - 8 * policy.half_life), now)
+        last_ticket = int(self.store.number("last_ticket"))
+        return SchedulerCore(nodes, jobs, tasks, last_ticket, loans, offerings, team, previous)
 
     def apply(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""

@@ -9,6 +9,7 @@ from hirsel.model.errors import Conflict
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.state import events
 
+_FORCED = "it was cancelled by `hirsel down --force`"
 _LAST_WORDS = 0.3
 """Time for whoever follows an ended job to read how it ended."""
 
@@ -23,9 +24,7 @@ async def wind_down(controller: Controller, force: bool, grace: float | None) ->
         )
     controller.apply_and_commit(events.Closing())
     for job in running:
-        controller.apply_and_commit(
-            events.Cancelled(job, None, "it was cancelled by `hirsel down --force`", grace)
-        )
+        controller.apply_and_commit(events.Cancelled(job, None, _FORCED, grace))
     while _ranks_within_reach(controller):
         await controller.wait_for_change(None, 1.0)
     if running:

@@ -12,6 +12,7 @@ from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import quoted
 
 HolderKind = Literal["guest", "kubernetes", "other"]
+LeaseState = Literal["making", "held", "returning"]
 
 
 class ExternalLease(Struct, kw_only=True, omit_defaults=True):
@@ -28,7 +29,7 @@ class ExternalLease(Struct, kw_only=True, omit_defaults=True):
     guest: str | None = None
     """The UUID of the guest into whose definition the node puts its devices."""
     token: str | None = None
-    state: Literal["making", "held", "returning"] = "making"
+    state: LeaseState = "making"
     version: int = 0
     """Counts changes of `state`, so that a report of an earlier one changes nothing."""
     refusal: str | None = None

@@ -86,9 +86,8 @@ class SchedulerCore:
         state.policy, quotas, hours, state.now = team or Team()
         state.quotas, state.usage.tallied_at = {quota.user: quota for quota in quotas}, state.now
         for hour, user, weight in hours:
-            state.user(user).recent += weight * 0.5 ** (
-                max(0, state.now - (hour + 1) * 3600) / state.policy.half_life
-            )
+            age = max(0, state.now - (hour + 1) * 3600)
+            state.user(user).recent += weight * 0.5 ** (age / state.policy.half_life)
         for node in nodes:
             state.ledger.add_node(node)
         for loan in loans:
@@ -111,9 +110,8 @@ class SchedulerCore:
                 attempt.grant = attempt.ticket
             if (grant := entry.grants.get(attempt.grant)) is None:
                 places, since = [rank.place for rank in attempt.ranks], attempt.started_at or state.now
-                state.ledger.add(
-                    grant := Allocation(attempt.grant, entry.job, "granted", places, start=since)
-                )
+                grant = Allocation(attempt.grant, entry.job, "granted", places, start=since)
+                state.ledger.add(grant)
             state.track(entry, task, grant)
         for entry in state.jobs.values():
             state.update_queue(entry)

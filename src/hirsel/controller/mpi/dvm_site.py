@@ -69,9 +69,8 @@ class PoolSite:
         if node not in self._controller.sessions.by_node:
             raise DvmError(f"node {self._name(node)} was lost")
         self._daemons.setdefault(dvm.name, set()).add(node)
-        self._controller.order(
-            node, m.StartDaemon(dvm.name, arguments, None if host else dvm.folder, self.user)
-        )
+        folder = None if host else dvm.folder
+        self._controller.order(node, m.StartDaemon(dvm.name, arguments, folder, self.user))
 
     def problem(self, dvm: Dvm) -> str | None:
         return self._problems.get(dvm.name)

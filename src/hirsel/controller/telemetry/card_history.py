@@ -65,13 +65,7 @@ class History:
                 card, key = account.card, (node.id, account.card.uuid)
                 rings = before.get(key) or {name: Ring(*span) for name, span in SPANS.items()}
                 self._cards[key] = rings
-                readings = (
-                    card.utilization,
-                    card.used_bytes,
-                    account.leased_bytes,
-                    card.temperature_celsius,
-                    card.power_watts,
-                )
+                readings = [getattr(account if name == "leased_bytes" else card, name) for name in SERIES]
                 for ring in rings.values() if node.keeper else ():
                     ring.add(state.now, readings)
 

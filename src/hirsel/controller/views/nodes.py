@@ -58,57 +58,43 @@ def heading(controller: Controller) -> View:
 
 
 def findings(controller: Controller) -> list[View]:
-    found = []
+    return [{"node": node} | msgspec.structs.asdict(finding) for node, finding in _findings(controller)]
+
+
+def _findings(controller: Controller) -> Iterator[tuple[str | None, Finding]]:
     for node in sorted(controller.view.members(), key=lambda node: node.name):
-        notes = [msgspec.structs.asdict(finding) for finding in (*node.findings, *_unenforced(node))]
-        if node.keeper is None:
-            advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
-            notes = [{"level": "error", "subject": "agent", "text": "it does not answer", "advice": advice}]
-        elif node.disk_problem:
-            advice = "Free some room, or use `hirsel prune`."
-            notes.append({"level": "error", "subject": "logs", "text": node.disk_problem, "advice": advice})
-        if node.keeper:
-            text = "PRRTE is installed" if node.record.info.prrte else "there is no PRRTE, which --mpi needs"
-            level, hint = (
-                ("ok", None)
-                if node.record.info.prrte
-                else ("note", f"For MPI jobs, {how_to_get_prrte(node.record.info.installs_prrte)}.")
-            )
-            notes.append({"level": level, "subject": "mpi", "text": text, "advice": hint})
-        for loan in node.loans.values() if node.keeper else ():
-            if loan.problem:
-                text = f"for {loan.who}: {loan.problem}"
-                notes.append(
-                    {"level": "warning", "subject": f"lease {loan.name}", "text": text, "advice": None}
-                )
+        yield from ((node.name, finding) for finding in _node_findings(node))
         for pod in controller.pods.on(node.id):
             if pod.overrun:
                 advice = "Pods are never stopped for that. Ask its owner to request more, or to use less."
-                notes.append(
-                    {"level": "warning", "subject": f"pod {pod.pod}", "text": pod.overrun, "advice": advice}
-                )
-        found += [{"node": node.name} | note for note in notes]
+                yield node.name, Finding("warning", f"pod {pod.pod}", pod.overrun, advice)
     for offering in offering_views(controller.view):
         if not offering["nodes"]:
-            note = Finding("warning", f"offering {offering['name']}", f"no card can give {offering['gives']}")
-            found.append({"node": None} | msgspec.structs.asdict(note))
+            text = f"no card can give {offering['gives']}"
+            yield None, Finding("warning", f"offering {offering['name']}", text)
     for guest in guest_views(controller.view):
         for device in guest["gpus"]:
             if device["problem"] and device["lease"] is None:
-                subject, text = (
-                    f"guest {quoted(guest['name'])}",
-                    f"it has {device['device']}, but {device['problem']}",
-                )
-                found.append(
-                    {
-                        "node": guest["node"],
-                        "level": "warning",
-                        "subject": subject,
-                        "text": text,
-                        "advice": None,
-                    }
-                )
-    return found
+                text = f"it has {device['device']}, but {device['problem']}"
+                yield guest["node"], Finding("warning", f"guest {quoted(guest['name'])}", text)
+
+
+def _node_findings(node: NodeLedger) -> Iterator[Finding]:
+    if node.keeper is None:
+        advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
+        yield Finding("error", "agent", "it does not answer", advice)
+        return
+    yield from (*node.findings, *_unenforced(node))
+    if node.disk_problem:
+        yield Finding("error", "logs", node.disk_problem, "Free some room, or use `hirsel prune`.")
+    if node.record.info.prrte:
+        yield Finding("ok", "mpi", "PRRTE is installed")
+    else:
+        advice = f"For MPI jobs, {how_to_get_prrte(node.record.info.installs_prrte)}."
+        yield Finding("note", "mpi", "there is no PRRTE, which --mpi needs", advice)
+    for loan in node.loans.values():
+        if loan.problem:
+            yield Finding("warning", f"lease {loan.name}", f"for {loan.who}: {loan.problem}")
 
 
 def _unenforced(node: NodeLedger) -> Iterator[Finding]:
@@ -128,9 +114,8 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
     jobs: defaultdict[str, dict[str, None]] = defaultdict(dict)
     leases: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for each in node.allocations():
-        by_card, name = (
-            (jobs, str(each.holder.id)) if isinstance(each.holder, Job) else (leases, each.holder.name)
-        )
+        holder = each.holder
+        by_card, name = (jobs, str(holder.id)) if isinstance(holder, Job) else (leases, holder.name)
         for card in filter(None, (card_of(device, node.record.cards) for device in each.devices_on(node.id))):
             by_card[card.uuid][name] = None
     return {

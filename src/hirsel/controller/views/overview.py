@@ -92,9 +92,8 @@ def _idlers(controller: Controller, node: NodeLedger) -> Iterator[View]:
                 if each["job"]:
                     who = f"job {each['job']} ({each['name']}, {each['user']})"
                 size, span = format_size(each["memory_bytes"]), format_duration(each["idle_seconds"])
-                yield _alert(
-                    "idle", node, card.index, f"{who} has left {size} unused for {span}", each["job"]
-                )
+                text = f"{who} has left {size} unused for {span}"
+                yield _alert("idle", node, card.index, text, each["job"])
 
 
 def _first_waiting(controller: Controller) -> list[int]:

@@ -41,9 +41,7 @@ def search(controller: Controller, query: Search) -> tuple[int, list[int]]:
     if query.state not in ("unfinished", "queued", "running"):
         count, finished = _finished(controller, query, end)
         total, rows = total + count, rows + finished
-    first = (heapq.nlargest if query.descending else heapq.nsmallest)(
-        end, rows[::-1] if query.descending else rows
-    )
+    first = heapq.nlargest(end, rows[::-1]) if query.descending else heapq.nsmallest(end, rows)
     return total, [id for _, id in first[query.offset :]]
 
 

@@ -46,14 +46,12 @@ def _of_jobs(state: PoolView, node: NodeLedger) -> Iterator[tuple[str, View]]:
         if job.id not in state.jobs or not allocation.devices_on(node.id):
             continue
         grant = allocation.id if allocation.state == "granted" else None
-        task = f".{state.tickets[min(tickets)].index}" if tickets and job.spec.array is not None else ""
+        ref = f"{job.id}.{state.tickets[min(tickets)].index}" if tickets and job.spec.array else str(job.id)
         for rank, place in enumerate(allocation.places):
             for lease in place.leases if place.node == node.id else ():
                 if account := accounts.get(lease.card_uuid):
                     measured = node.keeper and grant not in account.use.unattributed
-                    view = _slice(
-                        lease, "job", job.spec.name, user=job.user, job=f"{job.id}{task}", rank=rank
-                    )
+                    view = _slice(lease, "job", job.spec.name, user=job.user, job=ref, rank=rank)
                     view["used_bytes"] = _used_by(account.card, tickets, rank) if measured else None
                     view["idle_seconds"] = idle_seconds(state, node, str(grant), lease)
                     yield lease.card_uuid, view
@@ -87,18 +85,13 @@ def _of_loans(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iter
                 (loan, lease), size = its[0], min(pod.memory_bytes, left)
                 left -= size
                 view = _slice(lease, "pod", pod.pod, lease=loan.name, used_bytes=pod.used_bytes)
-                yield (
-                    uuid,
-                    view
-                    | {"memory_bytes": size, "idle_seconds": idle_seconds(state, node, loan.name, lease)},
-                )
+                idle = idle_seconds(state, node, loan.name, lease)
+                yield uuid, view | {"memory_bytes": size, "idle_seconds": idle}
         if left:
             taken = {name for pod in pods for name in pod.leases}
             loan, lease = next((each for each in held if each[0].name not in taken), held[-1])
-            yield (
-                uuid,
-                _slice(lease, "kubernetes", "Kubernetes, with no pod", memory_bytes=left, lease=loan.name),
-            )
+            name = "Kubernetes, with no pod"
+            yield uuid, _slice(lease, "kubernetes", name, memory_bytes=left, lease=loan.name)
 
 
 def _of_outsiders(node: NodeLedger) -> Iterator[tuple[str, View]]:

@@ -10,19 +10,13 @@ from msgspec.structs import replace
 
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Job, Placement
-from hirsel.scheduling.dispatch.launch import prefill, start
-from hirsel.scheduling.dispatch.mig_setup import prepare, take_prepared
+from hirsel.scheduling.dispatch.launch import prefill
+from hirsel.scheduling.dispatch.mig_setup import start_or_prepare, start_prepared
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
-from hirsel.scheduling.policy import backfill, preemption
+from hirsel.scheduling.policy import backfill, preemption, priority
 from hirsel.scheduling.policy.offerings import within_cap
-from hirsel.scheduling.policy.priority import (
-    PreemptionClass,
-    PriorityKey,
-    outranks,
-    preemption_class_of,
-    priority_key,
-)
+from hirsel.scheduling.policy.priority import PreemptionClass, PriorityKey
 from hirsel.scheduling.policy.quotas import is_beyond, least_load, on_larger_cards, over_quota
 from hirsel.scheduling.resources.allocation import JobAllocation, Load
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -42,8 +36,7 @@ _FEW_CLASSES = 8
 
 def dispatch(state: PoolState) -> Plan:
     """Start every job that can start, and return why the others wait."""
-    for entry, places in take_prepared(state):
-        start(state, entry, places)
+    start_prepared(state)
     return Plan() if why_closed(state) else _Pass(state).run()
 
 
@@ -66,7 +59,7 @@ class _Pass:
         """What has been found to fit nowhere, whatever is kept."""
         self._judged: set[ResourceRequest] = set()
         """What has been given room to wait for, or refused it."""
-        self._preemption_classes: dict[int, PreemptionClass] = {}
+        self._urgencies: dict[int, PreemptionClass] = {}
         """Of the jobs that room is kept for."""
         self._promised: dict[str, Load] = {}
         """What each user is about to get by eviction."""
@@ -107,7 +100,7 @@ class _Pass:
 
     def _key(self, job: Job) -> PriorityKey:
         beyond = (job.user, job.spec.needs) in self._beyond
-        return priority_key(self._state, job, beyond, is_head=job.id == self._earlier.head_job)
+        return priority.priority_key(self._state, job, beyond, is_head=job.id == self._earlier.head_job)
 
     def _push(self, id: int, family: Family | None = None) -> bool:
         """Add a job to those to try, once. Return whether it now stands for the rest of `family`.
@@ -131,12 +124,8 @@ class _Pass:
     def _must_all_wait(self, family: Family, blocked: Job) -> bool:
         """Return whether no job behind `blocked` in its family could start, evict or get a hold."""
         state, needs = self._state, blocked.spec.needs
-        if (
-            not state.ledger.preemptible
-            and needs in self._full
-            and needs in self._judged
-            and len(family.requests) == 1
-        ):
+        hopeless = needs in self._full and needs in self._judged and not state.ledger.preemptible
+        if hopeless and len(family.requests) == 1:
             return True
         progress = state.last_ticket, state.last_preparation, len(self._holds)
         if len(family.firsts) <= _FEW_CLASSES or self._hopeful.get(family) == progress:
@@ -146,7 +135,7 @@ class _Pass:
         limited_by_quota = needs.gpu and not blocked.spec.preemptible and state.quota_of(blocked.user)
         if limited_by_quota or state.cap_left(needs.gpu) is not None:
             return False
-        if preemption.victims_for(state, blocked, preemption_class_of(blocked, beyond_quota=False)):
+        if preemption.victims_for(state, blocked, priority.preemption_class_of(blocked, beyond_quota=False)):
             return False
         # A preemptible job may pass a hold with no known start, if that hold's job can evict it.
         holds = [hold for hold in self._holds if hold.start is not None or not blocked.spec.preemptible]
@@ -156,42 +145,39 @@ class _Pass:
             by_holds[tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))].append(each)
         for ahead, some in by_holds.items():
             limited = limited_capacities(state.nodes, ahead)
-            if any(
-                state.packer.place(x, limited) for x in _with_mig_sizes(family.request_below(some), nodes)
-            ):
+            requests = _with_mig_sizes(family.request_below(some), nodes)
+            if any(state.packer.place(request, limited) for request in requests):
                 return False
-        if not backfill.all_have_rivals(self._holds, least := family.request_below(amounts), nodes):
+        if backfill.surely_has_rival(self._holds, least := family.request_below(amounts), nodes):
+            return True
+        if not backfill.all_have_rivals(self._holds, least, nodes):
             drained = [node.free_if_drained() for node in nodes]
             return not any(place(each, drained) for each in _with_mig_sizes(least, nodes))
         if least.gpu and place(only_gpu(least), unreserved(state.nodes, self._holds, nodes)):
             self._cpus_wanted = True
         return True
 
-    def _follow_up(self, reservation: JobAllocation) -> None:
+    def _follow_up(self, hold: JobAllocation) -> None:
         """Start a job on the places that were emptied for it, or keep them while its victims stop."""
-        state, entry = self._state, self._state.jobs.get(reservation.job)
-        if entry is None or entry.job.id not in state.queue or entry.job.spec.needs != reservation.needs:
+        state, entry = self._state, self._state.jobs.get(hold.job)
+        if entry is None or entry.job.id not in state.queue or entry.job.spec.needs != hold.needs:
             return
-        job, nodes = entry.job, [state.nodes[node] for node in reservation.by_node]
-        places = reservation.places
-        load = load_of(state.nodes, places)
+        job, nodes = entry.job, [state.nodes[node] for node in hold.by_node]
+        load = load_of(state.nodes, hold.places)
         if self._unplanned(entry) < 1 or any(node.obstacle for node in nodes) or too_late(state, job.spec):
             return
         if over_quota(state, job, load) or within_cap(state, job.spec.needs) is None:
             return
-        if still_fits(reservation, [node.free() for node in nodes]):
-            if not prepare(state, entry, places):
-                start(state, entry, places)
-        elif any(node.freeing or not reservation.leaving.isdisjoint(node.holdings) for node in nodes):
-            reservation.start = state.now
-            self._promise(job, self._key(job)[0], reservation, load)
+        if still_fits(hold, [node.free() for node in nodes]):
+            start_or_prepare(state, entry, hold.places)
+        elif any(node.freeing or not hold.leaving.isdisjoint(node.holdings) for node in nodes):
+            hold.start = state.now
+            self._promise(job, self._key(job)[0], hold, load)
 
-    def _promise(
-        self, job: Job, preemption_class: PreemptionClass, reservation: JobAllocation, load: Load
-    ) -> None:
+    def _promise(self, job: Job, urgency: PreemptionClass, hold: JobAllocation, load: Load) -> None:
         self._promised.setdefault(job.user, Load()).add(load)
         self._planned[job.id] += 1
-        self._keep(job, preemption_class, reservation)
+        self._keep(job, urgency, hold)
 
     def _unplanned(self, entry: OpenJob) -> int:
         """Its tasks that could start, and have no places coming."""
@@ -200,7 +186,7 @@ class _Pass:
             tasks = min(tasks, limit - len(entry.grants) - entry.preparing)
         return tasks - self._planned[entry.job.id]
 
-    def _serve(self, entry: OpenJob, preemption_class: PreemptionClass, one: bool) -> int | None:
+    def _serve(self, entry: OpenJob, urgency: PreemptionClass, one: bool) -> int | None:
         """Returns the job of its line to try next, if any. With `one`, others get a look after each task."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
         if too_late(state, job.spec):  # it is lined up again if it, or the allocation, changes
@@ -210,45 +196,37 @@ class _Pass:
         if needs.gpu and not needs.gpu_optional and (first := self._plan.capped.get(needs.gpu.offering)):
             self._plan.cap_blocked[job.user, needs] = first
             return None
-        while (
-            entry.wants_places and not entry.throttled and (places := self._places_for(job, preemption_class))
-        ):
-            if self._has_lost_its_class(job, preemption_class, places):
+        while entry.can_start_more and (places := self._places_for(job, urgency)):
+            if self._has_lost_its_class(job, urgency, places):
                 return job.id
-            if not prepare(state, entry, places):
-                start(state, entry, places, backfilled=bool(self._holds))
+            start_or_prepare(state, entry, places, backfilled=bool(self._holds))
             if one and entry.wants_places:
                 return job.id
-        blocked = entry.wants_places and not entry.throttled
+        blocked = entry.can_start_more
         quota_blocked = not job.spec.preemptible and (job.user, needs) in self._plan.quota_blocked
         # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
         if not self._cpus_wanted and not (self._cards_wanted and needs.gpu) and not quota_blocked:
             prefill(state, entry)
-        if blocked and (quota_blocked or not self._make_way(entry, preemption_class)):
+        if blocked and (quota_blocked or not self._make_way(entry, urgency)):
             return None
         return state.queue.after(job)
 
-    def _has_lost_its_class(
-        self, job: Job, preemption_class: PreemptionClass, places: list[Placement]
-    ) -> bool:
+    def _has_lost_its_class(self, job: Job, urgency: PreemptionClass, places: list[Placement]) -> bool:
         """It must wait its turn as what it will be once it runs, or it would start only to be evicted."""
         state = self._state
-        if not job.spec.preemptible or preemption_class.beyond_quota or not state.quota_of(job.user):
+        if not job.spec.preemptible or urgency.beyond_quota or not state.quota_of(job.user):
             return False
         if lost := is_beyond(state, job, load_of(state.nodes, places)):
             self._beyond.add((job.user, job.spec.needs))
         return lost
 
-    def _places_for(self, job: Job, preemption_class: PreemptionClass) -> list[Placement] | None:
+    def _places_for(self, job: Job, urgency: PreemptionClass) -> list[Placement] | None:
         state, needs = self._state, within_cap(self._state, job.spec.needs)
         if needs is None or self._is_quota_blocked(job, least_load(needs)) or needs in self._full:
             return None
-        ahead = [each for each in self._holds if self._could_delay(job, preemption_class, each)]
-        limited = limited_capacities(state.nodes, ahead)
+        limited = limited_capacities(state.nodes, self._holds_against(job, urgency))
         while (places := state.packer.place(needs, limited)) and state.quota_of(job.user):
-            if not over_quota(
-                state, job, load := load_of(state.nodes, places), self._quota_kept.get(job.user)
-            ):
+            if not self._over_quota(job, load := load_of(state.nodes, places)):
                 break
             if len(places) > needs.ranks and needs.most_ranks:
                 needs = replace(needs, most_ranks=len(places) - 1)
@@ -263,25 +241,25 @@ class _Pass:
             self._full.add(needs)
         return places
 
+    def _over_quota(self, job: Job, load: Load) -> str | None:
+        return over_quota(self._state, job, load, self._quota_kept.get(job.user))
+
     def _is_quota_blocked(self, job: Job, load: Load) -> bool:
-        if self._state.quotas and (
-            part := over_quota(self._state, job, load, self._quota_kept.get(job.user))
-        ):
+        if part := self._over_quota(job, load):
             if not excess(self._state.quota_of(job.user), Load(), load):
                 self._quota_kept.setdefault(job.user, load)
             self._plan.quota_blocked[job.user, job.spec.needs] = part
-            return True
-        return False
+        return part is not None
 
-    def _could_delay(
-        self, job: Job, preemption_class: PreemptionClass, hold: JobAllocation, after: float = 0.0
-    ) -> bool:
-        spec, waiter = job.spec, hold.holder
-        if not self._outlasts(self._state.now + after + (spec.time_limit or math.inf) + spec.grace, hold):
-            return False
-        return hold.start is not None or not (
-            spec.preemptible and outranks(waiter, self._preemption_classes[waiter.id], job, preemption_class)
-        )
+    def _holds_against(self, job: Job, urgency: PreemptionClass, after: float = 0.0) -> list[JobAllocation]:
+        """Return the holds that the job could delay, if it started `after` so many seconds."""
+        ends_at = self._state.now + after + (job.spec.time_limit or math.inf) + job.spec.grace
+
+        def can_evict_it(hold: JobAllocation) -> bool:
+            evictable = hold.start is None and job.spec.preemptible
+            return evictable and priority.outranks(hold.holder, self._urgencies[hold.job], job, urgency)
+
+        return [hold for hold in self._holds if self._outlasts(ends_at, hold) and not can_evict_it(hold)]
 
     def _outlasts(self, ends_at: float, hold: JobAllocation) -> bool:
         """Return whether the hold's job might be able to start before `ends_at`."""
@@ -293,76 +271,72 @@ class _Pass:
             for first in self._holds[: self._holds.index(hold)]
         )
 
-    def _make_way(self, entry: OpenJob, preemption_class: PreemptionClass) -> bool:
+    def _make_way(self, entry: OpenJob, urgency: PreemptionClass) -> bool:
         """For a job that does not fit. Says whether all its tasks have places coming."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
         if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
             self._plan.capped[needs.gpu.offering] = self._plan.cap_blocked[job.user, needs] = job
             self._cards_wanted = True
             return False
-        victims = preemption.victims_for(state, job, preemption_class)
+        victims = preemption.victims_for(state, job, urgency)
         if needs in self._judged and not victims:
             return self._unplanned(entry) < 1
         nodes = state.candidates(needs)
         if victims:
-            self._evict(entry, preemption_class, nodes, victims)
+            self._evict(entry, urgency, nodes, victims)
         if not self._planned[job.id] and needs not in self._judged:
             self._judged.add(needs)
-            self._reserve(job, preemption_class, nodes, set(victims))
+            self._reserve(job, urgency, nodes, set(victims))
         return self._unplanned(entry) < 1
 
     def _evict(
         self,
         entry: OpenJob,
-        preemption_class: PreemptionClass,
+        urgency: PreemptionClass,
         nodes: list[NodeLedger],
         victims: dict[int, preemption.Victim],
     ) -> None:
         state, job, gpu = self._state, entry.job, entry.job.spec.needs.gpu
         left, grace = state.cap_left(gpu), max(victim.grant.holder.spec.grace for victim in victims.values())
         while self._unplanned(entry) > 0 and self._planned.total() < _MOST_EVICTIONS:
-            ahead = [each for each in self._holds if self._could_delay(job, preemption_class, each, grace)]
+            ahead = self._holds_against(job, urgency, grace)
             if (eviction := preemption.plan(state, job, nodes, victims, ahead)) is None:
                 break
             own = load_of(state.nodes, eviction.places)
             load = total(self._promised.get(job.user, Load()), own)
             capped = gpu and left is not None and load.offerings[gpu.offering or ""] > left
-            if capped or over_quota(state, job, load, self._quota_kept.get(job.user)):
+            if capped or self._over_quota(job, load):
                 break
-            if job.spec.preemptible and not preemption_class.beyond_quota and is_beyond(state, job, load):
-                preemption_class = preemption_class_of(job, beyond_quota=True)  # as it would be once it ran
-                victims = preemption.victims_for(state, job, preemption_class)
+            if job.spec.preemptible and not urgency.beyond_quota and is_beyond(state, job, load):
+                urgency = priority.preemption_class_of(job, beyond_quota=True)  # as it would be once it ran
+                victims = preemption.victims_for(state, job, urgency)
                 continue
-            self._promise(job, preemption_class, preemption.carry_out(state, job, eviction), own)
+            self._promise(job, urgency, preemption.carry_out(state, job, eviction), own)
 
     def _reserve(
-        self, job: Job, preemption_class: PreemptionClass, nodes: list[NodeLedger], evictable: set[int]
+        self, job: Job, urgency: PreemptionClass, nodes: list[NodeLedger], evictable: set[int]
     ) -> None:
         state = self._state
         if backfill.surely_has_rival(self._holds, job.spec.needs, nodes):
             return
-        if (reservation := backfill.untimed(state, job, nodes, self._holds, self._earlier.holds)) is None:
+        if (hold := backfill.untimed(state, job, nodes, self._holds, self._earlier.holds)) is None:
             return
-        if state.quotas and self._is_quota_blocked(job, load_of(state.nodes, reservation.places)):
+        if self._is_quota_blocked(job, load_of(state.nodes, hold.places)):
             self._judged.discard(job.spec.needs)
-        elif backfill.has_rival(state, self._holds, reservation, nodes):
-            self._want(reservation)
+        elif backfill.has_rival(state, self._holds, hold, nodes):
+            self._want(hold)
         else:
-            reservation.leaving = evictable
-            self._keep(
-                job,
-                preemption_class,
-                backfill.timed(state, job, nodes, self._holds, evictable) or reservation,
-            )
+            hold.leaving = evictable
+            self._keep(job, urgency, backfill.timed(state, job, nodes, self._holds, evictable) or hold)
 
-    def _keep(self, job: Job, preemption_class: PreemptionClass, reservation: JobAllocation) -> None:
-        self._holds.append(reservation)
-        self._preemption_classes[job.id] = preemption_class
-        self._want(reservation)
+    def _keep(self, job: Job, urgency: PreemptionClass, hold: JobAllocation) -> None:
+        self._holds.append(hold)
+        self._urgencies[job.id] = urgency
+        self._want(hold)
 
-    def _want(self, reservation: JobAllocation) -> None:
-        self._cpus_wanted |= reservation.keeps_cpus
-        self._cards_wanted |= reservation.holder.spec.needs.gpu is not None
+    def _want(self, hold: JobAllocation) -> None:
+        self._cpus_wanted |= hold.keeps_cpus
+        self._cards_wanted |= hold.holder.spec.needs.gpu is not None
 
 
 def _with_mig_sizes(least: ResourceRequest, nodes: list[NodeLedger]) -> list[ResourceRequest]:

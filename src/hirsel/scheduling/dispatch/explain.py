@@ -59,11 +59,8 @@ def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
 def estimated_start(state: PoolView, job_id: int) -> float | None:
     """Return the latest that a waiting job should start, where time limits or an eviction tell."""
     start = next((hold.start for hold in state.plan.holds if hold.job == job_id), None)
-    if start is None:
-        return None
-    return start + max(
-        (state.jobs[other].job.spec.grace for other in _making_way(state, job_id)), default=0.0
-    )
+    graces = [state.jobs[other].job.spec.grace for other in _making_way(state, job_id)]
+    return None if start is None else start + max(graces, default=0.0)
 
 
 def _making_way(state: PoolView, job_id: int) -> list[int]:

@@ -18,9 +18,8 @@ MAX_PREFILL = 64
 
 def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], backfilled: bool = False) -> None:
     job = entry.job
-    grant = Allocation(
-        state.last_ticket + 1, job, "granted", places, job.spec.needs, state.now, backfilled=backfilled
-    )
+    grant = Allocation(state.last_ticket + 1, job, "granted", places, job.spec.needs, state.now)
+    grant.backfilled = backfilled
     state.ledger.add(grant)
     job.nodes.update(place.node for place in places)
     order_start(state, job, [_give(state, entry, grant, ahead=False)])
@@ -34,10 +33,8 @@ def prefill(state: PoolState, entry: OpenJob) -> None:
         return
     if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
         return
-    waiting = entry.job.unfinished - len(entry.live)
-    depth = min(
-        MAX_PREFILL, int(PREFILL_SECONDS / max(entry.pace, 1e-4)), waiting // max(1, len(entry.grants))
-    )
+    waiting_per_grant = (entry.job.unfinished - len(entry.live)) // max(1, len(entry.grants))
+    depth = min(MAX_PREFILL, int(PREFILL_SECONDS / max(entry.pace, 1e-4)), waiting_per_grant)
     for grant in entry.grants.values():
         if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
             continue
@@ -58,10 +55,7 @@ def _takes_more(state: PoolState, grant: JobAllocation, needs: ResourceRequest) 
     capacity = node.free()
     if capacity.millicpus < 0 or capacity.memory_bytes < 0:  # the node has come back with less to offer
         return False
-    if not leases:
-        return True
-    sound = node.sound_slices()
-    return all(lease.uuid in sound for lease in leases)
+    return not leases or node.sound_slices().issuperset(lease.uuid for lease in leases)
 
 
 def _give(state: PoolState, entry: OpenJob, grant: JobAllocation, ahead: bool) -> Task:

@@ -7,12 +7,13 @@ idle instances have made way.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from hirsel.model.messages import Prepare
 from hirsel.model.records import DeviceAssignment, Placement, card_of
+from hirsel.scheduling.dispatch.launch import start
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -28,27 +29,28 @@ def bound(node: NodeLedger, lease: DeviceAssignment) -> DeviceAssignment | None:
     return replace(lease, uuid=instance.uuid) if instance else None
 
 
-def prepare(state: PoolState, entry: OpenJob, places: Sequence[Placement]) -> bool:
-    """Order the instances that these places lack, and say whether there were any."""
+def start_or_prepare(
+    state: PoolState, entry: OpenJob, places: Sequence[Placement], backfilled: bool = False
+) -> None:
+    """Start the job's next task, or first order the MIG instances that its placements lack."""
     lacking: dict[str, list[DeviceAssignment]] = {}
     for place in places:
         for lease in place.leases:
             if lease.start is not None and bound(state.nodes[place.node], lease) != lease:
                 lacking.setdefault(place.node, []).append(lease)
     if not lacking:
-        return False
+        start(state, entry, places, backfilled)
+        return
     state.last_preparation = number = state.last_preparation + 1
-    state.ledger.add(
-        Allocation(number, entry.job, "preparing", places, entry.job.spec.needs, awaited=set(lacking))
-    )
+    job = entry.job
+    state.ledger.add(Allocation(number, job, "preparing", places, job.spec.needs, awaited=set(lacking)))
     entry.preparing += 1
     for node, leases in lacking.items():
         state.order(node, Prepare(number, leases))
-    return True
 
 
-def take_prepared(state: PoolState) -> Iterator[tuple[OpenJob, list[Placement]]]:
-    """Free the places of each preparation that is over, and yield those that its job can start on."""
+def start_prepared(state: PoolState) -> None:
+    """End each preparation that every node has answered, and start its job there if that is still right."""
     preparations = state.ledger.preparations.values()
     for preparation in [each for each in preparations if not each.awaited]:
         state.ledger.remove(preparation)
@@ -57,7 +59,7 @@ def take_prepared(state: PoolState) -> Iterator[tuple[OpenJob, list[Placement]]]
         entry.preparing = sum(other.job == entry.job.id for other in preparations)
         places = [_as_made(state.nodes[place.node], place) for place in preparation.places]
         if all(places) and _is_still_wanted(state, entry, preparation):
-            yield entry, list(filter(None, places))
+            start(state, entry, list(filter(None, places)))
 
 
 def _as_made(node: NodeLedger, place: Placement) -> Placement | None:

@@ -13,16 +13,7 @@ from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import quoted
 from hirsel.scheduling.leases.transitions import order_loans, save_loan
 from hirsel.scheduling.placement.fit import place
-from hirsel.scheduling.policy.offerings import (
-    catalogue,
-    counts,
-    free_capacities,
-    free_under_cap,
-    holder_name,
-    holders,
-    holders_in_words,
-    offering_named,
-)
+from hirsel.scheduling.policy import offerings
 from hirsel.scheduling.policy.pending_reasons import card_troubles
 from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -38,9 +29,9 @@ def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, Gp
     name = asked.strip().lower()
     if for_guest and name == WHOLE_CARD_OFFERING:
         name = PASSTHROUGH_OFFERING
-    gpu = parse_gpu(name) if name[:1].isdigit() and name not in catalogue(state) else None
+    gpu = parse_gpu(name) if name[:1].isdigit() and name not in offerings.catalogue(state) else None
     if gpu is None or gpu.profile:
-        gpu = offering_named(state, name)
+        gpu = offerings.offering_named(state, name)
     if for_guest and not gpu.for_guests:
         raise BadRequest(
             f"{name} is {gpu.describe()}, which a guest cannot use; "
@@ -55,9 +46,9 @@ def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
         raise Unavailable("the pool is going down")
     if event.node is not None and (obstacle := state.nodes[event.node].obstacle):
         raise Unavailable(f"node {state.nodes[event.node].name} {obstacle}")
-    capacities = [capacity for capacity in free_capacities(state) if event.node in (None, capacity.info.id)]
+    capacities = [each for each in offerings.free_capacities(state) if event.node in (None, each.info.id)]
     capacities = [capacity for capacity in capacities if len(state.nodes[capacity.info.id].loans) < MAX_LOANS]
-    left = free_under_cap(state, gpu)
+    left = offerings.free_under_cap(state, gpu)
     places = None
     if left is None or left >= event.times:
         roomy = [capacity for capacity in capacities if capacity.count(gpu) >= event.times]
@@ -81,9 +72,7 @@ def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
 
 
 def _named(one: Placement, event: events.LeaseRequested) -> Placement:
-    leases = (
-        lease if lease.uuid else replace(lease, uuid=event.uuid or event.new_uuid()) for lease in one.leases
-    )
+    leases = (x if x.uuid else replace(x, uuid=event.uuid or event.new_uuid()) for x in one.leases)
     return replace(one, leases=tuple(leases))
 
 
@@ -133,8 +122,8 @@ def _why_full(
     state: PoolState, name: str, gpu: GpuRequest, event: events.LeaseRequested, capacities: list[Capacity]
 ) -> str:
     nodes = [node for node in state.members() if event.node in (None, node.id)]
-    total, by_node = counts(state, gpu, capacities)
-    capped = (left := free_under_cap(state, gpu)) is not None and left < event.times
+    total, by_node = offerings.counts(state, gpu, capacities)
+    capped = (left := offerings.free_under_cap(state, gpu)) is not None and left < event.times
     used, most = total if event.node is None or capped else by_node[event.node]
     where = "" if event.node is None or capped else f" on {nodes[0].name}"
     state_of_it = (
@@ -144,23 +133,16 @@ def _why_full(
         f"{name} {state_of_it}{where}: {used} / {most}"
         + ", which is its cap" * (capped and state.cap_left(gpu) == 0)
     ]
-    who = (
-        [each for node in state.members() for each in holders(node, gpu)]
-        if capped
-        else _on_its_cards(nodes, gpu)
-    )
-    if held := holders_in_words(who, _MOST_NAMED):
+    under_cap = (holder for node in state.members() for holder in offerings.holders(node, gpu))
+    if held := offerings.holders_in_words(under_cap if capped else _on_its_cards(nodes, gpu), _MOST_NAMED):
         parts.append(held)
     if gpu.offering in state.plan.capped:
         parts.append("a job waits for its cap")
     if kept := [str(each.job) for each in state.plan.holds if not gpu.for_guests]:
         parts.append(f"room is kept for job {' and job '.join(kept)}")
     parts += [f"node {node.name} {node.obstacle}" for node in nodes if node.obstacle]
-    parts += [
-        f"node {node.name} has {MAX_LOANS:,} leases, the limit"
-        for node in nodes
-        if len(node.loans) >= MAX_LOANS
-    ]
+    full = [node for node in nodes if len(node.loans) >= MAX_LOANS]
+    parts += [f"node {node.name} has {MAX_LOANS:,} leases, the limit" for node in full]
     return "; ".join(parts + card_troubles(ResourceRequest(gpu=gpu), nodes)[:3])
 
 
@@ -173,9 +155,9 @@ def _on_its_cards(nodes: list[NodeLedger], gpu: GpuRequest) -> list[str]:
             rivals = [GpuRequest(vgpu=kind.id) for card in cards for kind in card.vgpu_types]
             for rival in rivals if gpu.vgpu else [GpuRequest(passthrough=True)]:
                 note = f" ({rival.vgpu})" * (rival.vgpu != gpu.vgpu)
-                who += [holder + note for holder in holders(node, rival)]
+                who += [holder + note for holder in offerings.holders(node, rival)]
         else:
             for each in node.allocations():
                 if any(device.bus is None for device in each.devices_on(node.id)):
-                    who.append(holder_name(each))
+                    who.append(offerings.holder_name(each))
     return who

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Literal
 
 from msgspec.structs import replace
 
-from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport
+from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport, LeaseState
 from hirsel.model.messages import Lend
 from hirsel.scheduling.dispatch.mig_setup import bound
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -82,12 +81,7 @@ def _hear(state: PoolState, node: NodeLedger, loan: ExternalLease, report: Exter
             save_loan(state, loan)
 
 
-def _turn(
-    state: PoolState,
-    loan: ExternalLease,
-    to: Literal["making", "held", "returning"],
-    problem: str | None = None,
-) -> None:
+def _turn(state: PoolState, loan: ExternalLease, to: LeaseState, problem: str | None = None) -> None:
     loan.state, loan.version, loan.problem = to, loan.version + 1, problem
     save_loan(state, loan)
 

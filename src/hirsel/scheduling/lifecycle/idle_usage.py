@@ -30,9 +30,8 @@ def sample(state: PoolState, node: NodeLedger) -> None:
         if account.disturbed and listed:
             part = min(account.foreign_bytes, listed) / listed / max(1, account.card.memory_bytes)
             for each in strangers:
-                state.user(each.user or UNKNOWN_USER).tally.outside += (
-                    (each.memory_bytes or 0) * part * elapsed
-                )
+                tally = state.user(each.user or UNKNOWN_USER).tally
+                tally.outside += (each.memory_bytes or 0) * part * elapsed
     before = state.usage.idle_since.pop(node.id, {})
     if not (node.holdings or node.loans) or not node.record.cards:
         return
@@ -43,19 +42,12 @@ def sample(state: PoolState, node: NodeLedger) -> None:
         leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
         if attempt.started_at is None or not leases:
             continue
-        idle = [
-            x
-            for x in leases
-            if x.card_uuid in accounts
-            and is_idle(accounts[x.card_uuid], node.baselines[x.card_uuid], x, attempt)
-        ]
+        known = [x for x in leases if x.card_uuid in accounts]
+        idle = [x for x in known if is_idle(accounts[x.card_uuid], node.baselines[x.card_uuid], x, attempt)]
         unused += [(str(attempt.grant), lease.uuid) for lease in idle]
         tally = state.user(state.jobs[task.job].job.user).tally
-        tally.idle += (
-            sum(millicards_of(node, x) for x in idle)
-            / 1000
-            * min(elapsed, max(0, state.now - attempt.started_at))
-        )
+        seconds = min(elapsed, max(0, state.now - attempt.started_at))
+        tally.idle += sum(millicards_of(node, x) for x in idle) / 1000 * seconds
         if state.policy.idle_warn or state.policy.idle_end:
             _apply_rule(state, task, busy=len(idle) < len(leases) or elapsed >= _LONGEST_GAP)
     state.usage.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}
@@ -93,10 +85,8 @@ def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
         state.usage.busy_at[attempt.ticket] = state.now
         if attempt.warnings.pop("idle", None):
             state.save_task(task)
-    idle_for, warn_after = (
-        state.now - state.usage.busy_at[attempt.ticket],
-        policy.idle_warn or (policy.idle_end or 0) / 2,
-    )
+    idle_for = state.now - state.usage.busy_at[attempt.ticket]
+    warn_after = policy.idle_warn or (policy.idle_end or 0) / 2
     if policy.idle_end and idle_for >= policy.idle_end and "idle" in attempt.warnings:
         reason = f"its GPU sat idle for {format_duration(policy.idle_end)}"
         order_stop(state, task, StopRequest("idle", reason, state.jobs[task.job].job.spec.grace))

@@ -10,13 +10,7 @@ from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
 from hirsel.model.messages import Recall, Retime
 from hirsel.model.records import Job, State, StopRequest
-from hirsel.scheduling.lifecycle.completion import (
-    cancel_waiting,
-    count_finished,
-    dependency_reason,
-    finish_task,
-    settle,
-)
+from hirsel.scheduling.lifecycle import completion
 from hirsel.scheduling.policy.admission import refuse_the_impossible
 from hirsel.scheduling.policy.offerings import with_offering
 from hirsel.scheduling.policy.priority import refuse_unfair_update
@@ -31,20 +25,14 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     refuse_the_impossible(state, spec.needs)
     refuse_beyond_quota(state, event.user, spec)
     fresh = list(event.spec.array or [(0, 1, 1)])
-    job = Job(
-        id=event.id,
-        user=event.user,
-        spec=spec,
-        submitted_at=state.now,
-        size=array_indices.count(fresh),
-        fresh=fresh,
-    )
+    size = array_indices.count(fresh)
+    job = Job(id=event.id, user=event.user, spec=spec, submitted_at=state.now, size=size, fresh=fresh)
     state.packer.learn(spec.needs, job.size)
     entry = state.jobs[job.id] = OpenJob(job)
     if reason := _failed_dependency(job, event.outcomes):
-        cancel_waiting(state, entry, reason)
+        completion.cancel_waiting(state, entry, reason)
     _await_dependencies(state, job)
-    settle(state, entry, state.now)
+    completion.settle(state, entry, state.now)
 
 
 def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
@@ -53,10 +41,10 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
     job, index = entry.job, event.index
     halt = StopRequest("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
     if index is None:
-        cancel_waiting(state, entry, event.reason)
+        completion.cancel_waiting(state, entry, event.reason)
         _recall(state, entry)
     elif entry.again and index in entry.again:
-        finish_task(state, entry, entry.again.pop(index), "cancelled", event.reason, state.now)
+        completion.finish_task(state, entry, entry.again.pop(index), "cancelled", event.reason, state.now)
     elif array_indices.contains(job.fresh, index):
         array_indices.remove(job.fresh, index)
         array_indices.merge(job.skipped, [(index, index + 1, 1)])
@@ -67,7 +55,7 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
             task.cancelling, task.reason = True, event.reason
             state.save_task(task)
             order_stop(state, task, halt)
-    settle(state, entry, state.now)
+    completion.settle(state, entry, state.now)
 
 
 def on_held(state: PoolState, event: events.Held) -> None:
@@ -110,7 +98,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     if job.outcome:  # whoever followed it and fed it has gone
         job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
     for task in event.tasks:
-        count_finished(job, task.state, -1)
+        completion.count_finished(job, task.state, -1)
         task.state, task.reason, task.ended_at = "queued", None, None
         task.failures = task.requeues = task.keeper_losses = 0
         entry.queue_again(task)
@@ -129,13 +117,13 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
         state.jobs[job.id] = entry
         job.ended_at = None
         _await_dependencies(state, job)
-    settle(state, entry, state.now)
+    completion.settle(state, entry, state.now)
 
 
 def _failed_dependency(job: Job, outcomes: Mapping[int, State]) -> str | None:
     for other in job.spec.after:
         if outcomes.get(other, "succeeded") != "succeeded":
-            return dependency_reason(other, outcomes[other])
+            return completion.dependency_reason(other, outcomes[other])
     return None
 
 

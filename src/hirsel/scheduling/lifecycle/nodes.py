@@ -48,11 +48,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     state.save_node(node)
 
     known = set(hello.tickets)
-    current = {
-        task.attempt.ticket
-        for task in state.tasks_on(node)
-        if any(rank.place.node == node.id and rank.exit is None for rank in task.attempt.ranks)
-    }
+    current = {task.attempt.ticket for task in state.tasks_on(node) if _open_ranks(task, node)}
     node.clearing = known - current
     for ticket in sorted(node.clearing):
         state.order(node.id, Stop(ticket, StopRequest("fault", "it was requeued while its node was lost")))

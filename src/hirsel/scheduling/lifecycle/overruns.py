@@ -43,7 +43,7 @@ def watch(state: PoolState, node: NodeLedger) -> None:
                 state.save_task(task)
             for uuid in by_card.keys() - held:
                 where = f"card {accounts[uuid].card.index} on {node.name}"
-                _warn(state, task, f"{at} {uuid}", f"{_who(task, at)} uses {where}, which it was not given")
+                warn(state, task, f"{at} {uuid}", f"{_who(task, at)} uses {where}, which it was not given")
             # All that a launcher starts counts as its own rank, which so answers for every slice on its node.
             answers_for = local.values() if attempt.ranks[-1].vacant else [rank]
             leases = [lease for each in answers_for for lease in each.place.leases]
@@ -75,7 +75,7 @@ def _check_attribution(state: PoolState, node: NodeLedger, task: Task, account: 
             del attempt.warnings[subject]
             state.save_task(task)
     elif state.now - since.setdefault(subject, state.now) >= _UNATTRIBUTED_SECONDS:
-        _warn(state, task, subject, f"{NOT_ENFORCED} on card {card.index} on {node.name}: {why}")
+        warn(state, task, subject, f"{NOT_ENFORCED} on card {card.index} on {node.name}: {why}")
 
 
 def _check_share(
@@ -96,21 +96,19 @@ def _check_share(
     if state.now - since.setdefault(key, state.now) < info.overrun_after:
         return
     peak = task.attempt.ranks[at].peak_gpu_bytes or used
-    sizes = format_apart(peak, sum(share.memory_bytes for share in shares))
-    reason = (
-        f"{_who(task, at)} stayed over its GPU share: its peak was {sizes[0]}, and its share is {sizes[1]}"
-    )
+    most, size = format_apart(peak, sum(share.memory_bytes for share in shares))
+    reason = f"{_who(task, at)} stayed over its GPU share: its peak was {most}, and its share is {size}"
     if info.stops_overruns:
         order_stop(state, task, StopRequest("overrun", reason, state.jobs[task.job].job.spec.grace))
     else:
-        _warn(state, task, f"{at} overrun", reason)
+        warn(state, task, f"{at} overrun", reason)
 
 
 def _who(task: Task, rank: int) -> str:
     return f"rank {rank}" if len(task.attempt.ranks) > 1 else "it"
 
 
-def _warn(state: PoolState, task: Task, subject: str, text: str) -> None:
+def warn(state: PoolState, task: Task, subject: str, text: str) -> None:
     if task.attempt.warnings.get(subject) != text:
         task.attempt.warnings[subject] = text
         state.save_task(task)

@@ -12,7 +12,7 @@ from hirsel.scheduling.leases.transitions import on_loan_reports
 from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
 from hirsel.scheduling.lifecycle.exit_status import is_clean
 from hirsel.scheduling.lifecycle.idle_usage import sample
-from hirsel.scheduling.lifecycle.overruns import watch
+from hirsel.scheduling.lifecycle.overruns import warn, watch
 from hirsel.scheduling.resources.ledger import NodeLedger, identity
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import nodes_of, order_stop, release
@@ -30,11 +30,8 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
             on_reading(state, node, report)
             continue
         task = state.tickets.get(report.ticket)
-        if (
-            task
-            and isinstance(report, Started | Ended)
-            and report.by not in (None, state.jobs[task.job].job.user)
-        ):
+        sender = report.by if isinstance(report, Started | Ended) else None
+        if task and sender not in (None, state.jobs[task.job].job.user):
             continue
         if isinstance(report, Ended):
             exits.append((report.ticket, report.rank))
@@ -49,7 +46,7 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         elif isinstance(report, Ready):
             _on_ready(state, node, task, report)
         elif isinstance(report, Warned):
-            _warn(state, task, report.text)
+            warn(state, task, "mpi", report.text)
         elif isinstance(report, Progressed):
             _on_progress(state, task, report.progress)
         else:
@@ -74,12 +71,9 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     if (node.record.info.prrte, node.record.info.older_keepers) != (reading.prrte, reading.older_keepers):
         node.record.info = replace(node.record.info, prrte=reading.prrte, older_keepers=reading.older_keepers)
         state.save_node(node)
-    if (node.guests, node.disk_problem, node.leaving) != (
-        reading.guests,
-        reading.disk_problem,
-        reading.leaving,
-    ):
-        node.guests, node.disk_problem, node.leaving = reading.guests, reading.disk_problem, reading.leaving
+    reported = reading.guests, reading.disk_problem, reading.leaving
+    if (node.guests, node.disk_problem, node.leaving) != reported:
+        node.guests, node.disk_problem, node.leaving = reported
         node.invalidate()
     node.guest_problem, node.findings = reading.guest_problem, reading.survey.findings
     state.ledger.stop_awaiting(node.id, reading.prepared)
@@ -117,11 +111,6 @@ def on_wired(state: PoolState, event: events.Wired) -> None:
 def on_unwirable(state: PoolState, event: events.Unwirable) -> None:
     if task := awaits_wiring(state, event.ticket):
         order_stop(state, task, StopRequest("mpi", event.problem))
-
-
-def _warn(state: PoolState, task: Task, text: str) -> None:
-    task.attempt.warnings["mpi"] = text
-    state.save_task(task)
 
 
 def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
@@ -166,7 +155,7 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         _take_progress(state, attempt, exit.progress)
     state.save_task(task)
     if exit.warning:
-        _warn(state, task, exit.warning)
+        warn(state, task, "mpi", exit.warning)
     if all(rank.exit for rank in attempt.ranks):
         end_attempt(state, task)
     elif not is_clean(exit):

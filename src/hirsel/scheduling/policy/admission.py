@@ -37,18 +37,14 @@ def refuse_the_impossible(state: PoolState, needs: ResourceRequest) -> None:
     try:
         _check_fit(needs, nodes)
     except BadRequest as refusal:
-        if (
-            needs.gpu
-            and not needs.gpu_optional
-            and (hidden := hidden_cards(nodes))
-            and _lacks_cards(needs, nodes)
-        ):
+        if (hidden := hidden_cards(nodes)) and _lacks_cards(needs, nodes):
             raise BadRequest(f"{refusal}\n{hidden}") from None
         raise
 
 
 def _lacks_cards(needs: ResourceRequest, nodes: list[NodeLedger]) -> bool:
-    return place(only_gpu(needs), [node.total() for node in nodes]) is None
+    required = needs.gpu is not None and not needs.gpu_optional
+    return required and place(only_gpu(needs), [node.total() for node in nodes]) is None
 
 
 def hidden_cards(nodes: list[NodeLedger]) -> str | None:
@@ -171,11 +167,9 @@ def _check_gpu(
         raise BadRequest(
             f"the offering {gpu.offering} allows only {', '.join(gpu.models)}, and there is none for the job"
         )
-    if not any(card.could_serve(gpu) for card, _ in cards):
+    if not (able := [(card, capacity) for card, capacity in cards if card.could_serve(gpu)]):
         raise BadRequest(_in_the_way(gpu, nodes) or _wrong_kind(gpu, [card for card, _ in cards]))
-    card, capacity = max(
-        ((c, capacity) for c, capacity in cards if c.could_serve(gpu)), key=lambda p: p[0].memory_bytes
-    )
+    card, capacity = max(able, key=lambda pair: pair[0].memory_bytes)
     if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
         several = -(-gpu.memory_bytes // card.memory_bytes)
         advice = "For a whole card, ask for --gpu 1."
@@ -187,9 +181,8 @@ def _check_gpu(
             f"no card can ever hold --gpu {asked}; "
             f"the largest is {most} ({card.card.model} on {capacity.info.name})\n{advice}"
         )
-    most_cards, name = max(
-        ((len(capacity.usable(needs, gpu)), capacity.info.name) for capacity in capacities), key=itemgetter(0)
-    )
+    counts = [(len(capacity.usable(needs, gpu)), capacity.info.name) for capacity in capacities]
+    most_cards, name = max(counts, key=itemgetter(0))
     if gpu.cards > most_cards and gpu.offering:
         raise BadRequest(f"no node can ever hold {gpu.describe()}, as the offering {gpu.offering} asks")
     if gpu.cards > most_cards:
@@ -203,11 +196,8 @@ def _check_gpu(
 def _in_the_way(gpu: GpuRequest, nodes: list[NodeLedger]) -> str | None:
     for node in nodes:
         for card in node.record.cards:
-            if any(
-                gpu.is_met_by(MigInstance("", each.name, each.memory_bytes)) for each in card.mig_profiles
-            ):
-                if all(cut.ours for cut in card.cuts):
-                    continue
+            possible = (MigInstance("", each.name, each.memory_bytes) for each in card.mig_profiles)
+            if any(map(gpu.is_met_by, possible)) and not all(cut.ours for cut in card.cuts):
                 return (
                     f"card {card.index} on {node.name} could hold {gpu.describe()}, but for instances that "
                     "Hirsel did not make\nTo let it rearrange them, name the card in [node] hand_over."
@@ -217,9 +207,7 @@ def _in_the_way(gpu: GpuRequest, nodes: list[NodeLedger]) -> str | None:
 
 def _wrong_kind(gpu: GpuRequest, cards: list[CardCapacity]) -> str:
     sizes = {card.instance.profile: card.memory_bytes for card in cards if card.instance}
-    there = ", ".join(
-        f"{profile} ({format_size(sizes[profile])})" for profile in sorted(sizes, key=sizes.__getitem__)
-    )
+    there = ", ".join(f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=sizes.__getitem__))
     if not gpu.only_mig:
         return (
             f"the job needs {gpu.describe()}, but there are only MIG instances: {there}\n"
@@ -253,6 +241,4 @@ def most_ranks(needs: ResourceRequest, capacities: Sequence[Capacity]) -> int:
     if not needs.nodes:
         return sum(counts)
     each, extra = divmod(needs.ranks, needs.nodes)
-    return sum(
-        min(ranks_that_fit, each + (at < extra)) for at, ranks_that_fit in enumerate(counts[: needs.nodes])
-    )
+    return sum(min(count, each + (at < extra)) for at, count in enumerate(counts[: needs.nodes]))

@@ -50,25 +50,24 @@ def untimed(
     """On one set of nodes. `None` if the job waits for something other than the pool's own jobs."""
     needs, drained = job.spec.needs, [node.free_if_drained() for node in nodes]
     # Room that moved from pass to pass would never empty.
-    reservation = next((r for r in earlier if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
-    moved = reservation is not None and needs.each_node and len(reservation.by_node) != len(nodes)
-    if reservation is None or moved or not still_fits(reservation, drained):
+    hold = next((r for r in earlier if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
+    moved = hold is not None and needs.each_node and len(hold.by_node) != len(nodes)
+    if hold is None or moved or not still_fits(hold, drained):
         if (places := place(replace(needs, most_ranks=None), drained)) is None:
             return None
-        reservation = Allocation(state.last_ticket, job, "reserved", places, needs)
-    reservation.keeps_cpus = (
+        hold = Allocation(state.last_ticket, job, "reserved", places, needs)
+    hold.keeps_cpus = (
         not _needs_cards(needs) or place(only_gpu(needs), unreserved(state.nodes, ahead, nodes)) is not None
     )
-    return reservation
+    return hold
 
 
 def has_rival(
     state: PoolState, ahead: list[JobAllocation], second: JobAllocation, nodes: Sequence[NodeLedger]
 ) -> bool:
     """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them."""
-    return any(
-        _could_use(state, first, second) for first in _kept_for(ahead, second.holder.spec.needs, nodes)
-    )
+    firsts = _kept_for(ahead, second.holder.spec.needs, nodes)
+    return any(_could_use(state, first, second) for first in firsts)
 
 
 def surely_has_rival(ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
@@ -88,9 +87,8 @@ def all_have_rivals(ahead: list[JobAllocation], least: ResourceRequest, nodes: S
 
 
 def _usable(node: NodeLedger, requests: list[ResourceRequest]) -> set[str]:
-    return {
-        each.card.uuid for needs in requests if needs.gpu for each in node.total().usable(needs, needs.gpu)
-    }
+    total = node.total()
+    return {each.card.uuid for needs in requests if needs.gpu for each in total.usable(needs, needs.gpu)}
 
 
 def _kept_for(
@@ -98,11 +96,7 @@ def _kept_for(
 ) -> Iterator[ResourceRequest]:
     """The needs of the same kind that room is kept for on any of these nodes."""
     for first in ahead:
-        if (
-            first.needs
-            and _kind(first.needs) == _kind(needs)
-            and any(node.id in first.by_node for node in nodes)
-        ):
+        if first.needs and _kind(first.needs) == _kind(needs) and any(n.id in first.by_node for n in nodes):
             yield first.needs
 
 

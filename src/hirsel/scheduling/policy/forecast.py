@@ -26,9 +26,8 @@ def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
             if attempt.halt:
                 continue
             if attempt.ahead:
-                latest = max(
-                    latest, (attempt.started_at or state.now) + (spec.time_limit or math.inf) + spec.grace
-                )
+                began = attempt.started_at or state.now
+                latest = max(latest, began + (spec.time_limit or math.inf) + spec.grace)
             else:  # from its order and not its start, or an estimate would slide while tasks keep starting
                 latest = max(latest, grant.end or math.inf)
         ends[grant.id] = latest

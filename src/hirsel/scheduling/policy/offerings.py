@@ -123,9 +123,8 @@ def counts(state: PoolView, gpu: GpuRequest, capacities: list[Capacity]) -> tupl
 def holders(node: NodeLedger, gpu: GpuRequest) -> Iterator[str]:
     """Who holds the offering on this node, once for each time that they do."""
     for allocation in node.allocations():
-        yield from [holder_name(allocation)] * sum(
-            _times(place, gpu) for place in allocation.by_node[node.id]
-        )
+        times = sum(_times(place, gpu) for place in allocation.by_node[node.id])
+        yield from [holder_name(allocation)] * times
     if gpu.for_guests and not gpu.offering:
         yield from _outsiders(node, gpu)
 

@@ -58,9 +58,8 @@ def _shortage(needs: ResourceRequest, capacities: Sequence[Capacity]) -> str:
         with_cards = [capacity for capacity in capacities if capacity.ranks_that_fit(only_gpu(needs))]
         if not with_cards and gpu.whole:
             most = max(sum(card.whole for card in capacity.matching(needs)) for capacity in capacities)
-            return f"needs {gpu.describe()}; " + (
-                f"the most free on one node is {most}" if most else "none is free"
-            )
+            left = f"the most free on one node is {most}" if most else "none is free"
+            return f"needs {gpu.describe()}; {left}"
         if not with_cards and (gpu.only_mig or gpu.cards > 1):
             return f"needs {gpu.describe()}; none is free"
         if not with_cards:
@@ -88,33 +87,26 @@ def _ram_beside_gpu(needs: ResourceRequest, capacity: Capacity) -> int:
 
 
 def card_troubles(needs: ResourceRequest, nodes: list[NodeLedger]) -> list[str]:
-    troubles = []
-    for node in nodes if needs.gpu else ():
-        for account in node.accounts():
-            card = account.card
-            where = f"card {card.index} on {node.name}"
-            if not allows(needs, card) or (needs.gpu and needs.gpu.for_guests) != bool(card.for_guests):
-                continue
-            if card.problem:
-                troubles.append(f"{where} is unhealthy")
-            elif card.cut_problem:
-                verb = "given" if card.for_guests == "whole" else "cut"
-                troubles.append(f"{where} cannot be {verb}: {card.cut_problem}")
-            elif card.promised_bytes:
-                troubles.append(
-                    f"{format_size(card.promised_bytes)} of {where} is leased by another pool there"
-                )
-            elif account.lent and not card.for_guests:
-                troubles.append(
-                    f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"
-                )
-            elif card.undivided and (trouble := _use_in_words(account, where, node.record.info)):
-                troubles.append(trouble)
-    return troubles
+    """Describe what keeps jobs off each card that this request could otherwise use."""
+    if (gpu := needs.gpu) is None:
+        return []
+    cards = ((node, account) for node in nodes for account in node.accounts() if allows(needs, account.card))
+    suitable = ((node, account) for node, account in cards if gpu.for_guests == bool(account.card.for_guests))
+    return [trouble for node, account in suitable if (trouble := _trouble_with(account, node.record.info))]
 
 
-def _use_in_words(account: CardAccount, where: str, info: NodeInfo) -> str | None:
-    card, use = account.card, account.use
+def _trouble_with(account: CardAccount, info: NodeInfo) -> str | None:
+    card, use, where = account.card, account.use, f"card {account.card.index} on {info.name}"
+    if card.problem:
+        return f"{where} is unhealthy"
+    if card.cut_problem:
+        return f"{where} cannot be {'given' if card.for_guests == 'whole' else 'cut'}: {card.cut_problem}"
+    if card.promised_bytes:
+        return f"{format_size(card.promised_bytes)} of {where} is leased by another pool there"
+    if account.lent and not card.for_guests:
+        return f"{format_size(account.lent_bytes)} of {where} is lent, as `hirsel leases` shows"
+    if not card.undivided:
+        return None
     if card.exclusive and (account.granted or use.foreign_context):
         return f"{where} is in exclusive-process compute mode, and is in use"
     if use.disturbed:
@@ -125,9 +117,8 @@ def _use_in_words(account: CardAccount, where: str, info: NodeInfo) -> str | Non
     if use.freeing:
         return f"the driver has yet to free an ended process's memory on {where}"
     if account.ram_bytes:
-        return (
-            f"{where} shares the system's memory, of which jobs hold {format_size(account.ram_bytes)} as RAM"
-        )
+        held = format_size(account.ram_bytes)
+        return f"{where} shares the system's memory, of which jobs hold {held} as RAM"
     if use.foreign_bytes > info.foreign_tolerance:
         return f"{format_size(use.foreign_bytes)} of {where} is taken by a desktop or the driver"
     return None

@@ -103,10 +103,9 @@ def plan(
 
 def carry_out(state: PoolState, job: Job, eviction: Eviction) -> JobAllocation:
     """A planned fault: the victims are requeued, and spend no retries."""
+    reason = f"it was preempted by job {job.id}"
     for victim in eviction.victims:
-        halt = StopRequest(
-            "fault", f"it was preempted by job {job.id}", victim.grant.holder.spec.grace, planned=True
-        )
+        halt = StopRequest("fault", reason, victim.grant.holder.spec.grace, planned=True)
         for ticket in sorted(victim.grant.tickets):
             order_stop(state, state.tickets[ticket], halt)
     hold = Allocation(state.last_ticket, job, "reserved", eviction.places, job.spec.needs, state.now)

@@ -46,16 +46,16 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
     if part := excess(state.quota_of(job.user), state.user(job.user).non_preemptible, firmed):
         raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
     longest = (new.time_limit or math.inf) + new.grace
-    for reservation in state.plan.holds:
-        if reservation.start is not None and any(
+    for hold in state.plan.holds:
+        if hold.start is not None and any(
             x.backfilled
-            and (x.id in reservation.leaving or x.id > reservation.id)
-            and not x.by_node.keys().isdisjoint(reservation.by_node)
-            and (x.end or math.inf) <= reservation.start < (x.start or 0.0) + longest
+            and (x.id in hold.leaving or x.id > hold.id)
+            and not x.by_node.keys().isdisjoint(hold.by_node)
+            and (x.end or math.inf) <= hold.start < (x.start or 0.0) + longest
             for x in grants
         ):
             raise Conflict(
-                f"job {job.id} started early because it would not delay job {reservation.job}, "
+                f"job {job.id} started early because it would not delay job {hold.job}, "
                 "and then it would; an administrator can extend it"
             )
 

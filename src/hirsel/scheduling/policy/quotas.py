@@ -24,12 +24,9 @@ def is_beyond(state: PoolState, job: Job, load: Load) -> bool:
 
 def over_quota(state: PoolState, job: Job, load: Load, kept: Load | None = None) -> str | None:
     """The part of its user's quota that keeps the job from taking this. A preemptible job has none."""
-    non_preemptible = state.user(job.user).non_preemptible
-    return (
-        None
-        if job.spec.preemptible
-        else excess(state.quota_of(job.user), total(non_preemptible, kept) if kept else non_preemptible, load)
-    )
+    if job.spec.preemptible or (quota := state.quota_of(job.user)) is None:
+        return None
+    return excess(quota, total(state.user(job.user).non_preemptible, kept or Load()), load)
 
 
 def on_larger_cards(

@@ -136,10 +136,8 @@ def partitioner_of(account: CardAccount, guests: Sequence[Guest], drained: bool)
         return GuestPartitioner(card, tuple(account.lent), claimed)
     if not card.mig_profiles:
         return None
-    now = _busy_cuts(account, drained=False)
-    return (
-        MigPartitioner(card, _busy_cuts(account, drained=True), now) if drained else MigPartitioner(card, now)
-    )
+    leaving = _busy_cuts(account, drained=False) if drained else frozenset()
+    return MigPartitioner(card, _busy_cuts(account, drained), leaving)
 
 
 def _busy_instances(account: CardAccount, drained: bool) -> frozenset[str]:

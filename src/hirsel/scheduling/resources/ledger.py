@@ -175,11 +175,8 @@ class NodeLedger:
     def free(self) -> Capacity:
         if "now" not in self._capacities:
             info = self.record.info
-            millicpus, memory_bytes = self.held()
-            cards, partitioners = self._slices(drained=False)
-            self._capacities["now"] = Capacity(
-                info, info.millicpus - millicpus, info.memory_bytes - memory_bytes, cards, partitioners
-            )
+            millicpus, memory_bytes = info.millicpus - self._millicpus, info.memory_bytes - self._memory_bytes
+            self._capacities["now"] = Capacity(info, millicpus, memory_bytes, *self._slices(drained=False))
         return self._capacities["now"]
 
     def free_if_drained(self) -> Capacity:
@@ -198,14 +195,7 @@ class NodeLedger:
         if "ever" not in self._capacities:
             info = self.record.info
             unused = [CardAccount(replace(card, cut_problem=None)) for card in self.record.cards]
-            cards = [
-                capacity for account in unused for capacity in card_capacities(account, 0, drained=False)
-            ]
-            partitioners = [
-                partitioner
-                for account in unused
-                if (partitioner := partitioner_of(account, (), drained=False))
-            ]
+            cards, partitioners = _slices(unused, 0, (), drained=False)
             self._capacities["ever"] = Capacity(info, info.millicpus, info.memory_bytes, cards, partitioners)
         return self._capacities["ever"]
 
@@ -254,15 +244,7 @@ class NodeLedger:
 
     def _slices(self, drained: bool) -> tuple[list[CardCapacity], list[Partitioner]]:
         working = [account for account in self.accounts() if account.card.healthy]
-        tolerance = self.record.info.foreign_tolerance
-        return (
-            [capacity for account in working for capacity in card_capacities(account, tolerance, drained)],
-            [
-                partitioner
-                for account in working
-                if (partitioner := partitioner_of(account, self.guests, drained))
-            ],
-        )
+        return _slices(working, self.record.info.foreign_tolerance, self.guests, drained)
 
     def _free(self) -> list[object]:
         return [
@@ -282,6 +264,13 @@ class NodeLedger:
             )
             for a in self.accounts()
         ]
+
+
+def _slices(
+    accounts: list[CardAccount], tolerance: int, guests: Sequence[Guest], drained: bool
+) -> tuple[list[CardCapacity], list[Partitioner]]:
+    cards = [capacity for account in accounts for capacity in card_capacities(account, tolerance, drained)]
+    return cards, [each for account in accounts if (each := partitioner_of(account, guests, drained))]
 
 
 def identity(card: Card) -> tuple[object, ...]:

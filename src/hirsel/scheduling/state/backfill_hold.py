@@ -46,16 +46,16 @@ def unreserved(
 
 
 def limited_capacities(
-    nodes: Mapping[str, NodeLedger], reservations: Iterable[JobAllocation]
+    nodes: Mapping[str, NodeLedger], holds: Iterable[JobAllocation]
 ) -> dict[str, Capacity]:
-    """By node, what these reservations leave where they keep any."""
+    """By node, what these holds leave where they keep any."""
     capacities: dict[str, Capacity] = {}
     kept: dict[str, list[Placement]] = {}
-    for reservation in reservations:
-        for id, places in reservation.by_node.items():
+    for hold in holds:
+        for id, places in hold.by_node.items():
             others = kept.setdefault(id, [])
-            capacities[id] = _limit(reservation, nodes[id], capacities.get(id) or nodes[id].free(), others)
-            others += places if reservation.start is not None else []
+            capacities[id] = _limit(hold, nodes[id], capacities.get(id) or nodes[id].free(), others)
+            others += places if hold.start is not None else []
     return capacities
 
 
@@ -87,33 +87,23 @@ def _limit(hold: JobAllocation, node: NodeLedger, capacity: Capacity, others: li
         millicpus = min(millicpus, capacity.info.millicpus - sum(p.millicpus for p in claims))
         memory_bytes = min(memory_bytes, capacity.info.memory_bytes - ram)
     leases = [lease for place in wanted for lease in place.leases]
-    return Capacity(
-        capacity.info,
-        millicpus,
-        memory_bytes,
-        cards,
-        [partitioner.without(leases) for partitioner in capacity.partitioners],
-    )
+    partitioners = [partitioner.without(leases) for partitioner in capacity.partitioners]
+    return Capacity(capacity.info, millicpus, memory_bytes, cards, partitioners)
 
 
 def _fits(hold: JobAllocation, capacity: Capacity, places: list[Placement]) -> bool:
     gpu = hold.needs.gpu if hold.needs else None
     shares = {card.uuid: card.shares(gpu) for card in capacity.cards} if gpu else {}
     leases = [lease for place in places for lease in place.leases]
-    shares |= {
-        lease.uuid: 1
-        for lease in leases
-        if any(partitioner.fits(lease) for partitioner in capacity.partitioners)
-    }
+    shares |= {lease.uuid: 1 for lease in leases if any(each.fits(lease) for each in capacity.partitioners)}
     wanted = Counter(lease.uuid for lease in leases)
     ram = sum(place.memory_bytes for place in places)
     shared = sum(lease.memory_bytes for lease in leases if lease.kind == "share")
+    integrated = [card for card in capacity.cards if ram and card.card.integrated]
     return (
         sum(place.millicpus for place in places) <= capacity.millicpus
         and ram <= capacity.memory_bytes
-        and all(
-            ram + shared <= c.free_bytes + c.slack_bytes for c in capacity.cards if ram and c.card.integrated
-        )
+        and all(ram + shared <= card.free_bytes + card.slack_bytes for card in integrated)
         and all(count <= shares.get(uuid, 0) for uuid, count in wanted.items())
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import dataclass_transform
 
 from hirsel.model.external_leases import HolderKind
 from hirsel.model.jobs.spec import JobSpec
@@ -13,11 +14,14 @@ from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, State, Task, Wiring
 
 
+@dataclass_transform(field_specifiers=(field,))
 class Event:
-    """Something that has happened to the pool. `SchedulerCore.handle` applies it."""
+    """Something that has happened to the pool. Each subclass is made a dataclass."""
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclass(kw_only=kw_only)(cls)
 
 
-@dataclass(slots=True)
 class Submitted(Event):
     id: int
     user: str
@@ -26,7 +30,6 @@ class Submitted(Event):
     """How its dependencies ended, for those that have."""
 
 
-@dataclass(slots=True)
 class Cancelled(Event):
     job: int
     index: int | None = None
@@ -34,20 +37,17 @@ class Cancelled(Event):
     grace: float | None = None
 
 
-@dataclass(slots=True)
 class Held(Event):
     job: int
     held: bool
 
 
-@dataclass(slots=True)
 class Updated(Event):
     job: Job
     spec: JobSpec
     by_admin: bool = True
 
 
-@dataclass(slots=True)
 class Retried(Event):
     job: Job
     tasks: Sequence[Task]
@@ -57,72 +57,60 @@ class Retried(Event):
     outcomes: Mapping[int, State] = field(default_factory=dict)
 
 
-@dataclass(slots=True)
 class Joined(Event):
     hello: Hello
     freeze_after: float = 300.0
 
 
-@dataclass(slots=True)
 class Reported(Event):
     node: str
     reports: Sequence[Report | Reading]
 
 
-@dataclass(slots=True)
 class Left(Event):
     """The link to a node broke."""
 
     node: str
 
 
-@dataclass(slots=True)
 class Drained(Event):
     node: str
     draining: bool
 
 
-@dataclass(slots=True)
 class DeclaredDead(Event):
     node: str
 
 
-@dataclass(slots=True)
 class Removed(Event):
     node: str
 
 
-@dataclass(slots=True)
 class Ticked(Event):
     elapsed: float | None
     """Seconds that the controller has been listening since the last tick; `None` after a pause."""
 
 
-@dataclass(slots=True)
 class Closing(Event):
     """The pool is going down: start nothing more."""
 
 
-@dataclass(slots=True)
 class Paused(Event):
     """Start nothing, and refuse nothing, since the nodes to come are not known. `None` ends the pause."""
 
     reason: str | None
 
 
-@dataclass(slots=True)
 class DeadlineSet(Event):
     """The nodes will be taken away, as at the end of an allocation."""
 
     ends_at: float | None
 
 
-@dataclass(slots=True)
 class AllocationEnded(Event):
     """The nodes have been taken away, and nothing runs on them any more."""
 
 
-@dataclass(slots=True)
 class Wired(Event):
     """A DVM has placeholders for every rank of the attempt."""
 
@@ -130,13 +118,11 @@ class Wired(Event):
     wiring: Wiring
 
 
-@dataclass(slots=True)
 class Unwirable(Event):
     ticket: int
     problem: str
 
 
-@dataclass(slots=True)
 class Offered(Event):
     """An administrator has defined a named offering, or with `None` removed it."""
 
@@ -144,8 +130,7 @@ class Offered(Event):
     offering: Offering | None
 
 
-@dataclass(slots=True, kw_only=True)
-class LeaseRequested(Event):
+class LeaseRequested(Event, kw_only=True):
     """Something other than a job asks for slices. It gets them now, or is refused."""
 
     id: int
@@ -160,19 +145,16 @@ class LeaseRequested(Event):
     token: str | None = None
 
 
-@dataclass(slots=True)
 class LeaseReleased(Event):
     loan: int
 
 
-@dataclass(slots=True)
 class Remade(Event):
     """A guest's definition has lost a loan's devices, which are to be put back."""
 
     loan: int
 
 
-@dataclass(slots=True)
 class QuotaSet(Event):
     """An administrator has set a user's quota, or with `None` removed it."""
 
@@ -180,6 +162,5 @@ class QuotaSet(Event):
     quota: Quota | None
 
 
-@dataclass(slots=True)
 class Tallied(Event):
     """The users' tallies are to be stored now."""

@@ -48,12 +48,9 @@ def excess(quota: Quota | None, held: Load, more: Load) -> str | None:
     """The part of the quota that `more` would pass, in words."""
     if quota is None:
         return None
-    if (
-        quota.millicards is not None
-        and more.millicards
-        and held.millicards + more.millicards > quota.millicards
-    ):
-        return f"{quota.millicards / 1000:g} GPU{'s' * (quota.millicards != 1000)}"
+    limit = quota.millicards
+    if limit is not None and more.millicards and held.millicards + more.millicards > limit:
+        return f"{limit / 1000:g} GPU{'s' * (limit != 1000)}"
     for name, most in quota.offerings.items():
         if more.offerings[name] and held.offerings[name] + more.offerings[name] > most:
             return f"{most} of {name}"

@@ -57,13 +57,17 @@ class OpenJob:
         limit = self.job.spec.max_parallel
         return limit is not None and len(self.grants) + self.preparing >= limit
 
+    @property
+    def can_start_more(self) -> bool:
+        return self.wants_places and not self.throttled
+
     def queue_again(self, task: Task) -> None:
         if self.again is None:
             self.again = SortedDict()
         self.again[task.index] = task
 
 
-@dataclass(slots=True)
+@dataclass
 class Changes:
     jobs: dict[int, Job] = field(default_factory=dict)
     tasks: dict[tuple[int, int], Task] = field(default_factory=dict)
@@ -75,9 +79,7 @@ class Changes:
     """To be added to a user's hour."""
 
     def __bool__(self) -> bool:
-        return bool(
-            self.jobs or self.tasks or self.nodes or self.loans or self.offerings or self.quotas or self.usage
-        )
+        return any(vars(self).values())
 
 
 @dataclass(slots=True)

@@ -80,9 +80,8 @@ def _entry_of(job: Job) -> _Entry:
     spec, gpu = job.spec, job.spec.needs.gpu
     share = (gpu.memory_bytes or gpu.millionths or 0) if gpu else 0
     seconds = (spec.time_limit or math.inf) + spec.grace
-    return _Entry(
-        spot_of(job), line_of(job), Amounts(share, spec.needs.millicpus, spec.needs.memory_bytes, seconds)
-    )
+    amounts = Amounts(share, spec.needs.millicpus, spec.needs.memory_bytes, seconds)
+    return _Entry(spot_of(job), line_of(job), amounts)
 
 
 class Family:
