@@ -199,8 +199,10 @@ def test_a_rival_that_is_sure_is_one_when_the_places_are_worked_out():
                 pool.handle(submitted(job, **random_options(dice, names), ranks=dice.choice([1, 1, 2])))
         for job in (entry.job for entry in state.jobs.values() if entry.wants_places):
             nodes = state.candidates(job.spec.needs)
-            if backfill.surely_has_rival(state, job.spec.needs, nodes):
+            if backfill.surely_has_rival(state.plan.holds, job.spec.needs, nodes):
                 sure += 1
-                reservation = backfill.untimed(state, job, nodes, [])
-                assert reservation is None or backfill.has_rival(state, reservation, nodes), (seed, job)
+                reservation = backfill.untimed(state, job, nodes, state.plan.holds, [])
+                assert reservation is None or backfill.has_rival(
+                    state, state.plan.holds, reservation, nodes
+                ), (seed, job)
     assert sure > 20
