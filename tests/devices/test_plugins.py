@@ -155,7 +155,7 @@ BOUND = (
 
 @pytest.mark.parametrize(
     ("plugin", "with_card", "without"),
-    [({}, "acme:0||unset", "cpu||unset"), ({"module": DECLARED, "read": BOUND}, "roadrunner:0||7", "cpu||")],
+    [({}, "cuda:0||unset", "cpu||unset"), ({"module": DECLARED, "read": BOUND}, "roadrunner:0||7", "cpu||")],
 )
 def test_a_job_is_given_a_plugins_card_as_the_plugin_says(install, new_home, plugin, with_card, without):
     install(**plugin)
