@@ -14,7 +14,7 @@ def short_tasks(**options):
     return pool, started_tasks(pool.finish(1, 0, seconds=0.001))
 
 
-def test_tasks_start_in_order_as_room_comes():
+def test_tasks_start_in_order_as_capacity_comes():
     pool = pool_of(node(cpus=2))
 
     assert started_tasks(pool.handle(submitted(1, array="3-9:3,20"))) == [3, 6]
@@ -74,19 +74,19 @@ def test_one_task_may_be_cancelled_and_brought_back():
     assert started_tasks(pool.retry(1)) == [1, 2]
 
 
-def test_short_tasks_are_sent_ahead_on_one_grant():
+def test_short_tasks_are_prefilled_on_one_grant():
     pool, tasks = short_tasks()
 
     assert len(tasks) > 10
     assert len({pool.task(1, index).attempt.grant for index in tasks}) == 1
 
 
-def test_nothing_is_sent_ahead_that_could_not_be_requeued():
+def test_nothing_is_prefilled_that_could_not_be_requeued():
     assert short_tasks(no_requeue=True)[1] == [1]
 
 
 @pytest.mark.parametrize("event", [events.Held(1, True), events.Cancelled(1)])
-def test_tasks_sent_ahead_are_recalled(event):
+def test_tasks_prefilled_are_recalled(event):
     pool, _ = short_tasks()
 
     assert ("n1", Recall(1)) in pool.handle(event)

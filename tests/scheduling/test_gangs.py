@@ -89,7 +89,7 @@ def test_small_jobs_cannot_starve_a_gang(small):
     assert [2 in started(pool.finish(1, index)) for index in range(4)] == [False, False, False, True]
 
 
-def test_a_sweep_that_waits_for_another_node_does_not_cost_a_gang_its_room():
+def test_a_sweep_that_waits_for_another_node_does_not_cost_a_gang_its_hold():
     pool = gpu_nodes(a=1, b=2)
     pool.handle(submitted(1, gpu=1, on="a", array="0-99"))
     pool.handle(submitted(2, gpu=1, on="b"))

@@ -60,7 +60,7 @@ def test_the_counts_are_exact_whatever_went_before(seed):
             end(number)
 
 
-def test_room_that_is_kept_for_a_waiting_job_is_neither_counted_nor_lent():
+def test_capacity_held_for_a_waiting_job_is_neither_counted_nor_leased():
     pool = CuttingPool(n1="a100-40gb+mig")
     pool.submit(gpu="1g.5gb")
     assert pool.count("1g.5gb") == (1, 7)
@@ -138,7 +138,7 @@ def test_a_card_keeps_to_one_size_even_before_its_first_vgpu_is_made():
         pool.borrow("nvidia-356")
 
 
-def test_a_loan_outlasts_the_controller_and_keeps_jobs_off_its_memory():
+def test_a_lease_outlasts_the_controller_and_keeps_jobs_off_its_memory():
     pool = CuttingPool(n1="t4")
     loan = pool.borrow("10GB")
     pool.restart()

@@ -41,7 +41,7 @@ def test_cpus_do_not_idle_while_a_job_waits_for_a_card():
     assert started(pool.finish(3)) == [2]
 
 
-def test_no_room_is_kept_for_a_job_that_waits_for_a_stranger():
+def test_no_hold_is_made_for_a_job_that_waits_for_a_foreign_process():
     pool = pool_of(node(cards=[gib(16)]))
     pool.read("n1/0", stranger(gib(4)))
     pool.handle(submitted(1, gpu=1))
@@ -50,7 +50,7 @@ def test_no_room_is_kept_for_a_job_that_waits_for_a_stranger():
 
 
 @pytest.mark.parametrize("event", [events.Cancelled(2), events.Held(2, True)])
-def test_kept_room_is_freed_when_its_job_stops_waiting(event):
+def test_a_hold_is_freed_when_its_job_stops_waiting(event):
     pool = pool_of(node(cpus=2))
     for job, cpus in ((1, 1), (2, 2), (3, 1)):
         pool.handle(submitted(job, cpus=cpus))
@@ -58,7 +58,7 @@ def test_kept_room_is_freed_when_its_job_stops_waiting(event):
     assert started(pool.handle(event)) == [3]
 
 
-def test_a_higher_priority_may_take_kept_room():
+def test_a_higher_priority_may_take_held_capacity():
     pool = pool_of(node(cpus=2))
     pool.handle(submitted(1))
     pool.handle(submitted(2, cpus=2))

@@ -144,7 +144,7 @@ def test_a_node_may_only_warn_of_overruns():
     ]
 
 
-def test_a_stranger_never_gets_a_rank_stopped():
+def test_a_foreign_process_never_gets_a_rank_stopped():
     pool = running_share("4GB", overrun_after=0)
 
     assert pool.read("n1/0", pool.process(1, gib(4)), stranger(gib(11))) == []

@@ -85,7 +85,7 @@ def test_an_administrators_priority_passes_everyone_and_a_users_only_their_own()
     assert order == [1, 5, 2, 4, 3]
 
 
-def test_a_quota_limits_what_is_held_and_keeps_no_room():
+def test_a_quota_limits_what_is_held_and_makes_no_hold():
     pool = cards(4)
     ration(pool, "default", gpus=1.5)
     pool.handle(submitted(1, gpu="8GB", array="0-9"))
@@ -142,7 +142,7 @@ def order_of_starts(pool, running):
         ("1h", 0, [2, 3, 4]),
     ],
 )
-def test_a_short_job_goes_before_a_long_one_just_ahead_of_it_unless_room_is_kept(limit, later_by, order):
+def test_a_short_job_goes_before_a_long_one_just_ahead_of_it_unless_that_has_a_hold(limit, later_by, order):
     pool = cards(1)
     run(pool, 1, gpu=1)
     pool.handle(submitted(2, gpu=1, time=limit))
@@ -153,7 +153,7 @@ def test_a_short_job_goes_before_a_long_one_just_ahead_of_it_unless_room_is_kept
     assert order_of_starts(pool, 1) == order
 
 
-def test_a_gang_does_not_pass_older_jobs_by_having_room_kept_behind_them():
+def test_a_gang_does_not_pass_older_jobs_by_having_a_hold_behind_them():
     pool = cards(2)
     run(pool, 1, gpu=2)
     for job, count in enumerate((1, 1, 1, 2), 2):
@@ -165,7 +165,7 @@ def test_a_gang_does_not_pass_older_jobs_by_having_room_kept_behind_them():
     assert started(pool.end(2)) == [4]
 
 
-def test_the_reservation_goes_where_room_is_sure_soonest():
+def test_the_hold_goes_where_capacity_is_sure_soonest():
     pool = cards(2, nodes=2)
     run(pool, 1, gpu=1, on="n1")
     run(pool, 2, gpu=1, on="n2", time="1h", grace=0)
@@ -331,7 +331,7 @@ def settle(pool):
     pytest.fail("jobs are evicted again and again")
 
 
-def test_the_job_that_evicted_gets_the_room_however_the_turns_have_changed():
+def test_the_job_that_evicted_gets_the_capacity_however_the_order_has_changed():
     pool = cards(2)
     ration(pool, "ada", gpus=2)
     run(pool, 1, user="bob", gpu=1)

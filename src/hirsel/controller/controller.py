@@ -1,4 +1,4 @@
-"""Store first, act second: no order leaves, and no client is answered, before its cause is on disk."""
+"""The controller stores first and acts second: no order or answer leaves before its cause is on disk."""
 
 from __future__ import annotations
 
@@ -31,10 +31,15 @@ from hirsel.scheduling.state.events import Event, Reported
 from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 logger = logging.getLogger(__name__)
-_UNHURRIED = 0.01
+_COMMIT_DELAY = 0.01
 
 
 class Controller:
+    """Connects the scheduler to the store and the agents.
+
+    It applies each event, commits the changes, and then sends the orders.
+    """
+
     def __init__(
         self, home: Home, settings: PoolSettings, store: Store, own_node: str, shared: bool = False
     ) -> None:
@@ -51,7 +56,7 @@ class Controller:
         self.after_commit: Callable[[], None] = lambda: None
         self.pool = self._load()
         self._orders: list[tuple[str, Order]] = []
-        self._commit_due = self._hurried = False
+        self._commit_due = self._flush_scheduled = False
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: dict[int | None, set[asyncio.Future[None]]] = {}
 
@@ -69,7 +74,7 @@ class Controller:
                 node.info = replace(node.info, controller_address="")
                 node.removed = node.info.id not in busy
         gone = {node.info.id for node in nodes if node.removed}
-        loans = [loan for loan in self.store.loans() if loan.node not in gone]
+        loans = [external for external in self.store.loans() if external.node not in gone]
         offerings = (*self.store.offerings(), *self.settings.offerings)
         self.tethers = {job.id: self.tethers.get(job.id) for job in jobs if job.spec.tied}
         policy, now = self.settings.policy, time.time()
@@ -89,12 +94,17 @@ class Controller:
             raise
         if self._can_wait(event):
             self._commit_due = True
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_UNHURRIED, self._time_is_up)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(
+                _COMMIT_DELAY, self._on_commit_timer
+            )
         else:
             self._commit_soon()
 
     def _can_wait(self, event: Event) -> bool:
-        """Starts and ends that nothing hangs on share the next commit. Keepers keep them until then."""
+        """Return whether the event may share the next commit, as starts and ends that nothing waits for may.
+
+        Keepers keep those reports until then.
+        """
         changes = self.pool.state.changes
         return (
             isinstance(event, Reported)
@@ -103,7 +113,7 @@ class Controller:
             and self._watchers.keys().isdisjoint((None, *changes.jobs, *(job for job, _ in changes.tasks)))
         )
 
-    def _time_is_up(self) -> None:
+    def _on_commit_timer(self) -> None:
         self._timer = None
         self.flush()
 
@@ -125,12 +135,12 @@ class Controller:
 
     def _commit_soon(self) -> None:
         self._commit_due = True
-        if not self._hurried:
-            self._hurried = True
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
             asyncio.get_running_loop().call_soon(self.flush)
 
     def _commit(self, new: tuple[int, Submission] | None = None) -> None:
-        self._commit_due = self._hurried = False
+        self._commit_due = self._flush_scheduled = False
         if changes := self.pool.take_changes():
             try:
                 self.store.save(changes, self.pool.state.last_ticket, new)
@@ -191,13 +201,13 @@ class Controller:
                 watcher.set_result(None)
 
     def checkpoints_of(self, user: str | None) -> str:
-        """Where, on the controller's node, jobs keep checkpoints that have no folder of their own."""
+        """Return the folder on the controller's node for the checkpoints of jobs that name none."""
         return (
             os.path.join(users_folder(self.own_node), user, "checkpoints") if user else self.home.checkpoints
         )
 
     def shared_logs(self, node: str) -> str | None:
-        """The folder of a node's logs, if that is within this home and so can be read without the node."""
+        """Return the folder of a node's logs, if it is in this home and so readable without the node."""
         logs = self.pool.state.nodes[node].record.info.logs
         inside = logs and os.path.realpath(logs).startswith(os.path.realpath(self.home.nodes) + "/")
         return logs if logs and inside and os.path.isdir(logs) else None
@@ -212,7 +222,7 @@ class Controller:
         raise NotFound(f"there is no job {job_id}; `hirsel jobs --all` lists them")
 
     def task(self, job: Job, index: int) -> Task:
-        """A task's record, made up on the spot for one that has never been given out."""
+        """Return a task's record, or make one up for a task that has never been given out."""
         if (entry := self.pool.state.jobs.get(job.id)) and index in entry.live:
             return entry.live[index]
         if array_indices.contains(job.fresh, index):
@@ -226,7 +236,7 @@ class Controller:
         raise NotFound(f"job {job.id} has no task {index}")
 
     def lineage(self, task: Task) -> Iterator[Task]:
-        """The task, and those whose checkpoint folder it has taken on, as far back as they are kept."""
+        """Yield the task, and those whose checkpoint folder it has taken on, as far back as they are kept."""
         with contextlib.suppress(NotFound):
             while True:
                 yield task
@@ -237,7 +247,7 @@ class Controller:
                 task = self.task(job, index if job.spec.array else 0)
 
     def resolve(self, ref: Ref) -> tuple[Job, Task | None]:
-        """What a user named. The task is `None` for a whole array."""
+        """Return the job and task that a user named. The task is `None` for a whole array."""
         job = self.job(ref.job)
         if job.spec.array is not None:
             return job, None if ref.task is None else self.task(job, ref.task)

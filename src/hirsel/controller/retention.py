@@ -1,4 +1,4 @@
-"""Deletes old jobs and the pool's own logs of them. It never touches checkpoints or `--output` files."""
+"""Pruning deletes old jobs and the pool's logs of them. It never touches checkpoints or `--output` files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hirsel.model.errors import StoreFailed
 from hirsel.model.messages import Forget
 
 _BATCH = 100
-_EVERY = 60.0
+_PRUNE_INTERVAL = 60.0
 
 
 async def prune(controller: Controller, older_than: float | None, spare_recent: float) -> int:
@@ -38,7 +38,7 @@ async def keep_tidy(controller: Controller) -> None:
     pause = 0.5
     while True:
         await asyncio.sleep(pause)
-        pause = min(_EVERY, max(controller.settings.keep_for, 1.0))
+        pause = min(_PRUNE_INTERVAL, max(controller.settings.keep_for, 1.0))
         controller.store.database.keep_reserve()
         with contextlib.suppress(StoreFailed):
             await prune(controller, None, spare_recent=5.0)  # someone may still be reading how it ended

@@ -1,4 +1,4 @@
-"""Brings the pool to where its controller may stop."""
+"""This module ends the running jobs, so that the controller may stop."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from hirsel.model.text import counted, first_of
 from hirsel.scheduling.state import events
 
 _FORCED = "it was cancelled by `hirsel down --force`"
-_LAST_WORDS = 0.3
-"""Time for whoever follows an ended job to read how it ended."""
+_FOLLOWER_DELAY = 0.3
+"""Clients that follow a cancelled job get this many seconds to read how it ended."""
 
 
 async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
@@ -25,14 +25,14 @@ async def wind_down(controller: Controller, force: bool, grace: float | None) ->
     controller.apply_and_commit(events.Closing())
     for job in running:
         controller.apply_and_commit(events.Cancelled(job, None, _FORCED, grace))
-    while _ranks_within_reach(controller):
+    while _has_reachable_ranks(controller):
         await controller.wait_for_change(None, 1.0)
     if running:
-        await asyncio.sleep(_LAST_WORDS)
+        await asyncio.sleep(_FOLLOWER_DELAY)
     return running
 
 
-def _ranks_within_reach(controller: Controller) -> bool:
+def _has_reachable_ranks(controller: Controller) -> bool:
     state = controller.view
     ranks = (rank for task in state.tickets.values() for rank in task.attempt.ranks)
     return any(rank.exit is None and state.nodes[rank.place.node].keeper for rank in ranks)

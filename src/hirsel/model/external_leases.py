@@ -1,4 +1,4 @@
-"""Leases whose holder is not a job. They are stored by field name, by the controller and by their node."""
+"""An external lease's holder is not a job. The controller and its node both store it by field name."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class ExternalLease(Struct, kw_only=True, omit_defaults=True):
     node: str
     offering: str
     places: tuple[Placement, ...]
-    """One for each time that the offering is taken."""
+    """There is one placement for each time that the offering is taken."""
     kind: HolderKind
     holder: str
     made_at: float
@@ -31,7 +31,7 @@ class ExternalLease(Struct, kw_only=True, omit_defaults=True):
     token: str | None = None
     state: LeaseState = "making"
     version: int = 0
-    """Counts changes of `state`, so that a report of an earlier one changes nothing."""
+    """This counts changes of `state`, so that a report of an earlier one changes nothing."""
     refusal: str | None = None
     """Why it could not be made. It is then returned."""
     abandoned: bool = False
@@ -56,6 +56,8 @@ Stage = Literal["ready", "failed", "waiting", "returned", "abandoned"]
 
 
 class ExternalLeaseReport(Struct, frozen=True, omit_defaults=True):
+    """A node's word on how far it has got with one version of a lease."""
+
     id: int
     version: int
     stage: Stage

@@ -1,4 +1,4 @@
-"""What the pool remembers of nodes, jobs, tasks and attempts.
+"""These records are what the pool remembers of nodes, jobs, tasks and attempts.
 
 These are stored by field name. A field may be added with a default; none may be renamed, and no
 default may change, without a migration in the store.
@@ -40,7 +40,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What an agent says of its node on joining."""
 
     id: str
-    """Lasts as long as the node's folder does, whatever the node is called."""
+    """The id lasts as long as the node's folder does, whatever the node is called."""
     name: str
     millicpus: int
     memory_bytes: int
@@ -74,6 +74,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Node(Struct, kw_only=True, omit_defaults=True):
+    """One machine of the pool, with the cards that it last reported."""
+
     info: NodeInfo
     cards: tuple[Card, ...] = ()
     draining: bool = False
@@ -118,7 +120,7 @@ def card_of(lease: DeviceAssignment, cards: Iterable[Card]) -> Card | None:
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
-    """All that one rank holds."""
+    """The node, CPUs, RAM and devices that one rank holds."""
 
     node: str
     millicpus: int
@@ -191,10 +193,12 @@ class Wiring(Struct, frozen=True):
 
     dvm: str
     secret: int
-    """Tells its placeholders from those of an earlier try, and admits its ranks to its PMI server."""
+    """This tells its placeholders from those of an earlier try, and admits its ranks to its PMI server."""
 
 
 class Rank(Struct, kw_only=True, omit_defaults=True):
+    """One process of an attempt, with its placement and how it ended."""
+
     place: Placement
     keeper: str
     """The keeper that it was ordered from. If that one never heard of it, it never ran."""
@@ -210,14 +214,16 @@ class Rank(Struct, kw_only=True, omit_defaults=True):
 
 
 class Attempt(Struct, kw_only=True, omit_defaults=True):
+    """One try at running a task."""
+
     number: int
     ticket: int
-    """Names this attempt in every order and report. No two ever share one."""
+    """This names the attempt in every order and report. No two attempts ever share one."""
     grant: int
-    """The ticket of the first attempt to hold these places."""
+    """The id of its allocation, which is the ticket of the first attempt on it."""
     ranks: list[Rank]
     ahead: bool = False
-    """Sent to follow another task on the same places, and given back if its turn is slow to come."""
+    """It was prefilled behind another task on its grant. The keeper returns it if it cannot start soon."""
     released: bool = False
     """Its ranks may start. A gang's are released only once all of them can."""
     wiring: Wiring | None = None
@@ -272,6 +278,8 @@ class Task(Struct, kw_only=True, omit_defaults=True):
 
 
 class Job(Struct, kw_only=True, omit_defaults=True):
+    """What a user submitted, with counts of how its tasks have ended."""
+
     id: int
     user: str
     spec: JobSpec
@@ -280,7 +288,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     fresh: Runs = []
     """Tasks that have never been given out, and so have no record of their own."""
     skipped: Runs = []
-    """Fresh tasks that were cancelled."""
+    """Tasks that were cancelled before they were ever given out."""
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0

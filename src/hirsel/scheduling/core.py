@@ -51,10 +51,12 @@ _ROUTINE = (events.Reported, events.Ticked, events.Wired, events.Unwirable, even
 
 
 class Team(NamedTuple):
+    """The pool's policy, its quotas and its users' past usage, as they are at `now`."""
+
     policy: Policy = Policy()
     quotas: Iterable[Quota] = ()
     hours: Iterable[tuple[int, str, float]] = ()
-    """The weight that each user gained in each past hour."""
+    """The fair-share weight that each user gained in each past hour."""
     now: float = 0.0
 
 
@@ -75,7 +77,7 @@ class SchedulerCore:
         team: Team | None = None,
         previous: PoolState | None = None,
     ) -> None:
-        """Take up the stored nodes, and the unfinished jobs and tasks. Every node starts out lost.
+        """Load the stored nodes, and the unfinished jobs and tasks. Every node starts out lost.
 
         When the controller reloads its store, `previous` supplies the parts that are never stored.
         """
@@ -90,8 +92,8 @@ class SchedulerCore:
             state.user(user).recent += weight * 0.5 ** (age / state.policy.half_life)
         for node in nodes:
             state.ledger.add_node(node)
-        for loan in loans:
-            state.ledger.put_lease(loan)
+        for external in loans:
+            state.ledger.put_lease(external)
         state.offerings = {offering.name: offering for offering in offerings}
         for job in jobs:
             state.jobs[job.id] = OpenJob(job)

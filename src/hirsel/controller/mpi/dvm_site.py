@@ -1,4 +1,4 @@
-"""The pool as the site of its DVMs. Keepers start the daemons, so MPI jobs outlive the controller."""
+"""The pool hosts its DVMs on its own nodes. Keepers start the daemons, so MPI jobs outlive the controller."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import layout_of, nodes_of
 
 logger = logging.getLogger(__name__)
-_TRIES, _PATIENCE, _LONGEST_PAUSE = 4, 60.0, 4.0
+_TRIES, _WIRING_TIMEOUT, _LONGEST_PAUSE = 4, 60.0, 4.0
 """Wiring is given up only after both that many tries and that many seconds, as most causes pass."""
 
 
@@ -36,14 +36,16 @@ def user_sites(controller: Controller) -> str:
 
 
 class PoolSite:
+    """Runs one user's DVMs on the pool's nodes, and wires that user's MPI attempts."""
+
     slurm = False
 
     def __init__(self, controller: Controller, user: str | None) -> None:
         self._controller, self.user = controller, user
         self.own_host: str | None = controller.own_node
         settings = controller.settings
-        patience = settings.dvm_patience
-        self.plugin = DvmManager(settings.dvm_idle, patience, max(settings.requeue_after, patience), self)
+        timeout = settings.dvm_patience
+        self.plugin = DvmManager(settings.dvm_idle, timeout, max(settings.requeue_after, timeout), self)
         self._folders = (
             os.path.join(user_sites(controller), user) if user else os.path.join(controller.home.host, "dvm")
         )
@@ -105,7 +107,7 @@ class PoolSite:
         await self.plugin.close(spare=[name for name in self.plugin.running if self._tasks_on(name)])
 
     def on_joined(self, node: str, daemons: list[str]) -> list[str]:
-        """Returns those of the node's daemons that are this site's."""
+        """Return those of the node's daemons that are this site's."""
         for name, nodes in self._daemons.items():
             if node in nodes and name not in daemons:
                 self.on_daemon_ended(node, m.DaemonEnded(name))
@@ -156,9 +158,9 @@ class PoolSite:
                     problem, alone = str(error), alone or "did not start" in str(error)
                     logger.warning("job %d could not be wired for MPI: %s", task.job, problem)
                 failures += 1
-                if shortage(controller.home.host):  # other jobs wait for room too
+                if shortage(controller.home.host):  # other jobs wait for disk space too
                     began = time.monotonic()
-                if failures >= _TRIES and time.monotonic() - began > _PATIENCE:
+                if failures >= _TRIES and time.monotonic() - began > _WIRING_TIMEOUT:
                     reason = f"its ranks could not be wired for MPI: {problem}"
                     controller.apply(events.Unwirable(ticket, reason))
                     return
@@ -183,7 +185,7 @@ class PoolSite:
         return [task for task in tasks if task.attempt.wiring and task.attempt.wiring.dvm == dvm]
 
     def _record(self, dvm: str) -> str:
-        """Beside the DVM's folder, which may be a user's."""
+        """Return the path of the DVM's record. It lies beside the DVM's folder, which may be a user's."""
         return os.path.join(self._folders, f".{dvm}.json")
 
     def _name(self, node: str) -> str:

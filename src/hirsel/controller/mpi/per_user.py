@@ -16,6 +16,8 @@ from hirsel.scheduling.state import events
 
 
 class Sites:
+    """Keeps a `PoolSite` for each user, and hands each MPI attempt that is ready to the right one."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self.own = PoolSite(controller, None)

@@ -1,4 +1,4 @@
-"""Each card's readings over the last hour and day. It is 13 KiB a card, and is not stored."""
+"""The controller keeps each card's readings for an hour and a day. That is 13 KiB a card, and not stored."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Ring:
                 values[at] = reading if count == 1 else values[at] + (reading - values[at]) / count
 
     def until(self, now: float) -> dict[str, list[float | None]]:
-        """Oldest first, ending with the step that `now` is in."""
+        """Return each series, oldest first, ending with the step that `now` is in."""
         end, latest = int(now // self._step), self._latest or 0
         slots = range(end - self._length + 1, end + 1)
         places = [slot % self._length if latest - self._length < slot <= latest else None for slot in slots]
@@ -51,6 +51,8 @@ class Ring:
 
 
 class History:
+    """The recent readings of every card, for the dashboard's charts."""
+
     def __init__(self) -> None:
         self._cards: dict[tuple[str, str], dict[str, Ring]] = {}
         self._sampled: int | None = None

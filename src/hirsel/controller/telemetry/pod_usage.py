@@ -1,4 +1,4 @@
-"""What each node's device plugin last said of its pods. It is not stored, since it is said every second."""
+"""Device plugins report their pods' usage every second, so it is not stored."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from collections.abc import Sequence
 
 from hirsel.model.pods import PodUse
 
-_BELIEVED_FOR = 60.0
+_EXPIRY = 60.0
 
 
 class Pods:
+    """The latest report of pods from each node. A report expires after a minute."""
+
     def __init__(self) -> None:
-        self._heard: dict[str, tuple[float, Sequence[PodUse]]] = {}
+        self._reports: dict[str, tuple[float, Sequence[PodUse]]] = {}
 
     def hear(self, node: str, uses: Sequence[PodUse]) -> None:
-        self._heard[node] = time.monotonic(), uses
+        self._reports[node] = time.monotonic(), uses
 
     def on(self, node: str) -> Sequence[PodUse]:
-        at, uses = self._heard.get(node, (0.0, ()))
-        return uses if time.monotonic() - at < _BELIEVED_FOR else ()
+        at, uses = self._reports.get(node, (0.0, ()))
+        return uses if time.monotonic() - at < _EXPIRY else ()

@@ -1,4 +1,4 @@
-"""Jobs and tasks as clients see them. A field, once released, keeps its name and its meaning."""
+"""These views show jobs and tasks. A field, once released, keeps its name and its meaning."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_FAILED_LISTED = 1000
 
 
 def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
-    """One task, or else the whole job."""
+    """Return the view of one task, or else of the whole job."""
     if task is None and job.spec.array is None:
         task = controller.task(job, 0)
     command = controller.store.command(job.id)

@@ -1,4 +1,4 @@
-"""Offerings, loans and guests as clients see them."""
+"""These views show offerings, external leases and guests."""
 
 from __future__ import annotations
 
@@ -62,14 +62,14 @@ def offering_views(state: PoolView, by_node: bool = True) -> list[View]:
 
 
 def _make_of(card: Card) -> object:
-    """Cards that agree in this give slices of the same sizes."""
+    """Return a key that is equal for cards that give slices of the same sizes."""
     made = frozenset((each.profile, each.memory_bytes) for each in card.instances)
     modes = card.mig_mode, card.for_guests, card.simulated
     return card.model, card.memory_bytes, modes, card.mig_profiles, card.vgpu_types, made
 
 
 def _size_on(card: Card, gpu: GpuRequest) -> int | None:
-    """The bytes of one slice on this card, 0 if that is unknown, or `None` if it is not for this card."""
+    """Return the bytes of one slice on this card, 0 if unknown, or `None` if the card cannot give it."""
     if not is_model(card.model, gpu.models):
         return None
     if gpu.for_guests:
@@ -85,23 +85,23 @@ def _size_on(card: Card, gpu: GpuRequest) -> int | None:
     return None if card.for_guests else min(fitting, default=None)
 
 
-def loan_view(state: PoolView, loan: ExternalLease) -> View:
-    node = state.nodes[loan.node]
+def loan_view(state: PoolView, external: ExternalLease) -> View:
+    node = state.nodes[external.node]
     away = f"node {node.name} is lost" if node.keeper is None else None
     return {
-        "id": loan.name,
-        "state": "releasing" if loan.state == "returning" else loan.state,
-        "problem": away or loan.problem or loan.refusal,
-        "offering": loan.offering,
-        "count": len(loan.places),
-        "kind": loan.kind,
-        "holder": loan.holder,
-        "guest_uuid": loan.guest,
-        "token": loan.token,
+        "id": external.name,
+        "state": "releasing" if external.state == "returning" else external.state,
+        "problem": away or external.problem or external.refusal,
+        "offering": external.offering,
+        "count": len(external.places),
+        "kind": external.kind,
+        "holder": external.holder,
+        "guest_uuid": external.guest,
+        "token": external.token,
         "node": node.name,
-        "made_at": loan.made_at,
-        "gpus": [_device(lease, node) for lease in loan.leases],
-        "hostdev": "\n".join(filter(None, map(hostdev_xml, loan.leases))) or None,
+        "made_at": external.made_at,
+        "gpus": [_device(lease, node) for lease in external.leases],
+        "hostdev": "\n".join(filter(None, map(hostdev_xml, external.leases))) or None,
     }
 
 
@@ -115,7 +115,7 @@ def _device(lease: DeviceAssignment, node: NodeLedger) -> View:
 
 
 def guest_views(state: PoolView) -> list[View]:
-    """The guests that have, or are meant to have, any of the pool's devices."""
+    """Return the guests that have, or are meant to have, any of the pool's devices."""
     views = []
     for node in sorted(state.members(), key=lambda node: node.name):
         unlisted = {x.guest: Guest(uuid=x.guest, name=x.holder) for x in node.loans.values() if x.guest}
@@ -132,19 +132,19 @@ def guest_views(state: PoolView) -> list[View]:
 
 def _devices_of(node: NodeLedger, guest: Guest, seen: bool) -> Iterator[View]:
     listed = set()
-    strays = {lease.device: loan for lease, loan in strays_of(node, guest)}
-    for loan in node.loans.values():
-        for lease in loan.leases:
-            if loan.guest != guest.uuid and not guest.holds(lease.device):
+    strays = {lease.device: external for lease, external in strays_of(node, guest)}
+    for external in node.loans.values():
+        for lease in external.leases:
+            if external.guest != guest.uuid and not guest.holds(lease.device):
                 continue
             listed.add(lease.device)
             if stray := strays.get(lease.device):
                 problem = f"it belongs to {stray.who}; `hirsel vm detach` takes it out of this guest"
-            elif seen and loan.state == "held" and loan.guest and lease.device not in guest.defined:
+            elif seen and external.state == "held" and external.guest and lease.device not in guest.defined:
                 problem = "it is no longer in the guest's definition; attach it again, or detach it"
             else:
-                problem = loan.problem or ("" if loan.guest else _shared(node, guest, lease.device))
-            yield _row(guest, lease.device, loan.offering, None if stray else loan.name, problem)
+                problem = external.problem or ("" if external.guest else _shared(node, guest, lease.device))
+            yield _row(guest, lease.device, external.offering, None if stray else external.name, problem)
     for card in node.record.cards:
         theirs = {vgpu.device: vgpu.type for vgpu in card.vgpus}
         theirs |= {card.pci_address: "passthrough"} if card.for_guests == "whole" and card.pci_address else {}

@@ -1,4 +1,4 @@
-"""The pool for Prometheus. Labels name nodes, cards and offerings, and never a job."""
+"""These are the pool's Prometheus metrics. Labels name nodes, cards and offerings, and never a job."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _READINGS: _Gauges = {
 
 
 class Snapshot(Collector):
-    """Taken on the controller's loop, so that it can be written out on another thread."""
+    """The metrics at one moment. They are read on the controller's loop, and written on another thread."""
 
     def __init__(self, controller: Controller) -> None:
         state = controller.view

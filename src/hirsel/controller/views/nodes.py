@@ -1,4 +1,4 @@
-"""The pool as clients see it: nodes, cards and offerings, all from the one ledger."""
+"""These views show nodes, cards and offerings, all from the one ledger."""
 
 from __future__ import annotations
 
@@ -92,9 +92,9 @@ def _node_findings(node: NodeLedger) -> Iterator[Finding]:
     else:
         advice = f"For MPI jobs, {how_to_get_prrte(node.record.info.installs_prrte)}."
         yield Finding("note", "mpi", "there is no PRRTE, which --mpi needs", advice)
-    for loan in node.loans.values():
-        if loan.problem:
-            yield Finding("warning", f"lease {loan.name}", f"for {loan.who}: {loan.problem}")
+    for external in node.loans.values():
+        if external.problem:
+            yield Finding("warning", f"lease {external.name}", f"for {external.who}: {external.problem}")
 
 
 def _unenforced(node: NodeLedger) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""The pool at one look. However large the pool is, the answer holds its sums and one page of its nodes."""
+"""The overview holds the pool's totals and one page of its nodes, however large the pool is."""
 
 from __future__ import annotations
 
@@ -97,9 +97,9 @@ def _idlers(controller: Controller, node: NodeLedger) -> Iterator[View]:
 
 
 def _first_waiting(controller: Controller) -> list[int]:
-    """Those that room is kept for, and then the oldest."""
+    """Return the jobs that have holds, and then the oldest that wait."""
     state = controller.view
     waiting = (id for id, entry in state.jobs.items() if entry.has_tasks_to_give)
-    called = (hold.job for hold in state.plan.holds if hold.job in state.jobs)
-    first = chain(islice(called, _MOST_WAITING), islice(waiting, _MOST_WAITING))
+    with_holds = (hold.job for hold in state.plan.holds if hold.job in state.jobs)
+    first = chain(islice(with_holds, _MOST_WAITING), islice(waiting, _MOST_WAITING))
     return list(dict.fromkeys(first))[:_MOST_WAITING]

@@ -1,4 +1,4 @@
-"""One sorted page of the jobs that match. Unfinished ones come from memory, and the rest from the store."""
+"""A search returns one sorted page of jobs. Unfinished ones come from memory, and the rest from the store."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _COLUMNS: dict[Order, str] = {
 
 
 class Search(NamedTuple):
+    """The filters, order and page of a search for jobs."""
+
     text: str
     """Part of a name, or a whole id."""
     user: str | None
@@ -34,7 +36,7 @@ class Search(NamedTuple):
 
 
 def search(controller: Controller, query: Search) -> tuple[int, list[int]]:
-    """How many match, and the ids on the page."""
+    """Return how many jobs match, and the ids on the page."""
     controller.flush()
     rows = _unfinished(controller, query)
     total, end = len(rows), query.offset + query.limit

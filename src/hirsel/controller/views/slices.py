@@ -1,4 +1,4 @@
-"""A card as its slices: who holds each, how much of it they really use, and what is left."""
+"""These views show a card's slices: who holds each, how much of it they really use, and what is left."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from hirsel.scheduling.state.pool_state import PoolView
 
 def slices_by_card(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
     found: dict[str, list[View]] = {card.uuid: [] for card in node.record.cards}
-    for uuid, view in (*_of_jobs(state, node), *_of_loans(state, node, pods), *_of_outsiders(node)):
+    for uuid, view in (*_of_jobs(state, node), *_of_leases(state, node, pods), *_of_outsiders(node)):
         found[uuid].append(view)
     return found
 
 
 def free_bytes(node: NodeLedger, account: CardAccount) -> int:
-    """What could still be given out."""
+    """Return the bytes of the card that could still be given out."""
     card = account.card
     if node.obstacle or not card.healthy:
         return 0
@@ -58,7 +58,7 @@ def _of_jobs(state: PoolView, node: NodeLedger) -> Iterator[tuple[str, View]]:
 
 
 def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
-    """Unknown where the card holds memory that cannot be traced to anyone, as inside a container."""
+    """Return the bytes that a rank uses, or `None` if some memory cannot be traced, as in a container."""
     own = [each.memory_bytes for each in card.processes if each.ticket in tickets and each.rank == rank]
     if own:
         return None if None in own else sum(filter(None, own))
@@ -66,32 +66,35 @@ def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
     return 0 if card.used_bytes == 0 or (card.processes and traced) else None
 
 
-def _of_loans(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
+def _of_leases(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
     kubernetes: dict[str, list[tuple[ExternalLease, DeviceAssignment]]] = {}
-    for loan in node.loans.values():
-        for lease in loan.leases:
+    for external in node.loans.values():
+        for lease in external.leases:
             if (card := card_of(lease, node.record.cards)) is None:
                 continue
-            if loan.kind == "kubernetes":
-                kubernetes.setdefault(card.uuid, []).append((loan, lease))
+            if external.kind == "kubernetes":
+                kubernetes.setdefault(card.uuid, []).append((external, lease))
             else:
-                idle = idle_seconds(state, node, loan.name, lease)
-                yield card.uuid, _slice(lease, loan.kind, loan.holder, lease=loan.name, idle_seconds=idle)
+                idle = idle_seconds(state, node, external.name, lease)
+                yield (
+                    card.uuid,
+                    _slice(lease, external.kind, external.holder, lease=external.name, idle_seconds=idle),
+                )
     for uuid, held in kubernetes.items():  # a pod may have part of one lease, or several
         left = sum(lease.memory_bytes for _, lease in held)
         for pod in pods:
-            its = [(loan, lease) for loan, lease in held if loan.name in pod.leases]
+            its = [(external, lease) for external, lease in held if external.name in pod.leases]
             if pod.card_uuid == uuid and its and left:
-                (loan, lease), size = its[0], min(pod.memory_bytes, left)
+                (external, lease), size = its[0], min(pod.memory_bytes, left)
                 left -= size
-                view = _slice(lease, "pod", pod.pod, lease=loan.name, used_bytes=pod.used_bytes)
-                idle = idle_seconds(state, node, loan.name, lease)
+                view = _slice(lease, "pod", pod.pod, lease=external.name, used_bytes=pod.used_bytes)
+                idle = idle_seconds(state, node, external.name, lease)
                 yield uuid, view | {"memory_bytes": size, "idle_seconds": idle}
         if left:
             taken = {name for pod in pods for name in pod.leases}
-            loan, lease = next((each for each in held if each[0].name not in taken), held[-1])
+            external, lease = next((each for each in held if each[0].name not in taken), held[-1])
             name = "Kubernetes, with no pod"
-            yield uuid, _slice(lease, "kubernetes", name, memory_bytes=left, lease=loan.name)
+            yield uuid, _slice(lease, "kubernetes", name, memory_bytes=left, lease=external.name)
 
 
 def _of_outsiders(node: NodeLedger) -> Iterator[tuple[str, View]]:

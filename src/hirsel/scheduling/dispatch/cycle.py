@@ -1,4 +1,4 @@
-"""One pass over the queue, in turn: start what fits, evict for what may, and keep room for the rest."""
+"""A pass goes through the queue in order. It starts what fits, preempts where it may, and makes holds."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from hirsel.scheduling.state.backfill_hold import cards_of, limited_capacities, 
 from hirsel.scheduling.state.fair_share import excess, load_of, total
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
-from hirsel.scheduling.state.queue import Amounts, Family, Spot
+from hirsel.scheduling.state.queue import Amounts, Family, Position
 
 _MOST_EVICTIONS = 64
-"""Under way at once. The victims' ends bring on the next."""
+"""At most this many evictions are under way at once. The victims' ends bring on the next."""
 
 
 _FEW_CLASSES = 8
@@ -49,24 +49,24 @@ class _Pass:
         self._heap: list[tuple[PriorityKey, Family | None]] = []
         """The jobs to try. The latest that was drawn from a family carries that family."""
         self._seen: set[int] = set()
-        self._cursors: dict[Family, Spot] = {}
-        self._hopeful: dict[Family, object] = {}
+        self._cursors: dict[Family, Position] = {}
+        self._not_ruled_out: dict[Family, object] = {}
         """The families that could not be ruled out, each with how far the pass had then got."""
         self._beyond: set[tuple[str, ResourceRequest]] = set()
         """Preemptible requests that were found, once placed, to pass their user's quota."""
         self._cards_wanted = self._cpus_wanted = False
         self._full: set[ResourceRequest] = set()
-        """What has been found to fit nowhere, whatever is kept."""
-        self._judged: set[ResourceRequest] = set()
-        """What has been given room to wait for, or refused it."""
+        """The requests that fit nowhere, even with no holds."""
+        self._hold_decided: set[ResourceRequest] = set()
+        """The requests that have been given a hold, or refused one."""
         self._urgencies: dict[int, PreemptionClass] = {}
-        """Of the jobs that room is kept for."""
+        """The preemption class of each job that has a hold."""
         self._promised: dict[str, Load] = {}
         """What each user is about to get by eviction."""
         self._planned: Counter[int] = Counter()
-        """For how many tasks of each job."""
+        """By job, the number of tasks that evictions will make way for."""
         self._quota_kept: dict[str, Load] = {}
-        """For each user's first job that waits for their quota, so that their later ones cannot starve it."""
+        """The quota kept for each user's first quota-blocked job, so that later ones cannot starve it."""
 
     def run(self) -> Plan:
         state, queue, heap = self._state, self._state.queue, self._heap
@@ -78,7 +78,7 @@ class _Pass:
                 self._push(id)
         for each in queue.families.values():
             self._draw(each)
-        rivalry = len({each.user for each in queue.families}) > 1
+        several_users = len({each.user for each in queue.families}) > 1
         while heap:
             before, family = heapq.heappop(heap)
             entry = state.jobs[before[-1]]
@@ -89,7 +89,7 @@ class _Pass:
             if key > before and heap and key > heap[0][0]:  # its user has had more
                 heapq.heappush(heap, (key, family))
                 continue
-            following = self._serve(entry, key[0], one=rivalry)
+            following = self._try_job(entry, key[0], one=several_users)
             if following == entry.job.id:
                 heapq.heappush(heap, (self._key(entry.job), None))
             elif following is not None:
@@ -116,21 +116,21 @@ class _Pass:
 
     def _draw(self, family: Family) -> None:
         """Add the first job of the family's next class to those to try."""
-        while spot := family.first_after(self._cursors.get(family)):
-            self._cursors[family] = spot
-            if self._push(spot[-1], family):
+        while position := family.first_after(self._cursors.get(family)):
+            self._cursors[family] = position
+            if self._push(position[-1], family):
                 return
 
     def _must_all_wait(self, family: Family, blocked: Job) -> bool:
         """Return whether no job behind `blocked` in its family could start, evict or get a hold."""
         state, needs = self._state, blocked.spec.needs
-        hopeless = needs in self._full and needs in self._judged and not state.ledger.preemptible
+        hopeless = needs in self._full and needs in self._hold_decided and not state.ledger.preemptible
         if hopeless and len(family.requests) == 1:
             return True
         progress = state.last_ticket, state.last_preparation, len(self._holds)
-        if len(family.firsts) <= _FEW_CLASSES or self._hopeful.get(family) == progress:
+        if len(family.firsts) <= _FEW_CLASSES or self._not_ruled_out.get(family) == progress:
             return False
-        self._hopeful[family] = progress
+        self._not_ruled_out[family] = progress
         # What a job counts for against a quota or a cap is found only by trying it.
         limited_by_quota = needs.gpu and not blocked.spec.preemptible and state.quota_of(blocked.user)
         if limited_by_quota or state.cap_left(needs.gpu) is not None:
@@ -158,7 +158,7 @@ class _Pass:
         return True
 
     def _follow_up(self, hold: JobAllocation) -> None:
-        """Start a job on the places that were emptied for it, or keep them while its victims stop."""
+        """Start a job on the placements that were emptied for it, or hold them while its victims stop."""
         state, entry = self._state, self._state.jobs.get(hold.job)
         if entry is None or entry.job.id not in state.queue or entry.job.spec.needs != hold.needs:
             return
@@ -177,19 +177,19 @@ class _Pass:
     def _promise(self, job: Job, urgency: PreemptionClass, hold: JobAllocation, load: Load) -> None:
         self._promised.setdefault(job.user, Load()).add(load)
         self._planned[job.id] += 1
-        self._keep(job, urgency, hold)
+        self._add_hold(job, urgency, hold)
 
     def _unplanned(self, entry: OpenJob) -> int:
-        """Its tasks that could start, and have no places coming."""
+        """Count the job's tasks that could start, and have no placement coming."""
         tasks = entry.unplaced
         if (limit := entry.job.spec.max_parallel) is not None:
             tasks = min(tasks, limit - len(entry.grants) - entry.preparing)
         return tasks - self._planned[entry.job.id]
 
-    def _serve(self, entry: OpenJob, urgency: PreemptionClass, one: bool) -> int | None:
-        """Returns the job of its line to try next, if any. With `one`, others get a look after each task."""
+    def _try_job(self, entry: OpenJob, urgency: PreemptionClass, one: bool) -> int | None:
+        """Try a job, and return the next of its class to try, if any. With `one`, start at most one task."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
-        if too_late(state, job.spec):  # it is lined up again if it, or the allocation, changes
+        if too_late(state, job.spec):  # it is queued again if it, or the pool's deadline, changes
             state.queue.discard(job.id)
             return state.queue.after(job)
         # A gang that waits for its offering's cap is not passed by lone ranks that would keep it full.
@@ -197,22 +197,25 @@ class _Pass:
             self._plan.cap_blocked[job.user, needs] = first
             return None
         while entry.can_start_more and (places := self._places_for(job, urgency)):
-            if self._has_lost_its_class(job, urgency, places):
+            if self._goes_beyond_quota(job, urgency, places):
                 return job.id
             start_or_prepare(state, entry, places, backfilled=bool(self._holds))
             if one and entry.wants_places:
                 return job.id
         blocked = entry.can_start_more
         quota_blocked = not job.spec.preemptible and (job.user, needs) in self._plan.quota_blocked
-        # Tasks sent ahead keep their places from whoever is next, so only while nobody is due them.
+        # Prefilled tasks keep their grant from other jobs, so prefill only while no job ahead wants it.
         if not self._cpus_wanted and not (self._cards_wanted and needs.gpu) and not quota_blocked:
             prefill(state, entry)
         if blocked and (quota_blocked or not self._make_way(entry, urgency)):
             return None
         return state.queue.after(job)
 
-    def _has_lost_its_class(self, job: Job, urgency: PreemptionClass, places: list[Placement]) -> bool:
-        """It must wait its turn as what it will be once it runs, or it would start only to be evicted."""
+    def _goes_beyond_quota(self, job: Job, urgency: PreemptionClass, places: list[Placement]) -> bool:
+        """Return whether these placements take the job beyond its quota.
+
+        It must then queue again in that class, or it would start only to be evicted.
+        """
         state = self._state
         if not job.spec.preemptible or urgency.beyond_quota or not state.quota_of(job.user):
             return False
@@ -230,8 +233,8 @@ class _Pass:
                 break
             if len(places) > needs.ranks and needs.most_ranks:
                 needs = replace(needs, most_ranks=len(places) - 1)
-            elif roomier := on_larger_cards(state, needs, places):
-                needs = roomier
+            elif on_larger := on_larger_cards(state, needs, places):
+                needs = on_larger
             elif needs.gpu_optional:
                 needs = without_gpu(needs)
             else:
@@ -272,20 +275,20 @@ class _Pass:
         )
 
     def _make_way(self, entry: OpenJob, urgency: PreemptionClass) -> bool:
-        """For a job that does not fit. Says whether all its tasks have places coming."""
+        """Evict or make a hold for a job that does not fit. Return whether all its tasks are provided for."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
         if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
             self._plan.capped[needs.gpu.offering] = self._plan.cap_blocked[job.user, needs] = job
             self._cards_wanted = True
             return False
         victims = preemption.victims_for(state, job, urgency)
-        if needs in self._judged and not victims:
+        if needs in self._hold_decided and not victims:
             return self._unplanned(entry) < 1
         nodes = state.candidates(needs)
         if victims:
             self._evict(entry, urgency, nodes, victims)
-        if not self._planned[job.id] and needs not in self._judged:
-            self._judged.add(needs)
+        if not self._planned[job.id] and needs not in self._hold_decided:
+            self._hold_decided.add(needs)
             self._reserve(job, urgency, nodes, set(victims))
         return self._unplanned(entry) < 1
 
@@ -322,19 +325,19 @@ class _Pass:
         if (hold := backfill.untimed(state, job, nodes, self._holds, self._earlier.holds)) is None:
             return
         if self._is_quota_blocked(job, load_of(state.nodes, hold.places)):
-            self._judged.discard(job.spec.needs)
+            self._hold_decided.discard(job.spec.needs)
         elif backfill.has_rival(state, self._holds, hold, nodes):
-            self._want(hold)
+            self._note_demand(hold)
         else:
             hold.leaving = evictable
-            self._keep(job, urgency, backfill.timed(state, job, nodes, self._holds, evictable) or hold)
+            self._add_hold(job, urgency, backfill.timed(state, job, nodes, self._holds, evictable) or hold)
 
-    def _keep(self, job: Job, urgency: PreemptionClass, hold: JobAllocation) -> None:
+    def _add_hold(self, job: Job, urgency: PreemptionClass, hold: JobAllocation) -> None:
         self._holds.append(hold)
         self._urgencies[job.id] = urgency
-        self._want(hold)
+        self._note_demand(hold)
 
-    def _want(self, hold: JobAllocation) -> None:
+    def _note_demand(self, hold: JobAllocation) -> None:
         self._cpus_wanted |= hold.keeps_cpus
         self._cards_wanted |= hold.holder.spec.needs.gpu is not None
 

@@ -1,4 +1,4 @@
-"""Gives a job's tasks their places: one now, and short ones ahead of time on places that it holds."""
+"""These functions start a task on a new grant, and prefill an array's grants with further short tasks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from hirsel.scheduling.state.orders import order_start
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 PREFILL_SECONDS = 0.06
-"""How much work is queued at a keeper, so that short tasks need not wait for the controller."""
+"""This much work is queued at a keeper, so that short tasks need not wait for the controller."""
 MAX_PREFILL = 64
 
 
@@ -22,13 +22,13 @@ def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], backfil
     grant.backfilled = backfilled
     state.ledger.add(grant)
     job.nodes.update(place.node for place in places)
-    order_start(state, job, [_give(state, entry, grant, ahead=False)])
+    order_start(state, job, [_new_attempt(state, entry, grant, ahead=False)])
     state.save_job(entry)
 
 
 def prefill(state: PoolState, entry: OpenJob) -> None:
     spec = entry.job.spec
-    # After a crash nobody knows whether a task sent ahead had begun, which --no-requeue cannot bear.
+    # After a crash nobody knows whether a prefilled task had begun, which --no-requeue cannot bear.
     if spec.array is None or entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
         return
     if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
@@ -36,17 +36,17 @@ def prefill(state: PoolState, entry: OpenJob) -> None:
     waiting_per_grant = (entry.job.unfinished - len(entry.live)) // max(1, len(entry.grants))
     depth = min(MAX_PREFILL, int(PREFILL_SECONDS / max(entry.pace, 1e-4)), waiting_per_grant)
     for grant in entry.grants.values():
-        if len(grant.tickets) > (depth + 1) // 2 or not _takes_more(state, grant, spec.needs):
+        if len(grant.tickets) > (depth + 1) // 2 or not _can_prefill(state, grant, spec.needs):
             continue
         tasks: list[Task] = []
         while len(grant.tickets) <= depth and entry.has_tasks_to_give:
-            tasks.append(_give(state, entry, grant, ahead=True))
+            tasks.append(_new_attempt(state, entry, grant, ahead=True))
         if tasks:
             order_start(state, entry.job, tasks)
             state.save_job(entry)
 
 
-def _takes_more(state: PoolState, grant: JobAllocation, needs: ResourceRequest) -> bool:
+def _can_prefill(state: PoolState, grant: JobAllocation, needs: ResourceRequest) -> bool:
     if grant.needs != needs or needs.widest > 1 or needs.each_node:
         return False
     node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
@@ -58,7 +58,7 @@ def _takes_more(state: PoolState, grant: JobAllocation, needs: ResourceRequest) 
     return not leases or node.sound_slices().issuperset(lease.uuid for lease in leases)
 
 
-def _give(state: PoolState, entry: OpenJob, grant: JobAllocation, ahead: bool) -> Task:
+def _new_attempt(state: PoolState, entry: OpenJob, grant: JobAllocation, ahead: bool) -> Task:
     job = entry.job
     if entry.again:
         _, task = entry.again.popitem(0)

@@ -1,7 +1,7 @@
-"""Holds a job's places while their MIG instances are made.
+"""A `preparing` allocation holds a job's placements while their MIG instances are made.
 
 No attempt exists until then, so the store and the keepers only ever hear of instances that are there. The
-places stay held until every node has answered, whatever becomes of the job: until then, nobody knows which
+allocation stays until every node has answered, whatever becomes of the job: until then, nobody knows which
 idle instances have made way.
 """
 
@@ -21,7 +21,7 @@ from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
 def bound(node: NodeLedger, lease: DeviceAssignment) -> DeviceAssignment | None:
-    """The lease with the UUID that its instance has now, or `None` if that is not there."""
+    """Return the assignment with the UUID that its instance has now, or `None` if that does not exist."""
     if lease.start is None:
         return lease
     card = card_of(lease, node.record.cards)

@@ -1,4 +1,4 @@
-"""A pool that is going down, or whose nodes are only lent: what may start, and what must stop."""
+"""These rules say what may start and what must stop when the pool is closing, or its allocation is ending."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
 
 MARGIN = 5.0
-"""Left after the last rank's grace time, in which to store its end and bring the pool down."""
+"""These seconds are left after the last rank's grace time, to store its end and bring the pool down."""
 ENDING = "the allocation is ending"
 
 
@@ -42,7 +42,7 @@ def why_closed(state: PoolState) -> str | None:
 
 
 def too_late(state: PoolState, spec: JobSpec) -> str | None:
-    """Why the job must wait for another allocation."""
+    """Say why the job must wait for another allocation, if it must."""
     if state.term.ends_at is None:
         return None
     left = state.term.ends_at - state.now

@@ -1,4 +1,4 @@
-"""Chooses the slices of a new loan, or says why there are none."""
+"""This module chooses the slices of a new external lease, or says why there are none."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, Gp
 from hirsel.model.limits import MAX_LOANS
 from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import quoted
-from hirsel.scheduling.leases.transitions import order_loans, save_loan
+from hirsel.scheduling.leases.transitions import order_leases, save_lease
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy import offerings
 from hirsel.scheduling.policy.pending_reasons import card_troubles
@@ -25,7 +25,7 @@ _MOST_NAMED = 12
 
 
 def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, GpuRequest]:
-    """The offering's name as the pool spells it, and what it gives. A size or a fraction will do as well."""
+    """Return the offering's name as the pool spells it, and what it gives. A size or fraction will do too."""
     name = asked.strip().lower()
     if for_guest and name == WHOLE_CARD_OFFERING:
         name = PASSTHROUGH_OFFERING
@@ -51,12 +51,12 @@ def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
     left = offerings.free_under_cap(state, gpu)
     places = None
     if left is None or left >= event.times:
-        roomy = [capacity for capacity in capacities if capacity.count(gpu) >= event.times]
+        large_enough = [capacity for capacity in capacities if capacity.count(gpu) >= event.times]
         needs = ResourceRequest(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=True)
-        places = _with_uuid(state, event, needs, capacities) if event.uuid else place(needs, roomy)
+        places = _with_uuid(state, event, needs, capacities) if event.uuid else place(needs, large_enough)
     if not places:
         raise Conflict(_why_full(state, name, gpu, event, capacities))
-    loan = ExternalLease(
+    external = ExternalLease(
         id=event.id,
         node=places[0].node,
         offering=name,
@@ -67,8 +67,8 @@ def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
         guest=event.guest,
         token=event.token,
     )
-    save_loan(state, loan)
-    order_loans(state, state.nodes[loan.node])
+    save_lease(state, external)
+    order_leases(state, state.nodes[external.node])
 
 
 def _named(one: Placement, event: events.LeaseRequested) -> Placement:
@@ -79,7 +79,7 @@ def _named(one: Placement, event: events.LeaseRequested) -> Placement:
 def _with_uuid(
     state: PoolState, event: events.LeaseRequested, needs: ResourceRequest, capacities: list[Capacity]
 ) -> list[Placement] | None:
-    """The vGPU that has the caller's UUID, if that is the caller's to have, or else room for a new one."""
+    """Place the lease on the vGPU with the caller's UUID, if the caller may have it, or else on a new one."""
     gpu, uuid = needs.gpu, event.uuid
     assert gpu is not None
     if gpu.vgpu is None or gpu.cards * event.times > 1:
@@ -102,9 +102,9 @@ def _with_uuid(
 def _existing(node: NodeLedger, event: events.LeaseRequested, gpu: GpuRequest) -> DeviceAssignment | None:
     """Raise if the UUID is someone else's on this node."""
     uuid = event.uuid or ""
-    for loan in node.loans.values():
-        if any(lease.uuid == uuid for lease in loan.leases):
-            raise Conflict(f"the UUID {uuid} is taken by {loan.who}")
+    for external in node.loans.values():
+        if any(lease.uuid == uuid for lease in external.leases):
+            raise Conflict(f"the UUID {uuid} is taken by {external.who}")
     guests = [guest for guest in node.guests if guest.holds(uuid)]
     # A cloud manager may write the UUID into its guest's definition before it asks for the lease.
     if others := [g for g in guests if g.uuid != event.guest and (event.guest or g.name != event.holder)]:
@@ -147,7 +147,7 @@ def _why_full(
 
 
 def _on_its_cards(nodes: list[NodeLedger], gpu: GpuRequest) -> list[str]:
-    """Whoever holds anything that competes with it, such as a vGPU of another size."""
+    """List the holders of anything that competes with the request, such as a vGPU of another size."""
     who = []
     for node in nodes:
         if gpu.for_guests:

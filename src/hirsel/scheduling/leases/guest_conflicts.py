@@ -1,4 +1,4 @@
-"""Devices in a guest's definition that are lent to someone else, as happens when a guest is cloned."""
+"""A guest's definition may name devices that are leased to someone else, as when the guest is a clone."""
 
 from __future__ import annotations
 
@@ -11,16 +11,19 @@ from hirsel.scheduling.resources.ledger import NodeLedger
 
 
 def strays_of(node: NodeLedger, guest: Guest) -> Iterator[tuple[DeviceAssignment, ExternalLease]]:
-    """A cloud manager's lease names no guest, so whichever guest has it is taken to be the right one."""
-    for loan in node.loans.values() if guest.defined else ():
-        if loan.guest not in (None, guest.uuid):
-            yield from ((lease, loan) for lease in loan.leases if lease.device in guest.defined)
+    """Yield the guest's devices that are leased to another guest.
+
+    A cloud manager's lease names no guest, so whichever guest has it is taken to be the right one.
+    """
+    for external in node.loans.values() if guest.defined else ():
+        if external.guest not in (None, guest.uuid):
+            yield from ((lease, external) for lease in external.leases if lease.device in guest.defined)
 
 
 def dead_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
-    """vGPUs in its definition that are not leased and do not exist, as when a clone's original is gone."""
+    """Return the guest's vGPUs that are unleased and do not exist, as when a clone's original is gone."""
     known = {vgpu.device for card in node.record.cards for vgpu in card.vgpus}
-    known |= {lease.device for loan in node.loans.values() for lease in loan.leases}
+    known |= {lease.device for external in node.loans.values() for lease in external.leases}
     sure = all(card.healthy for card in node.record.cards)
     return [
         DeviceAssignment(x, "", "vgpu", 0, bus="mdev")

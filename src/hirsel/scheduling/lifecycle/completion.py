@@ -1,4 +1,4 @@
-"""What follows when an attempt, a task or a job comes to its end."""
+"""These functions handle the end of an attempt, a task or a job."""
 
 from __future__ import annotations
 
@@ -7,55 +7,55 @@ from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
 from hirsel.scheduling.lifecycle.exit_status import Outcome, judge
 from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED, count_keeper_loss
-from hirsel.scheduling.lifecycle.retries import broke_new_ground, retries_of
+from hirsel.scheduling.lifecycle.retries import retries_of, saved_a_later_step
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
 def end_attempt(state: PoolState, task: Task) -> None:
-    """Every rank has ended: finish the task, or queue it again."""
+    """Finish a task whose ranks have all ended, or queue it again."""
     entry, attempt = state.jobs[task.job], task.attempt
     spec = entry.job.spec
-    verdict = judge(attempt, lambda node: state.nodes[node].name)
+    result = judge(attempt, lambda node: state.nodes[node].name)
     if count_keeper_loss(state, task):
-        verdict = Outcome("stopped", KEEPER_KILLED)
-    if verdict.kind == "fault" and not attempt.released:
+        result = Outcome("stopped", KEEPER_KILLED)
+    if result.kind == "fault" and not attempt.released:
         take_back(state, task)
         return
-    if verdict.kind == "failed" and (problem := _sick_card(state, task)):
-        verdict = verdict._replace(kind="fault", reason=f"{verdict.reason}, and {problem}")
+    if result.kind == "failed" and (problem := _sick_card(state, task)):
+        result = result._replace(kind="fault", reason=f"{result.reason}, and {problem}")
     ended_at = max(rank.exit.at for rank in attempt.ranks if rank.exit)
     attempt.ended_at = max(ended_at, attempt.started_at or entry.job.submitted_at)
-    attempt.reason, attempt.exit_code, attempt.failed_rank = verdict.reason, verdict.exit_code, verdict.rank
+    attempt.reason, attempt.exit_code, attempt.failed_rank = result.reason, result.exit_code, result.rank
     state.untrack(entry, task)
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
-    state.totals.attempts[verdict.kind] += 1
-    if broke_new_ground(task):
+    state.totals.attempts[result.kind] += 1
+    if saved_a_later_step(task):
         task.failures = task.requeues = 0
-    task.failures += verdict.kind == "failed"
-    task.requeues += verdict.kind == "fault" and not verdict.planned
-    again = (verdict.kind == "failed" and task.failures <= retries_of(spec, task)) or (
-        verdict.kind == "fault" and spec.requeue and task.requeues <= MAX_REQUEUES
+    task.failures += result.kind == "failed"
+    task.requeues += result.kind == "fault" and not result.planned
+    again = (result.kind == "failed" and task.failures <= retries_of(spec, task)) or (
+        result.kind == "fault" and spec.requeue and task.requeues <= MAX_REQUEUES
     )
     if again and not task.cancelling:
         _queue_again(state, entry, task)
     else:
-        outcome, reason = _final(task, verdict, again, spec.requeue)
+        outcome, reason = _final(task, result, again, spec.requeue)
         finish_task(state, entry, task, outcome, reason, attempt.ended_at)
     settle(state, entry, attempt.ended_at)
 
 
-def _final(task: Task, verdict: Outcome, again: bool, requeue: bool) -> tuple[State, str | None]:
-    if verdict.kind == "succeeded":
+def _final(task: Task, result: Outcome, again: bool, requeue: bool) -> tuple[State, str | None]:
+    if result.kind == "succeeded":
         return "succeeded", None
-    if verdict.kind == "cancelled":
-        return "cancelled", verdict.reason
-    if task.cancelling and (again or verdict.kind == "fault" or verdict.rank is None):
+    if result.kind == "cancelled":
+        return "cancelled", result.reason
+    if task.cancelling and (again or result.kind == "fault" or result.rank is None):
         return "cancelled", task.reason
-    if verdict.kind == "fault":
+    if result.kind == "fault":
         why = f"it had already been requeued {MAX_REQUEUES} times" if requeue else "it has --no-requeue"
-        return "failed", f"{verdict.reason}; {why}"
-    return "failed", verdict.reason
+        return "failed", f"{result.reason}; {why}"
+    return "failed", result.reason
 
 
 def _sick_card(state: PoolState, task: Task) -> str | None:

@@ -1,4 +1,4 @@
-"""Judges an attempt whose ranks have all ended. One that the pool stopped never counts as succeeded."""
+"""This module decides the outcome of an attempt. One that the pool stopped never counts as succeeded."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ OutcomeKind = Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
 
 
 class Outcome(NamedTuple):
+    """How an attempt ended, and which rank is to blame."""
+
     kind: OutcomeKind
     """`failed` is the job's own failure; `stopped` is one that a retry would only repeat."""
     reason: str | None = None

@@ -1,4 +1,4 @@
-"""Samples how leases are used, at each reading: for the users' tallies, and for the rule on idle leases."""
+"""Each reading is sampled for the users' usage, and for the rule on idle allocations."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     state.usage.read_at[node.id] = state.now
     for account in node.accounts() if any(card.used_bytes for card in node.record.cards) else ():
         unowned = (each for each in account.card.processes if each.ticket is None)
-        strangers = [each for each in unowned if not may_be_display(each)]
-        listed = sum(each.memory_bytes or 0 for each in strangers)
+        foreign = [each for each in unowned if not may_be_display(each)]
+        listed = sum(each.memory_bytes or 0 for each in foreign)
         if account.disturbed and listed:
             part = min(account.foreign_bytes, listed) / listed / max(1, account.card.memory_bytes)
-            for each in strangers:
+            for each in foreign:
                 tally = state.user(each.user or UNKNOWN_USER).tally
                 tally.outside += (each.memory_bytes or 0) * part * elapsed
     before = state.usage.idle_since.pop(node.id, {})
     if not (node.holdings or node.loans) or not node.record.cards:
         return
     accounts = {account.card.uuid: account for account in node.accounts()}
-    unused = list(_idle_loans(node))
+    unused = list(_idle_leases(node))
     for task in state.tasks_on(node):
         attempt = task.attempt
         leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
@@ -54,7 +54,7 @@ def sample(state: PoolState, node: NodeLedger) -> None:
 
 
 def idle_seconds(state: PoolView, node: NodeLedger, holder: str, lease: DeviceAssignment) -> int | None:
-    """How long the slice of a grant or a loan has sat idle, if that is long enough to point out."""
+    """Return how long a holder's slice has sat idle, if that is long enough to point out."""
     since = state.usage.idle_since.get(node.id, {}).get((holder, lease.uuid))
     return round(state.usage.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
 
@@ -68,18 +68,25 @@ def _is_notable(state: PoolView, node: NodeLedger, since: float) -> bool:
     return node.keeper is not None and state.usage.read_at[node.id] - since >= least
 
 
-def _idle_loans(node: NodeLedger) -> Iterator[tuple[str, str]]:
-    """The pool cannot tell a loan's processes, so it goes by the card, or by a guest that is off."""
+def _idle_leases(node: NodeLedger) -> Iterator[tuple[str, str]]:
+    """Yield idle leases. The pool cannot tell their processes, so it goes by the card or a stopped guest."""
     off = {guest.uuid for guest in node.guests if not guest.running}
-    for loan in node.loans.values():
-        for lease in loan.leases:
+    for external in node.loans.values():
+        for lease in external.leases:
             card = card_of(lease, node.record.cards)
-            if loan.guest in off if loan.guest else card and card.utilization == 0 and not card.for_guests:
-                yield loan.name, lease.uuid
+            if (
+                external.guest in off
+                if external.guest
+                else card and card.utilization == 0 and not card.for_guests
+            ):
+                yield external.name, lease.uuid
 
 
 def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
-    """A gang is idle only while all its slices are. A time with no readings counts as busy."""
+    """Warn or stop an idle job.
+
+    A gang is idle only while all its slices are, and a time with no readings counts as busy.
+    """
     attempt, policy = task.attempt, state.policy
     if busy or attempt.ticket not in state.usage.busy_at:
         state.usage.busy_at[attempt.ticket] = state.now

@@ -1,4 +1,4 @@
-"""What users do to jobs. A request that is refused changes nothing."""
+"""These handlers carry out users' requests about jobs. A request that is refused changes nothing."""
 
 from __future__ import annotations
 

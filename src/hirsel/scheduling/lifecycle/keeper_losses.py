@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hirsel.model.limits import MAX_KEEPER_LOSSES
 from hirsel.model.records import Task
-from hirsel.scheduling.lifecycle.retries import broke_new_ground
+from hirsel.scheduling.lifecycle.retries import saved_a_later_step
 from hirsel.scheduling.state.orders import nodes_of
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -46,11 +46,11 @@ def _lost_its_keeper_early(state: PoolState, task: Task) -> bool:
         return False
     if any(state.nodes[node].leaving for node in nodes_of(attempt)):  # someone ran `hirsel down` there
         return False
-    return state.now - (attempt.started_at or state.now) < EARLY and not broke_new_ground(task)
+    return state.now - (attempt.started_at or state.now) < EARLY and not saved_a_later_step(task)
 
 
 def _is_uncounted(state: PoolState, task: Task) -> bool:
-    """Whether the task has lost the same keeper, and the end of its attempt has yet to be handled."""
+    """Return whether the task has lost the same keeper, and its attempt's end has yet to be handled."""
     return task.under_way and any(
         rank.pid is not None or rank.keeper != state.nodes[rank.place.node].keeper
         for rank in task.attempt.ranks

@@ -1,4 +1,4 @@
-"""Nodes that come and go. Two attempts of one job never run at once.
+"""These handlers follow nodes as they join and leave. Two attempts of one job never run at once.
 
 A keeper freezes its ranks when it has had no word from the controller for `freeze_after`. So the
 controller may write them off once it has itself been listening in vain for longer than that.
@@ -11,7 +11,7 @@ from hirsel.model.messages import Ended, Retime, Returned, Started, Stop
 from hirsel.model.records import Exit, Node, StopRequest, Task
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.dispatch.pool_deadline import stop_what_is_due
-from hirsel.scheduling.leases.transitions import forget_loans, order_loans
+from hirsel.scheduling.leases.transitions import forget_leases, order_leases
 from hirsel.scheduling.lifecycle.completion import take_back
 from hirsel.scheduling.lifecycle.idle_usage import store_if_due
 from hirsel.scheduling.lifecycle.rank_reports import end_rank, on_reading, on_reports
@@ -22,7 +22,7 @@ from hirsel.scheduling.state.pool_state import PoolState
 
 
 def margin(freeze_after: float) -> float:
-    """Allows for clocks that run at different rates, and for a keeper that is slow to act."""
+    """Return the seconds to allow for clocks that run at different rates, and for a slow keeper."""
     return 3.0 + freeze_after * 0.05
 
 
@@ -57,7 +57,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     node.dying = {key for key in running - ended if key[0] in node.clearing}
     on_reading(state, node, hello.reading)  # first, as a card's health decides whose fault an exit is
     if node.loans or hello.reading.loans:
-        order_loans(state, node)
+        order_leases(state, node)
     on_reports(state, node, hello.reports)
     for task in state.tasks_on(node):
         if task.attempt.ticket in known:
@@ -91,7 +91,7 @@ def _repeat_orders(state: PoolState, node: NodeLedger, task: Task) -> None:
 
 
 def _account_for(state: PoolState, node: NodeLedger, task: Task, same_boot: bool) -> None:
-    """The keeper knows nothing of ranks that it was told to run."""
+    """Deal with ranks that the keeper was told to run, but knows nothing of."""
     attempt = task.attempt
     ranks = _open_ranks(task, node)
     unheard = all(attempt.ranks[at].keeper == node.keeper and attempt.ranks[at].pid is None for at in ranks)
@@ -149,7 +149,7 @@ def on_allocation_ended(state: PoolState, event: events.AllocationEnded) -> None
         if node.keeper is None:
             for task in state.tasks_on(node):
                 _end_ranks(state, node, task, StopRequest("fault", "its allocation ended", planned=True))
-            forget_loans(state, node)
+            forget_leases(state, node)
             node.record.dead, node.record.removed, node.record.draining = True, True, False
             state.save_node(node)
 
@@ -179,14 +179,14 @@ def check_removable(state: PoolState, node: NodeLedger) -> None:
         listed = first_of(sorted(jobs))
         raise Conflict(f"node {name} still has ranks of {counted(len(jobs), 'job')} ({listed}); use {advice}")
     if node.loans and node.keeper:
-        holders = first_of(sorted({loan.who for loan in node.loans.values()}))
+        holders = first_of(sorted({external.who for external in node.loans.values()}))
         raise Conflict(f"node {name} still has leases, of {holders}; `hirsel release` ends them")
 
 
 def on_removed(state: PoolState, event: events.Removed) -> None:
     node = state.nodes[event.node]
     check_removable(state, node)
-    forget_loans(state, node)
+    forget_leases(state, node)
     state.ledger.stop_awaiting(node.id, state.ledger.preparations)
     node.record.removed, node.record.draining, node.keeper = True, False, None
     state.save_node(node)

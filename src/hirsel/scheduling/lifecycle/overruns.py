@@ -1,4 +1,4 @@
-"""Compares what ranks use of cards with what they hold, and stops those that stay over their share."""
+"""This module compares ranks' use of cards with their shares, and stops those that stay over them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
 
 SAVE_EVERY = 60
-"""Readings between saves of a running attempt's mean utilisation."""
+"""A running attempt's mean utilisation is saved once in this many readings."""
 _UNATTRIBUTED_SECONDS = 1.0
 """A process that starts or ends during a reading has no owner in it, which is not worth a warning."""
 

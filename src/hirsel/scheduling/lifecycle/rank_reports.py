@@ -1,4 +1,4 @@
-"""What keepers say of ranks. A report about an attempt that is no longer current changes nothing."""
+"""These handlers apply keepers' reports. One about an attempt that is no longer current changes nothing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
 from hirsel.model.records import Attempt, Exit, Progress, StopRequest, Task
-from hirsel.scheduling.leases.transitions import on_loan_reports
+from hirsel.scheduling.leases.transitions import on_lease_reports
 from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
 from hirsel.scheduling.lifecycle.exit_status import is_clean
 from hirsel.scheduling.lifecycle.idle_usage import sample
@@ -56,7 +56,7 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
 
 
 def _is_its_own(node: NodeLedger, task: Task, report: Report) -> bool:
-    """A keeper that served another pool may remember tickets which here name other attempts."""
+    """Check the report's node, since a keeper that served another pool may remember clashing tickets."""
     ranks = task.attempt.ranks
     if isinstance(report, Started | Ended):
         return 0 <= report.rank < len(ranks) and ranks[report.rank].place.node == node.id
@@ -77,7 +77,7 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
         node.invalidate()
     node.guest_problem, node.findings = reading.guest_problem, reading.survey.findings
     state.ledger.stop_awaiting(node.id, reading.prepared)
-    on_loan_reports(state, node, reading.loans)
+    on_lease_reports(state, node, reading.loans)
     watch(state, node)
     sample(state, node)
 
@@ -97,7 +97,7 @@ def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> N
 
 
 def awaits_wiring(state: PoolState, ticket: int) -> Task | None:
-    """Not until every node has said that it is ready, which it says again after a failed commit."""
+    """Return the task if every node has said it is ready, which each says again after a failed commit."""
     task = state.tickets.get(ticket)
     return task if task and task.attempt.phase == "wiring" else None
 
@@ -114,7 +114,7 @@ def on_unwirable(state: PoolState, event: events.Unwirable) -> None:
 
 
 def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
-    """A step alone is stored only with the next change that matters."""
+    """Note an attempt's progress. A step alone is stored only with the next change that matters."""
     before = task.attempt.progress
     _take_progress(state, task.attempt, progress)
     if before is None or (before.committed, before.resumed) != (progress.committed, progress.resumed):

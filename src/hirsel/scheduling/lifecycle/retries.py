@@ -1,4 +1,4 @@
-"""What checkpoints earn a task: retries that it did not ask for, and those that it has spent."""
+"""A task that makes checkpoints gets retries without asking, and gets back those that it has spent."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ RETRIES_ONCE_SAVED = 3
 
 
 def latest_saved(attempt: Attempt) -> int | None:
-    """The step of the newest checkpoint that the attempt is known to have made or found."""
+    """Return the step of the newest checkpoint that the attempt is known to have made or found."""
     steps = (attempt.progress.committed, attempt.progress.resumed) if attempt.progress else ()
     return next((step for step in steps if step is not None), None)
 
@@ -18,8 +18,11 @@ def has_checkpoint(task: Task) -> bool:
     return any(latest_saved(attempt) is not None for attempt in task.attempts)
 
 
-def broke_new_ground(task: Task) -> bool:
-    """The last attempt committed a later step than any before it. Saving the same again is a crash loop."""
+def saved_a_later_step(task: Task) -> bool:
+    """Return whether the last attempt committed a later step than any before.
+
+    Saving the same step again is a crash loop.
+    """
     progress = task.attempt.progress
     if progress is None or progress.committed is None:
         return False

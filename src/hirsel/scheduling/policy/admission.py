@@ -1,4 +1,4 @@
-"""Refuses a job that could never start in this pool, and says why in plain words."""
+"""Admission refuses a job that could never start in this pool, and says why in plain words."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Works out where, and if it can when, a waiting job will start."""
+"""Backfill works out where a waiting job will start, and when if time limits tell."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from hirsel.scheduling.state.pool_state import PoolState
 def timed(
     state: PoolState, job: Job, nodes: Sequence[NodeLedger], ahead: list[JobAllocation], evictable: set[int]
 ) -> JobAllocation | None:
-    """At the earliest time at which time limits make sure of room."""
+    """Return a hold for the earliest time at which time limits guarantee capacity, if there is one."""
     needs = replace(job.spec.needs, most_ranks=None)
     ends = {node.id: ends_on(state, node) for node in nodes}
     times = sorted({end for each in ends.values() for end in each.values() if end < math.inf})
@@ -47,9 +47,9 @@ def untimed(
     ahead: list[JobAllocation],
     earlier: list[JobAllocation],
 ) -> JobAllocation | None:
-    """On one set of nodes. `None` if the job waits for something other than the pool's own jobs."""
+    """Return a hold with no start, or `None` if the job waits for something other than the pool's jobs."""
     needs, drained = job.spec.needs, [node.free_if_drained() for node in nodes]
-    # Room that moved from pass to pass would never empty.
+    # A hold that moved from pass to pass would never empty.
     hold = next((r for r in earlier if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
     moved = hold is not None and needs.each_node and len(hold.by_node) != len(nodes)
     if hold is None or moved or not still_fits(hold, drained):
@@ -65,22 +65,22 @@ def untimed(
 def has_rival(
     state: PoolState, ahead: list[JobAllocation], second: JobAllocation, nodes: Sequence[NodeLedger]
 ) -> bool:
-    """On the nodes that a job may use, room is kept only for the first of its kind: more would idle them."""
-    firsts = _kept_for(ahead, second.holder.spec.needs, nodes)
+    """Return whether a job of the same kind already has a hold here. A second hold would idle the nodes."""
+    firsts = _held_for(ahead, second.holder.spec.needs, nodes)
     return any(_could_use(state, first, second) for first in firsts)
 
 
 def surely_has_rival(ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
-    """As `has_rival`, where that can be told without working out which places it would wait for."""
+    """Return true where `has_rival` is known to be true without working out a placement."""
     return _is_unsized(needs.gpu) and any(
         _is_unsized(first.gpu) and not first.models and not (first.gpu and first.gpu.models)
-        for first in _kept_for(ahead, needs, nodes)
+        for first in _held_for(ahead, needs, nodes)
     )
 
 
 def all_have_rivals(ahead: list[JobAllocation], least: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
     """Return whether `has_rival` is true of `least`, and of every request that asks for larger amounts."""
-    firsts = list(_kept_for(ahead, least, nodes))
+    firsts = list(_held_for(ahead, least, nodes))
     if least.gpu is None or any(first.gpu is None for first in firsts):
         return bool(firsts)
     return bool(firsts) and all(_usable(node, [least]) <= _usable(node, firsts) for node in nodes)
@@ -91,10 +91,10 @@ def _usable(node: NodeLedger, requests: list[ResourceRequest]) -> set[str]:
     return {each.card.uuid for needs in requests if needs.gpu for each in total.usable(needs, needs.gpu)}
 
 
-def _kept_for(
+def _held_for(
     ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]
 ) -> Iterator[ResourceRequest]:
-    """The needs of the same kind that room is kept for on any of these nodes."""
+    """Yield the requests of the same kind that have a hold on any of these nodes."""
     for first in ahead:
         if first.needs and _kind(first.needs) == _kind(needs) and any(n.id in first.by_node for n in nodes):
             yield first.needs
@@ -105,7 +105,10 @@ def _is_unsized(gpu: GpuRequest | None) -> bool:
 
 
 def _could_use(state: PoolState, needs: ResourceRequest, other: JobAllocation) -> bool:
-    """A job that waits for other cards, as of another model, must not leave a later one to starve."""
+    """Return whether `needs` could use the other hold's cards.
+
+    A job that waits for other cards, as of another model, must not leave a later one to starve.
+    """
     theirs = other.holder.spec.needs
     if not needs.gpu or (needs.gpu, needs.models) == (theirs.gpu, theirs.models):
         return True
@@ -117,7 +120,7 @@ def _could_use(state: PoolState, needs: ResourceRequest, other: JobAllocation) -
 
 
 def _kind(needs: ResourceRequest) -> tuple[bool, bool]:
-    """Jobs that need several places at once are a kind of their own, or a long sweep would starve them."""
+    """Jobs that need several placements at once are a kind apart, or a long sweep would starve them."""
     several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
     return _needs_cards(needs), several
 

@@ -1,4 +1,4 @@
-"""The room that a node would have if some of its jobs were gone, and when they will be."""
+"""A forecast gives the capacity that a node would have if some jobs were gone, and when they will be."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
 
-_MOST_KEPT = 256
+_MAX_CACHED = 256
 
 
 def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
-    """By grant, the latest that it can end. One that is being stopped counts as ended."""
+    """Return the latest that each grant can end. One that is being stopped counts as ended."""
     ends = {}
     for grant in node.holdings.values():
         spec, latest = grant.holder.spec, state.now
@@ -35,11 +35,11 @@ def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
 
 
 def capacity_without(node: NodeLedger, gone: frozenset[int], taken: Sequence[Placement] = ()) -> Capacity:
-    """`gone` are grants, and `taken` are places that other jobs will have had by then."""
+    """Return the node's capacity without the grants in `gone`, once other jobs have had `taken`."""
     if not gone and not taken and not node.freeing:
         return node.free()
     forecasts = node.forecasts
-    if len(forecasts) > _MOST_KEPT:
+    if len(forecasts) > _MAX_CACHED:
         forecasts.clear()
     if (key := (gone, tuple(taken))) not in forecasts:
         forecasts[key] = _imagine(node, gone, taken).free()

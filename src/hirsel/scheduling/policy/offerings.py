@@ -1,4 +1,4 @@
-"""Offerings: those that the cards imply and those that were named, with who holds them and what is left."""
+"""Offerings are implied by the cards or named by an administrator. This module lists and counts them."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Count(NamedTuple):
 
 
 def catalogue(state: PoolView) -> dict[str, GpuRequest]:
-    """Every offering: whole cards, then MIG profiles and vGPU types by size, then the named ones."""
+    """Return every offering: whole cards, then MIG profiles and vGPU types by size, then the named ones."""
     found: dict[str, tuple[tuple[int, int], GpuRequest]] = {}
     for card in (card for node in state.members() for card in node.record.cards):
         if card.undivided:
@@ -90,7 +90,7 @@ def with_offering(state: PoolState, spec: JobSpec) -> JobSpec:
 
 
 def within_cap(state: PoolState, needs: ResourceRequest) -> ResourceRequest | None:
-    """What a job may have of its needs under its offering's cap, or `None` if it must wait."""
+    """Return the request as its offering's cap allows it, or `None` if the job must wait."""
     left = state.cap_left(needs.gpu)
     if left is None:
         return needs
@@ -100,7 +100,7 @@ def within_cap(state: PoolState, needs: ResourceRequest) -> ResourceRequest | No
 
 
 def free_capacities(state: PoolView) -> list[Capacity]:
-    """What a new request could have: what is free, less what is kept for the jobs that wait."""
+    """Return what a new request could have: what is free, less the holds of waiting jobs."""
     return unreserved(state.nodes, state.plan.holds, [node for node in state.members() if not node.obstacle])
 
 
@@ -109,7 +109,7 @@ def free_under_cap(state: PoolView, gpu: GpuRequest) -> int | None:
 
 
 def counts(state: PoolView, gpu: GpuRequest, capacities: list[Capacity]) -> tuple[Count, dict[str, Count]]:
-    """For the pool, and for each node by its id."""
+    """Count an offering's holders for the whole pool, and for each node by its id."""
     free = {capacity.info.id: capacity.count(gpu) for capacity in capacities}
     left = free_under_cap(state, gpu)
 
@@ -121,7 +121,7 @@ def counts(state: PoolView, gpu: GpuRequest, capacities: list[Capacity]) -> tupl
 
 
 def holders(node: NodeLedger, gpu: GpuRequest) -> Iterator[str]:
-    """Who holds the offering on this node, once for each time that they do."""
+    """Yield each holder of the offering on this node, once for each time that they hold it."""
     for allocation in node.allocations():
         times = sum(_times(place, gpu) for place in allocation.by_node[node.id])
         yield from [holder_name(allocation)] * times
@@ -163,8 +163,8 @@ def _outsiders(node: NodeLedger, gpu: GpuRequest) -> Iterator[str]:
 
 
 def taken_without_lease(node: NodeLedger) -> Iterator[tuple[Card, str, str | None, Guest | None]]:
-    """Devices in a guest's definition, or made by someone else. A whole card has no vGPU type."""
-    lent = {lease.device for loan in node.loans.values() for lease in loan.leases}
+    """Yield unleased devices that a guest has, or that someone else made. A whole card has no vGPU type."""
+    lent = {lease.device for external in node.loans.values() for lease in external.leases}
     for card in node.record.cards:
         devices: list[tuple[str, str | None, bool]] = [(x.device, x.type, x.spare) for x in card.vgpus]
         if card.for_guests == "whole":
@@ -193,7 +193,10 @@ def on_offered(state: PoolState, event: events.Offered) -> None:
 def _check_new(state: PoolState, offering: Offering, before: Offering | None) -> None:
     if before is None and offering.name in catalogue(state):
         raise Conflict(f"the name {offering.name} belongs to an offering that Hirsel finds by itself")
-    pods = any(loan.kind == "kubernetes" and loan.offering == offering.name for loan in state.loans.values())
+    pods = any(
+        external.kind == "kubernetes" and external.offering == offering.name
+        for external in state.loans.values()
+    )
     if pods and (before is None or before.gpu != offering.gpu):
         raise Conflict(
             f"Kubernetes holds {offering.name}, whose slots must be alike; give the new one another name"

@@ -1,4 +1,4 @@
-"""Says in plain words why a job waits."""
+"""These functions say in plain words which capacity a waiting job lacks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chooses the cheapest preemptible jobs whose places would let a more urgent one start."""
+"""Preemption chooses the cheapest preemptible jobs whose eviction would let a more urgent one start."""
 
 from __future__ import annotations
 
@@ -18,16 +18,20 @@ from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
 
 _RESTART_SECONDS = 60.0
-"""What a restart is taken to cost, over and above the work that is lost."""
+"""A restart is taken to cost this much, over and above the work that is lost."""
 _MOST_NODES_TRIED = 16
 
 
 class Victim(NamedTuple):
+    """A grant that may be evicted, and what that would cost."""
+
     grant: JobAllocation
     cost: float
 
 
 class Eviction(NamedTuple):
+    """The victims to stop, the placements that this frees, and all the grants that must leave them first."""
+
     victims: list[Victim]
     places: list[Placement]
     leaving: set[int]
@@ -46,7 +50,7 @@ def victims_for(state: PoolState, job: Job, preemption_class: PreemptionClass) -
 
 
 def _cost(state: PoolState, grant: JobAllocation, preemption_class: PreemptionClass) -> float:
-    """Card-seconds lost. A job in a checkpointer's loop saves when it is stopped, and so loses none."""
+    """Return the card-seconds lost. A job in a checkpointer's loop saves when stopped, so it loses none."""
     attempts = [state.tickets[ticket].attempt for ticket in grant.tickets]
     unsaved = (each for each in attempts if not (each.progress and each.progress.step is not None))
     lost = sum(state.now - (each.started_at or state.now) for each in unsaved)
@@ -60,7 +64,7 @@ def plan(
     victims: dict[int, Victim],
     ahead: list[JobAllocation],
 ) -> Eviction | None:
-    """Jobs that are being stopped already cost nothing, so a plan may have no victim."""
+    """Return the cheapest eviction. Jobs that are already stopping cost nothing, so it may have no victim."""
     needs = replace(job.spec.needs, most_ranks=None)
     going = {n.id: {grant for grant, end in ends_on(state, n).items() if end <= state.now} for n in nodes}
     grants = {n.id: set(n.holdings) for n in nodes}
@@ -69,8 +73,8 @@ def plan(
         gone = ((node, frozenset(going[node.id] | (chosen & grants[node.id]))) for node in among)
         return place(needs, [capacity_without(node, each, kept_on(node, ahead)) for node, each in gone])
 
-    def pared(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
-        """Take them all, and then spare each that can be spared, the dearest first."""
+    def minimal(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
+        """Take every victim, and then spare each that can be sminimal, the most costly first."""
         chosen = {grant for node in among for grant in grants[node.id] - going[node.id] if grant in victims}
         if (places := places_without(chosen, among)) is None:
             return None
@@ -90,9 +94,9 @@ def plan(
         )
         alone = [] if needs.each_node else [[n] for n in helpful if places_without(set(victims), [n])]
         for among in alone[:_MOST_NODES_TRIED] or [list(nodes)]:
-            yield pared(among, lambda victim: victim.cost)
-            yield pared(among, lambda victim: victim.cost / max(victim.grant.load.weight, 1e-9))
-            yield pared(among, lambda victim: -victim.grant.load.weight)
+            yield minimal(among, lambda victim: victim.cost)
+            yield minimal(among, lambda victim: victim.cost / max(victim.grant.load.weight, 1e-9))
+            yield minimal(among, lambda victim: -victim.grant.load.weight)
 
     if places := places_without(set(), nodes):
         return Eviction([], places, set().union(*(going[one.node] for one in places)))
@@ -102,7 +106,7 @@ def plan(
 
 
 def carry_out(state: PoolState, job: Job, eviction: Eviction) -> JobAllocation:
-    """A planned fault: the victims are requeued, and spend no retries."""
+    """Stop the victims, and return the job's hold. They are requeued, and spend no retries."""
     reason = f"it was preempted by job {job.id}"
     for victim in eviction.victims:
         halt = StopRequest("fault", reason, victim.grant.holder.spec.grace, planned=True)

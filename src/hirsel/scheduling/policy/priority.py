@@ -1,4 +1,4 @@
-"""Whose turn it is, and who may take whose place."""
+"""These rules decide the order of the queue, and which job may preempt which."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from hirsel.scheduling.state.queue import due_at, pool_priority
 
 
 class PreemptionClass(NamedTuple):
-    """The lower is the more urgent. Only a lower one evicts, so jobs never evict each other in circles."""
+    """A job's urgency, the lowest first. Only a lower class evicts, so evictions never go in circles."""
 
     beyond_quota: bool
     priority: int
@@ -32,7 +32,7 @@ def preemption_class_of(job: Job, beyond_quota: bool) -> PreemptionClass:
 
 
 def priority_key(state: PoolState, job: Job, known_beyond: bool, is_head: bool) -> PriorityKey:
-    """By standing, then the user who has had least, then that user's own priorities, and then `due_at`."""
+    """Order by preemption class, then fair share, then the user's own priorities, and then `due_at`."""
     user = state.user(job.user)
     beyond = job.spec.preemptible and (known_beyond or is_beyond(state, job, least_load(job.spec.needs)))
     due = job.submitted_at if is_head else due_at(job)
@@ -40,10 +40,10 @@ def priority_key(state: PoolState, job: Job, known_beyond: bool, is_head: bool) 
 
 
 def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None:
-    """A running job must not keep, by an update, what it was given only because it would not keep it."""
+    """Refuse an update that breaks the terms on which a running job was started."""
     job, grants = entry.job, entry.grants.values()
-    firmed = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
-    if part := excess(state.quota_of(job.user), state.user(job.user).non_preemptible, firmed):
+    pinned = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
+    if part := excess(state.quota_of(job.user), state.user(job.user).non_preemptible, pinned):
         raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
     longest = (new.time_limit or math.inf) + new.grace
     for hold in state.plan.holds:
@@ -61,7 +61,7 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
 
 
 def evictable(state: PoolState) -> Iterator[tuple[PreemptionClass, JobAllocation]]:
-    """The running preemptible jobs. Those of a user's that began last are the ones beyond their quota."""
+    """Yield the preemptible grants. A user's newest are the ones that count as beyond their quota."""
     counted: dict[str, Load] = {}
     for _, grant in sorted(state.ledger.preemptible.items()):
         job, beyond = grant.holder, False

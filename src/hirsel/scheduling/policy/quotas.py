@@ -1,4 +1,4 @@
-"""What a job counts for against its user's quota, and whether it is within it."""
+"""These functions say what a job counts for against its user's quota, and whether it is within it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_beyond(state: PoolState, job: Job, load: Load) -> bool:
 
 
 def over_quota(state: PoolState, job: Job, load: Load, kept: Load | None = None) -> str | None:
-    """The part of its user's quota that keeps the job from taking this. A preemptible job has none."""
+    """Name the part of the user's quota that keeps the job from this load. A preemptible job has none."""
     if job.spec.preemptible or (quota := state.quota_of(job.user)) is None:
         return None
     return excess(quota, total(state.user(job.user).non_preemptible, kept or Load()), load)
@@ -32,7 +32,7 @@ def over_quota(state: PoolState, job: Job, load: Load, kept: Load | None = None)
 def on_larger_cards(
     state: PoolState, needs: ResourceRequest, places: list[Placement]
 ) -> ResourceRequest | None:
-    """The same size is a smaller part of a larger card, and so of a quota."""
+    """Narrow a request to larger cards, on which the same size counts for less of a quota."""
     if needs.gpu is None or needs.gpu.memory_bytes is None or not places[0].leases:
         return None
     used = {lease.card_uuid for place in places for lease in place.leases}
@@ -48,7 +48,7 @@ def _cards_for(state: PoolState, needs: ResourceRequest) -> list[Card]:
 
 
 def least_load(needs: ResourceRequest) -> Load:
-    """What a job takes wherever it runs. A size is a part of a card that is not known until it is placed."""
+    """Return what a job takes wherever it runs. What part of a card a size is depends on its placement."""
     if (gpu := needs.gpu) is None or needs.gpu_optional:
         return Load()
     slices, names = needs.ranks * gpu.cards, Counter({gpu.offering: needs.ranks} if gpu.offering else {})

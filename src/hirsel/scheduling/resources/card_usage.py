@@ -1,4 +1,4 @@
-"""One card's account. Leases count, not present use; use outside the leases is taken off as well."""
+"""A card's free memory is what its allocations leave, used or not, less any use outside them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hirsel.scheduling.resources.capacity import CardCapacity
 from hirsel.scheduling.resources.partitions import GuestPartitioner, MigPartitioner, Partitioner, cut_of
 
 NO_GRANT = 0
-"""Stands for the grant of a lease whose MIG instance is still being made."""
+"""This stands for the grant of a device whose MIG instance is still being made."""
 
 _RAM_PART = 0.25
 """Jobs may hold this much of an integrated card's memory as RAM before it stops counting as free."""
@@ -23,12 +23,14 @@ _RAM_PART = 0.25
 
 @dataclass(slots=True)
 class CardAccount:
+    """One card, with the devices that are allocated on it and what its last reading adds to them."""
+
     card: Card
     granted: list[tuple[int, DeviceAssignment]] = field(default_factory=list)
-    """Jobs' leases, each with its grant."""
+    """The devices that jobs hold, each with its grant."""
     granted_bytes: int = 0
     lent: list[DeviceAssignment] = field(default_factory=list)
-    """The leases of loans."""
+    """The devices of external leases."""
     leased_bytes: int = 0
     lent_bytes: int = 0
     ram_bytes: int = 0
@@ -57,7 +59,7 @@ class CardAccount:
     def add_up(
         self, grant_of: GrantOf, tolerance: int, baseline: Baseline, use: CardUse | None = None
     ) -> None:
-        """Sum the leases, and attribute the card's reading unless its `use` is given."""
+        """Total the allocations, and attribute the card's reading unless its `use` is given."""
         card = self.card
         self.lent_bytes = sum(lease.memory_bytes for lease in self.lent)
         self.leased_bytes = self.lent_bytes + self.granted_bytes
@@ -65,14 +67,14 @@ class CardAccount:
             self.use = use
         elif (card.used_bytes or card.processes or card.process_list == "none") and not card.for_guests:
             self.use = attribute(card, self.granted, self.lent_bytes, baseline, grant_of, tolerance)
-        if card.promised_bytes:  # whose processes are among the strangers
+        if card.promised_bytes:  # whose processes count as foreign
             foreign = max(self.foreign_bytes, card.promised_bytes + self.use.desktop_bytes)
             self.use = replace(self.use, foreign_bytes=foreign, disturbed=True, foreign_context=True)
         if card.instances:
             self._count_instances()
 
     def sound_slices(self) -> list[str]:
-        """The UUIDs of what a further task could be started on, under a lease that is already held."""
+        """Return the UUIDs of the slices on which an existing grant could start a further task."""
         card = self.card
         if not card.healthy:
             return []
@@ -96,7 +98,7 @@ class CardAccount:
 
 
 def card_capacity(account: CardAccount, tolerance: int, drained: bool) -> CardCapacity:
-    """Return the room on an undivided card. `drained` imagines the jobs gone."""
+    """Return the capacity of an undivided card. `drained` imagines the jobs gone."""
     card, use = account.card, account.use
     taken = account.lent_bytes if drained else account.leased_bytes + use.excess_bytes
     ram = 0 if drained else account.ram_bytes
@@ -116,7 +118,7 @@ def card_capacity(account: CardAccount, tolerance: int, drained: bool) -> CardCa
 
 
 def card_capacities(account: CardAccount, tolerance: int, drained: bool) -> Iterator[CardCapacity]:
-    """The card itself, or those of its instances that stay as they are. `drained` imagines the jobs gone."""
+    """Yield the card, or those of its instances that stay as they are. `drained` imagines the jobs gone."""
     card = account.card
     if card.undivided:
         yield card_capacity(account, tolerance, drained)

@@ -1,4 +1,4 @@
-"""One node's leases, whoever holds them, and the room that they leave."""
+"""A node's ledger records the allocations on it, and works out the capacity that they leave."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class NodeLedger:
         self.clearing: set[int] = set()
         """Attempts that were written off but still run here. Until they are gone, nothing is free."""
         self.dying: set[tuple[int, int]] = set()
-        """Their ranks that have yet to end, by ticket and rank."""
+        """The ranks of those attempts that have yet to end, by ticket and rank."""
         self.holdings: dict[int, JobAllocation] = {}
         """Its `granted` allocations, by id."""
         self.loans: dict[int, ExternalLease] = {}
@@ -49,7 +49,7 @@ class NodeLedger:
         self.guests: tuple[Guest, ...] = ()
         self.guest_problem: str | None = None
         self.watchers: list[Callable[[], None]] = []
-        """Each is called whenever the room may have changed."""
+        """These are called whenever the node or its capacity may have changed."""
         self.baselines: defaultdict[str, Baseline] = defaultdict(Baseline)
         """By card, what its readings so far have shown."""
         self.assumed_use: dict[str, CardUse] = {}
@@ -79,12 +79,12 @@ class NodeLedger:
 
     @property
     def in_service(self) -> bool:
-        """`--each-node` counts it, and so waits for it if it is away."""
+        """Whether `--each-node` counts the node, and so waits for it if it is away."""
         return not self.record.draining and not self.record.dead
 
     @property
     def obstacle(self) -> str | None:
-        """Why nothing can start here, to follow the node's name."""
+        """Why nothing can start here, worded to follow the node's name."""
         if self.keeper is None:
             return "is lost"
         if self.record.draining:
@@ -140,7 +140,7 @@ class NodeLedger:
 
     @property
     def freeing(self) -> bool:
-        """The driver has yet to free the memory of a process that has ended, so more room is coming."""
+        """Whether the driver has yet to free an ended process's memory, so that more capacity is coming."""
         return any(account.use.freeing for account in self.accounts())
 
     def invalidate(self) -> None:
@@ -160,7 +160,7 @@ class NodeLedger:
 
     def accounts(self) -> list[CardAccount]:
         if self._accounts is None:
-            accounts, tolerance = self._leases_by_card(), self.record.info.foreign_tolerance
+            accounts, tolerance = self._new_accounts(), self.record.info.foreign_tolerance
             for account in accounts:
                 uuid = account.card.uuid
                 account.add_up(self._grant_of, tolerance, self.baselines[uuid], self.assumed_use.get(uuid))
@@ -180,7 +180,7 @@ class NodeLedger:
         return self._capacities["now"]
 
     def free_if_drained(self) -> Capacity:
-        """The room there would be if the pool's own jobs ended."""
+        """Return the capacity there would be if the pool's own jobs ended."""
         if "drained" not in self._capacities:
             info = self.record.info
             cards, partitioners = self._slices(drained=True)
@@ -191,7 +191,7 @@ class NodeLedger:
         return self._capacities["drained"]
 
     def total(self) -> Capacity:
-        """The room there would be if every card were healthy and nobody used it."""
+        """Return the capacity there would be if every card were healthy and nobody used it."""
         if "ever" not in self._capacities:
             info = self.record.info
             unused = [CardAccount(replace(card, cut_problem=None)) for card in self.record.cards]
@@ -200,7 +200,7 @@ class NodeLedger:
         return self._capacities["ever"]
 
     def held(self) -> tuple[int, int]:
-        """The thousandths of a CPU, and the bytes of RAM, that ranks hold."""
+        """Return the thousandths of a CPU, and the bytes of RAM, that jobs hold."""
         return self._millicpus, self._memory_bytes
 
     def _count(self, key: object, grant: int, places: Sequence[Placement], sign: int) -> None:
@@ -215,20 +215,20 @@ class NodeLedger:
                 else:
                     del self._granted[lease.card_uuid][key, rank, at]
 
-    def _leases_by_card(self) -> list[CardAccount]:
+    def _new_accounts(self) -> list[CardAccount]:
         """Return an account for each card, with its devices but no reading attributed yet."""
         accounts = {
             card.uuid: CardAccount(card, [*self._granted[card.uuid].values()], self._granted_bytes[card.uuid])
             for card in self.record.cards
         }
-        for lease in (lease for loan in self.loans.values() for lease in loan.leases):
+        for lease in (lease for external in self.loans.values() for lease in external.leases):
             if card := card_of(lease, self.record.cards):
                 accounts[card.uuid].lent.append(lease)
         return list(accounts.values())
 
     def _update_baselines(self) -> None:
         now, tolerance = self._clock(), self.record.info.foreign_tolerance
-        for account in self._leases_by_card():
+        for account in self._new_accounts():
             card = account.card
             if card.used_bytes is None and not card.healthy:  # it gave no reading, which says nothing new
                 continue
@@ -274,7 +274,7 @@ def _slices(
 
 
 def identity(card: Card) -> tuple[object, ...]:
-    """What is worth storing of a card: the rest is read anew within seconds."""
+    """Return what is worth storing of a card. The rest is read anew within seconds."""
     return (
         card.uuid,
         card.index,

@@ -1,7 +1,7 @@
-"""Room that is kept for a job that waits. Jobs behind it may pass it only if they cannot delay it.
+"""Backfill holds set capacity aside for a waiting job. Later jobs may pass only if they cannot delay it.
 
-Where time limits tell when it can start, a job that will have ended by then may use anything. Otherwise jobs
-behind it may together hold only what it will not need, unless it can evict them.
+Where time limits tell when the waiting job can start, a job that will have ended by then may use anything.
+Otherwise later jobs may together hold only what the waiting job will not need, unless it can evict them.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def unreserved(
 def limited_capacities(
     nodes: Mapping[str, NodeLedger], holds: Iterable[JobAllocation]
 ) -> dict[str, Capacity]:
-    """By node, what these holds leave where they keep any."""
+    """Return the capacity that these holds leave, for each node on which they hold anything."""
     capacities: dict[str, Capacity] = {}
     kept: dict[str, list[Placement]] = {}
     for hold in holds:
@@ -60,7 +60,7 @@ def limited_capacities(
 
 
 def _limit(hold: JobAllocation, node: NodeLedger, capacity: Capacity, others: list[Placement]) -> Capacity:
-    """What is left of `room` for a job behind this one. `others` are kept there for jobs ahead of it."""
+    """Return what a job behind this hold may use of `capacity`. `others` are held for jobs ahead of it."""
     wanted = hold.by_node[node.id]
     claims = wanted + others
     for each in node.job_allocations():

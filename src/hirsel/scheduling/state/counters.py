@@ -1,4 +1,4 @@
-"""What has happened since the controller started, for metrics. None of it is stored."""
+"""These counters feed the metrics. None of them is stored."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ WAIT_BOUNDS = (1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 4 * 3600.0, 12 * 3600.0, 
 
 @dataclass(slots=True)
 class Totals:
+    """Counts of what has happened since the controller started."""
+
     attempts: Counter[str] = field(default_factory=Counter)
-    """Those that have ended, by verdict."""
+    """The attempts that have ended, by outcome."""
     jobs: Counter[str] = field(default_factory=Counter)
-    """Those that have ended, by outcome."""
+    """The jobs that have ended, by outcome."""
     checkpoints: int = 0
     waits: list[int] = field(default_factory=lambda: [0] * (len(WAIT_BOUNDS) + 1))
     """How many jobs started within each bound, and not within the one before."""

@@ -1,4 +1,4 @@
-"""Everything that can happen to a pool."""
+"""These events are the only way to change the scheduler's state."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Submitted(Event):
     user: str
     spec: JobSpec
     outcomes: Mapping[int, State] = field(default_factory=dict)
-    """How its dependencies ended, for those that have."""
+    """The outcomes of those dependencies that have ended."""
 
 
 class Cancelled(Event):
@@ -63,6 +63,8 @@ class Joined(Event):
 
 
 class Reported(Event):
+    """A node's agent has sent reports on ranks, or a reading of its cards."""
+
     node: str
     reports: Sequence[Report | Reading]
 
@@ -79,6 +81,8 @@ class Drained(Event):
 
 
 class DeclaredDead(Event):
+    """An administrator vouches that a lost node runs nothing."""
+
     node: str
 
 
@@ -87,6 +91,8 @@ class Removed(Event):
 
 
 class Ticked(Event):
+    """About a second has passed."""
+
     elapsed: float | None
     """Seconds that the controller has been listening since the last tick; `None` after a pause."""
 
@@ -119,6 +125,8 @@ class Wired(Event):
 
 
 class Unwirable(Event):
+    """No DVM could wire the attempt's ranks."""
+
     ticket: int
     problem: str
 
@@ -131,7 +139,7 @@ class Offered(Event):
 
 
 class LeaseRequested(Event, kw_only=True):
-    """Something other than a job asks for slices. It gets them now, or is refused."""
+    """A holder that is not a job asks for slices. It gets them now, or is refused."""
 
     id: int
     offering: str
@@ -150,7 +158,7 @@ class LeaseReleased(Event):
 
 
 class Remade(Event):
-    """A guest's definition has lost a loan's devices, which are to be put back."""
+    """A guest's definition has lost a lease's devices, which are to be put back."""
 
     loan: int
 
@@ -163,4 +171,4 @@ class QuotaSet(Event):
 
 
 class Tallied(Event):
-    """The users' tallies are to be stored now."""
+    """The users' usage is to be stored now."""

@@ -1,4 +1,4 @@
-"""What each user holds, and has lately held. Amounts of GPU are in thousandths of a card."""
+"""Fair share tracks what each user holds and has lately held. GPU is counted in thousandths of a card."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hirsel.scheduling.resources.allocation import Load
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 LOOK_AHEAD = 600.0
-"""What is held now weighs as if it had been held this many seconds more, so that turns alternate at once."""
+"""What is held now weighs as if it had been held this many seconds more, so users alternate at once."""
 _LN_2 = math.log(2)
 
 
@@ -45,7 +45,7 @@ def millicards_of(node: NodeLedger, lease: DeviceAssignment) -> int:
 
 
 def excess(quota: Quota | None, held: Load, more: Load) -> str | None:
-    """The part of the quota that `more` would pass, in words."""
+    """Name the part of the quota that `more` would exceed, if any."""
     if quota is None:
         return None
     limit = quota.millicards
@@ -69,17 +69,19 @@ class Tally:
 
 @dataclass(slots=True)
 class User:
+    """One user's present load and decaying past usage."""
+
     half_life: float
     at: float
     recent: float = 0.0
     """Card-seconds up to `at`, each counting for half as much with every half-life."""
     held: Load = field(default_factory=Load)
     non_preemptible: Load = field(default_factory=Load)
-    """The part of it that cannot be preempted, which is what a quota limits."""
+    """The part of `held` that cannot be preempted, which is what a quota limits."""
     tally: Tally = field(default_factory=Tally)
 
     def weight(self, now: float) -> float:
-        """The lighter user goes first."""
+        """Return the user's fair-share weight. The user with the lower weight goes first."""
         self.catch_up(now)
         return self.recent + self.held.weight * LOOK_AHEAD
 

@@ -1,4 +1,4 @@
-"""Makes orders from the records, so that one sent again after a broken link is the same order."""
+"""Orders are made from the records, so one that is sent again after a broken link is the same order."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def nodes_of(attempt: Attempt) -> list[str]:
 
 
 def layout_of(attempt: Attempt) -> list[tuple[str, int]]:
-    """Its nodes in rank order, each with its number of ranks."""
+    """Return the attempt's nodes in rank order, each with its number of ranks."""
     return [(node, len(list(run))) for node, run in groupby(rank.place.node for rank in attempt.ranks)]
 
 

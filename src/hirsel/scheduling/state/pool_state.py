@@ -1,4 +1,4 @@
-"""The pool's working memory: nodes, unfinished jobs, and what has changed since it was last stored."""
+"""The scheduler's memory holds the nodes, the unfinished jobs, and the changes that are not yet stored."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ from hirsel.scheduling.state.queue import Queue
 
 @dataclass(slots=True)
 class OpenJob:
+    """An unfinished job, with the tasks and allocations that the scheduler keeps in memory."""
+
     job: Job
     live: dict[int, Task] = field(default_factory=dict)
     """Tasks with an attempt under way, by index."""
@@ -36,7 +38,7 @@ class OpenJob:
     """Queued tasks that have a record, by index."""
     grants: dict[int, JobAllocation] = field(default_factory=dict)
     pace: float | None = None
-    """How long its last task took."""
+    """How many seconds its last task took, which decides how many to prefill."""
     preparing: int = 0
 
     @property
@@ -45,7 +47,7 @@ class OpenJob:
 
     @property
     def unplaced(self) -> int:
-        """Its queued tasks for which no places are being prepared."""
+        """Count the queued tasks for which no allocation is being prepared."""
         return array_indices.count(self.job.fresh) + len(self.again or ()) - self.preparing
 
     @property
@@ -69,6 +71,8 @@ class OpenJob:
 
 @dataclass
 class Changes:
+    """The records that the controller must store before it sends any order. `None` deletes one."""
+
     jobs: dict[int, Job] = field(default_factory=dict)
     tasks: dict[tuple[int, int], Task] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -76,7 +80,7 @@ class Changes:
     offerings: dict[str, Offering | None] = field(default_factory=dict)
     quotas: dict[str, Quota | None] = field(default_factory=dict)
     usage: list[tuple[int, str, Tally]] = field(default_factory=list)
-    """To be added to a user's hour."""
+    """Usage to add to the store, by hour and user."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -84,7 +88,7 @@ class Changes:
 
 @dataclass(slots=True)
 class PoolDeadline:
-    """How long the pool has its nodes. It is not stored, since each controller finds it out anew."""
+    """When the pool loses its nodes. This is not stored, since each controller finds it out anew."""
 
     paused: str | None = None
     ends_at: float | None = None
@@ -160,7 +164,7 @@ class PoolState:
         self.policy = Policy()
         self.quotas: dict[str, Quota] = {}
         self.offerings: dict[str, Offering] = {}
-        """The named ones."""
+        """The offerings that an administrator has named."""
         # Any handler adds to the outboxes, and `SchedulerCore` empties them.
         self.changes = Changes()
         self.orders: list[tuple[str, Order]] = []
@@ -182,7 +186,7 @@ class PoolState:
         return self.quotas.get(user) or self.quotas.get(DEFAULT_USER)
 
     def cap_left(self, gpu: GpuRequest | None) -> int | None:
-        """How many more holders its offering allows, if that has a cap."""
+        """Return how many more holders the request's offering allows, if it has a cap."""
         offering = self.offerings.get(gpu.offering) if gpu and gpu.offering else None
         if offering is None or offering.cap is None:
             return None

@@ -20,8 +20,8 @@ from sortedcontainers import SortedList
 from hirsel.model.jobs.spec import JobSpec, ResourceRequest
 from hirsel.model.records import Job
 
-Spot = tuple[int, int, float, int]
-"""A job's place in its line. It ends with the job's id."""
+Position = tuple[int, int, float, int]
+"""A job's sort key within its class. It ends with the job's id."""
 
 MOST_YIELD = 7 * 24 * 3600.0
 """For how long a job with a long time limit, or none, lets shorter ones go first."""
@@ -29,6 +29,8 @@ _STEP = 1.25
 
 
 class JobClass(NamedTuple):
+    """A scheduling class. If its first job cannot start, no later one is tried."""
+
     user: str
     needs: ResourceRequest
     preemptible: bool
@@ -37,16 +39,19 @@ class JobClass(NamedTuple):
 
 
 def pool_priority(spec: JobSpec) -> int:
-    """Its priority against other users' jobs."""
+    """Return the job's priority against other users' jobs."""
     return min(spec.priority, 0) if spec.modest else spec.priority
 
 
-def spot_of(job: Job) -> Spot:
+def position_of(job: Job) -> Position:
     return -pool_priority(job.spec), -job.spec.priority, due_at(job), job.id
 
 
 def due_at(job: Job) -> float:
-    """Its end, had it started at once. Going first saves a short job more than it costs a long one."""
+    """Return when the job would end had it started at once.
+
+    Going first saves a short job more than it costs a long one.
+    """
     length = _length_of(job.spec)
     return job.submitted_at + (MOST_YIELD if length is None else min(_STEP**length, MOST_YIELD))
 
@@ -55,7 +60,7 @@ def _length_of(spec: JobSpec) -> int | None:
     return None if spec.time_limit is None else math.ceil(math.log(spec.time_limit + spec.grace, _STEP))
 
 
-def line_of(job: Job) -> JobClass:
+def class_of(job: Job) -> JobClass:
     return JobClass(job.user, job.spec.needs, job.spec.preemptible, _length_of(job.spec))
 
 
@@ -71,8 +76,8 @@ class Amounts(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    spot: Spot
-    line: JobClass
+    position: Position
+    job_class: JobClass
     amounts: Amounts
 
 
@@ -81,7 +86,7 @@ def _entry_of(job: Job) -> _Entry:
     share = (gpu.memory_bytes or gpu.millionths or 0) if gpu else 0
     seconds = (spec.time_limit or math.inf) + spec.grace
     amounts = Amounts(share, spec.needs.millicpus, spec.needs.memory_bytes, seconds)
-    return _Entry(spot_of(job), line_of(job), amounts)
+    return _Entry(position_of(job), class_of(job), amounts)
 
 
 class Family:
@@ -89,28 +94,28 @@ class Family:
 
     def __init__(self, needs: ResourceRequest) -> None:
         self._needs = needs
-        self.firsts: list[Spot] = []
+        self.firsts: list[Position] = []
         self.requests: Counter[ResourceRequest] = Counter()
         self._amounts: dict[int | None, list[list[Any]]] = {}
         """For each length of time limit, a sorted list of each amount."""
 
     def add(self, first: _Entry) -> None:
-        insort(self.firsts, first.spot)
-        self.requests[first.line.needs] += 1
-        columns = self._amounts.setdefault(first.line.length, [[], [], [], []])
+        insort(self.firsts, first.position)
+        self.requests[first.job_class.needs] += 1
+        columns = self._amounts.setdefault(first.job_class.length, [[], [], [], []])
         for column, amount in zip(columns, first.amounts, strict=True):
             insort(column, amount)
 
     def remove(self, first: _Entry) -> None:
-        del self.firsts[bisect_left(self.firsts, first.spot)]
-        self.requests[first.line.needs] -= 1
-        if not self.requests[first.line.needs]:
-            del self.requests[first.line.needs]
-        for column, amount in zip(self._amounts[first.line.length], first.amounts, strict=True):
+        del self.firsts[bisect_left(self.firsts, first.position)]
+        self.requests[first.job_class.needs] -= 1
+        if not self.requests[first.job_class.needs]:
+            del self.requests[first.job_class.needs]
+        for column, amount in zip(self._amounts[first.job_class.length], first.amounts, strict=True):
             del column[bisect_left(column, amount)]
 
-    def first_after(self, spot: Spot | None) -> Spot | None:
-        at = bisect_right(self.firsts, spot) if spot else 0
+    def first_after(self, position: Position | None) -> Position | None:
+        at = bisect_right(self.firsts, position) if position else 0
         return self.firsts[at] if at < len(self.firsts) else None
 
     def least(self) -> list[Amounts]:
@@ -134,7 +139,7 @@ class Queue:
     """The jobs that have tasks to place and are neither held nor waiting for other jobs."""
 
     def __init__(self) -> None:
-        self._lines: dict[JobClass, SortedList[Spot]] = {}
+        self._classes: dict[JobClass, SortedList[Position]] = {}
         self._entries: dict[int, _Entry] = {}
         self.families: dict[JobClass, Family] = {}
         self.running: set[int] = set()
@@ -147,36 +152,36 @@ class Queue:
         if self._entries.get(job.id) != (entry := _entry_of(job)):
             self.discard(job.id)
             self._entries[job.id] = entry
-            before = self._first_of(entry.line)
+            before = self._first_of(entry.job_class)
             if before is None:
-                self._lines[entry.line] = SortedList()
-            self._lines[entry.line].add(entry.spot)
-            self._update_family(entry.line, before)
+                self._classes[entry.job_class] = SortedList()
+            self._classes[entry.job_class].add(entry.position)
+            self._update_family(entry.job_class, before)
         (self.running.add if running else self.running.discard)(job.id)
 
     def discard(self, job: int) -> None:
         if entry := self._entries.get(job):
-            before = self._first_of(entry.line)
-            self._lines[entry.line].remove(entry.spot)
-            if not self._lines[entry.line]:
-                del self._lines[entry.line]
+            before = self._first_of(entry.job_class)
+            self._classes[entry.job_class].remove(entry.position)
+            if not self._classes[entry.job_class]:
+                del self._classes[entry.job_class]
             del self._entries[job]
             self.running.discard(job)
-            self._update_family(entry.line, before)
+            self._update_family(entry.job_class, before)
 
     def is_first(self, job: int) -> bool:
         """Return whether the job is queued, and is the first of its class."""
         entry = self._entries.get(job)
-        return entry is not None and self._first_of(entry.line) is entry
+        return entry is not None and self._first_of(entry.job_class) is entry
 
-    def _first_of(self, line: JobClass) -> _Entry | None:
-        spots = self._lines.get(line)
-        return self._entries[spots[0][-1]] if spots else None
+    def _first_of(self, job_class: JobClass) -> _Entry | None:
+        positions = self._classes.get(job_class)
+        return self._entries[positions[0][-1]] if positions else None
 
-    def _update_family(self, line: JobClass, before: _Entry | None) -> None:
-        if (first := self._first_of(line)) is before:
+    def _update_family(self, job_class: JobClass, before: _Entry | None) -> None:
+        if (first := self._first_of(job_class)) is before:
             return
-        key = JobClass(line.user, _resized(line.needs, 1, 0, 0), line.preemptible, None)
+        key = JobClass(job_class.user, _resized(job_class.needs, 1, 0, 0), job_class.preemptible, None)
         family = self.families[key] = self.families.get(key) or Family(key.needs)
         if before:
             family.remove(before)
@@ -186,7 +191,7 @@ class Queue:
             del self.families[key]
 
     def after(self, job: Job) -> int | None:
-        """The next in its line, whether or not it still stands there itself."""
-        line = self._lines.get(line_of(job))
-        at = line.bisect_right(spot_of(job)) if line else 0
-        return line[at][-1] if line and at < len(line) else None
+        """Return the next job in this job's class, whether or not this one is still queued."""
+        job_class = self._classes.get(class_of(job))
+        at = job_class.bisect_right(position_of(job)) if job_class else 0
+        return job_class[at][-1] if job_class and at < len(job_class) else None
