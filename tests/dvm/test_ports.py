@@ -1,12 +1,12 @@
 """The port that the manual fixes for a firewall reaches PRRTE, whichever release's name it has."""
 
-import socket
 import subprocess
 
 import psutil
 import pytest
 
-from hirsel.dvm.prrte import URI_FILE, Prrte, find_prrte, head_arguments
+from hirsel.dvm.prrte import Prrte, find_prrte, head_arguments
+from hirsel.node.keeper.spawn import free_port
 from rigs.needs import need
 from rigs.pools import eventually
 
@@ -29,14 +29,13 @@ def test_either_name_is_passed_on_as_both(monkeypatch, given, passed_on):
 @pytest.mark.parametrize("name", [OLD, NEW])
 def test_the_installed_prte_listens_on_the_port(monkeypatch, tmp_path, name):
     need(prrte := find_prrte(), "needs PRRTE")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port(())
     monkeypatch.setenv(name, str(port))
     command = prrte.command(True, head_arguments({"localhost": 1}))
 
     with subprocess.Popen(command, cwd=tmp_path, env=prrte.environment(str(tmp_path))) as prte:
         try:
-            eventually((tmp_path / URI_FILE).exists)
-            assert port in {each.laddr.port for each in psutil.Process(prte.pid).net_connections()}
+            process = psutil.Process(prte.pid)
+            assert eventually(lambda: port in {each.laddr.port for each in process.net_connections()})
         finally:
             prte.kill()

@@ -7,6 +7,7 @@ the keepers really did.
 import contextlib
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -264,7 +265,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.only_what_really_succeeded_counts_so()
 
 
-TestSequences = PoolMachine.TestCase
+TestSequences = pytest.mark.timeout(600)(PoolMachine.TestCase)
 TestSequences.settings = settings(
     max_examples=450,
     stateful_step_count=40,

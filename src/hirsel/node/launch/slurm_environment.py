@@ -27,7 +27,7 @@ def in_allocation(env: dict[bytes, bytes], agents: Mapping[bytes, bytes], start:
             b"SLURM_TASKS_PER_NODE": b"SLURM_JOB_CPUS_PER_NODE",
         }
         env |= {old: env[new] for old, new in older_names.items() if new in env} | {b"SLURM_OVERLAP": b"1"}
-    else:
+    elif b"SLURM_JOB_NODELIST" in agents:  # without it, the id was only inherited and names no nodes
         env |= dict.fromkeys((b"SLURM_PROLOG", b"SLURM_TASK_PROLOG"), _REFUSE_SRUN)
         # The name begins with SLURM_ because `srun --export` always passes those on.
         env[b"SLURM_HIRSEL_ALLOCATION"] = agents[b"SLURM_JOB_ID"]
