@@ -6,7 +6,7 @@ import pytest
 
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.spec import GpuRequest
-from rigs.core import card, gib, node, pool_of, started, submitted
+from rigs.core import card, gib, node, pool_of, started, stranger, submitted
 
 
 def mixed(*vendors, name="n1"):
@@ -65,3 +65,14 @@ def test_as_many_jobs_start_as_were_counted_and_each_has_one_vendor(seed):
     assert len(jobs) == count == vendors.count("acme") // cards + vendors.count("nvidia") // cards
     for job in jobs:
         assert len({vendors[int(uuid.removeprefix("n1/"))] for uuid in pool.cards_of(job)}) == 1
+
+
+def test_messages_count_the_cards_of_one_vendor():
+    pool = pool_of(mixed("nvidia", "nvidia", "acme"))
+    with pytest.raises(BadRequest, match="the largest has 2 cards"):
+        pool.handle(submitted(1, gpu=3))
+
+    pool.read("n1/0", stranger(gib(8)))
+    pool.handle(submitted(2, gpu=2))
+
+    assert pool.why_waiting(2).startswith("needs 2 whole cards; the most free on one node is 1")

@@ -39,7 +39,7 @@ DEFECTS = {
     "slice": Defect(
         "the ledger overlooks what jobs hold of a card",
         "scheduling/resources/ledger.py",
-        {"account.granted.append((grant, lease))": "pass"},
+        {"self._granted_bytes[lease.card_uuid] += sign * lease.memory_bytes": "pass"},
     ),
     "result": Defect(
         "a checkpoint's blocks are not checked",

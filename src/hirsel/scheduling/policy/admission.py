@@ -21,6 +21,7 @@ from hirsel.scheduling.resources.capacity import (
     is_allowed,
     is_model,
     model_words,
+    most_of_one_vendor,
 )
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
@@ -173,7 +174,9 @@ def _check_gpu(
     if gpu.memory_bytes and gpu.memory_bytes > card.memory_bytes:
         several = -(-gpu.memory_bytes // card.memory_bytes)
         advice = "For a whole card, ask for --gpu 1."
-        if gpu.memory_bytes > card.card.total_bytes * 1.1 and several <= len(capacity.matching(needs)):
+        if gpu.memory_bytes > card.card.total_bytes * 1.1 and several <= most_of_one_vendor(
+            capacity.matching(needs)
+        ):
             advice = f"For several cards, ask for --gpu {several}."
         asked = format_size(gpu.memory_bytes).replace(" ", "").replace("i", "")
         _, most = format_apart(gpu.memory_bytes, card.memory_bytes)
@@ -181,7 +184,9 @@ def _check_gpu(
             f"no card can ever hold --gpu {asked}; "
             f"the largest is {most} ({card.card.model} on {capacity.info.name})\n{advice}"
         )
-    counts = [(len(capacity.usable(needs, gpu)), capacity.info.name) for capacity in capacities]
+    counts = [
+        (most_of_one_vendor(capacity.usable(needs, gpu)), capacity.info.name) for capacity in capacities
+    ]
     most_cards, name = max(counts, key=itemgetter(0))
     if gpu.cards > most_cards and gpu.offering:
         raise BadRequest(f"no node can ever hold {gpu.describe()}, as the offering {gpu.offering} asks")

@@ -11,7 +11,7 @@ from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy.admission import gang_in_words, lack_of_prrte, most_ranks, refuse_the_impossible
 from hirsel.scheduling.resources.allocation import JobAllocation
-from hirsel.scheduling.resources.capacity import Capacity, allows, is_allowed
+from hirsel.scheduling.resources.capacity import Capacity, allows, is_allowed, most_of_one_vendor
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
@@ -57,7 +57,10 @@ def _shortage(needs: ResourceRequest, capacities: Sequence[Capacity]) -> str:
     if gpu := needs.gpu:
         with_cards = [capacity for capacity in capacities if capacity.ranks_that_fit(only_gpu(needs))]
         if not with_cards and gpu.whole:
-            most = max(sum(card.whole for card in capacity.matching(needs)) for capacity in capacities)
+            most = max(
+                most_of_one_vendor([card for card in capacity.matching(needs) if card.whole])
+                for capacity in capacities
+            )
             left = f"the most free on one node is {most}" if most else "none is free"
             return f"needs {gpu.describe()}; {left}"
         if not with_cards and (gpu.only_mig or gpu.cards > 1):

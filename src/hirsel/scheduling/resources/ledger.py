@@ -291,4 +291,5 @@ def identity(card: Card) -> tuple[object, ...]:
         card.nvlink_peers,
         card.compute_mode,
         card.integrated,
+        card.vendor,
     )

@@ -10,7 +10,6 @@ from typing import Protocol
 from sortedcontainers import SortedDict
 
 from hirsel.model.external_leases import ExternalLease
-from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
@@ -48,7 +47,7 @@ class OpenJob:
     @property
     def unplaced(self) -> int:
         """Count the queued tasks for which no allocation is being prepared."""
-        return array_indices.count(self.job.fresh) + len(self.again or ()) - self.preparing
+        return self.job.unfinished - len(self.live) - self.preparing
 
     @property
     def wants_places(self) -> bool:
