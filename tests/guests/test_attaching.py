@@ -266,3 +266,6 @@ def test_a_joined_node_serves_its_own_guests_and_restores_them_with_the_controll
     head.hirsel("down")
     sysfs.reboot()
     eventually(lambda: sysfs.vgpus() == before)
+    sysfs.reboot()
+    assert "of guest 'alpha', is in place" in node.hirsel("vm", "restore").stderr  # asks the running agent
+    assert sysfs.vgpus() == before
