@@ -53,16 +53,14 @@ class Relay:
 
     async def look_as(self, token: str, path: str) -> Answer:
         """Ask with the caller's token. Only a controller is asked, since the offline API checks no token."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask_as, token, path)
+        return await asyncio.wrap_future(self._threads.submit(self._ask_as, token, path))
 
     def forget(self) -> None:
         self._recent = {}
 
     def _start(self, method: str, path: str, body: bytes) -> asyncio.Future[Answer]:
         headers = _bearing(self._location.token)
-        return asyncio.get_running_loop().run_in_executor(
-            self._threads, self._ask, method, path, body, headers
-        )
+        return asyncio.wrap_future(self._threads.submit(self._ask, method, path, body, headers))
 
     def _ask_as(self, token: str, path: str) -> Answer:
         with contextlib.closing(http.client.HTTPConnection("hirsel")) as connection:

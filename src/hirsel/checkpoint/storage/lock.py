@@ -106,11 +106,7 @@ class Lock:
             if error.errno not in _NO_LOCKS:
                 raise
             warn(f"{quoted_path(self._path)} has no file locks: a second run there would take over from this")
-        others = [
-            (os.path.join(self._private, match[0]), match[2])
-            for match in map(_RUN_FILE.fullmatch, os.listdir(self._private))
-            if match and match[1] != self._run
-        ]
+        others = [(path, kind) for path, run, kind in _run_files(self._private) if run != self._run]
         for path, kind in others:
             if kind == "lock" and (rival := self._owner.rival(_holder(path))):
                 return rival
@@ -169,11 +165,16 @@ def in_use(path: str, rival: str) -> FolderInUse:
 def live_runs(path: str) -> list[str]:
     """Return what each run that holds the folder wrote in its lock."""
     try:
-        names = os.listdir(private := os.path.join(path, PRIVATE))
+        files = _run_files(os.path.join(path, PRIVATE))
     except FileNotFoundError:
         return []
-    locks = (match for match in map(_RUN_FILE.fullmatch, names) if match and match[2] == "lock")
-    return [said for lock in locks if (said := _holder(f"{private}/{lock[0]}")) is not None]
+    return [said for file, _, kind in files if kind == "lock" and (said := _holder(file)) is not None]
+
+
+def _run_files(private: str) -> list[tuple[str, str, str]]:
+    """Return the path, the run and the kind of each file that a run has left in the folder."""
+    matches = filter(None, map(_RUN_FILE.fullmatch, os.listdir(private)))
+    return [(os.path.join(private, match[0]), match[1], match[2]) for match in matches]
 
 
 def _holder(lock: str) -> str | None:

@@ -113,13 +113,8 @@ async def made(controller: Controller, wanted: ExternalLease | events.LeaseReque
     if isinstance(wanted, events.LeaseRequested):
         wanted.id = int(controller.store.number("last_loan")) + 1
         controller.apply_and_commit(wanted)
-    lease = (
-        controller.pool.state.loans.get(wanted.id) if isinstance(wanted, events.LeaseRequested) else wanted
-    )
-    assert lease is not None
-    lease, gone = await _follow(
-        controller, lease, lambda now: now.state == "held" or (now.state == "returning" and bool(now.problem))
-    )
+        wanted = controller.pool.state.loans[wanted.id]
+    lease, gone = await _follow(controller, wanted, _is_settled)
     if lease.refusal:
         raise HirselError(lease.refusal + ("" if gone else f"; lease {lease.name} is still being undone"))
     if lease.state == "returning":
@@ -133,6 +128,10 @@ async def made(controller: Controller, wanted: ExternalLease | events.LeaseReque
     if lease.problem:
         raise HirselError(f"lease {lease.name} is held, but is not whole: {lease.problem}")
     return lease
+
+
+def _is_settled(lease: ExternalLease) -> bool:
+    return lease.state == "held" or (lease.state == "returning" and bool(lease.problem))
 
 
 async def release(controller: Controller, leases: Sequence[ExternalLease]) -> list[View]:

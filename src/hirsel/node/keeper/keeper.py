@@ -143,10 +143,8 @@ class Keeper:
             case protocol.Identify():
                 running = self.supervisor.running
                 jobs = sorted({rank.start.job for rank in running})
-                owners, idle = (
-                    self._driver.identify(order.pids, running),
-                    self.idle and not self._journal.ended,
-                )
+                owners = self._driver.identify(order.pids, running)
+                idle = self.idle and not self._journal.ended
                 self._report(protocol.Identified(order.call, owners, jobs, tuple(self._tickets()), idle))
             case protocol.Quit():
                 self.dismissed = True

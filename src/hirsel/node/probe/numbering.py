@@ -52,9 +52,7 @@ def _merged(group: list[Report]) -> Report:
     """Merge into NVIDIA's report, or else the first that is usable. The others fill in what it lacks."""
     if len(group) == 1:
         return group[0]
-    lead, *others = sorted(
-        group, key=lambda report: (report.card.binding is not None, not _is_usable(report))
-    )
+    lead, *others = sorted(group, key=lambda each: (each.card.binding is not None, not _is_usable(each)))
     fields = asdict(lead.card)
     for other in others:
         fields |= {name: value for name, value in asdict(other.card).items() if fields[name] in (None, ())}

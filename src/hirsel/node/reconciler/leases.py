@@ -65,9 +65,8 @@ class LeaseReconciler:
         for lease in self._journal.entries.loans:
             report = self._settled.get(lease.id)
             if report is None or report.version != lease.version:
-                report = ExternalLeaseReport(
-                    lease.id, lease.version, *await self._advance(lease, problems.get(lease.id))
-                )
+                stage, problem = await self._advance(lease, problems.get(lease.id))
+                report = ExternalLeaseReport(lease.id, lease.version, stage, problem)
             if report.stage in ("failed", "returned"):
                 self._settled[lease.id] = report
             reports.append(report)

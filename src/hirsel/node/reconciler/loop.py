@@ -70,7 +70,7 @@ class DeviceReconciler:
         await self.last_cards()
         return self._survey.findings
 
-    async def keep_loans(self) -> None:
+    async def keep_leases(self) -> None:
         """Run rounds while no controller asks for them, since after a reboot the guests cannot wait."""
         while True:
             idle = self._ended_at is None or time.monotonic() - self._ended_at > max(2 * self.every, 1.0)
