@@ -76,10 +76,8 @@ def _of_leases(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Ite
                 kubernetes.setdefault(card.uuid, []).append((external, lease))
             else:
                 idle = idle_seconds(state, node, external.name, lease)
-                yield (
-                    card.uuid,
-                    _slice(lease, external.kind, external.holder, lease=external.name, idle_seconds=idle),
-                )
+                view = _slice(lease, external.kind, external.holder, lease=external.name, idle_seconds=idle)
+                yield card.uuid, view
     for uuid, held in kubernetes.items():  # a pod may have part of one lease, or several
         left = sum(lease.memory_bytes for _, lease in held)
         for pod in pods:

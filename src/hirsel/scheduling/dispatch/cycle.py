@@ -83,7 +83,7 @@ class _Pass:
             before, family = heapq.heappop(heap)
             entry = state.jobs[before[-1]]
             key = self._key(entry.job)
-            if family and key[0].beyond_quota:
+            if family and not self._stands_for(family, entry.job, key):
                 self._draw(family)
                 family = None
             if key > before and heap and key > heap[0][0]:  # its user has had more
@@ -103,16 +103,18 @@ class _Pass:
         return priority.priority_key(self._state, job, beyond, is_head=job.id == self._earlier.head_job)
 
     def _push(self, id: int, family: Family | None = None) -> bool:
-        """Add a job to those to try, once. Return whether it now stands for the rest of `family`.
-
-        A job beyond its quota cannot, since later jobs that are within the quota go before it.
-        """
+        """Add a job to those to try, once. Return whether it now stands for the rest of `family`."""
         if id in self._seen:
             return False
         self._seen.add(id)
-        key = self._key(self._state.jobs[id].job)
-        heapq.heappush(self._heap, (key, None if key[0].beyond_quota else family))
-        return not key[0].beyond_quota
+        key = self._key(job := self._state.jobs[id].job)
+        stands = family is not None and self._stands_for(family, job, key)
+        heapq.heappush(self._heap, (key, family if stands else None))
+        return stands
+
+    def _stands_for(self, family: Family, job: Job, key: PriorityKey) -> bool:
+        """Return whether no later job of the family goes before this one, by being within the quota."""
+        return not key[0].beyond_quota or is_beyond(self._state, job, least_load(family.needs))
 
     def _draw(self, family: Family) -> None:
         """Add the first job of the family's next class to those to try."""
@@ -125,29 +127,46 @@ class _Pass:
         """Return whether no job behind `blocked` in its family could start, evict or get a hold."""
         state, needs = self._state, blocked.spec.needs
         hopeless = needs in self._full and needs in self._hold_decided and not state.ledger.preemptible
-        if hopeless and len(family.requests) == 1:
+        if self._plan.blocker_of(blocked) or (hopeless and family.requests[needs] == len(family.firsts)):
             return True
         progress = state.last_ticket, state.last_preparation, len(self._holds)
         if len(family.firsts) <= _FEW_CLASSES or self._not_ruled_out.get(family) == progress:
             return False
         self._not_ruled_out[family] = progress
-        # What a job counts for against a quota or a cap is found only by trying it.
-        limited_by_quota = needs.gpu and not blocked.spec.preemptible and state.quota_of(blocked.user)
-        if limited_by_quota or state.cap_left(needs.gpu) is not None:
+        if (needs.ranks > 1 or needs.each_node) and state.cap_left(needs.gpu) is not None:
+            return False  # what is left of the cap may yet come to be kept for one of these gangs
+        if blocked.user in self._quota_kept and (part := self._over_quota(blocked, least_load(family.needs))):
+            self._plan.block(blocked, part)
+            return True
+        return not self._may_meet_quota(family, blocked) and self._lack_capacity(family, blocked)
+
+    def _may_meet_quota(self, family: Family, job: Job) -> bool:
+        """Return whether a job of the family might wait for its user's quota, and so keep it."""
+        state, needs = self._state, family.needs
+        if not needs.gpu or job.spec.preemptible or not (quota := state.quota_of(job.user)):
             return False
-        if preemption.victims_for(state, blocked, priority.preemption_class_of(blocked, beyond_quota=False)):
-            return False
+        slices = needs.widest * needs.gpu.cards * (len(state.nodes) if needs.each_node else 1)
+        most = Load(1000 * slices, 0, Counter(dict.fromkeys(quota.offerings, slices)))
+        # The user's other jobs could use up the quota later in this pass.
+        kinds = (key for key in state.queue.families if key.user == job.user and not key.preemptible)
+        return any(key.needs.gpu and key.needs != needs for key in kinds) or bool(self._over_quota(job, most))
+
+    def _lack_capacity(self, family: Family, blocked: Job) -> bool:
+        """Return whether not even the family's least amounts could start, evict or get a hold."""
+        state, urgency = self._state, priority.preemption_class_of(blocked, beyond_quota=False)
+        victims = self._planned.total() < _MOST_EVICTIONS and preemption.victims_for(state, blocked, urgency)
         # A preemptible job may pass a hold with no known start, if that hold's job can evict it.
         holds = [hold for hold in self._holds if hold.start is not None or not blocked.spec.preemptible]
-        amounts, nodes = family.least(), state.candidates(needs)
+        amounts, nodes = family.least(), state.candidates(family.needs)
         by_holds: defaultdict[tuple[JobAllocation, ...], list[Amounts]] = defaultdict(list)
         for each in amounts:
             by_holds[tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))].append(each)
         for ahead, some in by_holds.items():
             limited = limited_capacities(state.nodes, ahead)
-            requests = _with_mig_sizes(family.request_below(some), nodes)
-            if any(state.packer.place(request, limited) for request in requests):
-                return False
+            for request in _with_mig_sizes(family.request_below(some), nodes):
+                evicts = victims and preemption.plan(state, request, victims, ahead)
+                if evicts or state.packer.place(request, limited):
+                    return False
         if backfill.surely_has_rival(self._holds, least := family.request_below(amounts), nodes):
             return True
         if not backfill.all_have_rivals(self._holds, least, nodes):
@@ -194,7 +213,7 @@ class _Pass:
             return state.queue.after(job)
         # A gang that waits for its offering's cap is not passed by lone ranks that would keep it full.
         if needs.gpu and not needs.gpu_optional and (first := self._plan.capped.get(needs.gpu.offering)):
-            self._plan.cap_blocked[job.user, needs] = first
+            self._plan.block(job, first)
             return None
         while entry.can_start_more and (places := self._places_for(job, urgency)):
             if self._goes_beyond_quota(job, urgency, places):
@@ -278,32 +297,23 @@ class _Pass:
         """Evict or make a hold for a job that does not fit. Return whether all its tasks are provided for."""
         state, job, needs = self._state, entry.job, entry.job.spec.needs
         if needs.gpu and not needs.gpu_optional and within_cap(state, needs) is None:
-            self._plan.capped[needs.gpu.offering] = self._plan.cap_blocked[job.user, needs] = job
+            self._plan.capped[needs.gpu.offering] = job
+            self._plan.block(job, job)
             self._cards_wanted = True
             return False
-        victims = preemption.victims_for(state, job, urgency)
-        if needs in self._hold_decided and not victims:
-            return self._unplanned(entry) < 1
-        nodes = state.candidates(needs)
-        if victims:
-            self._evict(entry, urgency, nodes, victims)
+        if victims := preemption.victims_for(state, job, urgency):
+            self._evict(entry, urgency, victims)
         if not self._planned[job.id] and needs not in self._hold_decided:
             self._hold_decided.add(needs)
-            self._reserve(job, urgency, nodes, set(victims))
+            self._reserve(job, urgency, set(victims))
         return self._unplanned(entry) < 1
 
-    def _evict(
-        self,
-        entry: OpenJob,
-        urgency: PreemptionClass,
-        nodes: list[NodeLedger],
-        victims: dict[int, preemption.Victim],
-    ) -> None:
+    def _evict(self, entry: OpenJob, urgency: PreemptionClass, victims: dict[int, preemption.Victim]) -> None:
         state, job, gpu = self._state, entry.job, entry.job.spec.needs.gpu
         left, grace = state.cap_left(gpu), max(victim.grant.holder.spec.grace for victim in victims.values())
         while self._unplanned(entry) > 0 and self._planned.total() < _MOST_EVICTIONS:
             ahead = self._holds_against(job, urgency, grace)
-            if (eviction := preemption.plan(state, job, nodes, victims, ahead)) is None:
+            if (eviction := preemption.plan(state, job.spec.needs, victims, ahead)) is None:
                 break
             own = load_of(state.nodes, eviction.places)
             load = total(self._promised.get(job.user, Load()), own)
@@ -316,13 +326,11 @@ class _Pass:
                 continue
             self._promise(job, urgency, preemption.carry_out(state, job, eviction), own)
 
-    def _reserve(
-        self, job: Job, urgency: PreemptionClass, nodes: list[NodeLedger], evictable: set[int]
-    ) -> None:
-        state = self._state
+    def _reserve(self, job: Job, urgency: PreemptionClass, evictable: set[int]) -> None:
+        state, nodes = self._state, self._state.candidates(job.spec.needs)
         if backfill.surely_has_rival(self._holds, job.spec.needs, nodes):
             return
-        if (hold := backfill.untimed(state, job, nodes, self._holds, self._earlier.holds)) is None:
+        if (hold := backfill.untimed(state, job, nodes, self._holds)) is None:
             return
         if self._is_quota_blocked(job, load_of(state.nodes, hold.places)):
             self._hold_decided.discard(job.spec.needs)

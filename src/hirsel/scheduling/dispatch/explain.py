@@ -22,13 +22,14 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
     job, needs, plan = entry.job, entry.job.spec.needs, state.plan
     if reason := _why_not_tried(state, entry):
         return reason
-    if part := not job.spec.preemptible and plan.quota_blocked.get((job.user, needs)):
-        return f"it would pass the quota of {job.user}, which is {part}; --preemptible lifts that"
+    blocker = (not job.spec.preemptible and plan.quota_blocked.get((job.user, needs))) or plan.blocker_of(job)
+    if isinstance(blocker, str):
+        return f"it would pass the quota of {job.user}, which is {blocker}; --preemptible lifts that"
     if stopping := _making_way(state, job.id):
         return f"waits for job {' and job '.join(map(str, stopping[:5]))} to stop and make way"
-    if (first := plan.cap_blocked.get((job.user, needs))) and needs.gpu and (name := needs.gpu.offering):
-        if first.spec.needs != needs:
-            return f"job {first.id}, ahead of it, waits for the cap of {name}"
+    if blocker and needs.gpu and (name := needs.gpu.offering):
+        if blocker.spec.needs != needs:
+            return f"job {blocker.id}, ahead of it, waits for the cap of {name}"
         cap = f"the offering {name} has a cap of {state.offerings[name].cap}"
         return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
     ahead = list(takewhile(lambda hold: hold.job != job.id, plan.holds))

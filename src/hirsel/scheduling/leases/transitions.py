@@ -55,13 +55,9 @@ def _apply_report(
 ) -> None:
     # A MIG instance has a UUID only once it is made, and may have another after a reboot.
     places = tuple(replace(p, leases=tuple(bound(node, x) or x for x in p.leases)) for p in external.places)
-    if places != external.places:
-        external.places = places
-        save_lease(state, external)
-    if (
-        name := next((g.name for g in node.guests if g.uuid == external.guest), external.holder)
-    ) != external.holder:
-        external.holder = name
+    name = next((guest.name for guest in node.guests if guest.uuid == external.guest), external.holder)
+    if (places, name) != (external.places, external.holder):
+        external.places, external.holder = places, name
         save_lease(state, external)
     match external.state, report.stage:
         case "returning", "returned":

@@ -74,11 +74,8 @@ def _idle_leases(node: NodeLedger) -> Iterator[tuple[str, str]]:
     for external in node.loans.values():
         for lease in external.leases:
             card = card_of(lease, node.record.cards)
-            if (
-                external.guest in off
-                if external.guest
-                else card and card.utilization == 0 and not card.for_guests
-            ):
+            unused = card and card.utilization == 0 and not card.for_guests
+            if external.guest in off if external.guest else unused:
                 yield external.name, lease.uuid
 
 

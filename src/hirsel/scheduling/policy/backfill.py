@@ -41,16 +41,12 @@ def timed(
 
 
 def untimed(
-    state: PoolState,
-    job: Job,
-    nodes: Sequence[NodeLedger],
-    ahead: list[JobAllocation],
-    earlier: list[JobAllocation],
+    state: PoolState, job: Job, nodes: Sequence[NodeLedger], ahead: list[JobAllocation]
 ) -> JobAllocation | None:
     """Return a hold with no start, or `None` if the job waits for something other than the pool's jobs."""
     needs, drained = job.spec.needs, [node.free_if_drained() for node in nodes]
-    # A hold that moved from pass to pass would never empty.
-    hold = next((r for r in earlier if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
+    # A hold that moved from pass to pass would never empty, so the last pass's is kept where it fits.
+    hold = next((r for r in state.plan.holds if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
     moved = hold is not None and needs.each_node and len(hold.by_node) != len(nodes)
     if hold is None or moved or not still_fits(hold, drained):
         if (places := place(replace(needs, most_ranks=None), drained)) is None:

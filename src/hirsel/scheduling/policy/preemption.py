@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Job, Placement, StopRequest
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy.forecast import capacity_without, ends_on
@@ -58,14 +59,10 @@ def _cost(state: PoolState, grant: JobAllocation, preemption_class: PreemptionCl
 
 
 def plan(
-    state: PoolState,
-    job: Job,
-    nodes: Sequence[NodeLedger],
-    victims: dict[int, Victim],
-    ahead: list[JobAllocation],
+    state: PoolState, needs: ResourceRequest, victims: dict[int, Victim], ahead: Sequence[JobAllocation]
 ) -> Eviction | None:
     """Return the cheapest eviction. Jobs that are already stopping cost nothing, so it may have no victim."""
-    needs = replace(job.spec.needs, most_ranks=None)
+    needs, nodes = replace(needs, most_ranks=None), state.candidates(needs)
     going = {n.id: {grant for grant, end in ends_on(state, n).items() if end <= state.now} for n in nodes}
     grants = {n.id: set(n.holdings) for n in nodes}
 
@@ -74,7 +71,7 @@ def plan(
         return place(needs, [capacity_without(node, each, kept_on(node, ahead)) for node, each in gone])
 
     def minimal(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
-        """Take every victim, and then spare each that can be sminimal, the most costly first."""
+        """Take every victim, and then spare each that can be spared, the most costly first."""
         chosen = {grant for node in among for grant in grants[node.id] - going[node.id] if grant in victims}
         if (places := places_without(chosen, among)) is None:
             return None
@@ -93,7 +90,7 @@ def plan(
             (n for n in nodes if going[n.id] or not grants[n.id].isdisjoint(victims)), key=cheapest
         )
         alone = [] if needs.each_node else [[n] for n in helpful if places_without(set(victims), [n])]
-        for among in alone[:_MOST_NODES_TRIED] or [list(nodes)]:
+        for among in alone[:_MOST_NODES_TRIED] or [nodes]:
             yield minimal(among, lambda victim: victim.cost)
             yield minimal(among, lambda victim: victim.cost / max(victim.grant.load.weight, 1e-9))
             yield minimal(among, lambda victim: -victim.grant.load.weight)

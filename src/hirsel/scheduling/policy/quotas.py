@@ -60,9 +60,8 @@ def least_load(needs: ResourceRequest) -> Load:
 def refuse_beyond_quota(state: PoolState, user: str, spec: JobSpec) -> None:
     if spec.preemptible or (quota := state.quota_of(user)) is None:
         return
-    needs = (
-        replace(spec.needs, ranks=len(state.candidates(spec.needs))) if spec.needs.each_node else spec.needs
-    )
+    ranks = len(state.candidates(spec.needs)) if spec.needs.each_node else spec.needs.ranks
+    needs = replace(spec.needs, ranks=ranks)
     load, gpu = least_load(needs), needs.gpu
     if load.millicards and gpu and gpu.memory_bytes:
         largest = max((card.memory_bytes for card in _cards_for(state, needs)), default=0)

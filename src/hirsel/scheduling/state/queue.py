@@ -64,6 +64,11 @@ def class_of(job: Job) -> JobClass:
     return JobClass(job.user, job.spec.needs, job.spec.preemptible, _length_of(job.spec))
 
 
+def family_of(job_class: JobClass) -> JobClass:
+    """Return the key of a class's family, which is the class with the least amounts that there can be."""
+    return JobClass(job_class.user, _resized(job_class.needs, 1, 0, 0), job_class.preemptible, None)
+
+
 class Amounts(NamedTuple):
     """The numbers in which the jobs of a family differ."""
 
@@ -93,7 +98,7 @@ class Family:
     """The first jobs of those classes of one user that differ only in their `Amounts`."""
 
     def __init__(self, needs: ResourceRequest) -> None:
-        self._needs = needs
+        self.needs = needs
         self.firsts: list[Position] = []
         self.requests: Counter[ResourceRequest] = Counter()
         self._amounts: dict[int | None, list[list[Any]]] = {}
@@ -125,7 +130,7 @@ class Family:
     def request_below(self, amounts: Iterable[Amounts]) -> ResourceRequest:
         """Return the family's request with the least of each of these amounts."""
         share, millicpus, memory_bytes, _ = map(min, zip(*amounts, strict=True))
-        return _resized(self._needs, share, millicpus, memory_bytes)
+        return _resized(self.needs, share, millicpus, memory_bytes)
 
 
 @lru_cache(maxsize=4096)
@@ -181,7 +186,7 @@ class Queue:
     def _update_family(self, job_class: JobClass, before: _Entry | None) -> None:
         if (first := self._first_of(job_class)) is before:
             return
-        key = JobClass(job_class.user, _resized(job_class.needs, 1, 0, 0), job_class.preemptible, None)
+        key = family_of(job_class)
         family = self.families[key] = self.families.get(key) or Family(key.needs)
         if before:
             family.remove(before)
