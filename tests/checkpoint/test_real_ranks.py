@@ -1,12 +1,15 @@
 """Real MPI and gloo ranks that are killed, hang, or are told to stop."""
 
 import re
+import threading
 
 import pytest
 from checkpoint.folders import is_at, state_at, steps_in
 from checkpoint.launching import finished
 from checkpoint.threads import on_ranks, resume
 
+from hirsel.checkpoint import Checkpointer, RankLost
+from hirsel.checkpoint.ranks.channel import Channel
 from rigs.pools import eventually
 
 STAGES = {
@@ -54,6 +57,24 @@ def test_gloo_ranks_name_one_that_was_killed_in_the_background(launch, path):
 
     assert output.count("RankLost: rank 1 did not answer") >= 2, output
     assert steps_in(path) == [1, 2]
+
+
+def test_the_save_that_lost_a_rank_is_believed_over_the_vote_that_missed_two(path, monkeypatch):
+    voted = threading.Event()
+
+    def commit(*_):
+        voted.wait()
+        raise RankLost("rank 1 did not answer")
+
+    def vote(*_):
+        voted.set()
+        raise RankLost("ranks 1, 2 did not answer")
+
+    monkeypatch.setattr("hirsel.checkpoint.saving.saver.commit", commit)
+    with pytest.raises(RankLost, match="rank 1 did"), Checkpointer({}, path, comm=False) as checkpoints:
+        checkpoints.save(1)
+        monkeypatch.setattr(Channel, "vote", vote)
+        checkpoints.reached(2)
 
 
 def test_a_rank_that_hangs_is_named_by_the_deadline(ranks, path):

@@ -152,14 +152,14 @@ class Checkpointer:
         if not (pace.vote_is_due() or is_due or self._front.size == 1):
             return
         now, fatal = time.monotonic(), saver.fatal
-        stop, broken, busy, time_is_due, stride = self._front.vote(
-            "between steps",
-            self._stop.raised,
-            bool(fatal),
-            saver.busy,
-            pace.time_is_due(now),
-            -pace.proposal(now),
-        )
+        ballot = self._stop.raised, bool(fatal), saver.busy, pace.time_is_due(now), -pace.proposal(now)
+        try:
+            stop, broken, busy, time_is_due, stride = self._front.vote("between steps", *ballot)
+        except RankLost:
+            # A rank that waits for a failed save seems lost here too. That save's error names the right one.
+            with contextlib.suppress(SaveFailed):
+                saver.settle()
+            raise
         pace.voted(-stride, time.monotonic())
         if broken:
             with self._front.together("saving in the background"):
