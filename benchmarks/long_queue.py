@@ -178,7 +178,9 @@ def _fill_ms(count: int) -> float:
 
 def crowded_node() -> None:
     _fill_ms(10)  # the first placement loads NumPy
-    ours, theirs = interleave(3, lambda: _fill_ms(10 * ON_A_NODE), lambda: _fill_ms(ON_A_NODE))
+    ours, theirs = interleave(  # ten small fills take as long as the large one, and so meet the same noise
+        5, lambda: _fill_ms(10 * ON_A_NODE), lambda: sum(_fill_ms(ON_A_NODE) for _ in range(10)) / 10
+    )
     measure = f"`simulate` with {10 * ON_A_NODE:,} jobs on one node"
     compare(measure, ours, f"With {ON_A_NODE:,}", theirs, " ms", within(12))
 
