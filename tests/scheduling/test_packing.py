@@ -201,7 +201,7 @@ def test_a_rival_that_is_sure_is_one_when_the_places_are_worked_out():
             nodes = state.candidates(job.spec.needs)
             if backfill.surely_has_rival(state.plan.holds, job.spec.needs, nodes):
                 sure += 1
-                reservation = backfill.untimed(state, job, nodes, state.plan.holds, [])
+                reservation = backfill.untimed(state, job, nodes, state.plan.holds)
                 assert reservation is None or backfill.has_rival(
                     state, state.plan.holds, reservation, nodes
                 ), (seed, job)
