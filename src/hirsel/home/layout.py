@@ -70,6 +70,11 @@ def default_home(environ: Mapping[str, str]) -> Home:
     return Home(os.path.join(state, "hirsel", f"slurm-{allocation}" if allocation else os.uname().nodename))
 
 
+def sysfs_root() -> str:
+    """Return `/sys`, or the folder that stands in for it."""
+    return os.environ.get("HIRSEL_SYSFS") or "/sys"
+
+
 def default_config_path(environ: Mapping[str, str]) -> str:
     folder = environ.get("XDG_CONFIG_HOME") or "~/.config"
     return os.path.expanduser(os.path.join(folder, "hirsel", "config.toml"))

@@ -11,6 +11,7 @@ import os
 import resource
 from collections.abc import Iterator
 
+from hirsel.home.layout import sysfs_root
 from hirsel.home.rlimits import get_limit, set_limit
 from hirsel.model.gpus.cards import Finding
 from hirsel.model.jobs.rlimits import RESOURCES, UNLIMITED
@@ -119,7 +120,7 @@ def restrictions_of(keeper: int) -> Iterator[Finding]:
             text = f"Hirsel was started with a CPU affinity of {len(cores)} of the {len(everyones)} cores"
             yield Finding("note", "limits", text, _RESTART)
         locked = get_limit(resource.RLIMIT_MEMLOCK, keeper)[1]
-        if locked < UNLIMITED and glob.glob(f"{os.environ.get('HIRSEL_SYSFS') or '/sys'}/class/infiniband/*"):
+        if locked < UNLIMITED and glob.glob(f"{sysfs_root()}/class/infiniband/*"):
             yield Finding(
                 "warning",
                 "limits",

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from hirsel.devices.monitor import Trouble
+from hirsel.home.layout import sysfs_root
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.partitions import VgpuType
 from hirsel.model.gpus.pci import pci_address
@@ -28,7 +29,7 @@ _PCI_NAMES = ("/usr/share/misc/pci.ids", "/usr/share/hwdata/pci.ids")
 
 
 def top() -> Path:
-    return Path(os.environ.get("HIRSEL_SYSFS") or "/sys")
+    return Path(sysfs_root())
 
 
 def read(path: Path) -> str | None:

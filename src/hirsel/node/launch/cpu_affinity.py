@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Mapping
 
+from hirsel.home.layout import sysfs_root
 from hirsel.model.gpus.cards import Card
 from hirsel.model.messages import Start
 from hirsel.node.launch.environment import add_default
@@ -38,8 +39,7 @@ def _thread_number(cpu: int) -> int:
 @functools.cache
 def _cpus(path: str) -> frozenset[int]:
     """Read a list such as `0-3,8`, or nothing if the kernel does not say."""
-    top = os.environ.get("HIRSEL_SYSFS") or "/sys"
-    with contextlib.suppress(OSError, ValueError), open(f"{top}/{path}") as file:
+    with contextlib.suppress(OSError, ValueError), open(f"{sysfs_root()}/{path}") as file:
         spans = [part.split("-") for part in file.read().strip().split(",")]
         return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
     return frozenset()
