@@ -1,5 +1,5 @@
 import pytest
-from checkpoint.launching import Launcher
+from checkpoint.launching import Launcher, need_torch
 
 _OF_A_JOB = (
     "JOB_ID",
@@ -21,6 +21,17 @@ def outside_any_job(monkeypatch):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "checkpoints"
+
+
+@pytest.fixture
+def process_group():
+    """PyTorch's default group, with this process as its only rank."""
+    need_torch()
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

@@ -4,18 +4,14 @@ import sys
 import types
 
 import pytest
-from checkpoint.launching import need_torch
 from checkpoint.threads import resume, save
 
 
 @pytest.fixture
-def torch():
-    need_torch()
+def torch(process_group):
     import torch.distributed._tensor
 
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    yield torch
-    torch.distributed.destroy_process_group()
+    return torch
 
 
 def test_dtensors_and_plain_tensors_resume_with_no_public_dtensor(torch, path, monkeypatch):

@@ -5,20 +5,16 @@ import importlib
 from pathlib import Path
 
 import pytest
-from checkpoint.launching import need_torch
 
 from hirsel import checkpoint
 from hirsel.checkpoint.state import torch_internals as internals
 
 
 @pytest.fixture
-def torch():
-    need_torch()
+def torch(process_group):
     import torch.distributed.tensor
 
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    yield torch
-    torch.distributed.destroy_process_group()
+    return torch
 
 
 def test_a_dtensor_gives_its_shard_its_geometry_and_its_storage(torch):
