@@ -12,7 +12,7 @@ from released import sample
 
 import hirsel
 from hirsel.checkpoint import Checkpointer, PerRank, Sharded
-from hirsel.controller.store.database import VERSION
+from hirsel.controller.store.migrations import VERSION
 
 HERE = Path(__file__).parent
 STORES, CHECKPOINTS = sorted(HERE.glob("store-*")), sorted(HERE.glob("checkpoint-*"))

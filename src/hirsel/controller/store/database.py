@@ -1,4 +1,4 @@
-"""This module opens the store's SQLite file, and migrates its schema to the present version."""
+"""This module opens the store's SQLite file, and runs its transactions."""
 
 from __future__ import annotations
 
@@ -8,71 +8,14 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from msgspec import msgpack
-
 import hirsel
+from hirsel.controller.store.migrations import VERSION, migrate
 from hirsel.home.disks import disk_size, is_networked, shortage
 from hirsel.model.errors import HirselError, StoreFailed
 from hirsel.model.units import MIB
 
 _PAGE_BYTES = 2048
 """A new store's pages are small, since a commit writes whole pages. An existing one keeps its size."""
-_FIRST = """
-CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
-CREATE TABLE nodes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE jobs (
-    id INTEGER PRIMARY KEY, outcome TEXT, ended_at REAL, attached INTEGER NOT NULL,
-    succeeded INTEGER NOT NULL, failed INTEGER NOT NULL, cancelled INTEGER NOT NULL, record BLOB NOT NULL
-);
-CREATE INDEX jobs_by_end ON jobs (ended_at);
-CREATE TABLE commands (
-    job INTEGER PRIMARY KEY, token TEXT UNIQUE, environment INTEGER NOT NULL, record BLOB NOT NULL
-);
-CREATE INDEX commands_by_environment ON commands (environment);
-CREATE TABLE environments (id INTEGER PRIMARY KEY, digest BLOB UNIQUE NOT NULL, record BLOB NOT NULL);
-CREATE TABLE lines (job INTEGER, first INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, first));
-CREATE TABLE tasks (
-    job INTEGER, number INTEGER, state TEXT NOT NULL, record BLOB NOT NULL, PRIMARY KEY (job, number)
-) WITHOUT ROWID;
-CREATE INDEX tasks_not_succeeded ON tasks (job, number, state) WHERE state != 'succeeded';
-CREATE TABLE forgotten (node TEXT, job INTEGER, PRIMARY KEY (node, job)) WITHOUT ROWID;
-CREATE TABLE members (node TEXT PRIMARY KEY, fingerprint TEXT UNIQUE NOT NULL, removed_at REAL);
-CREATE TABLE invitations (digest BLOB PRIMARY KEY, made_at REAL NOT NULL, expires_at REAL NOT NULL);
-CREATE TABLE ballast (filling BLOB);
-"""
-_LEASES = """
-CREATE TABLE loans (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE offerings (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-"""
-_ACCOUNTS = """
-ALTER TABLE jobs ADD COLUMN user TEXT;
-CREATE TABLE tokens (
-    digest BLOB PRIMARY KEY, id TEXT NOT NULL, user TEXT NOT NULL, name TEXT,
-    made_at REAL NOT NULL, expires_at REAL
-);
-CREATE TABLE quotas (id TEXT PRIMARY KEY, record BLOB NOT NULL);
-CREATE TABLE usage (
-    hour INTEGER, user TEXT, leased REAL NOT NULL, idle REAL NOT NULL, outside REAL NOT NULL,
-    weight REAL NOT NULL, PRIMARY KEY (hour, user)
-) WITHOUT ROWID;
-"""
-_SEARCH = """
-ALTER TABLE tokens ADD COLUMN read_only INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE jobs ADD COLUMN folded_name TEXT;
-ALTER TABLE jobs ADD COLUMN started_at REAL;
-UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'started_at'),
-    folded_name = casefold(field(record, 'spec', 'name'));
-"""
-_MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH)
-"""Each takes a store from one version to the next."""
-VERSION = len(_MIGRATIONS)
-
-
-def _field(record: bytes, *path: str) -> Any:
-    value = msgpack.decode(record)
-    for name in path:
-        value = value.get(name)
-    return value
 
 
 class Database:
@@ -104,11 +47,7 @@ class Database:
         self.sql.execute(f"PRAGMA wal_autocheckpoint = {max(1, self._reserve // self._page // 2)}")
         self.sql.execute(f"PRAGMA journal_size_limit = {4 * self._reserve}")
         if version < VERSION:
-            self.sql.create_function("field", -1, _field)
-            self.sql.create_function("casefold", 1, str.casefold)
-            self.sql.executescript(
-                f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;"
-            )
+            migrate(self.sql, version)
 
     def value(self, query: str, *parameters: object) -> Any:
         """Return the first column of a query's first row, or `None` if it finds no row."""
