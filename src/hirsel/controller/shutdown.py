@@ -7,6 +7,7 @@ import asyncio
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import Conflict
 from hirsel.model.text import counted, first_of
+from hirsel.scheduling.dispatch.launch import is_prefilled_job
 from hirsel.scheduling.state import events
 
 _FORCED = "it was cancelled by `hirsel down --force`"
@@ -16,13 +17,15 @@ _FOLLOWER_DELAY = 0.3
 
 async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
-    running = sorted({task.job for task in controller.view.tickets.values()})
-    if running and not force:
+    state = controller.view
+    running = sorted({task.job for task in state.tickets.values() if not is_prefilled_job(state, task)})
+    if state.tickets and not force:
+        running = running or sorted({task.job for task in state.tickets.values()})
         raise Conflict(
             f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
             "--force cancels them, and --keep-jobs stops the pool and leaves them running."
         )
-    controller.apply_and_commit(events.Closing())
+    controller.apply_and_commit(events.Closing(grace))
     for job in running:
         controller.apply_and_commit(events.Cancelled(job, None, _FORCED, grace))
     while _has_reachable_ranks(controller):

@@ -16,7 +16,7 @@ from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import idle_usage, job_requests, rank_reports
 from hirsel.scheduling.lifecycle import nodes as membership
 from hirsel.scheduling.policy import offerings, quotas
-from hirsel.scheduling.resources.allocation import Allocation
+from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import Changes, OpenJob, PoolState
 
@@ -99,20 +99,17 @@ class SchedulerCore:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
                 state.dependents.setdefault(other, set()).add(job.id)
-        owners: dict[int, int] = {}
+        grants: dict[int, JobAllocation] = {}
         for task in sorted(tasks, key=lambda task: task.attempt.ticket if task.under_way else 0):
             entry = state.jobs[task.job]
             if not task.under_way:
                 entry.queue_again(task)
                 continue
             attempt = task.attempt
-            if owners.setdefault(attempt.grant, task.job) != task.job:
-                # An earlier release queued separate jobs on one grant. Each now holds the placements itself,
-                # which counts them more than once until the keeper has run or returned those jobs.
-                attempt.grant = attempt.ticket
-            if (grant := entry.grants.get(attempt.grant)) is None:
+            if (grant := grants.get(attempt.grant)) is None:
                 places, since = [rank.place for rank in attempt.ranks], attempt.started_at or state.now
                 grant = Allocation(attempt.grant, entry.job, "granted", places, start=since)
+                grants[grant.id] = grant
                 state.ledger.add(grant)
             state.track(entry, task, grant)
         for entry in state.jobs.values():

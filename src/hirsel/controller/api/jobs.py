@@ -52,7 +52,8 @@ def submit(controller: Controller, call: Call) -> View:
                 spec, needs=replace(spec.needs, keeper=replace(spec.needs.keeper, user=caller.name))
             )
         job_id = controller.last_job + 1
-        event = events.Submitted(job_id, caller.name, spec, _outcomes(controller, spec, True))
+        outcomes = _outcomes(controller, spec, True)
+        event = events.Submitted(job_id, caller.name, spec, outcomes, submission.command.size)
         controller.apply_and_commit(event, (job_id, submission))
         if spec.tied:
             controller.tethers[job_id] = None

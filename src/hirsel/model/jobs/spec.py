@@ -173,6 +173,11 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     terminal: tuple[int, int] | None = None
     """It runs on a terminal, of so many rows and columns."""
 
+    @property
+    def size(self) -> int:
+        """The number of bytes in its arguments and environment."""
+        return sum(map(len, (*self.argv, *self.env, *self.env.values())))
+
     def checkpoints(self, job: int, index: int | None) -> bytes:
         folder = self.checkpoint_dir or b"%d" % job
         return folder if index is None else b"%s/%d" % (folder, index)

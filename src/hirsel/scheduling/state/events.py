@@ -28,6 +28,7 @@ class Submitted(Event):
     spec: JobSpec
     outcomes: Mapping[int, State] = field(default_factory=dict)
     """The outcomes of those dependencies that have ended."""
+    command_bytes: int = 0
 
 
 class Cancelled(Event):
@@ -99,6 +100,8 @@ class Ticked(Event):
 
 class Closing(Event):
     """The pool is going down: start nothing more."""
+
+    grace: float | None = None
 
 
 class Paused(Event):

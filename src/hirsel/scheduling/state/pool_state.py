@@ -24,6 +24,7 @@ from hirsel.scheduling.state.fair_share import Tally, User
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_ledger import PoolLedger
 from hirsel.scheduling.state.queue import Queue
+from hirsel.scheduling.state.short_jobs import ShortJobHistory
 
 
 @dataclass(slots=True)
@@ -39,6 +40,8 @@ class OpenJob:
     pace: float | None = None
     """How many seconds its last task took, which decides how many to prefill."""
     preparing: int = 0
+    command_bytes: float = math.inf
+    """The size of its arguments and environment. It is not stored, so it is unknown after a restart."""
 
     @property
     def has_tasks_to_give(self) -> bool:
@@ -151,6 +154,7 @@ class PoolState:
         self.tickets: dict[int, Task] = {}
         self.dependents: dict[int, set[int]] = {}
         self.queue = Queue()
+        self.short_jobs = ShortJobHistory()
         self.usage = UsageWatch()
         self.totals = Totals()
         # `dispatch` owns the result of the last pass, the ids that it gives out, and the pool's deadline.
@@ -230,8 +234,10 @@ class PoolState:
         del entry.live[task.index], self.tickets[attempt.ticket]
         grant = entry.grants[attempt.grant]
         self.ledger.detach(grant, attempt.ticket)
-        if not grant.tickets:
+        if not grant.tickets or entry.job.spec.array is None:
             del entry.grants[grant.id]
+        if grant.tickets and entry.job.spec.array is None and grant.job == task.job:
+            self.ledger.transfer(grant, self.jobs[self.tickets[min(grant.tickets)].job].job)
         self.usage.busy_at.pop(attempt.ticket, None)
         self.usage.suspect_since.pop(attempt.ticket, None)
         for node in grant.by_node if attempt.warnings else ():  # it was charged for memory beyond its share
