@@ -91,7 +91,7 @@ def controller(folder: Path | None = None) -> psutil.Process:
 
 def logs_of(folder: Path, job: str) -> list[Path]:
     """The standard output of each of its tasks, on the controller's node or on `joined_nodes`."""
-    return [log for logs in folder.glob(f"*/hosts/*/logs/{job}") for log in logs.rglob("*.out")]
+    return [log for logs in folder.glob(f"*/hosts/*/logs/{job}-*") for log in logs.rglob("*.out")]
 
 
 def rate_by_logs(began: float, logs: list[Path], count: int) -> float:

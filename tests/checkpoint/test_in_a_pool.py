@@ -74,7 +74,7 @@ def test_a_job_resumes_on_entirely_different_nodes_with_one_disk_lost(lab):
     done = lab.head.hirsel("run", "--resume-from", first, "--nodes", "2", "--on", "a,d", *run, 4, env=ENV)
 
     assert done.stdout.count("starts from 3") == 2 and "node b cannot be reached" in done.stderr
-    assert steps_in(c.path / "checkpoints" / first) == [3]
+    assert steps_in(next(c.path.glob(f"checkpoints/{first}-*"))) == [3]
 
 
 def test_a_job_whose_only_copy_is_away_does_not_start_afresh(lab):
@@ -114,7 +114,7 @@ def test_a_live_run_on_another_nodes_disk_keeps_its_checkpoints(lab):
     second = a.hirsel("run", "--on", "a", "--resume-from", job, *ALONE, 9, env=ENV, status=1)
 
     assert "FolderInUse: another run is using" in second.stderr and f"of job {job}," in second.stderr
-    assert steps_in(b.path / "checkpoints" / job) == [1, 2]
+    assert steps_in(next(b.path.glob(f"checkpoints/{job}-*"))) == [1, 2]
 
 
 def test_a_second_checkpointer_does_not_hide_what_the_first_saved(home):
@@ -172,7 +172,7 @@ def test_the_examples_finish_with_a_host_killed_and_the_newest_checkpoint_damage
     eventually(lambda: a.logs(job).count("paused") == 3, 200)
 
     for home in (a, b):
-        for shard in generations(home.path / "checkpoints" / job)[-1].glob("*.safetensors"):
+        for shard in generations(next(home.path.glob(f"checkpoints/{job}-*")))[-1].glob("*.safetensors"):
             flip(shard, shard.stat().st_size - 1)
     c.host.kill_everything()
 

@@ -7,16 +7,18 @@ import re
 import shutil
 import stat
 
+from hirsel.home.job_folders import job_folders
+from hirsel.model.jobs.folders import job_folder
 from hirsel.model.messages import LogChunk, LogRead, ReadLogs
 
 _BLOCK = 2**16
 _LONGEST_TAIL = 64 * 2**20
 
 
-def own_log(logs: str, job: int, index: int | None, attempt: int, rank: int, stream: int) -> str:
+def own_log(logs: str, folder: str, index: int | None, attempt: int, rank: int, stream: int) -> str:
     """Return the pool's own file for one stream. Arrays get a folder for every thousand tasks."""
     task = "" if index is None else f"{index // 1000}/{index}."
-    return f"{logs}/{job}/{task}{attempt}.{rank}.{'err' if stream else 'out'}"
+    return f"{logs}/{folder}/{task}{attempt}.{rank}.{'err' if stream else 'out'}"
 
 
 def chosen_log(pattern: bytes, fields: dict[bytes, bytes], gang: bool) -> bytes:
@@ -29,9 +31,10 @@ def chosen_log(pattern: bytes, fields: dict[bytes, bytes], gang: bool) -> bytes:
 
 def read_logs(logs: str, order: ReadLogs) -> list[LogChunk]:
     budget = max(order.budget // max(1, len(order.reads)), 1024)
+    folder = job_folder(order.job, order.tag)
     return [
         _read(
-            read.path or own_log(logs, order.job, order.index, order.attempt, read.rank, read.stream),
+            read.path or own_log(logs, folder, order.index, order.attempt, read.rank, read.stream),
             read,
             budget,
         )
@@ -77,5 +80,7 @@ def _start_of_tail(descriptor: int, floor: int, end: int, lines: int) -> int:
 
 
 def forget_logs(logs: str, jobs: list[int]) -> None:
-    for job in jobs:
-        shutil.rmtree(f"{logs}/{job}", ignore_errors=True)
+    forgotten = set(jobs)
+    for name, job in job_folders(logs).items():
+        if job in forgotten:
+            shutil.rmtree(f"{logs}/{name}", ignore_errors=True)

@@ -15,6 +15,7 @@ from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
 from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.folders import new_tag
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
 from hirsel.model.jobs.options import update_spec
@@ -46,6 +47,7 @@ def submit(controller: Controller, call: Call) -> View:
         if submission.spec.after or submission.spec.after_any or submission.resume_from:
             controller.flush()
         submission = _with_earlier_folder(controller, submission, caller)
+        submission = submission._replace(command=replace(submission.command, tag=new_tag()))
         spec = _within_rules(controller, replace(submission.spec, modest=not caller.admin), caller, new=True)
         if spec.needs.keeper and not caller.owner:
             spec = replace(

@@ -134,7 +134,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     rank = attempt.ranks[report.rank]
     if rank.pid is not None:
         return
-    rank.pid, rank.logs = report.pid, report.logs
+    rank.pid, rank.logs, rank.untagged = report.pid, report.logs, not report.tagged
     at = max(report.at, entry.job.submitted_at)
     attempt.started_at = min(at, attempt.started_at or at)
     if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):
