@@ -176,6 +176,8 @@ class Controller:
             for task in order.tasks if len(self.pool.state.nodes) > 1 else ():
                 if task.attempt > 1 or order.command.checkpoint_dir:
                     task.key = self.key_of(task.ticket)
+            # It is spelled out, since a keeper before revision 1 would name it by the id alone.
+            order.command = replace(order.command, checkpoint_dir=order.command.checkpoints(order.job, None))
         return order
 
     def key_of(self, ticket: int) -> str:

@@ -200,6 +200,8 @@ class ReadLogs(Message, tag="ReadLogs"):
     budget: int
     user: str | None = None
     """The logs are read with this user's rights, if not with the agent's own."""
+    tag: str = ""
+    """This is the tag in the name of the logs' folder."""
 
 
 ShardAct = Literal["list", "read", "remove"]
@@ -264,6 +266,8 @@ class Started(Message, tag="Started"):
     logs: tuple[LogFile | None, LogFile | None] = (None, None)
     by: str | None = None
     """This is set where the report may be a user's own claim, which counts only for their own jobs."""
+    tagged: bool = False
+    """The name of its logs' folder has the job's tag, which keepers and agents before revision 1 ignore."""
 
 
 class Ended(Message, tag="Ended"):

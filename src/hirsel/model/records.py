@@ -209,6 +209,8 @@ class Rank(Struct, kw_only=True, omit_defaults=True):
     """Its place is held for a launcher, so the pool starts nothing there."""
     pid: int | None = None
     logs: tuple[LogFile | None, LogFile | None] = (None, None)
+    untagged: bool = False
+    """Its logs are in a folder that is named by the job's id alone."""
     peak_gpu_bytes: int | None = None
     exit: Exit | None = None
 

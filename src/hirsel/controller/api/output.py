@@ -151,17 +151,19 @@ class _Reader:
         by_node = self._reads(attempt)
         budget = _BUDGET // max(1, len(by_node))
         index = None if job.spec.array is None else task.index
-        user = self._controller.store.command(job.id).user
+        command = self._controller.store.command(job.id)
+        user = command.user
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
+            tag = "" if any(attempt.ranks[read.rank].untagged for read in reads) else command.tag
             away = node not in self._controller.sessions.by_node
             if away and not user and (logs := self._controller.shared_logs(node)):
-                order = ReadLogs(0, job.id, index, attempt.number, reads, budget)
+                order = ReadLogs(0, job.id, index, attempt.number, reads, budget, tag=tag)
                 return await asyncio.to_thread(read_logs, logs, order)
             await self._let_rejoin(node)
             try:
                 reply = await self._controller.sessions.ask(
-                    node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget, user)
+                    node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget, user, tag)
                 )
             except Unavailable:
                 holder = self._controller.pool.state.nodes[node]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
 from hirsel.model.jobs.array_indices import Runs
+from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.rlimits import SoftLimits
 from hirsel.model.text import counted
 from hirsel.model.units import format_size
@@ -172,6 +173,8 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whom it runs as, if that is not the pool's owner."""
     terminal: tuple[int, int] | None = None
     """It runs on a terminal, of so many rows and columns."""
+    tag: str = ""
+    """This tells the job from any other that ever has its id. It is part of the names of its folders."""
 
     @property
     def size(self) -> int:
@@ -179,5 +182,5 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return sum(map(len, (*self.argv, *self.env, *self.env.values())))
 
     def checkpoints(self, job: int, index: int | None) -> bytes:
-        folder = self.checkpoint_dir or b"%d" % job
+        folder = self.checkpoint_dir or job_folder(job, self.tag).encode()
         return folder if index is None else b"%s/%d" % (folder, index)

@@ -323,6 +323,7 @@ class Keeper:
             started = m.Started(
                 ticket, number, pid, time.time(), (_user_log(rank.logs[0]), _user_log(rank.logs[1]))
             )
+            started.tagged = bool(start.command and start.command.tag)
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._report(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:

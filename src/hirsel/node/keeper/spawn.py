@@ -15,6 +15,7 @@ from collections.abc import Container, Sequence
 from hirsel.home.layout import Home
 from hirsel.home.logs import chosen_log, own_log
 from hirsel.home.users import UserHome
+from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper import processes
@@ -147,7 +148,8 @@ class Spawner:
 
     def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
         """Write one line for each rank, a form that every MPI reads. It is kept and pruned with the logs."""
-        path = f"{self._home.logs}/{start.job}/{task.ticket}.hosts"
+        assert start.command is not None
+        path = f"{self._home.logs}/{job_folder(start.job, start.command.tag)}/{task.ticket}.hosts"
         try:
             with open(self._create_own(path), "w") as file:
                 file.writelines(f"{host}\n" for host in hosts)
@@ -202,7 +204,9 @@ class Spawner:
         for stream, pattern in enumerate([command.output] if merged else [command.output, command.error]):
             if pattern is None:
                 index = task.index if start.array else None
-                own = own_log(self._home.logs, start.job, index, task.attempt, number, stream)
+                own = own_log(
+                    self._home.logs, job_folder(start.job, command.tag), index, task.attempt, number, stream
+                )
                 try:
                     opened.append(self._create_own(own))
                 except OSError as error:
