@@ -13,7 +13,7 @@ import click
 
 from hirsel.cli import job_text
 from hirsel.cli.job_text import View
-from hirsel.cli.options import reporting, the_pool
+from hirsel.cli.options import pool_time, reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_json_list, show_lines, table
 from hirsel.client.jobs import path_of
 from hirsel.client.line import LONG_POLL
@@ -62,7 +62,7 @@ def _show_table(batches: Iterable[list[View]]) -> None:
 def _estimate(job: View) -> str | None:
     if (at := job["estimated_start"]) is None:
         return None
-    wait = at - time.time()
+    wait = at - pool_time()
     return "it should start shortly" if wait < 1 else f"it should start within {format_duration(wait)}"
 
 
@@ -93,7 +93,7 @@ def _row(job: View) -> tuple[object, ...]:
 def _run_time(job: View) -> str | None:
     if job["started_at"] is None:
         return None
-    return format_duration((job["ended_at"] or time.time()) - job["started_at"])
+    return format_duration((job["ended_at"] or pool_time()) - job["started_at"])
 
 
 @click.command()

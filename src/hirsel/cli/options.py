@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -32,6 +33,16 @@ def the_pool() -> InnerPool:
     pool = InnerPool(click.get_current_context().meta.get("pool"))
     pool.line.on_notice = say
     return pool
+
+
+def pool_time() -> float:
+    """Return the time by the pool's clock, which this machine's need not agree with."""
+    meta = click.get_current_context().meta
+    if "pool_offset" not in meta:
+        meta["pool_offset"] = (
+            the_pool().line.request("GET", "/v1/overview", {"limit": 0})["now"] - time.monotonic()
+        )
+    return float(meta["pool_offset"]) + time.monotonic()
 
 
 pool_option = click.option(

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import time
-from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
+from hirsel.controller.telemetry.node_clock import NodeClock
 from hirsel.model import messages as m
 from hirsel.model.errors import Unavailable
 
@@ -22,23 +20,15 @@ if TYPE_CHECKING:  # between allocations there is a controller, but no Dask
 class Session:
     """The controller's end of one agent's link, with its open calls and the offset of the node's clock."""
 
-    def __init__(self, link: Link, local: bool) -> None:
+    def __init__(self, link: Link, local: bool, now: Callable[[], float]) -> None:
         self.link, self.local = link, local
         self.silent_for = 0.0
         self.calls: dict[int, asyncio.Future[Any]] = {}
-        self._lags: deque[float] = deque(maxlen=16)
+        self.clock = NodeClock(now, local)
 
-    def heard(self, sent_at: float) -> None:
+    def heard(self, bulletin: m.Bulletin) -> None:
         self.silent_for = 0.0
-        self._lags.append(time.time() - sent_at)
-
-    def in_our_time(self, report: m.Report) -> m.Report:
-        """Move a report to the controller's clock. The smallest recent lag is nearest to the true offset."""
-        if not self.local and isinstance(report, m.Started):
-            return replace(report, at=report.at + min(self._lags))
-        if not self.local and isinstance(report, m.Ended):
-            return replace(report, exit=replace(report.exit, at=report.exit.at + min(self._lags)))
-        return report
+        self.clock.hear(bulletin)
 
     def send(self, orders: list[m.Order]) -> None:
         self.link.send(msgpack.encode(orders))

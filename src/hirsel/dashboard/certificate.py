@@ -42,7 +42,9 @@ def _self_signed(host: str) -> bytes:
         name for name in (host, os.uname().nodename, "localhost", "127.0.0.1") if name.isascii()
     )
     names = [x509.IPAddress(found) if (found := address_in(name)) else x509.DNSName(name) for name in hosts]
-    span = now - datetime.timedelta(days=1), now + datetime.timedelta(days=3650)
+    # It is made once, perhaps under a wrong clock, so its span does not hang on today's date alone.
+    written = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC)
+    span = min(now, written) - datetime.timedelta(days=1), max(now, written) + datetime.timedelta(days=3650)
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number(), *span)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from urllib.parse import unquote
 
@@ -82,7 +81,7 @@ class AccountHandlers:
             raise BadRequest("--since must be a time such as 24h or 30d")
         controller.apply(events.Tallied())
         controller.flush()
-        state, since = controller.pool.state, time.time() - span
+        state, since = controller.pool.state, controller.clock.now() - span
         totals = controller.store.usage(since)
         views = []
         for user in sorted(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from typing import get_args
 
 from hirsel.controller.api.pool import node_named
@@ -33,7 +32,7 @@ async def search(controller: Controller, call: Call) -> View:
     )
     total, ids = search_jobs(controller, query)
     jobs = [view_of(controller, controller.job(id)) for id in ids]
-    return {"now": time.time(), "total": total, "jobs": jobs}
+    return {"now": controller.clock.now(), "total": total, "jobs": jobs}
 
 
 async def node(controller: Controller, call: Call) -> View:
@@ -41,7 +40,7 @@ async def node(controller: Controller, call: Call) -> View:
 
 
 async def history(controller: Controller, call: Call) -> View:
-    node, now = node_named(controller, call.target), time.time()
+    node, now = node_named(controller, call.target), controller.clock.now()
     step, length = SPANS[span := call.choice("span", tuple(SPANS)) or "hour"]
     cards = [
         {"uuid": card.uuid, "index": card.index} | controller.history.of(node.id, card.uuid, span, now)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Iterator
 
@@ -78,7 +77,7 @@ async def _wait_for_all(controller: Controller, call: Call) -> View:
         case [int() | float() as since, int() | float() as began]:
             pass
         case _:
-            since, began = controller.store.number(mark), time.time()
+            since, began = controller.store.number(mark), controller.clock.now()
     while any(open_jobs()) and (left := time_left()) > 0:
         await controller.wait_for_change(None, left)
     counts: Counter[str] = Counter()
@@ -92,7 +91,7 @@ async def _wait_for_all(controller: Controller, call: Call) -> View:
     unfinished = [Ref(each.id) for each in open_jobs()]
     if not unfinished:
         with contextlib.suppress(StoreFailed):
-            controller.store.set_number(mark, time.time())
+            controller.store.set_number(mark, controller.clock.now())
     return _progress(controller, counts, unsuccessful, unfinished) | {"since": [since, began]}
 
 

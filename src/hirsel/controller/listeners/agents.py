@@ -55,12 +55,13 @@ class ControllerPlugin(SchedulerPlugin):
                 session.silent_for = 0.0 if elapsed > _PAUSE else session.silent_for + elapsed
                 if session.silent_for > longest_silence and not session.local:
                     session.close()
+            controller.check_clock()
             controller.apply(events.Ticked(None if elapsed > _PAUSE else elapsed))
             controller.history.sample(controller.pool.state)
 
     async def _serve(self, comm: Comm, worker: str, protocol: int, version: str, **_: Any) -> None:
         controller = self._controller
-        session = Session(Link(comm), local=is_in_process(comm))
+        session = Session(Link(comm), is_in_process(comm), controller.clock.now)
         node = controller.own_node if session.local else self.certified[comm]
         try:
             check_protocol("this node", protocol, version)
@@ -93,8 +94,8 @@ class ControllerPlugin(SchedulerPlugin):
             earlier.close()
             controller.apply(events.Left(node))
         controller.flush()  # orders meant for the earlier link must not reach this one
-        session.heard(bulletin.sent_at)
-        hello.reports = [session.in_our_time(report) for report in hello.reports]
+        session.heard(bulletin)
+        hello.reports = [session.clock.in_our_time(report) for report in hello.reports]
         controller.apply(events.Joined(hello, controller.settings.requeue_after))
         controller.sessions.by_node[node] = session
         self._sites.on_joined(node, hello.daemons)
@@ -103,7 +104,7 @@ class ControllerPlugin(SchedulerPlugin):
 
     def _receive(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
         controller = self._controller
-        session.heard(bulletin.sent_at)
+        session.heard(bulletin)
         reports: list[m.Report | m.Reading] = []
         beat = None
         for news in bulletin.news:
@@ -117,7 +118,7 @@ class ControllerPlugin(SchedulerPlugin):
             elif isinstance(news, m.Reading):
                 reports.append(news)
             elif not isinstance(news, m.Hello):
-                reports.append(session.in_our_time(news))
+                reports.append(session.clock.in_our_time(news))
         if reports:
             controller.apply(events.Reported(node, reports))
         if beat:

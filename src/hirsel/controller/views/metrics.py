@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import get_args
@@ -101,7 +100,7 @@ def _offerings(state: PoolView) -> Iterator[Metric]:
 
 
 def _jobs(state: PoolView) -> Iterator[Metric]:
-    totals, now = state.totals, time.time()
+    totals, now = state.totals, state.now
     tasks = GaugeMetricFamily("hirsel_tasks", "Unfinished tasks. A plain job is one.", labels=("state",))
     for each, count in task_totals(state).items():
         tasks.add_metric((each,), count)

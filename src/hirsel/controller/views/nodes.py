@@ -50,6 +50,7 @@ def heading(controller: Controller) -> View:
             "address": controller.address,
             "version": hirsel.__version__,
             "problem": controller.store_problem,
+            "clock_ahead": controller.clock.machine_ahead,
         },
         "allocation": controller.allocation and {"job": controller.allocation, "ends_at": state.term.ends_at},
         "paused": state.term.paused,

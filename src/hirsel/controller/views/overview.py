@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -28,7 +27,7 @@ def overview(controller: Controller, find: str, offset: int, limit: int) -> View
     idlers = (_idlers(controller, node) for node in nodes if idle_slices(state, node))
     alerts = list(islice(chain.from_iterable(chain(troubles, idlers)), _MOST_ALERTS + 1))
     return heading(controller) | {
-        "now": time.time(),
+        "now": controller.clock.now(),
         "totals": _totals(nodes),
         "offerings": offering_views(state, by_node=False),
         "alerts": alerts[:_MOST_ALERTS],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -56,7 +55,7 @@ def _is_running(entry: OpenJob) -> bool:
 def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
     if query.state not in (None, "unfinished", "queued", "running"):
         return []
-    entries, text, now = list(controller.view.jobs.values()), query.text.casefold(), time.time()
+    entries, text, now = list(controller.view.jobs.values()), query.text.casefold(), controller.clock.now()
     if query.user:
         entries = [each for each in entries if each.job.user == query.user]
     if text:

@@ -99,7 +99,7 @@ class SlurmAllocation:
         return "\n".join(filter(None, (step.last_words() for step in self._steps)))
 
     async def _update_deadline(self) -> None:
-        now, known = time.time(), self._controller.pool.state.term.ends_at
+        now, known = self._controller.clock.now(), self._controller.pool.state.term.ends_at
         left = await asyncio.to_thread(self.allocation.seconds_left)
         ends_at = None if left is None else now + left
         if ends_at is None or known is None or abs(ends_at - known) > 5:

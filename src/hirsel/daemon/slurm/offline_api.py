@@ -103,7 +103,7 @@ class OfflineApi:
         if (record := read_json(home.controller_record) or {}).get("state") != "down":
             write_json(home.controller_record, record | {"state": "down"})
         accounts = AccountHandlers(
-            controller, Authenticator(Tokens(database), (), shared=False), lambda: ([], "")
+            controller, Authenticator(Tokens(database, controller.clock), (), shared=False), lambda: ([], "")
         )
         held.callback(controller.flush)
         return guarded_routes(controller, (route for route in ROUTES if route.offline), accounts=accounts)

@@ -130,6 +130,8 @@ class Journal:
         """End whatever an earlier keeper left running, and record those ranks as lost."""
         self.same_boot = same_boot = self._load() == boot_id()
         unended = [began for key, began in self.began.items() if key not in self.ended]
+        for ended in () if same_boot else self.ended.values():
+            ended.booted_at = None  # or the reboot would pass for a jump of the clock
         if os.path.exists(self._path):
             # After a reboot every pid in the journal belongs to someone else.
             _end_survivors(unended if same_boot else [], mark_base)

@@ -84,6 +84,11 @@ def clock() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def booted_at() -> float:
+    """Return when the machine booted, by its time of day. The difference of two readings is a jump."""
+    return time.time() - clock()
+
+
 def frame(messages: Sequence[object]) -> bytes:
     body = msgspec.msgpack.encode(messages)
     return len(body).to_bytes(HEADER, "big") + body
