@@ -46,6 +46,9 @@ def summary(pool: View, width: int) -> Iterator[Line]:
         yield [(pool["paused"].partition(";")[0], "yellow")]
     if problem := pool["controller"]["problem"]:
         yield [(f"the controller {problem}", "red")]
+    if ahead := pool["controller"].get("clock_ahead"):
+        jump = f"{format_duration(abs(ahead))} {'ahead' if ahead > 0 else 'back'}"
+        yield [(f"the controller's clock jumped {jump}; the pool follows only if that lasts", "yellow")]
     yield from _offerings(pool["offerings"], width)
 
 

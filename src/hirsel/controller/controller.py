@@ -7,7 +7,6 @@ import contextlib
 import hmac
 import logging
 import os
-import time
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
@@ -15,6 +14,8 @@ from tornado.iostream import IOStream
 
 from hirsel.config.settings import PoolSettings
 from hirsel.controller.sessions import Sessions
+from hirsel.controller.store.clock import PoolClock
+from hirsel.controller.store.clock_steps import move_times
 from hirsel.controller.store.records import Store
 from hirsel.controller.telemetry.card_history import History
 from hirsel.controller.telemetry.pod_usage import Pods
@@ -27,7 +28,7 @@ from hirsel.model.jobs.submission import Submission
 from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
 from hirsel.scheduling.core import SchedulerCore, Team
-from hirsel.scheduling.state.events import Event, Reported
+from hirsel.scheduling.state.events import DeadlineSet, Event, Reported, Tallied
 from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ class Controller:
         """The Slurm job that it runs in."""
         self.store_problem: str | None = None
         self.after_commit: Callable[[], None] = lambda: None
+        self.clock = PoolClock(store.database)
+        """The time of day, which does not jump. Use it in place of `time.time`."""
         self.pool = self._load()
         self._orders: list[tuple[str, Order]] = []
         self._commit_due = self._flush_scheduled = False
@@ -77,7 +80,7 @@ class Controller:
         loans = [external for external in self.store.loans() if external.node not in gone]
         offerings = (*self.store.offerings(), *self.settings.offerings)
         self.tethers = {job.id: self.tethers.get(job.id) for job in jobs if job.spec.tied}
-        policy, now = self.settings.policy, time.time()
+        policy, now = self.settings.policy, self.clock.now()
         quotas = (*self.store.quotas(), *self.settings.quotas)
         team = Team(policy, quotas, self.store.hours(now - 8 * policy.half_life), now)
         last_ticket = int(self.store.number("last_ticket"))
@@ -86,7 +89,7 @@ class Controller:
     def apply(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""
         try:
-            self._orders += self.pool.handle(event, time.time())
+            self._orders += self.pool.handle(event, self.clock.now())
         except HirselError:
             raise
         except Exception:
@@ -164,6 +167,17 @@ class Controller:
         self._orders = []
         self.sessions.drop_all()
         self.pool = self._load(self.pool.state)
+
+    def check_clock(self) -> None:
+        """Take on the machine's time of day if that is due. The reload begins every running total afresh."""
+        if step := self.clock.check():
+            with contextlib.suppress(StoreFailed):
+                self.apply_and_commit(Tallied())
+                move_times(self.store, step)
+                self.clock.take(step)
+                self._reload()
+                if (ends_at := self.view.term.ends_at) is not None:
+                    self.apply(DeadlineSet(ends_at + step.seconds))
 
     def _complete(self, order: Order, new: tuple[int, Submission] | None) -> Order:
         if isinstance(order, Start):

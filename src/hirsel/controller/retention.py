@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import time
 
 from hirsel.controller.controller import Controller
 from hirsel.home.logs import forget_logs
@@ -16,8 +15,8 @@ _PRUNE_INTERVAL = 60.0
 
 
 async def prune(controller: Controller, older_than: float | None, spare_recent: float) -> int:
-    settings, store, now = controller.settings, controller.store, time.time()
-    ended_before = now - (settings.keep_for if older_than is None else older_than)
+    settings, store, now = controller.settings, controller.store, controller.clock.now()
+    ended_before = controller.clock.ago(settings.keep_for) if older_than is None else now - older_than
     pruned = 0
     controller.flush()
     while jobs := store.prunable(ended_before, settings.keep_jobs, now - spare_recent, _BATCH):

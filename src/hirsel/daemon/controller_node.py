@@ -53,11 +53,12 @@ class ControllerNode:
     def __init__(self, local_node: LocalNode, lock: ControllerLock, listened: str | None) -> None:
         self._local_node, self._lock = local_node, lock
         self._database = Database(local_node.home.store)
-        self._registry = MemberRegistry(self._database)
         home, settings = local_node.home, local_node.settings.pool
         shared = os.path.exists(home.shared_mark)
         self._controller = Controller(home, settings, Store(self._database), local_node.node, shared)
-        self._authenticator = Authenticator(Tokens(self._database), settings.admins, shared)
+        clock = self._controller.clock
+        self._registry = MemberRegistry(self._database, clock)
+        self._authenticator = Authenticator(Tokens(self._database, clock), settings.admins, shared)
         self._slurm = SlurmAllocation(lock.allocation, self._controller) if lock.allocation else None
         listener = self._tls_listener = self._make_tls_listener(listened)
         self._listen = format_address(listener.host, listener.port) if listener else None
@@ -86,10 +87,12 @@ class ControllerNode:
         local_node.save_options(local_node.flags, self._listen)
         self._lock.record("running", self._addresses)
         try:
+            controller.check_clock()
             await self._run()
         finally:
             controller.apply(events.Tallied())
             controller.flush()
+            controller.clock.store()
             controller.sessions.drop_all()
             self._database.close()
         with contextlib.suppress(HirselError):  # the disk may be full, or the home gone

@@ -268,6 +268,8 @@ class Started(Message, tag="Started"):
     """This is set where the report may be a user's own claim, which counts only for their own jobs."""
     tagged: bool = False
     """The name of its logs' folder has the job's tag, which keepers and agents before revision 1 ignore."""
+    booted_at: float | None = None
+    """This is when the node booted, by the clock that gave `at`. It moves only when that clock jumps."""
 
 
 class Ended(Message, tag="Ended"):
@@ -277,6 +279,7 @@ class Ended(Message, tag="Ended"):
     rank: int
     exit: Exit
     by: str | None = None
+    booted_at: float | None = None
 
 
 class Returned(Message, tag="Returned"):
@@ -377,3 +380,4 @@ class Bulletin(Struct):
 
     sent_at: float
     news: list[News]
+    booted_at: float | None = None

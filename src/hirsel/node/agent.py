@@ -106,7 +106,7 @@ class Agent:
 
     def _report(self, news: list[m.News]) -> None:
         if self._link is not None and news:
-            self._link.send(msgspec.msgpack.encode(m.Bulletin(time.time(), news)))
+            self._link.send(msgspec.msgpack.encode(m.Bulletin(time.time(), news, protocol.booted_at())))
 
     async def _relay_reports(self, held: list[m.News]) -> None:
         while True:

@@ -34,7 +34,7 @@ from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.keeper.terminal import Terminal
 from hirsel.node.launch import advisory_leases, protocol
 from hirsel.node.launch.environment import add_default
-from hirsel.node.launch.protocol import Launch, clock
+from hirsel.node.launch.protocol import Launch, booted_at, clock
 
 PREFILL_EXPIRY = 0.25
 """A prefilled task is given back if it has not started by then, so it delays nothing for longer."""
@@ -324,6 +324,7 @@ class Keeper:
                 ticket, number, pid, time.time(), (_user_log(rank.logs[0]), _user_log(rank.logs[1]))
             )
             started.tagged = bool(start.command and start.command.tag)
+            started.booted_at = booted_at()
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._report(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:
@@ -351,7 +352,7 @@ class Keeper:
                 self._report(answer)
         self._worlds.rank_ended(rank)
         read_final_progress(rank)
-        ended = m.Ended(*rank.key, rank.exit())
+        ended = m.Ended(*rank.key, rank.exit(), booted_at=booted_at())
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)
         self._report(ended, rank.start.grant, START_DELAY if rank.start.ahead else 0.0)

@@ -115,6 +115,7 @@ class Controller(TypedDict):
     address: str | None
     version: str
     problem: str | None
+    clock_ahead: float
 
 
 class Allocation(TypedDict):
