@@ -1,6 +1,5 @@
 """What a state can hold comes back exactly, and what it cannot is refused by its key."""
 
-import enum
 import math
 import random
 import re
@@ -290,8 +289,6 @@ def _cycle():
         ({"x": [1, open]}, "'bad.x.1', which is of type builtin_function"),
         (Box(lock=object()), "'bad.lock', which is of type object"),
         (np.array([None]), "'bad': arrays of type object hold Python objects"),
-        (enum.IntEnum("Colour", "red").red, "'bad', which is of type Colour"),
-        (defaultdict(lambda: 1), "'bad', which is of type defaultdict"),
         (_cycle(), "it holds itself, or nests over 64 deep"),
         (PerRank([PerRank(1)]), "'bad.0': it is a PerRank within a PerRank"),
         (Sharded(np.ones(2), (3,), (0,)), "'bad': the ranks' shards cover only 2 of the 3 elements"),

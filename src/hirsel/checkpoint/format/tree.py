@@ -1,30 +1,38 @@
 """This module turns values into JSON and back, exactly.
 
-Every JSON object is a tag, and a tag can build only the types below.
+Every JSON object is a tag, and a tag can build only the types below. Kinds of value that were added after
+the first release all use the tag `composite`, whose unknown kinds that release refuses by name.
 """
 
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
+import enum
 import functools
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
 from hirsel.checkpoint.errors import Damaged, Unstorable, cause
-from hirsel.checkpoint.format import dtypes
+from hirsel.checkpoint.format import dtypes, standard
 from hirsel.model.text import printable
 
 MAX_DEPTH = 64
 _MAPPINGS: dict[str, Callable[[], Any]] = {"dict": dict, "ordered": OrderedDict, "counter": Counter} | {
     f"default-{kind.__name__}": functools.partial(defaultdict, kind) for kind in (list, dict, set, int, float)
 }
+_FACTORIES = {
+    kind.__name__: kind
+    for kind in (list, dict, set, frozenset, tuple, int, float, bool, str, bytes, deque, OrderedDict, Counter)
+}
+_OTHER_KINDS: set[type] = set()
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
 
 
@@ -55,6 +63,43 @@ class Composite(msgspec.Struct):
     parts: list[Any]
 
 
+class Instance(msgspec.Struct):
+    """This is an instance of one of the program's classes: its built-in content, and its attributes."""
+
+    kind: Any
+    """This is the class, or an `Unknown`."""
+    first_key: str
+    """This is the first key at which the state held this very object."""
+    content: Any
+    attributes: dict[str, Any]
+
+
+class Unknown(msgspec.Struct, frozen=True):
+    """This stands for a class, or a member of an enum, that the reading program has not defined."""
+
+    name: str
+
+
+class Kept(msgspec.Struct):
+    """This stands for a function or a class. It is not saved, and the live one in its place stays."""
+
+    name: str
+    kind: Any = None
+    """For a class whose instances can be saved, this is the class if the program has defined it."""
+
+
+class ClassFinder(Protocol):
+    """This finds classes that the program has already defined, or else returns `None`."""
+
+    def named(self, module: str, name: str) -> Any: ...
+
+    def named_tuple(self, name: str, fields: tuple[str, ...]) -> Any: ...
+
+
+def class_name(kind: type) -> list[str]:
+    return [kind.__module__, kind.__qualname__]
+
+
 def child(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
@@ -64,7 +109,7 @@ def shown(name: str) -> str:
 
 
 def is_named_tuple(value: object) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_fields")
+    return isinstance(value, tuple) and hasattr(type(value), "_fields")
 
 
 class Encoder:
@@ -73,7 +118,8 @@ class Encoder:
     def other(self, value: Any, name: str, depth: int) -> Any:
         raise Unstorable(
             f"cannot save {shown(name)}, which is of type {type(value).__qualname__}: a state holds arrays, "
-            "tensors, random generators, objects with state_dict() and load_state_dict(), and plain values"
+            "tensors, random generators, objects with state_dict() and load_state_dict(), dataclasses, and "
+            "plain values"
         )
 
     def encode(self, value: Any, name: str, depth: int = 0) -> Any:
@@ -113,6 +159,8 @@ class Encoder:
         ]
 
     def _rare(self, value: Any, kind: type, name: str, depth: int) -> Any:
+        if kind in _OTHER_KINDS:  # a large state is mostly tensors, which need none of the tests below
+            return self.other(value, name, depth)
         if kind in (bytes, bytearray):
             return {kind.__name__: _text(value)}
         if kind is complex:
@@ -125,10 +173,19 @@ class Encoder:
             return {"deque": [value.maxlen, self._items(value, name, depth)]}
         if kind is defaultdict and value.default_factory in (list, dict, set, int, float):
             return {f"default-{value.default_factory.__name__}": self.mapping(value, name, depth)}
+        if isinstance(value, enum.Enum):
+            bits = value.value if isinstance(value, enum.Flag) else None
+            return {"composite": ["enum", *class_name(kind), *self._items((value.name, bits), name, depth)]}
+        if parts := standard.taken_apart(value):
+            return {"composite": PLAIN._items(parts, name, depth)}
+        if isinstance(value, np.dtype) and (dtype := dtypes.name_of(value)):
+            return {"composite": ["numpy-dtype", dtype]}
         if is_named_tuple(value):
             return {"named": [kind.__name__, list(value._fields), self._items(value, name, depth)]}
         if isinstance(value, np.generic) and (dtype := dtypes.name_of((array := np.asarray(value)).dtype)):
             return {"scalar": [dtype, _text(array.tobytes())]}
+        if hasattr(kind, "__torch_function__") or kind is np.ndarray:
+            _OTHER_KINDS.add(kind)
         return self.other(value, name, depth)
 
 
@@ -143,40 +200,48 @@ def _text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def decode(node: Any) -> Any:
+def decode(node: Any, classes: ClassFinder | None = None) -> Any:
     """Return the value, with references in place of all that is not plain."""
     try:
-        return _decode(node, 0)
-    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, struct.error) as error:
+        return _decode(node, 0, classes)
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        OSError,
+        struct.error,
+    ) as error:
         raise Damaged(f"the tree of values is malformed: {printable(cause(error)[:200])}") from None
 
 
-def _decode(node: Any, depth: int) -> Any:
+def _decode(node: Any, depth: int, classes: ClassFinder | None) -> Any:
     if type(node) not in (list, dict):
         return node
     if depth > 2 * MAX_DEPTH:
         raise ValueError("it nests too deep")
     if type(node) is list:
-        return [_decode(item, depth + 1) for item in node]
+        return [_decode(item, depth + 1, classes) for item in node]
     ((tag, body),) = node.items()
     if tag == "array" and type(body) is str:
         return ArrayRef(body)
     if tag in _MAPPINGS:
         mapping = _MAPPINGS[tag]()
         for key, item in body.items() if type(body) is dict else body:
-            mapping[_decode(key, depth + 1)] = _decode(item, depth + 1)
+            mapping[_decode(key, depth + 1, classes)] = _decode(item, depth + 1, classes)
         return mapping
-    return _build(tag, _decode(body, depth))
+    return _build(tag, _decode(body, depth, classes), classes)
 
 
-def _build(tag: str, body: Any) -> Any:
+def _build(tag: str, body: Any, classes: ClassFinder | None) -> Any:
     match tag, body:
         case "own" | "generator", str():
             return OwnRef(body, tag == "generator")
         case "object", [state, extra]:
             return ObjectRef(state, extra)
         case "composite", [str() as kind, *parts]:
-            return Composite(kind, parts)
+            return _composite(kind, parts, classes)
         case "tuple" | "set" | "frozenset", list():
             return {"tuple": tuple, "set": set, "frozenset": frozenset}[tag](body)
         case "int", str():
@@ -196,10 +261,36 @@ def _build(tag: str, body: Any) -> Any:
         case "deque", [limit, list() as items]:
             return deque(items, limit)
         case "named", [str() as name, list() as fields, list() as items] if len(fields) == len(items):
-            return _named_tuple(name, tuple(fields))(*items)
+            own = classes and classes.named_tuple(name, tuple(fields))
+            return tuple.__new__(own or _named_tuple(name, tuple(fields)), items)
         case "scalar", [str() as dtype, str() as data]:
             return np.frombuffer(bytearray(base64.b64decode(data)), dtypes.numpy_type(dtype))[0]
     raise ValueError(f"the tag {tag[:40]!r} is unknown, or holds the wrong thing")
+
+
+def _composite(kind: str, parts: list[Any], classes: ClassFinder | None) -> Any:
+    if kind in standard.BUILDERS:
+        return standard.BUILDERS[kind](*parts)
+    match kind, parts:
+        case "numpy-dtype", [str() as dtype]:
+            return dtypes.numpy_type(dtype)
+        case "enum", [str() as module, str() as name, member, bits]:
+            found = classes and classes.named(module, name)
+            if isinstance(found, enum.EnumMeta) and member in found.__members__:
+                return found.__members__[member]
+            if found and issubclass(found, enum.Flag) and type(bits) is int:
+                with contextlib.suppress(ValueError):
+                    return found(bits)
+            return Unknown(f"{module}.{name}.{member or bits}")
+        case "instance", [str() as module, str() as name, str() as key, content, dict() as attributes]:
+            found = classes and classes.named(module, name)
+            return Instance(found or Unknown(f"{module}.{name}"), key, content, attributes)
+        case "code", [str() as name]:
+            return Kept(name)
+        case "code", [str() as name, str() as module, str() as qualified]:
+            built_in = _FACTORIES.get(qualified) if module in ("builtins", "collections") else None
+            return Kept(name, built_in or (classes and classes.named(module, qualified)))
+    return Composite(kind, parts)
 
 
 @functools.lru_cache(maxsize=64)
@@ -217,7 +308,7 @@ def members(value: Any) -> Iterator[tuple[Any, Any]]:
 def rebuilt(container: Any, items: dict[Any, Any]) -> Any:
     """Return a container of the same kind that holds these items, which are keyed as by `members`."""
     if isinstance(container, tuple):
-        return type(container)(*items.values()) if is_named_tuple(container) else tuple(items.values())
+        return tuple.__new__(type(container) if is_named_tuple(container) else tuple, items.values())
     container = copy.copy(container)
     for key, item in items.items():
         container[key] = item
@@ -228,6 +319,11 @@ def references(value: Any, name: str = "") -> Iterator[tuple[str, ArrayRef | Own
     """Yield every reference in a decoded value, with the key that leads to it."""
     if isinstance(value, ArrayRef | OwnRef):
         yield name, value
+    elif isinstance(value, Instance):
+        yield from references(value.content, name)
+        yield from references(value.attributes, name)
+    elif isinstance(value, Composite) and value.kind.startswith("jax") and value.parts:
+        yield from references(value.parts[0], name)
     elif isinstance(value, ObjectRef | Composite):
         yield from references(value.state if isinstance(value, ObjectRef) else value.parts, name)
     else:
@@ -239,6 +335,9 @@ def differences(ours: Any, theirs: Any, name: str = "") -> Iterator[str]:
     """Yield the keys at which two decoded values differ."""
     if isinstance(ours, ObjectRef) and isinstance(theirs, ObjectRef):
         yield from differences(ours.state, theirs.state, name)
+    elif isinstance(ours, Instance) and isinstance(theirs, Instance) and ours.kind == theirs.kind:
+        yield from differences(ours.content, theirs.content, name)
+        yield from differences(ours.attributes, theirs.attributes, name)
     elif isinstance(ours, dict) and isinstance(theirs, dict):
         yield from (child(name, key) for key in ours.keys() ^ theirs.keys())
         for key in filter(theirs.__contains__, ours):

@@ -39,6 +39,8 @@ class Changes:
 
     def __init__(self) -> None:
         self._changes: list[_Change] = []
+        self.warnings: list[str] = []
+        """These say what is not restored. They are shown only if the changes are made."""
 
     def certain(self, name: str, make: Make, apply: Callable[[Any], object]) -> None:
         self._changes.append(_Change(name, make, apply, None))

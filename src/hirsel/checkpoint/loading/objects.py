@@ -9,7 +9,7 @@ from hirsel.checkpoint.errors import Mismatch, some, warn
 from hirsel.checkpoint.format.tree import ArrayRef, ObjectRef, child, is_named_tuple, members, rebuilt, shown
 from hirsel.checkpoint.loading.arrays import template_of
 from hirsel.checkpoint.loading.changes import ready
-from hirsel.checkpoint.state import arrays, tensors, torch_internals, wrappers
+from hirsel.checkpoint.state import arrays, instances, tensors, torch_internals, wrappers
 
 if TYPE_CHECKING:
     from hirsel.checkpoint.loading.matching import Matcher
@@ -49,8 +49,13 @@ def copied(state: Any, to_host: bool = False) -> Any:
             return state
         stays = not to_host or tensors.is_distributed(state)
         return state.detach().clone() if stays else state.detach().to("cpu", copy=True)
+    if instances.is_code(state) or wrappers.is_stateful(state):
+        return state
+    if instances.holds_data(type(state)):
+        parts = (instances.content_of(state), instances.attributes_of(state))
+        return instances.build(type(state), *(copied(part, to_host) for part in parts))
     if not (inner := {key: copied(item, to_host) for key, item in members(state)}):
-        return state if wrappers.is_stateful(state) else copy.deepcopy(state)
+        return copy.deepcopy(state)
     if isinstance(state, tuple) and not is_named_tuple(state):  # `torch.Size` keeps its type
         return type(state)(inner.values())
     return rebuilt(state, inner)

@@ -14,6 +14,7 @@ from hirsel.checkpoint.format.shard import as_vote, checksum
 from hirsel.checkpoint.format.tree import ObjectRef, OwnRef, shown
 from hirsel.checkpoint.loading.arrays import ArrayFiller, SavedArrays, template_of
 from hirsel.checkpoint.loading.changes import Changes
+from hirsel.checkpoint.loading.classes import Classes
 from hirsel.checkpoint.loading.matching import Matcher, unlike
 from hirsel.checkpoint.loading.objects import copied
 from hirsel.checkpoint.loading.reads import Reads
@@ -43,6 +44,7 @@ class Restoration:
         self._generators: dict[str, Generator] = {}
         self._own_matchers: dict[int, Matcher] = {}
         self.lacks_records = False
+        self.warnings = self._changes.warnings
 
     def plan(self, state: MutableMapping[Any, Any], whole: bool) -> None:
         """Unless `whole`, restore only the keys that the state has, and not the process's generators."""
@@ -50,7 +52,8 @@ class Restoration:
         if self._same:
             record = self._records[self._rank]
             entries, saved = entries | record.arrays, record.tree or saved
-        if not isinstance(saved := tree.decode(saved), dict):
+        self._classes = Classes(state)
+        if not isinstance(saved := tree.decode(saved, self._classes), dict):
             raise Damaged("the tree of values is not a mapping")
         if not whole:
             saved = {key: item for key, item in saved.items() if key in state}
@@ -70,7 +73,7 @@ class Restoration:
     def _saved(self, rank: int, name: str) -> Any:
         if name not in self._records[rank].values:
             raise Mismatch(f"the checkpoint has no value of {shown(name)} for rank {rank}")
-        return tree.decode(self._records[rank].values[name])
+        return tree.decode(self._records[rank].values[name], self._classes)
 
     def _own(self, saved: OwnRef, live: Any, name: str) -> None:
         generator = generator_of(live.value if isinstance(live, PerRank) else live)

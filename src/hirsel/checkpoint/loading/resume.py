@@ -49,7 +49,7 @@ def resume(
         try:
             with without_collection():
                 fetcher = Fetcher(channel, places, sources, found)
-                _restore(channel, fetcher, state, whole)
+                warnings = _restore(channel, fetcher, state, whole)
         except Damaged as error:
             skipped.append(f"{named} is damaged: {error}")
             damaged.add(generation)
@@ -68,7 +68,10 @@ def resume(
             seconds=time.monotonic() - began,
             bytes_read=fetcher.bytes_read,
         )
+        lines = _merged_over_ranks(channel, warnings)
         if channel.rank == 0:
+            for line in lines:
+                warn(line)
             _log_resume(resumed, fetcher.manifest.differing if resumed.ranks != channel.size else [])
         return resumed
     if not may_start_afresh:
@@ -82,7 +85,8 @@ def resume(
     return None
 
 
-def _restore(channel: Channel, fetcher: Fetcher, state: MutableMapping[Any, Any], whole: bool) -> None:
+def _restore(channel: Channel, fetcher: Fetcher, state: MutableMapping[Any, Any], whole: bool) -> list[str]:
+    """Restore the state, and return what could not be restored."""
     manifest = fetcher.manifest
     records = fetcher.records(first_records(manifest, channel.rank, channel.size))
     while True:
@@ -94,6 +98,7 @@ def _restore(channel: Channel, fetcher: Fetcher, state: MutableMapping[Any, Any]
         records |= fetcher.records(set(range(len(manifest.shards))) - records.keys())
     fetcher.fill(restoration.reads)
     restoration.apply(channel)
+    return restoration.warnings
 
 
 def _merged_over_ranks(channel: Channel, lines: list[str]) -> tuple[str, ...]:

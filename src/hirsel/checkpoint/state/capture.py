@@ -11,12 +11,12 @@ from hirsel.checkpoint.errors import Unstorable, cause
 from hirsel.checkpoint.format.boxes import Box
 from hirsel.checkpoint.format.manifest import Library, Role
 from hirsel.checkpoint.format.shard import RESERVED
-from hirsel.checkpoint.format.tree import PLAIN, Encoder, child, shown
+from hirsel.checkpoint.format.tree import PLAIN, Encoder, child, class_name, shown
 from hirsel.checkpoint.marks import PerRank
-from hirsel.checkpoint.state import arrays, composites, tensors
+from hirsel.checkpoint.state import arrays, composites, configs, instances, jax_arrays, tensors
 from hirsel.checkpoint.state.generators import generator_of, global_states
 from hirsel.checkpoint.state.local import Local
-from hirsel.checkpoint.state.wrappers import bucket_order, is_stateful, unwrapped
+from hirsel.checkpoint.state.wrappers import bucket_order, is_optimizer_or_scheduler, is_stateful, unwrapped
 
 
 class Slot(msgspec.Struct, array_like=True, gc=False):
@@ -54,6 +54,8 @@ class Capture(Encoder):
         self._taken = {*RESERVED, *self.generators}
         self._objects: list[tuple[str, Any]] = []
         self._alive: list[Any] = []  # an identity must not be reused while the walk lasts
+        self._first_keys: dict[int, str] = {}
+        self._keeps_code = False
         self.tree = {"dict": self.mapping(state, "", 0)}
 
     def other(self, value: Any, name: str, depth: int) -> Any:
@@ -65,11 +67,42 @@ class Capture(Encoder):
         if generator := generator_of(value):
             self.generators[name := self._unique(name)] = PLAIN.encode(generator.get(), name)
             return {"generator": name}
+        if configs.is_config(value):
+            return {"composite": ["omegaconf", self.encode(configs.plain(value), name, depth + 1)]}
         if is_stateful(value):
             return self._object(value, name, depth)
         if parts := composites.taken_apart(value):
             return {"composite": [parts[0], *self.encode(parts[1:], name, depth + 1)]}
+        if jax_arrays.is_jax(value):
+            return self._jax(value, name, depth)
+        if instances.holds_data(type(value)):
+            return self._instance(value, name, depth)
+        if self._keeps_code and instances.is_code(value):
+            origin = class_name(value) if isinstance(value, type) else []
+            return {"composite": ["code", instances.code_name(value), *origin]}
         return super().other(value, name, depth)
+
+    def _jax(self, value: Any, name: str, depth: int) -> Any:
+        try:
+            kind, data, detail = jax_arrays.taken_apart(value)
+        except Unstorable as error:
+            raise Unstorable(f"cannot save {shown(name)}: {error}") from None
+        return {"composite": [kind, self.other(data, name, depth), detail]}
+
+    def _instance(self, value: Any, name: str, depth: int) -> Any:
+        self._alive.append(value)
+        first_key = self._first_keys.setdefault(id(value), name.encode(errors="backslashreplace").decode())
+        content = self.encode(instances.content_of(value), name, depth + 1)
+        attributes = self._with_code(instances.attributes_of(value), name, depth + 1)
+        return {"composite": ["instance", *class_name(type(value)), first_key, content, attributes]}
+
+    def _with_code(self, value: Any, name: str, depth: int) -> Any:
+        """Encode a value in which functions and classes are left for the program to make again."""
+        before, self._keeps_code = self._keeps_code, True
+        try:
+            return self.encode(value, name, depth)
+        finally:
+            self._keeps_code = before
 
     def _add(self, local: Local, name: str) -> str:
         name = self._arrays.names[local.identity] = self._unique(name)
@@ -110,7 +143,8 @@ class Capture(Encoder):
         except Exception as error:
             raise Unstorable(f"cannot save {shown(name)}: its state_dict() raised {cause(error)}") from error
         self._objects.append((name, value))
-        return {"object": [self.encode(state, name, depth + 1), bucket_order(ddp, self._ranks)]}
+        encode = self._with_code if is_optimizer_or_scheduler(value) else self.encode
+        return {"object": [encode(state, name, depth + 1), bucket_order(ddp, self._ranks)]}
 
     def buffers(self) -> set[str]:
         """Return the names of modules' buffers. Those of BatchNorm, for one, rightly differ between ranks."""

@@ -17,8 +17,15 @@ _orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 def is_stateful(value: Any) -> bool:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    # A dict whose keys are also attributes may raise `KeyError` for any other name, or make that key.
+    holder = type(value) if isinstance(value, dict) else value
+    methods = (getattr(holder, name, None) for name in ("state_dict", "load_state_dict"))
     return all(map(callable, methods)) and not isinstance(value, type)
+
+
+def is_optimizer_or_scheduler(value: Any) -> bool:
+    torch = tensors.imported()
+    return bool(torch) and isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 
 
 def unwrapped(value: Any) -> tuple[Any, Any]:
