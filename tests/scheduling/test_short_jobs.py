@@ -1,7 +1,8 @@
 """Separate jobs that are alike and very short follow one another on one place."""
 
+from dataclasses import replace
+
 import pytest
-from msgspec.structs import replace
 
 from hirsel.model.messages import Recall, Returned
 from hirsel.scheduling.state import events

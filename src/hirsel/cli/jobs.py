@@ -118,6 +118,9 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
         ("folder", job["cwd"]),
     )
     yield from (("asked for", job_text.asked_for(job["request"])), ("rules", job_text.rules(job["request"])))
+    if notify := job.get("notify"):
+        yield "notify", f"{', '.join(notify['services'])} on {', '.join(notify['events'])}"
+        yield from (("", problem) for problem in notify["problems"])
     if "tasks" in job:
         yield "tasks", f"{job['array']}: {job_text.tally(job['tasks'])}"
         yield "failed", job["failed_tasks"] or None

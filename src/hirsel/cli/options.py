@@ -105,6 +105,13 @@ job_options = _together(
     click.option(
         "--signal", metavar="SIGNAL@DURATION", help="Send it that long before the time limit, as in USR1@5m."
     ),
+    click.option("--notify", metavar="URL", multiple=True, help="Tell this Apprise URL of it, or none."),
+    click.option(
+        "--notify-on",
+        metavar="EVENTS",
+        multiple=True,
+        help="Of start, long-wait, end, fail, preempt and idle. [default: all but start]",
+    ),
     click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="[--] COMMAND..."),
 )
 machine_options = _together(

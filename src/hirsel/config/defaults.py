@@ -27,6 +27,7 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 
 def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
     """Return the defaults to drop. One gives way to whatever it contradicts, not only to the same option."""
+    from hirsel.model.jobs.notify import parse_urls
     from hirsel.model.jobs.options import parse_gpu, parse_policy, parse_time_limit
     from hirsel.model.jobs.signals import parse_timed_signal
 
@@ -51,6 +52,8 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         limit = parse_time_limit(options["time"])
         names |= {"signal"} if limit is None or limit <= parse_timed_signal(defaults["signal"])[1] else set()
     merged = defaults | options
+    if "notify_on" in defaults and not parse_urls(merged.get("notify", ()), "--notify"):
+        names.add("notify_on")
     # These say what kind of GPU a job gets if it asks for one; they do not ask.
     if "gpu" not in merged and "device_policy" not in merged:
         names.add("gpu_model")
@@ -72,6 +75,6 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
             # As text, a bare number is refused for want of a unit, and is not read as bytes.
             if isinstance(defaults.get(name), int | float):
                 defaults[name] = str(defaults[name])
-        build_spec(defaults, "job")
+        build_spec({"notify": "json://given-later"} | defaults, "job")
     except BadRequest as error:
         raise BadRequest(f"{path}: [job] {error}") from None

@@ -20,6 +20,7 @@ from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.gpus.monitor_settings import DeviceSettings
 from hirsel.model.gpus.pci import pci_address
 from hirsel.model.guests import parse_uuid
+from hirsel.model.jobs.notify import parse_urls
 from hirsel.model.jobs.options import parse_flag, parse_text
 from hirsel.model.limits import MAX_OFFERINGS
 from hirsel.model.offerings import Offering, parse_offering
@@ -75,6 +76,7 @@ class PoolSettings:
     idle_warn: float | None = None
     idle_end: float | None = None
     quotas: tuple[Quota, ...] = ()
+    notify: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def policy(self) -> Policy:
@@ -178,6 +180,7 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
     "shared": _flag,
     "admins": _words,
     "allow_mpi": _flag,
+    "notify": parse_urls,
     "default_time": _seconds(1),
     "max_time": _seconds(1),
     "max_grace": _seconds(60),

@@ -13,9 +13,13 @@ from msgspec.structs import replace
 from tornado.iostream import IOStream
 
 from hirsel.config.settings import PoolSettings
+from hirsel.controller.notifications.outbox import Outbox
+from hirsel.controller.notifications.sender_client import UrlChecker
+from hirsel.controller.notifications.wording import message_of
 from hirsel.controller.sessions import Sessions
 from hirsel.controller.store.clock import PoolClock
 from hirsel.controller.store.clock_steps import move_times
+from hirsel.controller.store.notifications import Notification, NotificationStore
 from hirsel.controller.store.records import Store
 from hirsel.controller.telemetry.card_history import History
 from hirsel.controller.telemetry.pod_usage import Pods
@@ -29,7 +33,7 @@ from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
 from hirsel.scheduling.core import SchedulerCore, Team
 from hirsel.scheduling.state.events import DeadlineSet, Event, Reported, Tallied
-from hirsel.scheduling.state.pool_state import PoolState, PoolView
+from hirsel.scheduling.state.pool_state import Changes, Notice, PoolState, PoolView
 
 logger = logging.getLogger(__name__)
 _COMMIT_DELAY = 0.01
@@ -49,6 +53,7 @@ class Controller:
         self.tethers: dict[int, IOStream | None] = {}
         """The jobs that are tied to their submitters, each with the connection that holds it."""
         self.sessions, self.pods, self.history = Sessions(), Pods(), History()
+        self.outbox, self.url_checker = Outbox(NotificationStore(store.database)), UrlChecker()
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
         self.allocation: str | None = None
@@ -145,8 +150,9 @@ class Controller:
     def _commit(self, new: tuple[int, Submission] | None = None) -> None:
         self._commit_due = self._flush_scheduled = False
         if changes := self.pool.take_changes():
+            outgoing = [each for notice in changes.notices for each in self._addressed(notice, changes, new)]
             try:
-                self.store.save(changes, self.pool.state.last_ticket, new)
+                self.store.save(changes, self.pool.state.last_ticket, new, outgoing)
             except StoreFailed as error:
                 if self.store_problem != str(error):
                     logger.error("%s", error)
@@ -154,6 +160,7 @@ class Controller:
                 self._reload()
                 raise
             self.store_problem = None
+            self.outbox.add(outgoing)
             self.last_job = new[0] if new else self.last_job
         orders, self._orders = self._orders, []
         self.sessions.send([(node, self._complete(order, new)) for node, order in orders])
@@ -161,6 +168,20 @@ class Controller:
         if changes and self._watchers:
             for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
                 self.wake(job)
+
+    def _addressed(
+        self, notice: Notice, changes: Changes, new: tuple[int, Submission] | None
+    ) -> list[Notification]:
+        """Return a notice's notifications, from records that may be in `changes` and not yet stored."""
+        job, task = notice.job, notice.task
+        if task is None:
+            failed = [x.index for x in changes.tasks.values() if x.job == job.id and x.state == "failed"]
+            indices = [0] if job.spec.array is None else self.store.failed_indices(job.id, 1) + failed
+            if indices and (job.failed or job.spec.array is None):
+                task = changes.tasks.get((job.id, min(indices))) or self.store.task(job.id, min(indices))
+        command = new[1].command if new and new[0] == job.id else self.store.command(job.id)
+        message = message_of(notice, task, lambda node: self.view.nodes[node].name)
+        return self.outbox.address(message, command.notify, command.user, job.id)
 
     def _reload(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
@@ -185,6 +206,8 @@ class Controller:
                 order.command = new[1].command
             else:
                 order.command = replace(self.store.command(order.job), env=self.store.environment(order.job))
+            if order.command.notify:
+                order.command = replace(order.command, notify=())
             for task in order.tasks if order.command.each_line else ():
                 task.line = self.store.line(order.job, task.index)
             for task in order.tasks if len(self.pool.state.nodes) > 1 else ():

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import gc
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.listeners.agents import ControllerPlugin
 from hirsel.controller.mpi.per_user import Sites
+from hirsel.controller.notifications.alerts import alert_forever, problems_of
 from hirsel.controller.retention import keep_tidy
 from hirsel.controller.shutdown import wind_down
 from hirsel.controller.store.database import Database
@@ -31,6 +33,7 @@ from hirsel.daemon.local_node import LocalNode
 from hirsel.daemon.shared_socket import open_shared_socket
 from hirsel.daemon.slurm.allocation import SlurmAllocation
 from hirsel.home.background_tasks import BackgroundTasks
+from hirsel.home.disks import shortage
 from hirsel.home.layout import API_SOCKET
 from hirsel.model.addresses import format_address
 from hirsel.model.errors import HirselError, StoreFailed
@@ -102,6 +105,8 @@ class ControllerNode:
 
     async def _run(self) -> None:
         local_node, controller = self._local_node, self._controller
+        admins_urls = controller.settings.notify
+        await controller.url_checker.check(None, admins_urls, "[pool] notify")
         sites = self._sites = Sites(controller)
         plugin = ControllerPlugin(controller, sites)
         scheduler = make_scheduler(plugin, sites.own.plugin)
@@ -146,6 +151,8 @@ class ControllerNode:
                 open_up(),
                 plugin.tick_forever(),
                 keep_tidy(controller),
+                controller.outbox.deliver_forever(),
+                *([alert_forever(controller.outbox, admins_urls, self._problems)] if admins_urls else []),
                 stdin.close_abandoned(),
                 stdin.cancel_untethered(),
                 *([local_node.keeper.keep_alive()] if controller.shared else []),
@@ -157,6 +164,10 @@ class ControllerNode:
             if self._tls_listener:
                 self._tls_listener.stop()
             await api.close_all_connections()
+
+    def _problems(self) -> Iterator[tuple[str, str]]:
+        controller = self._controller
+        return problems_of(controller.view, shortage(controller.home.path) or controller.store_problem)
 
     def _routes(self, stdin: StdinHandlers, members: EnrolmentHandlers) -> list[BoundRoute]:
         return guarded_routes(

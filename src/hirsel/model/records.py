@@ -298,6 +298,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     held: bool = False
     nodes: set[str] = set()
     """The nodes that may hold its logs."""
+    notified: tuple[str, ...] = ()
+    """The events of an array's tasks that its owner has been told of."""
     cancel_reason: str | None = None
     started_at: float | None = None
     ended_at: float | None = None

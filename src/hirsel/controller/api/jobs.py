@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import cast, get_args
 
 from msgspec.structs import replace
@@ -18,6 +18,7 @@ from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.folders import new_tag
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
+from hirsel.model.jobs.notify import DEFAULT_EVENTS
 from hirsel.model.jobs.options import update_spec
 from hirsel.model.jobs.signals import check_timed_signal
 from hirsel.model.jobs.spec import JobSpec
@@ -33,7 +34,7 @@ _PAGE = 1000
 _FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 
-def submit(controller: Controller, call: Call) -> View:
+def submit(controller: Controller, call: Call) -> View | Awaitable[View]:
     submission = parse_submission(call.fields)
     caller = call.caller
     if not caller.owner:
@@ -41,6 +42,21 @@ def submit(controller: Controller, call: Call) -> View:
         submission = submission._replace(
             command=command, token=submission.token and f"{caller.name} {submission.token}"
         )
+    if submission.command.notify:
+        return _accept_if_urls_are_good(controller, submission, caller)
+    return _accept(controller, submission, caller)
+
+
+async def _accept_if_urls_are_good(controller: Controller, submission: Submission, caller: Caller) -> View:
+    await controller.url_checker.check(submission.command.user, submission.command.notify, "--notify")
+    answer, policy = _accept(controller, submission, caller), controller.view.policy
+    chose_idle = "idle" in submission.spec.notify_on and submission.spec.notify_on != DEFAULT_EVENTS
+    if chose_idle and not (policy.idle_warn or policy.idle_end):
+        answer["warnings"].append("this pool has no idle_warn, so --notify-on idle will tell you nothing")
+    return answer
+
+
+def _accept(controller: Controller, submission: Submission, caller: Caller) -> View:
     job_id = controller.store.job_with_token(submission.token) if submission.token else None
     if job_id is None:
         _check_open(controller)

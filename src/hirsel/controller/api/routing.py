@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -41,7 +41,11 @@ def _guard(controller: Controller, route: Route, handler: Callable[..., Any]) ->
     def at_once(call: Call) -> Any:
         """Serve a submission. It needs no flush, as it commits before it answers and reads no other job."""
         authorize(controller, route, call)
-        return outgoing(call, handler(call))
+        answer = handler(call)
+        return when_ready(call, answer) if inspect.iscoroutine(answer) else outgoing(call, answer)
+
+    async def when_ready(call: Call, answer: Awaitable[Any]) -> Any:
+        return outgoing(call, await answer)
 
     async def after_flush(call: Call) -> Any:
         controller.flush()

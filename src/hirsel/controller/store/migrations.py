@@ -54,7 +54,7 @@ UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'starte
     folded_name = casefold(field(record, 'spec', 'name'));
 """
 _VERSION_5 = """
-CREATE TABLE notifications (id INTEGER PRIMARY KEY, due_at REAL NOT NULL, record BLOB NOT NULL);
+CREATE TABLE notifications (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 """
 _MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH, _VERSION_5)
 """Each takes a store from one version to the next."""

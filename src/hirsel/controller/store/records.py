@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from hirsel.controller.store import scattered_arrays
+from hirsel.controller.store import notifications, scattered_arrays
 from hirsel.controller.store.database import Database
 from hirsel.model.errors import StoreFailed
 from hirsel.model.external_leases import ExternalLease
@@ -54,7 +54,13 @@ class Store:
     def set_number(self, key: str, value: float) -> None:
         self.database.write("REPLACE INTO meta VALUES (?, ?)", key, value)
 
-    def save(self, changes: Changes, last_ticket: int, new: tuple[int, Submission] | None = None) -> None:
+    def save(
+        self,
+        changes: Changes,
+        last_ticket: int,
+        new: tuple[int, Submission] | None = None,
+        outgoing: Sequence[notifications.Notification] = (),
+    ) -> None:
         jobs = changes.jobs.values()
         summaries = {job.id: summary for job in jobs if (summary := scattered_arrays.summary(job))}
         # A commit that fails may have taken effect or not, so these are forgotten until it has succeeded.
@@ -72,6 +78,7 @@ class Store:
             _put(sql, "loans", changes.loans)
             _put(sql, "offerings", changes.offerings)
             _put(sql, "quotas", changes.quotas)
+            notifications.insert(sql, outgoing)
             for hour, user, tally in changes.usage:
                 sql.execute(
                     "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE SET "

@@ -8,6 +8,7 @@ from typing import Any
 
 from hirsel.controller.controller import Controller
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.notify import service_of
 from hirsel.model.jobs.signals import signal_name
 from hirsel.model.jobs.spec import MILLION, JobSpec
 from hirsel.model.records import Attempt, DeviceAssignment, Job, Progress, Rank, State, Task, card_of
@@ -43,6 +44,12 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),
     }
+    if command.notify:
+        view["notify"] = {
+            "services": [service_of(url) for url in command.notify],
+            "events": list(job.spec.notify_on),
+            "problems": controller.outbox.problems(job.id, command.user, command.notify),
+        }
     if task is None:
         return view | _array(controller, job)
     if job.spec.array is not None:

@@ -15,6 +15,7 @@ from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.jobs.notify import parse_events
 from hirsel.model.jobs.signals import parse_timed_signal
 from hirsel.model.jobs.spec import (
     MILLION,
@@ -34,7 +35,7 @@ _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel",
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
 UPDATABLE = (*_RANK_OPTIONS, "on", *_RULE_OPTIONS)
 _FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from", "signal")
-OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS)
+OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS, "notify", "notify_on")
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 
@@ -67,6 +68,7 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
         after_any=_job_ids(given.get("after_any", ()), "--after-any"),
         array=array,
         max_parallel=at_once,
+        notify_on=parse_events(given),
     )
     if "signal" in given:
         needs = replace(spec.needs, keeper=KeeperNeed("--signal", SIGNALS_REVISION))

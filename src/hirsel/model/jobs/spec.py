@@ -150,6 +150,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its submitter follows it, as `hirsel run` does."""
     stdin: bool = False
     """Its submitter feeds standard input to rank 0 of the first attempt."""
+    notify_on: tuple[str, ...] = ()
+    """The events that its owner is told of."""
 
 
 class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -175,6 +177,8 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It runs on a terminal, of so many rows and columns."""
     tag: str = ""
     """This tells the job from any other that ever has its id. It is part of the names of its folders."""
+    notify: tuple[str, ...] = ()
+    """The URLs of its notifications. They are secrets, and no order carries them."""
 
     @property
     def size(self) -> int:

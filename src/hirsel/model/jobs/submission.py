@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.jobs.job_ids import Ref, parse_ref
+from hirsel.model.jobs.notify import parse_urls
 from hirsel.model.jobs.options import PATH_OPTIONS, build_spec, check_names
 from hirsel.model.jobs.rlimits import parse_limits
 from hirsel.model.jobs.spec import Command, JobSpec
@@ -68,6 +69,7 @@ def parse_submission(body: dict[str, Any]) -> Submission:
         checkpoint_dir=checkpoint_dir,
         each_line=lines is not None,
         terminal=parse_terminal(body.get("terminal")),
+        notify=parse_urls(options["notify"], "--notify") if spec.notify_on else (),
     )
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)

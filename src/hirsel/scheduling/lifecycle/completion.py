@@ -8,6 +8,7 @@ from hirsel.model.records import Job, State, Task
 from hirsel.scheduling.lifecycle.exit_status import Outcome, judge
 from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED, count_keeper_loss
 from hirsel.scheduling.lifecycle.retries import retries_of, saved_a_later_step
+from hirsel.scheduling.state.notices import note_end
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
@@ -134,6 +135,7 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
         job.ended_at, job.held = max(at, job.submitted_at), False
         del state.jobs[job.id]
         state.totals.jobs[outcome] += 1
+        note_end(state, job)
         for other in job.awaiting:
             state.dependents.get(other, set()).discard(job.id)
         job.awaiting = set()

@@ -11,6 +11,7 @@ from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.resources.utilization import is_idle
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.fair_share import Tally, millicards_of
+from hirsel.scheduling.state.notices import note_trouble
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
@@ -97,6 +98,7 @@ def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
     elif idle_for >= warn_after and "idle" not in attempt.warnings:
         fate = f", and it is ended after {format_duration(policy.idle_end)}" if policy.idle_end else ""
         attempt.warnings["idle"] = f"its GPU has sat idle for {format_duration(warn_after)}{fate}"
+        note_trouble(state, task, "idle", attempt.warnings["idle"])
         state.save_task(task)
 
 

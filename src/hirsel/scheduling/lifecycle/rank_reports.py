@@ -15,6 +15,7 @@ from hirsel.scheduling.lifecycle.idle_usage import sample
 from hirsel.scheduling.lifecycle.overruns import warn, watch
 from hirsel.scheduling.resources.ledger import NodeLedger, identity
 from hirsel.scheduling.state import events
+from hirsel.scheduling.state.notices import note_start
 from hirsel.scheduling.state.orders import nodes_of, order_stop, release
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -143,6 +144,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     if entry.job.started_at is None:
         entry.job.started_at = at
         state.totals.started_after(at - entry.job.submitted_at)
+        note_start(state, entry.job, task, at - entry.job.submitted_at)
         state.changes.jobs[entry.job.id] = entry.job  # which frees nothing, so no pass is due
 
 

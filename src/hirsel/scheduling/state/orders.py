@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from hirsel.model.messages import Go, Start, Stop, TaskOrder
 from hirsel.model.records import Attempt, Job, Placement, StopRequest, Task
+from hirsel.scheduling.state.notices import note_trouble
 from hirsel.scheduling.state.pool_state import PoolState
 
 LOOPBACK = "127.0.0.1"
@@ -88,6 +89,8 @@ def order_stop(state: PoolState, task: Task, halt: StopRequest) -> None:
         if halt.grace >= attempt.halt.grace:
             return
         halt = replace(attempt.halt, grace=halt.grace)
+    elif halt.planned and attempt.started_at is not None:
+        note_trouble(state, task, "preempt", halt.reason)
     attempt.halt = halt
     state.save_task(task)
     for node in dict.fromkeys(rank.place.node for rank in attempt.ranks if rank.exit is None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sortedcontainers import SortedDict
 
@@ -71,6 +71,15 @@ class OpenJob:
         self.again[task.index] = task
 
 
+class Notice(NamedTuple):
+    """An event that a job's owner has asked to be told of."""
+
+    job: Job
+    event: str
+    task: Task | None = None
+    reason: str = ""
+
+
 @dataclass
 class Changes:
     """The records that the controller must store before it sends any order. `None` deletes one."""
@@ -83,6 +92,7 @@ class Changes:
     quotas: dict[str, Quota | None] = field(default_factory=dict)
     usage: list[tuple[int, str, Tally]] = field(default_factory=list)
     """Usage to add to the store, by hour and user."""
+    notices: list[Notice] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

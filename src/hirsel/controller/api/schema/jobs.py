@@ -99,6 +99,14 @@ class Attempt(TypedDict):
     checkpoints: Annotated[list[Checkpoint], Meta(description="The last 100 that the pool heard of.")]
 
 
+class Notify(TypedDict):
+    """A job's notifications. Of each URL, only its scheme is ever shown."""
+
+    services: list[str]
+    events: list[str]
+    problems: list[str]
+
+
 class Job(TypedDict):
     """A job, a task, or a whole array. Only an array has `tasks`, and only the others have `attempts`."""
 
@@ -118,6 +126,7 @@ class Job(TypedDict):
     held: bool
     request: Request
     estimated_start: Time | None
+    notify: NotRequired[Notify]
     array: NotRequired[str]
     tasks: NotRequired[dict[str, int]]
     failed_tasks: NotRequired[str]
@@ -180,6 +189,8 @@ class Options(Changes, total=False):
     stall_after: Duration
     signal: Annotated[str, Meta(examples=["USR1@5m"])]
     resume_from: Id
+    notify: Annotated[str | list[str], Meta(description="Apprise URLs.")]
+    notify_on: Words
 
 
 class Submission(TypedDict):

@@ -1,0 +1,1 @@
+"""Notifications tell users of their jobs, and administrators of their machines, through Apprise."""
