@@ -103,7 +103,7 @@ def test_output_is_merged_by_line_from_nodes_that_share_no_disk(lab, gate):
     assert (a.host.run("ls", b.path), len(list(b.path.glob("hosts/b/logs/*/*.out")))) == ("", 1)
 
     b.hirsel("down")
-    lab.until_nodes(b="lost")
+    lab.until_nodes(b="stopped")
     partial = c.hirsel("logs", job["id"], status=125)
     assert "node b" in partial.stderr and partial.stdout.count("begun on") == 2
 

@@ -180,7 +180,7 @@ def test_every_command_works_from_a_joined_machine(lab, gate):
     lab.machine("c").hirsel("join", b.json("invite")["invitation"])
 
     b.hirsel("down")
-    lab.until_nodes(a="draining", b="lost", c="up")
+    lab.until_nodes(a="draining", b="stopped", c="up")
     eventually(lambda: not b.host.pids())
     assert b.hirsel("run", "hostname").stdout == "c\n"
     a.hirsel("down")
@@ -224,7 +224,7 @@ def test_hosts_that_share_a_home_do_not_collide(lab, gate):
     assert len({node["id"] for node in lab.nodes().values()}) == 3
     assert sorted(b.logs(job).splitlines()) == [f"[{rank['rank']}] {rank['node']}" for rank in ranks]
     b.hirsel("leave")
-    lab.until_nodes(a="up", b="lost", c="up")
+    lab.until_nodes(a="up", b="stopped", c="up")
     assert c.hirsel("run", "--on", "c", "hostname").stdout == "c\n"
 
 

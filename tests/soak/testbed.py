@@ -131,5 +131,5 @@ class Testbed(contextlib.ExitStack):
 
     def nodes_up(self):
         with contextlib.suppress(HirselError), self.api() as pool:
-            return sum(node["state"] != "lost" for node in pool.status()["nodes"])
+            return sum(node["state"] not in ("lost", "stopped") for node in pool.status()["nodes"])
         return 0

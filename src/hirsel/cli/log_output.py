@@ -43,8 +43,8 @@ class Transcript:
         for problem in answer["problems"]:
             self._once(problem)
         self.incomplete = bool(answer["problems"])
-        if self._warn and attempt:
-            for warning in attempt["warnings"]:
+        if self._warn:
+            for warning in (*(attempt["warnings"] if attempt else ()), *job.get("warnings", ())):
                 self._once(f"warning: {warning}", key=warning.partition(":")[0])
         if answer.get("attempt_over"):
             for (rank, stream), rest in self._partial.items():

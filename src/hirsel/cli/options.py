@@ -73,6 +73,12 @@ changeable_options = _together(
     click.option("--max-parallel", metavar="N", help="The most tasks of an array that run at once."),
     click.option("--preemptible", is_flag=True, help="Let it start though it may be stopped and requeued."),
     click.option("--on", metavar="NODE|LABEL=VALUE", multiple=True, help="Only these nodes."),
+    click.option("--exclude", metavar="NODE|LABEL=VALUE", multiple=True, help="Not these nodes."),
+    click.option(
+        "--requeue-at-limit",
+        is_flag=True,
+        help="At its time limit, queue it again if it saved a newer checkpoint.",
+    ),
 )
 job_options = _together(
     changeable_options,

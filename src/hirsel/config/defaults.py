@@ -28,7 +28,7 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
 def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
     """Return the defaults to drop. One gives way to whatever it contradicts, not only to the same option."""
     from hirsel.model.jobs.notify import parse_urls
-    from hirsel.model.jobs.options import parse_gpu, parse_policy, parse_time_limit
+    from hirsel.model.jobs.options import parse_gpu, parse_policy, parse_time_limit, parse_words
     from hirsel.model.jobs.signals import parse_timed_signal
 
     names = set(_GANG) if any(options.get(name) for name in _GANG) else set()
@@ -46,6 +46,13 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
         names |= {"mpi", "own_dvm"}
     if options.get("mpi") or options.get("own_dvm"):
         names.add("launcher")
+    if options.get("no_requeue") or ("time" in options and parse_time_limit(options["time"]) is None):
+        names.add("requeue_at_limit")
+    if options.get("requeue_at_limit"):
+        names.add("no_requeue")
+    if "exclude" in defaults and options.get("on"):
+        excluded = set(parse_words(defaults["exclude"], "exclude"))
+        names |= {"exclude"} if excluded.intersection(parse_words(options["on"], "--on")) else set()
     if "resume_from" in options:
         names.add("checkpoint_dir")
     if "signal" in defaults and "time" in options:

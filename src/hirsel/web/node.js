@@ -77,7 +77,7 @@ function panel(node, card, history) {
   ];
   return h(
     "div.panel.node",
-    { class: node.state === "lost" && "away" },
+    { class: ["lost", "stopped"].includes(node.state) && "away" },
     cardRow(node, card, Infinity),
     h(
       "div.charts",

@@ -146,7 +146,7 @@ function nodes(pool, route) {
   const panels = pool.nodes.map((node) =>
     h(
       "div.panel.node",
-      { class: node.state === "lost" && "away", "data-node": node.name },
+      { class: ["lost", "stopped"].includes(node.state) && "away", "data-node": node.name },
       nodeHead(node, h("h3", nodeLink(node.name))),
       node.gpus.map((card) => cardRow(node, card)),
     ),

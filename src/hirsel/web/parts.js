@@ -15,6 +15,7 @@ const SIGNS = {
   draining: "◐",
   closed: "◐",
   lost: "✕",
+  stopped: "■",
   unhealthy: "▲",
   idle: "◌",
 };

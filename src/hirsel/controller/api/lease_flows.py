@@ -54,7 +54,7 @@ async def find_guest(
     if on is not None and all(node.name != on for node in members):
         raise NotFound(f"there is no node {quoted(on)}{did_you_mean(on, sorted(n.name for n in members))}")
     nodes = [node for node in members if on in (None, node.name) and _serves_guests(node)]
-    troubles = {n.id: "it is lost" if n.keeper is None else n.guest_problem for n in nodes}
+    troubles = {n.id: f"it is {n.state}" if n.keeper is None else n.guest_problem for n in nodes}
     known = [(node, guest) for node in nodes for guest in node.guests if not troubles[node.id]]
     found = [(node, guest) for node, guest in known if name == guest.name or name.lower() == guest.uuid]
     if not found and or_remembered:

@@ -48,7 +48,7 @@ async def clear(controller: Controller, call: Call) -> View:
         raise BadRequest(f"{quoted(selector)} matches {len(found)} cards; give its UUID, or add --node")
     node, card = found[0]
     if node.keeper is None:
-        raise Unavailable(f"node {node.name} is lost")
+        raise Unavailable(f"node {node.name} is {node.state}")
     controller.order(node.id, ClearFault(card.uuid))
     deadline = asyncio.get_running_loop().time() + 5
     while True:

@@ -29,7 +29,7 @@ async def signal(controller: Controller, call: Call) -> View:
                 targets.setdefault(rank.place.node, {})[rank.pid] = task.attempt.ticket, at
     for node in (controller.pool.state.nodes[id] for id in targets):
         if node.keeper is None:
-            raise Unavailable(f"node {node.name} is lost, so no rank of job {ref} was signalled")
+            raise Unavailable(f"node {node.name} is {node.state}, so no rank of job {ref} was signalled")
         if node.record.info.revision < SIGNALS_REVISION:
             raise Conflict(
                 f"node {node.name} runs an earlier release of Hirsel, which cannot send signals; "

@@ -87,7 +87,7 @@ def _size_on(card: Card, gpu: GpuRequest) -> int | None:
 
 def loan_view(state: PoolView, external: ExternalLease) -> View:
     node = state.nodes[external.node]
-    away = f"node {node.name} is lost" if node.keeper is None else None
+    away = f"node {node.name} is {node.state}" if node.keeper is None else None
     return {
         "id": external.name,
         "state": "releasing" if external.state == "returning" else external.state,

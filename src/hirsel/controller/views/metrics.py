@@ -66,7 +66,7 @@ def _nodes(state: PoolView, nodes: list[NodeLedger]) -> Iterator[Metric]:
     states = GaugeMetricFamily("hirsel_node_state", "1 for the node's state.", labels=("node", "state"))
     idle = GaugeMetricFamily("hirsel_node_idle_slices", "Leased slices that sit idle.", labels=("node",))
     for node in nodes:
-        for each in ("up", "draining", "lost"):
+        for each in ("up", "draining", "lost", "stopped"):
             states.add_metric((node.name, each), node.state == each)
         idle.add_metric((node.name,), idle_slices(state, node))
     yield from (states, idle)

@@ -42,7 +42,7 @@ def _totals(nodes: list[NodeLedger]) -> View:
     sums: Counter[str] = Counter()
     for node in nodes:
         up = node.keeper is not None
-        sums["nodes_lost"] += not up
+        sums["nodes_lost"] += node.state == "lost"
         for account in node.accounts():
             card = account.card
             sums["cards"] += 1
@@ -72,6 +72,9 @@ def _alert(kind: str, node: NodeLedger, card: int | None, text: str, job: str | 
 
 
 def _troubles(node: NodeLedger) -> Iterator[View]:
+    if node.state == "stopped":
+        yield _alert("closed", node, None, "it was stopped; `hirsel up` there starts it")
+        return
     if node.keeper is None:
         yield _alert("lost", node, None, "it does not answer")
         return

@@ -9,7 +9,7 @@ from hirsel.model.records import Task
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
 from hirsel.scheduling.policy.offerings import held_by
 from hirsel.scheduling.policy.pending_reasons import why_no_capacity
-from hirsel.scheduling.resources.capacity import is_allowed
+from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.resources.keeper_revisions import why_kept_from
 from hirsel.scheduling.state.orders import nodes_of
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState, PoolView
@@ -34,8 +34,8 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
         return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
     ahead = list(takewhile(lambda hold: hold.job != job.id, plan.holds))
     if (key := (needs, len(ahead))) not in cache:
-        infos = (node.record.info for node in state.members())
-        outdated = why_kept_from((info for info in infos if is_allowed(info, needs.on)), needs)
+        infos = (node.record.info for node in state.members() if is_wanted(node, needs))
+        outdated = why_kept_from(infos, needs)
         full = why_no_capacity(state, needs, ahead) if state.candidates(needs) or not outdated else None
         cache[key] = "; ".join(filter(None, [full, outdated]))
     return cache[key]
@@ -85,7 +85,7 @@ def attempt_status(state: PoolView, task: Task) -> str | None:
     notes = [f"it is being stopped: {attempt.halt.reason}"] if attempt.halt else []
     for node in nodes:
         if node.keeper is None:
-            notes.append(f"node {node.name} is lost")
+            notes.append(f"node {node.name} is {node.state}")
             if node.record.dead and not state.jobs[task.job].job.spec.requeue:
                 notes.append(f"if it is gone for good, use `hirsel node dead {node.name}`")
     if not notes and task.state == "queued":

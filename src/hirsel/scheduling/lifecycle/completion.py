@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from hirsel.model.jobs import array_indices
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
+from hirsel.scheduling.lifecycle import avoidance
 from hirsel.scheduling.lifecycle.exit_status import Outcome, judge
 from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED, count_keeper_loss
-from hirsel.scheduling.lifecycle.retries import retries_of, saved_a_later_step
+from hirsel.scheduling.lifecycle.retries import has_checkpoint, retries_of, saved_a_later_step
 from hirsel.scheduling.state.notices import note_end
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
@@ -22,6 +25,19 @@ def end_attempt(state: PoolState, task: Task) -> None:
     if result.kind == "fault" and not attempt.released:
         take_back(state, task)
         return
+    if result.refused:
+        has_run = any(rank.pid is not None for rank in attempt.ranks)
+        if not avoidance.note_refusal(state, entry, task) or (has_run and not spec.requeue):
+            result = result._replace(reason=f"{result.reason}{avoidance.give_up(state, entry, task)}")
+        elif has_run:
+            result = result._replace(kind="fault", planned=True)
+        else:
+            take_back(state, task)
+            return
+    elif task.refusals:
+        task.refusals = {}
+    if spec.requeue_at_limit and result.kind == "stopped":
+        result = _at_time_limit(task, result)
     if result.kind == "failed" and (problem := _sick_card(state, task)):
         result = result._replace(kind="fault", reason=f"{result.reason}, and {problem}")
     ended_at = max(rank.exit.at for rank in attempt.ranks if rank.exit)
@@ -39,12 +55,28 @@ def end_attempt(state: PoolState, task: Task) -> None:
     again = (result.kind == "failed" and task.failures <= retries_of(spec, task)) or (
         result.kind == "fault" and spec.requeue and task.requeues <= MAX_REQUEUES
     )
+    if result.kind == "succeeded" and len(entry.job.nodes) > 1:
+        avoidance.note_success(entry, attempt)
     if again and not task.cancelling:
+        if result.kind == "failed":
+            avoidance.prefer_another_node(state, entry, task)
+        if attempt.started_at is not None:
+            task.from_zero = result.kind == "fault" and not has_checkpoint(task)
         _queue_again(state, entry, task)
     else:
         outcome, reason = _final(task, result, again, spec.requeue)
         finish_task(state, entry, task, outcome, reason, attempt.ended_at)
     settle(state, entry, attempt.ended_at)
+
+
+def _at_time_limit(task: Task, result: Outcome) -> Outcome:
+    """Requeue at the limit only after a newer checkpoint, or a job that gets nowhere would run for ever."""
+    halts = (rank.exit.halt for rank in task.attempt.ranks if rank.exit and rank.exit.halt)
+    if not any(halt.cause == "time" for halt in halts):
+        return result
+    if saved_a_later_step(task):
+        return result._replace(kind="fault", planned=True)
+    return result._replace(reason=f"{result.reason}; it saved no newer checkpoint, so it is not requeued")
 
 
 def _final(task: Task, result: Outcome, again: bool, requeue: bool) -> tuple[State, str | None]:
@@ -94,6 +126,8 @@ def finish_task(
     state: PoolState, entry: OpenJob, task: Task, outcome: State, reason: str | None, at: float
 ) -> None:
     task.state, task.reason, task.ended_at, task.cancelling = outcome, reason, at, False
+    if task.refusals:
+        task.refusals = {}
     count_finished(entry.job, outcome, 1)
     state.save_task(task)
 
@@ -133,6 +167,8 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
         if (outcome := job.outcome) is None or job.id not in state.jobs:
             continue
         job.ended_at, job.held = max(at, job.submitted_at), False
+        if job.spec.needs.avoid:
+            job.spec = replace(job.spec, needs=replace(job.spec.needs, avoid=()))
         del state.jobs[job.id]
         state.totals.jobs[outcome] += 1
         note_end(state, job)

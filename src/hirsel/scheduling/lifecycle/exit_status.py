@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
     exit_code: int | None = None
     rank: int | None = None
     planned: bool = False
+    refused: bool = False
+    """A node could not start its rank."""
 
 
 def is_clean(exit: Exit) -> bool:
@@ -68,7 +70,9 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Outcome:
     node = name_of(attempt.ranks[at].place.node)
     who = f"rank {at} " if len(attempt.ranks) > 1 and not attempt.ranks[-1].vacant else ""
     if exit.problem:
-        return Outcome("stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at)
+        return Outcome(
+            "stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at, refused=True
+        )
     where = f"rank {at} on {node} failed first: it " if who else ""
     return Outcome("failed", where + _ending(exit), exit.code, at)
 

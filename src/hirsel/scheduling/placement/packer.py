@@ -41,7 +41,7 @@ class Packer:
 
     def admits_ever(self, needs: ResourceRequest) -> bool:
         """Return true only if the job would fit in the empty pool. False says nothing."""
-        if not _is_lone(needs) or needs.on:
+        if not _is_lone(needs) or needs.on or needs.exclude:
             return False
 
         def holds(node: NodeLedger) -> bool:

@@ -18,11 +18,11 @@ from hirsel.scheduling.resources.capacity import (
     Capacity,
     CardCapacity,
     allows,
-    is_allowed,
     is_model,
     model_words,
     most_of_one_vendor,
 )
+from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -33,13 +33,15 @@ def refuse_the_impossible(state: PoolState, needs: ResourceRequest) -> None:
     if state.term.paused or state.packer.admits_ever(needs):
         return
     members = state.members()
-    nodes = [node for node in members if is_allowed(node.record.info, needs.on)]
-    _check_on(needs.on, members, nodes)
+    nodes = [node for node in members if is_wanted(node, needs)]
+    _check_nodes(needs, members, nodes)
     try:
         _check_fit(needs, nodes)
     except BadRequest as refusal:
         if (hidden := hidden_cards(nodes)) and _lacks_cards(needs, nodes):
             raise BadRequest(f"{refusal}\n{hidden}") from None
+        if needs.exclude:
+            raise BadRequest(f"{refusal}\nThat is without the nodes of --exclude.") from None
         raise
 
 
@@ -129,17 +131,32 @@ def lack_of_prrte(needs: ResourceRequest, nodes: list[NodeLedger]) -> str | None
     return f"--mpi needs PRRTE, which is missing on {names}; {where}{advice}"
 
 
-def _check_on(on: tuple[str, ...], members: list[NodeLedger], allowed: list[NodeLedger]) -> None:
-    if on:
-        infos = [node.record.info for node in members]
-        known = [i.name for i in infos] + [f"{key}={value}" for i in infos for key, value in i.labels.items()]
-        for term in on:
-            if term not in known:
-                raise BadRequest(
-                    f"--on {quoted(term)} matches no node{did_you_mean(term, sorted(set(known)))}"
-                )
+def _check_nodes(needs: ResourceRequest, members: list[NodeLedger], allowed: list[NodeLedger]) -> None:
+    if needs.on:
+        _check_terms("--on", needs.on, members)
     if not allowed:
-        raise BadRequest(f"no node matches all of --on {','.join(on)}" if on else "the pool has no nodes")
+        raise BadRequest(
+            f"no node matches all of {_choice(needs)}" if _choice(needs) else "the pool has no nodes"
+        )
+
+
+def refuse_unknown_exclusions(state: PoolState, needs: ResourceRequest) -> None:
+    """Raise if `--exclude` is misspelt. A node that has been removed may still be named."""
+    if needs.exclude and not state.term.paused:
+        _check_terms("--exclude", needs.exclude, list(state.nodes.values()))
+
+
+def _check_terms(flag: str, terms: tuple[str, ...], nodes: list[NodeLedger]) -> None:
+    infos = [node.record.info for node in nodes]
+    known = {i.name for i in infos} | {f"{key}={value}" for i in infos for key, value in i.labels.items()}
+    for term in terms:
+        if term not in known:
+            raise BadRequest(f"{flag} {quoted(term)} matches no node{did_you_mean(term, sorted(known))}")
+
+
+def _choice(needs: ResourceRequest) -> str:
+    flags = {"--on": needs.on, "--exclude": needs.exclude}
+    return " ".join(f"{flag} {','.join(terms)}" for flag, terms in flags.items() if terms)
 
 
 def _check_gpu(
@@ -147,7 +164,7 @@ def _check_gpu(
 ) -> None:
     cards = [(card, capacity) for capacity in capacities for card in capacity.kinds()]
     if not cards:
-        where = f"no node that matches --on {','.join(needs.on)} has a" if needs.on else "this pool has no"
+        where = f"no node that matches {_choice(needs)} has a" if _choice(needs) else "this pool has no"
         others = {
             "MIG mode" if c.for_guests is None else "guests' use" for n in nodes for c in n.record.cards
         }

@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import NodeInfo
+from hirsel.model.text import first_of
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy.admission import gang_in_words, lack_of_prrte, most_ranks, refuse_the_impossible
 from hirsel.scheduling.resources.allocation import JobAllocation
-from hirsel.scheduling.resources.capacity import Capacity, allows, is_allowed, most_of_one_vendor
+from hirsel.scheduling.resources.capacity import Capacity, allows, most_of_one_vendor
 from hirsel.scheduling.resources.card_usage import CardAccount
+from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
 
 
 def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[JobAllocation]) -> str:
     nodes = state.candidates(needs)
-    allowed = [node for node in state.members() if is_allowed(node.record.info, needs.on)]
+    allowed = [node for node in state.members() if is_wanted(node, needs)]
     if needs.each_node:
         allowed = [node for node in allowed if node.in_service] or allowed
     if lack := lack_of_prrte(needs, allowed):
@@ -29,6 +31,8 @@ def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[Jo
         for node in allowed
         if node.obstacle and (needs.gpu_optional or needs.each_node or node.total().ranks_that_fit(needs))
     ]
+    if avoided := [node.name for node in allowed if node.id in needs.avoid]:
+        away.insert(0, f"for now it avoids {first_of(avoided, 5)}, where it failed")
     if not nodes:
         return _listed(away) or "no node of the pool can hold it"
     try:

@@ -20,7 +20,7 @@ def members(ledgers: Mapping[str, NodeLedger]) -> list[NodeLedger]:
 
 def candidates(ledgers: Mapping[str, NodeLedger], needs: ResourceRequest) -> list[NodeLedger]:
     """Return the nodes that a job may use now."""
-    nodes = [node for node in members(ledgers) if is_allowed(node.record.info, needs.on)]
+    nodes = [node for node in members(ledgers) if is_wanted(node, needs) and node.id not in needs.avoid]
     if needs.needs_dvm or needs.keeper:
         able = [node for node in nodes if _has_the_software(node, needs)]
         lacking = any(node.in_service and not _has_the_software(node, needs) for node in nodes)
@@ -33,8 +33,21 @@ def candidates(ledgers: Mapping[str, NodeLedger], needs: ResourceRequest) -> lis
 
 
 def is_open(node: NodeLedger, needs: ResourceRequest) -> bool:
-    usable = is_member(node) and not node.obstacle
-    return usable and is_allowed(node.record.info, needs.on) and _has_the_software(node, needs)
+    usable = is_member(node) and not node.obstacle and node.id not in needs.avoid
+    return usable and is_wanted(node, needs) and _has_the_software(node, needs)
+
+
+def is_wanted(node: NodeLedger, needs: ResourceRequest) -> bool:
+    """Say whether a node meets `--on`, and no term of `--exclude`."""
+    info = node.record.info
+    if needs.exclude and any(is_allowed(info, (term,)) for term in needs.exclude):
+        return False
+    return is_allowed(info, needs.on)
+
+
+def could_serve(node: NodeLedger, needs: ResourceRequest) -> bool:
+    """Say whether the job may count on a node, if perhaps not at this moment."""
+    return node.in_service and is_wanted(node, needs) and _has_the_software(node, needs)
 
 
 def _has_the_software(node: NodeLedger, needs: ResourceRequest) -> bool:

@@ -75,7 +75,9 @@ class NodeLedger:
 
     @property
     def state(self) -> str:
-        return "lost" if self.keeper is None else "draining" if self.record.draining else "up"
+        if self.keeper is None:
+            return "stopped" if self.record.stopped else "lost"
+        return "draining" if self.record.draining else "up"
 
     @property
     def in_service(self) -> bool:
@@ -86,7 +88,7 @@ class NodeLedger:
     def obstacle(self) -> str | None:
         """Why nothing can start here, worded to follow the node's name."""
         if self.keeper is None:
-            return "is lost"
+            return f"is {self.state}"
         if self.record.draining:
             return "is draining"
         if self.leaving:
