@@ -83,7 +83,7 @@ def test_a_job_whose_only_copy_is_away_does_not_start_afresh(lab):
     assert stories(lab.ended(job)) == [(None, 2)]
     a.hirsel("update", job, "--on", "a")
     b.hirsel("down")
-    lab.until_nodes(b="lost")
+    lab.until_nodes(b="stopped")
 
     a.hirsel("retry", job)
     assert "node b cannot be reached" in lab.ended(job)["last_lines"]
@@ -100,7 +100,7 @@ def test_a_removed_node_is_still_known_to_hold_the_only_copy(lab):
     a, b = lab.pool("ab", "--cpus", "1")
     a.hirsel("run", "--on", "b", *ALONE, 2, env=ENV)
     b.hirsel("down")
-    lab.until_nodes(b="lost")
+    lab.until_nodes(b="stopped")
     a.hirsel("node", "remove", "b")
 
     assert "node b cannot be" in a.hirsel("run", "--resume-from", "1", *ALONE, 3, env=ENV, status=1).stderr

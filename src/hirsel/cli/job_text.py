@@ -57,7 +57,8 @@ def asked_for(request: View) -> str:
         text += f" for each of {request['ranks']} to {request['most_ranks']} ranks"
     elif request["ranks"] != 1:
         text += " on each node" if request["each_node"] else f" for each of {request['ranks']} ranks"
-    return text + (f", on {','.join(request['on'])}" if request["on"] else "")
+    text += f", on {','.join(request['on'])}" if request["on"] else ""
+    return text + (f", not on {','.join(request['exclude'])}" if request.get("exclude") else "")
 
 
 def rules(request: View) -> str:
@@ -75,6 +76,8 @@ def rules(request: View) -> str:
         )
     if not request["requeue"]:
         parts.append("no requeue")
+    if request.get("requeue_at_limit"):
+        parts.append("requeue at limit")
     parts += [key.replace("_", " ") for key in ("preemptible", "mpi", "own_dvm", "launcher") if request[key]]
     if request["max_parallel"]:
         parts.append(f"{counted(request['max_parallel'], 'task')} at once")

@@ -82,6 +82,8 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     dead: bool = False
     """Its attempts were written off, and it has not been heard from since."""
     removed: bool = False
+    stopped: bool = False
+    """It left on purpose, and has not been back."""
     freeze_after: float = 0.0
     """The longest that its keeper may have been told to run on without the controller."""
 
@@ -266,6 +268,10 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     requeues: int = 0
     keeper_losses: int = 0
     """How many of its attempts in a row lost their keeper soon after they started."""
+    refusals: dict[str, str] = {}
+    """The nodes that could not start it since it last ran, each with the cause."""
+    from_zero: bool = False
+    """It was last requeued with no checkpoint reported."""
     cancelling: bool = False
     reason: str | None = None
     ended_at: float | None = None
@@ -300,6 +306,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     """The nodes that may hold its logs."""
     notified: tuple[str, ...] = ()
     """The events of an array's tasks that its owner has been told of."""
+    refusals: dict[str, str] = {}
+    """The nodes that could not start a task of it, each with the latest cause."""
     cancel_reason: str | None = None
     started_at: float | None = None
     ended_at: float | None = None

@@ -13,7 +13,7 @@ from hirsel.model.records import Job, Node, Task
 from hirsel.scheduling.dispatch import explain, pool_deadline
 from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
-from hirsel.scheduling.lifecycle import idle_usage, job_requests, rank_reports
+from hirsel.scheduling.lifecycle import avoidance, idle_usage, job_requests, rank_reports
 from hirsel.scheduling.lifecycle import nodes as membership
 from hirsel.scheduling.policy import offerings, quotas
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
@@ -114,6 +114,7 @@ class SchedulerCore:
             state.track(entry, task, grant)
         for entry in state.jobs.values():
             state.update_queue(entry)
+            avoidance.resume(state, entry)
 
     def handle(self, event: events.Event, now: float) -> list[tuple[str, Order]]:
         """Apply an event, and return orders by node. Store `take_changes()` before sending them."""

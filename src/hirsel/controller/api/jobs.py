@@ -95,6 +95,8 @@ def _within_rules(controller: Controller, spec: JobSpec, caller: Caller, new: bo
         spec = replace(spec, time_limit=default or longest)
     if longest and (spec.time_limit or math.inf) > longest and not (caller.admin and not new):
         raise BadRequest(f"the longest time limit in this pool is {format_duration(longest)}")
+    if new and spec.requeue_at_limit and spec.time_limit is None:
+        raise BadRequest("--requeue-at-limit needs a time limit, and the job has none; give it --time")
     if new or spec.time_limit is not None:  # a limit may be lifted later, and the signal goes with it
         check_timed_signal(spec.signal, spec.time_limit)
     return spec

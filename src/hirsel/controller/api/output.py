@@ -167,7 +167,7 @@ class _Reader:
                 )
             except Unavailable:
                 holder = self._controller.pool.state.nodes[node]
-                problem = f"the logs on node {holder.name} cannot be read while it is lost"
+                problem = f"the logs on node {holder.name} cannot be read while it is {holder.state}"
                 if holder.record.removed:
                     problem = f"node {holder.name} was removed from the pool; its logs are in its own home"
                 return [LogChunk(-1, problem=problem)] * len(reads)

@@ -14,6 +14,7 @@ from hirsel.model.jobs.spec import MILLION, JobSpec
 from hirsel.model.records import Attempt, DeviceAssignment, Job, Progress, Rank, State, Task, card_of
 from hirsel.model.text import counted, readable
 from hirsel.scheduling.dispatch.explain import attempt_status, estimated_start
+from hirsel.scheduling.lifecycle.job_warnings import array_warnings, task_warnings
 from hirsel.scheduling.lifecycle.retries import latest_saved
 from hirsel.scheduling.resources.ledger import NodeLedger
 
@@ -58,7 +59,9 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         view["line"] = readable(controller.store.line(job.id, task.index))
     folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
     view["checkpoint_dir"] = os.path.join(controller.checkpoints_of(command.user), readable(folder))
-    return view | _task(controller, job, task)
+    view |= _task(controller, job, task)
+    view["warnings"] += task_warnings(controller.view, job, task)
+    return view
 
 
 def task_counts(controller: Controller, job: Job) -> dict[State, int]:
@@ -92,6 +95,7 @@ def _request(spec: JobSpec) -> View:
         "nodes": needs.nodes,
         "each_node": needs.each_node,
         "on": list(needs.on),
+        "exclude": list(needs.exclude),
         "share_cards": needs.share_cards,
         "mpi": needs.mpi,
         "own_dvm": spec.own_dvm,
@@ -104,6 +108,7 @@ def _request(spec: JobSpec) -> View:
         "signal": spec.signal and signal_name(spec.signal[0]),
         "signal_before": spec.signal and spec.signal[1],
         "requeue": spec.requeue,
+        "requeue_at_limit": spec.requeue_at_limit,
         "priority": spec.priority,
         "max_parallel": spec.max_parallel,
         "after": [str(other) for other in spec.after],
@@ -126,6 +131,7 @@ def _array(controller: Controller, job: Job) -> View:
         "array": array_indices.format_runs(job.spec.array or []),
         "tasks": {state: count for state, count in task_counts(controller, job).items() if count},
         "failed_tasks": array_indices.format_runs(array_indices.runs_of(failed)),
+        "warnings": array_warnings(controller.view, job),
     }
     if job.outcome == "succeeded":
         view["exit_code"] = 0

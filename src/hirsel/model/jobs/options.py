@@ -33,7 +33,7 @@ _RANK_OPTIONS = ("gpu", "gpu_model", "isolated", "device_policy", "cpus", "mem")
 _GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards", "mpi", "own_dvm", "launcher")
 _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel", "preemptible")
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
-UPDATABLE = (*_RANK_OPTIONS, "on", *_RULE_OPTIONS)
+UPDATABLE = (*_RANK_OPTIONS, "on", "exclude", "requeue_at_limit", *_RULE_OPTIONS)
 _FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from", "signal")
 OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS, "notify", "notify_on")
 
@@ -101,6 +101,10 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
         changes["priority"] = parse_integer(given["priority"], "--priority", -most, most)
     if "preemptible" in given:
         changes["preemptible"] = parse_flag(given, "preemptible")
+    if "requeue_at_limit" in given:
+        changes["requeue_at_limit"] = parse_flag(given, "requeue_at_limit")
+        if changes["requeue_at_limit"] and not spec.requeue:
+            raise BadRequest("--requeue-at-limit and --no-requeue contradict each other; choose one")
     if "max_parallel" in given:
         most = limits.MAX_ARRAY_LENGTH
         changes["max_parallel"] = parse_integer(given["max_parallel"], "--max-parallel", 1, most)
@@ -128,6 +132,12 @@ def _with_rank_options(needs: ResourceRequest, given: Mapping[str, Any]) -> Reso
         changes["memory_bytes"] = parse_size(given["mem"], "--mem")
     if "on" in given:
         changes["on"] = parse_words(given["on"], "--on")
+    if "exclude" in given:
+        changes["exclude"] = (
+            () if given["exclude"] in ("", [""], ("",)) else parse_words(given["exclude"], "--exclude")
+        )
+    if needs.avoid:  # an update may have mended the cause, or left the job no other node
+        changes["avoid"] = ()
     if (gpu := changes.get("gpu", needs.gpu)) is None:
         changes["gpu_optional"] = False
     else:

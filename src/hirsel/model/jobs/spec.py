@@ -98,6 +98,10 @@ class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cac
     nodes: int | None = None
     each_node: bool = False
     on: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    """The names and labels of `--exclude`."""
+    avoid: tuple[str, ...] = ()
+    """The ids of nodes that the pool keeps the job from for a while, since it failed there."""
     share_cards: bool = False
     mpi: bool = False
     keeper: KeeperNeed | None = None
@@ -133,6 +137,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     signal: tuple[int, float] | None = None
     """A signal for each rank's first process, and how many seconds before the time limit it is sent."""
     requeue: bool = True
+    requeue_at_limit: bool = False
     priority: int = 0
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()

@@ -98,9 +98,7 @@ def _can_prefill(state: PoolState, grant: JobAllocation, needs: ResourceRequest)
 
 def _new_attempt(state: PoolState, entry: OpenJob, grant: JobAllocation, ahead: bool) -> Task:
     job = entry.job
-    if entry.again:
-        _, task = entry.again.popitem(0)
-    else:
+    if (task := entry.take_again(grant.places[0].node)) is None:
         task = Task(job=job.id, index=job.fresh[0][0])
         array_indices.remove(job.fresh, task.index)
     state.last_ticket += 1

@@ -11,7 +11,7 @@ from hirsel.model.jobs import array_indices
 from hirsel.model.messages import Recall, Retime
 from hirsel.model.records import Job, State, StopRequest
 from hirsel.scheduling.lifecycle import completion
-from hirsel.scheduling.policy.admission import refuse_the_impossible
+from hirsel.scheduling.policy.admission import refuse_the_impossible, refuse_unknown_exclusions
 from hirsel.scheduling.policy.offerings import with_offering
 from hirsel.scheduling.policy.priority import refuse_unfair_update
 from hirsel.scheduling.policy.quotas import refuse_beyond_quota
@@ -22,6 +22,7 @@ from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:
     spec = with_offering(state, event.spec)
+    refuse_unknown_exclusions(state, spec.needs)
     refuse_the_impossible(state, spec.needs)
     refuse_beyond_quota(state, event.user, spec)
     fresh = list(event.spec.array or [(0, 1, 1)])
@@ -72,6 +73,8 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
     old, new = entry.job.spec, event.spec
     if new.needs.gpu != old.needs.gpu:
         new = with_offering(state, new)
+    if new.needs.exclude != old.needs.exclude:
+        refuse_unknown_exclusions(state, new.needs)
     if new.needs != old.needs:
         refuse_the_impossible(state, new.needs)
     if (new.needs, new.preemptible) != (old.needs, old.preemptible):

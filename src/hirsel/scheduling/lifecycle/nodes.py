@@ -12,6 +12,7 @@ from hirsel.model.records import Exit, Node, StopRequest, Task
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.dispatch.pool_deadline import stop_what_is_due
 from hirsel.scheduling.leases.transitions import forget_leases, order_leases
+from hirsel.scheduling.lifecycle import avoidance
 from hirsel.scheduling.lifecycle.completion import take_back
 from hirsel.scheduling.lifecycle.idle_usage import store_if_due
 from hirsel.scheduling.lifecycle.rank_reports import end_rank, on_reading, on_reports
@@ -43,7 +44,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     # A shorter time holds only once the keeper has heard of it, which a running rank's may not have.
     before = node.record.freeze_after if hello.tickets else 0.0
     node.record.freeze_after = max(before, event.freeze_after)
-    node.record.info, node.record.dead = info, False
+    node.record.info, node.record.dead, node.record.stopped = info, False, False
     node.keeper, node.lost_for = hello.keeper, 0.0
     state.save_node(node)
 
@@ -122,6 +123,9 @@ def on_left(state: PoolState, event: events.Left) -> None:
     for task in state.tasks_on(node):
         if not task.attempt.released:  # its ranks cannot have started, so there is nothing to wait for
             _end_ranks(state, node, task, StopRequest("fault", f"node {node.name} was lost"))
+    if node.leaving:
+        node.record.stopped = True
+        state.save_node(node)
     if node.leaving and not node.holdings:  # it said goodbye, so --each-node need not wait for it
         _write_off(state, node, f"node {node.name} was stopped", frozen_only=True)
 
@@ -129,6 +133,7 @@ def on_left(state: PoolState, event: events.Left) -> None:
 def on_ticked(state: PoolState, event: events.Ticked) -> None:
     stop_what_is_due(state)
     store_if_due(state)
+    avoidance.expire(state)
     for node in state.members():
         if node.keeper is not None or node.record.info.local:
             continue

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from sortedcontainers import SortedDict
@@ -26,6 +28,20 @@ from hirsel.scheduling.state.pool_ledger import PoolLedger
 from hirsel.scheduling.state.queue import Queue
 from hirsel.scheduling.state.short_jobs import ShortJobHistory
 
+_LOOK_AHEAD = 16
+"""So many of an array's queued tasks are searched for one that has not just failed on a node."""
+
+
+@dataclass(slots=True)
+class NodeHistory:
+    """How one job has fared on each node. It is not stored."""
+
+    avoided_until: dict[str, float] = field(default_factory=dict)
+    failures: Counter[str] = field(default_factory=Counter)
+    """How many of its tasks failed there soon after they started."""
+    proven: set[str] = field(default_factory=set)
+    """The nodes where a task of it has succeeded."""
+
 
 @dataclass(slots=True)
 class OpenJob:
@@ -40,6 +56,7 @@ class OpenJob:
     pace: float | None = None
     """How many seconds its last task took, which decides how many to prefill."""
     preparing: int = 0
+    node_history: NodeHistory | None = None
     command_bytes: float = math.inf
     """The size of its arguments and environment. It is not stored, so it is unknown after a restart."""
 
@@ -69,6 +86,18 @@ class OpenJob:
         if self.again is None:
             self.again = SortedDict()
         self.again[task.index] = task
+
+    def take_again(self, node: str) -> Task | None:
+        """Take the queued task with a record that is to run on this node, or none if a fresh one is."""
+        if not self.again:
+            return None
+        for index, task in islice(self.again.items(), _LOOK_AHEAD if len(self.job.nodes) > 1 else 0):
+            last = task.attempt if task.failures and task.attempts else None
+            if node not in task.refusals and not (
+                last and last.ranks[last.failed_rank or 0].place.node == node
+            ):
+                return self.again.pop(index)
+        return None if self.job.fresh and len(self.job.nodes) > 1 else self.again.popitem(0)[1]
 
 
 class Notice(NamedTuple):
@@ -164,6 +193,8 @@ class PoolState:
         self.tickets: dict[int, Task] = {}
         self.dependents: dict[int, set[int]] = {}
         self.queue = Queue()
+        self.avoidances: list[tuple[float, int, str]] = []
+        """A heap of when each job stops avoiding each node."""
         self.short_jobs = ShortJobHistory()
         self.usage = UsageWatch()
         self.totals = Totals()

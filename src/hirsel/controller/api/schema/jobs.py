@@ -52,6 +52,7 @@ class Request(TypedDict):
     nodes: int | None
     each_node: bool
     on: list[str]
+    exclude: list[str]
     share_cards: bool
     mpi: bool
     own_dvm: bool
@@ -64,6 +65,7 @@ class Request(TypedDict):
     signal: str | None
     signal_before: float | None
     requeue: bool
+    requeue_at_limit: bool
     priority: int
     max_parallel: int | None
     after: list[Id]
@@ -160,6 +162,8 @@ class Changes(TypedDict, total=False):
     cpus: Amount
     mem: Amount
     on: Words
+    exclude: Words
+    requeue_at_limit: bool
     name: str
     time: Duration
     grace: Duration

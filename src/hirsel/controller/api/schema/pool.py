@@ -92,7 +92,7 @@ class Card(TypedDict):
 class Node(TypedDict):
     id: str
     name: str
-    state: Literal["up", "draining", "lost"]
+    state: Literal["up", "draining", "lost", "stopped"]
     reason: Annotated[str | None, Meta(description="Why nothing can start on it.")]
     agent_pid: int | None
     version: str | None
@@ -214,7 +214,7 @@ class Findings(TypedDict):
 
 class NodeChanged(TypedDict):
     name: str
-    state: Literal["up", "draining", "lost", "removed"]
+    state: Literal["up", "draining", "lost", "stopped", "removed"]
     jobs: list[Id]
 
 
