@@ -107,15 +107,17 @@ def test_nothing_that_a_user_names_is_touched_as_root(team):
     alice = team.user("alice")
 
     assert "Permission denied" in alice.hirsel("run", "--output", secret, "true", status=126).stderr
+    own = '$(echo "$HIRSEL_CHECKPOINT_DIR" | sed s,/checkpoints/,/logs/,)/1.0.log'
     swap = (
-        f'log=$(readlink /proc/$$/fd/1); echo "$log" > where; echo a line of filler; ln -sf {secret} "$log"'
+        'echo "$log" > where; echo a line of filler; until [ -s "$log" ]; do sleep 0.05; done; '
+        f'ln -sf {secret} "$log"'
     )
-    for options in ((), ("--output", "mine.log")):
-        job = alice.submit(*options, "sh", "-c", swap)
+    for options, log in (((), own), (("--output", "mine.log"), "mine.log")):
+        job = alice.submit(*options, "sh", "-c", f"log={log}; {swap}")
         alice.ended(job)
         shown = alice.hirsel("logs", job, status=None)
         assert "root's own" not in shown.stdout and "Permission denied" in shown.stderr
-    alice.hirsel("run", "sh", "-c", swap, status=None)
+    alice.hirsel("run", "sh", "-c", f"log={own}; {swap}", status=None)
     logs = Path((alice.folder / "where").read_text().strip()).parent
     alice.execute("sh", "-c", f"rm -r {logs}; ln -s {team.folder} {logs}")
     root.hirsel("prune", "--older-than", "0")
@@ -166,9 +168,7 @@ def test_one_users_log_folder_and_leaving_keeper_cost_only_that_user(team):
     psutil.Process(stubborn["ranks"][0]["pid"]).parent().terminate()
     alice.hirsel("run", "-n", "2", "true")
 
-    alice.hirsel(
-        "run", "sh", "-c", 'chmod 0 "$(dirname "$(dirname "$(readlink /proc/$$/fd/1)")")"', status=None
-    )
+    alice.hirsel("run", "sh", "-c", 'cd "${HIRSEL_SAVERS_LOCK%/*}" && mkdir -p logs && chmod 0 logs')
 
     assert "cannot write its log" in alice.hirsel("run", "true", status=126).stderr
     bob.hirsel("run", "true")

@@ -28,6 +28,8 @@ from hirsel.model.errors import HirselError, Unavailable
 
 _HUNG_UP = 128 + signal.SIGHUP
 _PIPE_CLOSED = 128 + signal.SIGPIPE
+_TETHER_DELAY = 2.0
+"""After this, a connection of its own shows that the command is there even while it waits to print."""
 
 
 def exit_status(job: View) -> int:
@@ -56,8 +58,8 @@ class Attachment:
 
     def follow(self, job: Job, feeds: bool, tied: bool = False, **choices: Any) -> int:
         self._job = job
-        if tied:
-            in_background(_hold_tether, self._line.location, job.id)
+        if tied or self._owns:
+            in_background(_hold_tether, self._line.location, job.id, 0 if tied else _TETHER_DELAY)
         if self._signals:  # it came while the job was being submitted
             in_background(self._cancel, None)
         if feeds:
@@ -67,7 +69,7 @@ class Attachment:
             in_background(self._watch_stdout)
         reached = self._owns
         try:
-            for answer in job.output(follow=True, **choices):
+            for answer in job.output(follow=True, attached=self._owns, **choices):
                 reached = True
                 self._transcript.add(answer)
         except NotRunning:
@@ -138,7 +140,8 @@ def _is_hang_up() -> bool:
     return not one_pipe and _is_closed(2, 100)
 
 
-def _hold_tether(location: Location, id: str) -> None:
+def _hold_tether(location: Location, id: str, delay: float) -> None:
+    time.sleep(delay)
     while True:
         with (
             contextlib.suppress(HirselError, OSError),

@@ -117,13 +117,19 @@ def attach(id: str, rank: int | None, tail: int | None) -> int:
 @_rank_option
 @_tail_option
 @click.option("--attempt", type=click.IntRange(1), help="Only this attempt. [default: all, in order]")
+@click.option("-t", "--timestamps", is_flag=True, help="Put its time before each line.")
 @reporting
 def logs(id: str, follow: bool, as_json: bool, **choices: Any) -> int:
     """Print a job's output.
 
     Its standard output goes to standard output, and its standard error to standard error.
     """
+    from hirsel.client.timestamps import Timestamps
+
+    times = Timestamps()
     transcript = JsonTranscript() if as_json else Transcript(choices["rank"], headings=True, warn=True)
     for answer in the_pool().job(id).output(follow=follow, **choices):
-        transcript.add(answer)
+        transcript.add(times.stamp(answer) if choices["timestamps"] else answer)
+    if times.unknown:
+        say("no time was kept for the lines that begin with -")
     return 125 if transcript.incomplete else 0

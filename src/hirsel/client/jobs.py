@@ -81,12 +81,22 @@ class Job:
     def resume(self) -> JobInfo:
         return self._do("resume")
 
-    def logs(self, stream: str = "stdout", *, rank: int | None = None, tail: int | None = None) -> str:
+    def logs(
+        self,
+        stream: str = "stdout",
+        *,
+        rank: int | None = None,
+        tail: int | None = None,
+        timestamps: bool = False,
+    ) -> str:
         """Return what it has written so far to `stdout` or `stderr`, rank after rank."""
         if stream not in ("stdout", "stderr"):
             raise BadRequest(f"a job's streams are 'stdout' and 'stderr', not {quoted(stream)}")
         parts: dict[tuple[str, int, int], bytearray] = {}
-        for answer in self.output(rank=rank, tail=tail):
+        from hirsel.client.timestamps import Timestamps
+
+        answers = self.output(rank=rank, tail=tail, timestamps=timestamps)
+        for answer in map(Timestamps().stamp, answers) if timestamps else answers:
             if answer["problems"]:
                 raise Unavailable("; ".join(answer["problems"]))
             for chunk in answer["chunks"]:

@@ -78,6 +78,7 @@ class LocalNode:
             labels=node.labels,
             hostname=self.home.hostname,
             logs=self.home.logs,
+            max_log=node.max_log,
             agent_pid=os.getpid(),
             version=hirsel.__version__,
             revision=KEEPER_REVISION,

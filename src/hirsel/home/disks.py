@@ -28,13 +28,22 @@ def disk_size(path: str) -> int:
     return stats.f_blocks * stats.f_frsize
 
 
+def free_bytes(stats: os.statvfs_result) -> int:
+    return (stats.f_bfree if os.geteuid() == 0 else stats.f_bavail) * stats.f_frsize
+
+
+def log_margin(stats: os.statvfs_result) -> int:
+    """Return how much of a disk logs must leave free. That is well above what counts as full."""
+    return min(512 * MIB, stats.f_blocks * stats.f_frsize // 8)
+
+
 def shortage(path: str) -> str | None:
     """Say why nothing new should be begun on this disk, or return `None` if it has enough space."""
     try:
         stats = os.statvfs(path)
     except OSError as error:
         return f"{path}: {error.strerror}"
-    free = (stats.f_bfree if os.geteuid() == 0 else stats.f_bavail) * stats.f_frsize
+    free = free_bytes(stats)
     if free < min(16 * MIB, stats.f_blocks * stats.f_frsize // 32):
         return f"the disk of {path} is full: {format_size(free)} free"
     if stats.f_files and stats.f_favail < 8:

@@ -7,7 +7,7 @@ import pytest
 
 from hirsel.model.messages import Start
 from hirsel.model.records import StopRequest
-from hirsel.node.keeper.rank import Leader, Log, Rank
+from hirsel.node.keeper.rank import Leader, Rank
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.protocol import clock
@@ -45,8 +45,8 @@ def supervising(count, driver, folder):
     supervisor = Supervisor(driver, Savers(str(folder / "savers")))
     start = Start(job=1, name="job", grant=1, tasks=[], places={})
     for ticket in range(1, count + 1):
-        leader, logs = Leader(ticket, 0, ticket, None), (Log("log", 0), None)
-        supervisor.add(Rank((ticket, 0), start, leader, clock(), logs, time_limit=None, grace=60))
+        leader = Leader(ticket, 0, ticket, None)
+        supervisor.add(Rank((ticket, 0), start, leader, clock(), None, time_limit=None, grace=60))
     return supervisor
 
 

@@ -7,12 +7,14 @@ goes through a task's attempts in order, and through an array's tasks in order.
 from __future__ import annotations
 
 import asyncio
-import base64
 import zlib
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from hirsel.controller.api.attached import note_reader, release
+from hirsel.controller.api.log_chunks import chunk_views
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, attempt_view, view_of
 from hirsel.home.logs import read_logs
@@ -39,6 +41,8 @@ class Cursor(Struct):
     """The keys are `RANK.STREAM`."""
     seen: int = 0
     """This is a checksum of what the reader was last told of the job."""
+    unfinished: set[str] = set()
+    """These streams are in the middle of a line."""
 
 
 async def output(controller: Controller, call: Call) -> View:
@@ -71,6 +75,10 @@ class _Reader:
         self._latest = call.flag("latest") or self._tail is not None
         job, task = controller.resolve(self.ref)
         self._walks = task is None
+        self._timestamps = call.flag("timestamps")
+        self._attached = call.flag("attached") and job.spec.attached
+        if self._attached:
+            note_reader(controller, job, call.stream, self._rank)
         if self._rank >= job.spec.needs.widest and not job.spec.needs.each_node:
             raise NotFound(f"job {job.id} has {counted(job.spec.needs.widest, 'rank')}, counted from 0")
         if task and self._only > len(task.attempts):
@@ -103,6 +111,8 @@ class _Reader:
             if not (self._walks and answer["more"] and silent):
                 break
         if answer["done"]:
+            if self._attached and not answer["chunks"] and (self.cursor.offsets or self._walks):
+                await release(self._controller, self._controller.job(self.ref.job))
             answer["job"] = view_of(self._controller, *self._controller.resolve(self.ref))
         return answer
 
@@ -156,15 +166,13 @@ class _Reader:
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
             tag = "" if any(attempt.ranks[read.rank].untagged for read in reads) else command.tag
+            order = ReadLogs(0, job.id, index, attempt.number, reads, budget, user, tag, self._attached)
             away = node not in self._controller.sessions.by_node
             if away and not user and (logs := self._controller.shared_logs(node)):
-                order = ReadLogs(0, job.id, index, attempt.number, reads, budget, tag=tag)
                 return await asyncio.to_thread(read_logs, logs, order)
             await self._let_rejoin(node)
             try:
-                reply = await self._controller.sessions.ask(
-                    node, lambda call: ReadLogs(call, job.id, index, attempt.number, reads, budget, user, tag)
-                )
+                reply = await self._controller.sessions.ask(node, lambda call: replace(order, call=call))
             except Unavailable:
                 holder = self._controller.pool.state.nodes[node]
                 problem = f"the logs on node {holder.name} cannot be read while it is {holder.state}"
@@ -174,17 +182,16 @@ class _Reader:
             return list(reply.chunks)
 
         replies = await asyncio.gather(*(ask(node, reads) for node, reads in by_node.items()))
+        found = []
         for reads, chunks in zip(by_node.values(), replies, strict=True):
             for read, chunk in zip(reads, chunks, strict=True):
                 if chunk.problem:
                     answer["problems"] += [chunk.problem] * (chunk.problem not in answer["problems"])
                     continue
                 self.cursor.offsets[f"{read.rank}.{read.stream}"] = chunk.offset + len(chunk.data)
-                answer["more"] |= len(chunk.data) >= budget // len(reads)
-                if chunk.data:
-                    stream = "stderr" if read.stream else "stdout"
-                    data = base64.b64encode(chunk.data).decode()
-                    answer["chunks"].append({"rank": read.rank, "stream": stream, "data": data})
+                answer["more"] |= chunk.more or len(chunk.data) >= budget // len(reads)
+                found.append((read, chunk))
+        answer["chunks"] = chunk_views(found, self.cursor.unfinished, self._timestamps)
 
     async def _let_rejoin(self, node_id: str) -> None:
         """Wait briefly for a node. After a restart of either side, a reader is often back before it is."""

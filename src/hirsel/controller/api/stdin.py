@@ -8,6 +8,7 @@ import time
 
 from tornado.iostream import IOStream
 
+from hirsel.controller.api.attached import note_reader
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.model.errors import BadRequest
@@ -53,9 +54,10 @@ class StdinHandlers:
         return {"offset": None}
 
     async def tether(self, call: Call) -> View:
-        """Tie the job to this connection, so that it is cancelled when the connection closes."""
+        """Take this connection as a sign that the submitter is there. A tied job ends when it closes."""
         if (job := parse_ref(call.target).job) in self._controller.tethers:
             self._controller.tethers[job] = call.stream
+        note_reader(self._controller, self._controller.job(job), call.stream)
         return {}
 
     async def cancel_untethered(self) -> None:

@@ -16,6 +16,7 @@ _LEAST_FOR_THE_KEEPER = {
     resource.RLIMIT_CPU: UNLIMITED,
     resource.RLIMIT_AS: UNLIMITED,
     resource.RLIMIT_DATA: UNLIMITED,
+    resource.RLIMIT_FSIZE: UNLIMITED,
     resource.RLIMIT_STACK: 4 * MIB,
 }
 """Below these values, a limit could harm the keeper even in the moment that it takes to start a rank."""

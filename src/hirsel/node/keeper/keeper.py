@@ -10,12 +10,12 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
-from hirsel.model.records import Exit, LogFile, StopRequest
+from hirsel.model.records import Exit, StopRequest
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
@@ -24,10 +24,12 @@ from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
 from hirsel.node.keeper.mpi.detection import MpiDetector
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
+from hirsel.node.keeper.output.outputs import Outputs
+from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.progress import ProgressWatch, read_final_progress
-from hirsel.node.keeper.rank import Log, Rank
+from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
 from hirsel.node.keeper.supervisor import Supervisor
@@ -53,6 +55,12 @@ class Waiting:
     task: m.TaskOrder
     expires_at: float = math.inf
     released: bool = True
+    outputs: dict[int, RankOutput] = field(default_factory=dict)
+    """This holds the output of each rank that is to start next, by its number."""
+
+    def close_outputs(self) -> None:
+        while self.outputs:
+            self.outputs.popitem()[1].finish()
 
 
 class Keeper:
@@ -71,6 +79,7 @@ class Keeper:
         self.dismissed = False
         """The keeper is to exit as soon as it is idle, unless another agent comes first."""
         self.poller = Poller()
+        self.outputs = Outputs(home, self.poller, self._report)
         self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
         self._mpi_detector = MpiDetector(self._worlds, driver)
@@ -86,7 +95,7 @@ class Keeper:
 
     @property
     def idle(self) -> bool:
-        return not self.supervisor.running and not self._queues and not self.daemons.running
+        return not (self.supervisor.running or self.outputs.ending or self._queues or self.daemons.running)
 
     def greeting(self) -> protocol.Greeting:
         """Return the keeper's whole state for a new agent, which makes every report not yet sent needless."""
@@ -104,10 +113,12 @@ class Keeper:
     def _waiting(self) -> Iterator[Waiting]:
         return chain.from_iterable(self._queues.values())
 
+    def _unreported(self) -> Iterator[Rank]:
+        """Yield each rank that runs, or has ended and waits for its output to be written."""
+        return chain(self.supervisor.running, self.outputs.ending)
+
     def _tickets(self) -> set[int]:
-        return {one.task.ticket for one in self._waiting()} | {
-            rank.key[0] for rank in self.supervisor.running
-        }
+        return {one.task.ticket for one in self._waiting()} | {rank.key[0] for rank in self._unreported()}
 
     def _ready(self, waiting: Waiting) -> m.Ready:
         ticket = waiting.task.ticket
@@ -115,7 +126,7 @@ class Keeper:
 
     def next_deadline(self) -> float:
         expiries = [queue[0].expires_at for queue in self._queues.values()]
-        parts = (self.supervisor, self._worlds, self._mpi_detector, self._progress, self._fence)
+        parts = (self.supervisor, self._worlds, self._mpi_detector, self._progress, self._fence, self.outputs)
         return min(*expiries, *(part.next_deadline() for part in parts))
 
     def obey(self, order: protocol.ToKeeper) -> None:
@@ -128,7 +139,9 @@ class Keeper:
                 self._release(order)
             case m.Stop() if ranks := self.supervisor.of_ticket(order.ticket):
                 self.supervisor.stop(ranks, order.halt)
+                self.outputs.give_up(order.ticket, order.halt)
             case m.Stop():
+                self.outputs.give_up(order.ticket, order.halt)
                 for waiting in self._withdraw(lambda one: one.task.ticket == order.ticket):
                     self._never_started(waiting, order.halt)
             case m.Recall():
@@ -142,9 +155,9 @@ class Keeper:
                 self._feed(order)
             case protocol.Identify():
                 running = self.supervisor.running
-                jobs = sorted({rank.start.job for rank in running})
+                jobs = sorted({rank.start.job for rank in self._unreported()})
                 owners = self._driver.identify(order.pids, running)
-                idle = self.idle and not self._journal.ended
+                idle = self.idle and not self._journal.ended and not self.outputs.writing
                 self._report(protocol.Identified(order.call, owners, jobs, tuple(self._tickets()), idle))
             case protocol.Quit():
                 self.dismissed = True
@@ -154,6 +167,7 @@ class Keeper:
     def shut_down(self) -> None:
         """Stop every rank because the machine is going down, in a way that has them requeued."""
         self.leaving = True
+        self.outputs.give_up(None, StopRequest("fault", _SHUT_DOWN, keeper_lost=True))
         for rank in self.supervisor.running:
             halt = StopRequest("fault", _SHUT_DOWN, rank.grace, keeper_lost=True)
             # One that has only just exited may have had the same signal.
@@ -173,10 +187,12 @@ class Keeper:
             self.supervisor.thaw()
         for rank in ended:
             self._ended(rank)
+        for rank in self.outputs.step():
+            self._report_end(rank)
         for rank in self.supervisor.running:
             if rank.stdin and (answer := rank.stdin.flow()):
                 self._report(answer)
-        busy = {rank.start.grant for rank in self.supervisor.running}
+        busy = {rank.start.grant for rank in self._unreported()}
         # Tasks that were given back at once would come straight back, for as long as the ranks take to stop.
         gone = self.leaving and not busy and not self.daemons.running
         for grant, queue in list(self._queues.items()):
@@ -184,6 +200,8 @@ class Keeper:
                 self._never_started(queue.popleft(), StopRequest("fault", _SHUT_DOWN))
             while queue and queue[0].released and grant not in busy and not fenced and not self.leaving:
                 try:
+                    if not self._open_outputs(queue[0]):
+                        break
                     if not self._worlds.wire(queue[0].task.ticket, queue[0].launch):
                         break
                 except Unwired as error:
@@ -277,6 +295,8 @@ class Keeper:
             self._queues[grant] = deque(one for one in queue if not chosen(one))
             if not self._queues[grant]:
                 del self._queues[grant]
+        for waiting in taken:
+            waiting.close_outputs()
         return taken
 
     def _retime(self, order: m.Retime) -> None:
@@ -298,14 +318,32 @@ class Keeper:
             if answer := stdin.flow():
                 self._report(answer)
 
+    def _open_outputs(self, waiting: Waiting) -> bool:
+        """Have the files of the task's `--output` and `--error` opened, and say whether that is over."""
+        launch, start = waiting.launch, waiting.launch.start
+        if not waiting.outputs:
+            assert start.command is not None
+            numbers = list(start.places) if start.hosts is None else [0]
+            if start.command.output or start.command.error:  # or a missing folder of the job's would be made
+                self._driver.find(
+                    arguments(start, waiting.task)[0], start.command, launch.setups[numbers[0]].env
+                )
+            for number in numbers:
+                waiting.outputs[number] = self.outputs.open(launch, waiting.task, number)
+        return all(output.opened for output in waiting.outputs.values())
+
     def _start(self, waiting: Waiting) -> bool:
         """Start the task's ranks on this node, and say whether any runs."""
         start, ticket = waiting.launch.start, waiting.task.ticket
-        numbers = list(start.places) if start.hosts is None else [0]
+        numbers = list(waiting.outputs)
         for at, number in enumerate(numbers):
+            output = waiting.outputs[number]
             try:
-                rank = self._spawner.spawn(waiting.launch, waiting.task, number, self.supervisor.running)
+                rank = self._spawner.spawn(
+                    waiting.launch, waiting.task, number, output, self.supervisor.running
+                )
             except NoRoomForLogs as error:
+                waiting.close_outputs()
                 if start.world_size == 1:
                     self._report(m.Returned(ticket, disk_problem=str(error)))
                 else:
@@ -317,12 +355,11 @@ class Keeper:
                 return at > 0
             self._fence.guard(rank)
             self.supervisor.add(rank)
-            if isinstance(rank.stdin, Terminal):
-                rank.stdin.watch(self.poller)
+            del waiting.outputs[number]
+            if start.ahead:
+                self.outputs.watch_soon(output)
             pid, birth, _, cgroup = rank.leader
-            started = m.Started(
-                ticket, number, pid, time.time(), (_user_log(rank.logs[0]), _user_log(rank.logs[1]))
-            )
+            started = m.Started(ticket, number, pid, time.time(), output.chosen_logs)
             started.tagged = bool(start.command and start.command.tag)
             started.booted_at = booted_at()
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
@@ -333,12 +370,14 @@ class Keeper:
         return True
 
     def _never_started(self, waiting: Waiting, halt: StopRequest) -> None:
+        waiting.close_outputs()
         if waiting.launch.start.world_size == 1:
             self._report(m.Returned(waiting.task.ticket))
         else:
             self._end_unstarted(waiting, list(waiting.launch.start.places), Exit(at=time.time(), halt=halt))
 
     def _end_unstarted(self, waiting: Waiting, numbers: list[int], exit: Exit) -> None:
+        waiting.close_outputs()
         for number in numbers:
             ended = m.Ended(waiting.task.ticket, number, exit)
             self._journal.add(ended)
@@ -352,6 +391,9 @@ class Keeper:
                 self._report(answer)
         self._worlds.rank_ended(rank)
         read_final_progress(rank)
+        self.outputs.finish(rank)
+
+    def _report_end(self, rank: Rank) -> None:
         ended = m.Ended(*rank.key, rank.exit(), booted_at=booted_at())
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)
@@ -367,7 +409,3 @@ def _failure(error: Exception) -> Exit:
             traceback.print_exception(error)
     problem = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
     return Exit(at=time.time(), code=125, problem=printable(problem))
-
-
-def _user_log(log: Log | None) -> LogFile | None:
-    return LogFile(log.path, log.start) if log and isinstance(log.path, bytes) else None

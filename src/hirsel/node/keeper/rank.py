@@ -8,17 +8,12 @@ import resource
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hirsel.home.logs import last_lines
 from hirsel.model.messages import Start
 from hirsel.model.records import Exit, Progress, StopRequest
 from hirsel.node.keeper.cgroups import Cgroup
+from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.savers import SaveInProgress
 from hirsel.node.keeper.stdin import Stdin
-
-
-class Log(NamedTuple):
-    path: str | bytes
-    start: int
 
 
 class Leader(NamedTuple):
@@ -45,7 +40,7 @@ class Rank:
     start: Start
     leader: Leader
     began: float
-    logs: tuple[Log, Log | None]
+    output: RankOutput
     time_limit: float | None
     grace: float
     stdin: Stdin | None = None
@@ -100,9 +95,6 @@ class Rank:
         assert self.status is not None
         code, usage = os.waitstatus_to_exitcode(self.status.wait_status), self.status.usage
         code = code if self.abort_status is None else self.abort_status
-        sizes = _size(self.logs[0]), _size(self.logs[1])
-        stream = 1 if self.logs[1] and sizes[1] > self.logs[1].start else 0
-        log = self.logs[stream]
         # Linux counts the keeper's own pages towards a child's peak, so a smaller one is unknown.
         measured = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.1
         return Exit(
@@ -113,15 +105,8 @@ class Rank:
             aborted=self.aborted_at is not None,
             warning=self.warning,
             progress=self.progress,
-            last_lines=last_lines(log.path, log.start, sizes[stream]) if code and log else b"",
-            log_sizes=sizes,
+            last_lines=self.output.last_lines() if code else b"",
+            log_sizes=self.output.sizes if self.output.closed else None,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
             peak_ram_bytes=usage.ru_maxrss * 1024 if measured else None,
         )
-
-
-def _size(log: Log | None) -> int:
-    try:
-        return os.stat(log.path).st_size if log else 0
-    except OSError:
-        return 0

@@ -124,7 +124,7 @@ class Server:
                 keeper.poller.tell(descriptor)
             keeper.step()
             self._send()
-            if self._agent or keeper.supervisor.running:
+            if self._agent or keeper.supervisor.running or keeper.outputs.writing:
                 self._wanted_at = clock()
             if unwanted := clock() > self._wanted_at + LINGER:
                 keeper.daemons.stop_all(only_unneeded_heads=True)  # the others go with their heads

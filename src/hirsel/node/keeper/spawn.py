@@ -6,22 +6,21 @@ import contextlib
 import errno
 import os
 import random
-import re
 import shutil
 import socket
-import stat
 from collections.abc import Container, Sequence
 
 from hirsel.home.layout import Home
-from hirsel.home.logs import chosen_log, own_log
 from hirsel.home.users import UserHome
 from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.driver import Driver, Execution
-from hirsel.node.keeper.programs import CannotStart, arguments, filled_in, shown
-from hirsel.node.keeper.rank import Log, Rank
+from hirsel.node.keeper.output.files import create_private
+from hirsel.node.keeper.output.rank_output import RankOutput
+from hirsel.node.keeper.programs import CannotStart, arguments, filled_in
+from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.sessions import Duplicate, Open
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.terminal import Terminal
@@ -48,7 +47,7 @@ def free_port(taken: Container[int]) -> int:
 
 
 class Spawner:
-    """The spawner prepares a rank's variables, logs and standard input, and has the driver start it."""
+    """The spawner prepares a rank's variables and standard streams, and has the driver start it."""
 
     def __init__(self, home: Home, driver: Driver, mark_base: int) -> None:
         self._home, self._driver = home, driver
@@ -64,7 +63,11 @@ class Spawner:
         with contextlib.suppress(OSError):
             os.mkdir(home.progress, 0o700)
 
-    def spawn(self, launch: Launch, task: TaskOrder, number: int, running: Sequence[Rank]) -> Rank:
+    def spawn(
+        self, launch: Launch, task: TaskOrder, number: int, output: RankOutput, running: Sequence[Rank]
+    ) -> Rank:
+        if output.failure:
+            raise output.failure
         start, setup = launch.start, launch.setups[number]
         command, env = start.command, setup.env
         assert command is not None
@@ -85,10 +88,9 @@ class Spawner:
         )
         umask = os.umask(command.umask)
         try:
-            logs = self._open_logs(start, command, task, number, env, opened)
-            redirections: list[Open | Duplicate] = [Duplicate(1, opened[0]), Duplicate(2, opened[-1])]
+            redirections: list[Open | Duplicate]
             if start.stdin and number == 0 and command.terminal:
-                stdin = terminal = _new_terminal(opened[0], command.terminal)
+                stdin = terminal = _new_terminal(output, command.terminal)
                 # Opened by the new session's leader, it becomes the controlling terminal.
                 redirections = [
                     Open(0, os.fsencode(terminal.path), os.O_RDWR),
@@ -96,6 +98,9 @@ class Spawner:
                     Duplicate(2, 0),
                 ]
             else:
+                for stream in range(output.streams):
+                    opened.append(_pipe(output, stream))
+                redirections = [Duplicate(1, opened[0]), Duplicate(2, opened[-1])]
                 if start.stdin and number == 0:
                     source, sink = os.pipe()
                     opened.append(source)
@@ -109,6 +114,8 @@ class Spawner:
                     env |= {b"SLURM_HOSTFILE": path, b"SLURM_DISTRIBUTION": b"arbitrary"}
                 argv = filled_in(argv, {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)})
             execution = Execution(program, argv, command, setup, redirections, cores, self._mark)
+            if not start.ahead:
+                output.watch()
             leader = self._driver.start(execution)
         except BaseException:
             if stdin:
@@ -123,7 +130,7 @@ class Spawner:
             start=start,
             leader=leader,
             began=clock(),
-            logs=logs,
+            output=output,
             time_limit=start.time_limit,
             grace=start.grace,
             stdin=stdin,
@@ -151,19 +158,11 @@ class Spawner:
         assert start.command is not None
         path = f"{self._home.logs}/{job_folder(start.job, start.command.tag)}/{task.ticket}.hosts"
         try:
-            with open(self._create_own(path), "w") as file:
+            with open(create_private(path), "w") as file:
                 file.writelines(f"{host}\n" for host in hosts)
         except OSError as error:
             raise self._no_logs(error) from None
         return path
-
-    def _create_own(self, path: str) -> int:
-        """Create a file that only this user can read, whatever the job's umask is."""
-        umask = os.umask(0o077)
-        try:
-            return _create(path, os.O_TRUNC, 0o600)
-        finally:
-            os.umask(umask)
 
     def _no_logs(self, error: OSError) -> Exception:
         """Blame the node, unless it is what one user has done to their own folder or their disk quota."""
@@ -190,48 +189,18 @@ class Spawner:
         env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
         env[processes.MARK_VARIABLE] = b"%d" % self._mark
 
-    def _open_logs(
-        self,
-        start: Start,
-        command: Command,
-        task: TaskOrder,
-        number: int,
-        env: dict[bytes, bytes],
-        opened: list[int],
-    ) -> tuple[Log, Log | None]:
-        merged = command.output is not None and command.error in (None, command.output)
-        logs = []
-        for stream, pattern in enumerate([command.output] if merged else [command.output, command.error]):
-            if pattern is None:
-                index = task.index if start.array else None
-                own = own_log(
-                    self._home.logs, job_folder(start.job, command.tag), index, task.attempt, number, stream
-                )
-                try:
-                    opened.append(self._create_own(own))
-                except OSError as error:
-                    raise self._no_logs(error) from None
-                logs.append(Log(own, 0))
-                continue
-            values = {b"job": start.job, b"id": start.job, b"index": task.index}
-            values |= {b"rank": number, b"attempt": task.attempt}
-            fields = {name: b"%d" % value for name, value in values.items()}
-            fields[b"name"] = re.sub(rb"[/\0]|^\.", b"_", start.name.encode())
-            fields[b"node"] = env[b"HIRSEL_NODE"]
-            path = os.path.join(command.cwd, chosen_log(pattern, fields, start.world_size > 1))
-            try:
-                opened.append(_create(path, os.O_NONBLOCK, 0o666))  # a FIFO with no reader must not hang us
-            except OSError as error:
-                raise CannotStart(126, f"cannot write {shown(path)}: {error.strerror}") from None
-            os.set_blocking(opened[-1], True)
-            found = os.fstat(opened[-1])
-            logs.append(Log(path, found.st_size if stat.S_ISREG(found.st_mode) else 0))
-        return logs[0], None if merged else logs[1]
+
+def _pipe(output: RankOutput, stream: int) -> int:
+    """Make a stream's pipe, and return the end that the rank writes to."""
+    source, sink = os.pipe()
+    output.add_source(stream, source)
+    os.set_blocking(source, False)
+    return sink
 
 
-def _new_terminal(log: int, size: tuple[int, int]) -> Terminal:
+def _new_terminal(output: RankOutput, size: tuple[int, int]) -> Terminal:
     try:
-        return Terminal(log, size)
+        return Terminal(output, size)
     except OSError as error:
         raise CannotStart(125, f"no terminal can be opened: {error.strerror}") from None
 
@@ -240,15 +209,3 @@ def _free_cores(preferred: Sequence[int], count: int, running: Sequence[Rank]) -
     taken = {core for rank in running for core in rank.cores}
     cores = tuple(core for core in preferred if core not in taken)[:count]
     return cores if len(cores) == count else ()
-
-
-def _create(path: str | bytes, flags: int, mode: int) -> int:
-    flags |= os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY
-    try:
-        return os.open(path, flags, mode)
-    except FileNotFoundError:
-        try:
-            os.mkdir(os.path.dirname(path))
-        except OSError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        return os.open(path, flags, mode)

@@ -1,0 +1,34 @@
+"""This module watches the pipes of all ranks as one descriptor of the keeper's loop."""
+
+from __future__ import annotations
+
+import select
+from collections.abc import Callable
+
+from hirsel.node.keeper.poller import Poller
+
+_AT_ONCE = 16
+"""The loop turns to its orders and deadlines after this many reads."""
+
+
+class Pipes:
+    """Pipes are served in the order that they became readable, which `epoll` keeps and `poll` does not."""
+
+    def __init__(self, poller: Poller) -> None:
+        self._epoll = select.epoll()
+        self._calls: dict[int, Callable[[], None]] = {}
+        poller.set(self._epoll.fileno(), self._serve)
+
+    def set(self, descriptor: int, call: Callable[[], None]) -> None:
+        if descriptor not in self._calls:
+            self._epoll.register(descriptor, select.EPOLLIN)
+        self._calls[descriptor] = call
+
+    def forget(self, descriptor: int) -> None:
+        if self._calls.pop(descriptor, None):
+            self._epoll.unregister(descriptor)
+
+    def _serve(self) -> None:
+        for descriptor, _ in self._epoll.poll(0, _AT_ONCE):
+            if call := self._calls.get(descriptor):
+                call()

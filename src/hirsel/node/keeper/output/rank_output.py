@@ -1,0 +1,218 @@
+"""This module carries one rank's output. The keeper's loop reads its pipes, and a file thread writes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from hirsel.home.output_times import times_path
+from hirsel.model.records import LogFile
+from hirsel.model.units import MIB
+from hirsel.node.keeper.output.files import OutputFile
+from hirsel.node.keeper.output.log_writer import LogWriter
+from hirsel.node.keeper.output.pipes import Pipes
+from hirsel.node.keeper.output.threads import FileThreads
+from hirsel.node.keeper.programs import CannotStart, shown
+
+_PIPE, _WIDE_PIPE = 2**16, MIB
+_MOST_QUEUED = 2 * MIB
+"""With this much read and not yet written, the pipes are left to fill, which makes the rank wait."""
+_COST_OF_A_READ = 128
+_LAST_BYTES, _LAST_LINES = 2048, 10
+_MOST_LEFT = 16 * MIB
+"""A process outside the rank may have been handed its pipe, and could write for ever."""
+
+
+class RankOutput:
+    """This is the way from a rank's pipes to its files, from before it starts until all is written.
+
+    Methods whose names end in `_in_thread` run in a file thread, one at a time. All others run in the loop.
+    """
+
+    def __init__(
+        self,
+        threads: FileThreads,
+        pipes: Pipes,
+        chosen: Sequence[bytes | None],
+        new_log: Callable[[], LogWriter],
+        on_warning: Callable[[str], None],
+    ) -> None:
+        """`chosen` has each stream's `--output` file, or only one entry where both go to the same."""
+        self.opened = True
+        self.failure: CannotStart | None = None
+        self.closed = False
+        """All that was read has been written, and the files are closed."""
+        self.sizes: tuple[int, int] = (0, 0)
+        self.warning: str | None = None
+        self.watch_at = math.inf
+        self.streams = len(chosen)
+        self._threads, self._pipes, self._chosen = threads, pipes, chosen
+        self._new_log, self._on_warning = new_log, on_warning
+        self._sources: dict[int, int] = {}
+        self._read_sizes = [_PIPE, _PIPE]
+        self._last = [b"", b""]
+        self._files: list[OutputFile | None] = [None, None]
+        self._log: LogWriter | None = None
+        self._broken: set[int] = set()
+        self._lock = threading.Lock()
+        self._queue: deque[tuple[int, float, bytes]] = deque()
+        self._queued = 0
+        self._working = self._paused = self._ending = False
+
+    @property
+    def chosen_logs(self) -> tuple[LogFile | None, LogFile | None]:
+        output, error = (LogFile(file.path, file.start) if file else None for file in self._files)
+        return output, error
+
+    def last_lines(self) -> bytes:
+        """Return the end of standard error, or of standard output if there was none."""
+        last = self._last[1] or self._last[0]
+        return b"\n".join(last.split(b"\n")[-_LAST_LINES - last.endswith(b"\n") :])
+
+    def open(self, umask: int, head: str, logs: str | None) -> None:
+        """Begin to open the chosen files, and to check the folder `logs`. `opened` is set when that ends."""
+        self.opened, self._working = False, True
+        self._threads.run(partial(self._open_in_thread, umask, head, logs))
+
+    def add_source(self, stream: int, descriptor: int) -> None:
+        """Take over a descriptor that does not block, from which a stream is to be read."""
+        self._sources[stream] = descriptor
+
+    def watch(self) -> None:
+        self.watch_at = math.inf
+        for stream, descriptor in self._sources.items():
+            self._pipes.set(descriptor, partial(self._on_readable, stream))
+
+    def drain(self) -> None:
+        """Read what the pipes hold, and close them."""
+        for stream in list(self._sources):
+            left = _MOST_LEFT
+            while left > 0 and (size := self._read(stream)):
+                left -= size
+            self._close_source(stream)
+
+    def finish(self) -> None:
+        """Read what is left, now that the rank has gone or will never start, and have the files closed."""
+        if self._ending:
+            return
+        self.drain()
+        with self._lock:
+            self._ending = True
+            if self._log:
+                self._log.ending = True
+        if any(self._last) or any(self._chosen):
+            self._start_work()
+        else:
+            self.closed = True
+
+    def _on_readable(self, stream: int) -> None:
+        if self._read(stream):
+            with self._lock:
+                self._paused = self._queued >= _MOST_QUEUED
+                for descriptor in self._sources.values() if self._paused else ():
+                    self._pipes.forget(descriptor)
+            self._start_work()
+
+    def _read(self, stream: int) -> int:
+        try:
+            data = os.read(self._sources[stream], self._read_sizes[stream])
+        except BlockingIOError:
+            return 0
+        except OSError:
+            data = b""
+        if not data:
+            self._close_source(stream)
+            return 0
+        if len(data) > _PIPE // 2 and self._read_sizes[stream] == _PIPE:
+            self._read_sizes[stream] = _WIDE_PIPE
+            with contextlib.suppress(OSError):  # each user has only so much memory for pipes
+                fcntl.fcntl(self._sources[stream], fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
+        self._last[stream] = (self._last[stream] + data[-_LAST_BYTES:])[-_LAST_BYTES:]
+        with self._lock:
+            self._queue.append((stream, time.time(), data))
+            self._queued += len(data) + _COST_OF_A_READ
+        return len(data)
+
+    def _close_source(self, stream: int) -> None:
+        if (descriptor := self._sources.pop(stream, None)) is not None:
+            self._pipes.forget(descriptor)
+            os.close(descriptor)
+
+    def _start_work(self) -> None:
+        with self._lock:
+            idle, self._working = not self._working, True
+        if idle:
+            self._threads.run(self._write_in_thread)
+
+    def _open_in_thread(self, umask: int, head: str, logs: str | None) -> None:
+        try:
+            if logs and os.path.exists(logs) and not os.access(logs, os.W_OK | os.X_OK):
+                raise CannotStart(126, f"cannot write its log in {logs}")
+            for stream, path in enumerate(self._chosen):
+                self._files[stream] = OutputFile(path, umask, times_path(head, stream)) if path else None
+        except CannotStart as error:
+            self.failure = error
+        except ValueError as error:
+            self.failure = CannotStart(126, f"cannot write its output: {error}")
+        self._threads.tell_loop(partial(setattr, self, "opened", True))
+        self._write_in_thread()
+
+    def _write_in_thread(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    if self._ending:
+                        break
+                    self._working = False
+                    return
+                stream, at, data = self._queue.popleft()
+                self._queued -= len(data) + _COST_OF_A_READ
+                if self._paused and self._queued <= _MOST_QUEUED // 2:
+                    self._paused = False
+                    self._threads.tell_loop(self.watch)
+                if self._log is None and self._files[stream] is None:
+                    self._log = self._new_log()
+                    self._log.ending = self._ending
+            self._store_in_thread(stream, at, data)
+        try:
+            self._close_in_thread()
+        finally:
+            self._threads.tell_loop(partial(setattr, self, "closed", True))
+
+    def _store_in_thread(self, stream: int, at: float, data: bytes) -> None:
+        if (file := self._files[stream]) is None:
+            assert self._log is not None
+            self._log.write(stream, at, data, self._warn_in_thread)
+        elif stream not in self._broken:
+            try:
+                file.write(at, data, self._warn_in_thread)
+            except OSError as error:  # the rank's own next write then fails too
+                self._broken.add(stream)
+                self._warn_in_thread(f"cannot write {shown(file.path)}: {error.strerror}")
+                self._threads.tell_loop(partial(self._close_source, stream))
+
+    def _close_in_thread(self) -> None:
+        sizes = [0, 0]
+        if self._log:
+            self._log.close(self._warn_in_thread)
+            sizes = self._log.sizes
+        for stream, file in enumerate(self._files):
+            if file:
+                sizes[stream] = file.size()
+                try:
+                    file.close()
+                except OSError as error:  # NFS tells of a failed write only now
+                    self._warn_in_thread(f"cannot write {shown(file.path)}: {error.strerror}")
+        self.sizes = sizes[0], sizes[1]
+
+    def _warn_in_thread(self, text: str) -> None:
+        if text != self.warning:
+            self.warning = text
+            self._threads.tell_loop(partial(self._on_warning, text))
