@@ -90,7 +90,7 @@ def test_pruning_takes_old_jobs_and_their_logs_and_nothing_of_the_users(home, ga
 
     assert [job["id"] for job in home.json("jobs", "--all")] == [running, "4"]
     assert "was pruned" in home.refused("show", "2")
-    eventually(lambda: sorted(path.name[:2] for path in home.path.glob("hosts/*/logs/*")) == ["1-", "4-"])
+    eventually(lambda: sorted(path.name[:2] for path in home.path.glob("hosts/*/logs/*")) == ["4-"])
     assert (home.folder / "mine.log").read_text() == "said\n"
     assert len(list(home.path.glob("checkpoints/*/step"))) == 2
     assert home.json("prune", "--older-than", "0") == {"pruned": 1}

@@ -100,7 +100,7 @@ def test_output_is_merged_by_line_from_nodes_that_share_no_disk(lab, gate):
         assert [line[4:] for line in out.splitlines() if line.startswith(front)] == lines
         assert c.logs(job["id"], "--rank", rank["rank"]) == "\n".join(lines)
         assert front + "oops\n" in err
-    assert (a.host.run("ls", b.path), len(list(b.path.glob("hosts/b/logs/*/*.out")))) == ("", 1)
+    assert (a.host.run("ls", b.path), len(list(b.path.glob("hosts/b/logs/*/*.log")))) == ("", 1)
 
     b.hirsel("down")
     lab.until_nodes(b="stopped")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import Any, NoReturn
@@ -119,5 +120,10 @@ class JsonTranscript(Transcript):
         super().add(answer | {"chunks": []})
         if answer["done"]:
             fields = ("id", "attempt", "rank", "stream", "text")
-            rows = ((*key, data.decode(errors="backslashreplace")) for key, data in self._streams.items())
+            keys = [
+                key
+                for _, attempt in itertools.groupby(self._streams, lambda key: key[:2])
+                for key in sorted(attempt, key=lambda key: (key[2], _DESCRIPTORS[key[3]]))
+            ]
+            rows = ((*key, self._streams[key].decode(errors="backslashreplace")) for key in keys)
             show_json([dict(zip(fields, row, strict=True)) for row in rows])

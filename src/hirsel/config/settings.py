@@ -53,6 +53,7 @@ class NodeSettings:
     hand_over: tuple[str, ...] = ()
     vgpus: tuple[str, ...] = ()
     libvirt: str | None = None
+    max_log: int | None = None
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,12 @@ def _size(value: object, what: str) -> int:
     return parse_size(str(value), what)
 
 
+def _max_log(value: object, what: str) -> int:
+    if (size := _size(value, what)) < 1000:
+        raise BadRequest(f"{what} {quoted(value)} is too small; the least is 1KB")
+    return size
+
+
 def _seconds(least: float) -> Callable[[object, str], float]:
     def parse(value: object, what: str) -> float:
         if (seconds := parse_duration(str(value), what)) < least:
@@ -172,6 +179,7 @@ _NODE: dict[str, Callable[[object, str], Any]] = {
     "hand_over": _words,
     "vgpus": lambda value, what: tuple(pci_address(x) or parse_uuid(x, what) for x in _words(value, what)),
     "libvirt": parse_text,
+    "max_log": _max_log,
 }
 _POOL: dict[str, Callable[[object, str], Any]] = {
     "listen": lambda value, what: format_address(*parse_address(value, what)),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from hirsel.controller.api.accounts import AccountHandlers
+from hirsel.controller.api.attached import release_unread
 from hirsel.controller.api.checkpoints import CheckpointHandlers
 from hirsel.controller.api.enrolment import EnrolmentHandlers
 from hirsel.controller.api.routing import guarded_routes
@@ -154,6 +155,7 @@ class ControllerNode:
                 controller.outbox.deliver_forever(),
                 *([alert_forever(controller.outbox, admins_urls, self._problems)] if admins_urls else []),
                 stdin.close_abandoned(),
+                release_unread(controller),
                 stdin.cancel_untethered(),
                 *([local_node.keeper.keep_alive()] if controller.shared else []),
             )

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shutil
 import stat
 
 from hirsel.home.job_folders import job_folders
+from hirsel.home.log_reading import LONGEST_TAIL, read_log
+from hirsel.home.log_segments import LONG, LogPaths, long_logs, release
+from hirsel.home.output_times import pieces_of, times_path
 from hirsel.model.jobs.folders import job_folder
-from hirsel.model.messages import LogChunk, LogRead, ReadLogs
+from hirsel.model.messages import LogChunk, LogRead, ReadLogs, ReleaseLogs
 
 _BLOCK = 2**16
-_LONGEST_TAIL = 64 * 2**20
 
 
-def own_log(logs: str, folder: str, index: int | None, attempt: int, rank: int, stream: int) -> str:
-    """Return the pool's own file for one stream. Arrays get a folder for every thousand tasks."""
-    task = "" if index is None else f"{index // 1000}/{index}."
-    return f"{logs}/{folder}/{task}{attempt}.{rank}.{'err' if stream else 'out'}"
+def own_log(logs: str, folder: str, index: int | None, attempt: int, rank: int) -> LogPaths:
+    """Return the paths of the pool's own log of one rank. Arrays get a folder for every thousand tasks."""
+    name = f"{attempt}.{rank}" if index is None else f"{index}.{attempt}.{rank}"
+    group = "" if index is None else f"{index // 1000}/"
+    return LogPaths(f"{logs}/{folder}/{group}{name}.log", f"{logs}/{folder}/{LONG}/{name}")
 
 
 def chosen_log(pattern: bytes, fields: dict[bytes, bytes], gang: bool) -> bytes:
@@ -31,20 +35,46 @@ def chosen_log(pattern: bytes, fields: dict[bytes, bytes], gang: bool) -> bytes:
 
 def read_logs(logs: str, order: ReadLogs) -> list[LogChunk]:
     budget = max(order.budget // max(1, len(order.reads)), 1024)
-    folder = job_folder(order.job, order.tag)
-    return [
-        _read(
-            read.path or own_log(logs, folder, order.index, order.attempt, read.rank, read.stream),
-            read,
-            budget,
-        )
-        for read in order.reads
-    ]
+    folder, chunks = job_folder(order.job, order.tag), list[LogChunk]()
+    for (rank, own), group in itertools.groupby(order.reads, lambda read: (read.rank, read.path is None)):
+        paths, reads = own_log(logs, folder, order.index, order.attempt, rank), list(group)
+        if own:
+            chunks += _read_own(paths, reads, budget, order.attached)
+        else:
+            chunks += (_read_chosen(paths, read, budget) for read in reads)
+    return chunks
 
 
-def last_lines(path: str | bytes, start: int, end: int) -> bytes:
-    read = LogRead(0, 0, max(start, end - 2048), end, tail=10)
-    return _read(path, read, 2048).data
+def release_logs(logs: str, order: ReleaseLogs) -> None:
+    for folder in long_logs(f"{logs}/{job_folder(order.job, order.tag)}"):
+        if not folder.endswith(f".{order.spared_rank}"):
+            release(folder)
+
+
+def _read_own(paths: LogPaths, reads: list[LogRead], budget: int, attached: bool) -> list[LogChunk]:
+    plain = [paths.head.removesuffix("log") + ("out", "err")[read.stream] for read in reads]
+    if not os.path.lexists(paths.head) and any(map(os.path.lexists, plain)):  # from before revision 1
+        return [_read(path, read, budget) for path, read in zip(plain, reads, strict=True)]
+    try:
+        return read_log(paths, reads, budget * len(reads), attached)
+    except OSError as error:
+        return [_unreadable(paths.head, read, error) for read in reads]
+
+
+def _read_chosen(paths: LogPaths, read: LogRead, budget: int) -> LogChunk:
+    assert read.path is not None
+    chunk = _read(read.path, read, budget)
+    if chunk.data and (
+        pieces := pieces_of(times_path(paths.head, read.stream), chunk.offset, len(chunk.data))
+    ):
+        size = sum(length for _, _, length in pieces)
+        return LogChunk(chunk.offset, chunk.data[:size], pieces=pieces, more=size < len(chunk.data))
+    return chunk
+
+
+def _unreadable(path: str | bytes, read: LogRead, error: OSError) -> LogChunk:
+    shown = os.fsencode(path).decode("utf-8", "backslashreplace")
+    return LogChunk(read.offset, problem=f"cannot read {shown}: {error.strerror}")
 
 
 def _read(path: str | bytes, read: LogRead, budget: int) -> LogChunk:
@@ -55,12 +85,11 @@ def _read(path: str | bytes, read: LogRead, budget: int) -> LogChunk:
             end = os.fstat(file.fileno()).st_size if read.end is None else read.end
             offset = read.offset
             if read.tail is not None:
-                floor = max(offset, end - min(read.tail_bytes or _LONGEST_TAIL, _LONGEST_TAIL))
+                floor = max(offset, end - min(read.tail_bytes or LONGEST_TAIL, LONGEST_TAIL))
                 offset = _start_of_tail(file.fileno(), floor, end, read.tail)
             return LogChunk(offset, os.pread(file.fileno(), max(0, min(budget, end - offset)), offset))
     except OSError as error:
-        shown = os.fsencode(path).decode("utf-8", "backslashreplace")
-        return LogChunk(read.offset, problem=f"cannot read {shown}: {error.strerror}")
+        return _unreadable(path, read, error)
 
 
 def _start_of_tail(descriptor: int, floor: int, end: int, lines: int) -> int:

@@ -67,6 +67,8 @@ class Start(Message, tag="Start", kw_only=True):
     signal: tuple[int, float] | None = None
     hosts: list[tuple[str, list[str]]] | None = None
     """Only a launcher is started, and is told this: every rank's host, and the UUIDs of its slices."""
+    attached: bool = False
+    """Its submitter reads its output, so none of that is cut before it has been read."""
     command: Command | None = None
     """This is added from the store on the way out, as are the tasks' lines."""
 
@@ -202,6 +204,18 @@ class ReadLogs(Message, tag="ReadLogs"):
     """The logs are read with this user's rights, if not with the agent's own."""
     tag: str = ""
     """This is the tag in the name of the logs' folder."""
+    attached: bool = False
+    """The reader is the attached submitter, who has all that comes before these reads."""
+
+
+class ReleaseLogs(Message, tag="ReleaseLogs"):
+    """Keep nothing more of a job's logs for its attached submitter. The answer is an empty `LogsRead`."""
+
+    call: int
+    job: int
+    tag: str
+    user: str | None = None
+    spared_rank: int | None = None
 
 
 ShardAct = Literal["list", "read", "remove"]
@@ -251,6 +265,8 @@ class Ready(Message, tag="Ready"):
 class Warned(Message, tag="Warned"):
     ticket: int
     text: str
+    kind: str = "mpi"
+    """It replaces an earlier warning of this kind."""
 
 
 class Progressed(Message, tag="Progressed"):
@@ -334,6 +350,11 @@ class LogChunk(Struct, omit_defaults=True):
     offset: int
     data: bytes = b""
     problem: str | None = None
+    pieces: list[tuple[int, float, int]] = []
+    """These divide `data` as it was read from the rank: a place among both streams, a time and a length."""
+    dropped: str | None = None
+    """This says what is missing before `offset`."""
+    more: bool = False
 
 
 class LogsRead(Message, tag="LogsRead"):
@@ -371,7 +392,8 @@ class Signalled(Message, tag="Signalled"):
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
 DeviceOrder = ClearFault | Prepare | Lend | Look
-Order = RankOrder | DaemonOrder | DeviceOrder | Pulse | Forget | Retire | ReadLogs | AskShards | Signal
+FileOrder = ReadLogs | ReleaseLogs | AskShards | Forget
+Order = RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal
 News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | Signalled | DaemonEnded
 
 

@@ -59,6 +59,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The folder of its logs, where a controller that shares its disk can read them without it."""
     prrte: bool = False
     """PRRTE is installed, so it can run `--mpi` ranks."""
+    max_log: int | None = None
+    """What it keeps of one rank's output in one attempt."""
     installs_prrte: str | None = None
     """The command that would install it there, if it was missing when the agent started."""
     revision: int = 0

@@ -4,3 +4,5 @@ KEEPER_REVISION = 1
 """Every release that changes what a keeper does raises this, so that running keepers are replaced."""
 SIGNALS_REVISION = 1
 """From this revision on, a node knows `--signal` and `hirsel signal`."""
+OUTPUT_REVISION = 1
+"""From this revision on, output goes through the keeper, and a node knows the orders about its disks."""

@@ -151,13 +151,14 @@ class Agent:
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
                 sizes = advisory_leases.sizes_of(cards, order.places.values())
-                return protocol.Launch(replace(order, command=replace(order.command, env={})), setups, sizes)
+                start = replace(order, command=replace(order.command, env={}))
+                return protocol.Launch(start, setups, sizes, max_log=self.info.max_log)
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
             case m.Pulse():
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
-            case m.ReadLogs() | m.AskShards() | m.Forget():
+            case m.ReadLogs() | m.ReleaseLogs() | m.AskShards() | m.Forget():
                 self._background.start(self._answer(self._files.run(order)))
             case m.Signal():
                 self._background.start(self._answer(send_to_ranks(order, self._keeper)))

@@ -17,9 +17,9 @@ from hirsel.home.prepare import node_id
 from hirsel.home.users import account_of, users_folder
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
+from hirsel.model.messages import FileOrder
 from hirsel.node.launch import protocol
 
-FileOrder = m.ReadLogs | m.AskShards | m.Forget
 Answer = m.LogsRead | m.Shards | None
 
 _ANSWER_TIMEOUT, _IDLE_TIMEOUT = 60.0, 30.0
@@ -29,6 +29,9 @@ _decode = msgspec.msgpack.Decoder(list[Answer]).decode
 def do(home: Home, order: FileOrder) -> Answer:
     if isinstance(order, m.ReadLogs):
         return m.LogsRead(order.call, logs.read_logs(home.logs, order))
+    if isinstance(order, m.ReleaseLogs):
+        logs.release_logs(home.logs, order)
+        return m.LogsRead(order.call, [])
     if isinstance(order, m.AskShards):
         from hirsel.node.files import checkpoints  # it loads NumPy, which most agents never need
 
@@ -59,6 +62,8 @@ class Files:
         except HirselError as error:
             if isinstance(order, m.ReadLogs):
                 return m.LogsRead(order.call, [m.LogChunk(x.offset, problem=str(error)) for x in order.reads])
+            if isinstance(order, m.ReleaseLogs):
+                return m.LogsRead(order.call, [])
             return m.Shards(order.call, problem=str(error)) if isinstance(order, m.AskShards) else None
 
 

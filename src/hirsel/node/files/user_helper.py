@@ -11,7 +11,8 @@ import msgspec
 
 from hirsel.home.layout import Home
 from hirsel.home.users import UserHome, account_of, become
-from hirsel.node.files.requests import FileOrder, do
+from hirsel.model.messages import FileOrder
+from hirsel.node.files.requests import do
 from hirsel.node.launch import protocol
 
 

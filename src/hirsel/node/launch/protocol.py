@@ -38,6 +38,7 @@ class Launch(m.Message, tag="Launch"):
     setups: dict[int, RankSetup]
     sizes: dict[str, int] = msgspec.field(default_factory=dict)
     """This holds the size of each slice that another pool on this machine could promise too."""
+    max_log: int | None = None
 
 
 class Identify(m.Message, tag="Identify"):

@@ -47,7 +47,7 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         elif isinstance(report, Ready):
             _on_ready(state, node, task, report)
         elif isinstance(report, Warned):
-            warn(state, task, "mpi", report.text)
+            warn(state, task, report.kind, report.text)
         elif isinstance(report, Progressed):
             _on_progress(state, task, report.progress)
         else:

@@ -51,6 +51,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 stall_after=spec.stall_after,
                 signal=spec.signal,
                 hosts=hosts,
+                attached=spec.attached,
             )
             state.order(node, start)
 

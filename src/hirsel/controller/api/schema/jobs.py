@@ -281,12 +281,16 @@ class Reading(TypedDict, total=False):
     latest: Annotated[bool, Meta(description="Begin with the latest attempt.")]
     tail: Annotated[int, Meta(ge=0, description="Begin this many lines before the end.")]
     tail_bytes: Annotated[int, Meta(ge=1, description="The furthest that `tail` goes back.")]
+    timestamps: Annotated[bool, Meta(description="Give each chunk its time.")]
+    attached: Annotated[bool, Meta(description="The reader is the submitter that the job is attached to.")]
 
 
 class Chunk(TypedDict):
     rank: int
     stream: Literal["stdout", "stderr"]
     data: Annotated[str, Meta(description="In base64.")]
+    at: NotRequired[Annotated[Time | None, Meta(description="When it was read, by its node's clock.")]]
+    dropped: NotRequired[Annotated[bool, Meta(description="It is Hirsel's line that says what was cut.")]]
 
 
 class AttemptRead(TypedDict):
