@@ -20,7 +20,14 @@ SETTINGS = {
     "hosts": {"README.md": ["More machines"], "docs/machines.md": ["Joining", "Gangs", "PyTorch"]},
     "team": {
         "README.md": ["A team"],
-        "docs/administration.md": ["A shared pool", "Quotas and usage", "How a caller is known"],
+        "docs/users.md": [
+            "A shared pool",
+            "Quotas",
+            "Usage",
+            "Suspending a user",
+            "The audit log",
+            "How a caller is known",
+        ],
     },
     "guests": {"README.md": ["MIG, vGPUs and Kubernetes"], "docs/offerings.md": ["KVM guests"]},
     "slurm": {"docs/slurm-and-mpi.md": ["Slurm", "One queue, many allocations"]},

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
 from hirsel.cli.options import changeable_options, given, reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_outcome
+from hirsel.cli.printing import say, show_json, show_outcome, write
 from hirsel.client.jobs import Job, JobInfo
-from hirsel.model.errors import BadRequest
-from hirsel.model.text import counted
+from hirsel.model.errors import BadRequest, Denied
+from hirsel.model.text import counted, first_of, printable, quoted
 
 _ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
 
@@ -32,19 +35,30 @@ def _for_each(ids: Iterable[str], act: Callable[[Job], JobInfo], as_json: bool) 
 
 @click.command()
 @click.argument("ids", nargs=-1, metavar="ID...")
-@click.option("--all", "everything", is_flag=True, help="Every job that is queued or running.")
+@click.option("--all", "everything", is_flag=True, help="All your jobs, or for an administrator everyone's.")
+@click.option("--user", "users", metavar="USER", multiple=True, help="All the jobs of this user.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before --all takes other users' jobs.")
 @click.option("--grace", metavar="DURATION", help="The time until SIGKILL, in place of the job's own.")
 @reporting
-def cancel(ids: tuple[str, ...], everything: bool, grace: str | None, as_json: bool) -> int:
+def cancel(
+    ids: tuple[str, ...],
+    everything: bool,
+    users: tuple[str, ...],
+    yes: bool,
+    grace: str | None,
+    as_json: bool,
+) -> int:
     """Cancel jobs or tasks.
 
     Every process of a running job gets SIGTERM, and SIGKILL after its grace time. Where one has a
     Checkpointer, its helpers get SIGTERM only once it has saved.
     """
-    if bool(ids) == everything:
-        raise click.UsageError("name the jobs to cancel, or pass --all")
-    # The newest first, so that none starts on the resources that another frees.
-    names = ids or [job.id for job in reversed(the_pool().jobs())]
+    if bool(ids) == (everything or bool(users)):
+        raise click.UsageError("name the jobs to cancel, or pass --all or --user")
+    names = ids or _unfinished(users, ask=not (users or yes) and os.isatty(0))
+    if names is None:
+        say("nothing was cancelled")
+        return 1
 
     def act(job: Job) -> JobInfo:
         after = job.cancel(grace)
@@ -53,6 +67,27 @@ def cancel(ids: tuple[str, ...], everything: bool, grace: str | None, as_json: b
         return after
 
     return _for_each(names, act, as_json)
+
+
+def _unfinished(users: tuple[str, ...], ask: bool) -> list[str] | None:
+    """Return the ids of the jobs of these users, or of all that the caller may cancel, unless they say no."""
+    pool = the_pool()
+    me = pool.request("GET", "/v1/me")
+    if not me["admin"] and set(users) - {me["user"]}:
+        raise Denied(f"only the pool's administrators may cancel others' jobs, and {me['user']} is not one")
+    wanted = users if users or me["admin"] else (me["user"],)
+    jobs = [job for job in pool.jobs() if not wanted or job["user"] in wanted]
+    counts = Counter(job["user"] for job in jobs)
+    for user in users:
+        if not counts[user]:
+            say(f"{quoted(user)} has no job that is queued or running")
+    if ask and counts.keys() - {me["user"]}:
+        whose = first_of([f"{count:,} of {user}" for user, count in counts.most_common()])
+        write(2, f"hirsel: cancel {counted(len(jobs), 'job')} ({printable(whose)})? [y/N] ".encode())
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            return None
+    # The newest first, so that none starts on the resources that another frees.
+    return [job.id for job in reversed(jobs)]
 
 
 @click.command()

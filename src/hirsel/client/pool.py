@@ -68,9 +68,17 @@ class Pool(Leasing):
         status: dict[str, Any] = self.request("GET", "/v1/status")
         return status
 
-    def usage(self, since: str | float | None = None) -> dict[str, Any]:
-        """Return GPU-hours by user, as `hirsel usage --json` prints them."""
-        return dict(self.request("GET", "/v1/usage", {"since": since}))
+    def usage(self, since: object = None, until: object = None) -> dict[str, Any]:
+        """Return GPU-hours by holder, as `hirsel usage --json` prints them.
+
+        Each end is a duration back from now, a time as the command takes it, a `datetime` or a `date`.
+        """
+        from hirsel.model.periods import period_fields
+
+        report = dict(self.request("GET", "/v1/usage", period_fields(since, until)))
+        if until is not None and "until" not in report:
+            raise BadRequest("the pool's controller is of an earlier release, which has no --until")
+        return report
 
     def wait(self, jobs: Iterable[Job | str | int], timeout: float | None = None) -> list[JobInfo]:
         """Wait for several jobs, and return how each ended."""

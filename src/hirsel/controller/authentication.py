@@ -37,19 +37,19 @@ class Authenticator:
         self._known[stream] = user
 
     def identify(self, stream: IOStream, authorization: str | None) -> Caller:
-        user, read_only = self._known.get(stream), False
+        user, read_only, id = self._known.get(stream), False, None
         if authorization is not None:
             scheme, _, word = authorization.partition(" ")
             if (token := self.tokens.find(word) if scheme.lower() == "bearer" else None) is None:
                 raise Unidentified("the token is not valid in this pool, or was revoked")
-            user, read_only = token.user, token.read_only
+            user, read_only, id = token.user, token.read_only, token.id
             self.on_bearer(stream)
         elif user is None:
             raise Unidentified("the pool does not know who is calling; that needs a user name, or a token")
         if user != self._owner and not self.shared:
             raise Denied("this pool serves only its owner")
         owner = user == self._owner
-        return Caller(user, not read_only and (owner or self._is_admin(user)), owner, read_only)
+        return Caller(user, not read_only and (owner or self._is_admin(user)), owner, read_only, id)
 
     def _is_admin(self, user: str) -> bool:
         for group in (name[1:] for name in self._admins if name.startswith("@")):

@@ -17,6 +17,7 @@ from hirsel.model.errors import HirselError
 from hirsel.model.text import quoted
 
 USERS_FOLDER = "/var/lib/hirsel-users"
+NO_GROUP = 65534
 _KEPT = re.compile(r"PATH|TMPDIR|LANG|LC_\w+|TZ|LD_LIBRARY_PATH|(PRTE|PMIX)_\w+")
 
 
@@ -53,6 +54,19 @@ def account_of(name: str) -> Account:
     if os.geteuid() != 0:
         raise HirselError("its agent is not root, so it runs only its owner's jobs")
     return Account(name, entry.pw_uid, entry.pw_gid, entry.pw_dir)
+
+
+def owner_of_files(home: UserHome) -> Account:
+    """Return the account as which a user's files are read: theirs, or once it is gone, its last ids."""
+    try:
+        return account_of(home.user)
+    except HirselError:
+        # The folder's parent is root's, so its owner is whom root gave it to.
+        with contextlib.suppress(OSError):
+            named = "/" not in home.user and not home.user.startswith(".") and os.geteuid() == 0
+            if named and (folder := os.lstat(home.folder)).st_uid != 0:
+                return Account(home.user, folder.st_uid, folder.st_gid or NO_GROUP, "/")
+        raise
 
 
 def become(account: Account) -> None:

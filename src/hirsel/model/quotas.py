@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -12,9 +12,9 @@ from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.options import check_names
 from hirsel.model.limits import MAX_OFFERINGS
 from hirsel.model.text import quoted
-from hirsel.model.units import parse_integer
+from hirsel.model.units import MIB, parse_cpus, parse_integer, parse_size
 
-QUOTA_FIELDS = ("gpus", "offerings")
+QUOTA_FIELDS = ("gpus", "cpus", "mem", "offerings")
 DEFAULT_USER = "default"
 """Its quota holds for each user who has none of their own."""
 
@@ -29,13 +29,20 @@ class Policy(Struct, frozen=True):
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):
-    """A quota limits what one user may hold at once."""
+    """A quota limits what one user, or all the members of a group together, may hold at once."""
 
     user: str
+    """A user's name, `default`, or `@` and the name of a Unix group."""
     millicards: int | None = None
     """A slice counts as the part of its card's memory that it is."""
     offerings: dict[str, int] = {}
     configured: bool = False
+    millicpus: int | None = None
+    memory_bytes: int | None = None
+
+    @property
+    def is_of_group(self) -> bool:
+        return self.user.startswith("@")
 
 
 def parse_user(value: object) -> str:
@@ -48,19 +55,54 @@ def parse_user(value: object) -> str:
     return value
 
 
-def parse_quota(user: str, fields: Mapping[str, Any]) -> Quota:
+def parse_quota(user: str, fields: Mapping[str, Any], before: Quota | None = None) -> Quota:
+    """Return a quota with these limits, and the rest of those in `before`. A limit of `none` is lifted."""
     check_names(fields, QUOTA_FIELDS)
-    gpus, offerings = fields.get("gpus"), fields.get("offerings") or {}
-    if gpus is not None and not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,3})?", str(gpus).strip()):
-        raise BadRequest(f"gpus {quoted(gpus)} must be a number of cards, such as 4 or 0.5")
+    if parse_user(user) == "@":
+        raise BadRequest("a group's name must follow the @, as in @lab")
+    before, offerings = before or Quota(user), fields.get("offerings") or {}
     if not isinstance(offerings, dict) or len(offerings) > MAX_OFFERINGS:
         raise BadRequest('offerings must be a table, as in offerings = { "1g.10gb" = 3 }')
     if any(isinstance(count, dict) for count in offerings.values()):
         raise BadRequest('a name with a dot needs double quotes, as in offerings = { "1g.10gb" = 3 }')
-    if gpus is None and not offerings:
-        raise BadRequest("a quota needs gpus, or a count for some offering")
-    counts = {
-        name.lower(): parse_integer(n, f"the count of {quoted(name)}", 0, 10**9)
-        for name, n in offerings.items()
-    }
-    return Quota(parse_user(user), None if gpus is None else round(float(gpus) * 1000), counts)
+    if not offerings and all(fields.get(name) is None for name in ("gpus", "cpus", "mem")):
+        raise BadRequest("a quota needs gpus, cpus, mem, or a count for some offering")
+
+    def limit(name: str, parse: Callable[[object, str], int], earlier: int | None) -> int | None:
+        value = fields.get(name)
+        return earlier if value is None else None if _is_none(value) else parse(value, name)
+
+    counts = dict(before.offerings)
+    for name, count in offerings.items():
+        if _is_none(count):
+            counts.pop(name.lower(), None)
+        else:
+            counts[name.lower()] = parse_integer(count, f"the count of {quoted(name)}", 0, 10**9)
+    if type(mem := fields.get("mem")) is int and 0 < mem < MIB:
+        raise BadRequest(f"mem {mem} has no unit; did you mean {mem}GB?")
+    return Quota(
+        user,
+        limit("gpus", _parse_cards, before.millicards),
+        counts,
+        millicpus=limit("cpus", _parse_cpus_or_zero, before.millicpus),
+        memory_bytes=limit("mem", parse_size, before.memory_bytes),
+    )
+
+
+def _is_none(value: object) -> bool:
+    return str(value).strip().lower() in ("none", "unlimited") and value is not None
+
+
+def _parse_cards(value: object, what: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,3})?", text := str(value).strip()):
+        raise BadRequest(f"{what} {quoted(value)} must be a number of cards, such as 4 or 0.5")
+    return round(float(text) * 1000)
+
+
+def _parse_cpus_or_zero(value: object, what: str) -> int:
+    return 0 if str(value).strip() == "0" else parse_cpus(value, what)
+
+
+def format_cards(millicards: int) -> str:
+    """Write a count as in `1 GPU` or `0.5 GPUs`."""
+    return f"{millicards / 1000:g} GPU{'s' * (millicards != 1000)}"

@@ -182,6 +182,9 @@ class Keepers:
         """Choose the keepers for an order. Whatever holds anything of a user's goes to their keeper alone."""
         if isinstance(message, protocol.Launch):
             keeper = self._keeper_of(message.start.command.user if message.start.command else None)
+            if problem := _why_gone(keeper, message):
+                self._news.put_nowait(_refusals(message, problem))
+                return []
             keeper.tickets.update(task.ticket for task in message.start.tasks if keeper.user)
             keeper.launches += 1
             return [keeper]
@@ -307,6 +310,17 @@ class Keepers:
             del self._users[keeper.user or ""]
             remove_file(keeper.link.home.socket(KEEPER_SOCKET))
             remove_file(keeper.link.home.keeper_lock)
+
+
+def _why_gone(keeper: _Connection, launch: protocol.Launch) -> str | None:
+    """Say why a keeper may start nothing new, if it has outlived its user's account."""
+    is_new = keeper.tickets.isdisjoint(task.ticket for task in launch.start.tasks)
+    try:
+        if keeper.user and is_new:
+            account_of(keeper.user)
+    except HirselError as error:
+        return str(error)
+    return None
 
 
 def _hang_up(keeper: _Connection) -> None:

@@ -46,6 +46,8 @@ class Caller(NamedTuple):
     owner: bool
     """The pool itself runs as this user."""
     read_only: bool = False
+    token: str | None = None
+    """The id of the token that the caller showed."""
 
 
 class Document(NamedTuple):

@@ -1,9 +1,9 @@
-// GPU-hours by user.
+// GPU-hours by user, guest, pod and lease.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { choices, hint, href, table } from "./parts.js";
-import { counted, percent } from "./words.js";
+import { counted, percent, size } from "./words.js";
 
 const PERIODS = { "24h": "Last day", "7d": "Last week", "30d": "Last 30 days" };
 const hours = (value) => value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
@@ -35,17 +35,19 @@ export const usage = () => ({
   },
 });
 
-function row({ user, gpu_hours, idle_gpu_hours, outside_gpu_hours, gpus_now, quota }, most) {
+function row({ user, kind, gpu_hours, idle_gpu_hours, outside_gpu_hours, gpus_now, quota }, most) {
   const parts = { inuse: gpu_hours - idle_gpu_hours, unused: idle_gpu_hours, foreign: outside_gpu_hours };
   const bar = Object.entries(parts).map(
-    ([kind, value]) => value > 0 && h(`div.part.${kind}`, { style: { width: percent(value, most) } }),
+    ([part, value]) => value > 0 && h(`div.part.${part}`, { style: { width: percent(value, most) } }),
   );
   const limits = quota && [
     quota.gpus != null && counted(quota.gpus, "GPU"),
+    quota.cpus != null && counted(quota.cpus, "CPU"),
+    quota.memory_bytes != null && `${size(quota.memory_bytes)} of RAM`,
     ...Object.entries(quota.offerings).map(([name, count]) => `${count} of ${name}`),
   ];
   return [
-    user ? h("a", { href: href("jobs", { user }) }, user) : "(unknown)",
+    user && kind === "user" ? h("a", { href: href("jobs", { user }) }, user) : (user ?? "(unknown)"),
     h("div.bar.slim", { "aria-hidden": "true" }, bar),
     hours(gpu_hours),
     gpu_hours ? `${hours(idle_gpu_hours)} (${Math.round((100 * idle_gpu_hours) / gpu_hours)}%)` : "–",

@@ -85,9 +85,11 @@ async def pods(controller: Controller, call: Call) -> View:
     """Record what a node's device plugin says that its pods hold, and return the plugin's leases."""
     node = node_named(controller, call.target)
     try:
-        controller.pods.hear(node.id, msgspec.convert(call.fields.get("pods"), list[PodUse]))
+        uses = msgspec.convert(call.fields.get("pods"), list[PodUse])
     except msgspec.ValidationError as error:
         raise BadRequest(f"pods is wrong: {error}") from None
+    controller.pods.hear(node.id, uses)
+    controller.apply(events.PodsSeen(node.id, uses))
     leases = (lease for lease in node.loans.values() if lease.kind == "kubernetes")
     return {"leases": [loan_view(controller.pool.state, lease) for lease in leases]}
 

@@ -8,13 +8,25 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
-from hirsel.controller.api import jobs, leases, monitoring, output, pool, signals, wait
+from hirsel.controller.api import (
+    audit,
+    jobs,
+    leases,
+    monitoring,
+    output,
+    pool,
+    quotas,
+    signals,
+    usage,
+    users,
+    wait,
+)
 from hirsel.controller.api.authorization import authorize
 from hirsel.controller.controller import Controller
 from hirsel.model.routes import Route
 from hirsel.transport.http_server import BoundRoute, Call, Handler, bind
 
-_STATELESS = (jobs, leases, monitoring, output, pool, signals, wait)
+_STATELESS = (audit, quotas, usage, users, jobs, leases, monitoring, output, pool, signals, wait)
 """The handlers of these groups keep no state, so they are functions of the controller and the call."""
 _MODULES = {module.__name__.rpartition(".")[2]: module for module in _STATELESS}
 
@@ -27,6 +39,9 @@ def guarded_routes(controller: Controller, routes: Iterable[Route], **groups: ob
 def _guard(controller: Controller, route: Route, handler: Callable[..., Any]) -> Handler:
     if route.group in _MODULES:
         handler = partial(handler, controller)
+    waits = inspect.iscoroutinefunction(handler)
+    if audit.is_recorded(route):
+        handler, waits = partial(audit.recorded, controller, route, handler), True
     checking = bool(os.environ.get("HIRSEL_CHECK_API"))
 
     def outgoing(call: Call, answer: Any) -> Any:
@@ -52,7 +67,7 @@ def _guard(controller: Controller, route: Route, handler: Callable[..., Any]) ->
         authorize(controller, route, call)
         return outgoing(call, await handler(call))
 
-    return after_flush if inspect.iscoroutinefunction(handler) else at_once
+    return after_flush if waits else at_once
 
 
 @cache

@@ -14,7 +14,7 @@ import msgspec
 from hirsel.home import logs
 from hirsel.home.layout import Home
 from hirsel.home.prepare import node_id
-from hirsel.home.users import account_of, users_folder
+from hirsel.home.users import UserHome, owner_of_files, users_folder
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
 from hirsel.model.messages import FileOrder
@@ -96,7 +96,7 @@ class _UserHelper:
 
     async def _start(self) -> None:
         self._end()
-        await asyncio.to_thread(account_of, self._user)
+        await asyncio.to_thread(owner_of_files, UserHome(self._home, self._user))
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(

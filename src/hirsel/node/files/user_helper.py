@@ -10,7 +10,7 @@ import sys
 import msgspec
 
 from hirsel.home.layout import Home
-from hirsel.home.users import UserHome, account_of, become
+from hirsel.home.users import UserHome, become, owner_of_files
 from hirsel.model.messages import FileOrder
 from hirsel.node.files.requests import do
 from hirsel.node.launch import protocol
@@ -18,7 +18,7 @@ from hirsel.node.launch import protocol
 
 def main() -> None:
     home = UserHome(Home(sys.argv[1]), sys.argv[2])
-    become(account_of(home.user))
+    become(owner_of_files(home))
     orders, answers = sys.stdin.buffer, sys.stdout.buffer
     while size := int.from_bytes(orders.read(protocol.HEADER), "big"):
         (order,) = msgspec.msgpack.decode(orders.read(size), type=list[FileOrder])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.records import DeviceAssignment, StopRequest, Task, card_of
 from hirsel.model.units import format_duration
 from hirsel.scheduling.resources.baseline import may_be_display
@@ -37,7 +38,11 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     if not (node.holdings or node.loans) or not node.record.cards:
         return
     accounts = {account.card.uuid: account for account in node.accounts()}
-    unused = list(_idle_leases(node))
+    unused = []
+    for external, lease in _idle_leases(node):
+        unused.append((external.name, lease.uuid))
+        seconds = min(elapsed, max(0, state.now - external.made_at))
+        state.ledger.lease_usage.note_idle(node, external, lease, seconds)
     for task in state.tasks_on(node):
         attempt = task.attempt
         leases = [x for rank in attempt.ranks if rank.place.node == node.id for x in rank.place.leases]
@@ -69,7 +74,7 @@ def _is_notable(state: PoolView, node: NodeLedger, since: float) -> bool:
     return node.keeper is not None and state.usage.read_at[node.id] - since >= least
 
 
-def _idle_leases(node: NodeLedger) -> Iterator[tuple[str, str]]:
+def _idle_leases(node: NodeLedger) -> Iterator[tuple[ExternalLease, DeviceAssignment]]:
     """Yield idle leases. The pool cannot tell their processes, so it goes by the card or a stopped guest."""
     off = {guest.uuid for guest in node.guests if not guest.running}
     for external in node.loans.values():
@@ -77,7 +82,7 @@ def _idle_leases(node: NodeLedger) -> Iterator[tuple[str, str]]:
             card = card_of(lease, node.record.cards)
             unused = card and card.utilization == 0 and not card.for_guests
             if external.guest in off if external.guest else unused:
-                yield external.name, lease.uuid
+                yield external, lease
 
 
 def _apply_rule(state: PoolState, task: Task, busy: bool) -> None:
@@ -114,3 +119,9 @@ def on_tallied(state: PoolState, event: events.Tallied) -> None:
         if user.tally != Tally():
             state.changes.usage.append((int(state.now // 3600), name, user.tally))
             user.tally = Tally()
+    for name, tally in state.ledger.lease_usage.take_tallies():
+        state.changes.usage.append((int(state.now // 3600), name, tally))
+
+
+def on_pods_seen(state: PoolState, event: events.PodsSeen) -> None:
+    state.ledger.lease_usage.note_pods(state.nodes[event.node], event.uses)

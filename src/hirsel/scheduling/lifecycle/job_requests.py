@@ -12,6 +12,7 @@ from hirsel.model.messages import Recall, Retime
 from hirsel.model.records import Job, State, StopRequest
 from hirsel.scheduling.lifecycle import completion
 from hirsel.scheduling.policy.admission import refuse_the_impossible, refuse_unknown_exclusions
+from hirsel.scheduling.policy import admin_decisions
 from hirsel.scheduling.policy.offerings import with_offering
 from hirsel.scheduling.policy.priority import refuse_unfair_update
 from hirsel.scheduling.policy.quotas import refuse_beyond_quota
@@ -40,6 +41,7 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
     if (entry := state.jobs.get(event.job)) is None:
         return
     job, index = entry.job, event.index
+    job.decisions = admin_decisions.after_cancel(job, event)
     halt = StopRequest("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
     if index is None:
         completion.cancel_waiting(state, entry, event.reason)
@@ -62,6 +64,7 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
 def on_held(state: PoolState, event: events.Held) -> None:
     if (entry := state.jobs.get(event.job)) is None:
         raise Conflict(f"job {event.job} has ended; to run it again, use `hirsel retry {event.job}`")
+    entry.job.decisions = admin_decisions.after_hold(entry.job, event)
     entry.job.held = event.held
     if event.held:
         _recall(state, entry)
@@ -75,13 +78,14 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         new = with_offering(state, new)
     if new.needs.exclude != old.needs.exclude:
         refuse_unknown_exclusions(state, new.needs)
+    decisions = admin_decisions.after_update(entry.job, new, event)
     if new.needs != old.needs:
         refuse_the_impossible(state, new.needs)
     if (new.needs, new.preemptible) != (old.needs, old.preemptible):
         refuse_beyond_quota(state, entry.job.user, new)
     if not event.by_admin:
         refuse_unfair_update(state, entry, new)
-    entry.job.spec = new
+    entry.job.spec, entry.job.decisions = new, decisions
     for grant in entry.grants.values():
         state.ledger.update(grant)
     _recall(state, entry)
@@ -95,9 +99,13 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
 def on_retried(state: PoolState, event: events.Retried) -> None:
     entry = state.jobs.get(event.job.id) or OpenJob(event.job)
     job = entry.job
+    decisions = admin_decisions.after_retry(job, event)
     if reason := _failed_dependency(job, event.outcomes):
         raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
     refuse_the_impossible(state, job.spec.needs)
+    refuse_beyond_quota(state, job.user, job.spec)
+    job.decisions = decisions
+    job.held |= decisions is not None and decisions.held  # ending a job and retrying it lifts no such hold
     if job.outcome:  # whoever followed it and fed it has gone
         job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
     for task in event.tasks:
@@ -121,6 +129,19 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
         job.ended_at = None
         _await_dependencies(state, job)
     completion.settle(state, entry, state.now)
+
+
+def on_users_changed(state: PoolState, event: events.UsersChanged) -> None:
+    """Take the jobs of users who may start nothing out of the queue, and put back those of the others."""
+    before = set(state.roster.obstacles)
+    for record in event.records:
+        state.roster.put(record)
+        state.changes.users[record.name] = record
+    if changed := before ^ state.roster.obstacles.keys():
+        for entry in state.jobs.values():
+            if entry.job.user in changed:
+                _recall(state, entry)
+                state.update_queue(entry)
 
 
 def _failed_dependency(job: Job, outcomes: Mapping[int, State]) -> str | None:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.records import Job
-from hirsel.scheduling.policy.quotas import is_beyond, least_load
+from hirsel.scheduling.policy.quotas import charges_of, is_beyond, least_load, passed_by
 from hirsel.scheduling.resources.allocation import JobAllocation, Load
-from hirsel.scheduling.state.fair_share import excess, total
+from hirsel.scheduling.state.fair_share import total
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 from hirsel.scheduling.state.queue import due_at, pool_priority
 
@@ -43,8 +43,8 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
     """Refuse an update that breaks the terms on which a running job was started."""
     job, grants = entry.job, entry.grants.values()
     pinned = total(*(x.load for x in grants if job.spec.preemptible and not new.preemptible))
-    if part := excess(state.quota_of(job.user), state.user(job.user).non_preemptible, pinned):
-        raise Conflict(f"job {job.id} would then pass the quota of {job.user}, which is {part}")
+    if part := passed_by(state, job.user, pinned):
+        raise Conflict(f"job {job.id} would then pass {part}")
     longest = (new.time_limit or math.inf) + new.grace
     for hold in state.plan.holds:
         if hold.start is not None and any(
@@ -61,13 +61,13 @@ def refuse_unfair_update(state: PoolState, entry: OpenJob, new: JobSpec) -> None
 
 
 def evictable(state: PoolState) -> Iterator[tuple[PreemptionClass, JobAllocation]]:
-    """Yield the preemptible grants. A user's newest are the ones that count as beyond their quota."""
+    """Yield the preemptible grants. Of a user's or a group's, the newest count as beyond the quota."""
     counted: dict[str, Load] = {}
     for _, grant in sorted(state.ledger.preemptible.items()):
         job, beyond = grant.holder, False
-        if quota := state.quota_of(job.user):
-            held = counted.setdefault(job.user, total(state.user(job.user).non_preemptible))
-            beyond = excess(quota, held, grant.load) is not None
+        for each in charges_of(state, job.user):
+            held = counted.setdefault(each.name, total(each.holder.non_preemptible))
+            beyond = beyond or each.excess(held, grant.load) is not None
             held.add(grant.load)
         yield preemption_class_of(job, beyond), grant
 

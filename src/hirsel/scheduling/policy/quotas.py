@@ -1,32 +1,62 @@
-"""These functions say what a job counts for against its user's quota, and whether it is within it."""
+"""These functions say what a job counts for against its user's quotas, and whether it is within them."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hirsel.model.errors import BadRequest, Conflict, NotFound
 from hirsel.model.gpus.cards import Card
 from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, ResourceRequest
+from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Placement
 from hirsel.model.text import quoted
 from hirsel.scheduling.resources.allocation import Load
-from hirsel.scheduling.resources.capacity import allows
+from hirsel.scheduling.resources.capacity import allows, is_allowed
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.fair_share import excess, total
+from hirsel.scheduling.state.fair_share import Group, User, excess, millicards_of
 from hirsel.scheduling.state.pool_state import PoolState
 
 
+class Charge(NamedTuple):
+    """A quota that a user's jobs count against, with the user or group whose holdings it limits."""
+
+    name: str
+    quota: Quota
+    holder: User | Group
+
+    def excess(self, held: Load, more: Load) -> str | None:
+        """Name the limit that `more` would pass, if any, as in `the quota of @lab, which is 2 GPUs`."""
+        part = excess(self.quota, held, more)
+        return part and f"the quota of {self.name}, which is {part}"
+
+
+def charges_of(state: PoolState, name: str) -> list[Charge]:
+    """Return the user's own quota or else the default, and then those of the user's groups."""
+    if not state.quotas:
+        return []
+    user, own = state.user(name), state.quota_of(name)
+    groups = (Charge(x.name, state.quotas[x.name], x) for x in user.groups if x.name in state.quotas)
+    return [Charge(name, own, user), *groups] if own else list(groups)
+
+
 def is_beyond(state: PoolState, job: Job, load: Load) -> bool:
-    return excess(state.quota_of(job.user), state.user(job.user).held, load) is not None
+    return any(each.excess(each.holder.held, load) for each in charges_of(state, job.user))
 
 
-def over_quota(state: PoolState, job: Job, load: Load, kept: Load | None = None) -> str | None:
-    """Name the part of the user's quota that keeps the job from this load. A preemptible job has none."""
-    if job.spec.preemptible or (quota := state.quota_of(job.user)) is None:
-        return None
-    return excess(quota, total(state.user(job.user).non_preemptible, kept or Load()), load)
+def over_quota(state: PoolState, job: Job, load: Load) -> str | None:
+    """Name the limit that keeps the job from this load. A preemptible job has none."""
+    return None if job.spec.preemptible else passed_by(state, job.user, load)
+
+
+def passed_by(state: PoolState, user: str, load: Load) -> str | None:
+    """Name the limit that the user would pass by holding this too, where it could not be preempted."""
+    return next(
+        filter(None, (x.excess(x.holder.non_preemptible, load) for x in charges_of(state, user))), None
+    )
 
 
 def on_larger_cards(
@@ -49,28 +79,74 @@ def _cards_for(state: PoolState, needs: ResourceRequest) -> list[Card]:
 
 def least_load(needs: ResourceRequest) -> Load:
     """Return what a job takes wherever it runs. What part of a card a size is depends on its placement."""
+    load = Load(0, needs.ranks * needs.millicpus, Counter(), needs.ranks * needs.memory_bytes)
     if (gpu := needs.gpu) is None or needs.gpu_optional:
-        return Load()
-    slices, names = needs.ranks * gpu.cards, Counter({gpu.offering: needs.ranks} if gpu.offering else {})
+        return load
+    slices = needs.ranks * gpu.cards
+    if gpu.offering:
+        load.offerings[gpu.offering] += needs.ranks
     if gpu.whole or gpu.profile:
-        names[gpu.profile or WHOLE_CARD_OFFERING] += slices
-    return Load(slices * (1000 if gpu.whole else max(1, (gpu.millionths or 0) * 1000 // MILLION)), 0, names)
+        load.offerings[gpu.profile or WHOLE_CARD_OFFERING] += slices
+    load.millicards = slices * (1000 if gpu.whole else max(1, (gpu.millionths or 0) * 1000 // MILLION))
+    return load
+
+
+def never_allowed(state: PoolState, user: str, needs: ResourceRequest) -> str | None:
+    """Name a limit that the request passes on any of the pool's cards, even if nothing else is held."""
+    if not (charges := charges_of(state, user)):
+        return None
+    if needs.each_node:
+        nodes = (x for x in state.members() if x.in_service and is_allowed(x.record.info, needs.on))
+        needs = replace(needs, ranks=max(1, sum(1 for _ in nodes)))
+    load, gpu = least_load(needs), needs.gpu
+    slices = needs.ranks * gpu.cards if gpu and load.millicards and not gpu.whole else 0
+    for each in charges:
+        if part := each.excess(Load(), load):
+            return part
+        quota = each.quota
+        if not slices or (not quota.offerings and (quota.millicards or 1000 * slices) >= 1000 * slices):
+            continue
+        # Slices are taken smallest first, and of each MIG profile only as many as the quota allows.
+        least, left = Load(), slices
+        for millicards, profile in (kinds := sorted(set(_slices_for(state, needs)))):
+            count = min(left, quota.offerings.get(profile, slices) - least.offerings[profile])
+            least.add(Load(count * millicards, 0, Counter({profile: count})))
+            left -= count
+        if kinds and left:
+            least.offerings[kinds[0][1]] += left
+        if part := each.excess(Load(), least):
+            return part
+    return None
+
+
+def _slices_for(state: PoolState, needs: ResourceRequest) -> Iterator[tuple[int, str]]:
+    """Yield what each slice that could ever serve the request counts for, with its MIG profile if any."""
+    gpu = needs.gpu
+    for node in state.members():
+        for kind in node.total().kinds() if is_allowed(node.record.info, needs.on) else ():
+            if gpu and allows(needs, kind.card) and kind.shares(gpu):
+                lease = kind.lease(gpu)
+                yield millicards_of(node, lease), lease.profile or ""
 
 
 def refuse_beyond_quota(state: PoolState, user: str, spec: JobSpec) -> None:
-    if spec.preemptible or (quota := state.quota_of(user)) is None:
-        return
-    ranks = len(state.candidates(spec.needs)) if spec.needs.each_node else spec.needs.ranks
-    needs = replace(spec.needs, ranks=ranks)
-    load, gpu = least_load(needs), needs.gpu
-    if load.millicards and gpu and gpu.memory_bytes:
-        largest = max((card.memory_bytes for card in _cards_for(state, needs)), default=0)
-        load.millicards *= max(1, 1000 * gpu.memory_bytes // largest) if largest else 1
-    if part := excess(quota, Load(), load):
+    if not spec.preemptible and (part := never_allowed(state, user, spec.needs)):
         raise BadRequest(
-            f"the job needs more than the quota of {user}, which is {part}\n"
-            "With --preemptible it may use idle GPUs beyond that."
+            f"the job needs more than {part}\nWith --preemptible it may use what is idle beyond that."
         )
+
+
+def jobs_never_allowed(state: PoolState, name: str) -> list[int]:
+    """Return the waiting jobs that the quota of this name covers, and that their quotas can never allow."""
+    found, known = [], dict[tuple[str, ResourceRequest], bool]()
+    for entry in state.jobs.values():
+        user, spec = entry.job.user, entry.job.spec
+        if entry.has_tasks_to_give and not spec.preemptible:
+            if (key := (user, spec.needs)) not in known:
+                covered = any(each.quota.user == name for each in charges_of(state, user))
+                known[key] = covered and never_allowed(state, *key) is not None
+            found += [entry.job.id] * known[key]
+    return sorted(found)
 
 
 def on_quota_set(state: PoolState, event: events.QuotaSet) -> None:

@@ -32,6 +32,7 @@ class Load:
     millicards: int = 0
     millicpus: int = 0
     offerings: Counter[str] = field(default_factory=Counter)
+    memory_bytes: int = 0
 
     @property
     def weight(self) -> float:
@@ -40,6 +41,7 @@ class Load:
     def add(self, other: Load, sign: int = 1) -> None:
         self.millicards += sign * other.millicards
         self.millicpus += sign * other.millicpus
+        self.memory_bytes += sign * other.memory_bytes
         for name, count in other.offerings.items():
             self.offerings[name] += sign * count
 

@@ -9,6 +9,7 @@ from hirsel.model.records import Job, Node
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.fair_share import User, load_of
+from hirsel.scheduling.state.lease_usage import LeaseUsage
 
 
 class PoolLedger:
@@ -23,6 +24,7 @@ class PoolLedger:
         self._dirty = False
         self.nodes: dict[str, NodeLedger] = {}
         self.loans: dict[int, ExternalLease] = {}
+        self.lease_usage = LeaseUsage(clock)
         self.preparations: dict[int, JobAllocation] = {}
         self.preemptible: dict[int, JobAllocation] = {}
         """The grants that may be evicted."""
@@ -84,10 +86,12 @@ class PoolLedger:
     def put_lease(self, lease: ExternalLease) -> None:
         self.loans[lease.id] = lease
         self.nodes[lease.node].add(_allocation_of(lease))
+        self.lease_usage.charge(self.nodes[lease.node], lease)
 
     def remove_lease(self, lease: ExternalLease) -> None:
         del self.loans[lease.id]
         self.nodes[lease.node].remove(_allocation_of(lease))
+        self.lease_usage.refund(lease)
 
     def _charge(self, allocation: JobAllocation) -> None:
         job = allocation.holder

@@ -127,6 +127,11 @@ class Family:
         """Return the least of each amount, for each length of time limit."""
         return [Amounts(*(each[0] for each in columns)) for columns in self._amounts.values() if columns[0]]
 
+    def most(self) -> Amounts:
+        """Return the most of each amount."""
+        lasts = ([each[-1] for each in columns] for columns in self._amounts.values() if columns[0])
+        return Amounts(*map(max, zip(*lasts, strict=True)))
+
     def request_below(self, amounts: Iterable[Amounts]) -> ResourceRequest:
         """Return the family's request with the least of each of these amounts."""
         share, millicpus, memory_bytes, _ = map(min, zip(*amounts, strict=True))
