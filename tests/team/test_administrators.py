@@ -139,7 +139,7 @@ def test_a_removed_user_starts_nothing_and_their_logs_can_be_read_and_pruned(tea
     find = (
         "sh",
         "-c",
-        f"find /var/lib/hirsel-users | grep alice/logs/{running} || (find /var/lib/ >&2; false)",
+        f"ls -d /var/lib/hirsel-users/*/alice/logs/{running}*",
     )
     root.execute(*find)
     root.hirsel("prune", "--older-than", "0")

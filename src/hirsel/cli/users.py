@@ -99,8 +99,10 @@ def audit(
 
 def _audit_row(entry: View) -> tuple[object, ...]:
     fields = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in entry["fields"].items())
-    notes = [entry["token"] and f"(with token {entry['token']})", not entry["finished"] and "(cut short)"]
+    notes = [f"(with token {entry['token']})"] * bool(entry["token"]) + ["(cut short)"] * (
+        not entry["finished"]
+    )
     owner = f" of {entry['owner']}" if entry["owner"] not in (None, entry["user"]) else ""
     target = entry["target"] and entry["target"] + owner
-    details = " ".join([*fields, *filter(None, notes)])
+    details = " ".join([*fields, *notes])
     return format_time(entry["at"]), entry["user"], entry["action"], target, details

@@ -45,6 +45,8 @@ _CHOICES: dict[str, Callable[[JobSpec], object]] = {
     "gpu_model": lambda spec: spec.needs.models,
     "device_policy": lambda spec: spec.needs.device_policy,
     "on": lambda spec: spec.needs.on,
+    "exclude": lambda spec: spec.needs.exclude,
+    "requeue_at_limit": lambda spec: spec.requeue_at_limit,
     "preemptible": lambda spec: spec.preemptible,
 }
 

@@ -15,7 +15,8 @@ from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Placement
 from hirsel.model.text import quoted
 from hirsel.scheduling.resources.allocation import Load
-from hirsel.scheduling.resources.capacity import allows, is_allowed
+from hirsel.scheduling.resources.capacity import allows
+from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.fair_share import Group, User, excess, millicards_of
 from hirsel.scheduling.state.pool_state import PoolState
@@ -96,7 +97,7 @@ def never_allowed(state: PoolState, user: str, needs: ResourceRequest) -> str | 
     if not (charges := charges_of(state, user)):
         return None
     if needs.each_node:
-        nodes = (x for x in state.members() if x.in_service and is_allowed(x.record.info, needs.on))
+        nodes = (x for x in state.members() if x.in_service and is_wanted(x, needs))
         needs = replace(needs, ranks=max(1, sum(1 for _ in nodes)))
     load, gpu = least_load(needs), needs.gpu
     slices = needs.ranks * gpu.cards if gpu and load.millicards and not gpu.whole else 0
@@ -123,7 +124,7 @@ def _slices_for(state: PoolState, needs: ResourceRequest) -> Iterator[tuple[int,
     """Yield what each slice that could ever serve the request counts for, with its MIG profile if any."""
     gpu = needs.gpu
     for node in state.members():
-        for kind in node.total().kinds() if is_allowed(node.record.info, needs.on) else ():
+        for kind in node.total().kinds() if is_wanted(node, needs) else ():
             if gpu and allows(needs, kind.card) and kind.shares(gpu):
                 lease = kind.lease(gpu)
                 yield millicards_of(node, lease), lease.profile or ""
