@@ -32,7 +32,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "guests": ("vm",),
         "kubernetes": ("kube-plugin",),
     },
-    "A team": {"accounts": ("usage", "quota", "token")},
+    "A team": {"usage": ("usage",), "quotas": ("quota",), "users": ("user", "audit"), "accounts": ("token",)},
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
     "Planning": {"simulate": ("simulate",)},

@@ -89,7 +89,7 @@ class Controller:
         self.tethers = {job.id: self.tethers.get(job.id) for job in jobs if job.spec.tied}
         policy, now = self.settings.policy, self.clock.now()
         quotas = (*self.store.quotas(), *self.settings.quotas)
-        team = Team(policy, quotas, self.store.hours(now - 8 * policy.half_life), now)
+        team = Team(policy, quotas, self.store.hours(now - 8 * policy.half_life), now, self.store.users())
         last_ticket = int(self.store.number("last_ticket"))
         return SchedulerCore(nodes, jobs, tasks, last_ticket, loans, offerings, team, previous)
 

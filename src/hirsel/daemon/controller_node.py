@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from hirsel.controller import user_lookup
 from hirsel.controller.api.accounts import AccountHandlers
 from hirsel.controller.api.attached import release_unread
 from hirsel.controller.api.checkpoints import CheckpointHandlers
@@ -109,6 +110,7 @@ class ControllerNode:
         admins_urls = controller.settings.notify
         await controller.url_checker.check(None, admins_urls, "[pool] notify")
         sites = self._sites = Sites(controller)
+        user_lookup.refresh_at_start(controller)
         plugin = ControllerPlugin(controller, sites)
         scheduler = make_scheduler(plugin, sites.own.plugin)
         await scheduler
@@ -154,6 +156,7 @@ class ControllerNode:
                 keep_tidy(controller),
                 controller.outbox.deliver_forever(),
                 *([alert_forever(controller.outbox, admins_urls, self._problems)] if admins_urls else []),
+                user_lookup.keep_refreshed(controller),
                 stdin.close_abandoned(),
                 release_unread(controller),
                 stdin.cancel_untethered(),

@@ -15,6 +15,7 @@ from hirsel.model.gpus.cards import Card
 from hirsel.model.jobs.array_indices import Runs
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.units import MIB
+from hirsel.model.users import AdminDecisions
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
@@ -304,6 +305,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     cancelled: int = 0
     awaiting: set[int] = set()
     held: bool = False
+    decisions: AdminDecisions | None = None
     nodes: set[str] = set()
     """The nodes that may hold its logs."""
     notified: tuple[str, ...] = ()

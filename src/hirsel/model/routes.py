@@ -36,6 +36,11 @@ class Route(NamedTuple):
     """The dashboard passes the route on."""
     offline: bool = True
     """A Slurm pool answers the route between allocations too."""
+    changes: bool = True
+    """A POST changes the pool, so it goes in the audit log and is refused to a suspended user.
+
+    It is false for a POST that only reads, waits, or carries a running job's data.
+    """
 
     @property
     def group(self) -> str:
@@ -52,6 +57,7 @@ USER, OWNER, ADMIN = Access.USER, Access.OWNER, Access.ADMIN
 _get, _post = partial(Route, "GET"), partial(Route, "POST")
 _relayed_get, _relayed_post = partial(_get, relayed=True), partial(_post, relayed=True)
 _online_post = partial(_post, offline=False)
+_reading_post, _data_post = partial(_post, changes=False), partial(_online_post, changes=False)
 _JOB, _NODE, _CHECKPOINTS = "/v1/jobs/{job}", "/v1/nodes/{node}", "/v1/attempts/{ticket}/checkpoints"
 
 _JOB_ROUTES = (
@@ -73,17 +79,19 @@ _JOB_ROUTES = (
     _post(_JOB + "/update", "jobs.update", OWNER, "Change a job", "Job", "Changes"),
     _post(_JOB + "/hold", "jobs.hold", OWNER, "Keep a job from starting", "Job"),
     _post(_JOB + "/resume", "jobs.resume", OWNER, "Let a held job start", "Job"),
-    _relayed_post(_JOB + "/output", "output.output", OWNER, "Read output", "Output", "Reading"),
-    _online_post(_JOB + "/stdin", "stdin.feed", OWNER, "Feed standard input", "Taken", "Input"),
-    _online_post(
+    _relayed_post(
+        _JOB + "/output", "output.output", OWNER, "Read output", "Output", "Reading", changes=False
+    ),
+    _data_post(_JOB + "/stdin", "stdin.feed", OWNER, "Feed standard input", "Taken", "Input"),
+    _data_post(
         _JOB + "/tether",
         "stdin.tether",
         OWNER,
         "Keep a tied job alive while this connection lasts",
         "Nothing",
     ),
-    _post("/v1/wait", "wait.wait", USER, "Wait for jobs to end", "Progress", "Waiting"),
-    _post("/v1/idle", "wait.idle", ADMIN, "Wait until nothing can start", "Idle", "Idling"),
+    _reading_post("/v1/wait", "wait.wait", USER, "Wait for jobs to end", "Progress", "Waiting"),
+    _reading_post("/v1/idle", "wait.idle", ADMIN, "Wait until nothing can start", "Idle", "Idling"),
     _post("/v1/prune", "pool.prune", ADMIN, "Delete old jobs", "Pruned", "Pruning"),
 )
 _POOL_ROUTES = (
@@ -133,10 +141,14 @@ _LEASE_ROUTES = (
 )
 _TEAM_ROUTES = (
     _relayed_get("/v1/me", "accounts.me", USER, "Show the caller", "Me"),
-    _relayed_get("/v1/usage", "accounts.usage", USER, "Show usage by user", "Usage", "Period"),
-    _get("/v1/quotas", "accounts.quotas", USER, "List quotas", "Quotas"),
-    _online_post("/v1/quotas/{user}", "accounts.set_quota", ADMIN, "Set a quota", "Quota", "Limits"),
-    _online_post("/v1/quotas/{user}/remove", "accounts.remove_quota", ADMIN, "Remove a quota", "User"),
+    _relayed_get("/v1/usage", "usage.usage", USER, "Show usage by user", "Usage", "Period"),
+    _get("/v1/quotas", "quotas.quotas", USER, "List quotas", "Quotas"),
+    _online_post("/v1/quotas/{user}", "quotas.set_quota", ADMIN, "Set a quota", "CheckedQuota", "Limits"),
+    _online_post("/v1/quotas/{user}/remove", "quotas.remove_quota", ADMIN, "Remove a quota", "User"),
+    _get("/v1/users", "users.users", ADMIN, "List users", "Users"),
+    _post("/v1/users/{user}/suspend", "users.suspend", ADMIN, "Suspend a user", "UserChanged", "Suspending"),
+    _post("/v1/users/{user}/resume", "users.resume", ADMIN, "Resume a user", "UserChanged"),
+    _get("/v1/audit", "audit.audit", ADMIN, "Show who changed what", "AuditLog", "AuditFilter"),
     _get("/v1/tokens", "accounts.tokens", USER, "List tokens", "Tokens"),
     _online_post("/v1/tokens", "accounts.make_token", USER, "Make a token", "NewToken", "TokenOptions"),
     _online_post("/v1/tokens/{token}/revoke", "accounts.revoke", USER, "Revoke a token", "Revoked"),
@@ -146,13 +158,13 @@ PUBLIC = {"jobs": _JOB_ROUTES, "pool": _POOL_ROUTES, "leases": _LEASE_ROUTES, "t
 
 _INTERNAL = (
     # The handlers of checkpoints ask for the attempt's key.
-    _online_post(_CHECKPOINTS, "checkpoints.holders", USER),
-    _online_post(_CHECKPOINTS + "/read", "checkpoints.read", USER),
-    _online_post(_CHECKPOINTS + "/remove", "checkpoints.remove", USER),
+    _data_post(_CHECKPOINTS, "checkpoints.holders", USER),
+    _data_post(_CHECKPOINTS + "/read", "checkpoints.read", USER),
+    _data_post(_CHECKPOINTS + "/remove", "checkpoints.remove", USER),
     _online_post("/v1/enrol", "enrolment.enrol", Access.INVITED),
-    _online_post("/v1/knock", "enrolment.knock", ADMIN),
-    _online_post("/v1/act-for", "accounts.act_for", ADMIN),
-    _post(_NODE + "/pods", "leases.pods", ADMIN),
+    _data_post("/v1/knock", "enrolment.knock", ADMIN),
+    _data_post("/v1/act-for", "accounts.act_for", ADMIN),
+    _reading_post(_NODE + "/pods", "leases.pods", ADMIN),
     _get("/v1/own-node", "node.own_node", ADMIN, offline=False),
     _online_post("/v1/own-node/restore", "node.restore", ADMIN),
 )

@@ -10,6 +10,7 @@ from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Policy, Quota
 from hirsel.model.records import Job, Node, Task
+from hirsel.model.users import UserRecord
 from hirsel.scheduling.dispatch import explain, pool_deadline
 from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
@@ -44,9 +45,11 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.LeaseReleased: transitions.on_lease_released,
     events.Remade: transitions.on_remade,
     events.QuotaSet: quotas.on_quota_set,
+    events.UsersChanged: job_requests.on_users_changed,
+    events.PodsSeen: idle_usage.on_pods_seen,
     events.Tallied: idle_usage.on_tallied,
 }
-_ROUTINE = (events.Reported, events.Ticked, events.Wired, events.Unwirable, events.Tallied)
+_ROUTINE = (events.Reported, events.Ticked, events.Wired, events.Unwirable, events.Tallied, events.PodsSeen)
 """These events bring on a pass only if they change the ledger. Every other event always does."""
 
 
@@ -58,6 +61,7 @@ class Team(NamedTuple):
     hours: Iterable[tuple[int, str, float]] = ()
     """The fair-share weight that each user gained in each past hour."""
     now: float = 0.0
+    users: Iterable[UserRecord] = ()
 
 
 class SchedulerCore:
@@ -85,7 +89,9 @@ class SchedulerCore:
         self._reasons: explain.ReasonCache = {}
         if previous:
             state.closing, state.term, state.totals = previous.closing, previous.term, previous.totals
-        state.policy, quotas, hours, state.now = team or Team()
+        state.policy, quotas, hours, state.now, users = team or Team()
+        for record in users:
+            state.roster.put(record)
         state.quotas, state.usage.tallied_at = {quota.user: quota for quota in quotas}, state.now
         for hour, user, weight in hours:
             age = max(0, state.now - (hour + 1) * 3600)

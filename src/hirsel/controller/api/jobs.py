@@ -9,6 +9,7 @@ from typing import cast, get_args
 
 from msgspec.structs import replace
 
+from hirsel.controller import user_lookup
 from hirsel.controller.api.authorization import check_is_own
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
@@ -171,9 +172,11 @@ async def tasks(controller: Controller, call: Call) -> View:
 
 async def cancel(controller: Controller, call: Call) -> View:
     ref = parse_ref(call.target)
-    controller.resolve(ref)
+    job, _ = controller.resolve(ref)
     reason = f"it was cancelled by {call.caller.name}"
-    controller.apply_and_commit(events.Cancelled(ref.job, ref.task, reason, call.duration("grace")))
+    controller.apply_and_commit(
+        events.Cancelled(ref.job, ref.task, reason, call.duration("grace"), _binds(call, job))
+    )
     return await show(controller, call)
 
 
@@ -192,8 +195,9 @@ async def retry(controller: Controller, call: Call) -> View:
     if count:
         _check_open(controller)
         _check_mpi(controller, job.spec)
+        user_lookup.refresh(controller, [job.user])
         controller.apply_and_commit(
-            events.Retried(job, tasks, skipped, _outcomes(controller, job.spec, False))
+            events.Retried(job, tasks, skipped, _outcomes(controller, job.spec, False), call.caller.admin)
         )
     return await show(controller, call) | {"retried": count}
 
@@ -205,18 +209,24 @@ async def update(controller: Controller, call: Call) -> View:
         spec = replace(spec, modest=not call.caller.admin)
     if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
         spec = _within_rules(controller, spec, call.caller, new=False)
-    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin))
+    binding = [name for name, value in call.fields.items() if value is not None and _binds(call, job)]
+    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding))
     return await show(controller, call)
 
 
 async def hold(controller: Controller, call: Call, held: bool = True) -> View:
     job = _whole_job(controller, call, "held or resumed")
-    controller.apply_and_commit(events.Held(job.id, held))
+    controller.apply_and_commit(events.Held(job.id, held, call.caller.admin, _binds(call, job)))
     return await show(controller, call)
 
 
 async def resume(controller: Controller, call: Call) -> View:
     return await hold(controller, call, held=False)
+
+
+def _binds(call: Call, job: Job) -> bool:
+    """Say whether the call is an administrator's on another user's job, which that user may not undo."""
+    return call.caller.admin and call.caller.name != job.user
 
 
 def _whole_job(controller: Controller, call: Call, verb: str) -> Job:

@@ -55,6 +55,11 @@ UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'starte
 """
 _VERSION_5 = """
 CREATE TABLE notifications (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE users (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE audit (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, user TEXT NOT NULL, route TEXT NOT NULL,
+    number INTEGER NOT NULL, target TEXT, record BLOB NOT NULL, UNIQUE (user, route, number)
+);
 """
 _MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH, _VERSION_5)
 """Each takes a store from one version to the next."""

@@ -22,6 +22,7 @@ from hirsel.model.jobs.submission import Submission
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Node, State, Task
+from hirsel.model.users import UserRecord
 from hirsel.scheduling.state.pool_state import Changes
 
 _LINES_IN_A_ROW = 256
@@ -79,6 +80,7 @@ class Store:
             _put(sql, "offerings", changes.offerings)
             _put(sql, "quotas", changes.quotas)
             notifications.insert(sql, outgoing)
+            _put(sql, "users", changes.users)
             for hour, user, tally in changes.usage:
                 sql.execute(
                     "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE SET "
@@ -99,15 +101,19 @@ class Store:
     def quotas(self) -> list[Quota]:
         return self._read(Quota, "quotas")
 
-    def usage(self, since: float) -> dict[str, tuple[float, float, float]]:
-        """Return each user's card-seconds since that hour began: leased, idle, and outside any lease."""
-        query = "SELECT user, sum(leased), sum(idle), sum(outside) FROM usage WHERE hour >= ? GROUP BY user"
-        rows = self._sql.execute(query, (since // 3600,))
+    def users(self) -> list[UserRecord]:
+        return self._read(UserRecord, "users")
+
+    def usage(self, first: int, end: int) -> dict[str, tuple[float, float, float]]:
+        """Return each holder's card-seconds in these hours: leased, idle, and outside any lease."""
+        sums = "sum(leased), sum(idle), sum(outside)"
+        query = f"SELECT user, {sums} FROM usage WHERE hour >= ? AND hour < ? GROUP BY user"
+        rows = self._sql.execute(query, (first, end))
         return {user: (leased, idle, outside) for user, leased, idle, outside in rows if leased or outside}
 
     def hours(self, since: float) -> list[tuple[int, str, float]]:
         """Return the weight that each user gained in each hour."""
-        query = "SELECT hour, user, weight FROM usage WHERE hour >= ?"
+        query = "SELECT hour, user, weight FROM usage WHERE hour >= ? AND weight"
         return self._sql.execute(query, (since // 3600,)).fetchall()
 
     def nodes(self) -> list[Node]:

@@ -13,15 +13,16 @@ from hirsel.model.records import Job, Placement
 from hirsel.scheduling.dispatch.launch import prefill
 from hirsel.scheduling.dispatch.mig_setup import start_or_prepare, start_prepared
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
+from hirsel.scheduling.dispatch.quota_holds import QuotaHolds, least_load_of
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy import backfill, preemption, priority
 from hirsel.scheduling.policy.offerings import within_cap
 from hirsel.scheduling.policy.priority import PreemptionClass, PriorityKey
-from hirsel.scheduling.policy.quotas import is_beyond, least_load, on_larger_cards, over_quota
+from hirsel.scheduling.policy.quotas import charges_of, is_beyond, least_load, on_larger_cards, over_quota
 from hirsel.scheduling.resources.allocation import JobAllocation, Load
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.backfill_hold import cards_of, limited_capacities, still_fits, unreserved
-from hirsel.scheduling.state.fair_share import excess, load_of, total
+from hirsel.scheduling.state.fair_share import load_of, total
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 from hirsel.scheduling.state.queue import Amounts, Family, Position
@@ -65,8 +66,7 @@ class _Pass:
         """What each user is about to get by eviction."""
         self._planned: Counter[int] = Counter()
         """By job, the number of tasks that evictions will make way for."""
-        self._quota_kept: dict[str, Load] = {}
-        """The quota kept for each user's first quota-blocked job, so that later ones cannot starve it."""
+        self._quotas = QuotaHolds(state)
 
     def run(self) -> Plan:
         state, queue, heap = self._state, self._state.queue, self._heap
@@ -114,7 +114,7 @@ class _Pass:
 
     def _stands_for(self, family: Family, job: Job, key: PriorityKey) -> bool:
         """Return whether no later job of the family goes before this one, by being within the quota."""
-        return not key[0].beyond_quota or is_beyond(self._state, job, least_load(family.needs))
+        return not key[0].beyond_quota or is_beyond(self._state, job, least_load_of(family))
 
     def _draw(self, family: Family) -> None:
         """Add the first job of the family's next class to those to try."""
@@ -129,27 +129,16 @@ class _Pass:
         hopeless = needs in self._full and needs in self._hold_decided and not state.ledger.preemptible
         if self._plan.blocker_of(blocked) or (hopeless and family.requests[needs] == len(family.firsts)):
             return True
-        progress = state.last_ticket, state.last_preparation, len(self._holds)
+        progress = state.last_ticket, state.last_preparation, len(self._holds), len(self._quotas.users)
         if len(family.firsts) <= _FEW_CLASSES or self._not_ruled_out.get(family) == progress:
             return False
         self._not_ruled_out[family] = progress
         if (needs.ranks > 1 or needs.each_node) and state.cap_left(needs.gpu) is not None:
             return False  # what is left of the cap may yet come to be kept for one of these gangs
-        if blocked.user in self._quota_kept and (part := self._over_quota(blocked, least_load(family.needs))):
+        if part := self._quotas.blocks_all(family, blocked):
             self._plan.block(blocked, part)
             return True
-        return not self._may_meet_quota(family, blocked) and self._lack_capacity(family, blocked)
-
-    def _may_meet_quota(self, family: Family, job: Job) -> bool:
-        """Return whether a job of the family might wait for its user's quota, and so keep it."""
-        state, needs = self._state, family.needs
-        if not needs.gpu or job.spec.preemptible or not (quota := state.quota_of(job.user)):
-            return False
-        slices = needs.widest * needs.gpu.cards * (len(state.nodes) if needs.each_node else 1)
-        most = Load(1000 * slices, 0, Counter(dict.fromkeys(quota.offerings, slices)))
-        # The user's other jobs could use up the quota later in this pass.
-        kinds = (key for key in state.queue.families if key.user == job.user and not key.preemptible)
-        return any(key.needs.gpu and key.needs != needs for key in kinds) or bool(self._over_quota(job, most))
+        return not self._quotas.may_keep_for(family, blocked) and self._lack_capacity(family, blocked)
 
     def _lack_capacity(self, family: Family, blocked: Job) -> bool:
         """Return whether not even the family's least amounts could start, evict or get a hold."""
@@ -236,7 +225,7 @@ class _Pass:
         It must then queue again in that class, or it would start only to be evicted.
         """
         state = self._state
-        if not job.spec.preemptible or urgency.beyond_quota or not state.quota_of(job.user):
+        if not job.spec.preemptible or urgency.beyond_quota or not charges_of(state, job.user):
             return False
         if lost := is_beyond(state, job, load_of(state.nodes, places)):
             self._beyond.add((job.user, job.spec.needs))
@@ -247,8 +236,8 @@ class _Pass:
         if needs is None or self._is_quota_blocked(job, least_load(needs)) or needs in self._full:
             return None
         limited = limited_capacities(state.nodes, self._holds_against(job, urgency))
-        while (places := state.packer.place(needs, limited)) and state.quota_of(job.user):
-            if not self._over_quota(job, load := load_of(state.nodes, places)):
+        while (places := state.packer.place(needs, limited)) and charges_of(state, job.user):
+            if not self._quotas.over(job, load := load_of(state.nodes, places)):
                 break
             if len(places) > needs.ranks and needs.most_ranks:
                 needs = replace(needs, most_ranks=len(places) - 1)
@@ -263,13 +252,9 @@ class _Pass:
             self._full.add(needs)
         return places
 
-    def _over_quota(self, job: Job, load: Load) -> str | None:
-        return over_quota(self._state, job, load, self._quota_kept.get(job.user))
-
     def _is_quota_blocked(self, job: Job, load: Load) -> bool:
-        if part := self._over_quota(job, load):
-            if not excess(self._state.quota_of(job.user), Load(), load):
-                self._quota_kept.setdefault(job.user, load)
+        if part := self._quotas.over(job, load):
+            self._quotas.keep(job, load)
             self._plan.quota_blocked[job.user, job.spec.needs] = part
         return part is not None
 
@@ -318,7 +303,7 @@ class _Pass:
             own = load_of(state.nodes, eviction.places)
             load = total(self._promised.get(job.user, Load()), own)
             capped = gpu and left is not None and load.offerings[gpu.offering or ""] > left
-            if capped or self._over_quota(job, load):
+            if capped or self._quotas.over(job, load, self._promised):
                 break
             if job.spec.preemptible and not urgency.beyond_quota and is_beyond(state, job, load):
                 urgency = priority.preemption_class_of(job, beyond_quota=True)  # as it would be once it ran

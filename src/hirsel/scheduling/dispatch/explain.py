@@ -9,13 +9,17 @@ from hirsel.model.records import Task
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
 from hirsel.scheduling.policy.offerings import held_by
 from hirsel.scheduling.policy.pending_reasons import why_no_capacity
+from hirsel.scheduling.policy.quotas import never_allowed
 from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.resources.keeper_revisions import why_kept_from
 from hirsel.scheduling.state.orders import nodes_of
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState, PoolView
 
-ReasonCache = dict[tuple[ResourceRequest, int], str]
-"""Descriptions of shortages, by request and by the number of holds ahead. They last until the next pass."""
+ReasonCache = dict[tuple[ResourceRequest, int | str], str]
+"""Descriptions of shortages, by request and by the number of holds ahead, or for a quota by the user.
+
+They last until the next pass.
+"""
 
 
 def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
@@ -24,7 +28,11 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
         return reason
     blocker = (not job.spec.preemptible and plan.quota_blocked.get((job.user, needs))) or plan.blocker_of(job)
     if isinstance(blocker, str):
-        return f"it would pass the quota of {job.user}, which is {blocker}; --preemptible lifts that"
+        if (own := (needs, job.user)) not in cache:
+            cache[own] = never_allowed(state, job.user, needs) or ""
+        if cache[own]:
+            return f"it can never start within {cache[own]}; make it smaller or --preemptible"
+        return f"it would pass {blocker}; --preemptible lifts that"
     if stopping := _making_way(state, job.id):
         return f"waits for job {' and job '.join(map(str, stopping[:5]))} to stop and make way"
     if blocker and needs.gpu and (name := needs.gpu.offering):
@@ -44,6 +52,10 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
 def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
     """Say what keeps a pass from looking for a placement for the job at all."""
     job = entry.job
+    if obstacle := state.roster.obstacles.get(job.user):
+        return obstacle
+    if job.held and job.decisions and job.decisions.held:
+        return "it is held by an administrator, and only an administrator can resume it"
     if job.held:
         return f"it is held; `hirsel resume {job.id}` lets it start"
     if job.awaiting:

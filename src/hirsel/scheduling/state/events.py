@@ -10,8 +10,10 @@ from hirsel.model.external_leases import HolderKind
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Hello, Reading, Report
 from hirsel.model.offerings import Offering
+from hirsel.model.pods import PodUse
 from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, State, Task, Wiring
+from hirsel.model.users import UserRecord
 
 
 @dataclass_transform(field_specifiers=(field,))
@@ -36,17 +38,23 @@ class Cancelled(Event):
     index: int | None = None
     reason: str = "cancelled"
     grace: float | None = None
+    binding: bool = False
+    """An administrator has cancelled another user's job, so that user may not retry it."""
 
 
 class Held(Event):
     job: int
     held: bool
+    by_admin: bool = True
+    binding: bool = False
 
 
 class Updated(Event):
     job: Job
     spec: JobSpec
     by_admin: bool = True
+    binding: Sequence[str] = ()
+    """The options that an administrator has set on another user's job."""
 
 
 class Retried(Event):
@@ -56,6 +64,7 @@ class Retried(Event):
     skipped: Sequence[int] | None = ()
     """Tasks to run that were cancelled before they had a record; `None` for all of them."""
     outcomes: Mapping[int, State] = field(default_factory=dict)
+    by_admin: bool = True
 
 
 class Joined(Event):
@@ -171,6 +180,19 @@ class QuotaSet(Event):
 
     user: str
     quota: Quota | None
+
+
+class UsersChanged(Event):
+    """Users have been suspended or resumed, or their accounts or groups have changed."""
+
+    records: Sequence[UserRecord]
+
+
+class PodsSeen(Event):
+    """A node's device plugin has said what its pods hold."""
+
+    node: str
+    uses: Sequence[PodUse]
 
 
 class Tallied(Event):

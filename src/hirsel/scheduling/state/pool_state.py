@@ -17,6 +17,7 @@ from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import DEFAULT_USER, Policy, Quota
 from hirsel.model.records import Job, Node, Task
+from hirsel.model.users import UserRecord
 from hirsel.scheduling.placement.packer import Packer
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.feasibility import candidates, members
@@ -26,6 +27,7 @@ from hirsel.scheduling.state.fair_share import Tally, User
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_ledger import PoolLedger
 from hirsel.scheduling.state.queue import Queue
+from hirsel.scheduling.state.roster import Roster
 from hirsel.scheduling.state.short_jobs import ShortJobHistory
 
 _LOOK_AHEAD = 16
@@ -119,6 +121,7 @@ class Changes:
     loans: dict[int, ExternalLease | None] = field(default_factory=dict)
     offerings: dict[str, Offering | None] = field(default_factory=dict)
     quotas: dict[str, Quota | None] = field(default_factory=dict)
+    users: dict[str, UserRecord] = field(default_factory=dict)
     usage: list[tuple[int, str, Tally]] = field(default_factory=list)
     """Usage to add to the store, by hour and user."""
     notices: list[Notice] = field(default_factory=list)
@@ -207,6 +210,7 @@ class PoolState:
         # `policy` owns what administrators set.
         self.policy = Policy()
         self.quotas: dict[str, Quota] = {}
+        self.roster = Roster(self.user)
         self.offerings: dict[str, Offering] = {}
         """The offerings that an administrator has named."""
         # Any handler adds to the outboxes, and `SchedulerCore` empties them.
@@ -259,7 +263,9 @@ class PoolState:
 
     def update_queue(self, entry: OpenJob) -> None:
         job = entry.job
-        if entry.has_tasks_to_give and not job.held and not job.awaiting:
+        if job.user in self.roster.obstacles:
+            self.queue.discard(job.id)
+        elif entry.has_tasks_to_give and not job.held and not job.awaiting:
             self.queue.put(job, running=bool(entry.grants))
         else:
             self.queue.discard(job.id)
