@@ -13,10 +13,12 @@ from hirsel.model.errors import HirselError
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, GpuProcess, Survey
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.options import build_spec, update_spec
+from hirsel.model.jobs.options import build_spec, parse_gpu, update_spec
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.messages import Ended, Hello, Reading, Ready, Start, Started
 from hirsel.model.offerings import Offering
-from hirsel.model.records import Exit, Job, Node, NodeInfo, Task
+from hirsel.model.records import Exit, Job, Maintenance, Node, NodeInfo, Task
+from hirsel.model.reservations import Reservation
 from hirsel.model.units import GIB, MIB
 from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state import events
@@ -85,7 +87,8 @@ class CheckedPool:
         self.now = 1000.0
         self.core = SchedulerCore()
         self.jobs, self.tasks, self.nodes, self.last_ticket = {}, {}, {}, 0
-        self.loans, self.offerings = {}, {}
+        self.loans, self.offerings, self.reservations = {}, {}, {}
+        self.last_reservation = 0
         self.hellos = {}
 
     def handle(self, event):
@@ -106,6 +109,7 @@ class CheckedPool:
         for stored, changed, kind in (
             (self.loans, changes.loans, ExternalLease),
             (self.offerings, changes.offerings, Offering),
+            (self.reservations, changes.reservations, Reservation),
         ):
             for key, record in changed.items():
                 stored.pop(key, None)
@@ -124,6 +128,7 @@ class CheckedPool:
             self.last_ticket,
             [_copy(loan, ExternalLease) for loan in self.loans.values()],
             self.offerings.values(),
+            booked=self.reservations.values(),
         )
         check(self)
 
@@ -146,6 +151,28 @@ class CheckedPool:
     def cards_of(self, job, index=0):
         """The cards of all ranks, in rank order."""
         return [lease.uuid for rank in self.task(job, index).attempt.ranks for lease in rank.place.leases]
+
+    def reserve(self, cards, start, end, user="ada", allowance=None, **needs):
+        """Book cards from so many seconds from now until so many, and return the orders."""
+        wanted = Reservation(
+            id=self.last_reservation + 1,
+            made_by=user,
+            users=(user,),
+            needs=ResourceRequest(gpu=parse_gpu(cards), millicpus=0, **needs),
+            start=self.now + start,
+            end=self.now + end,
+        )
+        orders = self.handle(events.Reserved(wanted, allowance))
+        self.last_reservation += 1
+        return orders
+
+    def booked(self, reservation):
+        return sorted(card.uuid for card in self.reservations[reservation].cards)
+
+    def drain(self, name, at=None, until=None, reason=None):
+        """The times are seconds from now."""
+        times = (None if each is None else self.now + each for each in (at, until))
+        return self.handle(events.Drained(name, True, Maintenance(*times, reason)))
 
     def update(self, job, **options):
         record = self._record(job)
@@ -231,7 +258,21 @@ def _check_users(pool):
     assert +held == +Counter({name: user.held.millicards for name, user in state.users.items()})
 
 
+def _check_calendar(pool):
+    state = pool.core.state
+    assert state.calendar.reservations == pool.reservations
+    assert state.calendar.maintenance == {
+        name: x.maintenance for name, x in pool.nodes.items() if x.maintenance
+    }
+    for one, other in combinations(pool.reservations.values(), 2):
+        at_once = one.start < other.end and other.start < one.end
+        assert not (at_once and set(one.cards) & set(other.cards)), "two reservations promise one card"
+    for entry in state.jobs.values():
+        assert entry.job.spec.needs.reservation in (None, *pool.reservations)
+
+
 def check(pool):
+    _check_calendar(pool)
     _check_users(pool)
     _check_leases(pool)
     _check_no_task_is_lost(pool)

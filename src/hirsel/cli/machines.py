@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from hirsel.cli.lifecycle import bring_down, bring_up, node_flags, own_home
-from hirsel.cli.options import node_options, pool_option, reporting, the_pool
+from hirsel.cli.options import given, node_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines, show_outcome
 from hirsel.client.endpoints import read_membership
 from hirsel.client.leasing import path_word
@@ -18,6 +18,7 @@ from hirsel.config.files import read_text
 from hirsel.home.records import saved_flags
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import counted, quoted
+from hirsel.model.times import for_the_pool, format_time, in_own_zone
 from hirsel.trust.invitation import Invitation, parse_invitation
 
 
@@ -78,14 +79,14 @@ def join(words: tuple[str, ...], foreground: bool, as_json: bool, **options: Any
     bring_up(pool, flags, foreground, as_json)
 
 
-def _invitation(given: str) -> Invitation:
-    path = given.removeprefix("@")
+def _invitation(word: str) -> Invitation:
+    path = word.removeprefix("@")
     if path == "-" or os.path.exists(path):
         return parse_invitation(read_text(path, 2**16))
-    if re.search(r"hirsel[0-9]", given, re.IGNORECASE):
-        return parse_invitation(given)
+    if re.search(r"hirsel[0-9]", word, re.IGNORECASE):
+        return parse_invitation(word)
     raise BadRequest(
-        f"{quoted(given)} is not an invitation, and there is no such file\n"
+        f"{quoted(word)} is not an invitation, and there is no such file\n"
         "`hirsel invite` prints one, on any machine of the pool."
     )
 
@@ -116,12 +117,47 @@ def _node_command(verb: str, help: str, outcome: str) -> None:
     @reporting
     def command(name: str, as_json: bool) -> None:
         answer = the_pool().request("POST", f"/v1/nodes/{path_word(name)}/{verb}")
-        still = f"; it still runs {counted(len(answer['jobs']), 'job')}" if answer["jobs"] else ""
-        show_outcome(as_json, answer, f"node {answer['name']} {outcome}{still}")
+        _show_node(as_json, answer, outcome)
 
 
-_node_command("drain", "Start nothing more on a node. What runs there goes on.", "takes no new jobs")
-_node_command("resume", "Let a drained node take jobs again.", "takes jobs again")
+def _show_node(as_json: bool, answer: dict[str, Any], outcome: str) -> None:
+    still = f"; it still runs {counted(len(answer['jobs']), 'job')}" if answer["jobs"] else ""
+    show_outcome(as_json, answer, f"node {answer['name']} {outcome}{still}")
+
+
+@node.command()
+@click.argument("name")
+@click.option("--at", metavar="TIME", help="Have it empty by then, as in 'friday 09:00' or +2h.")
+@click.option("--until", metavar="TIME", help="Resume it then. [default: on `hirsel node resume`]")
+@click.option("--reason", metavar="TEXT", help="Why. Everyone can see this.")
+@reporting
+def drain(name: str, at: str | None, until: str | None, reason: str | None, as_json: bool) -> None:
+    """Start nothing more on a node. What runs there goes on.
+
+    With --at, the node takes only jobs that will end by then, and the rest are stopped in time and requeued.
+    """
+    start, end = for_the_pool(at, until, ("--at", "--until"))
+    body = given({"at": start, "until": end, "reason": reason})
+    answer = the_pool().request("POST", f"/v1/nodes/{path_word(name)}/drain", body)
+    if body and "maintenance" not in answer:
+        raise BadRequest(
+            f"the controller's release is too old to plan, so {answer['name']} is drained now\n"
+            f"`hirsel node resume {answer['name']}` undoes that."
+        )
+    plan = answer.get("maintenance") or {}
+    outcome = "takes no new jobs"
+    if at is not None and answer["state"] != "draining":
+        outcome = f"takes only jobs that will end by {format_time(plan['at'])}"
+    if plan.get("until"):
+        outcome += f", and resumes at {format_time(plan['until'])}"
+    _show_node(as_json, answer, outcome)
+    for warning in answer.get("warnings", ()):
+        say(f"warning: {in_own_zone(warning)}")
+
+
+_node_command(
+    "resume", "Let a drained node take jobs again, and call off any planned drain.", "takes jobs again"
+)
 _node_command(
     "dead",
     "Requeue a lost node's jobs at once.\n\nUse it only when the node is off, or its ranks may run twice.",

@@ -40,7 +40,7 @@ def submission(
         "umask": _umask(),
         "limits": own_soft_limits(),
         "niceness": os.getpriority(os.PRIO_PROCESS, 0),
-        "options": with_defaults(given),
+        "options": _with_begin(with_defaults(given)),
         "lines": None if lines is None else [_text(line) for line in lines],
         "token": f"{time.time_ns() >> 20:x}{os.urandom(12).hex()}",  # in order, for the store's index
     }
@@ -60,13 +60,22 @@ def _decoded(variables: tuple[tuple[bytes, bytes], ...]) -> dict[str, str]:
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
+    given = _with_begin({name: value for name, value in options.items() if value is not None})
     if isinstance(array := given.get("array"), Iterable) and not isinstance(array, str):
         if isinstance(array, range) and array and array.step > 0:
             given["array"] = f"{array[0]}-{array[-1]}:{array.step}"
         else:
             given["array"] = ",".join(map(str, array))
     return {name: _plain(value) for name, value in given.items()}
+
+
+def _with_begin(options: dict[str, Any]) -> dict[str, Any]:
+    """Read `begin` here, since it is in the caller's time zone."""
+    if "begin" not in options:
+        return options
+    from hirsel.model.times import for_the_pool
+
+    return options | {"begin": for_the_pool(options["begin"], None, ("--begin", ""))[0]}
 
 
 def _plain(value: Any) -> Any:
@@ -78,6 +87,8 @@ def _plain(value: Any) -> Any:
         return value.total_seconds()
     if hasattr(value, "id"):  # a job
         return value.id
+    if isinstance(value, Mapping) and "id" in value:  # a reservation
+        return value["id"]
     return [_plain(item) for item in value] if isinstance(value, Iterable) else str(value)
 
 

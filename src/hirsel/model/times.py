@@ -1,4 +1,4 @@
-"""This module converts points in time between people's writing and seconds since the epoch.
+"""This module reads points in time as people write them, and gives seconds since the epoch.
 
 A time with no zone is in this process's zone, so a client parses what its user wrote and sends the number.
 """
@@ -8,7 +8,9 @@ from __future__ import annotations
 import datetime
 import re
 import time
+from typing import Any
 
+from hirsel.model.dates import format_time as format_time
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted
 from hirsel.model.units import parse_duration
@@ -109,14 +111,38 @@ def _zone(text: str | None) -> datetime.timezone | None:
     return datetime.timezone(offset if text[0] == "+" else -offset)
 
 
-def format_time(at: float, *, zone: bool = False) -> str:
-    """Write a time in this process's zone as `2026-03-06 09:00`, with its seconds if it has any.
+def in_own_zone(text: str) -> str:
+    """Rewrite in this process's zone each time that the pool wrote with its own."""
+    zoned = r"\b2[01][0-9]{2}-[0-9]{2}-[0-9]{2} [0-9:]{5,8} (?:UTC|[-+][0-9]{2}:[0-9]{2})"
 
-    With `zone` it ends in `UTC` or `+01:00`, for a reader who may be elsewhere. `parse_time` reads both.
+    def rewritten(match: re.Match[str]) -> str:
+        try:
+            return format_time(parse_time(match[0], "the time"))
+        except BadRequest:  # a user's own text, which only looks like one
+            return match[0]
+
+    return re.sub(zoned, rewritten, text)
+
+
+def for_the_pool(start: object, end: object, flags: tuple[str, str]) -> tuple[float | str | None, ...]:
+    """Return the two ends of a span as a client sends them. Either may be `None`.
+
+    A time is fixed here, in the caller's zone. One that counts from now is left to the pool's own clock.
     """
-    local = datetime.datetime.fromtimestamp(int(at)).astimezone()
-    text = local.strftime("%Y-%m-%d %H:%M:%S" if local.second else "%Y-%m-%d %H:%M")
-    if not zone:
-        return text
-    offset = local.strftime("%z")
-    return f"{text} {offset[:3]}:{offset[3:5]}" if local.utcoffset() else f"{text} UTC"
+    first = None if start is None else parse_time(start, flags[0])
+    last = None if end is None else parse_time(end, flags[1], after=first)
+    return tuple(_relative(value) or at for value, at in ((start, first), (end, last)))
+
+
+def _relative(value: object) -> str | None:
+    if isinstance(value, datetime.timedelta):
+        return f"{value.total_seconds():+f}s"
+    text = value.strip().lower() if isinstance(value, str) else ""
+    return text if text == "now" or text.startswith(("+", "-")) else None
+
+
+def with_begin_parsed(options: object, now: float | None = None) -> Any:
+    """Return job options with their `begin`, if they have one, in seconds since the epoch."""
+    if not isinstance(options, dict) or options.get("begin") is None:
+        return options
+    return options | {"begin": parse_time(options["begin"], "--begin", now)}

@@ -21,7 +21,9 @@ from hirsel.scheduling.policy.priority import PreemptionClass, PriorityKey
 from hirsel.scheduling.policy.quotas import charges_of, is_beyond, least_load, on_larger_cards, over_quota
 from hirsel.scheduling.resources.allocation import JobAllocation, Load
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.restriction import UNRESTRICTED, Restriction
 from hirsel.scheduling.state.backfill_hold import cards_of, limited_capacities, still_fits, unreserved
+from hirsel.scheduling.state.calendar import Length, length_of
 from hirsel.scheduling.state.fair_share import load_of, total
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
@@ -60,6 +62,10 @@ class _Pass:
         """The requests that fit nowhere, even with no holds."""
         self._hold_decided: set[ResourceRequest] = set()
         """The requests that have been given a hold, or refused one."""
+        self._shut_out: set[tuple[ResourceRequest, Restriction]] = set()
+        """The requests that fit nowhere under a restriction, even with no holds."""
+        self._hold_refused: set[tuple[ResourceRequest, Restriction]] = set()
+        """The requests that got no hold under a restriction. A shorter job with one of them still may."""
         self._urgencies: dict[int, PreemptionClass] = {}
         """The preemption class of each job that has a hold."""
         self._promised: dict[str, Load] = {}
@@ -147,23 +153,42 @@ class _Pass:
         # A preemptible job may pass a hold with no known start, if that hold's job can evict it.
         holds = [hold for hold in self._holds if hold.start is not None or not blocked.spec.preemptible]
         amounts, nodes = family.least(), state.candidates(family.needs)
-        by_holds: defaultdict[tuple[JobAllocation, ...], list[Amounts]] = defaultdict(list)
+        alike: defaultdict[tuple[tuple[JobAllocation, ...], Restriction], list[Amounts]] = defaultdict(list)
         for each in amounts:
-            by_holds[tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))].append(each)
-        for ahead, some in by_holds.items():
-            limited = limited_capacities(state.nodes, ahead)
+            ahead = tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))
+            alike[ahead, self._least_restriction(blocked, [each])].append(each)
+        for (ahead, restriction), some in alike.items():
+            limited = limited_capacities(state.nodes, ahead, restriction)
             for request in _with_mig_sizes(family.request_below(some), nodes):
-                evicts = victims and preemption.plan(state, request, victims, ahead)
+                evicts = victims and preemption.plan(state, request, victims, ahead, restriction)
                 if evicts or state.packer.place(request, limited):
                     return False
         if backfill.surely_has_rival(self._holds, least := family.request_below(amounts), nodes):
             return True
         if not backfill.all_have_rivals(self._holds, least, nodes):
             drained = [node.free_if_drained() for node in nodes]
-            return not any(place(each, drained) for each in _with_mig_sizes(least, nodes))
-        if least.gpu and place(only_gpu(least), unreserved(state.nodes, self._holds, nodes)):
+            return not any(
+                place(each, restriction.of_all(drained))
+                for (_, restriction), some in alike.items()
+                for each in _with_mig_sizes(family.request_below(some), nodes)
+            )
+        free = unreserved(state.nodes, self._holds, nodes, self._least_restriction(blocked, amounts))
+        if least.gpu and place(only_gpu(least), free):
             self._cpus_wanted = True
         return True
+
+    def _least_restriction(self, job: Job, amounts: list[Amounts]) -> Restriction:
+        """Return what every job of this one's family must keep off, if it has at least these amounts."""
+        limit, grace = min(each.limit for each in amounts), min(each.grace for each in amounts)
+        length = Length(limit, grace, job.spec.preemptible, job.spec.needs.reservation)
+        return self._state.calendar.restriction(length, self._state.now)
+
+    def _restriction(self, job: Job, after: float = 0.0) -> Restriction:
+        """Return what the job must keep off, if it started `after` so many seconds."""
+        calendar = self._state.calendar
+        if not calendar.has_closures:
+            return UNRESTRICTED
+        return calendar.restriction(length_of(job.spec), self._state.now + after)
 
     def _follow_up(self, hold: JobAllocation) -> None:
         """Start a job on the placements that were emptied for it, or hold them while its victims stop."""
@@ -176,7 +201,9 @@ class _Pass:
             return
         if over_quota(state, job, load) or within_cap(state, job.spec.needs) is None:
             return
-        if still_fits(hold, [node.free() for node in nodes]):
+        if not (restriction := self._restriction(job)).allows(hold.places):
+            return
+        if still_fits(hold, restriction.of_all([node.free() for node in nodes])):
             start_or_prepare(state, entry, hold.places)
         elif any(node.freeing or not hold.leaving.isdisjoint(node.holdings) for node in nodes):
             hold.start = state.now
@@ -235,7 +262,10 @@ class _Pass:
         state, needs = self._state, within_cap(self._state, job.spec.needs)
         if needs is None or self._is_quota_blocked(job, least_load(needs)) or needs in self._full:
             return None
-        limited = limited_capacities(state.nodes, self._holds_against(job, urgency))
+        if (needs, restriction := self._restriction(job)) in self._shut_out:
+            return None
+        holds = self._holds_against(job, urgency)
+        limited = limited_capacities(state.nodes, holds, restriction)
         while (places := state.packer.place(needs, limited)) and charges_of(state, job.user):
             if not self._quotas.over(job, load := load_of(state.nodes, places)):
                 break
@@ -250,7 +280,17 @@ class _Pass:
                 return None
         if not places and not (limited and state.packer.place(needs, {})):
             self._full.add(needs)
+        elif not places and not self._fits_but_for(holds, needs, restriction):
+            self._shut_out.add((needs, restriction))
         return places
+
+    def _fits_but_for(
+        self, holds: list[JobAllocation], needs: ResourceRequest, restriction: Restriction
+    ) -> bool:
+        """Return whether only the holds keep out a request that fits in the free capacity."""
+        if restriction is UNRESTRICTED:
+            return True
+        return bool(holds and self._state.packer.place(needs, restriction.left_on(self._state.nodes)))
 
     def _is_quota_blocked(self, job: Job, load: Load) -> bool:
         if part := self._quotas.over(job, load):
@@ -298,7 +338,8 @@ class _Pass:
         left, grace = state.cap_left(gpu), max(victim.grant.holder.spec.grace for victim in victims.values())
         while self._unplanned(entry) > 0 and self._planned.total() < _MOST_EVICTIONS:
             ahead = self._holds_against(job, urgency, grace)
-            if (eviction := preemption.plan(state, job.spec.needs, victims, ahead)) is None:
+            restriction = self._restriction(job, grace)
+            if (eviction := preemption.plan(state, job.spec.needs, victims, ahead, restriction)) is None:
                 break
             own = load_of(state.nodes, eviction.places)
             load = total(self._promised.get(job.user, Load()), own)
@@ -315,7 +356,11 @@ class _Pass:
         state, nodes = self._state, self._state.candidates(job.spec.needs)
         if backfill.surely_has_rival(self._holds, job.spec.needs, nodes):
             return
-        if (hold := backfill.untimed(state, job, nodes, self._holds)) is None:
+        key = job.spec.needs, self._restriction(job)
+        if key in self._hold_refused or (hold := backfill.untimed(state, job, nodes, self._holds)) is None:
+            if key[1] is not UNRESTRICTED:
+                self._hold_refused.add(key)
+                self._hold_decided.discard(job.spec.needs)
             return
         if self._is_quota_blocked(job, load_of(state.nodes, hold.places)):
             self._hold_decided.discard(job.spec.needs)

@@ -70,6 +70,10 @@ def _as_made(node: NodeLedger, place: Placement) -> Placement | None:
 
 def _is_still_wanted(state: PoolState, entry: OpenJob, preparation: JobAllocation) -> bool:
     spec = entry.job.spec
-    if why_closed(state) or too_late(state, spec):
+    if (
+        why_closed(state)
+        or too_late(state, spec)
+        or not state.calendar.allows(spec, preparation.places, state.now)
+    ):
         return False
     return entry.job.id in state.queue and spec.needs == preparation.needs and not entry.throttled

@@ -10,7 +10,7 @@ from hirsel.model.jobs.options import parse_gpu
 from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, GpuRequest, ResourceRequest
 from hirsel.model.limits import MAX_LOANS
 from hirsel.model.records import DeviceAssignment, Placement
-from hirsel.model.text import quoted
+from hirsel.model.text import first_of, quoted
 from hirsel.scheduling.leases.transitions import order_leases, save_lease
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy import offerings
@@ -140,6 +140,11 @@ def _why_full(
         parts.append("a job waits for its cap")
     if kept := [str(each.job) for each in state.plan.holds if not gpu.for_guests]:
         parts.append(f"room is kept for job {' and job '.join(kept)}")
+    ids = {node.id for node in nodes if not gpu.for_guests}
+    if booked := dict.fromkeys(x.reservation.name for x in state.calendar.booked if x.card.node in ids):
+        parts.append(
+            f"a lease has no end, so it cannot have the cards of reservation {first_of([*booked], 5)}"
+        )
     parts += [f"node {node.name} {node.obstacle}" for node in nodes if node.obstacle]
     full = [node for node in nodes if len(node.loans) >= MAX_LOANS]
     parts += [f"node {node.name} has {MAX_LOANS:,} leases, the limit" for node in full]

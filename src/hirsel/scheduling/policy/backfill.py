@@ -15,6 +15,7 @@ from hirsel.scheduling.policy.forecast import capacity_without, ends_on
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.backfill_hold import kept_on, still_fits, unreserved
+from hirsel.scheduling.state.calendar import length_of
 from hirsel.scheduling.state.pool_state import PoolState
 
 
@@ -30,12 +31,18 @@ def timed(
         return frozenset(grant for grant, end in ends[node].items() if end <= at or grant in evictable)
 
     def places_at(at: float) -> list[Placement] | None:
-        return place(needs, [capacity_without(n, gone(n.id, at), kept_on(n, ahead)) for n in nodes])
+        capacities = [capacity_without(n, gone(n.id, at), kept_on(n, ahead)) for n in nodes]
+        return place(needs, restriction.of_all(capacities))
 
-    if not times or places_at(times[-1]) is None:
-        return None
-    start = times[bisect_left(times, True, hi=len(times) - 1, key=lambda at: places_at(at) is not None)]
-    places = places_at(start) or []
+    start, length = state.now, length_of(job.spec)
+    while True:  # a later start may run into a further closure, which in turn may make the start later
+        restriction = state.calendar.restriction(length, start)
+        if not times or places_at(times[-1]) is None:
+            return None
+        times = times[bisect_left(times, True, hi=len(times) - 1, key=lambda at: places_at(at) is not None) :]
+        start, places = times[0], places_at(times[0]) or []
+        if state.calendar.allows(job.spec, places, start):
+            break
     leaving = {grant for node in {one.node for one in places} for grant in gone(node, start)}
     return Allocation(state.last_ticket, job, "reserved", places, job.spec.needs, start, leaving=leaving)
 
@@ -44,7 +51,8 @@ def untimed(
     state: PoolState, job: Job, nodes: Sequence[NodeLedger], ahead: list[JobAllocation]
 ) -> JobAllocation | None:
     """Return a hold with no start, or `None` if the job waits for something other than the pool's jobs."""
-    needs, drained = job.spec.needs, [node.free_if_drained() for node in nodes]
+    needs, restriction = job.spec.needs, state.calendar.restriction(length_of(job.spec), state.now)
+    drained = restriction.of_all([node.free_if_drained() for node in nodes])
     # A hold that moved from pass to pass would never empty, so the last pass's is kept where it fits.
     hold = next((r for r in state.plan.holds if (r.job, r.needs, r.start) == (job.id, needs, None)), None)
     moved = hold is not None and needs.each_node and len(hold.by_node) != len(nodes)
@@ -52,8 +60,8 @@ def untimed(
         if (places := place(replace(needs, most_ranks=None), drained)) is None:
             return None
         hold = Allocation(state.last_ticket, job, "reserved", places, needs)
-    hold.keeps_cpus = (
-        not _needs_cards(needs) or place(only_gpu(needs), unreserved(state.nodes, ahead, nodes)) is not None
+    hold.keeps_cpus = not _needs_cards(needs) or bool(
+        place(only_gpu(needs), unreserved(state.nodes, ahead, nodes, restriction))
     )
     return hold
 
@@ -115,10 +123,10 @@ def _could_use(state: PoolState, needs: ResourceRequest, other: JobAllocation) -
     return False
 
 
-def _kind(needs: ResourceRequest) -> tuple[bool, bool]:
+def _kind(needs: ResourceRequest) -> tuple[bool, bool, int | None]:
     """Jobs that need several placements at once are a kind apart, or a long sweep would starve them."""
     several = needs.ranks > 1 or needs.each_node or (needs.gpu is not None and needs.gpu.cards > 1)
-    return _needs_cards(needs), several
+    return _needs_cards(needs), several, needs.reservation
 
 
 def _needs_cards(needs: ResourceRequest) -> bool:

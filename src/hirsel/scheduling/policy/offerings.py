@@ -28,8 +28,10 @@ from hirsel.scheduling.policy.admission import hidden_cards
 from hirsel.scheduling.resources.allocation import AnyAllocation
 from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.restriction import Restriction
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.backfill_hold import unreserved
+from hirsel.scheduling.state.calendar import ENDLESS
 from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 _MOST_NAMED = 8
@@ -100,8 +102,13 @@ def within_cap(state: PoolState, needs: ResourceRequest) -> ResourceRequest | No
 
 
 def free_capacities(state: PoolView) -> list[Capacity]:
-    """Return what a new request could have: what is free, less the holds of waiting jobs."""
-    return unreserved(state.nodes, state.plan.holds, [node for node in state.members() if not node.obstacle])
+    """Return what a new request could have: what is free, less the holds of waiting jobs.
+
+    A lease has no end, so it cannot have a card that is booked for any time. It does outlast maintenance.
+    """
+    booked = Restriction(state.calendar.restriction(ENDLESS, state.now).cards)
+    nodes = [node for node in state.members() if not node.obstacle]
+    return unreserved(state.nodes, state.plan.holds, nodes, booked)
 
 
 def free_under_cap(state: PoolView, gpu: GpuRequest) -> int | None:

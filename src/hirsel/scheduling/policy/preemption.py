@@ -14,6 +14,7 @@ from hirsel.scheduling.policy.forecast import capacity_without, ends_on
 from hirsel.scheduling.policy.priority import PreemptionClass, evictable, outranks
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.restriction import Restriction
 from hirsel.scheduling.state.backfill_hold import kept_on
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
@@ -59,7 +60,11 @@ def _cost(state: PoolState, grant: JobAllocation, preemption_class: PreemptionCl
 
 
 def plan(
-    state: PoolState, needs: ResourceRequest, victims: dict[int, Victim], ahead: Sequence[JobAllocation]
+    state: PoolState,
+    needs: ResourceRequest,
+    victims: dict[int, Victim],
+    ahead: Sequence[JobAllocation],
+    restriction: Restriction,
 ) -> Eviction | None:
     """Return the cheapest eviction. Jobs that are already stopping cost nothing, so it may have no victim."""
     needs, nodes = replace(needs, most_ranks=None), state.candidates(needs)
@@ -68,7 +73,8 @@ def plan(
 
     def places_without(chosen: set[int], among: Sequence[NodeLedger]) -> list[Placement] | None:
         gone = ((node, frozenset(going[node.id] | (chosen & grants[node.id]))) for node in among)
-        return place(needs, [capacity_without(node, each, kept_on(node, ahead)) for node, each in gone])
+        capacities = [capacity_without(node, each, kept_on(node, ahead)) for node, each in gone]
+        return place(needs, restriction.of_all(capacities))
 
     def minimal(among: Sequence[NodeLedger], order: Callable[[Victim], float]) -> Eviction | None:
         """Take every victim, and then spare each that can be spared, the most costly first."""

@@ -14,6 +14,7 @@ from hirsel.model.records import Placement
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.restriction import UNRESTRICTED, Restriction
 
 
 def kept_on(node: NodeLedger, holds: Iterable[JobAllocation]) -> list[Placement]:
@@ -38,18 +39,21 @@ def still_fits(hold: JobAllocation, among: Iterable[Capacity]) -> bool:
 
 
 def unreserved(
-    nodes: Mapping[str, NodeLedger], holds: Iterable[JobAllocation], among: Iterable[NodeLedger]
+    nodes: Mapping[str, NodeLedger],
+    holds: Iterable[JobAllocation],
+    among: Iterable[NodeLedger],
+    restriction: Restriction = UNRESTRICTED,
 ) -> list[Capacity]:
     """Return what is free on some nodes, less what is held for the jobs that wait."""
-    limited = limited_capacities(nodes, holds)
+    limited = limited_capacities(nodes, holds, restriction)
     return [limited.get(node.id) or node.free() for node in among]
 
 
 def limited_capacities(
-    nodes: Mapping[str, NodeLedger], holds: Iterable[JobAllocation]
+    nodes: Mapping[str, NodeLedger], holds: Iterable[JobAllocation], restriction: Restriction = UNRESTRICTED
 ) -> dict[str, Capacity]:
-    """Return the capacity that these holds leave, for each node on which they hold anything."""
-    capacities: dict[str, Capacity] = {}
+    """Return the capacity that these holds and the restriction leave, for each node that they bear on."""
+    capacities = restriction.left_on(nodes)
     kept: dict[str, list[Placement]] = {}
     for hold in holds:
         for id, places in hold.by_node.items():

@@ -9,6 +9,10 @@ from hirsel.model.limits import MAX_PAGE_LENGTH, MAX_PAGE_OFFSET
 Id = Annotated[str, Meta(description="A job, as in 12, or a task, as in 12.7.")]
 Time = Annotated[float, Meta(description="Unix seconds.")]
 Duration = Annotated[float | str, Meta(description="Seconds, or text such as 90s or 1h30m.")]
+When = Annotated[
+    float | str,
+    Meta(description="Unix seconds, or text such as +2h. A date with no zone is in the controller's."),
+]
 Wait = Annotated[
     float | str, Meta(description="Answer when there is news, or after this long; 60 s at most.")
 ]
