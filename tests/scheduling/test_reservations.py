@@ -294,3 +294,11 @@ def test_begin_can_be_moved_either_way():
 
     assert started(pool.wait(120)) == []
     assert started(pool.update(1, begin=pool.now)) == [1]
+
+
+def test_a_retry_does_not_wait_for_a_node_outside_its_reservation():
+    pool = pool_of(cards(1, "a"), cards(1, "b"))
+    pool.reserve(1, 0, HOUR)
+    pool.handle(submitted(1, gpu=1, reservation=1, retries=1))
+
+    assert started(pool.finish(1, code=1)) == [1]

@@ -27,8 +27,10 @@ def reserve(as_json: bool, **options: Any) -> None:
 
     In that time, only jobs with --reservation run on them.
     """
+    pool = the_pool()
+    pool.line.reach(start=True)
     try:
-        view = the_pool().reserve(**given(options))
+        view = pool.reserve(**given(options))
     except BadRequest as refusal:
         raise type(refusal)(in_own_zone(str(refusal))) from None
     if as_json:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import grp
 import pwd
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -42,7 +41,7 @@ async def reserve(controller: Controller, call: Call) -> View:
             settings.max_reserved_gpus, settings.max_reserved_gpu_hours, settings.max_reserved_ahead
         )
     id = int(controller.store.number("last_reservation")) + 1
-    wanted = _asked_for(call.fields, id, call.caller.name, time.time())
+    wanted = _asked_for(call.fields, id, call.caller.name, controller.clock.now())
     controller.apply_and_commit(events.Reserved(wanted, allowance))
     made = reservation_named(controller.view, id)
     return reservation_view(controller.view, made) | {"warnings": list(_warnings(controller, made))}

@@ -191,7 +191,7 @@ def _candidates_on(
         each = found[card.uuid] = _Candidate(BookedCard(node.id, card.uuid), (node.id, card.vendor), card)
         each.disturbs, each.taken = int(account.disturbed), list(_outages(node, card))
         if node.keeper is None:
-            each.taken.append(_Taken(-math.inf, math.inf, f"node {node.name} is lost"))
+            each.taken.append(_Taken(-math.inf, math.inf, f"node {node.name} is {node.state}"))
         for other in state.calendar.by_card.get(each.id, ()):
             if other.id != wanted.id:
                 cause = f"reservation {other.name} lasts from {_at(other.start)} until {_at(other.end)}"
@@ -238,7 +238,7 @@ def _outages(node: NodeLedger, card: Card) -> Iterator[_Taken]:
         yield _Taken(-math.inf, math.inf, f"card {card.index} on {node.name} is unhealthy")
     if record.removed or record.dead:
         yield _Taken(
-            -math.inf, math.inf, f"node {node.name} {'was removed' if record.removed else 'is lost'}"
+            -math.inf, math.inf, f"node {node.name} {'was removed' if record.removed else 'is ' + node.state}"
         )
     if planned or record.draining:
         start = planned.start if planned and planned.start and not record.draining else -math.inf

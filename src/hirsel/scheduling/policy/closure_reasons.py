@@ -89,7 +89,7 @@ def _within(state: PoolState, own: Reservation, restriction: Restriction) -> lis
         if later and card.uuid not in (restriction.only or {}).get(card.node, ()):
             causes.append(f"reservation {later.name} follows at {format_time(later.start, zone=True)}")
         if node.keeper is None:
-            causes.append(f"node {node.name} is lost")
+            causes.append(f"node {node.name} is {node.state}")
         for each in node.job_allocations():
             if any(device.card_uuid == card.uuid for device in each.devices_on(node.id)):
                 jobs.add(each.job)

@@ -13,9 +13,7 @@ from hirsel.model.reservations import Reservation
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy.admission import gang_in_words, one_rank
 from hirsel.scheduling.policy.booking import cards_in_words
-from hirsel.scheduling.resources.capacity import is_allowed
-from hirsel.scheduling.resources.restriction import Restriction
-from hirsel.scheduling.state.calendar import cards_by_node
+from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState, PoolView
 
 LATENESS = 5.0
@@ -48,11 +46,11 @@ def check_times(state: PoolState, spec: JobSpec, old: JobSpec | None = None) -> 
         )
     if needs.each_node:
         raise BadRequest("--each-node and --reservation cannot be combined; give --nodes, or -n")
-    only = cards_by_node(own.cards)
-    nodes = [state.nodes[node] for node in only if is_allowed(state.nodes[node].record.info, needs.on)]
-    if place(needs, [Restriction(only=only).apply(node.total()) for node in nodes]) is None:
+    booked = [state.nodes[node] for node in dict.fromkeys(card.node for card in own.cards)]
+    nodes = [node for node in booked if is_wanted(node, needs)]
+    if place(needs, state.calendar.own_cards(own.id).of_all([node.total() for node in nodes])) is None:
         wanted = gang_in_words(needs) if needs.ranks > 1 else one_rank(needs)
-        where = f" on {','.join(needs.on)}" if needs.on else ""
+        where = " on the nodes that the job allows" if len(nodes) < len(booked) else ""
         raise BadRequest(
             f"reservation {own.name} can never hold {wanted}{where}; it has {cards_in_words(state, own)}"
         )

@@ -171,10 +171,15 @@ class Calendar:
         if (key := (bool(own), first, cards, nodes)) not in self._restrictions:
             if len(self._restrictions) >= _MAX_CACHED:
                 self._restrictions.clear()
-            named = cards_by_node([*(each.card for each in self.booked[:first]), *cards])
+            named = _by_node([*(each.card for each in self.booked[:first]), *cards])
             planned = frozenset(each.node for each in self.planned[:nodes])
             self._restrictions[key] = Restriction({}, planned, named) if own else Restriction(named, planned)
         return self._restrictions[key]
+
+    def own_cards(self, reservation: int | None) -> Restriction:
+        """Return the restriction to a reservation's cards, whatever closures follow."""
+        own = self.reservations.get(reservation or 0)
+        return Restriction(only=_by_node(own.cards)) if own else UNRESTRICTED
 
     def allows(self, spec: JobSpec, places: Iterable[Placement], at: float) -> bool:
         """Return whether the job may start on these placements at that time."""
@@ -201,7 +206,7 @@ class Calendar:
         self._restrictions.clear()
 
 
-def cards_by_node(cards: Iterable[BookedCard]) -> dict[str, frozenset[str]]:
+def _by_node(cards: Iterable[BookedCard]) -> dict[str, frozenset[str]]:
     grouped: dict[str, set[str]] = {}
     for node, uuid in cards:
         grouped.setdefault(node, set()).add(uuid)
