@@ -30,7 +30,8 @@ async def reservations(controller: Controller, call: Call) -> View:
 
 
 async def reserve(controller: Controller, call: Call) -> View:
-    settings, allowance = controller.settings, None
+    id, settings, allowance = int(controller.store.number("last_reservation")) + 1, controller.settings, None
+    wanted = _asked_for(call.fields, id, call.caller.name, controller.clock.now())
     if not call.caller.admin:
         if not settings.allow_reservations:
             raise Denied(
@@ -40,8 +41,6 @@ async def reserve(controller: Controller, call: Call) -> View:
         allowance = Allowance(
             settings.max_reserved_gpus, settings.max_reserved_gpu_hours, settings.max_reserved_ahead
         )
-    id = int(controller.store.number("last_reservation")) + 1
-    wanted = _asked_for(call.fields, id, call.caller.name, controller.clock.now())
     controller.apply_and_commit(events.Reserved(wanted, allowance))
     made = reservation_named(controller.view, id)
     return reservation_view(controller.view, made) | {"warnings": list(_warnings(controller, made))}
