@@ -74,6 +74,12 @@ def rules(request: View) -> str:
         parts.append(
             f"signal {request['signal']} {format_duration(request['signal_before'])} before its limit"
         )
+    if request.get("begin"):
+        from hirsel.model.dates import format_time
+
+        parts.append(f"not before {format_time(request['begin'])}")
+    if request.get("reservation"):
+        parts.append(f"reservation {request['reservation']}")
     if not request["requeue"]:
         parts.append("no requeue")
     if request.get("requeue_at_limit"):

@@ -33,6 +33,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "kubernetes": ("kube-plugin",),
     },
     "A team": {"usage": ("usage",), "quotas": ("quota",), "users": ("user", "audit"), "accounts": ("token",)},
+    "Reservations": {"reservations": ("reserve", "reservations", "unreserve")},
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
     "Planning": {"simulate": ("simulate",)},

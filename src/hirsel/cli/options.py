@@ -79,6 +79,8 @@ changeable_options = _together(
         is_flag=True,
         help="At its time limit, queue it again if it saved a newer checkpoint.",
     ),
+    click.option("--begin", metavar="TIME", help="Start no earlier, as in 22:00, 'friday 09:00' or +2h."),
+    click.option("--reservation", metavar="ID", help="Run on that reservation's cards."),
 )
 job_options = _together(
     changeable_options,

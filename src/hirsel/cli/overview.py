@@ -7,6 +7,7 @@ from itertools import groupby
 
 from hirsel.cli.job_text import View
 from hirsel.cli.printing import Line, fitted, table, width_of
+from hirsel.model.dates import format_time
 from hirsel.model.text import counted
 from hirsel.model.units import format_duration, format_size
 
@@ -115,6 +116,8 @@ def nodes(listed: Sequence[View], width: int) -> Iterator[Line]:
     for node in listed:
         yield []
         yield _node(node)
+        if node.get("maintenance"):
+            yield [("   ", ""), (_maintenance(node["maintenance"]), "yellow")]
         for card in node["gpus"]:
             model = fitted([(names[card["model"]], "")], column, pad=True)
             marks = [("".join(run), _MARKS[mark]) for mark, run in groupby(bar(card))]
@@ -149,7 +152,17 @@ def _node(node: View) -> Line:
     return [(node["name"], "bold"), (f"  {state}  ", tone), ("; ".join(facts), "dim")]
 
 
+def _maintenance(plan: View) -> str:
+    span = (
+        f" {word} {format_time(plan[key])}" for word, key in (("from", "at"), ("until", "until")) if plan[key]
+    )
+    return "maintenance" + "".join(span) + (f": {plan['reason']}" if plan["reason"] else "")
+
+
 def _holders(card: View) -> Iterator[Line]:
+    if booking := card.get("reservation"):
+        span = f"from {format_time(booking['from'])} until {format_time(booking['until'])}"
+        yield [(f"reserved for {', '.join(booking['users'])} {span} ({booking['id']})", "cyan")]
     if card["problem"]:
         yield [(f"unhealthy: {card['problem']}", "red")]
     for each in card["slices"]:

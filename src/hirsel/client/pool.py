@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from hirsel.client.http import REQUEST_TIMEOUT
 from hirsel.client.jobs import Job, JobInfo, await_ends
-from hirsel.client.leasing import Leasing
+from hirsel.client.leasing import Leasing, path_word
 from hirsel.client.line import Line
-from hirsel.client.submission import Word, submission
+from hirsel.client.submission import Word, plain_options, submission
 from hirsel.model.errors import BadRequest
 
 
@@ -79,6 +79,23 @@ class Pool(Leasing):
         if until is not None and "until" not in report:
             raise BadRequest("the pool's controller is of an earlier release, which has no --until")
         return report
+
+    def reserve(
+        self, gpu: str | float, *, until: object, start: object = None, **options: Any
+    ) -> dict[str, Any]:
+        """Book cards, as `hirsel reserve` does. `start` is its `--from`, and `users` its `--user`."""
+        from hirsel.model.times import for_the_pool
+
+        span = dict(zip(("from", "until"), for_the_pool(start, until, ("--from", "--until")), strict=True))
+        return self._post("/v1/reservations", {"gpu": gpu} | span | plain_options(options))
+
+    def reservations(self) -> list[dict[str, Any]]:
+        """Return the reservations that have not ended, the earliest first."""
+        return list(self.request("GET", "/v1/reservations")["reservations"])
+
+    def unreserve(self, id: str) -> dict[str, Any]:
+        """End a reservation now."""
+        return self._post(f"/v1/reservations/{path_word(id)}/remove", {})
 
     def wait(self, jobs: Iterable[Job | str | int], timeout: float | None = None) -> list[JobInfo]:
         """Wait for several jobs, and return how each ended."""

@@ -73,6 +73,7 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
 
 def check_defaults(defaults: dict[str, Any], path: str) -> None:
     from hirsel.model.jobs.options import build_spec
+    from hirsel.model.times import with_begin_parsed
 
     try:
         for name in _ONE_JOBS_OWN:
@@ -82,6 +83,6 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
             # As text, a bare number is refused for want of a unit, and is not read as bytes.
             if isinstance(defaults.get(name), int | float):
                 defaults[name] = str(defaults[name])
-        build_spec({"notify": "json://given-later"} | defaults, "job")
+        build_spec({"notify": "json://given-later"} | with_begin_parsed(defaults), "job")
     except BadRequest as error:
         raise BadRequest(f"{path}: [job] {error}") from None

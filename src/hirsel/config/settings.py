@@ -73,6 +73,10 @@ class PoolSettings:
     default_time: float | None = None
     max_time: float | None = None
     max_grace: float = 600.0
+    allow_reservations: bool = False
+    max_reserved_gpus: int | None = None
+    max_reserved_gpu_hours: int | None = None
+    max_reserved_ahead: float | None = None
     half_life: float = Policy().half_life
     idle_warn: float | None = None
     idle_end: float | None = None
@@ -192,6 +196,10 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
     "default_time": _seconds(1),
     "max_time": _seconds(1),
     "max_grace": _seconds(60),
+    "allow_reservations": _flag,
+    "max_reserved_gpus": lambda value, what: parse_integer(value, what, 0, 10**9),
+    "max_reserved_gpu_hours": lambda value, what: parse_integer(value, what, 0, 10**9),
+    "max_reserved_ahead": _seconds(1),
     "half_life": _seconds(1),
     "idle_warn": _seconds(0.1),
     "idle_end": _seconds(0.1),

@@ -49,11 +49,13 @@ class Authenticator:
         if user != self._owner and not self.shared:
             raise Denied("this pool serves only its owner")
         owner = user == self._owner
-        return Caller(user, not read_only and (owner or self._is_admin(user)), owner, read_only, id)
+        return Caller(user, not read_only and (owner or is_among(user, self._admins)), owner, read_only, id)
 
-    def _is_admin(self, user: str) -> bool:
-        for group in (name[1:] for name in self._admins if name.startswith("@")):
-            with contextlib.suppress(KeyError):
-                if grp.getgrnam(group).gr_gid in os.getgrouplist(user, pwd.getpwnam(user).pw_gid):
-                    return True
-        return user in self._admins
+
+def is_among(user: str, names: Sequence[str]) -> bool:
+    """Return whether the user is named, or is in a group that is named after an `@`."""
+    for group in (name[1:] for name in names if name.startswith("@")):
+        with contextlib.suppress(KeyError):
+            if grp.getgrnam(group).gr_gid in os.getgrouplist(user, pwd.getpwnam(user).pw_gid):
+                return True
+    return user in names

@@ -76,12 +76,22 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.controller_address is None
 
 
+class Maintenance(Struct, frozen=True, omit_defaults=True):
+    """The times and the reason of a drain."""
+
+    start: float | None = None
+    """When the node is to be empty. Without it, no job is stopped."""
+    end: float | None = None
+    reason: str | None = None
+
+
 class Node(Struct, kw_only=True, omit_defaults=True):
     """One machine of the pool, with the cards that it last reported."""
 
     info: NodeInfo
     cards: tuple[Card, ...] = ()
     draining: bool = False
+    maintenance: Maintenance | None = None
     dead: bool = False
     """Its attempts were written off, and it has not been heard from since."""
     removed: bool = False

@@ -114,7 +114,7 @@ _POOL_ROUTES = (
         "History",
         "Span",
     ),
-    _post(_NODE + "/drain", "pool.drain", ADMIN, "Start nothing more on a node", "NodeChanged"),
+    _post(_NODE + "/drain", "pool.drain", ADMIN, "Drain a node, now or later", "NodeDrained", "Draining"),
     _post(_NODE + "/resume", "pool.resume", ADMIN, "Use a drained node again", "NodeChanged"),
     _post(_NODE + "/dead", "pool.dead", ADMIN, "Declare a lost node dead", "NodeChanged"),
     _online_post(_NODE + "/remove", "enrolment.remove", ADMIN, "Remove a node", "NodeChanged"),
@@ -149,6 +149,17 @@ _TEAM_ROUTES = (
     _post("/v1/users/{user}/suspend", "users.suspend", ADMIN, "Suspend a user", "UserChanged", "Suspending"),
     _post("/v1/users/{user}/resume", "users.resume", ADMIN, "Resume a user", "UserChanged"),
     _get("/v1/audit", "audit.audit", ADMIN, "Show who changed what", "AuditLog", "AuditFilter"),
+    _get("/v1/reservations", "reservations.reservations", USER, "List reservations", "Reservations"),
+    _online_post(
+        "/v1/reservations", "reservations.reserve", USER, "Book cards", "NewReservation", "Reserving"
+    ),
+    _post(
+        "/v1/reservations/{reservation}/remove",
+        "reservations.unreserve",
+        USER,
+        "End a reservation",
+        "Unreserved",
+    ),
     _get("/v1/tokens", "accounts.tokens", USER, "List tokens", "Tokens"),
     _online_post("/v1/tokens", "accounts.make_token", USER, "Make a token", "NewToken", "TokenOptions"),
     _online_post("/v1/tokens/{token}/revoke", "accounts.revoke", USER, "Revoke a token", "Revoked"),

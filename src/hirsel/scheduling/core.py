@@ -10,11 +10,20 @@ from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Policy, Quota
 from hirsel.model.records import Job, Node, Task
+from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.dispatch import explain, pool_deadline
 from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
-from hirsel.scheduling.lifecycle import avoidance, idle_usage, job_requests, rank_reports
+from hirsel.scheduling.lifecycle import (
+    avoidance,
+    idle_usage,
+    job_requests,
+    maintenance,
+    rank_reports,
+    reservations,
+    timers,
+)
 from hirsel.scheduling.lifecycle import nodes as membership
 from hirsel.scheduling.policy import offerings, quotas
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
@@ -30,7 +39,9 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Joined: membership.on_joined,
     events.Reported: membership.on_reported,
     events.Left: membership.on_left,
-    events.Drained: membership.on_drained,
+    events.Drained: maintenance.on_drained,
+    events.Reserved: reservations.on_reserved,
+    events.Unreserved: reservations.on_unreserved,
     events.DeclaredDead: membership.on_declared_dead,
     events.Removed: membership.on_removed,
     events.Ticked: membership.on_ticked,
@@ -80,6 +91,7 @@ class SchedulerCore:
         offerings: Iterable[Offering] = (),
         team: Team | None = None,
         previous: PoolState | None = None,
+        booked: Iterable[Reservation] = (),
     ) -> None:
         """Load the stored nodes, and the unfinished jobs and tasks. Every node starts out lost.
 
@@ -98,6 +110,9 @@ class SchedulerCore:
             state.user(user).recent += weight * 0.5 ** (age / state.policy.half_life)
         for node in nodes:
             state.ledger.add_node(node)
+            if node.maintenance:
+                state.calendar.set_maintenance(node.info.id, node.maintenance)
+        state.calendar.put(*booked)
         for external in loans:
             state.ledger.put_lease(external)
         state.offerings = {offering.name: offering for offering in offerings}
@@ -127,7 +142,8 @@ class SchedulerCore:
         state = self.state
         state.now = now
         _HANDLERS[type(event)](state, event)
-        if state.ledger.take_dirty() or not isinstance(event, _ROUTINE):
+        due = timers.advance(state, ticked=isinstance(event, events.Ticked))
+        if state.ledger.take_dirty() or due or not isinstance(event, _ROUTINE):
             state.plan = dispatch(state)
             state.ledger.take_dirty()  # the pass has allowed for its own changes
             self._reasons.clear()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hirsel.controller import user_lookup
 from hirsel.controller.api.authorization import check_is_own
+from hirsel.controller.api.reservations import check_may_use
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
@@ -26,6 +27,7 @@ from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.jobs.submission import Submission, parse_submission
 from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.records import Job, State, Task
+from hirsel.model.times import with_begin_parsed
 from hirsel.model.units import format_duration
 from hirsel.scheduling.lifecycle.retries import has_checkpoint
 from hirsel.scheduling.state import events
@@ -36,7 +38,7 @@ _FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 
 def submit(controller: Controller, call: Call) -> View | Awaitable[View]:
-    submission = parse_submission(call.fields)
+    submission = parse_submission(call.fields, controller.clock.now())
     caller = call.caller
     if not caller.owner:
         command = replace(submission.command, user=caller.name)
@@ -70,6 +72,7 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
             spec = replace(
                 spec, needs=replace(spec.needs, keeper=replace(spec.needs.keeper, user=caller.name))
             )
+        check_may_use(controller, spec, caller.name)
         job_id = controller.last_job + 1
         outcomes = _outcomes(controller, spec, True)
         event = events.Submitted(job_id, caller.name, spec, outcomes, submission.command.size)
@@ -204,7 +207,9 @@ async def retry(controller: Controller, call: Call) -> View:
 
 async def update(controller: Controller, call: Call) -> View:
     job = _whole_job(controller, call, "updated")
-    spec = update_spec(job.spec, call.fields)
+    spec = update_spec(job.spec, with_begin_parsed(call.fields, controller.clock.now()))
+    if spec.needs.reservation != job.spec.needs.reservation:
+        check_may_use(controller, spec, job.user)
     if call.fields.get("priority") is not None:
         spec = replace(spec, modest=not call.caller.admin)
     if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):

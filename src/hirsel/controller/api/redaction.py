@@ -15,7 +15,7 @@ _LISTED = {
     jobs.Request: "gpu gpu_cards gpu_memory_bytes gpu_fraction gpu_profile offering isolated gpu_model "
     "device_policy cpus memory_bytes ranks most_ranks nodes each_node on share_cards mpi own_dvm launcher "
     "preemptible time grace retries stall_after signal signal_before requeue priority max_parallel after "
-    "exclude requeue_at_limit after_any",
+    "exclude requeue_at_limit after_any begin reservation",
     jobs.Attempt: "attempt started_at ended_at exit_code nodes ranks resumed_step step checkpoint_step "
     "checkpoints",
     jobs.Checkpoint: "at step",

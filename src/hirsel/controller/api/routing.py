@@ -16,6 +16,7 @@ from hirsel.controller.api import (
     output,
     pool,
     quotas,
+    reservations,
     signals,
     usage,
     users,
@@ -26,7 +27,20 @@ from hirsel.controller.controller import Controller
 from hirsel.model.routes import Route
 from hirsel.transport.http_server import BoundRoute, Call, Handler, bind
 
-_STATELESS = (audit, quotas, usage, users, jobs, leases, monitoring, output, pool, signals, wait)
+_STATELESS = (
+    audit,
+    quotas,
+    usage,
+    users,
+    jobs,
+    leases,
+    monitoring,
+    output,
+    pool,
+    reservations,
+    signals,
+    wait,
+)
 """The handlers of these groups keep no state, so they are functions of the controller and the call."""
 _MODULES = {module.__name__.rpartition(".")[2]: module for module in _STATELESS}
 

@@ -60,6 +60,7 @@ CREATE TABLE audit (
     id INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, user TEXT NOT NULL, route TEXT NOT NULL,
     number INTEGER NOT NULL, target TEXT, record BLOB NOT NULL, UNIQUE (user, route, number)
 );
+CREATE TABLE reservations (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 """
 _MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH, _VERSION_5)
 """Each takes a store from one version to the next."""

@@ -22,6 +22,7 @@ from hirsel.model.jobs.submission import Submission
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Node, State, Task
+from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.state.pool_state import Changes
 
@@ -87,6 +88,10 @@ class Store:
                     "leased = leased + ?3, idle = idle + ?4, outside = outside + ?5, weight = weight + ?6",
                     (hour, user, tally.leased, tally.idle, tally.outside, tally.weight),
                 )
+            if changes.reservations:
+                _put(sql, "reservations", changes.reservations)
+                last = max(*changes.reservations, self.number("last_reservation"))
+                sql.execute("REPLACE INTO meta VALUES ('last_reservation', ?)", (last,))
             if changes.loans:
                 last = max(*changes.loans, self.number("last_loan"))
                 sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (last,))
@@ -94,6 +99,9 @@ class Store:
 
     def loans(self) -> list[ExternalLease]:
         return self._read(ExternalLease, "loans")
+
+    def reservations(self) -> list[Reservation]:
+        return self._read(Reservation, "reservations")
 
     def offerings(self) -> list[Offering]:
         return self._read(Offering, "offerings")

@@ -113,6 +113,8 @@ def _request(spec: JobSpec) -> View:
         "max_parallel": spec.max_parallel,
         "after": [str(other) for other in spec.after],
         "after_any": [str(other) for other in spec.after_any],
+        "begin": spec.begin,
+        "reservation": needs.reservation and f"R{needs.reservation}",
     }
 
 

@@ -12,6 +12,7 @@ import hirsel
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, cpus
 from hirsel.controller.views.leases import guest_views, offering_views
+from hirsel.controller.views.reservations import maintenance_view, next_reservation
 from hirsel.controller.views.slices import free_bytes, slices_by_card
 from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
 from hirsel.model.mpi import how_to_get_prrte
@@ -124,6 +125,7 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "name": node.name,
         "state": node.state,
         "reason": node.obstacle and f"it {node.obstacle}",
+        "maintenance": maintenance_view(node),
         "agent_pid": info.agent_pid if node.keeper else None,
         "version": info.version,
         "address": info.address,
@@ -141,6 +143,7 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
                 "leases": list(leases[a.card.uuid]),
                 "slices": slices[a.card.uuid],
                 "free_bytes": free_bytes(node, a),
+                "reservation": next_reservation(state, node, a.card.uuid),
             }
             for a in node.accounts()
         ],

@@ -80,6 +80,8 @@ def _troubles(node: NodeLedger) -> Iterator[View]:
         return
     if node.obstacle:
         yield _alert("closed", node, None, f"it {node.obstacle}")
+    elif node.record.maintenance:
+        yield _alert("closed", node, None, f"it will be drained{node.plan_in_words}")
     for card in node.record.cards:
         if card.problem:
             yield _alert("unhealthy", node, card.index, card.problem)

@@ -33,7 +33,7 @@ _RANK_OPTIONS = ("gpu", "gpu_model", "isolated", "device_policy", "cpus", "mem")
 _GANG_OPTIONS = ("ranks", "nodes", "each_node", "on", "share_cards", "mpi", "own_dvm", "launcher")
 _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel", "preemptible")
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
-UPDATABLE = (*_RANK_OPTIONS, "on", "exclude", "requeue_at_limit", *_RULE_OPTIONS)
+UPDATABLE = (*_RANK_OPTIONS, "on", "exclude", "requeue_at_limit", "begin", "reservation", *_RULE_OPTIONS)
 _FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from", "signal")
 OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS, "notify", "notify_on")
 
@@ -92,6 +92,8 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     if "time" in given:
         changes["time_limit"] = parse_time_limit(given["time"])
         changes["endless"] = changes["time_limit"] is None
+    if "begin" in given:  # the caller has read it, since that takes a clock
+        changes["begin"] = float(given["begin"])
     if "grace" in given:
         changes["grace"] = parse_duration(given["grace"], "--grace")
     if "retries" in given:
@@ -138,6 +140,8 @@ def _with_rank_options(needs: ResourceRequest, given: Mapping[str, Any]) -> Reso
         )
     if needs.avoid:  # an update may have mended the cause, or left the job no other node
         changes["avoid"] = ()
+    if "reservation" in given:
+        changes["reservation"] = _reservation(given["reservation"])
     if (gpu := changes.get("gpu", needs.gpu)) is None:
         changes["gpu_optional"] = False
     else:
@@ -191,6 +195,12 @@ def _ranks(value: object) -> tuple[int, int | None]:
     if most and most[0] < least:
         raise BadRequest(f"-n {least}:{most[0]} runs backwards; the least comes first")
     return least, most[0] if most else None
+
+
+def _reservation(value: object) -> int | None:
+    from hirsel.model.reservations import parse_reservation_id
+
+    return None if str(value).strip().lower() == "none" else parse_reservation_id(value)
 
 
 def _stall_after(value: object) -> float:

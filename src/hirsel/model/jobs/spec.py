@@ -105,6 +105,8 @@ class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cac
     share_cards: bool = False
     mpi: bool = False
     keeper: KeeperNeed | None = None
+    reservation: int | None = None
+    """The reservation on whose cards it runs. This is cleared when the reservation ends."""
 
     @property
     def widest(self) -> int:
@@ -130,6 +132,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     time_limit: float | None = None
     endless: bool = False
     """It asked for no time limit, so the pool's default is not for it."""
+    begin: float | None = None
+    """It starts no earlier than this."""
     grace: float = 60.0
     retries: int | None = None
     """`None` leaves it to whether the job has checkpoints."""

@@ -21,6 +21,7 @@ from hirsel.model.jobs.options import PATH_OPTIONS, build_spec, check_names
 from hirsel.model.jobs.rlimits import parse_limits
 from hirsel.model.jobs.spec import Command, JobSpec
 from hirsel.model.text import quoted, readable
+from hirsel.model.times import with_begin_parsed
 from hirsel.model.units import format_size, parse_integer
 
 _COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness")
@@ -39,7 +40,7 @@ class Submission(NamedTuple):
     resume_from: Ref | None = None
 
 
-def parse_submission(body: dict[str, Any]) -> Submission:
+def parse_submission(body: dict[str, Any], now: float | None = None) -> Submission:
     check_names(body, _FIELDS)
     options = _typed(body, "options", dict, {})
     argv = tuple(_bytes(word, "an argument") for word in _typed(body, "command", list, []))
@@ -55,7 +56,9 @@ def parse_submission(body: dict[str, Any]) -> Submission:
     if not cwd.startswith(b"/"):
         raise BadRequest(f"the working directory {quoted(readable(cwd))} must be an absolute path")
     lines = None if body.get("lines") is None else _lines(_typed(body, "lines", list, []))
-    spec = build_spec(options, _default_name(argv), None if lines is None else len(lines))
+    spec = build_spec(
+        with_begin_parsed(options, now), _default_name(argv), None if lines is None else len(lines)
+    )
     output, error, checkpoint_dir = (_path(options.get(name), name, cwd) for name in PATH_OPTIONS)
     command = Command(
         argv=argv,

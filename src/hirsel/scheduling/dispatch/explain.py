@@ -7,16 +7,19 @@ from itertools import takewhile
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Task
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
+from hirsel.scheduling.policy.closure_reasons import why_deferred, with_closures
 from hirsel.scheduling.policy.offerings import held_by
 from hirsel.scheduling.policy.pending_reasons import why_no_capacity
 from hirsel.scheduling.policy.quotas import never_allowed
 from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.resources.keeper_revisions import why_kept_from
+from hirsel.scheduling.resources.restriction import UNRESTRICTED, Restriction
+from hirsel.scheduling.state.calendar import length_of
 from hirsel.scheduling.state.orders import nodes_of
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState, PoolView
 
-ReasonCache = dict[tuple[ResourceRequest, int | str], str]
-"""Descriptions of shortages, by request and by the number of holds ahead, or for a quota by the user.
+ReasonCache = dict[tuple[ResourceRequest, int, Restriction] | tuple[ResourceRequest, str], str]
+"""Descriptions of shortages, by request, holds ahead and restriction, or for a quota by request and user.
 
 They last until the next pass.
 """
@@ -41,11 +44,18 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
         cap = f"the offering {name} has a cap of {state.offerings[name].cap}"
         return "; ".join(filter(None, [cap, held_by(state, needs.gpu)]))
     ahead = list(takewhile(lambda hold: hold.job != job.id, plan.holds))
-    if (key := (needs, len(ahead))) not in cache:
+    # A pass tries only the first job of a class, which may be a little too long to end before a closure.
+    first = state.jobs[state.queue.first_like(job) or job.id].job if state.calendar.has_closures else job
+    restriction = state.calendar.restriction(length_of(first.spec), state.now)
+    if (key := (needs, len(ahead), restriction)) not in cache:
         infos = (node.record.info for node in state.members() if is_wanted(node, needs))
         outdated = why_kept_from(infos, needs)
         full = why_no_capacity(state, needs, ahead) if state.candidates(needs) or not outdated else None
+        if full and restriction is not UNRESTRICTED:
+            full = with_closures(state, needs, restriction, full)
         cache[key] = "; ".join(filter(None, [full, outdated]))
+    if first is not job and restriction is not state.calendar.restriction(length_of(job.spec), state.now):
+        return f"it is behind job {first.id}, which asks for nearly the same: {cache[key]}"
     return cache[key]
 
 
@@ -62,7 +72,7 @@ def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
         first = min(job.awaiting)
         more = f", and for {len(job.awaiting) - 1} more" if len(job.awaiting) > 1 else ""
         return f"waits for job {first} to {'succeed' if first in job.spec.after else 'end'}{more}"
-    if reason := why_closed(state) or too_late(state, job.spec):
+    if reason := why_deferred(state, job.spec) or why_closed(state) or too_late(state, job.spec):
         return reason
     if entry.preparing:
         return "its MIG instance is being made"

@@ -90,6 +90,8 @@ def _can_prefill(state: PoolState, grant: JobAllocation, needs: ResourceRequest)
     node, leases = state.nodes[grant.places[0].node], grant.places[0].leases
     if node.obstacle or (needs.gpu and not leases):
         return False
+    if not state.calendar.allows(grant.holder.spec, grant.places, state.now):
+        return False
     capacity = node.free()
     if capacity.millicpus < 0 or capacity.memory_bytes < 0:  # the node has come back with less to offer
         return False

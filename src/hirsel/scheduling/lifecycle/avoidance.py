@@ -95,7 +95,8 @@ def _would_fit(state: PoolState, needs: ResourceRequest, without: Collection[str
     if needs.each_node:  # it must never pass over a node
         return False
     nodes = (node for node in state.members() if node.id not in without and could_serve(node, needs))
-    return place(needs, [node.total() for node in nodes]) is not None
+    capacities = state.calendar.own_cards(needs.reservation).of_all([node.total() for node in nodes])
+    return place(needs, capacities) is not None
 
 
 def _avoid(state: PoolState, entry: OpenJob, task: Task | None, seconds: dict[str, float]) -> None:

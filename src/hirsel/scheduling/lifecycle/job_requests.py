@@ -11,11 +11,12 @@ from hirsel.model.jobs import array_indices
 from hirsel.model.messages import Recall, Retime
 from hirsel.model.records import Job, State, StopRequest
 from hirsel.scheduling.lifecycle import completion
-from hirsel.scheduling.policy.admission import refuse_the_impossible, refuse_unknown_exclusions
 from hirsel.scheduling.policy import admin_decisions
+from hirsel.scheduling.policy.admission import refuse_the_impossible, refuse_unknown_exclusions
 from hirsel.scheduling.policy.offerings import with_offering
 from hirsel.scheduling.policy.priority import refuse_unfair_update
 from hirsel.scheduling.policy.quotas import refuse_beyond_quota
+from hirsel.scheduling.policy.timed_jobs import check_times, check_update, without_ended_reservation
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import nodes_of, order_stop
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
@@ -26,6 +27,7 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     refuse_unknown_exclusions(state, spec.needs)
     refuse_the_impossible(state, spec.needs)
     refuse_beyond_quota(state, event.user, spec)
+    check_times(state, spec)
     fresh = list(event.spec.array or [(0, 1, 1)])
     size = array_indices.count(fresh)
     job = Job(id=event.id, user=event.user, spec=spec, submitted_at=state.now, size=size, fresh=fresh)
@@ -85,6 +87,7 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         refuse_beyond_quota(state, entry.job.user, new)
     if not event.by_admin:
         refuse_unfair_update(state, entry, new)
+    check_update(state, entry, new)
     entry.job.spec, entry.job.decisions = new, decisions
     for grant in entry.grants.values():
         state.ledger.update(grant)
@@ -106,6 +109,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     refuse_beyond_quota(state, job.user, job.spec)
     job.decisions = decisions
     job.held |= decisions is not None and decisions.held  # ending a job and retrying it lifts no such hold
+    job.spec = without_ended_reservation(state, job.spec)
     if job.outcome:  # whoever followed it and fed it has gone
         job.spec = replace(job.spec, attached=False, stdin=False, tied=False)
     for task in event.tasks:

@@ -15,6 +15,7 @@ from hirsel.scheduling.leases.transitions import forget_leases, order_leases
 from hirsel.scheduling.lifecycle import avoidance
 from hirsel.scheduling.lifecycle.completion import take_back
 from hirsel.scheduling.lifecycle.idle_usage import store_if_due
+from hirsel.scheduling.lifecycle.maintenance import forget_drain
 from hirsel.scheduling.lifecycle.rank_reports import end_rank, on_reading, on_reports
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
@@ -155,8 +156,8 @@ def on_allocation_ended(state: PoolState, event: events.AllocationEnded) -> None
             for task in state.tasks_on(node):
                 _end_ranks(state, node, task, StopRequest("fault", "its allocation ended", planned=True))
             forget_leases(state, node)
-            node.record.dead, node.record.removed, node.record.draining = True, True, False
-            state.save_node(node)
+            node.record.dead = node.record.removed = True
+            forget_drain(state, node)
 
 
 def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: bool) -> None:
@@ -167,12 +168,6 @@ def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: boo
         # A --no-requeue rank is never frozen, so it may well be running still.
         if state.jobs[task.job].job.spec.requeue or not task.attempt.released or not frozen_only:
             _end_ranks(state, node, task, StopRequest("fault", reason))
-
-
-def on_drained(state: PoolState, event: events.Drained) -> None:
-    node = state.nodes[event.node]
-    node.record.draining = event.draining
-    state.save_node(node)
 
 
 def check_removable(state: PoolState, node: NodeLedger) -> None:
@@ -193,5 +188,5 @@ def on_removed(state: PoolState, event: events.Removed) -> None:
     check_removable(state, node)
     forget_leases(state, node)
     state.ledger.stop_awaiting(node.id, state.ledger.preparations)
-    node.record.removed, node.record.draining, node.keeper = True, False, None
-    state.save_node(node)
+    node.record.removed, node.keeper = True, None
+    forget_drain(state, node)

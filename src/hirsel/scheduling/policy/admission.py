@@ -79,7 +79,7 @@ def _check_fit(needs: ResourceRequest, nodes: list[NodeLedger]) -> None:
     short = [capacity.info.name for capacity in capacities if not capacity.ranks_that_fit(needs)]
     if needs.each_node and len(short) < len(capacities):
         raise BadRequest(
-            f"--each-node cannot be met: {short[0]} can never hold {_one_rank(needs)}\n"
+            f"--each-node cannot be met: {short[0]} can never hold {one_rank(needs)}\n"
             "Choose nodes with --on, or let ranks do without a GPU with --device-policy cuda-preferred."
         )
     if needs.gpu:
@@ -100,7 +100,7 @@ def _check_fit(needs: ResourceRequest, nodes: list[NodeLedger]) -> None:
         choice = counted(len(capacities), "node")
         raise BadRequest(f"--nodes {needs.nodes} can never be met; it has only {choice} to choose from")
     if not any(capacity.ranks_that_fit(needs) for capacity in capacities):
-        raise BadRequest(f"no one node can ever hold {_one_rank(needs)}")
+        raise BadRequest(f"no one node can ever hold {one_rank(needs)}")
     sharing = needs.gpu and not needs.gpu.whole and not needs.share_cards
     raise BadRequest(
         f"the pool can never hold {gang_in_words(needs)}; "
@@ -245,7 +245,7 @@ def _wrong_kind(gpu: GpuRequest, cards: list[CardCapacity]) -> str:
     return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
 
 
-def _one_rank(needs: ResourceRequest) -> str:
+def one_rank(needs: ResourceRequest) -> str:
     parts = [needs.gpu.describe()] if needs.gpu else []
     parts.append(format_cpus(needs.millicpus))
     if needs.memory_bytes:
@@ -255,7 +255,7 @@ def _one_rank(needs: ResourceRequest) -> str:
 
 def gang_in_words(needs: ResourceRequest) -> str:
     over = f" over {counted(needs.nodes, 'node')}" if needs.nodes else ""
-    return f"{needs.ranks:,} ranks{over}, each with {_one_rank(needs)}"
+    return f"{needs.ranks:,} ranks{over}, each with {one_rank(needs)}"
 
 
 def most_ranks(needs: ResourceRequest, capacities: Sequence[Capacity]) -> int:

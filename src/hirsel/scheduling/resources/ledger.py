@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from hirsel.model.dates import format_time
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
@@ -88,14 +89,26 @@ class NodeLedger:
     def obstacle(self) -> str | None:
         """Why nothing can start here, worded to follow the node's name."""
         if self.keeper is None:
-            return f"is {self.state}"
+            return f"is {self.state}" + (f", and drained{plan}" if (plan := self.plan_in_words) else "")
         if self.record.draining:
-            return "is draining"
+            return "is draining" + self.plan_in_words
         if self.leaving:
             return "is being stopped"
         if self.clearing:
             return "is ending ranks that were requeued while it was lost"
         return self.disk_problem and f"has no room for logs ({self.disk_problem})"
+
+    @property
+    def plan_in_words(self) -> str:
+        """The times and the reason of its drain, worded to follow `drained` or `draining`."""
+        if (plan := self.record.maintenance) is None:
+            return ""
+        times = (("from", plan.start), ("until", plan.end))
+        span = "".join(f" {word} {format_time(at, zone=True)}" for word, at in times if at)
+        return span + (f" ({plan.reason})" if plan.reason else "")
+
+    def card(self, uuid: str) -> Card | None:
+        return next((card for card in self.record.cards if card.uuid == uuid), None)
 
     def add(self, allocation: AnyAllocation) -> None:
         """Enter an allocation. A lease that is entered again replaces its earlier entry."""

@@ -12,7 +12,8 @@ from hirsel.model.messages import Hello, Reading, Report
 from hirsel.model.offerings import Offering
 from hirsel.model.pods import PodUse
 from hirsel.model.quotas import Quota
-from hirsel.model.records import Job, State, Task, Wiring
+from hirsel.model.records import Job, Maintenance, State, Task, Wiring
+from hirsel.model.reservations import Allowance, Reservation
 from hirsel.model.users import UserRecord
 
 
@@ -88,6 +89,18 @@ class Left(Event):
 class Drained(Event):
     node: str
     draining: bool
+    maintenance: Maintenance = Maintenance()
+
+
+class Reserved(Event):
+    """Cards are to be booked. The reservation has none yet."""
+
+    reservation: Reservation
+    allowance: Allowance | None = None
+
+
+class Unreserved(Event):
+    reservation: int
 
 
 class DeclaredDead(Event):

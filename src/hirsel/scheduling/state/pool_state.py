@@ -17,11 +17,13 @@ from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import DEFAULT_USER, Policy, Quota
 from hirsel.model.records import Job, Node, Task
+from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.placement.packer import Packer
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.feasibility import candidates, members
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.calendar import Calendar
 from hirsel.scheduling.state.counters import Totals
 from hirsel.scheduling.state.fair_share import Tally, User
 from hirsel.scheduling.state.plan import Plan
@@ -122,6 +124,7 @@ class Changes:
     offerings: dict[str, Offering | None] = field(default_factory=dict)
     quotas: dict[str, Quota | None] = field(default_factory=dict)
     users: dict[str, UserRecord] = field(default_factory=dict)
+    reservations: dict[int, Reservation | None] = field(default_factory=dict)
     usage: list[tuple[int, str, Tally]] = field(default_factory=list)
     """Usage to add to the store, by hour and user."""
     notices: list[Notice] = field(default_factory=list)
@@ -170,6 +173,8 @@ class PoolView(Protocol):
     @property
     def policy(self) -> Policy: ...
     @property
+    def calendar(self) -> Calendar: ...
+    @property
     def plan(self) -> Plan: ...
     @property
     def term(self) -> PoolDeadline: ...
@@ -199,6 +204,7 @@ class PoolState:
         self.avoidances: list[tuple[float, int, str]] = []
         """A heap of when each job stops avoiding each node."""
         self.short_jobs = ShortJobHistory()
+        self.calendar = Calendar()
         self.usage = UsageWatch()
         self.totals = Totals()
         # `dispatch` owns the result of the last pass, the ids that it gives out, and the pool's deadline.
@@ -263,7 +269,7 @@ class PoolState:
 
     def update_queue(self, entry: OpenJob) -> None:
         job = entry.job
-        if job.user in self.roster.obstacles:
+        if job.user in self.roster.obstacles or self.calendar.defers(job, self.now):
             self.queue.discard(job.id)
         elif entry.has_tasks_to_give and not job.held and not job.awaiting:
             self.queue.put(job, running=bool(entry.grants))

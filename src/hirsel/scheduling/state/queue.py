@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from sortedcontainers import SortedList
 
 from hirsel.model.jobs.spec import JobSpec, ResourceRequest
+from hirsel.model.limits import MAX_PRIORITY
 from hirsel.model.records import Job
 
 Position = tuple[int, int, float, int]
@@ -39,8 +40,9 @@ class JobClass(NamedTuple):
 
 
 def pool_priority(spec: JobSpec) -> int:
-    """Return the job's priority against other users' jobs."""
-    return min(spec.priority, 0) if spec.modest else spec.priority
+    """Return the job's priority against other users' jobs. A reservation's GPU jobs are above all."""
+    priority = min(spec.priority, 0) if spec.modest else spec.priority
+    return priority + 3 * MAX_PRIORITY if spec.needs.reservation and spec.needs.gpu else priority
 
 
 def position_of(job: Job) -> Position:
@@ -78,6 +80,8 @@ class Amounts(NamedTuple):
     memory_bytes: int
     seconds: float
     """The time limit with the grace time."""
+    limit: float
+    grace: float
 
 
 class _Entry(NamedTuple):
@@ -89,8 +93,10 @@ class _Entry(NamedTuple):
 def _entry_of(job: Job) -> _Entry:
     spec, gpu = job.spec, job.spec.needs.gpu
     share = (gpu.memory_bytes or gpu.millionths or 0) if gpu else 0
-    seconds = (spec.time_limit or math.inf) + spec.grace
-    amounts = Amounts(share, spec.needs.millicpus, spec.needs.memory_bytes, seconds)
+    limit = spec.time_limit or math.inf
+    amounts = Amounts(
+        share, spec.needs.millicpus, spec.needs.memory_bytes, limit + spec.grace, limit, spec.grace
+    )
     return _Entry(position_of(job), class_of(job), amounts)
 
 
@@ -107,7 +113,7 @@ class Family:
     def add(self, first: _Entry) -> None:
         insort(self.firsts, first.position)
         self.requests[first.job_class.needs] += 1
-        columns = self._amounts.setdefault(first.job_class.length, [[], [], [], []])
+        columns = self._amounts.setdefault(first.job_class.length, [[] for _ in first.amounts])
         for column, amount in zip(columns, first.amounts, strict=True):
             insort(column, amount)
 
@@ -134,7 +140,7 @@ class Family:
 
     def request_below(self, amounts: Iterable[Amounts]) -> ResourceRequest:
         """Return the family's request with the least of each of these amounts."""
-        share, millicpus, memory_bytes, _ = map(min, zip(*amounts, strict=True))
+        share, millicpus, memory_bytes, *_ = map(min, zip(*amounts, strict=True))
         return _resized(self.needs, share, millicpus, memory_bytes)
 
 
@@ -146,7 +152,7 @@ def _resized(needs: ResourceRequest, share: int, millicpus: int, memory_bytes: i
 
 
 class Queue:
-    """The jobs that have tasks to place and are neither held nor waiting for other jobs."""
+    """The jobs that have tasks to place and are not held, and wait for no other job and no time."""
 
     def __init__(self) -> None:
         self._classes: dict[JobClass, SortedList[Position]] = {}
@@ -183,6 +189,11 @@ class Queue:
         """Return whether the job is queued, and is the first of its class."""
         entry = self._entries.get(job)
         return entry is not None and self._first_of(entry.job_class) is entry
+
+    def first_like(self, job: Job) -> int | None:
+        """Return the first job of this job's class."""
+        first = self._first_of(class_of(job))
+        return first.position[-1] if first else None
 
     def _first_of(self, job_class: JobClass) -> _Entry | None:
         positions = self._classes.get(job_class)

@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
-from hirsel.controller.api.schema.values import Amount, Duration, Id, Kind, PageOptions, Time, Wait, Words
+from hirsel.controller.api.schema.values import (
+    Amount,
+    Duration,
+    Id,
+    Kind,
+    PageOptions,
+    Time,
+    Wait,
+    When,
+    Words,
+)
 from hirsel.controller.views.search import Order, Wanted
 from hirsel.model.records import State
 
@@ -70,6 +80,8 @@ class Request(TypedDict):
     max_parallel: int | None
     after: list[Id]
     after_any: list[Id]
+    begin: Time | None
+    reservation: str | None
 
 
 class Use(TypedDict):
@@ -171,6 +183,8 @@ class Changes(TypedDict, total=False):
     priority: int
     max_parallel: int
     preemptible: bool
+    begin: When
+    reservation: str
 
 
 class Options(Changes, total=False):

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from hirsel.controller.api.schema.jobs import Job
 from hirsel.controller.api.schema.leases import Offering, OfferingSum
+from hirsel.controller.api.schema.reservations import Booking, Maintenance
 from hirsel.controller.api.schema.values import Duration, Id, Kind, PageOptions, Time
 
 
@@ -85,6 +86,7 @@ class Card(TypedDict):
     jobs: list[Id]
     leases: list[str]
     slices: list[Slice]
+    reservation: Annotated[Booking | None, Meta(description="Its present or next one.")]
     pods: list[Pod]
     processes: list[Process]
 
@@ -94,6 +96,7 @@ class Node(TypedDict):
     name: str
     state: Literal["up", "draining", "lost", "stopped"]
     reason: Annotated[str | None, Meta(description="Why nothing can start on it.")]
+    maintenance: Maintenance | None
     agent_pid: int | None
     version: str | None
     address: str | None
@@ -216,6 +219,11 @@ class NodeChanged(TypedDict):
     name: str
     state: Literal["up", "draining", "lost", "stopped", "removed"]
     jobs: list[Id]
+
+
+class NodeDrained(NodeChanged):
+    maintenance: Maintenance | None
+    warnings: list[str]
 
 
 class Clearing(TypedDict, total=False):
