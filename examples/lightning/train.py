@@ -1,7 +1,6 @@
-"""Linear regression with Lightning, as written for torchrun."""
+"""Linear regression with Lightning, as written for one device."""
 
 import argparse
-import os
 
 import lightning
 import torch
@@ -38,9 +37,6 @@ def main() -> None:
     args = parser.parse_args()
 
     trainer = lightning.Trainer(
-        # Lightning reads each rank's number from the environment, but must be told the job's shape.
-        devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", 1)),
         max_epochs=args.epochs,
         logger=False,
         enable_checkpointing=False,

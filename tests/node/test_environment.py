@@ -158,6 +158,7 @@ def test_a_gang_gets_torchruns_variables():
             "ROLE_WORLD_SIZE": 5,
             "LOCAL_WORLD_SIZE": 2,
             "GROUP_WORLD_SIZE": 2,
+            "PL_TRAINER_NUM_NODES": 2,
             "ROLE_NAME": "default",
             "TORCHELASTIC_RESTART_COUNT": 2,
             "TORCHELASTIC_MAX_RESTARTS": 0,
@@ -179,6 +180,16 @@ def test_accelerate_is_told_of_the_cpu_only_in_a_gang_without_real_cards():
     assert told(rank(), rank()) == "true"
     assert told(rank(whole(0, simulated=True)), rank(whole(1, simulated=True))) == "true"
     assert told(rank(), rank(), env={"ACCELERATE_USE_CPU": "false"}) == "false"
+    assert told(rank(whole(0)), rank(whole(1))) is None
+    assert told(rank()) is None
+
+
+def test_lightning_is_told_how_many_ranks_a_node_has_unless_it_can_count_their_cards():
+    def told(*places, **options):
+        return environments(*places, **options)[0].get("PL_TRAINER_DEVICES")
+
+    assert told(rank(), rank(), rank()) == "3"
+    assert told(rank(), rank(), env={"PL_TRAINER_DEVICES": "1"}) == "1"
     assert told(rank(whole(0)), rank(whole(1))) is None
     assert told(rank()) is None
 

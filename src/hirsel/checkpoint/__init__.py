@@ -19,6 +19,7 @@ from hirsel.checkpoint.errors import (
 from hirsel.checkpoint.marks import PerRank, Sharded
 from hirsel.checkpoint.sampler import Sampler
 from hirsel.checkpoint.stats import Resumed, Stats
+from hirsel.checkpoint.trainers.entry import resumable
 
 __all__ = [
     "CheckpointError",
@@ -38,4 +39,5 @@ __all__ = [
     "Superseded",
     "Unstorable",
     "load",
+    "resumable",
 ]

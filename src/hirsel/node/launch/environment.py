@@ -60,8 +60,10 @@ def rank_setups(
         if start.world_size > 1 or start.elastic:
             added["MASTER_ADDR"] = "127.0.0.1"  # until the nodes of a gang have agreed on theirs
             added |= _torchrun_variables(start, rank, local_rank)
-            if added["HIRSEL_DEVICE"] == "cpu":  # or accelerate ignores the ranks, and each trains alone
-                defaults["ACCELERATE_USE_CPU"] = "true"
+            # Without these, Lightning and accelerate ignore the other ranks, and each trains alone.
+            defaults["PL_TRAINER_NUM_NODES"] = str(start.node_count)
+            if added["HIRSEL_DEVICE"] == "cpu":  # cards they count for themselves
+                defaults |= {"ACCELERATE_USE_CPU": "true", "PL_TRAINER_DEVICES": str(len(start.places))}
         fraction, caps = devices.framework_caps(place.leases, base)
         defaults |= caps
         env = base | {name.encode(): value.encode() for name, value in added.items()}
