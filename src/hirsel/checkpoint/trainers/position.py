@@ -35,7 +35,7 @@ class Position:
         self._loaders, self._batch_of = loaders, batch_of
         self._own = loading.generators_of(loaders)
         self._generators = process_generators() | self._own
-        self._start = {
+        self._start: Values = {
             "generators": self._states(),
             "workers": [loading.has_kept_workers(loader) for loader in loaders],
             "loaders": [copy.deepcopy(loader.state_dict()) for loader in loading.stateful(loaders)],
