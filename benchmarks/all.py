@@ -25,6 +25,7 @@ FILES = (
     "many_machines",
     "allocation",
     "checkpoints",
+    "recovery",
     "device_plugin",
     "mig",
     "packing",

@@ -12,6 +12,7 @@ UNRUN = {
     r"examples/(ddp|lightning|accelerate)/train.py": (
         "with --gpu they would find a machine's real cards; tests/examples runs them without"
     ),
+    r"examples/trainers/": "they are slow, and tests/examples/test_trainers.py runs both without --gpu",
     r"^python submit.py": "they are slow, and tests/examples/test_federated.py runs both",
     r"vllm serve": "it needs vLLM and a real card",
     r"accelerate launch --multi_gpu": "it needs real cards",
