@@ -33,9 +33,9 @@ def test_columns_never_narrow_and_a_late_job_of_another_user_shows_its_user(capf
 
     lines = capfd.readouterr().out.splitlines()
     assert lines[:3] == [
-        "ID  NAME     STATE   TIME  GPU  NODE  NOTE",
-        "1   longest  queued  -     -    -",
-        "2   a        queued  -     -    -",
+        "ID  NAME     STATE   TIME  GPU  NODE  RAM  CPU  PROCS  NOTE",
+        "1   longest  queued  -     -    -     -    -    -",
+        "2   a        queued  -     -    -     -    -    -",
     ]
     assert [line.split()[:2] for line in lines[3:]] == [["ID", "USER"], ["3", "someone"], ["4", own_name()]]
 

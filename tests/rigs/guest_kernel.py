@@ -20,6 +20,7 @@ import shlex
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -60,6 +61,12 @@ while read -r call; do
     chroot /host /bin/sh /run/shared/$call.sh <dev/null >run/shared/$call.out 2>run/shared/$call.err
     echo "guest: $?"
 done
+"""
+_OPEN_UP = """
+stash=$(mktemp -d)
+mount --bind "$0" $stash
+mount -t tmpfs -o mode=755 tmpfs "$0"
+for place; do mkdir -p "$0/$place"; mount --bind "$stash/$place" "$0/$place"; done
 """
 
 
@@ -181,6 +188,14 @@ class Guest:
         out, err = (call.with_suffix(suffix).read_text(errors="replace") for suffix in (".out", ".err"))
         assert status in (None, code), f"{words} exited with {code}:\n{out}{err}\n{self.console[-3000:]}"
         return subprocess.CompletedProcess(words, code, out, err)
+
+    def let_users_run_python(self):
+        """Open the way to this Python and this tree, even if they lie in a folder that is root's alone."""
+        places = {Path(each).resolve() for each in (sys.base_prefix, sys.prefix, Path(__file__).parents[2])}
+        shut = {place: [up for up in place.parents if not up.stat().st_mode & 0o001] for place in places}
+        for top in {ups[-1] for ups in shut.values() if ups}:
+            inside = sorted(place.relative_to(top) for place in places if top in place.parents)
+            self.run("sh", "-ec", _OPEN_UP, top, *inside)
 
     def _next_status(self, timeout):
         deadline, start = time.monotonic() + timeout, len(self.console)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 def usable_millicpus(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
     limits = [len(os.sched_getaffinity(0)) * 1000]
-    for folder in _folders("cpu", cgroups, membership):
+    for folder in cgroup_folders("cpu", cgroups, membership):
         words = _words(folder / "cpu.max") or _words(
             folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
         )
@@ -20,13 +20,13 @@ def usable_millicpus(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/s
 
 def usable_memory(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for folder in _folders("memory", cgroups, membership):
+    for folder in cgroup_folders("memory", cgroups, membership):
         words = _words(folder / "memory.max", folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
 
 
-def _folders(controller: str, cgroups: str, membership: str) -> Iterator[Path]:
+def cgroup_folders(controller: str, cgroups: str, membership: str) -> Iterator[Path]:
     """Yield our cgroup and each above it, in both versions of the hierarchy."""
     if not os.path.exists(membership):
         return

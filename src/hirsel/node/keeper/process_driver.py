@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from signal import SIGKILL
 
 from hirsel.node.keeper import processes
-from hirsel.node.keeper.cgroups import Cgroup, delegated_cgroup
+from hirsel.node.keeper.cgroups import Cgroup, cgroup_of, delegated_cgroup
 from hirsel.node.keeper.conditions import conditions_for
 from hirsel.node.keeper.driver import Execution
 from hirsel.node.keeper.processes import Process
@@ -22,15 +22,16 @@ class ProcessDriver:
 
     find = staticmethod(find_program)
 
-    def __init__(self) -> None:
-        self._cgroups = delegated_cgroup()
+    def __init__(self, tree: str | None = None) -> None:
+        """`tree` is the keeper's cgroup tree. Without one, a delegated cgroup still serves to hold ranks."""
+        self._cgroups, self._own_cgroup = tree or delegated_cgroup(), cgroup_of("self") or ""
         self._start_times = processes.StartTimes()
 
     def start(self, execution: Execution) -> Leader:
         program, argv, command, setup, redirections, cores, mark = execution
         cgroup = Cgroup(f"{self._cgroups}/hirsel-{mark:x}") if self._cgroups else None
         conditions, before = conditions_for(command.limits, command.niceness), self._start_times.now()
-        entered = cgroup.entered() if cgroup else contextlib.nullcontext()
+        entered = cgroup.entered(self._own_cgroup) if cgroup else contextlib.nullcontext()
         try:
             with processes.marked(mark), processes.pinned(cores), entered:
                 pid = run_program(program, argv, setup.env, redirections, conditions)
@@ -38,6 +39,8 @@ class ProcessDriver:
             if cgroup:
                 cgroup.remove()
             raise
+        if cgroup and cgroup.controlled:  # only now, or a small limit could kill the keeper
+            cgroup.limit(setup.millicpus, setup.memory_max)
         return Leader(pid, self._start_times.of(pid, before), mark, cgroup)
 
     def processes(self, ranks: Sequence[Rank], running: Sequence[Rank]) -> dict[Rank, set[int]]:

@@ -15,3 +15,11 @@ def read_start(path: str | bytes, size: int) -> bytes:
         finally:
             os.close(descriptor)
     return b""
+
+
+def read_field(text: bytes, name: bytes) -> int | None:
+    """Return the number after `name`, in one of the kernel's files that have a name on each line."""
+    for separator in (b" ", b"\t"):
+        if (at := (b"\n" + text).find(b"\n" + name + separator)) >= 0:
+            return int(text[at + len(name) : at + len(name) + 40].split(None, 1)[0])
+    return None
