@@ -20,6 +20,7 @@ FILES = (
     "long_queue",
     "scattered_array",
     "cancelling",
+    "watching",
     "listing",
     "dashboard",
     "many_machines",

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from hirsel.cli import job_text
+from hirsel.cli import job_text, live_usage
 from hirsel.cli.job_text import View
 from hirsel.cli.options import pool_time, reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_json_list, show_lines, table
@@ -24,7 +24,7 @@ from hirsel.model.units import format_duration, format_size, parse_duration
 _TIMED_OUT = 124
 _BATCH = 1000
 """A listing holds this many jobs in memory at a time. One that is no longer is aligned as a whole."""
-_HEADING = ("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", "NOTE")
+_HEADING = ("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", *live_usage.HEADING, "NOTE")
 
 
 @click.command()
@@ -86,6 +86,7 @@ def _row(job: View) -> tuple[object, ...]:
         _run_time(job),
         gpu + " (simulated)" * any(one["simulated"] for one in gpus) if gpu else None,
         cut(",".join(nodes), 30) or None,
+        *live_usage.cells(job.get("live")),
         note,
     )
 
@@ -135,6 +136,7 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
         yield from (("output", path) for path in rank["log_files"])
     usage = job.get("usage") or {}
     yield "GPU use", job_text.gpu_usage(usage)
+    yield "uses now", live_usage.in_words(job.get("live"))
     yield "peak RAM", usage.get("peak_ram_bytes") and format_size(usage["peak_ram_bytes"])
     yield from (("warning", warning) for warning in job.get("warnings", ()))
     yield "step", job.get("step")

@@ -26,6 +26,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "dashboard": ("dashboard",),
         "pool": ("doctor", "clear", "prune"),
         "lifecycle": ("up", "down"),
+        "service": ("service",),
     },
     "Offerings, guests and pods": {
         "offerings": ("offerings", "offering", "lease", "release", "leases"),

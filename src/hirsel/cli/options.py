@@ -60,7 +60,7 @@ changeable_options = _together(
     click.option("--gpu-model", metavar="MODELS", multiple=True, help="Only these cards, as in a100,h100."),
     click.option("--device-policy", metavar="POLICY", help="cuda-required, cuda-preferred or cpu-only."),
     click.option("--cpus", metavar="N", help="CPUs for each rank; fractions are allowed. [default: 1]"),
-    click.option("--mem", metavar="SIZE", help="RAM set aside for each rank."),
+    click.option("--mem", metavar="SIZE", help="RAM for each rank. A job over it may be stopped."),
     click.option("--time", metavar="DURATION", help="The time limit, as in 90m or 1-12:00:00, or none."),
     click.option("--grace", metavar="DURATION", help="The time between SIGTERM and SIGKILL. [default: 60s]"),
     click.option(

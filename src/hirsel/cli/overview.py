@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from hirsel.cli import live_usage
 from hirsel.cli.job_text import View
 from hirsel.cli.printing import Line, fitted, table, width_of
 from hirsel.model.dates import format_time
@@ -134,6 +135,7 @@ def nodes(listed: Sequence[View], width: int) -> Iterator[Line]:
                 (f"] {leased:>13} {readings}", ""),
             ]
             yield from ([("     ", ""), *line] for line in _holders(card))
+        yield from live_usage.jobs_on(node)
 
 
 def _node(node: View) -> Line:

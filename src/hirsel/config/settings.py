@@ -49,6 +49,7 @@ class NodeSettings:
     probe_every: float = 2.0
     overrun: str = "stop"
     overrun_after: float = 5.0
+    mem_overrun: str = "protect"
     foreign_tolerance: int = 256 * MIB
     hand_over: tuple[str, ...] = ()
     vgpus: tuple[str, ...] = ()
@@ -127,10 +128,13 @@ def _words(value: object, what: str) -> tuple[str, ...]:
     return tuple(str(item).strip() for item in items)
 
 
-def _overrun(value: object, what: str) -> str:
-    if (choice := str(value).lower()) not in ("stop", "warn"):
-        raise BadRequest(f"{what} {quoted(value)} is unknown{did_you_mean(choice, ('stop', 'warn'))}")
-    return choice
+def _one_of(*choices: str) -> Callable[[object, str], str]:
+    def parse(value: object, what: str) -> str:
+        if (choice := str(value).lower()) not in choices:
+            raise BadRequest(f"{what} {quoted(value)} is unknown{did_you_mean(choice, choices)}")
+        return choice
+
+    return parse
 
 
 def _address(value: object, what: str) -> str:
@@ -177,7 +181,8 @@ _NODE: dict[str, Callable[[object, str], Any]] = {
     "simulate": lambda value, what: ",".join(_words(value, what)),
     "probe_deadline": _seconds(0.1),
     "probe_every": _seconds(0.05),
-    "overrun": _overrun,
+    "overrun": _one_of("stop", "warn"),
+    "mem_overrun": _one_of("protect", "stop", "warn"),
     "overrun_after": _seconds(0),
     "foreign_tolerance": _size,
     "hand_over": _words,

@@ -160,6 +160,7 @@ class ControllerNode:
                 stdin.close_abandoned(),
                 release_unread(controller),
                 stdin.cancel_untethered(),
+                agent.watchdog.run(),
                 *([local_node.keeper.keep_alive()] if controller.shared else []),
             )
         finally:

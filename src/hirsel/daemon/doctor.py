@@ -23,6 +23,7 @@ from hirsel.home.users import own_name
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Finding
 from hirsel.model.text import counted
+from hirsel.node.keeper.cgroup_tree import tree_of
 from hirsel.node.keeper.cgroups import delegated_cgroup
 from hirsel.node.probe import Probe
 from hirsel.node.reconciler.guests import GuestWatch
@@ -84,7 +85,10 @@ def _machine(home: Home) -> Iterator[Finding]:
     pid = lock_holder(home.keeper_lock) or os.getpid()
     cgroup = Path(f"/proc/{pid}/cgroup")
     yield logout_finding(own_name(), cgroup.read_text() if cgroup.exists() else "")
-    if delegated := delegated_cgroup(pid):
+    if tree := tree_of(pid):
+        text = f"each rank gets a cgroup of its own, under {tree}, which measures and limits it"
+        yield Finding("ok", "processes", text)
+    elif delegated := delegated_cgroup(pid):
         yield Finding("ok", "processes", f"each rank gets a cgroup of its own, under {delegated}")
     else:
         yield Finding("ok", "processes", "a rank's processes are found by their tree and a mark")

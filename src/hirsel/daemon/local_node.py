@@ -28,6 +28,7 @@ from hirsel.model.pods import OwnNode
 from hirsel.model.records import NodeInfo
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.host_limits import usable_memory, usable_millicpus
+from hirsel.node.keeper.cgroup_tree import remove_trees
 from hirsel.node.keeper_router import Keepers
 from hirsel.node.probe import Probe
 from hirsel.node.reconciler import DeviceReconciler
@@ -85,6 +86,7 @@ class LocalNode:
             address=node.address,
             stops_overruns=node.overrun == "stop",
             overrun_after=node.overrun_after,
+            mem_overrun=node.mem_overrun,
             foreign_tolerance=node.foreign_tolerance,
             installs_prrte=None if find_prrte() else install_command("mpi"),
         )
@@ -146,6 +148,7 @@ class LocalNode:
             await self.keeper.dismiss()
             if not self.keeper.any_runs():
                 remove_socket_folder(self.home)
+                remove_trees(self.node)
 
 
 def _is_still(path: str, was: os.stat_result) -> bool:

@@ -61,6 +61,7 @@ class WorkerNode:
             await self._local_node.until_stopped(
                 self._stay_linked(),
                 self._local_node.keeper.keep_alive(),
+                self._agent.watchdog.run(),
                 self._local_node.reconciler.keep_leases(),
                 open_up(),
             )

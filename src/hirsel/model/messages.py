@@ -313,6 +313,17 @@ class DaemonEnded(Message, tag="DaemonEnded"):
     last_words: str = ""
 
 
+class RankUse(Struct, frozen=True, array_like=True):
+    """This is what one running rank uses. Its RAM has shared pages once, and no page cache."""
+
+    ticket: int
+    rank: int
+    ram_bytes: int
+    peak_ram_bytes: int
+    millicpus: int
+    processes: int
+
+
 class Reading(Message, tag="Reading"):
     survey: Survey
     disk_problem: str | None = None
@@ -326,6 +337,7 @@ class Reading(Message, tag="Reading"):
     prepared: tuple[int, ...] = ()
     """These are the `Prepare` orders that were tried since the last reading, well or not."""
     older_keepers: dict[str, int] = {}
+    rank_usage: tuple[RankUse, ...] = ()
 
 
 class Hello(Message, tag="Hello", kw_only=True):

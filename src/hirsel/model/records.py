@@ -54,6 +54,7 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where it reaches the controller. `None` on the controller's own node."""
     stops_overruns: bool = True
     overrun_after: float = 5.0
+    mem_overrun: str = "protect"
     foreign_tolerance: int = 256 * MIB
     hostname: str | None = None
     logs: str | None = None
@@ -197,6 +198,10 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Where its standard output and standard error end."""
     cpu_seconds: float | None = None
     peak_ram_bytes: int | None = None
+    oom_kills: int | None = None
+    """How many of its processes the kernel killed for lack of memory, where that is known."""
+    at_memory_max: bool = False
+    """It was its own `--mem` that it lacked memory under, and not the node's RAM."""
     aborted: bool = False
     """It called `MPI_Abort`, and `at` is when."""
     warning: str | None = None

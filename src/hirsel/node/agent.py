@@ -34,6 +34,7 @@ from hirsel.node.launch.environment import rank_setups
 from hirsel.node.process_owners import Owners
 from hirsel.node.reconciler.loop import DeviceOrder, DeviceReconciler
 from hirsel.node.signalling import send_to_ranks
+from hirsel.node.usage.watchdog import Watchdog
 from hirsel.transport.link import Link
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Agent:
         self._home, self._reconciler, self._keeper = home, reconciler, keeper
         self._device_orders: list[DeviceOrder] = []
         self._owners = Owners()
+        self.watchdog = Watchdog(info, keeper, min(2.0, reconciler.every))
         self._last: m.Reading | None = None
         self._link: Link | None = None
         self._files = Files(home)
@@ -82,7 +84,7 @@ class Agent:
                 reading=reading.result(),
                 keeper=greeting.epoch,
                 tickets=greeting.tickets,
-                reports=greeting.reports,
+                reports=self.watchdog.note(greeting.reports),
                 daemons=list(greeting.daemons),
                 same_boot=greeting.same_boot,
             )
@@ -110,7 +112,7 @@ class Agent:
 
     async def _relay_reports(self, held: list[m.News]) -> None:
         while True:
-            received = await self._keeper.receive()
+            received = self.watchdog.note(await self._keeper.receive())
             news: list[m.News] = [each for each in received if not isinstance(each, protocol.Contested)]
             if (
                 len(news) < len(received) and self._last is not None
@@ -148,6 +150,7 @@ class Agent:
                 setups = rank_setups(
                     order, self.info.name, cards, os.environb, self._reconciler.probe.vendors
                 )
+                self.watchdog.set_limits(order, setups)
                 if order.mpi:
                     prefer_cores(order, setups, cards, self.info.millicpus)
                 sizes = advisory_leases.sizes_of(cards, order.places.values())
@@ -214,6 +217,7 @@ class Agent:
             leaving=self._leaving,
             prrte=self._has_prrte(),
             older_keepers=self._keeper.older,
+            rank_usage=self.watchdog.usage,
         )
         return self._last
 

@@ -77,6 +77,10 @@ class Keepers:
             if keeper.link.revision < KEEPER_REVISION
         }
 
+    @property
+    def connected(self) -> bool:
+        return self._own.pump is not None
+
     def warm_up(self) -> None:
         self._own.link.warm_up()
 
@@ -127,6 +131,14 @@ class Keepers:
         answers = [each for each in await asyncio.gather(*(self._ask(x, pids) for x in keepers)) if each]
         ranks = {pid: rank for answer in answers for pid, rank in answer.ranks.items()}
         return ranks, sorted({job for answer in answers for job in answer.jobs})
+
+    async def running_ranks(self) -> tuple[list[protocol.RunningRank], bool]:
+        """Describe every running rank, and say whether every keeper answered."""
+        if not self.connected:
+            return [], False
+        asking = (self._ask(each, [], roster=True) for each in (self._own, *self._users.values()))
+        answers = await asyncio.gather(*asking)
+        return [rank for answer in answers if answer for rank in answer.roster], all(answers)
 
     def close(self) -> None:
         for keeper in (self._own, *self._users.values()):
@@ -288,12 +300,14 @@ class Keepers:
         except Exception as error:
             self._news.put_nowait(error)
 
-    async def _ask(self, keeper: _Connection, pids: list[int]) -> protocol.Identified | None:
+    async def _ask(
+        self, keeper: _Connection, pids: list[int], roster: bool = False
+    ) -> protocol.Identified | None:
         call = next(self._calls)
         keeper.asked[call] = asked = asyncio.get_running_loop().create_future()
-        keeper.send([protocol.Identify(call, pids)])
+        keeper.send([protocol.Identify(call, pids, roster)])
         try:
-            await asyncio.wait([asked], timeout=_ANSWER_TIMEOUT if keeper.user else None)
+            await asyncio.wait([asked], timeout=_ANSWER_TIMEOUT if keeper.user or roster else None)
         finally:
             del keeper.asked[call]
         return asked.result() if asked.done() else None

@@ -10,7 +10,7 @@ from hirsel.controller.api.schema import jobs
 from hirsel.controller.api.schema.lookup import type_named
 
 _LISTED = {
-    jobs.Job: "id name user state exit_code reason attempt submitted_at started_at ended_at ranks held "
+    jobs.Job: "id name user state exit_code reason attempt submitted_at started_at ended_at ranks live held "
     "request estimated_start array tasks failed_tasks index attempts step checkpoint_step failed_rank usage",
     jobs.Request: "gpu gpu_cards gpu_memory_bytes gpu_fraction gpu_profile offering isolated gpu_model "
     "device_policy cpus memory_bytes ranks most_ranks nodes each_node on share_cards mpi own_dvm launcher "
@@ -19,6 +19,7 @@ _LISTED = {
     jobs.Attempt: "attempt started_at ended_at exit_code nodes ranks resumed_step step checkpoint_step "
     "checkpoints",
     jobs.Checkpoint: "at step",
+    jobs.Live: "ram_bytes cpus processes",
     jobs.Rank: "rank node pid gpus cpus memory_bytes exit_code",
     jobs.Gpu: "uuid card_uuid kind memory_bytes profile index model simulated",
     jobs.Use: "gpu_memory_bytes peak_gpu_memory_bytes mean_utilization peak_ram_bytes cpu_seconds",

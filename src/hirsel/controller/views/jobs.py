@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hirsel.controller.controller import Controller
+from hirsel.controller.views.live_usage import live_view, readings_of
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.notify import service_of
 from hirsel.model.jobs.signals import signal_name
@@ -39,6 +40,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "started_at": None,
         "ended_at": None,
         "ranks": [],
+        "live": None,
         "command": [readable(word) for word in command.argv],
         "cwd": readable(command.cwd),
         "held": job.held,
@@ -135,6 +137,9 @@ def _array(controller: Controller, job: Job) -> View:
         "failed_tasks": array_indices.format_runs(array_indices.runs_of(failed)),
         "warnings": array_warnings(controller.view, job),
     }
+    if entry:
+        running = (readings_of(controller.view, task.attempt) for task in entry.live.values())
+        view["live"] = live_view(use for readings in running for use in readings.values())
     if job.outcome == "succeeded":
         view["exit_code"] = 0
     elif job.outcome == "failed":
@@ -168,6 +173,7 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
     }
     if task.under_way:
         view["reason"] = attempt_status(controller.view, task)
+        view["live"] = live_view(readings_of(controller.view, task.attempt).values())
     elif task.state == "queued":
         return view | {"reason": controller.pool.why_waiting(job.id)}
     return view | attempt_view(controller, task.attempt) if task.attempts else view
@@ -197,18 +203,19 @@ def _summary(controller: Controller, attempt: Attempt) -> View:
 def attempt_view(controller: Controller, attempt: Attempt) -> View:
     nodes = controller.view.nodes
     culprit = None if attempt.failed_rank is None else attempt.ranks[attempt.failed_rank].exit
+    readings = readings_of(controller.view, attempt).values()
     return {
         "started_at": attempt.started_at,
         "exit_code": attempt.exit_code,
         "ranks": [_rank(at, rank, nodes[rank.place.node]) for at, rank in enumerate(attempt.ranks)],
         "failed_rank": attempt.failed_rank,
         "last_lines": readable(culprit.last_lines) if culprit else "",
-        "usage": _usage(attempt),
+        "usage": _usage(attempt, [use.peak_ram_bytes for use in readings]),
         "warnings": list(attempt.warnings.values()),
     }
 
 
-def _usage(attempt: Attempt) -> View:
+def _usage(attempt: Attempt, live_peaks: list[int]) -> View:
     exits = [rank.exit for rank in attempt.ranks if rank.exit]
     seconds = [exit.cpu_seconds for exit in exits if exit.cpu_seconds is not None]
     samples = attempt.utilization_samples
@@ -217,7 +224,7 @@ def _usage(attempt: Attempt) -> View:
         "gpu_memory_bytes": max(leases, default=None),
         "peak_gpu_memory_bytes": max(filter(None, (r.peak_gpu_bytes for r in attempt.ranks)), default=None),
         "mean_utilization": round(attempt.utilization_sum / samples, 1) if samples else None,
-        "peak_ram_bytes": max(filter(None, (exit.peak_ram_bytes for exit in exits)), default=None),
+        "peak_ram_bytes": max([*live_peaks, *(exit.peak_ram_bytes or 0 for exit in exits), 0]) or None,
         "cpu_seconds": round(sum(seconds), 3) if seconds else None,
     }
 

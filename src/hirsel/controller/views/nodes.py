@@ -12,6 +12,7 @@ import hirsel
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, cpus
 from hirsel.controller.views.leases import guest_views, offering_views
+from hirsel.controller.views.live_usage import jobs_on
 from hirsel.controller.views.reservations import maintenance_view, next_reservation
 from hirsel.controller.views.slices import free_bytes, slices_by_card
 from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
@@ -133,6 +134,8 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "mpi": info.prrte,
         "overrun": "stop" if info.stops_overruns else "warn",
         "overrun_after": info.overrun_after,
+        "mem_overrun": info.mem_overrun if info.revision else None,
+        "jobs": jobs_on(state, node),
         "cpus": cpus(info.millicpus),
         "leased_cpus": cpus(millicpus),
         "memory_bytes": info.memory_bytes,

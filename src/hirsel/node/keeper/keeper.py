@@ -30,6 +30,7 @@ from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.progress import ProgressWatch, read_final_progress
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.roster import roster
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
 from hirsel.node.keeper.supervisor import Supervisor
@@ -158,7 +159,8 @@ class Keeper:
                 jobs = sorted({rank.start.job for rank in self._unreported()})
                 owners = self._driver.identify(order.pids, running)
                 idle = self.idle and not self._journal.ended and not self.outputs.writing
-                self._report(protocol.Identified(order.call, owners, jobs, tuple(self._tickets()), idle))
+                tickets, described = tuple(self._tickets()), roster(running) if order.roster else ()
+                self._report(protocol.Identified(order.call, owners, jobs, tickets, idle, described))
             case protocol.Quit():
                 self.dismissed = True
             case _:

@@ -97,6 +97,7 @@ class Rank:
         code = code if self.abort_status is None else self.abort_status
         # Linux counts the keeper's own pages towards a child's peak, so a smaller one is unknown.
         measured = usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1.1
+        oom = self.leader.cgroup.oom if self.leader.cgroup else None
         return Exit(
             at=self.aborted_at or self.status.at,
             code=code if code >= 0 else 128 - code,
@@ -108,5 +109,7 @@ class Rank:
             last_lines=self.output.last_lines() if code else b"",
             log_sizes=self.output.sizes if self.output.closed else None,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
-            peak_ram_bytes=usage.ru_maxrss * 1024 if measured else None,
+            peak_ram_bytes=(oom and oom.peak_at_limit) or (usage.ru_maxrss * 1024 if measured else None),
+            oom_kills=oom.kills if oom else None,
+            at_memory_max=bool(oom and oom.peak_at_limit),
         )

@@ -19,6 +19,7 @@ from hirsel.home.prepare import node_id
 from hirsel.home.subreaper import become_subreaper, signal_pipe
 from hirsel.home.users import UserHome, account_of, become
 from hirsel.node.inheritance import raise_soft_limits
+from hirsel.node.keeper.cgroup_tree import enter_tree
 from hirsel.node.keeper.journal import Journal, NewerJournal
 from hirsel.node.keeper.keeper import Keeper
 from hirsel.node.keeper.process_driver import ProcessDriver
@@ -44,9 +45,11 @@ def serve(home: Home) -> None:
     user = home.user if isinstance(home, UserHome) else ""
     digest = hashlib.blake2s(os.fsencode(os.path.realpath(home.host) + node_id(home) + user)).digest()
     listener = _listen(home.socket(KEEPER_SOCKET))
-    if user:
+    account = account_of(user) if user else None
+    tree = enter_tree(node_id(home), account.uid if account else os.geteuid())
+    if account:
         _detach_from_log()
-        become(account_of(user))
+        become(account)
         os.environ.pop("TMPDIR", None)
     mark_base = (int.from_bytes(digest[:4], "big") >> 2 | 1) << 32
     journal = Journal(home.keeper_journal)
@@ -57,7 +60,7 @@ def serve(home: Home) -> None:
         if not user:
             remove_file(home.socket(KEEPER_SOCKET))
         sys.exit(protocol.NEWER_JOURNAL_STATUS)
-    keeper = Keeper(home, journal, ProcessDriver(), mark_base)
+    keeper = Keeper(home, journal, ProcessDriver(tree), mark_base)
     Server(None if user else home, listener, keeper).run()
     journal.rewrite()
 

@@ -31,6 +31,28 @@ class RankSetup(Struct):
     """These are the cores that it may be pinned to, best first."""
     device_files: tuple[str, ...] = ()
     """A driver that isolates the rank must let it open these."""
+    millicpus: int = 1000
+    """Its weight, when ranks compete for the CPUs, is in proportion to this."""
+    memory_max: int = 0
+    """If this is not 0, the kernel is to kill the rank rather than give it more RAM."""
+
+
+class RunningRank(Struct, frozen=True):
+    """This is what the agent needs in order to measure a rank, and to judge what it uses."""
+
+    ticket: int
+    rank: int
+    job: int
+    keeper: int
+    """This is the pid of its keeper, which is the parent of its first process and of its orphans."""
+    pid: int
+    mark: int
+    began: float
+    grace: float
+    millicpus: int
+    memory_bytes: int
+    cgroup: str | None = None
+    """This is its cgroup, if that has the memory controller."""
 
 
 class Launch(m.Message, tag="Launch"):
@@ -44,6 +66,8 @@ class Launch(m.Message, tag="Launch"):
 class Identify(m.Message, tag="Identify"):
     call: int
     pids: list[int]
+    roster: bool = False
+    """The answer is also to describe every running rank."""
 
 
 class Quit(m.Message, tag="Quit"):
@@ -73,11 +97,18 @@ class Identified(m.Message, tag="Identified"):
     tickets: tuple[int, ...] = ()
     idle: bool = False
     """The keeper holds nothing, and all that it has reported is stored."""
+    roster: tuple[RunningRank, ...] = ()
 
 
 _PassedOn = m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
 ToKeeper = Launch | _PassedOn | Identify | Quit
 FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified | Contested
+
+
+def requested_by(start: m.Start, number: int) -> tuple[int, int]:
+    """Return a rank's thousandths of a CPU and its RAM. A launcher has those of every place on its node."""
+    places = [start.places[number]] if start.hosts is None else list(start.places.values())
+    return sum(place.millicpus for place in places), sum(place.memory_bytes for place in places)
 
 
 def clock() -> float:

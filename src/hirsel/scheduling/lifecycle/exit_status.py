@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from hirsel.model.records import Attempt, Exit
+from hirsel.model.units import format_size
+from hirsel.scheduling.lifecycle.ram_usage import requested_ram
 
 _PEER_LOST = (14, 75)
 """Open MPI aborts a rank with these when a peer dies, at times before that death has been seen."""
@@ -74,7 +76,20 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Outcome:
             "stopped", f"{who}could not start on {node}: {exit.problem}", exit.code, at, refused=True
         )
     where = f"rank {at} on {node} failed first: it " if who else ""
+    if exit.oom_kills:
+        kind: OutcomeKind = "stopped" if exit.at_memory_max else "failed"
+        return Outcome(kind, where + _out_of_memory(exit, requested_ram(attempt, at), node), exit.code, at)
     return Outcome("failed", where + _ending(exit), exit.code, at)
+
+
+def _out_of_memory(exit: Exit, requested: int, node: str) -> str:
+    killed = "was killed by the kernel"
+    if exit.code != 128 + signal.SIGKILL:
+        killed = f"{_ending(exit)} after the kernel killed one of its processes"
+    cause = "it was out of memory at its --mem" if exit.at_memory_max else f"node {node} ran out of memory"
+    peak = f"its peak was {format_size(exit.peak_ram_bytes)}, and " if exit.peak_ram_bytes else ""
+    asked = f"asked for {format_size(requested)} of RAM" if requested else "has no --mem"
+    return f"{killed}, because {cause}: {peak}it {asked}"
 
 
 def _ending(exit: Exit) -> str:

@@ -13,6 +13,7 @@ from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
 from hirsel.scheduling.lifecycle.exit_status import is_clean
 from hirsel.scheduling.lifecycle.idle_usage import sample
 from hirsel.scheduling.lifecycle.overruns import warn, watch
+from hirsel.scheduling.lifecycle.ram_usage import on_rank_usage
 from hirsel.scheduling.resources.ledger import NodeLedger, identity
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.notices import note_start
@@ -79,6 +80,7 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     node.guest_problem, node.findings = reading.guest_problem, reading.survey.findings
     state.ledger.stop_awaiting(node.id, reading.prepared)
     on_lease_reports(state, node, reading.loans)
+    on_rank_usage(state, node, reading.rank_usage)
     watch(state, node)
     sample(state, node)
 

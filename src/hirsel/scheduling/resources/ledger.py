@@ -11,6 +11,7 @@ from hirsel.model.dates import format_time
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
+from hirsel.model.messages import RankUse
 from hirsel.model.records import DeviceAssignment, Job, Node, Placement, card_of
 from hirsel.scheduling.resources.allocation import AnyAllocation, JobAllocation
 from hirsel.scheduling.resources.attribution import CardUse, measured_grants
@@ -39,6 +40,8 @@ class NodeLedger:
         self.disk_problem: str | None = None
         self.leaving = False
         self.findings: tuple[Finding, ...] = ()
+        self.rank_usage: dict[tuple[int, int], RankUse] = {}
+        """The latest reading of each rank that runs here, by ticket and rank."""
         self.clearing: set[int] = set()
         """Attempts that were written off but still run here. Until they are gone, nothing is free."""
         self.dying: set[tuple[int, int]] = set()

@@ -94,6 +94,14 @@ class Use(TypedDict):
     cpu_seconds: float | None
 
 
+class Live(TypedDict):
+    """What running ranks use now, in all. RAM has shared pages once, and no page cache."""
+
+    ram_bytes: int
+    cpus: Annotated[float, Meta(description="How many cores they keep busy.")]
+    processes: int
+
+
 class Checkpoint(TypedDict):
     at: Time
     step: int
@@ -135,6 +143,7 @@ class Job(TypedDict):
     started_at: Time | None
     ended_at: Time | None
     ranks: list[Rank]
+    live: Live | None
     command: list[str]
     cwd: str | None
     held: bool

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypedDict
 
 from msgspec import Meta
 
-from hirsel.controller.api.schema.jobs import Job
+from hirsel.controller.api.schema.jobs import Job, Live
 from hirsel.controller.api.schema.leases import Offering, OfferingSum
 from hirsel.controller.api.schema.reservations import Booking, Maintenance
 from hirsel.controller.api.schema.values import Duration, Id, Kind, PageOptions, Time
@@ -91,6 +91,16 @@ class Card(TypedDict):
     processes: list[Process]
 
 
+class NodeJob(Live):
+    """What one job or task uses of one node, and what it holds there."""
+
+    id: Id
+    name: str
+    user: str
+    leased_cpus: float
+    leased_memory_bytes: int
+
+
 class Node(TypedDict):
     id: str
     name: str
@@ -108,6 +118,8 @@ class Node(TypedDict):
     leased_cpus: float
     memory_bytes: int
     leased_memory_bytes: int
+    mem_overrun: Annotated[str | None, Meta(description="What happens to a job over its --mem.")]
+    jobs: Annotated[list[NodeJob], Meta(description="Those that run, the one with the most RAM first.")]
     gpus: list[Card]
 
 
