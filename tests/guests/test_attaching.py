@@ -52,6 +52,9 @@ def test_eight_guests_get_a_vgpu_and_the_ninth_is_refused(any_host, sysfs, libvi
         *ATTACH, "guest8"
     )
     assert libvirt.hostdevs("guest8") == []
+    used = {each["user"]: each["gpus_now"] for each in home.json("usage")["users"] if each["gpu_hours"]}
+    part = 4 * 2**30 / home.node()["gpus"][0]["memory_bytes"]
+    assert used == {f"guest:{name}": pytest.approx(part, abs=0.001) for name in names[:8]}
     home.hirsel("vm", "detach", "guest3")
     assert len(sysfs.vgpus()) == 7 and libvirt.hostdevs("guest3") == [] and home.count("nvidia-357") == (7, 8)
 

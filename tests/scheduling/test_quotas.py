@@ -1,5 +1,6 @@
 """Quotas of CPUs and RAM, quotas of groups, and requests that a quota can never allow."""
 
+import itertools
 import random
 
 import pytest
@@ -145,6 +146,26 @@ def test_what_a_quota_can_never_allow_is_refused_and_the_rest_starts(limit, refu
         pool.handle(submitted(1, **refused))
     pool.handle(submitted(2, **allowed))
     assert pool.core.state.jobs[2].unplaced == 0
+
+
+@pytest.mark.parametrize(
+    "models", ["a100-40gb+mig", "a100-40gb+mig,a100-40gb", "a100-40gb+mig,a100-80gb+mig", "t4,h100-80gb"]
+)
+def test_in_an_idle_pool_a_request_for_a_slice_is_refused_or_starts(models):
+    limits = [{"gpus": 0.1}, {"gpus": 0.2}, {"offerings": {"1g.5gb": 0}}, {"offerings": {"1g.10gb": 0}}]
+    requests = [{"gpu": "7GB"}, {"gpu": "4GB"}, {"gpu": "4GB", "ranks": 2}]
+    outcomes = set()
+    for limit, request in itertools.product(limits, requests):
+        pool = pool_of(*(node(f"n{at}", [new_card(*x, 0, "")]) for at, x in enumerate(parse_cards(models))))
+        ration(pool, "ada", **limit)
+        try:
+            pool.handle(submitted(1, **request))
+        except BadRequest as error:
+            outcomes.add("refused" if "more than the quota" in str(error) else str(error))
+        else:
+            outcomes.add("waits" if pool.core.state.jobs[1].unplaced else "starts")
+
+    assert outcomes == {"refused", "starts"}
 
 
 def test_a_lowered_quota_names_the_jobs_that_it_can_never_allow_and_holds_up_no_others():

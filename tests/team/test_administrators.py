@@ -1,8 +1,10 @@
 """Quotas, administrators' decisions, the audit log and usage, with real users."""
 
+import contextlib
 import csv
 import json
 import os
+import sqlite3
 
 from rigs.pools import eventually
 from rigs.team import UIDS
@@ -133,6 +135,8 @@ def test_a_removed_user_starts_nothing_and_their_logs_can_be_read_and_pruned(tea
     root.hirsel("cancel", running)
     root.ended(running)
     root.hirsel("down", "--keep-jobs")
+    with contextlib.closing(sqlite3.connect(root.path / "pool.db")) as store, store:
+        store.execute("DELETE FROM users")  # as a store of the release has none
     root.hirsel("up")
     assert root.show(queued)["state"] == "queued" and root.logs(running) == "hers\n"
     assert {each["user"]: each["state"] for each in root.json("user", "list")}["alice"] == "removed"

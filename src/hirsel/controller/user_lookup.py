@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import difflib
 import grp
 import logging
 import os
@@ -15,9 +16,11 @@ from msgspec.structs import replace
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.tokens import Tokens
+from hirsel.home.users import users_folder
 from hirsel.model.errors import StoreFailed, did_you_mean
 from hirsel.model.quotas import DEFAULT_USER
 from hirsel.model.text import quoted
+from hirsel.model.users import UserRecord
 from hirsel.scheduling.state import events
 
 logger = logging.getLogger(__name__)
@@ -44,8 +47,16 @@ def active_users(controller: Controller) -> set[str]:
 def refresh_at_start(controller: Controller) -> None:
     """Look up everyone with a job or a token before any node joins, and log the quotas that hold nobody."""
     bearers = {token.user for token in Tokens(controller.store.database, controller.clock).of(None)}
+    users, records = active_users(controller) | bearers, []
+    # An earlier release kept no records, but a user who has run here has a folder that their id owns.
+    for name in users - controller.pool.state.roster.records.keys() if controller.shared else ():
+        with contextlib.suppress(OSError):
+            folder = os.lstat(os.path.join(users_folder(controller.own_node), name))
+            records.append(UserRecord(name, folder.st_uid))
     with contextlib.suppress(StoreFailed):
-        refresh(controller, active_users(controller) | bearers)
+        if records:
+            controller.apply_and_commit(events.UsersChanged(records))
+        refresh(controller, users)
     for name in controller.pool.state.quotas:
         if problem := why_unknown(name):
             logger.warning("a quota is set for %s, but %s", name, problem)
@@ -77,8 +88,6 @@ def why_unknown(name: str, suggest: bool = False) -> str | None:
 
 def _nearest(name: str, known: Iterable[str]) -> str:
     """Suggest a name only if one is close, since a list of every account would not help."""
-    import difflib
-
     return did_you_mean(name, close) if (close := difflib.get_close_matches(name, list(known), 1)) else ""
 
 

@@ -12,7 +12,7 @@ from hirsel.model.records import Job
 from hirsel.model.routes import Access, Route
 from hirsel.transport.http_server import Call, Caller
 
-_LEFT_TO_THE_SUSPENDED = ("jobs.cancel", "accounts.revoke")
+_LEFT_TO_THE_SUSPENDED = ("jobs.cancel", "accounts.revoke", "reservations.unreserve")
 
 
 def authorize(controller: Controller, route: Route, call: Call) -> None:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
+from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Job
-from hirsel.scheduling.policy.quotas import Charge, charges_of, least_load
+from hirsel.scheduling.policy.quotas import Charge, charges_of, least_load, on_each_kind_of_card
 from hirsel.scheduling.resources.allocation import Load
-from hirsel.scheduling.state.fair_share import passes, total
+from hirsel.scheduling.resources.capacity import Capacity
+from hirsel.scheduling.state.fair_share import load_of, passes, total
 from hirsel.scheduling.state.pool_state import PoolState
 from hirsel.scheduling.state.queue import Family
 
@@ -55,6 +59,18 @@ class QuotaHolds:
                 self._kept.setdefault(each.name, Load(load.millicards, cpus, load.offerings, ram))
             if blocks and not quota.is_of_group:
                 return
+
+    def elsewhere(
+        self, job: Job, needs: ResourceRequest, load: Load, limited: Mapping[str, Capacity]
+    ) -> ResourceRequest | None:
+        """Narrow a request to cards on which it can start, if it could never have the load that it got."""
+        state = self._state
+        if any(each.excess(_NOTHING, load) for each in self._charges(job)):
+            for request in on_each_kind_of_card(state, replace(needs, most_ranks=None)):
+                places = state.packer.place(request, limited)
+                if places and not self.over(job, load_of(state.nodes, places)):
+                    return request
+        return None
 
     def blocks_all(self, family: Family, job: Job) -> str | None:
         """Name a limit that blocks every job of the family, if trying them would keep no more quota."""

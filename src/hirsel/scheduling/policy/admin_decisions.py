@@ -47,6 +47,8 @@ _CHOICES: dict[str, Callable[[JobSpec], object]] = {
     "on": lambda spec: spec.needs.on,
     "exclude": lambda spec: spec.needs.exclude,
     "requeue_at_limit": lambda spec: spec.requeue_at_limit,
+    "begin": lambda spec: spec.begin,
+    "reservation": lambda spec: spec.needs.reservation,
     "preemptible": lambda spec: spec.preemptible,
 }
 

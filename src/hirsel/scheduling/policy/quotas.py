@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,11 +15,12 @@ from hirsel.model.jobs.spec import MILLION, WHOLE_CARD_OFFERING, JobSpec, Resour
 from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Placement
 from hirsel.model.text import quoted
+from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.resources.allocation import Load
-from hirsel.scheduling.resources.capacity import allows
+from hirsel.scheduling.resources.capacity import Capacity, allows
 from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.fair_share import Group, User, excess, millicards_of
+from hirsel.scheduling.state.fair_share import Group, User, excess, load_of
 from hirsel.scheduling.state.pool_state import PoolState
 
 
@@ -93,41 +95,51 @@ def least_load(needs: ResourceRequest) -> Load:
 
 
 def never_allowed(state: PoolState, user: str, needs: ResourceRequest) -> str | None:
-    """Name a limit that the request passes on any of the pool's cards, even if nothing else is held."""
+    """Name a limit that the request passes wherever a pass would place it, even in the empty pool."""
     if not (charges := charges_of(state, user)):
         return None
+
+    def passed(load: Load) -> str | None:
+        return next(filter(None, (each.excess(Load(), load) for each in charges)), None)
+
+    ranks, gpu = needs.ranks, needs.gpu
     if needs.each_node:
-        nodes = (x for x in state.members() if x.in_service and is_wanted(x, needs))
-        needs = replace(needs, ranks=max(1, sum(1 for _ in nodes)))
-    load, gpu = least_load(needs), needs.gpu
-    slices = needs.ranks * gpu.cards if gpu and load.millicards and not gpu.whole else 0
-    for each in charges:
-        if part := each.excess(Load(), load):
-            return part
-        quota = each.quota
-        if not slices or (not quota.offerings and (quota.millicards or 1000 * slices) >= 1000 * slices):
-            continue
-        # Slices are taken smallest first, and of each MIG profile only as many as the quota allows.
-        least, left = Load(), slices
-        for millicards, profile in (kinds := sorted(set(_slices_for(state, needs)))):
-            count = min(left, quota.offerings.get(profile, slices) - least.offerings[profile])
-            least.add(Load(count * millicards, 0, Counter({profile: count})))
-            left -= count
-        if kinds and left:
-            least.offerings[kinds[0][1]] += left
-        if part := each.excess(Load(), least):
-            return part
-    return None
+        ranks = max(1, sum(node.in_service and is_wanted(node, needs) for node in state.members()))
+    if (
+        (part := passed(least_load(replace(needs, ranks=ranks))))
+        or not gpu
+        or gpu.whole
+        or needs.gpu_optional
+    ):
+        return part
+    slices, names = ranks * gpu.cards, (name for each in charges for name in each.quota.offerings)
+    if not passed(Load(1000 * slices, 0, Counter(dict.fromkeys(names, slices)))):
+        return None
+    # What a slice counts for depends on its card, so the request is placed as a pass would place it.
+    needs = replace(needs, most_ranks=None)
+    for first in chain([needs], on_each_kind_of_card(state, needs)):
+        request: ResourceRequest | None = first
+        while request and (places := place(request, _empty_nodes(state, request))):
+            if not (found := passed(load_of(state.nodes, places))):
+                return None
+            part, request = part or found, on_larger_cards(state, request, places)
+    return part
 
 
-def _slices_for(state: PoolState, needs: ResourceRequest) -> Iterator[tuple[int, str]]:
-    """Yield what each slice that could ever serve the request counts for, with its MIG profile if any."""
-    gpu = needs.gpu
-    for node in state.members():
-        for kind in node.total().kinds() if is_wanted(node, needs) else ():
-            if gpu and allows(needs, kind.card) and kind.shares(gpu):
-                lease = kind.lease(gpu)
-                yield millicards_of(node, lease), lease.profile or ""
+def _empty_nodes(state: PoolState, needs: ResourceRequest) -> list[Capacity]:
+    nodes = (node for node in state.members() if node.in_service or not needs.each_node)
+    return [node.total() for node in nodes if is_wanted(node, needs)]
+
+
+def on_each_kind_of_card(state: PoolState, needs: ResourceRequest) -> Iterator[ResourceRequest]:
+    """Narrow a request to each model of card in turn, and to its nodes with MIG and those without."""
+    kinds: dict[tuple[str, bool], dict[str, None]] = {}
+    for node in state.members() if needs.gpu and not needs.each_node else ():
+        for each in node.total().kinds() if is_wanted(node, needs) else ():
+            if needs.gpu and allows(needs, each.card) and each.shares(needs.gpu):
+                kinds.setdefault((each.card.model, each.instance is not None), {})[node.name] = None
+    for (model, _), names in kinds.items() if len(kinds) > 1 else ():
+        yield replace(needs, models=(model,), on=tuple(names))
 
 
 def refuse_beyond_quota(state: PoolState, user: str, spec: JobSpec) -> None:
