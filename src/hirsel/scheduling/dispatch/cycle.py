@@ -271,6 +271,8 @@ class _Pass:
                 break
             if len(places) > needs.ranks and needs.most_ranks:
                 needs = replace(needs, most_ranks=len(places) - 1)
+            elif elsewhere := self._quotas.elsewhere(job, needs, load, limited):
+                needs = elsewhere
             elif on_larger := on_larger_cards(state, needs, places):
                 needs = on_larger
             elif needs.gpu_optional:
