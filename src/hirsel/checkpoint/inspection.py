@@ -18,7 +18,7 @@ from hirsel.checkpoint.loading.fetch import flaw_in_size, read_manifest
 from hirsel.checkpoint.storage.catalog import Found, catalog, where
 from hirsel.checkpoint.storage.inventory import listed
 from hirsel.checkpoint.storage.memory import Buffer
-from hirsel.checkpoint.storage.sources import Folder
+from hirsel.checkpoint.storage.sources import Folder, Source
 from hirsel.model.errors import BadRequest, NotFound
 from hirsel.model.text import quoted_path
 
@@ -46,13 +46,13 @@ class Summary:
 class Folders:
     """This is a checkpoint folder, or its copies on several disks. The first path may name one checkpoint."""
 
-    def __init__(self, paths: Sequence[str], step: int | None = None) -> None:
+    def __init__(self, paths: Sequence[str], step: int | None = None, further: Sequence[Source] = ()) -> None:
         for path in paths:
             if not os.path.isdir(path):
                 raise NotFound(f"{quoted_path(path)} is not a folder")
-        parent, only = os.path.split(os.path.realpath(paths[0]))
+        parent, only = os.path.split(os.path.realpath(paths[0])) if paths else ("", "")
         paths = [parent, *paths[1:]] if generation_named(only) else paths
-        self.sources = [Folder(path) for path in paths]
+        self.sources: list[Source] = [*map(Folder, paths), *further]
         self.places = [listed(source, source.name, [], index) for index, source in enumerate(self.sources)]
         for place in self.places:
             if place.failure:
@@ -130,7 +130,7 @@ class Folders:
 
 
 def _scan(
-    source: Folder, file: str, shard: Shard, scratch: memoryview, on_bytes: Callable[[int], None]
+    source: Source, file: str, shard: Shard, scratch: memoryview, on_bytes: Callable[[int], None]
 ) -> tuple[str | None, set[int]]:
     """Return a file's first flaw, and the indices of all its bad blocks."""
     flaws = {}

@@ -1,15 +1,19 @@
-"""These commands inspect checkpoints. They need no pool, and load NumPy only once they run."""
+"""These commands inspect checkpoints. They need a pool only for a job's id, and load NumPy as they run."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
+import re
 import time
 from typing import TYPE_CHECKING
 
 import click
 
+from hirsel.cli.options import reporting
 from hirsel.cli.printing import ProgressLine, say, show_json, show_lines, table
+from hirsel.client.location import NotRunning
 from hirsel.model.errors import NotFound
 from hirsel.model.text import counted, quoted_path
 from hirsel.model.units import format_size
@@ -17,7 +21,6 @@ from hirsel.model.units import format_size
 if TYPE_CHECKING:
     from hirsel.checkpoint.inspection import Folders, Summary
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _also = click.option("--also", metavar="DIR", multiple=True, help="The same folder on another node's disk.")
 _step = click.option("--step", type=click.IntRange(0), metavar="N", help="Only this step.")
 
@@ -30,16 +33,38 @@ def _amount(done: int, total: int) -> str:
 def checkpoint() -> None:
     """List, verify and export checkpoints.
 
-    DIR is a run's checkpoint folder, or one checkpoint in it.
+    DIR is a run's checkpoint folder, or one checkpoint in it. Where no folder has that name, it may be the id
+    of a job or a task, whose checkpoints are then read from the nodes that hold them.
     """
 
 
-def _folders(folder: str, also: tuple[str, ...], step: int | None) -> Folders:
+def _is_job(folder: str) -> bool:
+    return re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?", folder) is not None and not os.path.isdir(folder)
+
+
+def _none_in(folder: str) -> str:
+    return (
+        f"job {folder} has no checkpoint" if _is_job(folder) else f"{quoted_path(folder)} holds no checkpoint"
+    )
+
+
+def _open(folder: str, also: tuple[str, ...], step: int | None = None) -> Folders:
     from hirsel.checkpoint.inspection import Folders
 
-    folders = Folders([folder, *also], step)
+    if not _is_job(folder):
+        return Folders([folder, *also], step)
+    from hirsel.cli.job_checkpoints import sources_of
+
+    try:
+        return Folders(also, step, sources_of(folder))
+    except (NotFound, NotRunning) as error:
+        raise NotFound(f"{quoted_path(folder)} is not a folder, and {error}") from None
+
+
+def _folders(folder: str, also: tuple[str, ...], step: int | None) -> Folders:
+    folders = _open(folder, also, step)
     if all(found.unfinished for found in folders.found):
-        raise NotFound(f"{quoted_path(folder)} holds no checkpoint" + f" of step {step}" * (step is not None))
+        raise NotFound(_none_in(folder) + f" of step {step}" * (step is not None))
     return folders
 
 
@@ -57,26 +82,24 @@ def _report(summaries: list[Summary], as_json: bool) -> None:
 
 
 @checkpoint.command("ls")
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR|ID")
 @_also
-@_json
+@reporting
 def list_checkpoints(folder: str, also: tuple[str, ...], as_json: bool) -> None:
     """List checkpoints, oldest first. This reads the manifests, and not the data."""
-    from hirsel.checkpoint.inspection import Folders
-
-    folders = Folders([folder, *also])
+    folders = _open(folder, also)
     summaries = [summary for found in reversed(folders.found) if (summary := folders.summarize(found))]
     if summaries or as_json:
         _report(summaries, as_json)
     else:
-        say(f"{quoted_path(folder)} holds no checkpoint")
+        say(_none_in(folder))
 
 
 @checkpoint.command()
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR|ID")
 @_step
 @_also
-@_json
+@reporting
 def verify(folder: str, step: int | None, also: tuple[str, ...], as_json: bool) -> int:
     """Check every byte of every copy. Exits with 1 if any is damaged."""
     folders = _folders(folder, also, step)
@@ -93,13 +116,13 @@ def verify(folder: str, step: int | None, also: tuple[str, ...], as_json: bool) 
 
 
 @checkpoint.command()
-@click.argument("folder", metavar="DIR")
+@click.argument("folder", metavar="DIR|ID")
 @click.argument("file", required=False)
 @click.option("-o", "--output", metavar="FILE", help="The same as FILE. [default: step-N.safetensors]")
 @click.option("--key", help="Only the arrays under this key, such as model, named without it.")
 @_step
 @_also
-@_json
+@reporting
 def export(
     folder: str,
     file: str | None,
