@@ -79,7 +79,7 @@ class Machine:
 
     def charged(self):
         self.controller.apply_and_commit(events.Tallied())
-        return self.controller.store.usage(0)["ada"][0]
+        return self.controller.store.usage(0, 2**31)["ada"][0]
 
     async def prune(self):
         return await prune(self.controller, None, 0)

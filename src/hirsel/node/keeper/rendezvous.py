@@ -20,7 +20,7 @@ from hirsel.node.launch.protocol import clock
 
 NEVER_MET = (
     "its ranks never met, so each works alone: if they are to train one model, have the script call "
-    "init_process_group, or give Lightning's Trainer the job's devices and num_nodes"
+    "init_process_group, or leave devices and strategy out of Lightning's Trainer"
 )
 _FRAMEWORK = re.compile(rb"/(libtorch|jaxlib/|libtensorflow)")
 _SHORTEST_GAP, _LONGEST_GAP = 0.25, 20.0
