@@ -172,6 +172,8 @@ _INTERNAL = (
     _data_post(_CHECKPOINTS, "checkpoints.holders", USER),
     _data_post(_CHECKPOINTS + "/read", "checkpoints.read", USER),
     _data_post(_CHECKPOINTS + "/remove", "checkpoints.remove", USER),
+    _get(_JOB + "/checkpoints", "inspection.holders", OWNER),
+    _get(_JOB + "/checkpoints/read", "inspection.read", OWNER),
     _online_post("/v1/enrol", "enrolment.enrol", Access.INVITED),
     _data_post("/v1/knock", "enrolment.knock", ADMIN),
     _data_post("/v1/act-for", "accounts.act_for", ADMIN),

@@ -10,6 +10,7 @@ from typing import Any
 
 from hirsel.controller.api import (
     audit,
+    inspection,
     jobs,
     leases,
     monitoring,
@@ -28,6 +29,7 @@ from hirsel.model.routes import Route
 from hirsel.transport.http_server import BoundRoute, Call, Handler, bind
 
 _STATELESS = (
+    inspection,
     audit,
     quotas,
     usage,

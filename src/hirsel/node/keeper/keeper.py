@@ -30,6 +30,7 @@ from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.progress import ProgressWatch, read_final_progress
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.rendezvous import RendezvousWatch
 from hirsel.node.keeper.roster import roster
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
@@ -84,6 +85,7 @@ class Keeper:
         self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
         self._mpi_detector = MpiDetector(self._worlds, driver)
+        self._rendezvous = RendezvousWatch(driver)
         self._progress = ProgressWatch(self.supervisor)
         self._journal, self._driver, self._spawner = journal, driver, Spawner(home, driver, mark_base)
         self._queues: dict[int, deque[Waiting]] = {}
@@ -102,7 +104,7 @@ class Keeper:
         """Return the keeper's whole state for a new agent, which makes every report not yet sent needless."""
         self.outbox, self.report_by, self.dismissed = [], math.inf, False
         reports: list[m.Report] = [began.started for began in self._journal.began.values()]
-        reports += [m.Warned(rank.key[0], rank.warning) for rank in self.supervisor.running if rank.warning]
+        reports += [m.Warned(r.key[0], r.warning) for r in self.supervisor.running if r.warning is not None]
         reports += [m.Progressed(r.key[0], r.progress) for r in self.supervisor.running if r.progress]
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in self._waiting() if not one.released]
@@ -127,7 +129,15 @@ class Keeper:
 
     def next_deadline(self) -> float:
         expiries = [queue[0].expires_at for queue in self._queues.values()]
-        parts = (self.supervisor, self._worlds, self._mpi_detector, self._progress, self._fence, self.outputs)
+        parts = (
+            self.supervisor,
+            self._worlds,
+            self._mpi_detector,
+            self._rendezvous,
+            self._progress,
+            self._fence,
+            self.outputs,
+        )
         return min(*expiries, *(part.next_deadline() for part in parts))
 
     def obey(self, order: protocol.ToKeeper) -> None:
@@ -223,6 +233,8 @@ class Keeper:
                 lease.close()
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
         for warning in self._mpi_detector.step(self.supervisor.running):
+            self._report(warning)
+        for warning in self._rendezvous.step(self.supervisor.running):
             self._report(warning)
         for progress in self._progress.step():
             self._report(progress)
@@ -367,6 +379,7 @@ class Keeper:
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._report(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:
+                self._rendezvous.watch(rank, self._ports[start.grant])
                 for warning in self._mpi_detector.watch(rank, arguments(start, waiting.task)):
                     self._report(warning)
         return True
@@ -392,6 +405,7 @@ class Keeper:
             if answer := rank.stdin.flow():
                 self._report(answer)
         self._worlds.rank_ended(rank)
+        self._rendezvous.rank_ended(rank)
         read_final_progress(rank)
         self.outputs.finish(rank)
 

@@ -48,7 +48,7 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         elif isinstance(report, Ready):
             _on_ready(state, node, task, report)
         elif isinstance(report, Warned):
-            warn(state, task, report.kind, report.text)
+            _on_warned(state, task, report.kind, report.text)
         elif isinstance(report, Progressed):
             _on_progress(state, task, report.progress)
         else:
@@ -116,6 +116,14 @@ def on_unwirable(state: PoolState, event: events.Unwirable) -> None:
         order_stop(state, task, StopRequest("mpi", event.problem))
 
 
+def _on_warned(state: PoolState, task: Task, kind: str, text: str) -> None:
+    """Note a keeper's warning. An empty one takes back the last of its kind."""
+    if text:
+        warn(state, task, kind, text)
+    elif task.attempt.warnings.pop(kind, None):
+        state.save_task(task)
+
+
 def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
     """Note an attempt's progress. A step alone is stored only with the next change that matters."""
     before = task.attempt.progress
@@ -158,8 +166,8 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
     if exit.progress:
         _take_progress(state, attempt, exit.progress)
     state.save_task(task)
-    if exit.warning:
-        warn(state, task, "mpi", exit.warning)
+    if exit.warning is not None:
+        _on_warned(state, task, "mpi", exit.warning)
     if all(rank.exit for rank in attempt.ranks):
         end_attempt(state, task)
     elif not is_clean(exit):
