@@ -23,7 +23,7 @@ from hirsel.home.files import lock_holder, read_json, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, node_id
 from hirsel.home.records import is_elsewhere, saved_flags
-from hirsel.model.errors import BadRequest, Conflict, Denied
+from hirsel.model.errors import BadRequest, Conflict, Denied, HirselError
 from hirsel.model.text import counted, printable
 from hirsel.model.units import format_cpus
 from hirsel.slurm.allocation import Allocation
@@ -186,6 +186,27 @@ def bring_down(pool: InnerPool, request: dict[str, Any]) -> dict[str, Any] | Non
     return answer
 
 
+def _bring_down_somehow(pool: InnerPool, request: dict[str, Any]) -> dict[str, Any] | None:
+    """Fall back on the home's processes, where its store or its locks have failed."""
+    home, answer, failure = own_home(pool), None, None
+    try:
+        if (answer := bring_down(pool, request)) is not None and not request["force"]:
+            return answer
+    except HirselError as error:
+        if not request["force"] or (isinstance(error, BadRequest) and not isinstance(error, Conflict)):
+            raise
+        failure = error
+    from hirsel.cli.stranded import bring_down_stranded
+
+    of_stranded = bring_down_stranded(home, request)
+    answer = answer or of_stranded
+    if failure and answer is None and isinstance(failure, Conflict):
+        raise failure
+    if failure and not isinstance(failure, Conflict):
+        say(f"{failure}\nRanks on other machines are ended by `hirsel down --force` on each.")
+    return answer
+
+
 @click.command()
 @click.option("--force", is_flag=True, help="End the running jobs.")
 @click.option(
@@ -202,13 +223,15 @@ def down(as_json: bool, **request: Any) -> None:
     """
     if request["force"] and request["keep_jobs"]:
         raise click.UsageError("--force ends running jobs and --keep-jobs leaves them; choose one")
-    answer = bring_down(pool := the_pool(), request)
+    answer = _bring_down_somehow(pool := the_pool(), request)
     if not request["keep_jobs"]:
         stop_dashboard(Place(pool.location))
     if as_json:
         show_json(answer or {})
     elif answer is None:
         say("nothing was running")
+    elif "ended" in answer:
+        say(f"this machine is down; ended {counted(answer['ended'], 'process tree')} without the controller")
     else:
         notes = [
             f"{counted(len(answer[key]), 'job')} {key}"

@@ -19,6 +19,12 @@ async def wind_down(controller: Controller, force: bool, grace: float | None) ->
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
     state = controller.view
     running = sorted({task.job for task in state.tickets.values() if not is_prefilled_job(state, task)})
+    unknown = {node.id: node.unknown_running() for node in state.members() if node.keeper}
+    if not force and (names := [each.name for attempts in unknown.values() for each in attempts]):
+        raise Conflict(
+            f"the pool still runs ranks that the store does not know ({first_of(names)})\n"
+            "--force ends them, and --keep-jobs stops the pool and leaves them running."
+        )
     if state.tickets and not force:
         running = running or sorted({task.job for task in state.tickets.values()})
         raise Conflict(
@@ -28,8 +34,12 @@ async def wind_down(controller: Controller, force: bool, grace: float | None) ->
     controller.apply_and_commit(events.Closing(grace))
     for job in running:
         controller.apply_and_commit(events.Cancelled(job, None, _FORCED, grace))
+    for node in filter(unknown.get, unknown):
+        controller.apply_and_commit(events.UnknownEnded(node, _FORCED, grace))
     while _has_reachable_ranks(controller):
         await controller.wait_for_change(None, 1.0)
+    while any(node.keeper and node.unknown_running() for node in controller.view.members()):
+        await asyncio.sleep(0.1)
     if running:
         await asyncio.sleep(_FOLLOWER_DELAY)
     return running

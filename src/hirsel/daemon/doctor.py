@@ -12,13 +12,16 @@ from msgspec.structs import asdict
 
 from hirsel.client.pool import InnerPool
 from hirsel.config.settings import load_settings
+from hirsel.controller.store import damage
+from hirsel.controller.store.backup_folder import BackupFolder
 from hirsel.daemon.local_node import default_name
 from hirsel.daemon.logind import logout_finding
 from hirsel.devices.registry import check_settings
 from hirsel.home.disks import is_networked, shortage
-from hirsel.home.files import lock_holder
+from hirsel.home.files import lock_holder, read_json
+from hirsel.home.high_water import HighWaterFile
 from hirsel.home.layout import Home
-from hirsel.home.records import saved_flags
+from hirsel.home.records import is_elsewhere, saved_flags
 from hirsel.home.users import own_name
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Finding
@@ -46,9 +49,10 @@ def examine(pool: InnerPool, config: str | None) -> list[dict[str, Any]]:
         text = f"Hirsel {controller['version']} runs on {controller['host']} and {port}"
         own.append(Finding("ok", "pool", f"{text}, with {counted(len(status['nodes']), 'node')}"))
         if controller["problem"]:
-            own.append(Finding("error", "store", controller["problem"], "Free some room on that disk."))
+            advice = None if "damaged" in controller["problem"] else "Free some room on that disk."
+            own.append(Finding("error", "store", controller["problem"], advice))
     if home is not None:
-        own += _machine(home)
+        own += (*_machine(home), *_store(home))
         if status is None or config:
             theirs = [{"node": default_name(home)} | asdict(finding) for finding in _probe(home, config)]
     return [{"node": None} | asdict(finding) for finding in own] + theirs
@@ -67,6 +71,26 @@ def _probe(home: Home, config: str | None) -> tuple[Finding, ...]:
         return *survey.findings, *watch.findings(survey.cards)
     finally:
         probe.close()
+
+
+def _store(home: Home) -> Iterator[Finding]:
+    """Read the whole store, whether or not a controller has it open."""
+    if os.path.exists(home.membership) or is_elsewhere(home, read_json(home.controller_record) or {}):
+        return
+    backups = BackupFolder(home.backups)
+    advice = backups.advice()
+    if not os.path.exists(home.store):
+        if HighWaterFile(home.high_water).mark.job:
+            yield Finding("error", "store", f"{home.store} is missing", advice)
+        return
+    problem, records = damage.examine(home.store)
+    if problem:
+        yield Finding("error", "store", f"{home.store} is damaged: {problem}", advice)
+    elif records:
+        yield Finding("error", "store", f"{home.store} is damaged in {records}", advice)
+    else:
+        newest = f"its newest backup is {backups.newest()}" if backups.newest() else "it has no backup yet"
+        yield Finding("ok", "store", f"it is sound, and {newest}")
 
 
 def _machine(home: Home) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ from hirsel.home.files import lock_holder, read_json, write_file, write_json
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, node_id, remove_socket_folder
 from hirsel.home.records import is_elsewhere
-from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
+from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable, Unlisted
 from hirsel.model.versions import PROTOCOL
 from hirsel.trust.authority import fingerprint_of, new_key
 from hirsel.trust.invitation import Invitation
@@ -61,7 +61,7 @@ def _still_a_member(home: Home, invitation: Invitation, name: str) -> bool:
         write_json(home.membership, membership := membership | {"addresses": addresses[:16]})
     try:
         ask(member_endpoint(home, membership), "POST", "/v1/knock", KNOCK | {"name": name})
-    except Removed:
+    except (Removed, Unlisted):
         return False
     except Unavailable:
         pass
@@ -94,7 +94,7 @@ def set_aside(home: Home, whole: bool) -> str:
     paths = [home.host]
     if whole and len(os.listdir(os.path.dirname(home.host))) <= 1:
         paths += [*glob.glob(glob.escape(home.store) + "*"), home.controller_record, home.authority]
-        paths.append(home.checkpoints)
+        paths += [home.checkpoints, home.high_water, home.backups]
     remove_socket_folder(home)
     stop_sharing(home)
     try:

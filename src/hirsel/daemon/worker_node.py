@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import socket
 import time
 
 import distributed
@@ -20,7 +21,7 @@ from hirsel.daemon.shared_socket import Relay, open_shared_socket, settle_sharin
 from hirsel.home.files import read_json
 from hirsel.home.layout import NODE_SOCKET
 from hirsel.model.addresses import format_address
-from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable
+from hirsel.model.errors import Conflict, HirselError, Removed, Unavailable, Unlisted
 from hirsel.model.routes import ROUTES
 from hirsel.model.text import counted, first_of
 from hirsel.node.agent import Agent
@@ -39,12 +40,16 @@ class WorkerNode:
 
     def __init__(self, local_node: LocalNode) -> None:
         self._local_node, home = local_node, local_node.home
-        membership = read_membership(home)
-        self._endpoint = member_endpoint(home, membership)
-        self._security = MemberSecurity(tls.member_context(tls.DASK, membership["authority"], home.node_key))
+        self._read_certificate()
         self._agent = Agent(home, local_node.info(), local_node.reconciler, local_node.keeper)
         self._leaving: asyncio.Task[None] | None = None
         self._shared: PeerSocket | None = None
+
+    def _read_certificate(self) -> None:
+        home = self._local_node.home
+        membership = read_membership(home)
+        self._endpoint = member_endpoint(home, membership)
+        self._security = MemberSecurity(tls.member_context(tls.DASK, membership["authority"], home.node_key))
 
     async def serve(self) -> None:
         self._share(os.path.exists(self._local_node.home.shared_mark))
@@ -75,13 +80,17 @@ class WorkerNode:
             try:
                 await self._link_once()
                 complaint = None
-            except (Unavailable, Conflict) as error:
+            except (Unavailable, Conflict, Unlisted) as error:
                 # A service waits for its controller without end; a person at a terminal is told.
                 patient = self._agent.joined.is_set() or self._local_node.starter.patient
                 if not patient and (
-                    isinstance(error, Conflict) or time.monotonic() - began > _FIRST_TRIES_FOR
+                    not isinstance(error, Unavailable) or time.monotonic() - began > _FIRST_TRIES_FOR
                 ):
                     raise
+                if isinstance(error, Conflict):  # the controller that it obeys may be at another address
+                    self._endpoint.addresses = [*self._endpoint.addresses[1:], self._endpoint.addresses[0]]
+                if isinstance(error, Unlisted):  # `hirsel join` may have got it a new one by now
+                    self._read_certificate()
                 if complaint != str(error):
                     logger.warning("%s; trying again", complaint := str(error))
             await asyncio.sleep(0.5)
@@ -121,11 +130,15 @@ class WorkerNode:
             await plugin.teardown(worker)
             await worker.discard()
 
+    def open(self) -> socket.socket:
+        """Connect to the controller, with the node's present certificate."""
+        return self._endpoint.open()
+
     def _share(self, shared: bool) -> None:
         home = self._local_node.home
         if shared and self._shared is None:
             settle_sharing(home, True)
-            self._shared = open_shared_socket(home, Relay(self._endpoint).serve)
+            self._shared = open_shared_socket(home, Relay(self).serve)
         elif not shared and self._shared is not None:
             self._shared.close()
             self._shared = None

@@ -27,6 +27,8 @@ class Home:
         """A rank gives this to `Pool` to reach the controller."""
         self.shared_mark = os.path.join(self.path, "shared")
         self.store = os.path.join(self.path, "pool.db")
+        self.high_water = os.path.join(self.path, "high-water")
+        self.backups = os.path.join(self.path, "backups")
         self.controller_lock = os.path.join(self.path, "controller.lock")
         self.controller_record = os.path.join(self.path, "controller.json")
         self.authority = os.path.join(self.path, "authority")
@@ -47,6 +49,8 @@ class Home:
         self.keeper_lock = os.path.join(self.host, "keeper.lock")
         self.user_locks = os.path.join(self.host, "keepers")
         self.keeper_journal = os.path.join(self.host, "keeper.journal")
+        self.node_high_water = os.path.join(self.host, "high-water")
+        self.attempt_history = os.path.join(self.host, "attempts.history")
         self.card_faults = os.path.join(self.host, "card-faults.json")
         self.device_journal = os.path.join(self.host, "devices.json")
         self.plugin_lock = os.path.join(self.host, "kubernetes.lock")

@@ -69,6 +69,13 @@ class Removed(HirselError):
     http_status = 403
 
 
+class Unlisted(HirselError):
+    """The pool signed this node's certificate, but its store has no record of that, as after a restore."""
+
+    code = "unlisted"
+    http_status = 403
+
+
 class StoreFailed(HirselError):
     """The pool could not write to its disk, so the call changed nothing."""
 
@@ -84,7 +91,7 @@ def body_of(error: HirselError) -> dict[str, dict[str, str]]:
 def error_for(code: str, message: str) -> HirselError:
     """Rebuild an error that crossed a socket."""
     kinds = (BadRequest, NotFound, Conflict, Denied, Unidentified, Unavailable, Moved, Removed, StoreFailed)
-    return next((kind for kind in kinds if kind.code == code), HirselError)(message)
+    return next((kind for kind in (*kinds, Unlisted) if kind.code == code), HirselError)(message)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,8 @@ MAX_ARRAY_LENGTH = 10_000_000
 MAX_ARRAY_RANGES = 100_000
 """This counts the separate ranges in one --array."""
 MAX_REQUEST_BYTES = 256 * 2**20
+MAX_REQUEST_VALUES = 500_000
+"""This counts the objects, lists, keys and items in a request's JSON, besides the lines of an array."""
 MAX_COMMAND_BYTES = 2 * 2**20
 """Arguments and environment together: what Linux allows by default."""
 MAX_LINE_BYTES = 2**17 - 1

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import glob
 import os
 import signal
 import subprocess
@@ -14,6 +16,7 @@ import msgspec
 
 from hirsel.home.files import lock_holder
 from hirsel.home.layout import KEEPER_SOCKET, Home
+from hirsel.home.processes import KEEPER, processes_of
 from hirsel.home.users import UserHome
 from hirsel.model.errors import HirselError
 from hirsel.model.revisions import KEEPER_REVISION
@@ -27,12 +30,25 @@ _decode = msgspec.msgpack.Decoder(list[protocol.FromKeeper]).decode
 def start_keeper(home: Home) -> subprocess.Popen[bytes] | None:
     if lock_holder(home.keeper_lock) is not None:
         return None
+    if not isinstance(home, UserHome) and not os.path.exists(home.keeper_lock):
+        # One that outlived a deleted home comes back to the new one when it is woken.
+        for survivor in processes_of(home.path, KEEPER):
+            if survivor.user is None and not _serves_another_name(home, survivor.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(survivor.pid, signal.SIGCHLD)
+                return None
     with open(home.daemon_log, "ab") as log:
         command = [sys.executable, "-P", "-m", "hirsel.node.keeper", home.path]
         command += [home.user] if isinstance(home, UserHome) else []
         return subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
+
+
+def _serves_another_name(home: Home, pid: int) -> bool:
+    """Say whether the keeper is that of a host which shares this home, or of this one before a rename."""
+    locks = glob.glob(f"{glob.escape(os.path.dirname(home.host))}/*/{os.path.basename(home.keeper_lock)}")
+    return pid in map(lock_holder, locks)
 
 
 class KeeperLink:

@@ -221,6 +221,10 @@ async def update(controller: Controller, call: Call) -> View:
 
 async def hold(controller: Controller, call: Call, held: bool = True) -> View:
     job = _whole_job(controller, call, "held or resumed")
+    if job.restored and not held and not call.caller.admin:
+        raise Denied(
+            f"job {job.id} is held since the store was restored, so only an administrator resumes it"
+        )
     controller.apply_and_commit(events.Held(job.id, held, call.caller.admin, _binds(call, job)))
     return await show(controller, call)
 

@@ -26,7 +26,7 @@ from hirsel.controller.authentication import Authenticator
 from hirsel.controller.listeners.agents import ControllerPlugin
 from hirsel.controller.store.members import MemberRegistry
 from hirsel.model.addresses import format_address, parse_address
-from hirsel.model.errors import BadRequest, Removed
+from hirsel.model.errors import BadRequest, Removed, Unlisted
 from hirsel.transport.dask_servers import LARGEST_BUFFER, PoolScheduler, tls_comm
 from hirsel.transport.http_server import BoundRoute, Call, http_server
 from hirsel.trust import tls
@@ -40,6 +40,13 @@ _ENROLMENT_BYTES = 2**14
 
 async def _tell_removed(call: Call) -> None:
     raise Removed("this node was removed from the pool; `hirsel join` with a new invitation brings it back")
+
+
+async def _tell_unlisted(call: Call) -> None:
+    raise Unlisted(
+        "the pool's store does not list this node, as when it is restored from before the node joined; "
+        "`hirsel join` with a new invitation brings it back, with the ranks that still run here"
+    )
 
 
 class TlsListener(TCPServer):
@@ -66,6 +73,7 @@ class TlsListener(TCPServer):
         self._anonymous: dict[IOStream, None] = {}
         self._members: WeakKeyDictionary[IOStream, str] = WeakKeyDictionary()
         self._removed = http_server([(method, ".*", _tell_removed) for method in ("GET", "POST")])
+        self._unlisted = http_server([(method, ".*", _tell_unlisted) for method in ("GET", "POST")])
 
     def open(
         self, scheduler: PoolScheduler, plugin: ControllerPlugin, api: HTTPServer, enrol: Sequence[BoundRoute]
@@ -133,7 +141,8 @@ class TlsListener(TCPServer):
             stream.max_buffer_size = 8 * _ENROLMENT_BYTES
             self._enrolment.handle_stream(stream, address)
         elif certificate and purpose == tls.API:
-            self._removed.handle_stream(stream, address)
+            removed = self._registry.was_removed(tls.fingerprint(certificate))
+            (self._removed if removed else self._unlisted).handle_stream(stream, address)
         elif purpose in (tls.API, None) and not certificate:
             # The API reads no body before it has seen a token.
             self._api.handle_stream(stream, address)

@@ -43,7 +43,7 @@ def _of_jobs(state: PoolView, node: NodeLedger) -> Iterator[tuple[str, View]]:
     accounts = {account.card.uuid: account for account in node.accounts()}
     for allocation in node.job_allocations():
         job, tickets = allocation.holder, allocation.tickets
-        if job.id not in state.jobs or not allocation.devices_on(node.id):
+        if (job.id not in state.jobs and allocation.state != "unknown") or not allocation.devices_on(node.id):
             continue
         grant = allocation.id if allocation.state == "granted" else None
         ref = f"{job.id}.{state.tickets[min(tickets)].index}" if tickets and job.spec.array else str(job.id)

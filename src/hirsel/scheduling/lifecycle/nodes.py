@@ -12,7 +12,7 @@ from hirsel.model.records import Exit, Node, StopRequest, Task
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.dispatch.pool_deadline import stop_what_is_due
 from hirsel.scheduling.leases.transitions import forget_leases, order_leases
-from hirsel.scheduling.lifecycle import avoidance
+from hirsel.scheduling.lifecycle import adoption, avoidance
 from hirsel.scheduling.lifecycle.completion import take_back
 from hirsel.scheduling.lifecycle.idle_usage import store_if_due
 from hirsel.scheduling.lifecycle.maintenance import forget_drain
@@ -49,9 +49,12 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     node.keeper, node.lost_for = hello.keeper, 0.0
     state.save_node(node)
 
-    known = set(hello.tickets)
+    known = node.reported = set(hello.tickets)
+    if event.unknown and not node.record.cards:
+        on_reading(state, node, hello.reading)
+    adoption.catch_up(state, node, event)
     current = {task.attempt.ticket for task in state.tasks_on(node) if _open_ranks(task, node)}
-    node.clearing = known - current
+    node.clearing = known - current - node.unknown.keys()
     for ticket in sorted(node.clearing):
         state.order(node.id, Stop(ticket, StopRequest("fault", "it was requeued while its node was lost")))
     ended = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Ended)}
@@ -79,6 +82,8 @@ def on_reported(state: PoolState, event: events.Reported) -> None:
             if all(ticket != report.ticket for ticket, _ in node.dying):
                 node.clearing.discard(report.ticket)
                 node.invalidate()
+    if node.unknown:
+        adoption.follow(node, event.reports)
     on_reports(state, node, event.reports)
 
 
@@ -165,8 +170,10 @@ def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: boo
         node.record.dead = True
         state.save_node(node)
     for task in state.tasks_on(node):
-        # A --no-requeue rank is never frozen, so it may well be running still.
-        if state.jobs[task.job].job.spec.requeue or not task.attempt.released or not frozen_only:
+        # A --no-requeue rank is never frozen, so it may well be running still. A restored job is held, so
+        # nothing is gained by ending it before its node has found the controller.
+        job = state.jobs[task.job].job
+        if (job.spec.requeue and not job.restored) or not task.attempt.released or not frozen_only:
             _end_ranks(state, node, task, StopRequest("fault", reason))
 
 

@@ -69,6 +69,8 @@ def _json(schema: Json) -> Json:
 
 def _describe(route: Route, schema_of: dict[str, Json], schemas: dict[str, Json]) -> Json:
     text = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+    if route.method == "POST":
+        text = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
     answer = _json(schema_of[route.answer]) if route.answer else text
     described: Json = {
         "operationId": route.summary.lower().replace(",", "").replace(" ", "_"),

@@ -1,0 +1,36 @@
+"""These handlers make a backup, and deal with what a restore leaves to an administrator."""
+
+from __future__ import annotations
+
+import asyncio
+from pathlib import Path
+
+from hirsel.controller.api.pool import node_named
+from hirsel.controller.controller import Controller
+from hirsel.controller.views.jobs import View
+from hirsel.model.errors import Unavailable
+from hirsel.scheduling.state import events
+from hirsel.transport.http_server import Call, Document
+
+
+async def backup(controller: Controller, call: Call) -> Document:
+    from hirsel.controller.store.archive import back_up
+
+    controller.store.database.check_in_place()
+    made = await asyncio.to_thread(lambda: Path(back_up(controller.home, "requested", 1)).read_bytes())
+    return Document("application/octet-stream", made)
+
+
+async def resume(controller: Controller, call: Call) -> View:
+    jobs = sorted(id for id, entry in controller.view.jobs.items() if entry.job.restored)
+    controller.apply_and_commit(events.RestoredResumed())
+    return {"resumed": list(map(str, jobs))}
+
+
+async def end_unknown(controller: Controller, call: Call) -> View:
+    node = node_named(controller, call.target)
+    if node.keeper is None:
+        raise Unavailable(f"node {node.name} is lost")
+    controller.apply_and_commit(events.UnknownEnded(node.id, f"it was ended by {call.caller.name}"))
+    jobs = sorted({holding.job for holding in node.holdings.values()})
+    return {"name": node.name, "state": node.state, "jobs": list(map(str, jobs))}
