@@ -92,7 +92,8 @@ class Continuity:
         with store.database.transaction() as sql:
             self._skip(sql, "last_job", seen.job)
             self._skip(sql, "last_ticket", max(seen.ticket, now))
-            sql.execute("REPLACE INTO meta VALUES ('last_loan', ?)", (store.number("last_loan") + FAR_AHEAD,))
+            for counter in ("last_loan", "last_reservation"):
+                sql.execute("REPLACE INTO meta VALUES (?, ?)", (counter, store.number(counter) + FAR_AHEAD))
             sql.execute("REPLACE INTO meta VALUES ('generation', ?)", (generation,))
             sql.execute("DELETE FROM meta WHERE key = 'lost_at'")
         self.file.write(self.position)
