@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import getpass
+import re
 import resource
 import sqlite3
 
@@ -13,6 +14,7 @@ import hirsel
 from hirsel.config.settings import PoolSettings
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.database import Database
+from hirsel.controller.store.migrations import _MIGRATIONS
 from hirsel.controller.store.records import Store
 from hirsel.home.disks import is_networked
 from hirsel.home.layout import Home
@@ -39,9 +41,8 @@ def test_a_store_of_the_first_format_is_brought_up_to_date(home):
     home.hirsel("wait", job)
     home.hirsel("down")
     with contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store:
-        store.executescript(
-            "".join(f"DROP TABLE {name};" for name in ("loans", "offerings", "tokens", "quotas", "usage"))
-        )
+        for name in re.findall(r"CREATE TABLE (\w+)", "".join(_MIGRATIONS[1:])):
+            store.execute(f"DROP TABLE {name}")
         for column in ("user", "folded_name", "started_at"):
             store.execute(f"ALTER TABLE jobs DROP COLUMN {column}")
         store.execute("PRAGMA user_version = 1")

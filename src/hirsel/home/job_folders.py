@@ -1,10 +1,14 @@
-"""This module finds the folders that jobs have left on a node."""
+"""This module makes tags, and finds the folders that jobs have left on a node."""
 
 from __future__ import annotations
 
 import os
 
 from hirsel.model.jobs.folders import job_of_folder
+
+
+def new_tag() -> str:
+    return os.urandom(6).hex()
 
 
 def job_folders(parent: str) -> dict[str, int]:

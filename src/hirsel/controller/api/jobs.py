@@ -15,9 +15,9 @@ from hirsel.controller.api.reservations import check_may_use
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
+from hirsel.home.job_folders import new_tag
 from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.folders import new_tag
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
 from hirsel.model.jobs.notify import DEFAULT_EVENTS

@@ -6,14 +6,9 @@ random. Jobs that were submitted before there were tags have an empty one, and a
 
 from __future__ import annotations
 
-import os
 import re
 
 _NAME = re.compile(r"([0-9]{1,18})(?:-([0-9a-f]{12}))?")
-
-
-def new_tag() -> str:
-    return os.urandom(6).hex()
 
 
 def job_folder(job: int, tag: str) -> str:
