@@ -17,6 +17,7 @@ FILES = (
     "one_machine",
     "installs",
     "large_store",
+    "backup",
     "long_queue",
     "scattered_array",
     "cancelling",

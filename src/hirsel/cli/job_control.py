@@ -142,8 +142,15 @@ def hold(ids: tuple[str, ...], as_json: bool) -> int:
 
 
 @click.command()
-@_ids
+@click.argument("ids", nargs=-1, metavar="ID...")
+@click.option("--restored", is_flag=True, help="Every job that is held because the store was restored.")
 @reporting
-def resume(ids: tuple[str, ...], as_json: bool) -> int:
+def resume(ids: tuple[str, ...], restored: bool, as_json: bool) -> int:
     """Let held jobs start."""
+    if bool(ids) == restored:
+        raise click.UsageError("name the jobs to resume, or give --restored")
+    if restored:
+        answer = the_pool().request("POST", "/v1/restored/resume")
+        show_outcome(as_json, answer, f"resumed {counted(len(answer['resumed']), 'job')}")
+        return 0
     return _for_each(ids, Job.resume, as_json)

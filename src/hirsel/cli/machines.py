@@ -164,5 +164,10 @@ _node_command(
     "is taken for dead, and its jobs are requeued",
 )
 _node_command(
+    "end-unknown",
+    "End the ranks that the store does not know.\n\nAfter a restore, such ranks are left to finish.",
+    "is ending the ranks that the store does not know",
+)
+_node_command(
     "remove", "Take a node out of the pool, so that its certificate no longer works.", "was removed"
 )

@@ -27,6 +27,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "pool": ("doctor", "clear", "prune"),
         "lifecycle": ("up", "down"),
         "service": ("service",),
+        "backups": ("backup", "restore"),
     },
     "Offerings, guests and pods": {
         "offerings": ("offerings", "offering", "lease", "release", "leases"),

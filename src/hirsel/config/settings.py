@@ -65,6 +65,8 @@ class PoolSettings:
     requeue_after: float = 300.0
     keep_for: float = 30 * 86400.0
     keep_jobs: int = 200_000
+    backup_every: float = 3600.0
+    keep_backups: int = 5
     dvm_idle: float = 300.0
     dvm_patience: float = 20.0
     offerings: tuple[Offering, ...] = ()
@@ -194,6 +196,8 @@ _POOL: dict[str, Callable[[object, str], Any]] = {
     "listen": lambda value, what: format_address(*parse_address(value, what)),
     "requeue_after": _seconds(1),
     "keep_for": _seconds(0),
+    "backup_every": _seconds(1),
+    "keep_backups": lambda value, what: parse_integer(value, what, 0, 10_000),
     "shared": _flag,
     "admins": _words,
     "allow_mpi": _flag,

@@ -19,6 +19,8 @@ from hirsel.controller.notifications.wording import message_of
 from hirsel.controller.sessions import Sessions
 from hirsel.controller.store.clock import PoolClock
 from hirsel.controller.store.clock_steps import move_times
+from hirsel.controller.store.continuity import Continuity
+from hirsel.controller.store.damage import DAMAGED, DAMAGED_COMMAND
 from hirsel.controller.store.notifications import Notification, NotificationStore
 from hirsel.controller.store.records import Store
 from hirsel.controller.telemetry.card_history import History
@@ -61,9 +63,12 @@ class Controller:
         self.allocation: str | None = None
         """The Slurm job that it runs in."""
         self.store_problem: str | None = None
+        self.backup_problem: str | None = None
         self.after_commit: Callable[[], None] = lambda: None
         self.clock = PoolClock(store.database)
         """The time of day, which does not jump. Use it in place of `time.time`."""
+        self.continuity = Continuity(home, store)
+        self.continuity.start(has_nodes=bool(own_node))
         self.pool = self._load()
         self._orders: list[tuple[str, Order]] = []
         self._commit_due = self._flush_scheduled = False
@@ -78,6 +83,8 @@ class Controller:
         self.last_job = int(self.store.number("last_job"))
         jobs, nodes = self.store.open_jobs(), self.store.nodes()
         tasks = [task for job in jobs for task in self.store.open_tasks(job.id)]
+        for job in jobs:  # nobody knows whether a task whose record is damaged has run
+            job.restored |= job.id in self.store.damaged
         busy = {rank.place.node for task in tasks if task.under_way for rank in task.attempt.ranks}
         for node in nodes:
             if node.info.local and node.info.id != self.own_node:  # the home has moved to this machine
@@ -101,7 +108,7 @@ class Controller:
         except HirselError:
             raise
         except Exception:
-            self._reload()  # a defect must not reach the disk half applied
+            self.reload()  # a defect must not reach the disk half applied
             raise
         if self._can_wait(event):
             self._commit_due = True
@@ -160,11 +167,12 @@ class Controller:
                 if self.store_problem != str(error):
                     logger.error("%s", error)
                 self.store_problem = str(error)
-                self._reload()
+                self.reload()
                 raise
             self.store_problem = None
             self.outbox.add(outgoing)
             self.last_job = new[0] if new else self.last_job
+            self.continuity.file.advance(self.last_job, self.pool.state.last_ticket)
         orders, self._orders = self._orders, []
         self.sessions.send([(node, self._complete(order, new)) for node, order in orders])
         self.after_commit()
@@ -186,7 +194,7 @@ class Controller:
         message = message_of(notice, task, lambda node: self.view.nodes[node].name)
         return self.outbox.address(message, command.notify, command.user, job.id)
 
-    def _reload(self) -> None:
+    def reload(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
         self._orders = []
         self.sessions.drop_all()
@@ -199,7 +207,7 @@ class Controller:
                 self.apply_and_commit(Tallied())
                 move_times(self.store, step)
                 self.clock.take(step)
-                self._reload()
+                self.reload()
                 if (ends_at := self.view.term.ends_at) is not None:
                     self.apply(DeadlineSet(ends_at + step.seconds))
 
@@ -213,6 +221,8 @@ class Controller:
                 order.command = replace(order.command, notify=())
             for task in order.tasks if order.command.each_line else ():
                 task.line = self.store.line(order.job, task.index)
+            if order.job in self.store.unstartable:
+                order.command = replace(order.command, argv=DAMAGED_COMMAND.argv)
             for task in order.tasks if len(self.pool.state.nodes) > 1 else ():
                 if task.attempt > 1 or order.command.checkpoint_dir:
                     task.key = self.key_of(task.ticket)
@@ -259,6 +269,10 @@ class Controller:
             return entry.job
         if job := self.pool.state.changes.jobs.get(job_id) or self.store.job(job_id):
             return job
+        if 0 < job_id <= self.last_job and not self.continuity.gave("last_job", job_id):
+            raise NotFound(
+                f"there is no job {job_id}; if there was, its record was lost with an earlier store"
+            )
         if 0 < job_id <= self.last_job:
             raise NotFound(f"job {job_id} ended long enough ago that it was pruned")
         raise NotFound(f"there is no job {job_id}; `hirsel jobs --all` lists them")
@@ -275,6 +289,8 @@ class Controller:
             )
         if task := self.pool.state.changes.tasks.get((job.id, index)) or self.store.task(job.id, index):
             return task
+        if job.id in self.store.damaged and job.outcome and job.spec.array is None:
+            return Task(job=job.id, index=index, state=job.outcome, reason=DAMAGED, ended_at=job.ended_at)
         raise NotFound(f"job {job.id} has no task {index}")
 
     def lineage(self, task: Task) -> Iterator[Task]:

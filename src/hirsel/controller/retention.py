@@ -24,6 +24,8 @@ async def prune(controller: Controller, older_than: float | None, spare_recent: 
         pruned += len(jobs)
         await asyncio.sleep(0)
         controller.flush()
+    for _ in store.database.shrink():
+        await asyncio.sleep(0)
     for node in list(controller.view.nodes):
         if node in controller.sessions.by_node:
             if forgotten := store.take_forgotten(node):

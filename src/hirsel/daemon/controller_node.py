@@ -24,6 +24,7 @@ from hirsel.controller.listeners.agents import ControllerPlugin
 from hirsel.controller.mpi.per_user import Sites
 from hirsel.controller.notifications.alerts import alert_forever, problems_of
 from hirsel.controller.retention import keep_tidy
+from hirsel.controller.safekeeping import Safekeeper
 from hirsel.controller.shutdown import wind_down
 from hirsel.controller.store.database import Database
 from hirsel.controller.store.members import MemberRegistry
@@ -70,6 +71,7 @@ class ControllerNode:
         self._addresses = listener.addresses() if listener else []
         self._controller.address = next(iter(self._addresses), None)
         self._down = False
+        self._safekeeper = Safekeeper(self._controller)
         self._background = BackgroundTasks()
 
     def _make_tls_listener(self, listened: str | None) -> TlsListener | None:
@@ -94,12 +96,16 @@ class ControllerNode:
         try:
             controller.check_clock()
             await self._run()
+            if self._down:
+                await self._safekeeper.back_up_if_due()
         finally:
             controller.apply(events.Tallied())
             controller.flush()
             controller.clock.store()
             controller.sessions.drop_all()
-            self._database.close()
+            self._safekeeper.close_store(local_node.has_its_home())
+        if not local_node.has_its_home():  # another pool may be there by now
+            return
         with contextlib.suppress(HirselError):  # the disk may be full, or the home gone
             self._lock.record("down" if self._down else "stopped", self._addresses)
             if self._down:
@@ -154,6 +160,8 @@ class ControllerNode:
                 open_up(),
                 plugin.tick_forever(),
                 keep_tidy(controller),
+                self._safekeeper.back_up_regularly(),
+                self._safekeeper.watch_store(),
                 controller.outbox.deliver_forever(),
                 *([alert_forever(controller.outbox, admins_urls, self._problems)] if admins_urls else []),
                 user_lookup.keep_refreshed(controller),

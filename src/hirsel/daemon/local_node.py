@@ -62,6 +62,7 @@ class LocalNode:
         self.node = node_id(home)
         self._name = settings.node.name or default_name(home)
         self.stopping = asyncio.Event()
+        self._lock = os.stat(home.daemon_lock)
         make_socket_folder(home)
         self.keeper = Keepers(home)
         self.keeper.warm_up()
@@ -129,9 +130,8 @@ class LocalNode:
                 logger.warning("%s: %s", finding.subject, finding.text)
         socket = owner_socket(self.home.socket(name), server, on_connect)
         self.starter.ready()
-        lock = os.stat(self.home.daemon_lock)
         try:
-            while _is_still(self.home.daemon_lock, lock):
+            while self.has_its_home():
                 if not os.path.exists(socket.path):  # a cleaner of /tmp took it
                     socket.close()
                     make_socket_folder(self.home)
@@ -141,6 +141,10 @@ class LocalNode:
         finally:
             socket.close()
             remove_file(socket.path)
+
+    def has_its_home(self) -> bool:
+        """Say whether the home is still the one that this daemon started in, and was not deleted."""
+        return _is_still(self.home.daemon_lock, self._lock)
 
     async def release(self) -> None:
         """Leave nothing behind but a keeper that still has ranks."""

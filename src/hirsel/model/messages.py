@@ -73,6 +73,58 @@ class Start(Message, tag="Start", kw_only=True):
     """This is added from the store on the way out, as are the tasks' lines."""
 
 
+class Ordered(Message, tag="Ordered"):
+    """This is as much of a `Start` as a controller needs to take its attempts into its records."""
+
+    job: int
+    name: str
+    grant: int
+    tasks: list[tuple[int, int, int]]
+    """Each is a ticket, an index and the attempt's number."""
+    places: dict[int, Placement]
+    ranks: int = 1
+    array: bool = False
+    grace: float = 60.0
+    tag: str = ""
+    user: str | None = None
+
+    @classmethod
+    def of(cls, start: Start) -> Ordered:
+        assert start.command is not None
+        tasks = [(task.ticket, task.index, task.attempt) for task in start.tasks]
+        ranks = len(start.hosts) if start.hosts else start.world_size
+        identity = start.command.tag, start.command.user
+        return cls(
+            start.job,
+            start.name,
+            start.grant,
+            tasks,
+            start.places,
+            ranks,
+            start.array,
+            start.grace,
+            *identity,
+        )
+
+
+class HighWater(Struct, frozen=True):
+    """These are the highest generation of the store, job id and ticket that someone has seen."""
+
+    generation: int = 0
+    job: int = 0
+    ticket: int = 0
+
+
+class Recount(Message, tag="Recount"):
+    """Send `Recounted`. Like `Obey`, it goes only to an agent whose `Hello` has a `high_water`."""
+
+
+class Obey(Message, tag="Obey"):
+    """The node's history is stored. From now on it obeys no controller of an earlier generation."""
+
+    generation: int
+
+
 class Go(Message, tag="Go"):
     """Every rank of the gang can start."""
 
@@ -352,6 +404,14 @@ class Hello(Message, tag="Hello", kw_only=True):
     """These are the DVMs that it runs a daemon of."""
     same_boot: bool = False
     """The keeper followed another with no reboot between them."""
+    high_water: HighWater | None = None
+
+
+class Recounted(Message, tag="Recounted"):
+    """These are the attempts that the node remembers being ordered, and what became of them."""
+
+    ordered: list[Ordered]
+    reports: list[Started | Ended]
 
 
 class Beat(Message, tag="Beat"):
@@ -404,9 +464,12 @@ class Signalled(Message, tag="Signalled"):
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
 DeviceOrder = ClearFault | Prepare | Lend | Look
+LinkOrder = Recount | Obey
 FileOrder = ReadLogs | ReleaseLogs | AskShards | Forget
-Order = RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal
-News = Hello | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | Signalled | DaemonEnded
+Order = LinkOrder | RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal
+News = (
+    Hello | Recounted | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | Signalled | DaemonEnded
+)
 
 
 class Bulletin(Struct):

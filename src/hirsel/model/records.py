@@ -321,6 +321,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     awaiting: set[int] = set()
     held: bool = False
     decisions: AdminDecisions | None = None
+    restored: bool = False
+    """It was unfinished in a store that went back in time, so it waits for an administrator's word."""
     nodes: set[str] = set()
     """The nodes that may hold its logs."""
     notified: tuple[str, ...] = ()

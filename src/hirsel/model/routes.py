@@ -117,6 +117,17 @@ _POOL_ROUTES = (
     _post(_NODE + "/drain", "pool.drain", ADMIN, "Drain a node, now or later", "NodeDrained", "Draining"),
     _post(_NODE + "/resume", "pool.resume", ADMIN, "Use a drained node again", "NodeChanged"),
     _post(_NODE + "/dead", "pool.dead", ADMIN, "Declare a lost node dead", "NodeChanged"),
+    _online_post(
+        _NODE + "/end-unknown",
+        "backups.end_unknown",
+        ADMIN,
+        "End the ranks that the store lacks",
+        "NodeChanged",
+    ),
+    _post("/v1/backup", "backups.backup", ADMIN, "Make a backup"),
+    _post(
+        "/v1/restored/resume", "backups.resume", ADMIN, "Let the jobs start that a restore held", "Resumed"
+    ),
     _online_post(_NODE + "/remove", "enrolment.remove", ADMIN, "Remove a node", "NodeChanged"),
     _post("/v1/cards/clear", "pool.clear", ADMIN, "Clear the fault of a card", "Cleared", "Clearing"),
     _online_post("/v1/invitations", "enrolment.invite", ADMIN, "Invite machines", "Invitation", "Inviting"),

@@ -26,6 +26,7 @@ from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
+from hirsel.node.attempt_history import AttemptHistory
 from hirsel.node.files.requests import Files
 from hirsel.node.keeper_router import Keepers
 from hirsel.node.launch import advisory_leases, protocol
@@ -57,7 +58,9 @@ class Agent:
         self.watchdog = Watchdog(info, keeper, min(2.0, reconciler.every))
         self._last: m.Reading | None = None
         self._link: Link | None = None
-        self._files = Files(home)
+        self._files, self._history = Files(home), AttemptHistory(home)
+        self._held: list[m.Ordered] = []
+        """This is what the keepers held when the link began."""
         self._background = BackgroundTasks()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
@@ -87,7 +90,10 @@ class Agent:
                 reports=self.watchdog.note(greeting.reports),
                 daemons=list(greeting.daemons),
                 same_boot=greeting.same_boot,
+                high_water=self._history.high_water,
             )
+            self._held = greeting.ordered
+            self._history.note_reports(greeting.reports)
             self._link, self._unanswered = link, 0
             self._report([hello, *held, m.Beat(protocol.clock())])
             tasks += map(asyncio.create_task, (self._obey(link), self._watch_cards()))
@@ -124,6 +130,7 @@ class Agent:
             if self._ends_a_listed_rank(news):  # its memory is given out once a reading shows it free
                 self._reconciler.hurry()
                 self._stale.set()
+            self._history.note_reports(news)
             if self._link is None:
                 held.extend(news)
             else:
@@ -138,7 +145,11 @@ class Agent:
         while True:
             orders = _decode(await link.receive())
             self._unanswered = 0
+            if orders and isinstance(orders[0], m.Recount):  # it comes alone, before the node is accepted
+                self._report([await asyncio.to_thread(self._history.recount, self._held)])
+                continue
             self._keeper.send([passed for order in orders if (passed := self._carry_out(order))])
+            self._history.note_orders(orders)
             self.joined.set()
 
     def _carry_out(self, order: m.Order) -> protocol.ToKeeper | None:
@@ -171,6 +182,10 @@ class Agent:
             case m.Prepare() | m.Lend() | m.Look():
                 self._device_orders.append(order)
                 self._stale.set()
+            case m.Obey():
+                self._history.obey(order.generation)
+            case m.Recount():
+                pass
             case m.Retire():
                 raise Conflict(order.reason)
             case _:

@@ -108,6 +108,7 @@ class Keepers:
             [report for greeting in greetings for report in greeting.reports],
             tuple(daemon for greeting in greetings for daemon in greeting.daemons),
             same_boot=greetings[0].same_boot,
+            ordered=[order for greeting in greetings for order in greeting.ordered],
         )
 
     async def receive(self) -> Sequence[KeeperReport]:

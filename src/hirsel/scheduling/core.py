@@ -16,6 +16,7 @@ from hirsel.scheduling.dispatch import explain, pool_deadline
 from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import (
+    adoption,
     avoidance,
     idle_usage,
     job_requests,
@@ -38,6 +39,8 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Retried: job_requests.on_retried,
     events.Joined: membership.on_joined,
     events.Reported: membership.on_reported,
+    events.UnknownEnded: adoption.on_unknown_ended,
+    events.RestoredResumed: adoption.on_restored_resumed,
     events.Left: membership.on_left,
     events.Drained: maintenance.on_drained,
     events.Reserved: reservations.on_reserved,

@@ -30,6 +30,7 @@ from hirsel.model.limits import MAX_REQUEST_BYTES
 from hirsel.model.routes import Route
 from hirsel.model.text import quoted
 from hirsel.model.units import format_size, parse_duration, parse_integer
+from hirsel.transport.json_limits import check_value_count
 
 logger = logging.getLogger(__name__)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -214,6 +215,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
             self._refuse(HirselError(f"the controller failed ({error!r}); its log has the details"), 500)
 
     def _fields(self) -> dict[str, Any]:
+        check_value_count(self._body, has_lines=self._path == "/v1/jobs" and b'"lines"' in self._body)
         try:
             body = json.loads(self._body or b"{}")
         except (ValueError, RecursionError) as error:

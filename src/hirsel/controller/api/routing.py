@@ -10,6 +10,7 @@ from typing import Any
 
 from hirsel.controller.api import (
     audit,
+    backups,
     inspection,
     jobs,
     leases,
@@ -31,6 +32,7 @@ from hirsel.transport.http_server import BoundRoute, Call, Handler, bind
 _STATELESS = (
     inspection,
     audit,
+    backups,
     quotas,
     usage,
     users,

@@ -13,8 +13,10 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 
 from hirsel.controller.controller import Controller
+from hirsel.controller.listeners import recount
 from hirsel.controller.mpi.per_user import Sites
 from hirsel.controller.sessions import Session
+from hirsel.controller.views.recovery import unknown_ranks
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.versions import check_protocol
@@ -25,6 +27,7 @@ from hirsel.transport.link import OPERATION, Link
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(m.Bulletin).decode
 
+_RECOUNT_TIMEOUT = 60.0
 _TICK = 1.0
 _PAUSE = 3.0
 """A tick this late means that the controller was not listening, so nodes' silence proves nothing."""
@@ -66,7 +69,7 @@ class ControllerPlugin(SchedulerPlugin):
         try:
             check_protocol("this node", protocol, version)
             bulletin = _decode(await session.link.receive())
-            self._register(node, session, bulletin)
+            await self._register(node, session, bulletin)
             while controller.sessions.by_node.get(node) is session:
                 self._receive(node, session, bulletin)
                 bulletin = _decode(await session.link.receive())
@@ -86,21 +89,40 @@ class ControllerPlugin(SchedulerPlugin):
         if not session.local:
             await self._scheduler.remove_worker(worker, stimulus_id=OPERATION, expected=True, close=False)
 
-    def _register(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
+    async def _register(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
         controller, hello = self._controller, bulletin.news[0]
         if not isinstance(hello, m.Hello) or hello.info.id != node or hello.info.local != session.local:
             raise Conflict("this node's certificate was made for another node; join with a new invitation")
+        recount.check_continuity(controller, hello)
+        recounted = m.Recounted([], [])
+        if recount.needs_recount(controller, hello):
+            recounted = await self._recount(session, bulletin)
         if earlier := controller.sessions.by_node.pop(node, None):
             earlier.close()
             controller.apply(events.Left(node))
         controller.flush()  # orders meant for the earlier link must not reach this one
         session.heard(bulletin)
         hello.reports = [session.clock.in_our_time(report) for report in hello.reports]
-        controller.apply(events.Joined(hello, controller.settings.requeue_after))
+        unknown = recount.unknown_attempts(controller, hello, recounted.ordered)
+        history = [session.clock.in_our_time(report) for report in recounted.reports]
+        controller.apply(events.Joined(hello, controller.settings.requeue_after, unknown, history))
         controller.sessions.by_node[node] = session
+        if hello.high_water is not None:
+            controller.order(node, m.Obey(controller.continuity.generation))
+        if ranks := unknown_ranks(controller.view.nodes[node]):
+            logger.warning("node %s %s", hello.info.name, ranks)
         self._sites.on_joined(node, hello.daemons)
         if not controller.store_problem:
             logger.info("node %s joined", hello.info.name)
+
+    async def _recount(self, session: Session, first: m.Bulletin) -> m.Recounted:
+        """Ask for the node's history. What else it says meanwhile is added to its first bulletin."""
+        session.send([m.Recount()])
+        while True:
+            news = _decode(await asyncio.wait_for(session.link.receive(), _RECOUNT_TIMEOUT)).news
+            if news and isinstance(news[0], m.Recounted):
+                return news[0]
+            first.news += news
 
     def _receive(self, node: str, session: Session, bulletin: m.Bulletin) -> None:
         controller = self._controller
@@ -117,7 +139,7 @@ class ControllerPlugin(SchedulerPlugin):
                 self._sites.on_daemon_ended(node, news)
             elif isinstance(news, m.Reading):
                 reports.append(news)
-            elif not isinstance(news, m.Hello):
+            elif not isinstance(news, m.Hello | m.Recounted):
                 reports.append(session.clock.in_our_time(news))
         if reports:
             controller.apply(events.Reported(node, reports))

@@ -51,5 +51,8 @@ class MemberRegistry:
         node: str | None = self._database.value(query, fingerprint)
         return node
 
+    def was_removed(self, fingerprint: str) -> bool:
+        return bool(self._database.value("SELECT removed_at FROM members WHERE fingerprint = ?", fingerprint))
+
     def has_members(self) -> bool:
         return bool(self._database.value("SELECT 1 FROM members WHERE removed_at IS NULL"))

@@ -54,6 +54,7 @@ UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'starte
     folded_name = casefold(field(record, 'spec', 'name'));
 """
 _VERSION_5 = """
+CREATE TABLE gaps (counter TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (counter, first));
 CREATE TABLE notifications (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE users (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE audit (

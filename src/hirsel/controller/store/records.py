@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import secrets
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from hirsel.controller.store import notifications, scattered_arrays
+from hirsel.controller.store import damage, notifications, scattered_arrays
 from hirsel.controller.store.database import Database
 from hirsel.model.errors import StoreFailed
 from hirsel.model.external_leases import ExternalLease
@@ -40,6 +41,10 @@ class Store:
         self._sql = database.sql
         self._written: dict[int, bytes] = {}
         """By open job with a scattered array, what `scattered_arrays.summary` gave when it was stored."""
+        self.damaged: set[int] = set()
+        """The jobs with a record that could not be read."""
+        self.unstartable: set[int] = set()
+        """Those of them whose command, environment or lines are lost."""
         database.before_close = self._write_progress
         self.command = lru_cache(maxsize=256)(self._command)
         self.environment = lru_cache(maxsize=32)(self._environment)
@@ -128,10 +133,16 @@ class Store:
         return self._read(Node, "nodes")
 
     def open_jobs(self) -> list[Job]:
-        return self._read_jobs("ended_at IS NULL ORDER BY id")
+        """Return the unfinished jobs. One whose record is damaged cannot go on, so it ends as failed."""
+        jobs = self._read_jobs("ended_at IS NULL ORDER BY id")
+        for job in (job for job in jobs if job.ended_at is not None):
+            with contextlib.suppress(StoreFailed):
+                ending = "UPDATE jobs SET outcome = 'failed', failed = 1, ended_at = ? WHERE id = ?"
+                self.database.write(ending, time.time(), job.id)
+        return [job for job in jobs if job.ended_at is None]
 
     def open_tasks(self, job: int) -> list[Task]:
-        return self._read(Task, f"{_NOT_SUCCEEDED} AND job = ? AND state IN ('queued', 'running')", job)
+        return self._read_tasks(f"{_NOT_SUCCEEDED} AND job = ? AND state IN ('queued', 'running')", job)
 
     def job(self, job: int) -> Job | None:
         return next(iter(self._read_jobs("id = ?", job)), None)
@@ -145,12 +156,12 @@ class Store:
         return job
 
     def task(self, job: int, index: int) -> Task | None:
-        return next(iter(self._read(Task, "tasks WHERE job = ? AND number = ?", job, index)), None)
+        return next(iter(self._read_tasks("tasks WHERE job = ? AND number = ?", job, index)), None)
 
     def tasks(self, job: int, state: State | None = None, after: int = -1, limit: int = -1) -> list[Task]:
         source = "tasks WHERE 1" if state in (None, "succeeded") else _NOT_SUCCEEDED
         condition = "job = ?1 AND number > ?2 AND (?3 IS NULL OR state = ?3) ORDER BY number LIMIT ?4"
-        return self._read(Task, f"{source} AND {condition}", job, after, state, limit)
+        return self._read_tasks(f"{source} AND {condition}", job, after, state, limit)
 
     def failed_indices(self, job: int, limit: int) -> list[int]:
         query = f"SELECT number FROM {_NOT_SUCCEEDED} AND job = ? AND state = ? ORDER BY number LIMIT ?"
@@ -170,15 +181,16 @@ class Store:
         return self._lines(job, index - index % _LINES_IN_A_ROW)[index % _LINES_IN_A_ROW]
 
     def _read_lines(self, job: int, first: int) -> list[bytes]:
-        return self._read(list[bytes], "lines WHERE job = ? AND first = ?", job, first)[0]
+        source = "lines WHERE job = ? AND first = ?"
+        return self._read_part(job, list[bytes], [b""] * _LINES_IN_A_ROW, source, first)
 
     def _command(self, job: int) -> Command:
         """Return a job's command, without its environment."""
-        return self._read(Command, "commands WHERE job = ?", job)[0]
+        return self._read_part(job, Command, damage.DAMAGED_COMMAND, "commands WHERE job = ?")
 
     def _environment(self, job: int) -> dict[bytes, bytes]:
         source = "environments WHERE id = (SELECT environment FROM commands WHERE job = ?)"
-        return self._read(dict[bytes, bytes], source, job)[0]
+        return self._read_part(job, dict[bytes, bytes], {}, source)
 
     def prunable(self, ended_before: float, keep: int, ended_by: float, limit: int) -> list[Job]:
         """Return jobs that ended too long ago or are not among the last `keep`, and ended by `ended_by`."""
@@ -209,11 +221,50 @@ class Store:
         return jobs
 
     def _read(self, kind: type[_Record], source: str, *parameters: object) -> list[_Record]:
-        rows = self._sql.execute(f"SELECT record FROM {source}", parameters)
-        return [msgpack.decode(record, type=kind) for (record,) in rows]
+        """Read records that the pool cannot do without."""
+        try:
+            rows = self._rows("record", source, parameters)
+            return [msgpack.decode(record, type=kind) for (record,) in rows]
+        except damage.UNREADABLE:
+            raise self.database.damaged(f"a record of {source.split()[0]} cannot be read") from None
+
+    def _rows(self, columns: str, source: str, parameters: Sequence[object]) -> list[Any]:
+        columns = columns.replace("record", "CAST(record AS BLOB)")
+        try:
+            return self._sql.execute(f"SELECT {columns} FROM {source}", parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise self.database.unreadable(error) from None
+
+    def _read_part(
+        self, job: int, kind: type[_Record], stand_in: _Record, source: str, *more: object
+    ) -> _Record:
+        """Read one part of a job's submission. Without it, the job is still shown, and is never started."""
+        rows = self._rows("record", source, (job, *more))
+        with contextlib.suppress(IndexError, *damage.UNREADABLE):
+            return msgpack.decode(rows[0][0], type=kind)
+        self.damaged.add(job)
+        self.unstartable.add(job)
+        return stand_in
+
+    def _read_tasks(self, source: str, *parameters: object) -> list[Task]:
+        tasks = []
+        for job, index, state, record in self._rows("job, number, state, record", source, parameters):
+            try:
+                tasks.append(msgpack.decode(record, type=Task))
+            except damage.UNREADABLE:
+                self.damaged.add(job)
+                known: State = "queued" if state == "running" else state
+                tasks.append(Task(job=job, index=index, state=known, reason=damage.DAMAGED))
+        return tasks
 
     def _read_jobs(self, condition: str, *parameters: object) -> list[Job]:
-        jobs = self._read(Job, f"jobs WHERE {condition}", *parameters)
+        jobs = []
+        for id, record in self._rows("id, record", f"jobs WHERE {condition}", parameters):
+            try:
+                jobs.append(msgpack.decode(record, type=Job))
+            except damage.UNREADABLE:
+                self.damaged.add(id)
+                jobs.append(damage.job_in_place_of(self._sql, id))
         for job in filter(scattered_arrays.may_lag, jobs):
             query = "SELECT state, count(*) FROM tasks WHERE job = ? GROUP BY state"
             scattered_arrays.catch_up(job, dict(self._sql.execute(query, (job.id,))))

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hirsel.controller.controller import Controller
+from hirsel.controller.store.damage import DAMAGED
 from hirsel.controller.views.live_usage import live_view, readings_of
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.notify import service_of
@@ -43,7 +44,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "live": None,
         "command": [readable(word) for word in command.argv],
         "cwd": readable(command.cwd),
-        "held": job.held,
+        "held": job.held or (job.restored and job.ended_at is None),
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),
     }
@@ -63,6 +64,10 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
     view["checkpoint_dir"] = os.path.join(controller.checkpoints_of(command.user), readable(folder))
     view |= _task(controller, job, task)
     view["warnings"] += task_warnings(controller.view, job, task)
+    if job.id in controller.store.damaged:
+        view["warnings"] = [*view["warnings"], DAMAGED]
+        if job.outcome and job.spec.array is None:
+            view |= {"state": job.outcome, "reason": DAMAGED}
     return view
 
 
@@ -144,7 +149,7 @@ def _array(controller: Controller, job: Job) -> View:
         view["exit_code"] = 0
     elif job.outcome == "failed":
         first = controller.task(job, failed[0])
-        view["exit_code"] = first.attempt.exit_code
+        view["exit_code"] = first.attempt.exit_code if first.attempts else None
         view["reason"] = (
             f"{job.failed:,} of {counted(job.size, 'task')} failed; {job.id}.{first.index}: {first.reason}"
         )

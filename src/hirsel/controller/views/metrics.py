@@ -105,7 +105,10 @@ def _jobs(state: PoolView) -> Iterator[Metric]:
     for each, count in task_totals(state).items():
         tasks.add_metric((each,), count)
     jobs = (entry.job for entry in state.jobs.values())
-    since = min((j.submitted_at for j in jobs if not (j.started_at or j.held or j.awaiting)), default=now)
+    since = min(
+        (j.submitted_at for j in jobs if not (j.started_at or j.held or j.restored or j.awaiting)),
+        default=now,
+    )
     longest = GaugeMetricFamily("hirsel_longest_wait_seconds", "Of the jobs that wait for room.", now - since)
     buckets = list(zip([*map(str, WAIT_BOUNDS), "+Inf"], accumulate(totals.waits), strict=True))
     waits = HistogramMetricFamily("hirsel_wait_seconds", "From submission to start.", buckets, totals.waited)

@@ -13,6 +13,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, cpus
 from hirsel.controller.views.leases import guest_views, offering_views
 from hirsel.controller.views.live_usage import jobs_on
+from hirsel.controller.views.recovery import recovery_findings, unknown_ranks
 from hirsel.controller.views.reservations import maintenance_view, next_reservation
 from hirsel.controller.views.slices import free_bytes, slices_by_card
 from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
@@ -65,6 +66,7 @@ def findings(controller: Controller) -> list[View]:
 
 
 def _findings(controller: Controller) -> Iterator[tuple[str | None, Finding]]:
+    yield from recovery_findings(controller)
     for node in sorted(controller.view.members(), key=lambda node: node.name):
         yield from ((node.name, finding) for finding in _node_findings(node))
         for pod in controller.pods.on(node.id):
@@ -125,7 +127,7 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "id": node.id,
         "name": node.name,
         "state": node.state,
-        "reason": node.obstacle and f"it {node.obstacle}",
+        "reason": (reason := node.obstacle or unknown_ranks(node)) and f"it {reason}",
         "maintenance": maintenance_view(node),
         "agent_pid": info.agent_pid if node.keeper else None,
         "version": info.version,

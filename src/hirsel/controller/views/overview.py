@@ -10,6 +10,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.controller.views.leases import offering_views
 from hirsel.controller.views.nodes import heading, node_view
+from hirsel.controller.views.recovery import unknown_ranks
 from hirsel.controller.views.slices import free_bytes, slices_by_card
 from hirsel.model.units import format_duration, format_size
 from hirsel.scheduling.lifecycle.idle_usage import idle_slices
@@ -82,6 +83,8 @@ def _troubles(node: NodeLedger) -> Iterator[View]:
         yield _alert("closed", node, None, f"it {node.obstacle}")
     elif node.record.maintenance:
         yield _alert("closed", node, None, f"it will be drained{node.plan_in_words}")
+    if ranks := unknown_ranks(node):
+        yield _alert("unknown", node, None, f"it {ranks}")
     for card in node.record.cards:
         if card.problem:
             yield _alert("unhealthy", node, card.index, card.problem)

@@ -109,9 +109,15 @@ class Keeper:
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in self._waiting() if not one.released]
         tickets, daemons = sorted(self._tickets()), tuple(self.daemons.running)
-        return protocol.Greeting(
+        starts = [rank.start for rank in self.supervisor.running] + [x.launch.start for x in self._waiting()]
+        greeting = protocol.Greeting(
             protocol.VERSION, self.epoch, tickets, reports, daemons, KEEPER_REVISION, self._journal.same_boot
         )
+        greeting.ordered = [m.Ordered.of(start) for start in {id(start): start for start in starts}.values()]
+        return greeting
+
+    def rewrite_journal(self) -> None:
+        self._journal.rewrite()
 
     def _waiting(self) -> Iterator[Waiting]:
         return chain.from_iterable(self._queues.values())

@@ -135,11 +135,21 @@ class Server:
                 unwanted and not keeper.daemons.running
             ):
                 break
-            if not ready and not self._agent and self._path and not os.path.exists(self._path):
+            if not self._agent and self._path and not os.path.exists(self._path):
                 with contextlib.suppress(OSError):  # a cleaner of /tmp took it; the agent remakes its folder
-                    self._listener = _listen(self._path)
+                    self._come_back(self._path)
         if self._path:
             remove_file(self._path)
+
+    def _come_back(self, path: str) -> None:
+        """Listen anew. If the whole home was deleted and made again, take the lock there too."""
+        assert self._home is not None
+        if not os.path.exists(self._home.keeper_lock) and os.path.isdir(os.path.dirname(path)):
+            if try_lock(self._home.keeper_lock) is None:
+                return
+            os.makedirs(self._home.progress, 0o700, exist_ok=True)
+            self._keeper.rewrite_journal()
+        self._listener = _listen(path)
 
     def _wait(self) -> set[int]:
         keeper, poll = self._keeper, select.poll()

@@ -82,6 +82,8 @@ class Greeting(m.Message, tag="Greeting"):
     daemons: tuple[str, ...] = ()
     revision: int = 0
     same_boot: bool = False
+    ordered: list[m.Ordered] = msgspec.field(default_factory=list)
+    """This says what the attempts in `tickets` are."""
 
 
 class Contested(m.Message, tag="Contested"):

@@ -66,6 +66,11 @@ def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
         return obstacle
     if job.held and job.decisions and job.decisions.held:
         return "it is held by an administrator, and only an administrator can resume it"
+    if job.restored:
+        return (
+            "it is held, as it may have run since the store was backed up; an administrator "
+            f"lets it start with `hirsel resume {job.id}`, or all such with `hirsel resume --restored`"
+        )
     if job.held:
         return f"it is held; `hirsel resume {job.id}` lets it start"
     if job.awaiting:

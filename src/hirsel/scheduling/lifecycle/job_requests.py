@@ -68,6 +68,7 @@ def on_held(state: PoolState, event: events.Held) -> None:
         raise Conflict(f"job {event.job} has ended; to run it again, use `hirsel retry {event.job}`")
     entry.job.decisions = admin_decisions.after_hold(entry.job, event)
     entry.job.held = event.held
+    entry.job.restored &= event.held
     if event.held:
         _recall(state, entry)
     state.save_job(entry)
@@ -130,7 +131,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     array_indices.merge(job.fresh, revived)
     if job.id not in state.jobs:
         state.jobs[job.id] = entry
-        job.ended_at = None
+        job.ended_at, job.restored = None, False
         _await_dependencies(state, job)
     completion.settle(state, entry, state.now)
 

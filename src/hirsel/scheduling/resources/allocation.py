@@ -12,13 +12,14 @@ from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import DeviceAssignment, Job, Placement
 
 Holder = TypeVar("Holder", Job, ExternalLease)
-AllocationState = Literal["reserved", "preparing", "granted", "leased"]
+AllocationState = Literal["reserved", "preparing", "granted", "leased", "unknown"]
 """The states of an allocation.
 
 - `reserved`: a backfill hold for a job that waits. It limits later jobs, but takes nothing in the ledger.
 - `preparing`: a job holds it while its MIG instances are made. It is not stored.
 - `granted`: a job's attempts run on it. It is stored as part of those attempts.
 - `leased`: a guest, a pod or another outside holder has it. It is stored as an `ExternalLease`.
+- `unknown`: ranks that the store does not know run on it. It is not stored, and no user is charged for it.
 """
 
 CPUS_TO_A_CARD = 100

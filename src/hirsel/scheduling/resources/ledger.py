@@ -19,15 +19,16 @@ from hirsel.scheduling.resources.baseline import Baseline
 from hirsel.scheduling.resources.capacity import Capacity, CardCapacity
 from hirsel.scheduling.resources.card_usage import NO_GRANT, CardAccount, card_capacities, partitioner_of
 from hirsel.scheduling.resources.partitions import Partitioner
+from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
 
-_LISTING_ORDER = ("granted", "preparing", "leased")
+_LISTING_ORDER = ("granted", "preparing", "leased", "unknown")
 
 
 class NodeLedger:
     """One node: its state, the allocations on it, and the capacity that they leave.
 
     It keeps running totals, so a change costs the same however many allocations there are. Only `PoolLedger`
-    calls `add` and `remove`.
+    calls `add` and `remove`, save for `unknown` allocations, which no user is charged for.
     """
 
     def __init__(
@@ -46,6 +47,10 @@ class NodeLedger:
         """Attempts that were written off but still run here. Until they are gone, nothing is free."""
         self.dying: set[tuple[int, int]] = set()
         """The ranks of those attempts that have yet to end, by ticket and rank."""
+        self.reported: set[int] = set()
+        """The attempts that its keepers held when it last joined."""
+        self.unknown: dict[int, UnknownAttempt] = {}
+        """Its attempts that the store has no record of, by ticket."""
         self.holdings: dict[int, JobAllocation] = {}
         """Its `granted` allocations, by id."""
         self.loans: dict[int, ExternalLease] = {}
@@ -97,6 +102,8 @@ class NodeLedger:
             return "is draining" + self.plan_in_words
         if self.leaving:
             return "is being stopped"
+        if self.unknown and any(each.allocation is None for each in self.unknown_running()):
+            return "runs ranks that the store does not know, which may use any of its cards"
         if self.clearing:
             return "is ending ranks that were requeued while it was lost"
         return self.disk_problem and f"has no room for logs ({self.disk_problem})"
@@ -112,6 +119,9 @@ class NodeLedger:
 
     def card(self, uuid: str) -> Card | None:
         return next((card for card in self.record.cards if card.uuid == uuid), None)
+
+    def unknown_running(self) -> list[UnknownAttempt]:
+        return [attempt for attempt in self.unknown.values() if attempt.live]
 
     def add(self, allocation: AnyAllocation) -> None:
         """Enter an allocation. A lease that is entered again replaces its earlier entry."""

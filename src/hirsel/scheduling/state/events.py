@@ -15,6 +15,7 @@ from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Maintenance, State, Task, Wiring
 from hirsel.model.reservations import Allowance, Reservation
 from hirsel.model.users import UserRecord
+from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
 
 
 @dataclass_transform(field_specifiers=(field,))
@@ -71,6 +72,22 @@ class Retried(Event):
 class Joined(Event):
     hello: Hello
     freeze_after: float = 300.0
+    unknown: Sequence[UnknownAttempt] = ()
+    """The node's attempts that the store has no record of."""
+    history: Sequence[Report] = ()
+    """Its earlier reports, if the store may have missed some."""
+
+
+class UnknownEnded(Event):
+    """An administrator wants a node's unknown attempts stopped."""
+
+    node: str
+    reason: str
+    grace: float | None = None
+
+
+class RestoredResumed(Event):
+    """An administrator lets the jobs start that a restore held."""
 
 
 class Reported(Event):

@@ -271,7 +271,7 @@ class PoolState:
         job = entry.job
         if job.user in self.roster.obstacles or self.calendar.defers(job, self.now):
             self.queue.discard(job.id)
-        elif entry.has_tasks_to_give and not job.held and not job.awaiting:
+        elif entry.has_tasks_to_give and not job.held and not job.restored and not job.awaiting:
             self.queue.put(job, running=bool(entry.grants))
         else:
             self.queue.discard(job.id)

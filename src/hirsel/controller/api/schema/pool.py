@@ -171,7 +171,7 @@ class Totals(TypedDict):
 
 
 class Alert(TypedDict):
-    kind: Literal["lost", "closed", "unhealthy", "idle"]
+    kind: Literal["lost", "closed", "unknown", "unhealthy", "idle"]
     node: str
     card: int | None
     job: Id | None
@@ -251,6 +251,10 @@ class Cleared(TypedDict):
 
 class Pruning(TypedDict, total=False):
     older_than: Duration
+
+
+class Resumed(TypedDict):
+    resumed: list[Id]
 
 
 class Pruned(TypedDict):
