@@ -207,3 +207,12 @@ def test_a_node_that_said_goodbye_is_stopped_until_it_is_back_also_across_a_rest
     pool.rejoin("b")
     pool.handle(events.Left("b"))
     assert pool.core.state.nodes["b"].state == "lost"
+
+
+def test_a_job_fails_at_once_if_the_only_node_of_its_reservation_refuses_it():
+    pool = nodes("ab", cards=[gib(16)])
+    pool.reserve(1, 0, 3600)
+    pool.handle(submitted(1, gpu=1, reservation="R1"))
+    refuse(pool, 1)
+
+    assert pool.task(1).state == "failed"
