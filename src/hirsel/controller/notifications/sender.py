@@ -33,7 +33,7 @@ def _problems(request: dict[str, Any]) -> Iterator[str | None]:
     logging.getLogger("apprise").addHandler(warning)
     services = apprise.Apprise()
     if (service := apprise.Apprise.instantiate(request["url"])) is None or not services.add(service):
-        known = request["url"].partition("://")[0].lower() in apprise.manager_plugins.NotificationManager()
+        known = request["url"].partition("://")[0].lower() in apprise.plugins.N_MGR
         yield "lacks a part that the service needs, or has a wrong one" if known else "names no known service"
         return
     yield None if service.enabled else "names a service whose Python package is not installed"
