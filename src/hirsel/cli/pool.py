@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+
 import click
 
 from hirsel.cli.options import reporting, the_pool
-from hirsel.cli.printing import show_json, show_lines, show_outcome, table
+from hirsel.cli.printing import say, show_json, show_lines, show_outcome, table
+from hirsel.client.jobs import path_of
+from hirsel.model.errors import Conflict
 from hirsel.model.text import counted
+from hirsel.model.units import format_size
 
 
 @click.command()
@@ -62,12 +68,37 @@ def clear(card: str, node: str | None, as_json: bool) -> int:
 
 
 @click.command()
+@click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--older-than", metavar="DURATION", help="In place of the config's keep_for. [default: 30d]")
+@click.option("--checkpoints", is_flag=True, help="Also delete default checkpoints whose jobs are gone.")
 @reporting
-def prune(older_than: str | None, as_json: bool) -> None:
-    """Delete old jobs and their logs now.
+def prune(ids: tuple[str, ...], older_than: str | None, checkpoints: bool, as_json: bool) -> int:
+    """Delete old jobs and their logs now, or the jobs ID.
 
-    Checkpoints and --output files are never touched.
+    With ID, --checkpoints deletes only those jobs' own. A folder named with --checkpoint-dir and an --output
+    file are never touched.
     """
-    answer = the_pool().request("POST", "/v1/prune", {"older_than": older_than}, None)
-    show_outcome(as_json, answer, f"pruned {counted(answer['pruned'], 'job')}")
+    if ids and older_than is not None:
+        raise click.UsageError("name the jobs or pass --older-than, not both")
+    pool, answers = the_pool(), []
+    paths = list(dict.fromkeys(map(path_of, ids)))
+    for path in paths if paths[1:] else ():  # so that a mistake among several deletes nothing
+        if "index" in (job := pool.request("GET", path)) or job["ended_at"] is None:
+            paths = [path]
+            break
+    for path in paths or ["/v1"]:
+        body = {"older_than": older_than, "checkpoints": checkpoints}
+        answers.append(pool.request("POST", f"{path}/prune", body, None))
+        if checkpoints and "problems" not in answers[-1]:
+            raise Conflict("the running pool is too old for --checkpoints; upgrade it")
+    total = {key: functools.reduce(operator.add, (each[key] for each in answers)) for key in answers[0]}
+    text = f"pruned {counted(total['pruned'], 'job')}"
+    if checkpoints:
+        folders, size = total["checkpoint_folders"], format_size(total["checkpoint_bytes"])
+        text += f", and {counted(folders, 'folder')} of checkpoints with {size}"
+    elif not total["pruned"] and older_than is None:
+        text += "; `hirsel prune ID` or `hirsel prune --older-than 0` deletes newer ones"
+    show_outcome(as_json, total, text)
+    for problem in total.get("problems", ()):
+        say(problem)
+    return int(bool(total.get("problems")))

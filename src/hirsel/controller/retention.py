@@ -6,12 +6,16 @@ import asyncio
 import contextlib
 
 from hirsel.controller.controller import Controller
+from hirsel.home.disks import shortage
 from hirsel.home.logs import forget_logs
-from hirsel.model.errors import StoreFailed
+from hirsel.model.errors import StoreFailed, Unavailable
 from hirsel.model.messages import Forget
+from hirsel.model.records import Job
+from hirsel.model.revisions import OUTPUT_REVISION
 
 _BATCH = 100
 _PRUNE_INTERVAL = 60.0
+_NODE_TIMEOUT = 20.0
 
 
 async def prune(controller: Controller, older_than: float | None, spare_recent: float) -> int:
@@ -20,19 +24,55 @@ async def prune(controller: Controller, older_than: float | None, spare_recent: 
     pruned = 0
     controller.flush()
     while jobs := store.prunable(ended_before, settings.keep_jobs, now - spare_recent, _BATCH):
-        store.delete(jobs)
-        pruned += len(jobs)
+        pruned += await _delete(controller, jobs)
         await asyncio.sleep(0)
         controller.flush()
+    await _clear_away(controller)
+    return pruned
+
+
+async def prune_job(controller: Controller, job: Job) -> int:
+    pruned = await _delete(controller, [job])
+    await _clear_away(controller)
+    return pruned
+
+
+async def _delete(controller: Controller, jobs: list[Job]) -> int:
+    """Delete the records of jobs that have ended. On a full disk their logs go first, which makes room."""
+    if shortage(controller.home.path):
+        nodes = {node for job in jobs for node in job.nodes if _can_reach(controller, node)}
+        await asyncio.gather(*(_forget(controller, node, [job.id for job in jobs]) for node in nodes))
+        controller.flush()
+        jobs = [job for job in jobs if job.id not in controller.view.jobs]  # one may have been retried since
+    controller.store.delete(jobs)
+    return len(jobs)
+
+
+async def _clear_away(controller: Controller) -> None:
+    """Free the room of the jobs whose records have been deleted."""
+    store, nodes = controller.store, [node for node in controller.view.nodes if _can_reach(controller, node)]
+    forgotten = {node: jobs for node in nodes if (jobs := store.take_forgotten(node))}
+    await asyncio.gather(*(_forget(controller, node, jobs) for node, jobs in forgotten.items()))
     for _ in store.database.shrink():
         await asyncio.sleep(0)
-    for node in list(controller.view.nodes):
-        if node in controller.sessions.by_node:
-            if forgotten := store.take_forgotten(node):
-                controller.order(node, Forget(forgotten))
-        elif (logs := controller.shared_logs(node)) and (forgotten := store.take_forgotten(node)):
-            await asyncio.to_thread(forget_logs, logs, forgotten)
-    return pruned
+
+
+def _can_reach(controller: Controller, node: str) -> bool:
+    known = node in controller.view.nodes
+    return node in controller.sessions.by_node or (known and controller.shared_logs(node) is not None)
+
+
+async def _forget(controller: Controller, node: str, jobs: list[int]) -> None:
+    """Have a node's logs of these jobs deleted, and wait a while for that where the node can tell."""
+    if node not in controller.sessions.by_node:
+        if logs := controller.shared_logs(node):
+            await asyncio.to_thread(forget_logs, logs, jobs)
+    elif controller.view.nodes[node].record.info.revision < OUTPUT_REVISION:
+        controller.order(node, Forget(jobs))
+    else:
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_NODE_TIMEOUT):
+                await controller.sessions.ask(node, lambda call: Forget(jobs, call))
 
 
 async def keep_tidy(controller: Controller) -> None:

@@ -16,7 +16,9 @@ import msgspec
 
 import hirsel
 from hirsel.config.settings import Settings
+from hirsel.daemon.own_log import rotate
 from hirsel.daemon.readiness import Starter
+from hirsel.daemon.users_folder import settle_users_folder
 from hirsel.dvm.prrte import find_prrte
 from hirsel.home.extras import install_command
 from hirsel.home.files import remove_file, write_json
@@ -63,6 +65,7 @@ class LocalNode:
         self._name = settings.node.name or default_name(home)
         self.stopping = asyncio.Event()
         self._lock = os.stat(home.daemon_lock)
+        settle_users_folder(home, settings.node.users_folder)
         make_socket_folder(home)
         self.keeper = Keepers(home)
         self.keeper.warm_up()
@@ -136,6 +139,7 @@ class LocalNode:
                     socket.close()
                     make_socket_folder(self.home)
                     socket = owner_socket(self.home.socket(name), server, on_connect)
+                rotate(self.home.daemon_log)
                 await asyncio.sleep(2)
             logger.warning("stopping, because %s was deleted", self.home.path)
         finally:

@@ -10,14 +10,13 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
+from hirsel.daemon.own_log import RepeatFilter, rotate
 from hirsel.daemon.readiness import Starter
 from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
 from hirsel.model.errors import Conflict, HirselError
 from hirsel.node.inheritance import in_allocation, raise_soft_limits, reset_to_machine_defaults
-
-_LONGEST_LOG = 10 * 2**20
 
 
 def main(home: Home, request: dict[str, Any]) -> NoReturn:
@@ -58,6 +57,7 @@ def _run(home: Home, request: dict[str, Any], starter: Starter) -> None:
         _log_to(home.daemon_log)
     logging.raiseExceptions = False
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s %(levelname)s %(message)s")
+    logging.getLogger().handlers[0].addFilter(RepeatFilter())
     logging.getLogger("hirsel").setLevel(logging.INFO)
     if paths := os.environ.get("PYTHONPATH"):
         os.environ["PYTHONPATH"] = ":".join(map(os.path.abspath, paths.split(":")))
@@ -75,8 +75,7 @@ def _run(home: Home, request: dict[str, Any], starter: Starter) -> None:
 
 
 def _log_to(path: str) -> None:
-    if os.path.exists(path) and os.path.getsize(path) > _LONGEST_LOG:
-        os.replace(path, path + ".1")
+    rotate(path)
     with open(path, "ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

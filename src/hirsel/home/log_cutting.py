@@ -16,7 +16,7 @@ def cuttable(logs: str) -> list[tuple[int, str]]:
         for folder in (folder for job in jobs for folder in long_logs(job.path)):
             with contextlib.suppress(OSError):
                 listing = list_segments(folder)
-                if listing.starts[2:] and not listing.short:
+                if listing.starts[2:] and (listing.held or not listing.short):
                     last = listing.starts[-1]
                     size = sum(last) - sum(listing.starts[0]) + os.path.getsize(segment_path(folder, last))
                     found.append((size, folder))
@@ -24,8 +24,18 @@ def cuttable(logs: str) -> list[tuple[int, str]]:
 
 
 def make_room(logs: str, wanted: int) -> None:
-    """Cut logs until this many bytes are free, or none is left to cut."""
+    """Cut logs until this many bytes are free, or will be once attached readers have caught up."""
     for _, folder in cuttable(logs):
         if free_bytes(os.statvfs(logs)) >= wanted:
             return
-        cut_for_space(folder)
+        wanted -= cut_for_space(folder).size
+
+
+def cut_from(logs: str, size: int | None) -> int:
+    """Cut every log of this size or more, and return the size of the largest that is left to cut."""
+    for found, folder in cuttable(logs):
+        if size is None or found < size:
+            return found
+        if cut_for_space(folder).size:  # more is freed as its attached reader catches up
+            break
+    return 0

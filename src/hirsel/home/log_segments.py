@@ -109,7 +109,7 @@ def trim(folder: str) -> Owed:
     return Owed(segments, size)
 
 
-def cut_for_space(folder: str) -> None:
+def cut_for_space(folder: str) -> Owed:
     """Reduce a log to its start and its end, now and for as long as it is written."""
     with contextlib.suppress(OSError):
         try:
@@ -119,7 +119,8 @@ def cut_for_space(folder: str) -> None:
             if listing.starts[2:] and not listing.held:
                 os.replace(segment_path(folder, listing.starts[0]), short_mark(folder))
                 os.truncate(short_mark(folder), 0)
-        trim(folder)
+        return trim(folder)
+    return Owed()
 
 
 def acknowledge(folder: str, read: Offsets) -> None:

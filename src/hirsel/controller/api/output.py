@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import zlib
+from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
@@ -192,6 +193,18 @@ class _Reader:
                 answer["more"] |= chunk.more or len(chunk.data) >= budget // len(reads)
                 found.append((read, chunk))
         answer["chunks"] = chunk_views(found, self.cursor.unfinished, self._timestamps)
+        if not answer["more"]:
+            ends = list(self._unwritten(attempt))
+            answer["chunks"] += chunk_views(ends, self.cursor.unfinished, self._timestamps)
+
+    def _unwritten(self, attempt: Attempt) -> Iterator[tuple[LogRead, LogChunk]]:
+        """Yield the last output that ranks' exits brought, because their disks were full."""
+        for number, rank in enumerate(attempt.ranks):
+            if (exit := rank.exit) and exit.unwritten and exit.log_sizes and self._rank in (-1, number):
+                for stream, (data, end) in enumerate(zip(exit.unwritten, exit.log_sizes, strict=True)):
+                    if data and self.cursor.offsets.get(key := f"{number}.{stream}", 0) == end:
+                        self.cursor.offsets[key] = end + len(data)
+                        yield LogRead(number, stream, end), LogChunk(end, data, pieces=[(0, exit.at, len(data))])
 
     async def _let_rejoin(self, node_id: str) -> None:
         """Wait briefly for a node. After a restart of either side, a reader is often back before it is."""

@@ -17,7 +17,7 @@ from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
 from hirsel.home.disks import shortage
 from hirsel.home.files import read_json, remove_file, write_json
-from hirsel.home.users import make_passable, users_folder
+from hirsel.home.users import make_passable
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
 from hirsel.model.mpi import placeholder
@@ -32,7 +32,7 @@ _TRIES, _WIRING_TIMEOUT, _LONGEST_PAUSE = 4, 60.0, 4.0
 
 
 def user_sites(controller: Controller) -> str:
-    return os.path.join(users_folder(controller.own_node), ".dvm")
+    return os.path.join(controller.users_folder, ".dvm")
 
 
 class PoolSite:
@@ -62,7 +62,7 @@ class PoolSite:
 
     def new_folder(self, dvm: str) -> str:
         if self.user:
-            make_passable(self._folders)
+            make_passable(self._controller.home, self._folders)
         os.makedirs(folder := os.path.join(self._folders, dvm), 0o700)
         return folder
 

@@ -108,6 +108,7 @@ class Rank:
             progress=self.progress,
             last_lines=self.output.last_lines() if code else b"",
             log_sizes=self.output.sizes if self.output.closed else None,
+            unwritten=self.output.unwritten,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
             peak_ram_bytes=(oom and oom.peak_at_limit) or (usage.ru_maxrss * 1024 if measured else None),
             oom_kills=oom.kills if oom else None,

@@ -24,8 +24,8 @@ _RECORDS = 4096
 _MOST_OWED = segments.Owed(segments=256, size=8 * MIB)
 """A rank waits for its attached reader once this much is kept beyond `max_log`."""
 _READER_POLL_INTERVAL = 0.02
-_UNWRITTEN = 2**16
-"""This much of the latest output is kept in memory while the disk takes none."""
+_UNWRITTEN = 2**14
+"""This much of the latest output is kept in memory while the disk takes none, and at last in the exit."""
 _SEARCH_INTERVAL = 5.0
 
 
@@ -62,7 +62,7 @@ class LogWriter:
 
     def __init__(self, paths: LogPaths, room: Room, max_log: int | None, attached: bool, array: bool) -> None:
         self.sizes = [0, 0]
-        """This counts each stream's bytes, whether or not they were kept."""
+        """This counts each stream's bytes that have been written or dropped."""
         self.ending = False
         """The rank has gone, so nothing is gained by waiting for its reader."""
         self._paths, self._room, self._max_log = paths, room, max_log or EVERYTHING
@@ -79,18 +79,20 @@ class LogWriter:
 
     def write(self, stream: int, at: float, data: bytes, warn: Callable[[str], None]) -> None:
         self._unwritten.append((stream, at, data))
-        if time.monotonic() >= self._retry_at:
+        if time.monotonic() >= self._retry_at or (self._attached and self._must_wait()):
             self._flush(warn)
         if self._unwritten:
-            self._drop(keep=_UNWRITTEN)
+            self._drop_excess()
 
-    def close(self, warn: Callable[[str], None]) -> None:
+    def close(self, warn: Callable[[str], None]) -> tuple[bytes, bytes]:
+        """Return the end of each stream that the disk would not take."""
         self._flush(warn)
-        self._drop(keep=0)
         self._end_segment()
         if self._over_limit:
             with contextlib.suppress(OSError):
                 segments.trim(self._paths.folder)
+        output, error = (b"".join(data for each, _, data in self._unwritten if each == n) for n in (0, 1))
+        return output, error
 
     def _flush(self, warn: Callable[[str], None]) -> None:
         made_room = False
@@ -102,11 +104,11 @@ class LogWriter:
                 if error.errno in NO_ROOM and not made_room:
                     made_room = True
                     self._cut_for_failed_write(error)
-                elif error.errno in (*NO_ROOM, errno.EMFILE) and self._is_held():
+                elif error.errno in (*NO_ROOM, errno.EMFILE) and self._must_wait():
                     warn(f"it had to wait for room for its log: {error.strerror}")
                     time.sleep(RETRY_INTERVAL)
                 else:
-                    warn(f"some of its output could not be written to {self._paths.head}: {error.strerror}")
+                    warn(f"cannot write all of its log {self._paths.head}: {error.strerror}")
                     self._retry_at = time.monotonic() + RETRY_INTERVAL
                     return
 
@@ -117,9 +119,9 @@ class LogWriter:
         if self._has_folder:
             segments.cut_for_space(self._paths.folder)
 
-    def _drop(self, keep: int) -> None:
+    def _drop_excess(self) -> None:
         """Give up all but the end of what could not be written."""
-        excess = sum(len(data) for _, _, data in self._unwritten) - keep
+        excess = self._excess()
         while excess > 0:
             excess -= self._advance(excess)
             self._begun = True
@@ -205,7 +207,13 @@ class LogWriter:
         most = self._capacity * 4 if self._short else _MOST_OWED.size
         return owed.size > most or owed.segments > _MOST_OWED.segments
 
-    def _is_held(self) -> bool:
+    def _excess(self) -> int:
+        return sum(len(data) for _, _, data in self._unwritten) - _UNWRITTEN
+
+    def _must_wait(self) -> bool:
+        """Say whether an attached reader would miss something if the disk were not waited for."""
+        if self.ending and self._excess() <= 0:
+            return False
         return self._attached and (
             not self._has_folder or os.path.exists(segments.hold_mark(self._paths.folder))
         )

@@ -50,7 +50,8 @@ class RankOutput:
         self.closed = False
         """All that was read has been written, and the files are closed."""
         self.sizes: tuple[int, int] = (0, 0)
-        self.warning: str | None = None
+        self.unwritten: tuple[bytes, bytes] | None = None
+        self._warning: str | None = None
         self.watch_at = math.inf
         self.streams = len(chosen)
         self._threads, self._pipes, self._chosen = threads, pipes, chosen
@@ -201,7 +202,8 @@ class RankOutput:
     def _close_in_thread(self) -> None:
         sizes = [0, 0]
         if self._log:
-            self._log.close(self._warn_in_thread)
+            unwritten = self._log.close(self._warn_in_thread)
+            self.unwritten = unwritten if any(unwritten) else None
             sizes = self._log.sizes
         for stream, file in enumerate(self._files):
             if file:
@@ -213,6 +215,6 @@ class RankOutput:
         self.sizes = sizes[0], sizes[1]
 
     def _warn_in_thread(self, text: str) -> None:
-        if text != self.warning:
-            self.warning = text
+        if text != self._warning:
+            self._warning = text
             self._threads.tell_loop(partial(self._on_warning, text))
