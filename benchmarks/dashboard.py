@@ -20,7 +20,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from bench import CannotRun, at_least, compare, interleave, limit, main, milliseconds, size, within
-from pools import client, fresh_home, hirsel, logs_of, rate_by_logs
+from pools import client, fresh_home, hirsel, rate_by_ends
 
 JOBS = size(10_000, 100)
 VIEWS = (
@@ -79,7 +79,7 @@ def cost_of_viewers(folder: Path, where: str, rounds: int, tasks: int) -> None:
             began = time.time()
             job = pool.submit(["true"], array=range(size(tasks, 100)), on="head")
             assert job.wait().state == "succeeded"
-        return rate_by_logs(began, logs_of(folder, job.id), size(tasks, 100))
+        return rate_by_ends(began, [job.show()], size(tasks, 100))
 
     def watched_rate() -> float:
         stop = multiprocessing.Event()

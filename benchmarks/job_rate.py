@@ -1,7 +1,8 @@
 """Jobs that do nothing, two at a time, beside HyperQueue and a bare loop of `posix_spawn`.
 
 Both runners are driven through their Python APIs, once they are warm. The pool stores every job durably, and
-the peers store nothing. A rate runs from the first submission to the making of the last job's log file.
+the peers store nothing. A rate runs from the first submission to the last job's exit, and for a peer only
+to the making of its log file.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from pathlib import Path
 from statistics import median
 
 from bench import NO_TARGET, at_least, compare, interleave, main, size, within
-from job_rate_peers import AT_ONCE, CLOCK, hyperqueue, spawn_rate, start_ms
-from pools import array_rate, client, fresh_home, hirsel, logs_of, separate_rate
+from job_rate_peers import AT_ONCE, CLOCK, hyperqueue, spawn_rate
+from pools import array_rate, client, fresh_home, hirsel, printed_time, separate_rate
 
 TASKS, JOBS, STARTS = size(5000, 200), size(1000, 50), size(15, 3)
 
@@ -37,7 +38,7 @@ def array() -> None:
         )
     measure = f"An array of {TASKS:,} `true` jobs, two at a time"
     compare(measure, ours, "HyperQueue", theirs, " a second", at_least(3))
-    compare("The same", ours, "A bare `posix_spawn` loop", bare, " a second", at_least(0.5))
+    compare("The same", ours, "A bare `posix_spawn` loop", bare, " a second", at_least(0.75))
 
 
 def separate() -> None:
@@ -53,8 +54,7 @@ def start() -> None:
 
         def our_start() -> float:
             began = time.time()
-            job = pool.submit(CLOCK)
-            return start_ms(began, lambda: next(iter(logs_of(folder, job.id)), None))
+            return (printed_time(pool.submit(CLOCK)) - began) * 1000
 
         ours, theirs = interleave(
             5,

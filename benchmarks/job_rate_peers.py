@@ -1,4 +1,4 @@
-"""What `job_rate.py` compares the pool with. Like the pool, each gives every job two log files."""
+"""What `job_rate.py` compares the pool with. Each gives every job two log files before it starts."""
 
 from __future__ import annotations
 

@@ -79,8 +79,8 @@ async def _prune_checkpoints(controller: Controller, only: str | None, nodes: se
 
 
 def _is_its_own(controller: Controller, folder: JobFolder) -> bool:
-    """Say whether the stored job with this folder's id is the one that made it, or is too damaged to tell."""
-    return controller.store.command(folder.job).tag == folder.tag or folder.job in controller.store.damaged
+    """Say whether the stored job with this folder's id made it. One with no tag is taken to have."""
+    return controller.store.command(folder.job).tag in (folder.tag, "")
 
 
 async def _prune_on(
