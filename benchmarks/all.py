@@ -14,6 +14,7 @@ from bench import CRASHED, arguments, begin_table, no_row
 
 FILES = (
     "job_rate",
+    "output",
     "one_machine",
     "installs",
     "large_store",

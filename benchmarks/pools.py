@@ -9,14 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from unittest import mock
 
 import psutil
 from bench import CannotRun, milliseconds
 
-from hirsel import Pool, connect
+from hirsel import Job, JobInfo, Pool, connect
 
 BIN = Path(sys.executable).parent
 _MIB_A_NODE = 40
@@ -89,33 +89,37 @@ def controller(folder: Path | None = None) -> psutil.Process:
     return psutil.Process(json.loads(hirsel("status", "--json", folder=folder))["controller"]["pid"])
 
 
-def logs_of(folder: Path, job: str) -> list[Path]:
-    """The standard output of each of its tasks, on the controller's node or on `joined_nodes`."""
-    return [log for logs in folder.glob(f"*/hosts/*/logs/{job}-*") for log in logs.rglob("*.out")]
-
-
 def rate_by_logs(began: float, logs: list[Path], count: int) -> float:
     """Jobs a second, from `began` until the last log file was made. No runner's way of waiting counts."""
     assert len(logs) == count, f"{len(logs)} logs of {count} jobs"
     return count / (max(log.stat().st_mtime for log in logs) - began)
 
 
-def array_rate(folder: Path, tasks: int) -> float:
-    """Jobs a second of an array of `true`, from its submission to the running pool in `folder`."""
+def rate_by_ends(began: float, ended: Sequence[JobInfo], count: int) -> float:
+    """Jobs a second, from `began` until the last one exited, as its keeper saw it."""
+    assert all(job.state == "succeeded" for job in ended)
+    return count / (max(job.ended_at for job in ended) - began)
+
+
+def array_rate(folder: Path, tasks: int, command: Sequence[str] = ("true",)) -> float:
+    """Jobs a second of an array, from its submission to the running pool in `folder`."""
     with client(folder) as pool:
         began = time.time()
-        job = pool.submit(["true"], array=range(tasks))
-        assert job.wait().state == "succeeded"
-    return rate_by_logs(began, logs_of(folder, job.id), tasks)
+        return rate_by_ends(began, [pool.submit(list(command), array=range(tasks)).wait()], tasks)
 
 
 def separate_rate(folder: Path, count: int) -> float:
     """The same for separate jobs, submitted one after another by one thread."""
     with client(folder) as pool:
         began = time.time()
-        jobs = [pool.submit(["true"]) for _ in range(count)]
-        assert all(job.state == "succeeded" for job in pool.wait(jobs))
-    return rate_by_logs(began, [log for job in jobs for log in logs_of(folder, job.id)], count)
+        return rate_by_ends(began, pool.wait([pool.submit(["true"]) for _ in range(count)]), count)
+
+
+def printed_time(job: Job) -> float:
+    """The time that a job of `date +%s.%N` printed. Nothing polls while it starts."""
+    time.sleep(0.03)
+    assert job.wait().state == "succeeded"
+    return float(job.logs())
 
 
 def command_ms(*command: str | Path) -> float:

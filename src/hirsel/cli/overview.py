@@ -117,6 +117,9 @@ def nodes(listed: Sequence[View], width: int) -> Iterator[Line]:
     for node in listed:
         yield []
         yield _node(node)
+        yield from (
+            [("  " + disk["text"], "yellow")] for disk in node.get("short_disks", ()) if not disk["full"]
+        )
         if node.get("maintenance"):
             yield [("   ", ""), (_maintenance(node["maintenance"]), "yellow")]
         for card in node["gpus"]:

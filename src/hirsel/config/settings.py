@@ -55,6 +55,7 @@ class NodeSettings:
     vgpus: tuple[str, ...] = ()
     libvirt: str | None = None
     max_log: int | None = None
+    users_folder: str | None = None
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,12 @@ def _size(value: object, what: str) -> int:
     return parse_size(str(value), what)
 
 
+def _folder(value: object, what: str) -> str:
+    if not isinstance(value, str) or not value.startswith("/") or "\0" in value:
+        raise BadRequest(f"{what} {quoted(value)} must be an absolute path")
+    return value
+
+
 def _max_log(value: object, what: str) -> int:
     if (size := _size(value, what)) < 1000:
         raise BadRequest(f"{what} {quoted(value)} is too small; the least is 1KB")
@@ -191,6 +198,7 @@ _NODE: dict[str, Callable[[object, str], Any]] = {
     "vgpus": lambda value, what: tuple(pci_address(x) or parse_uuid(x, what) for x in _words(value, what)),
     "libvirt": parse_text,
     "max_log": _max_log,
+    "users_folder": _folder,
 }
 _POOL: dict[str, Callable[[object, str], Any]] = {
     "listen": lambda value, what: format_address(*parse_address(value, what)),

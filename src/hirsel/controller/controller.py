@@ -26,7 +26,7 @@ from hirsel.controller.store.records import Store
 from hirsel.controller.telemetry.card_history import History
 from hirsel.controller.telemetry.pod_usage import Pods
 from hirsel.home.layout import Home
-from hirsel.home.users import users_folder
+from hirsel.home.users import users_base
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import Ref
@@ -53,6 +53,7 @@ class Controller:
         self.home, self.settings, self.store, self.own_node = home, settings, store, own_node
         self.shared, self.allows_mpi = shared, settings.allow_mpi or not shared
         self.tethers: dict[int, IOStream | None] = {}
+        self.users_folder = os.path.join(users_base(home), own_node)
         self.readers: dict[int, dict[IOStream, int]] = {}
         """By job, the connections of its attached submitter, each with the one rank that it reads or -1."""
         """The jobs that are tied to their submitters, each with the connection that holds it."""
@@ -254,9 +255,7 @@ class Controller:
 
     def checkpoints_of(self, user: str | None) -> str:
         """Return the folder on the controller's node for the checkpoints of jobs that name none."""
-        return (
-            os.path.join(users_folder(self.own_node), user, "checkpoints") if user else self.home.checkpoints
-        )
+        return os.path.join(self.users_folder, user, "checkpoints") if user else self.home.checkpoints
 
     def shared_logs(self, node: str) -> str | None:
         """Return the folder of a node's logs, if it is in this home and so readable without the node."""

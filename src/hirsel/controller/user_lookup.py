@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.tokens import Tokens
-from hirsel.home.users import users_folder
 from hirsel.model.errors import StoreFailed, did_you_mean
 from hirsel.model.quotas import DEFAULT_USER
 from hirsel.model.text import quoted
@@ -51,7 +50,7 @@ def refresh_at_start(controller: Controller) -> None:
     # An earlier release kept no records, but a user who has run here has a folder that their id owns.
     for name in users - controller.pool.state.roster.records.keys() if controller.shared else ():
         with contextlib.suppress(OSError):
-            folder = os.lstat(os.path.join(users_folder(controller.own_node), name))
+            folder = os.lstat(os.path.join(controller.users_folder, name))
             records.append(UserRecord(name, folder.st_uid))
     with contextlib.suppress(StoreFailed):
         if records:

@@ -17,12 +17,14 @@ from hirsel.controller.store.backup_folder import BackupFolder
 from hirsel.daemon.local_node import default_name
 from hirsel.daemon.logind import logout_finding
 from hirsel.devices.registry import check_settings
+from hirsel.home.disk_use import list_folders, short_disk
 from hirsel.home.disks import is_networked, shortage
 from hirsel.home.files import lock_holder, read_json
 from hirsel.home.high_water import HighWaterFile
 from hirsel.home.layout import Home
 from hirsel.home.records import is_elsewhere, saved_flags
 from hirsel.home.users import own_name
+from hirsel.model.disk_use import PRUNE_ADVICE
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Finding
 from hirsel.model.text import counted
@@ -96,7 +98,12 @@ def _store(home: Home) -> Iterator[Finding]:
 def _machine(home: Home) -> Iterator[Finding]:
     folder = str(next(path for path in (Path(home.path), *Path(home.path).parents) if path.exists()))
     if problem := shortage(folder):
-        yield Finding("error", "home", problem, "Free some room, or use `hirsel prune`.")
+        disk = short_disk(folder)
+        holders = disk.with_holders(list_folders(home, measure=True)).holders_text() if disk else ""
+        advice = f"While the pool runs, {PRUNE_ADVICE}."
+        if lock_holder(home.daemon_lock) is None:
+            advice = f"Delete other files, or some jobs' folders in {home.logs} or {home.checkpoints}."
+        yield Finding("error", "home", problem + holders, advice)
     elif not os.access(folder, os.W_OK):
         yield Finding(
             "error", "home", f"{folder} cannot be written", "Set HIRSEL_HOME to a folder of your own."

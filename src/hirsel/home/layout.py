@@ -48,6 +48,8 @@ class Home:
         self.node_key = os.path.join(self.host, "node.pem")
         self.keeper_lock = os.path.join(self.host, "keeper.lock")
         self.user_locks = os.path.join(self.host, "keepers")
+        self.users_link = os.path.join(self.host, "users")
+        """This is a link to `[node] users_folder`, if that is set."""
         self.keeper_journal = os.path.join(self.host, "keeper.journal")
         self.node_high_water = os.path.join(self.host, "high-water")
         self.attempt_history = os.path.join(self.host, "attempts.history")

@@ -79,14 +79,21 @@ def become(account: Account) -> None:
     os.environ.update(HOME=account.home, USER=account.name, LOGNAME=account.name)
 
 
-def users_folder(node: str) -> str:
-    return os.path.join(USERS_FOLDER, node)
+def users_base(home: Home) -> str:
+    """Return the folder that `[node] users_folder` named when this machine's daemon last started."""
+    return os.readlink(home.users_link) if os.path.islink(home.users_link) else USERS_FOLDER
 
 
-def make_passable(folder: str) -> None:
+def users_folder(home: Home) -> str:
+    return os.path.join(users_base(home), node_id(home))
+
+
+def make_passable(home: Home, folder: str) -> None:
     """Make a folder of root's, within the users' folder, that anyone may pass through."""
-    if folder != USERS_FOLDER:
-        make_passable(os.path.dirname(folder))
+    if folder != USERS_FOLDER and folder == users_base(home) and os.path.isdir(folder):
+        return  # its mode is the administrator's choice
+    if folder not in (USERS_FOLDER, users_base(home)):
+        make_passable(home, os.path.dirname(folder))
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder)
     os.chmod(folder, 0o711)
@@ -98,7 +105,7 @@ class UserHome(Home):
     def __init__(self, home: Home, user: str) -> None:
         super().__init__(home.path)
         self.user, self._home = user, home
-        self.folder = os.path.join(users_folder(node_id(home)), user)
+        self.folder = os.path.join(users_folder(home), user)
         self.logs, self.checkpoints, self.progress, self.keeper_journal = (
             os.path.join(self.folder, name) for name in ("logs", "checkpoints", "progress", "keeper.journal")
         )
@@ -114,7 +121,7 @@ class UserHome(Home):
 
     def make(self, account: Account) -> None:
         try:
-            make_passable(os.path.dirname(self.folder))
+            make_passable(self._home, os.path.dirname(self.folder))
             os.makedirs(os.path.dirname(self.keeper_lock), 0o700, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.folder, 0o700)

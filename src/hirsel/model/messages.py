@@ -12,6 +12,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hirsel.model.disk_use import JobFolder, ShortDisk
 from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport
 from hirsel.model.gpus.cards import Survey
 from hirsel.model.guests import Guest
@@ -193,9 +194,22 @@ class Pulse(Message, tag="Pulse"):
 
 
 class Forget(Message, tag="Forget"):
-    """Delete the pool's own logs of these jobs."""
+    """Delete the pool's own logs of these jobs. A `call` is then answered with empty `Folders`."""
 
     jobs: list[int]
+    call: int = 0
+
+
+class ListFolders(Message, tag="ListFolders"):
+    """List every user's default checkpoint folders. With `measure`, add those of logs, and all sizes."""
+
+    call: int
+    measure: bool = False
+
+
+class DeleteCheckpoints(Message, tag="DeleteCheckpoints"):
+    call: int
+    folders: list[JobFolder]
 
 
 class ClearFault(Message, tag="ClearFault"):
@@ -390,6 +404,7 @@ class Reading(Message, tag="Reading"):
     """These are the `Prepare` orders that were tried since the last reading, well or not."""
     older_keepers: dict[str, int] = {}
     rank_usage: tuple[RankUse, ...] = ()
+    short_disks: tuple[ShortDisk, ...] = ()
 
 
 class Hello(Message, tag="Hello", kw_only=True):
@@ -434,6 +449,14 @@ class LogsRead(Message, tag="LogsRead"):
     chunks: list[LogChunk]
 
 
+class Folders(Message, tag="Folders"):
+    """These folders were found, or were deleted."""
+
+    call: int
+    folders: list[JobFolder] = []
+    problems: list[str] = []
+
+
 class Shards(Message, tag="Shards"):
     call: int
     files: dict[str, int] = {}
@@ -465,10 +488,21 @@ DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
 DeviceOrder = ClearFault | Prepare | Lend | Look
 LinkOrder = Recount | Obey
-FileOrder = ReadLogs | ReleaseLogs | AskShards | Forget
+FileOrder = ReadLogs | ReleaseLogs | AskShards | Forget | ListFolders | DeleteCheckpoints
 Order = LinkOrder | RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal
 News = (
-    Hello | Recounted | Report | Reading | Beat | LogsRead | Shards | Fed | Looked | Signalled | DaemonEnded
+    Hello
+    | Recounted
+    | Report
+    | Reading
+    | Beat
+    | LogsRead
+    | Folders
+    | Shards
+    | Fed
+    | Looked
+    | Signalled
+    | DaemonEnded
 )
 
 

@@ -196,6 +196,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_lines: bytes = b""
     log_sizes: tuple[int, int] | None = None
     """Where its standard output and standard error end."""
+    unwritten: tuple[bytes, bytes] | None = None
+    """What follows there in each, if the disk of its log would not take the last of its output."""
     cpu_seconds: float | None = None
     peak_ram_bytes: int | None = None
     oom_kills: int | None = None

@@ -92,7 +92,8 @@ _JOB_ROUTES = (
     ),
     _reading_post("/v1/wait", "wait.wait", USER, "Wait for jobs to end", "Progress", "Waiting"),
     _reading_post("/v1/idle", "wait.idle", ADMIN, "Wait until nothing can start", "Idle", "Idling"),
-    _post("/v1/prune", "pool.prune", ADMIN, "Delete old jobs", "Pruned", "Pruning"),
+    _post(_JOB + "/prune", "pruning.prune_job", OWNER, "Delete a job that has ended", "Pruned", "PruningJob"),
+    _post("/v1/prune", "pruning.prune", ADMIN, "Delete old jobs", "Pruned", "Pruning"),
 )
 _POOL_ROUTES = (
     _relayed_get("/v1/status", "pool.status", USER, "Show every node and offering", "Status"),

@@ -21,12 +21,12 @@ from msgspec.structs import replace
 
 from hirsel.dvm.prrte import find_prrte
 from hirsel.home.background_tasks import BackgroundTasks
-from hirsel.home.disks import shortage
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
 from hirsel.node.attempt_history import AttemptHistory
+from hirsel.node.disk_watch import DiskWatch
 from hirsel.node.files.requests import Files
 from hirsel.node.keeper_router import Keepers
 from hirsel.node.launch import advisory_leases, protocol
@@ -61,6 +61,7 @@ class Agent:
         self._files, self._history = Files(home), AttemptHistory(home)
         self._held: list[m.Ordered] = []
         """This is what the keepers held when the link began."""
+        self._disks = DiskWatch(home, self._files)
         self._background = BackgroundTasks()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
@@ -172,8 +173,10 @@ class Agent:
             case m.Pulse():
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order
-            case m.ReadLogs() | m.ReleaseLogs() | m.AskShards() | m.Forget():
+            case m.ReadLogs() | m.ReleaseLogs() | m.AskShards() | m.ListFolders():
                 self._background.start(self._answer(self._files.run(order)))
+            case m.Forget() | m.DeleteCheckpoints():
+                self._background.start(self._answer(self._delete(order)))
             case m.Signal():
                 self._background.start(self._answer(send_to_ranks(order, self._keeper)))
             case m.ClearFault():
@@ -197,6 +200,13 @@ class Agent:
         link = self._link
         if (answer := await work) and link is self._link:
             self._report([answer])
+
+    async def _delete(self, order: m.Forget | m.DeleteCheckpoints) -> m.News | None:
+        answer = await self._files.run(order)
+        if self._disks.short:
+            self._disks.forget_sizes()
+            self._stale.set()
+        return answer
 
     async def _beat(self) -> None:
         # No clock is read, so that a pause of this process is not taken for the controller's.
@@ -224,11 +234,12 @@ class Agent:
             survey = self._owners.fill_in(survey, (await self._keeper.identify(pids))[0])
         cards = advisory_leases.with_other_pools(self.info.id, survey.cards)
         survey = replace(survey, cards=cards, findings=(*survey.findings, *self._keeper.findings))
-        problem = shortage(self._home.logs)
+        await self._disks.refresh()
         self._last = replace(
             reading,
             survey=survey,
-            disk_problem=problem,
+            disk_problem=self._disks.problem,
+            short_disks=self._disks.short,
             leaving=self._leaving,
             prrte=self._has_prrte(),
             older_keepers=self._keeper.older,

@@ -267,8 +267,17 @@ class PeerSocket:
             connection, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
+        except OSError as error:  # as with no descriptor left; the caller waits in the socket's backlog
+            logger.warning("cannot accept a connection: %s", error.strerror)
+            asyncio.get_running_loop().remove_reader(self._socket)
+            asyncio.get_running_loop().call_later(0.2, self._accept_again)
+            return
         _, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         self._serve(connection, uid)
+
+    def _accept_again(self) -> None:
+        if self._socket.fileno() >= 0:
+            asyncio.get_running_loop().add_reader(self._socket, self._accept)
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket)

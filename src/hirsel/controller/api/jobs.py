@@ -13,6 +13,7 @@ from hirsel.controller import user_lookup
 from hirsel.controller.api.authorization import check_is_own
 from hirsel.controller.api.reservations import check_may_use
 from hirsel.controller.controller import Controller
+from hirsel.controller.views.disks import full_disk_refusal
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
 from hirsel.home.job_folders import new_tag
@@ -125,7 +126,7 @@ def _with_earlier_folder(controller: Controller, submission: Submission, caller:
 
 def _check_open(controller: Controller) -> None:
     if problem := shortage(controller.home.path):
-        raise StoreFailed(f"no new job can be taken, as {problem}; free some room, or use `hirsel prune`")
+        raise StoreFailed(full_disk_refusal(controller, problem))
     if controller.pool.state.closing:
         raise Unavailable("the pool is going down")
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from hirsel.controller.controller import Controller
-from hirsel.controller.retention import prune as prune_jobs
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.nodes import findings as findings_view
 from hirsel.controller.views.nodes import pool_status
@@ -40,10 +39,6 @@ async def status(controller: Controller, call: Call) -> View:
 
 async def findings(controller: Controller, call: Call) -> View:
     return {"findings": findings_view(controller)}
-
-
-async def prune(controller: Controller, call: Call) -> View:
-    return {"pruned": await prune_jobs(controller, call.duration("older_than"), spare_recent=0)}
 
 
 async def clear(controller: Controller, call: Call) -> View:

@@ -10,6 +10,7 @@ import msgspec
 
 import hirsel
 from hirsel.controller.controller import Controller
+from hirsel.controller.views.disks import disk_findings, disk_views
 from hirsel.controller.views.jobs import View, cpus
 from hirsel.controller.views.leases import guest_views, offering_views
 from hirsel.controller.views.live_usage import jobs_on
@@ -69,6 +70,7 @@ def _findings(controller: Controller) -> Iterator[tuple[str | None, Finding]]:
     yield from recovery_findings(controller)
     for node in sorted(controller.view.members(), key=lambda node: node.name):
         yield from ((node.name, finding) for finding in _node_findings(node))
+        yield from ((node.name, finding) for finding in disk_findings(controller, node) if node.keeper)
         for pod in controller.pods.on(node.id):
             if pod.overrun:
                 advice = "Pods are never stopped for that. Ask its owner to request more, or to use less."
@@ -90,8 +92,6 @@ def _node_findings(node: NodeLedger) -> Iterator[Finding]:
         yield Finding("error", "agent", "it does not answer", advice)
         return
     yield from (*node.findings, *_unenforced(node))
-    if node.disk_problem:
-        yield Finding("error", "logs", node.disk_problem, "Free some room, or use `hirsel prune`.")
     if node.record.info.prrte:
         yield Finding("ok", "mpi", "PRRTE is installed")
     else:
@@ -142,6 +142,7 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "leased_cpus": cpus(millicpus),
         "memory_bytes": info.memory_bytes,
         "leased_memory_bytes": memory_bytes,
+        "short_disks": disk_views(node) if node.keeper else [],
         "gpus": [
             _card(state, a, list(jobs[a.card.uuid]), pods, node.keeper is not None)
             | {

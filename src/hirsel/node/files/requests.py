@@ -8,19 +8,34 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
 from hirsel.home import logs
+from hirsel.home.disk_use import delete_checkpoints, list_folders, short_disk
 from hirsel.home.layout import Home
-from hirsel.home.prepare import node_id
+from hirsel.home.log_cutting import cut_from
 from hirsel.home.users import UserHome, owner_of_files, users_folder
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
-from hirsel.model.messages import FileOrder
 from hirsel.node.launch import protocol
 
-Answer = m.LogsRead | m.Shards | None
+
+class CutLogs(m.Message, tag="CutLogs"):
+    """If their disk is short, cut one user's logs of this size or more."""
+
+    size: int | None
+
+
+class LogsCut(m.Message, tag="LogsCut"):
+    largest: int
+    """This is the size of the largest log that could still be cut, or 0 if the disk is not short."""
+
+
+FileOrder = m.FileOrder | CutLogs
+Answer = m.LogsRead | m.Shards | m.Folders | LogsCut | None
 
 _ANSWER_TIMEOUT, _IDLE_TIMEOUT = 60.0, 30.0
 _decode = msgspec.msgpack.Decoder(list[Answer]).decode
@@ -36,8 +51,21 @@ def do(home: Home, order: FileOrder) -> Answer:
         from hirsel.node.files import checkpoints  # it loads NumPy, which most agents never need
 
         return checkpoints.serve(home.checkpoints, order)
+    if isinstance(order, m.ListFolders):
+        return m.Folders(order.call, list_folders(home, order.measure))
+    if isinstance(order, m.DeleteCheckpoints):
+        return m.Folders(order.call, *delete_checkpoints(home, order.folders))
+    if isinstance(order, CutLogs):
+        return LogsCut(_cut_while_short(home, order.size))
     logs.forget_logs(home.logs, order.jobs)
     return None
+
+
+def _cut_while_short(home: Home, size: int | None) -> int:
+    try:
+        return cut_from(home.logs, size) if short_disk(home.logs) else 0
+    except OSError:
+        return 0
 
 
 class Files:
@@ -47,14 +75,52 @@ class Files:
         self._home = home
         self._helpers: dict[str, _UserHelper] = {}
 
-    async def run(self, order: FileOrder) -> Answer:
+    async def run(self, order: m.FileOrder) -> m.News | None:
         if isinstance(order, m.Forget):
+            for user in await self.users():
+                await self._as(user, order)
+            return m.Folders(order.call) if order.call else None
+        if isinstance(order, m.ListFolders):
+            return await self.list_folders(order)
+        if isinstance(order, m.DeleteCheckpoints):
+            users = {folder.user for folder in order.folders}
+            own = {user: [folder for folder in order.folders if folder.user == user] for user in users}
+            return await self._gather(order.call, {user: replace(order, folders=own[user]) for user in users})
+        answer = await self._as(order.user, order)
+        return None if isinstance(answer, LogsCut) else answer
+
+    async def cut_logs(self, user: str | None, size: int | None) -> int:
+        answer = await self._as(user, CutLogs(size))
+        return answer.largest if isinstance(answer, LogsCut) else 0
+
+    async def users(self) -> list[str | None]:
+        """List whoever may have files here: the agent's own user as `None`, and those of a shared pool."""
+
+        def others() -> list[str]:
             with contextlib.suppress(OSError):
-                for user in os.listdir(users_folder(node_id(self._home))) if os.geteuid() == 0 else ():
-                    await self._as_user(user, order)
-        elif order.user is not None:
-            return await self._as_user(order.user, order)
-        return await asyncio.to_thread(do, self._home, order)
+                return [name for name in os.listdir(users_folder(self._home)) if not name.startswith(".")]
+            return []
+
+        return [None, *(await asyncio.to_thread(others) if os.geteuid() == 0 else ())]
+
+    async def list_folders(self, order: m.ListFolders) -> m.Folders:
+        return await self._gather(order.call, dict.fromkeys(await self.users(), order))
+
+    async def _gather(self, call: int, orders: Mapping[str | None, FileOrder]) -> m.Folders:
+        """Merge several users' answers. Each folder is marked here, since a helper runs as its user."""
+        merged = m.Folders(call, [], [])
+        for user, order in orders.items():
+            if isinstance(answer := await self._as(user, order), m.Folders):
+                merged.folders += (replace(folder, user=user) for folder in answer.folders)
+                merged.problems += answer.problems
+            else:
+                merged.problems.append(f"the files of {user} cannot be reached")
+        return merged
+
+    async def _as(self, user: str | None, order: FileOrder) -> Answer:
+        return await (
+            asyncio.to_thread(do, self._home, order) if user is None else self._as_user(user, order)
+        )
 
     async def _as_user(self, user: str, order: FileOrder) -> Answer:
         try:

@@ -11,8 +11,7 @@ import msgspec
 
 from hirsel.home.layout import Home
 from hirsel.home.users import UserHome, become, owner_of_files
-from hirsel.model.messages import FileOrder
-from hirsel.node.files.requests import do
+from hirsel.node.files.requests import FileOrder, do
 from hirsel.node.launch import protocol
 
 

@@ -78,6 +78,7 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
         node.guests, node.disk_problem, node.leaving = reported
         node.invalidate()
     node.guest_problem, node.findings = reading.guest_problem, reading.survey.findings
+    node.short_disks = reading.short_disks
     state.ledger.stop_awaiting(node.id, reading.prepared)
     on_lease_reports(state, node, reading.loans)
     on_rank_usage(state, node, reading.rank_usage)

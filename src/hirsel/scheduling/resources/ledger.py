@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from msgspec.structs import replace
 
 from hirsel.model.dates import format_time
+from hirsel.model.disk_use import ShortDisk
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
@@ -39,6 +40,7 @@ class NodeLedger:
         """The keeper behind the node's link, or `None` while there is no link."""
         self.lost_for = 0.0
         self.disk_problem: str | None = None
+        self.short_disks: tuple[ShortDisk, ...] = ()
         self.leaving = False
         self.findings: tuple[Finding, ...] = ()
         self.rank_usage: dict[tuple[int, int], RankUse] = {}

@@ -1,6 +1,6 @@
 """These types describe the JSON of the pool, its nodes and their cards."""
 
-from typing import Annotated, Literal, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -101,6 +101,24 @@ class NodeJob(Live):
     leased_memory_bytes: int
 
 
+class DiskHolder(TypedDict):
+    job: str
+    kind: Literal["logs", "checkpoints"]
+    user: str | None
+    bytes: int
+
+
+class ShortDisk(TypedDict):
+    path: str
+    size_bytes: int
+    free_bytes: int
+    full: bool
+    text: str
+    holders: Annotated[list[DiskHolder], Meta(description="The largest of the jobs' folders on it.")]
+    users: Annotated[dict[str, int], Meta(description="The bytes of the users who have the most.")]
+    other_bytes: Annotated[int | None, Meta(description="What is no job's logs or default checkpoints.")]
+
+
 class Node(TypedDict):
     id: str
     name: str
@@ -120,6 +138,7 @@ class Node(TypedDict):
     leased_memory_bytes: int
     mem_overrun: Annotated[str | None, Meta(description="What happens to a job over its --mem.")]
     jobs: Annotated[list[NodeJob], Meta(description="Those that run, the one with the most RAM first.")]
+    short_disks: list[ShortDisk]
     gpus: list[Card]
 
 
@@ -249,7 +268,11 @@ class Cleared(TypedDict):
     problem: str | None
 
 
-class Pruning(TypedDict, total=False):
+class PruningJob(TypedDict, total=False):
+    checkpoints: Annotated[bool, Meta(description="Also delete default checkpoints whose jobs are gone.")]
+
+
+class Pruning(PruningJob, total=False):
     older_than: Duration
 
 
@@ -259,6 +282,9 @@ class Resumed(TypedDict):
 
 class Pruned(TypedDict):
     pruned: int
+    checkpoint_folders: NotRequired[int]
+    checkpoint_bytes: NotRequired[int]
+    problems: NotRequired[list[str]]
 
 
 class Stopping(TypedDict, total=False):
