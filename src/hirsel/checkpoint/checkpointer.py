@@ -21,6 +21,7 @@ from hirsel.checkpoint.progress import Progress
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.ranks.finding import find, new_wire
 from hirsel.checkpoint.saving.saver import Saver
+from hirsel.checkpoint.state.baselines import remember_all
 from hirsel.checkpoint.stats import Resumed, Stats, no_stats
 from hirsel.checkpoint.stopping import StopFlag, print_error
 from hirsel.checkpoint.storage import served, sources
@@ -67,6 +68,8 @@ class Checkpointer:
         seconds, comm = checked_timeout(timeout), find(comm)
         self._progress, self._stats, self._stop = Progress(), no_stats(), StopFlag()
         self._start: int | None = None
+        self._has_stepped = False
+        remember_all(self._state)
         with contextlib.ExitStack() as held:
             self._announcement = Announcement()
             held.callback(self._announcement.withdraw)
@@ -149,6 +152,9 @@ class Checkpointer:
         self._check_open()
         self._start, pace, saver = step, self._pace, self._saver
         is_due = is_last or pace.step_is_due(step)
+        if not self._has_stepped:  # the first step makes much of a state, such as an optimizer's
+            self._has_stepped = True
+            saver.check(self._state, tolerates="lazy")
         if not (pace.vote_is_due() or is_due or self._front.size == 1):
             return
         now, fatal = time.monotonic(), saver.fatal
@@ -187,7 +193,10 @@ class Checkpointer:
         raise Stopped(step, saved)
 
     def maybe_resume(self) -> Resumed | None:
-        """Restore the newest checkpoint that is whole for all ranks. `None` means that none exists."""
+        """Restore the newest checkpoint that is whole for all ranks. `None` means that none exists.
+
+        It also raises `Unstorable` if the state could not be saved, so that no training is wasted.
+        """
         self.wait()
         site = self._site
         self.resumed = resumed = resume(self._front, site.disks, site.sources, self._state, site.damaged)
@@ -199,6 +208,7 @@ class Checkpointer:
             self._stats["bytes_read"] = resumed.bytes_read
         elif (site.owner.attempt > 1 or "HIRSEL_RESUME_FROM" in os.environ) and self._front.rank == 0:
             warn(f"attempt {site.owner.attempt} starts afresh: {quoted_path(self._path)} holds no checkpoint")
+        self._saver.check(self._state, tolerates="unready")
         return resumed
 
     def save(self, step: int) -> None:

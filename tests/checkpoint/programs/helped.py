@@ -34,13 +34,15 @@ class Helped:
         for _ in range(10):  # more than a loader has fetched ahead
             time.sleep(0.02)
             ask()
-        print("saving", flush=True)
+        if step >= 3:  # before that, the state is only being checked
+            print("saving", flush=True)
         return {}
 
     def load_state_dict(self, state):
         pass
 
 
+step = 0
 with Checkpointer({"helped": Helped()}, every=None, comm=False) as checkpoints:
     for step in checkpoints.steps(10**6):
         ask()

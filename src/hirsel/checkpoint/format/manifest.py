@@ -11,6 +11,7 @@ from msgspec import Meta, Raw, Struct
 from hirsel.checkpoint.errors import Damaged, NewerFormat
 from hirsel.checkpoint.format import dtypes
 from hirsel.checkpoint.format.boxes import Box, flaw_in_cover, whole_of
+from hirsel.checkpoint.format.hidden import Hidden
 from hirsel.checkpoint.format.names import MAX_STEP
 from hirsel.checkpoint.format.shard import MAX_BLOCK, PAGE, checksum
 from hirsel.model.text import printable, quoted
@@ -79,6 +80,8 @@ class Record(Struct):
     values: dict[str, Any]
     generators: dict[str, Any]
     arrays: dict[str, Entry]
+    hidden: dict[str, Hidden] = {}
+    """This is what objects keep outside their `state_dict()`, by their keys in the state."""
 
 
 class _Envelope(Struct):

@@ -25,6 +25,8 @@ from hirsel.checkpoint.format import dtypes, standard
 from hirsel.model.text import printable
 
 MAX_DEPTH = 64
+IN_STATE = "="
+"""A `Kept` name that begins with this goes on with the key of an object that the state holds."""
 _MAPPINGS: dict[str, Callable[[], Any]] = {"dict": dict, "ordered": OrderedDict, "counter": Counter} | {
     f"default-{kind.__name__}": functools.partial(defaultdict, kind) for kind in (list, dict, set, int, float)
 }
@@ -32,6 +34,7 @@ _FACTORIES = {
     kind.__name__: kind
     for kind in (list, dict, set, frozenset, tuple, int, float, bool, str, bytes, deque, OrderedDict, Counter)
 }
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _OTHER_KINDS: set[type] = set()
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
 
@@ -303,6 +306,16 @@ def members(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, dict):
         return iter(value.items())
     return enumerate(value) if isinstance(value, list | tuple | deque) else iter(())
+
+
+def is_literal(saved: Any) -> bool:
+    """Say whether a decoded value is complete as it is, with no reference in it."""
+    if type(saved) in SCALARS:
+        return True
+    if isinstance(saved, dict | set | frozenset) and not all(map(is_literal, saved)):
+        return False
+    is_reference = isinstance(saved, ArrayRef | OwnRef | ObjectRef | Composite | Instance | Kept | Unknown)
+    return not is_reference and all(is_literal(item) for _, item in members(saved))
 
 
 def rebuilt(container: Any, items: dict[Any, Any]) -> Any:

@@ -8,13 +8,15 @@ of which can be undone. Last come those that cannot fail, such as copying into a
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from hirsel.checkpoint.errors import CheckpointError, Mismatch, cause, warn
-from hirsel.checkpoint.format.tree import shown
+from hirsel.checkpoint.format.tree import is_named_tuple, members, rebuilt, shown
 from hirsel.checkpoint.ranks.channel import Channel
+from hirsel.checkpoint.state import instances, tensors, wrappers
 
 Make = Callable[[], Any]
 """Such a function builds a value, once the checkpoint's bytes have been read and verified."""
@@ -22,6 +24,25 @@ Make = Callable[[], Any]
 
 def ready(value: Any) -> Make:
     return lambda: value
+
+
+def copied(state: Any, to_host: bool = False) -> Any:
+    """Copy only arrays and containers, since a live object within is restored in its own right."""
+    if (torch := tensors.imported()) and isinstance(state, torch.Tensor):
+        if torch.nn.parameter.is_lazy(state):
+            return state
+        stays = not to_host or tensors.is_distributed(state)
+        return state.detach().clone() if stays else state.detach().to("cpu", copy=True)
+    if instances.is_code(state) or wrappers.is_stateful(state):
+        return state
+    if instances.holds_data(type(state)):
+        parts = (instances.content_of(state), instances.attributes_of(state))
+        return instances.build(type(state), *(copied(part, to_host) for part in parts))
+    if not (inner := {key: copied(item, to_host) for key, item in members(state)}):
+        return copy.deepcopy(state)
+    if isinstance(state, tuple) and not is_named_tuple(state):  # `torch.Size` keeps its type
+        return type(state)(inner.values())
+    return rebuilt(state, inner)
 
 
 @dataclass
@@ -39,6 +60,7 @@ class Changes:
 
     def __init__(self) -> None:
         self._changes: list[_Change] = []
+        self._undo_planning: list[Callable[[], object]] = []
         self.warnings: list[str] = []
         """These say what is not restored. They are shown only if the changes are made."""
 
@@ -47,6 +69,15 @@ class Changes:
 
     def risky(self, name: str, make: Make, apply: Callable[[Any], object], backup: Make) -> None:
         self._changes.append(_Change(name, make, apply, backup))
+
+    def made(self, undo: Callable[[], object]) -> None:
+        """Note a change of structure that planning had to make at once."""
+        self._undo_planning.append(undo)
+
+    def abandon(self) -> None:
+        """Undo what planning changed, unless the changes have been applied."""
+        while self._undo_planning:
+            self._undo_planning.pop()()
 
     def apply(self, channel: Channel, fill_arrays: Callable[[], None]) -> None:
         with channel.together("building the saved values"):
@@ -67,6 +98,7 @@ class Changes:
                     warn(f"{shown(change.name)} would not take its own state back: {cause(error)}")
             raise
         undo.clear()
+        self._undo_planning.clear()
         with channel.together("filling the arrays"):
             fill_arrays()
             for change in self._changes:

@@ -1,6 +1,6 @@
 """This module finds the classes that a checkpoint names, among those that the program has already defined.
 
-It imports nothing, and gives only enums, named tuples and classes whose instances just hold data.
+It imports nothing, and gives only enums, named tuples, classes that just hold data, and PyTorch's modules.
 """
 
 from __future__ import annotations
@@ -40,6 +40,11 @@ class Classes:
             matching = (k for k in kinds if issubclass(k, tuple) and getattr(k, "_fields", None) == fields)
             self._found[name, fields] = next(matching, None)
         return self._found[name, fields]
+
+    def subclass(self, base: type, module: str, name: str = "") -> Any:
+        """Return a class that derives from `base`, or `None`."""
+        kinds = (kind for kind in _subclasses(base) if kind.__qualname__ == name)
+        return next((kind for kind in kinds if _module_of(kind) == _plain(module)), None)
 
     def _defined(self, name: str) -> list[type]:
         return self._by_name.get(name, [])

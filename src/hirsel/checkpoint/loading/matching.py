@@ -5,12 +5,15 @@ The structure comes from the checkpoint. The live state says where each array go
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 from hirsel.checkpoint.errors import Mismatch, some
 from hirsel.checkpoint.format.tree import (
+    IN_STATE,
+    SCALARS,
     ArrayRef,
     Composite,
     Instance,
@@ -19,6 +22,7 @@ from hirsel.checkpoint.format.tree import (
     OwnRef,
     Unknown,
     child,
+    is_literal,
     is_named_tuple,
     members,
     rebuilt,
@@ -27,34 +31,28 @@ from hirsel.checkpoint.format.tree import (
 from hirsel.checkpoint.loading import objects
 from hirsel.checkpoint.loading.arrays import SavedArrays, template_of
 from hirsel.checkpoint.loading.changes import Changes, Make, ready
-from hirsel.checkpoint.marks import PerRank
-from hirsel.checkpoint.state import arrays, composites, configs, instances, jax_arrays
+from hirsel.checkpoint.loading.classes import Classes
+from hirsel.checkpoint.loading.session import Session
+from hirsel.checkpoint.marks import PerRank, Sharded
+from hirsel.checkpoint.state import arrays, composites, configs, holders, instances, jax_arrays
 from hirsel.checkpoint.state.generators import generator_of
-from hirsel.checkpoint.state.wrappers import is_stateful
+from hirsel.checkpoint.state.wrappers import is_stateful, unwrapped
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MUTABLE = (list, dict, set, deque, bytearray)
 _SEQUENCES = (list, tuple, deque)
-_REFERENCES = (ArrayRef, OwnRef, ObjectRef, Composite, Instance, Kept, Unknown)
 
 
 def is_plain(value: Any) -> bool:
     """Say whether a live value holds no array, generator or object that can only be restored in place."""
-    if type(value) in _SCALARS or configs.is_config(value):
+    if type(value) in SCALARS:
         return True
-    if arrays.is_array(value) or isinstance(value, PerRank) or generator_of(value) or is_stateful(value):
+    if arrays.is_array(value) or isinstance(value, PerRank) or generator_of(value):
         return False
+    if configs.is_config(value) or is_stateful(value):
+        return configs.is_config(value)
     if instances.holds_data(type(value)) and not is_plain(instances.attributes_of(value)):
         return False
     return all(is_plain(item) for _, item in members(value))
-
-
-def _is_literal(saved: Any) -> bool:
-    if type(saved) in _SCALARS:
-        return True
-    if isinstance(saved, dict | set | frozenset) and not all(map(_is_literal, saved)):
-        return False
-    return not isinstance(saved, _REFERENCES) and all(_is_literal(item) for _, item in members(saved))
 
 
 def _needs_live_value(saved: Any) -> bool:
@@ -88,10 +86,8 @@ def unlike(name: str, saved: Any, live: Any) -> Mismatch:
 class Matcher:
     """A matcher walks a saved tree and the live state together, and records each change to make."""
 
-    def __init__(
-        self, saved: SavedArrays, changes: Changes, own: Callable[[OwnRef, Any, str], None], same_ranks: bool
-    ) -> None:
-        self.arrays, self.changes, self.same_ranks, self._own = saved, changes, same_ranks, own
+    def __init__(self, saved: SavedArrays, changes: Changes, session: Session, classes: Classes) -> None:
+        self.arrays, self.changes, self.session, self.classes = saved, changes, session, classes
         self._refilled: dict[int, tuple[Any, str | None]] = {}
         """This holds each live value that is restored in place, and for an instance its first key."""
 
@@ -100,7 +96,7 @@ class Matcher:
         if isinstance(saved, ArrayRef) and not is_plain(live):
             return self._array(saved, live, name)
         if isinstance(saved, OwnRef):
-            self._own(saved, live, name)
+            self.session.restore_own(saved, live, name)
         elif isinstance(saved, ObjectRef):
             if not is_stateful(live):
                 raise unlike(name, saved, live)
@@ -121,7 +117,16 @@ class Matcher:
             raise unlike(name, saved, live)
         return None
 
+    def is_replaceable(self, live: Any) -> bool:
+        return is_plain(live)
+
+    def _meet_parameter(self, live: Any, name: str) -> None:
+        if holders.is_trained(live := live.value if isinstance(live, Sharded) else live):
+            self.session.meet(name, live)
+
     def _array(self, saved: ArrayRef, live: Any, name: str) -> Make | None:
+        if name in self.session.hidden:
+            self._meet_parameter(live, name)
         if (local := template_of(live, name)) is None:
             raise unlike(name, saved, live)
         is_placeholder = (
@@ -167,11 +172,11 @@ class Matcher:
         self._check_keys_are_defined(saved, name)
         makes = {}
         for key, item in members(saved):
-            if type(item) in _SCALARS and type(olds.get(key)) in _SCALARS:
+            if type(item) in SCALARS and type(olds.get(key)) in SCALARS:
                 continue
             if key in olds:
                 makes[key] = self.place(item, olds[key], child(name, key)) or ready(olds[key])
-            elif not _is_literal(item):
+            elif not is_literal(item):
                 makes[key] = self.new(item, template and template(), child(name, key))
         return lambda: rebuilt(saved, {k: makes[k]() if k in makes else item for k, item in members(saved)})
 
@@ -214,11 +219,13 @@ class Matcher:
     def mapping(self, saved: dict[Any, Any], live: MutableMapping[Any, Any], name: str) -> None:
         """Plan a dict. A value that the program adds only later, such as its best loss, is put back."""
         self._check_keys_are_defined(saved, name)
+        saved = objects.aligned(saved, live)
         added, removed = [key for key in live if key not in saved], [key for key in saved if key not in live]
-        is_lost = _needs_live_value if not added else lambda item: not _is_literal(item)
+        is_lost = _needs_live_value if not added else lambda item: not is_literal(item)
         objects.check_keys(name, added, [key for key in removed if is_lost(saved[key])])
         for key, item in saved.items():
-            self._assign(live, key, self.place(item, live.get(key), child(name, key)), name)
+            if make := self.place(item, live.get(key), where := child(name, key)):
+                self.changes.certain(where, make, functools.partial(live.__setitem__, key))
 
     def _sequence(self, saved: Any, live: Any, name: str) -> Make | None:
         """Plan a sequence. It may have grown, by anything but what only the program can make."""
@@ -232,16 +239,14 @@ class Matcher:
 
     def _check_keys_are_defined(self, saved: Any, name: str) -> None:
         for key in saved if isinstance(saved, dict | set | frozenset) else ():
-            if not _is_literal(key):
+            if type(key) not in SCALARS and not is_literal(key):
                 self.new(key, None, name)
-
-    def _assign(self, container: Any, key: Any, make: Make | None, name: str) -> None:
-        if make:
-            self.changes.certain(child(name, key), make, lambda value: container.__setitem__(key, value))
 
     def new(self, saved: Any, like: Any, name: str, loosely: bool = False) -> Make:
         """Plan a value that shares no array with the live state. `like` is the live value in its place."""
         if isinstance(saved, ArrayRef):
+            if name in self.session.hidden:
+                self._meet_parameter(like, name)
             return self.arrays.new(saved, like, name, loosely)
         if isinstance(saved, OwnRef | ObjectRef):
             self.place(saved, like, name)
@@ -256,7 +261,7 @@ class Matcher:
             return self._new_composite(saved, like, name, loosely)
         if is_named_tuple(saved) and getattr(type(like), "_fields", None) == saved._fields:
             saved = tuple.__new__(type(like), saved)
-        if _is_literal(saved):
+        if is_literal(saved):
             return ready(saved)
         self._check_keys_are_defined(saved, name)
         likes = dict(members(like))
@@ -268,6 +273,9 @@ class Matcher:
 
     def _code(self, saved: Kept, like: Any, name: str) -> Any:
         """Return the program's own function or class. Only a class that just holds data is found by name."""
+        if saved.name.startswith(IN_STATE):
+            found = self.session.in_state(saved.name.removeprefix(IN_STATE))
+            return like if found is None or found is unwrapped(like)[0] else found
         if instances.is_code(like) and instances.code_name(like) == saved.name:
             return like
         if not saved.kind:

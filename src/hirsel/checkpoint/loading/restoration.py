@@ -13,11 +13,12 @@ from hirsel.checkpoint.format.manifest import Manifest, Record
 from hirsel.checkpoint.format.shard import as_vote, checksum
 from hirsel.checkpoint.format.tree import ObjectRef, OwnRef, shown
 from hirsel.checkpoint.loading.arrays import ArrayFiller, SavedArrays, template_of
-from hirsel.checkpoint.loading.changes import Changes
+from hirsel.checkpoint.loading.changes import Changes, copied
 from hirsel.checkpoint.loading.classes import Classes
+from hirsel.checkpoint.loading.hidden import HiddenRestoration
 from hirsel.checkpoint.loading.matching import Matcher, unlike
-from hirsel.checkpoint.loading.objects import copied
 from hirsel.checkpoint.loading.reads import Reads
+from hirsel.checkpoint.loading.session import Session
 from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.state import arrays
@@ -44,26 +45,26 @@ class Restoration:
         self._generators: dict[str, Generator] = {}
         self._own_matchers: dict[int, Matcher] = {}
         self.lacks_records = False
-        self.warnings = self._changes.warnings
+        self.warnings, self.abandon = self._changes.warnings, self._changes.abandon
 
     def plan(self, state: MutableMapping[Any, Any], whole: bool) -> None:
         """Unless `whole`, restore only the keys that the state has, and not the process's generators."""
-        entries, saved = self._manifest.arrays, self._manifest.tree
-        if self._same:
-            record = self._records[self._rank]
-            entries, saved = entries | record.arrays, record.tree or saved
+        record = self._records[self._rank if self._same else 0]
+        entries, saved = self._manifest.arrays | record.arrays, record.tree or self._manifest.tree
+        self._session = Session(record.hidden, whole, self._same, self._own, self._every_ranks)
         self._classes = Classes(state)
         if not isinstance(saved := tree.decode(saved, self._classes), dict):
             raise Damaged("the tree of values is not a mapping")
         if not whole:
             saved = {key: item for key, item in saved.items() if key in state}
-        self._matcher(entries).mapping(saved, state, "")
+        (matcher := self._matcher(entries)).mapping(saved, state, "")
+        HiddenRestoration(matcher).plan()
         if whole:
             saved_generators = self._records[self._rank if self._rank in self._records else 0].generators
             self._generators |= global_generators(saved_generators)
 
     def _matcher(self, entries: Mapping[str, Any]) -> Matcher:
-        return Matcher(SavedArrays(entries, self._filler), self._changes, self._own, self._same)
+        return Matcher(SavedArrays(entries, self._filler), self._changes, self._session, self._classes)
 
     def _own_matcher(self, rank: int) -> Matcher:
         if rank not in self._own_matchers:
@@ -74,6 +75,13 @@ class Restoration:
         if name not in self._records[rank].values:
             raise Mismatch(f"the checkpoint has no value of {shown(name)} for rank {rank}")
         return tree.decode(self._records[rank].values[name], self._classes)
+
+    def _every_ranks(self, saved: OwnRef) -> list[tuple[Matcher, Any]]:
+        if not self._same and len(self._records) < len(self._manifest.shards):
+            self.lacks_records = True
+            return []
+        ranks = [self._rank] if self._same else sorted(self._records)
+        return [(self._own_matcher(rank), self._saved(rank, saved.name)) for rank in ranks]
 
     def _own(self, saved: OwnRef, live: Any, name: str) -> None:
         generator = generator_of(live.value if isinstance(live, PerRank) else live)

@@ -91,14 +91,16 @@ def _restore(channel: Channel, fetcher: Fetcher, state: MutableMapping[Any, Any]
     records = fetcher.records(first_records(manifest, channel.rank, channel.size))
     while True:
         restoration = Restoration(manifest, records, channel.rank, channel.size)
-        with channel.together("matching the checkpoint to the state"):
-            restoration.plan(state, whole)
-        if not channel.vote("asking for the other ranks' records", restoration.lacks_records)[0]:
-            break
+        try:
+            with channel.together("matching the checkpoint to the state"):
+                restoration.plan(state, whole)
+            if not channel.vote("asking for the other ranks' records", restoration.lacks_records)[0]:
+                fetcher.fill(restoration.reads)
+                restoration.apply(channel)
+                return restoration.warnings
+        finally:
+            restoration.abandon()
         records |= fetcher.records(set(range(len(manifest.shards))) - records.keys())
-    fetcher.fill(restoration.reads)
-    restoration.apply(channel)
-    return restoration.warnings
 
 
 def _merged_over_ranks(channel: Channel, lines: list[str]) -> tuple[str, ...]:

@@ -39,7 +39,9 @@ class Agreement:
         """These keys differ now, and are not modules' buffers."""
 
     def reach(self, capture: Capture, encoded_tree: bytes, step: int) -> None:
-        channel, slots = self._channel, capture.shared.slots
+        channel, hidden = self._channel, {slot.name for slot in capture.hidden_arrays.slots}
+        is_shared = self._place_hidden(capture)
+        slots = capture.shared.slots
         digest = as_vote(checksum(encoded_tree))
         changed, high, low, last, first = channel.vote(
             "comparing the ranks' states", slots != self._slots, digest, -digest, step, -step
@@ -54,13 +56,31 @@ class Agreement:
         differing = [index for index, slot in enumerate(slots) if slot.name in self._differing_names]
         if changed or differing != self.differing:
             self._slots, self.differing = None, differing
-            self._plan(slots)
+            self._plan(slots, differing)
             self._slots = slots
         self.own_tree = False
         self.unmarked = sorted(set(names) - capture.buffers()) if names else []
         if high != -low:
             self.unmarked += self._compare_trees(capture, encoded_tree)
-        self._name_differences()
+        if not is_shared:
+            self.unmarked += sorted(hidden)
+        self._name_differences(hidden)
+
+    def check(self, capture: Capture) -> None:
+        """Raise `Unstorable` if the ranks' arrays do not fit together. This reads none of their data."""
+        slots = capture.shared.slots
+        self._check_slots(slots)
+        if any(slot.role == "boxes" for slot in slots):
+            self._slots = None
+            self._plan(slots, [])
+
+    def _place_hidden(self, capture: Capture) -> bool:
+        """Gradients, for one, are written once if every rank has them, and else by each rank that does."""
+        slots = [(slot.name, slot.dtype, slot.shape, slot.role) for slot in capture.hidden_arrays.slots]
+        digest = as_vote(checksum(msgspec.json.encode(slots)))
+        high, low = self._channel.vote("comparing the ranks' hidden state", digest, -digest)
+        capture.place_hidden(is_shared := high == -low)
+        return is_shared
 
     def _check_slots(self, slots: list[Slot]) -> None:
         if self._channel.size == 1:
@@ -89,19 +109,19 @@ class Agreement:
         heard = self._channel.first("naming the values that differ", said if keys else None)
         return msgspec.json.decode(heard[1], type=list[str]) if heard else []
 
-    def _plan(self, slots: list[Slot]) -> None:
+    def _plan(self, slots: list[Slot], differing: list[int]) -> None:
         channel, shares = self._channel, list[list[Share]]()
         gathered = channel.gather(msgspec.json.encode([slot.box for slot in slots]))
         with channel.together("planning the save"):
             if channel.rank == 0:
                 boxes = [msgspec.json.decode(each, type=list[Box | None]) for each in gathered]
-                entries, shares = assign(slots, boxes, set(self.differing))
+                entries, shares = assign(slots, boxes, set(differing))
                 self.arrays = msgspec.Raw(msgspec.json.encode(entries))
         ours = channel.scatter([msgspec.json.encode(each) for each in shares])
         self.shares = msgspec.json.decode(ours, type=list[Share])
 
-    def _name_differences(self) -> None:
-        new = [name for name in self.unmarked if name not in self._named]
+    def _name_differences(self, hidden: set[str]) -> None:
+        new = [name for name in self.unmarked if name not in self._named and name not in hidden]
         self._named.update(new)
         if new and self._channel.rank == 0:
             warn(

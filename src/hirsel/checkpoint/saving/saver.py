@@ -16,7 +16,7 @@ from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.saving.agreement import Agreement
 from hirsel.checkpoint.saving.commit import Snapshot, commit
 from hirsel.checkpoint.saving.staging import Staging
-from hirsel.checkpoint.state.capture import Capture
+from hirsel.checkpoint.state.capture import Capture, Tolerance
 from hirsel.checkpoint.stats import Stats
 from hirsel.checkpoint.storage.memory import without_collection
 from hirsel.checkpoint.storage.site import Site
@@ -58,6 +58,19 @@ class Saver:
         self._agreement, self._staging = Agreement(front), Staging(front.rank)
         self._pending: _Pending | None = None
         self._failures = 0
+        self._named: set[str] = set()
+
+    def check(self, state: Mapping[Any, Any], tolerates: Tolerance) -> None:
+        """Raise `Unstorable` now if a save would, and warn of what a resume would not restore."""
+        with without_collection():
+            with self._front.together("checking the state"):
+                capture = Capture(state, self._front.size, tolerates)
+            self._agreement.check(capture)
+        self._warn(capture)
+
+    def _warn(self, capture: Capture) -> None:
+        for line in capture.warnings(self._named) if self._front.rank == 0 else ():
+            warn(line)
 
     def start(self, state: Mapping[Any, Any], step: int) -> None:
         began = time.monotonic()
@@ -81,6 +94,7 @@ class Saver:
             capture = Capture(state, self._front.size)
             tree = msgspec.json.encode(capture.tree)
         agreement.reach(capture, tree, step)
+        self._warn(capture)
         with self._front.together("copying the state"):
             staged = self._staging.stage(capture, agreement)
         generators = {name: checksum(msgspec.json.encode(each)) for name, each in capture.generators.items()}

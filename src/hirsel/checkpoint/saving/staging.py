@@ -70,7 +70,7 @@ class Staging:
         shared, own = self._shared, self._own
 
         fields = (capture.tree if agreement.own_tree else None, capture.values, capture.generators)
-        record = msgspec.json.encode(Record(*fields, self._own_entries))  # type: ignore[arg-type]
+        record = msgspec.json.encode(Record(*fields, self._own_entries, capture.hidden))  # type: ignore[arg-type]
         data = shard.rounded(len(shared.members) + len(own.members) + _FILLER_ENTRIES_BYTES)
         size = shard.rounded(data + own.end + len(record))
         record = record.ljust(size - data - own.end)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,12 +11,28 @@ from hirsel.checkpoint.errors import Unstorable, cause
 from hirsel.checkpoint.format.boxes import Box
 from hirsel.checkpoint.format.manifest import Library, Role
 from hirsel.checkpoint.format.shard import RESERVED
-from hirsel.checkpoint.format.tree import PLAIN, Encoder, child, class_name, shown
-from hirsel.checkpoint.marks import PerRank
-from hirsel.checkpoint.state import arrays, composites, configs, instances, jax_arrays, tensors
+from hirsel.checkpoint.format.tree import IN_STATE, PLAIN, Encoder, class_name, shown
+from hirsel.checkpoint.marks import PerRank, Sharded
+from hirsel.checkpoint.state import (
+    arrays,
+    composites,
+    configs,
+    holders,
+    instances,
+    jax_arrays,
+    modules,
+    snapshots,
+    tensors,
+    zero,
+)
+from hirsel.checkpoint.state.baselines import Root
 from hirsel.checkpoint.state.generators import generator_of, global_states
+from hirsel.checkpoint.state.hidden import HiddenWalk, key_of, lost_warning
 from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.state.wrappers import bucket_order, is_optimizer_or_scheduler, is_stateful, unwrapped
+
+Tolerance = Literal["nothing", "lazy", "unready"]
+"""Before a save is due, a tensor may be lazy. Before the first step, `state_dict()` may fail too."""
 
 
 class Slot(msgspec.Struct, array_like=True, gc=False):
@@ -45,22 +61,62 @@ class Arrays:
 class Capture(Encoder):
     """A capture is the encoded state. It holds references to the arrays, and copies none."""
 
-    def __init__(self, state: Mapping[Any, Any], ranks: int) -> None:
-        self._ranks = ranks
+    def __init__(self, state: Mapping[Any, Any], ranks: int, tolerates: Tolerance = "nothing") -> None:
+        self._ranks, self._tolerates = ranks, tolerates
         self.shared, self.own = Arrays(), Arrays()
+        self.hidden_arrays = Arrays()
+        """These are outside every `state_dict()`. `place_hidden` makes them shared, or this rank's own."""
         self.values: dict[str, Any] = {}
         self.generators = {name: PLAIN.encode(each, name) for name, each in global_states().items()}
         self._arrays = self.shared
         self._taken = {*RESERVED, *self.generators}
-        self._objects: list[tuple[str, Any]] = []
+        self._roots: list[Root] = []
+        self._snapshots: dict[str, str] = {}
+        self._depth_in_objects = 0
+        self._walk: HiddenWalk | None = None
         self._alive: list[Any] = []  # an identity must not be reused while the walk lasts
         self._first_keys: dict[int, str] = {}
         self._keeps_code = False
         self.tree = {"dict": self.mapping(state, "", 0)}
+        self._arrays, self._keeps_code = self.hidden_arrays, True
+        self._arrays.names = self.shared.names | self.own.names if self._roots else {}
+        self._walk = walk = HiddenWalk(self._roots, self.encode, ranks)
+        self.hidden = walk.walk()
+        self._walk, self._lost = None, walk.lost  # a cycle would keep the arrays alive
+
+    def place_hidden(self, is_shared: bool) -> None:
+        """List the hidden arrays with the shared ones, which needs every rank to have the same slots."""
+        slots, target = self.hidden_arrays.slots, self.shared if is_shared else self.own
+        target.slots += slots if is_shared else map(_as_own, slots)
+        target.locals += self.hidden_arrays.locals
+
+    def warnings(self, named: set[str]) -> list[str]:
+        """Say what a resume would not restore, apart from the keys in `named`, and add to those."""
+        has_module = any(root.nodes for root in self._roots)  # then a module's snapshot is a deliberate copy
+        found = {
+            k: source for k, source in self._snapshots.items() if source != snapshots.MODULE or not has_module
+        }
+        lines = [snapshots.warning(key, source) for key, source in found.items() if key not in named]
+        if lost := [key for key in self._lost if key not in named]:
+            lines.append(lost_warning(lost, "will not be"))
+        named.update(found, lost)
+        return lines
+
+    def mapping(self, value: Any, name: str, depth: int) -> Any:
+        if not (self._depth_in_objects or self._walk) and (source := snapshots.source_of(value)):
+            self._snapshots[name] = source
+        return super().mapping(value, name, depth)
 
     def other(self, value: Any, name: str, depth: int) -> Any:
+        if self._walk and (key := self._walk.key_in_state(unwrapped(value)[0])) is not None:
+            return {"composite": ["code", PLAIN.encode(IN_STATE + key, name)]}
+        if self._tolerates != "nothing" and tensors.is_lazy(value):
+            return None
         if local := arrays.describe(value, name):
             self._alive.append(value)
+            tensor = value.value if type(value) is Sharded else value
+            if local.library != "numpy" and holders.is_trained(tensor):
+                self._roots.append(Root(name, tensor))
             return {"array": self._arrays.names.get(local.identity) or self._add(local, name)}
         if isinstance(value, PerRank):
             return self._per_rank(value, name, depth)
@@ -106,13 +162,15 @@ class Capture(Encoder):
 
     def _add(self, local: Local, name: str) -> str:
         name = self._arrays.names[local.identity] = self._unique(name)
-        if local.box is None:
-            slot = Slot(name, local.dtype, local.shape, local.library, "whole", None)
-        elif self._arrays is self.own:
-            slot = Slot(name, local.dtype, local.box.shape, local.library, "local", None)
-        else:
-            slot = Slot(name, local.dtype, local.shape, local.library, "boxes", local.box)
-        self._arrays.slots.append(slot)
+        slot = Slot(
+            name,
+            local.dtype,
+            local.shape,
+            local.library,
+            "whole" if local.box is None else "boxes",
+            local.box,
+        )
+        self._arrays.slots.append(_as_own(slot) if self._arrays is self.own else slot)
         self._arrays.locals.append(local)
         return name
 
@@ -130,26 +188,45 @@ class Capture(Encoder):
             raise Unstorable(f"cannot save {shown(name)}: it is a PerRank within a PerRank")
         if generator_of(mark.value):  # which is per rank anyway
             return self.other(mark.value, name, depth)
-        self._arrays = self.own
+        before, self._arrays = self._arrays, self.own
         node = self.encode(mark.value, name, depth + 1)
-        self._arrays = self.shared
+        self._arrays = before
         self.values[name := self._unique(name)] = node
         return {"own": name}
 
-    def _object(self, value: Any, name: str, depth: int) -> Any:
-        value, ddp = unwrapped(value)
+    def _object(self, wrapped: Any, name: str, depth: int) -> Any:
+        value, ddp = unwrapped(wrapped)
         try:
-            state = value.state_dict()
+            state = zero.local_state(value) if zero.is_zero(value) else value.state_dict()
         except Exception as error:
+            if self._tolerates == "unready" and not zero.is_zero(value):
+                return None
             raise Unstorable(f"cannot save {shown(name)}: its state_dict() raised {cause(error)}") from error
-        self._objects.append((name, value))
+        self._roots.append(root := Root(name, wrapped))
+        if zero.is_zero(value) and self._arrays is not self.own:
+            state["state"] = PerRank(state["state"])
+        if root.nodes and isinstance(state, dict):
+            nodes = root.nodes if value is wrapped else modules.nodes_of(value)
+            if keys := modules.plain_keys(nodes, state):
+                state = {keys[key]: item for key, item in state.items()}
         encode = self._with_code if is_optimizer_or_scheduler(value) else self.encode
-        return {"object": [encode(state, name, depth + 1), bucket_order(ddp, self._ranks)]}
+        self._depth_in_objects += 1
+        try:
+            return {"object": [encode(state, name, depth + 1), bucket_order(ddp, self._ranks)]}
+        finally:
+            self._depth_in_objects -= 1
 
     def buffers(self) -> set[str]:
         """Return the names of modules' buffers. Those of BatchNorm, for one, rightly differ between ranks."""
-        torch = tensors.imported()
-        modules = [
-            (name, each) for name, each in self._objects if torch and isinstance(each, torch.nn.Module)
-        ]
-        return {child(name, key) for name, module in modules for key, _ in module.named_buffers()}
+        return {
+            key_of(root.name, node.path, key)
+            for root in self._roots
+            for node in root.nodes
+            for key, _ in node.module.named_buffers(recurse=False)
+        }
+
+
+def _as_own(slot: Slot) -> Slot:
+    return (
+        slot if slot.box is None else Slot(slot.name, slot.dtype, slot.box.shape, slot.library, "local", None)
+    )

@@ -14,6 +14,7 @@ from hirsel.checkpoint.format import tree
 from hirsel.checkpoint.state import tensors
 
 PYTHON, NUMPY, TORCH, CUDA = "<random>", "<numpy.random>", "<torch>", "<torch.cuda>"
+_SEEDS = "seed_sequence"
 _CARDS = "<torch.cuda cards>"
 """A rank that uses several cards saves their indices under this name, and a generator for each."""
 
@@ -37,6 +38,8 @@ def generator_of(value: Any) -> Generator | None:
             return _legacy(value)
         if isinstance(value, module.Generator | module.BitGenerator):
             return _bits(getattr(value, "bit_generator", value))
+        if isinstance(value, module.SeedSequence):
+            return _seeds(value)
     if (torch := tensors.imported()) and isinstance(value, torch.Generator):
         return _torch(value)
     return None
@@ -117,10 +120,26 @@ def _legacy(source: Any) -> Generator:
 
 
 def _bits(source: Any) -> Generator:
-    def put(state: Any) -> None:
-        source.state = state
+    """A bit generator's `state` leaves out its seed sequence, from which `spawn()` makes new generators."""
 
-    return Generator(lambda: _plain(source.state), put, lambda number: put(type(source)(number).state))
+    def get(source: Any = source) -> Any:
+        seeds = getattr(source, "seed_seq", None)
+        has_seeds = isinstance(seeds, np.random.SeedSequence)
+        return _plain(source.state) | ({_SEEDS: _seeds(seeds).get()} if has_seeds else {})
+
+    def put(state: Any) -> None:
+        source.state = {key: item for key, item in state.items() if key != _SEEDS}
+        if _SEEDS in state and isinstance(seeds := getattr(source, "seed_seq", None), np.random.SeedSequence):
+            _seeds(seeds).set(state[_SEEDS])
+
+    return Generator(get, put, lambda number: put(get(type(source)(number))))
+
+
+def _seeds(source: Any) -> Generator:
+    def put(state: Any) -> None:
+        source.__init__(**state)
+
+    return Generator(lambda: _plain(source.state), put, lambda number: put({"entropy": number}))
 
 
 def _torch(source: Any) -> Generator:

@@ -15,6 +15,8 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+from hirsel.checkpoint.state.caching import per_class
+
 _BASES = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple, str, bytes, int, float)
 _IMMUTABLE = (frozenset, tuple, str, bytes, int, float)
 _MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__")
@@ -30,7 +32,7 @@ _HEAP_TYPE = 1 << 9
 FACTORY = "default_factory"
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def holds_data(kind: type) -> bool:
     """Say whether a class's instances are saved as their content and attributes."""
     if kind in _BASES or kind is bool or issubclass(kind, type):
@@ -65,14 +67,15 @@ def is_mutable(value: Any) -> bool:
     options = getattr(type(value), "__dataclass_params__", None)
     if isinstance(value, _IMMUTABLE) or (options and options.frozen):
         return False
-    return type(value).__hash__ in (None, object.__hash__)  # what hashes by value must not change
+    kind: Any = type(value)
+    return kind.__hash__ in (None, object.__hash__)  # what hashes by value must not change
 
 
 def _base(kind: type) -> Any:
     return next((base for base in _BASES if issubclass(kind, base)), None)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _slots(kind: type) -> dict[str, Any]:
     """Return the descriptors of the attributes that are not in an instance's `__dict__`."""
     slots = {

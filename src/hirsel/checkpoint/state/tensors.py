@@ -36,6 +36,12 @@ def is_distributed(value: Any) -> bool:
     return package is not None and isinstance(value, package.DTensor)
 
 
+def is_lazy(value: Any) -> bool:
+    """Say whether a value is a tensor that has yet to be given its shape."""
+    torch = imported()
+    return bool(torch and isinstance(value, torch.Tensor) and torch.nn.parameter.is_lazy(value))
+
+
 def describe(tensor: Any, torch: Any) -> Local | None:
     """Describe a tensor. Return `None` if it is not dense, or its type has no fixed name."""
     kind = type(tensor)

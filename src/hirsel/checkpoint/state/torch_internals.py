@@ -6,10 +6,11 @@ when one of these names disappears from the release that the tests run against.
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from typing import Any
+
+from hirsel.checkpoint.state.caching import per_class
 
 _DTENSOR_PACKAGES = ("torch.distributed.tensor", "torch.distributed._tensor")
 """Before PyTorch 2.5, the first of these exists but only the second has DTensor."""
@@ -24,6 +25,16 @@ _STATE_METHODS = (
 )
 _STATE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks", "_in_backward_optimizers")
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_BOOKKEEPING = (
+    *("__composable", "_dynamo", "_torchdynamo", "_is_torch_compile", "_compiled_call_impl", "_fsdp"),
+    *("_flat_weight_refs", "_optimizer_", "_warned_", "_zero_grad_profile_name", "_need_device_dtype_check"),
+)
+"""PyTorch puts attributes that begin with these on objects. They change no result."""
+_SELF_CONTAINED = ("torch.distributed.", "torch.jit.", "torch.fx.")
+"""The attributes of these packages' classes describe the process, and not the training."""
+_COMPILED = "_orig_mod"
 _STATELESS_COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 
 
@@ -75,6 +86,88 @@ def uncompiled(value: Any) -> Any:
     return value._orig_mod if frames and isinstance(value, frames.OptimizedModule) else None
 
 
+def uncompiled_key(key: Any) -> Any:
+    return key.replace(f"{_COMPILED}.", "") if isinstance(key, str) else key
+
+
+def wrapped_by(module: Any) -> tuple[Any, str] | None:
+    """Return what `torch.compile` or activation checkpointing wrapped, and what that adds to its keys."""
+    if (inner := uncompiled(module)) is not None:
+        return inner, _COMPILED
+    children = module._modules
+    return (children["_checkpoint_wrapped_module"], "") if "_checkpoint_wrapped_module" in children else None
+
+
+def tables(module: Any) -> dict[str, Any]:
+    """Return the dicts in which a module keeps its own parts, also those that are `None`."""
+    return {"module": module._modules, "parameter": module._parameters, "buffer": module._buffers}
+
+
+def transient(module: Any) -> Any:
+    """Return the names of the buffers that `state_dict()` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def is_module_state(mapping: Any) -> bool:
+    return "_metadata" in getattr(mapping, "__dict__", ())
+
+
+def own_attributes(value: Any) -> dict[str, Any]:
+    """Return what a program or a subclass has put on a module, a tensor or an optimizer."""
+    if not (attributes := vars(value)) or (stock := _stock_attributes(type(value))) is None:
+        return {}
+    return {k: v for k, v in attributes.items() if k not in stock and not k.startswith(_BOOKKEEPING)}
+
+
+@per_class
+def _stock_attributes(kind: type) -> frozenset[str] | None:
+    torch = sys.modules["torch"]
+    classes = [each for each in kind.__mro__ if not each.__name__.startswith("FSDP")]  # FSDP2 only mixes in
+    if any(each.__module__.startswith(_SELF_CONTAINED) for each in classes):
+        return None
+    if issubclass(kind, torch.nn.Module):
+        return frozenset(vars(torch.nn.Module()))
+    is_optimizer = issubclass(kind, torch.optim.Optimizer)
+    return frozenset(("state", "param_groups", "step", "_opt_called") if is_optimizer else ())
+
+
+def hook_count(value: Any) -> int:
+    """Return how many hooks run with a module's passes, a tensor's gradient or an optimizer's step."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        return len(value._backward_hooks or ()) + len(value._post_accumulate_grad_hooks or ())
+    names = _MODULE_HOOKS if isinstance(value, torch.nn.Module) else _OPTIMIZER_HOOKS
+    return sum([len(vars(value).get(name, ())) for name in names])
+
+
+def version(tensor: Any) -> int:
+    """Return a number that rises whenever the tensor is written in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def awaits_update(scaler: Any) -> bool:
+    """Say whether a GradScaler has unscaled or stepped since its last `update()`."""
+    return bool(getattr(scaler, "_per_optimizer_states", None))
+
+
+def has_unreduced_gradients(module: Any) -> bool:
+    """Say whether FSDP2 keeps gradients of this module to itself, as it does while they are not synced."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return any(
+        each.unsharded_accumulated_grad is not None
+        or getattr(getattr(each, "_unsharded_param", None), "grad", None) is not None
+        for group in filter(None, groups)
+        for each in group.fsdp_params
+    )
+
+
+def comm_hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in ddp._comm_hooks]
+
+
 def loads_in_place(model: Any) -> bool:
     """Say whether loading a module does nothing more than fill the tensors that `state_dict()` gives."""
     for module in model.modules():
@@ -84,7 +177,7 @@ def loads_in_place(model: Any) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _has_default_methods(kind: type) -> bool:
     origins = (getattr(getattr(kind, method), "__module__", "") for method in _STATE_METHODS)
     return all(origin in ("torch.nn.modules.module", "torch.nn.modules.batchnorm") for origin in origins)

@@ -28,18 +28,23 @@ def is_optimizer_or_scheduler(value: Any) -> bool:
     return bool(torch) and isinstance(value, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler)
 
 
+def wrapped_by(value: Any) -> tuple[Any, str] | None:
+    """Return the module in a wrapper, and what the wrapper adds to its keys. Return `None` for any other."""
+    if (torch := tensors.imported()) is None or not isinstance(value, torch.nn.Module):
+        return None
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        has_more = sum(map(len, torch_internals.tables(value).values())) > 1  # as a subclass may
+        return None if has_more else (value.module, "module")
+    return torch_internals.wrapped_by(value)
+
+
 def unwrapped(value: Any) -> tuple[Any, Any]:
     """Return the object without DDP or `torch.compile`, which would prefix its keys, and its DDP if any."""
-    torch, ddp = tensors.imported(), None
-    while torch:
-        if type(value) is torch.nn.parallel.DistributedDataParallel:
-            value, ddp = value.module, value
-        elif type(value) is torch.nn.DataParallel:
-            value = value.module
-        elif (inner := torch_internals.uncompiled(value)) is not None:
-            value = inner
-        else:
-            break
+    ddp = None
+    while (step := wrapped_by(value)) and step[1]:
+        if isinstance(value, tensors.imported().nn.parallel.DistributedDataParallel):
+            ddp = value
+        value = step[0]
     return value, ddp
 
 

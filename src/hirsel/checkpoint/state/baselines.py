@@ -1,0 +1,95 @@
+"""This module remembers what each object of a state was like when the program first showed it.
+
+A fresh process makes the object like that again. So what differs from the baseline at a save is the work of
+training, and is restored. What differs from it in a fresh process is a change to the program, and stays.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from hirsel.checkpoint.format.hidden import Part
+from hirsel.checkpoint.format.tree import MAX_DEPTH, members
+from hirsel.checkpoint.marks import PerRank, Sharded
+from hirsel.checkpoint.state import arrays, holders, instances, modules, tensors
+from hirsel.checkpoint.state.holders import Holder
+from hirsel.checkpoint.state.outlines import Outline, Outliner
+from hirsel.checkpoint.state.wrappers import is_stateful, unwrapped
+
+
+class Root:
+    """A root is an object of the state, or a parameter that it holds directly, with all its holders."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, unwrapped(value)[0]
+        self.nodes = modules.nodes_of(value) if modules.is_module(value) else []
+        self.holders: list[Holder] = list(holders.holders_of(self.value, self.nodes))
+        self.paths = {id(each.owner): each.path for each in reversed(self.holders) if each.role != "ddp"}
+        """This gives the first path of each module and parameter within, by its id."""
+        self.outliner = Outliner(self.paths, self.nodes)
+
+    def groups(self) -> list[list[Any]]:
+        """Return an optimizer's parameters, group by group."""
+        return (
+            [each["params"] for each in self.value.param_groups] if holders.is_optimizer(self.value) else []
+        )
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A baseline holds a root's attributes in outline, a module's layout, and an optimizer's groups."""
+
+    held: dict[str, dict[str, Outline]]
+    layout: dict[str, Part]
+    groups: list[list[Any]]
+
+    def has_groups(self, groups: list[list[Any]]) -> bool:
+        return [list(map(id, each)) for each in self.groups] == [list(map(id, each)) for each in groups]
+
+
+_baselines: dict[int, Baseline] = {}
+
+
+def baseline_of(root: Root) -> Baseline:
+    """Return the baseline, which is the root as it is now if this process has not seen it before."""
+    if (key := id(root.value)) not in _baselines:
+        held = {
+            holder.id: {key: root.outliner.outline(each) for key, each in holders.values_of(holder).items()}
+            for holder in root.holders
+        }
+        if not arrays.is_array(root.value):  # PyTorch refuses to convert a tensor that has a weak reference
+            weakref.finalize(root.value, _baselines.pop, key, None).atexit = False
+        groups = [list(group) for group in root.groups()]
+        _baselines[key] = Baseline(held, modules.layout_of(root.nodes) if root.nodes else {}, groups)
+    return _baselines[key]
+
+
+def remember(value: Any) -> None:
+    """Take the baseline of one object, if it has anything to hold."""
+    if id(unwrapped(value)[0]) not in _baselines and (root := Root("", value)).holders:
+        baseline_of(root)
+
+
+def remember_all(state: Any) -> None:
+    """Take the baseline of every object in a state. This calls no `state_dict()`."""
+    torch, seen = tensors.imported(), dict[int, Any]()
+
+    def visit(value: Any, depth: int) -> None:
+        if type(value) in (int, float, str) or id(value) in seen or depth > MAX_DEPTH:
+            return
+        seen[id(value)] = value
+        if isinstance(value, PerRank | Sharded):
+            visit(value.value, depth + 1)
+        elif holders.is_trained(value) if isinstance(value, torch.Tensor) else is_stateful(value):
+            if isinstance(value, torch.Tensor):
+                _baselines.pop(id(value), None)  # it may be that of an earlier tensor at this address
+            remember(value)
+        else:
+            attributes = instances.attributes_of(value) if instances.holds_data(type(value)) else {}
+            for _, item in (*members(value), *attributes.items()):
+                visit(item, depth + 1)
+
+    if torch:
+        visit(dict(state), 0)

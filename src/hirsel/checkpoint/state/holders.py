@@ -1,0 +1,128 @@
+"""This module lists and sets what PyTorch's objects hold outside their `state_dict()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from hirsel.checkpoint.format.tree import child
+from hirsel.checkpoint.state import instances, tensors, torch_internals
+from hirsel.checkpoint.state.modules import Node
+
+GRADIENT, DATA, HOOKS = "grad", "data", "<hooks>"
+EMPTY = "<empty>"
+"""Under this key, a module that training added lists its parts that are `None`, such as a missing bias."""
+_PROPERTIES = (GRADIENT, DATA, "requires_grad", "training")
+Role = Literal["module", "buffers", "parameter", "optimized", "ddp", "optimizer", "scheduler", "scaler"]
+
+
+class Unsavable:
+    """This stands for state that is there, and that only its library could rebuild."""
+
+
+class Holder(msgspec.Struct, gc=False):
+    """A holder is one set of attributes, of an object in the state or of something within that object."""
+
+    role: Role
+    path: str
+    owner: Any
+
+    @property
+    def id(self) -> str:
+        return f"{self.role} {self.path}"
+
+
+def is_trained(value: Any) -> bool:
+    """Say whether an array is a tensor that may gather a gradient."""
+    if getattr(value, "requires_grad", False):
+        return bool(value.is_leaf)
+    return type(value).__name__ == "Parameter"
+
+
+def is_optimizer(value: Any) -> bool:
+    torch = tensors.imported()
+    return torch is not None and isinstance(value, torch.optim.Optimizer)
+
+
+def holders_of(root: Any, nodes: list[Node]) -> Iterator[Holder]:
+    if (torch := tensors.imported()) is None:
+        return
+    for node in nodes:
+        yield Holder("module", node.path, node.module)
+        if torch_internals.transient(node.module):
+            yield Holder("buffers", node.path, node.module)
+        if node.ddp is not None:
+            yield Holder("ddp", node.path, node.ddp)
+        for key, parameter in torch_internals.tables(node.module)["parameter"].items():
+            if parameter is not None:
+                yield Holder("parameter", child(node.path, key), parameter)
+    if isinstance(root, torch.Tensor):
+        yield Holder("parameter", "", root)
+    elif is_optimizer(root):
+        yield Holder("optimizer", "", root)
+        for index, parameter in enumerate(each for group in root.param_groups for each in group["params"]):
+            yield Holder("optimized", f"params.{index}", parameter)
+    elif isinstance(root, torch.optim.lr_scheduler.LRScheduler):
+        yield Holder("scheduler", "", root)
+    elif isinstance(root, torch.amp.GradScaler):
+        yield Holder("scaler", "", root)
+
+
+def values_of(holder: Holder) -> dict[str, Any]:
+    owner = holder.owner
+    match holder.role:
+        case "module":
+            found = torch_internals.own_attributes(owner) | {"training": owner.training}
+            if torch_internals.has_unreduced_gradients(owner):
+                found["<gradients that FSDP has not reduced>"] = Unsavable()
+        case "buffers":
+            buffers = torch_internals.tables(owner)["buffer"]
+            return {key: buffers[key] for key in sorted(torch_internals.transient(owner)) if key in buffers}
+        case "parameter" | "optimized":
+            found = torch_internals.own_attributes(owner) | {"requires_grad": owner.requires_grad}
+            if owner.is_leaf and owner.grad is not None:
+                found[GRADIENT] = owner.grad
+            if holder.role == "optimized" and owner.requires_grad and not tensors.is_lazy(owner):
+                found[DATA] = owner.detach()
+        case "ddp":
+            found = {"require_forward_param_sync": owner.require_forward_param_sync}
+            return found | ({"<communication hook>": Unsavable()} if _has_hook_state(owner) else {})
+        case "optimizer":
+            found = torch_internals.own_attributes(owner)
+        case "scheduler":
+            rules = enumerate(getattr(owner, "lr_lambdas", ()))
+            found = {f"lr_lambdas.{index}": rule for index, rule in rules if instances.is_code(rule)}
+            return found | {"optimizer": getattr(owner, "optimizer", None)}
+        case "scaler":
+            return {"<step before update()>": Unsavable()} if torch_internals.awaits_update(owner) else {}
+    if count := torch_internals.hook_count(owner):
+        found[HOOKS] = count
+    return found
+
+
+def _has_hook_state(ddp: Any) -> bool:
+    group = tensors.imported().distributed.ProcessGroup
+    return any(not isinstance(each, group | None) for each in torch_internals.comm_hook_states(ddp))
+
+
+def put(holder: Holder, key: str, value: Any) -> None:
+    """Set an attribute, or remove it if the value is `msgspec.UNSET`."""
+    owner = holder.owner
+    if holder.role == "buffers":
+        if value is not msgspec.UNSET:
+            owner.register_buffer(key, value, persistent=False)
+        elif hasattr(owner, key):
+            delattr(owner, key)
+    elif key in _PROPERTIES and hasattr(owner, key) and key not in vars(owner):
+        setattr(owner, key, None if value is msgspec.UNSET else value)
+    elif value is msgspec.UNSET:
+        vars(owner).pop(key, None)
+    else:
+        vars(owner)[key] = value
+
+
+def buffers_holder(holder: Holder) -> Holder:
+    """Return the holder of a module's non-persistent buffers, although it may have none yet."""
+    return Holder("buffers", holder.path, holder.owner)
