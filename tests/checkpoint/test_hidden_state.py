@@ -139,6 +139,24 @@ class HasAnOptimizerOfItsOwn(Run):
         return Counting(self.model.parameters())
 
 
+class Wrapping(torch.optim.Optimizer):
+    """As sharpness-aware minimisation and Lookahead do, it shares its groups with an inner optimizer."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+        self.inner = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.param_groups[0]["lr"] *= 0.9
+        self.inner.step()
+
+
+class WrapsItsOptimizer(Run):
+    def optimize(self):
+        return Wrapping(self.model.parameters())
+
+
 class LeavesOutAParameter(Run):
     def optimize(self):
         self.temperature = torch.ones(1, requires_grad=True)
@@ -215,7 +233,7 @@ class SpawnsGenerators(Run):
 EXACT = [
     *(Accumulates, AccumulatesInBareParameters, AccumulatesSparsely, Scales, FreezesAndAnneals, IsLazy),
     *(KeepsAttributes, HasAnOptimizerOfItsOwn, LeavesOutAParameter, HoldsOnlyTheScheduler, AddsAGroup),
-    *(AddsLayers, ReplacesItsHead, UsesStockLayers, SpawnsGenerators),
+    *(AddsLayers, ReplacesItsHead, UsesStockLayers, SpawnsGenerators, WrapsItsOptimizer),
 ]
 
 

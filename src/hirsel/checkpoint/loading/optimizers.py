@@ -119,12 +119,25 @@ def _load(optimizer: Any, state: dict[str, Any], parameters: dict[Any, Any]) -> 
     states = state["state"]
     if _is_inherited(optimizer):
         state = state | {"state": {key: _castable(items) for key, items in states.items()}}
-    optimizer.load_state_dict(state)
+        _load_in_place(optimizer, state)
+    else:
+        optimizer.load_state_dict(state)
     for key, parameter in parameters.items():
         if key in states and parameter in optimizer.state:
             optimizer.state[parameter] = _as_saved(states[key], optimizer.state[parameter])
     for key in states.keys() - parameters.keys() if _is_inherited(optimizer) else ():
         optimizer.state[key] = states[key]
+
+
+def _load_in_place(optimizer: Any, state: dict[str, Any]) -> None:
+    """PyTorch makes new groups and a new state, but the program or a wrapper may hold the old ones."""
+    groups, states = optimizer.param_groups, optimizer.state
+    optimizer.load_state_dict(state)
+    for old, new in (*zip(groups, optimizer.param_groups, strict=True), (states, optimizer.state)):
+        if old is not new:
+            old.clear()
+            old.update(new)
+    optimizer.param_groups, optimizer.state = groups, states
 
 
 def _load_zero(optimizer: Any, state: dict[str, Any]) -> None:

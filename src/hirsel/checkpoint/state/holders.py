@@ -62,6 +62,9 @@ def holders_of(root: Any, nodes: list[Node]) -> Iterator[Holder]:
         yield Holder("parameter", "", root)
     elif is_optimizer(root):
         yield Holder("optimizer", "", root)
+        for key, inner in vars(root).items():
+            if is_optimizer(inner) and inner.state is root.state:  # the root is only a wrapper around it
+                yield Holder("optimizer", key, inner)
         for index, parameter in enumerate(each for group in root.param_groups for each in group["params"]):
             yield Holder("optimized", f"params.{index}", parameter)
     elif isinstance(root, torch.optim.lr_scheduler.LRScheduler):
@@ -90,7 +93,11 @@ def values_of(holder: Holder) -> dict[str, Any]:
             found = {"require_forward_param_sync": owner.require_forward_param_sync}
             return found | ({"<communication hook>": Unsavable()} if _has_hook_state(owner) else {})
         case "optimizer":
-            found = torch_internals.own_attributes(owner)
+            found = {
+                key: each
+                for key, each in torch_internals.own_attributes(owner).items()
+                if not (is_optimizer(each) and each.state is owner.state)
+            }
         case "scheduler":
             rules = enumerate(getattr(owner, "lr_lambdas", ()))
             found = {f"lr_lambdas.{index}": rule for index, rule in rules if instances.is_code(rule)}

@@ -32,6 +32,15 @@ _BOOKKEEPING = (
     *("_flat_weight_refs", "_optimizer_", "_warned_", "_zero_grad_profile_name", "_need_device_dtype_check"),
 )
 """PyTorch puts attributes that begin with these on objects. They change no result."""
+_OF_FRAMEWORKS = {
+    "LightningModule": (
+        *("_trainer", "_fabric", "_fabric_optimizers", "_device", "_current_fx_name", "_metric_attributes"),
+        "_compiler_ctx",
+    ),
+    "AcceleratedOptimizer": ("accelerator_state", "gradient_state"),
+    "Metric": ("_device",),
+}
+"""By class, these attributes tie an object to the process that trains it."""
 _SELF_CONTAINED = ("torch.distributed.", "torch.jit.", "torch.fx.")
 """The attributes of these packages' classes describe the process, and not the training."""
 _COMPILED = "_orig_mod"
@@ -125,10 +134,11 @@ def _stock_attributes(kind: type) -> frozenset[str] | None:
     classes = [each for each in kind.__mro__ if not each.__name__.startswith("FSDP")]  # FSDP2 only mixes in
     if any(each.__module__.startswith(_SELF_CONTAINED) for each in classes):
         return None
+    ties = frozenset(name for each in classes for name in _OF_FRAMEWORKS.get(each.__name__, ()))
     if issubclass(kind, torch.nn.Module):
-        return frozenset(vars(torch.nn.Module()))
+        return ties.union(vars(torch.nn.Module()))
     is_optimizer = issubclass(kind, torch.optim.Optimizer)
-    return frozenset(("state", "param_groups", "step", "_opt_called") if is_optimizer else ())
+    return ties.union(("state", "param_groups", "step", "_opt_called") if is_optimizer else ())
 
 
 def hook_count(value: Any) -> int:
