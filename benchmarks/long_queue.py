@@ -32,12 +32,12 @@ SHAPES = [{"gpu": gpu, "time": limit} for gpu in (1, 2, "10GB", 0.5) for limit i
 
 
 class Core:
-    """The scheduler alone, with four nodes of eight cards, whose queue is kept at one length."""
+    """The scheduler alone, with nodes of eight cards, whose queue is kept at one length."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, nodes: int = 4) -> None:
         self.pool, self.dice, self.now, self.jobs = SchedulerCore(), random.Random(0), 0.0, 0
         self.running: list[tuple[str, int]] = []
-        for name in "abcd":
+        for name in map(str, range(nodes)):
             cards = tuple(new_card("a100-80gb", "", at, name) for at in range(8))
             info = NodeInfo(id=name, name=name, millicpus=64_000, memory_bytes=0)
             self.tell(

@@ -8,10 +8,12 @@ import pytest
 from hirsel.devices.simulated.cards import new_card
 from hirsel.devices.simulated.models import parse_cards
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.messages import Ended, Start, Started
 from hirsel.model.offerings import parse_offering
 from hirsel.model.quotas import Quota
-from hirsel.model.records import Exit
+from hirsel.model.records import Exit, Maintenance
+from hirsel.model.reservations import Reservation
 from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.dispatch import cycle
 from hirsel.scheduling.state import events
@@ -101,12 +103,44 @@ def test_a_job_is_not_said_to_wait_behind_a_gang_that_is_behind_it():
     assert pool.why_waiting(5) == "job 4, ahead of it, waits for the cap of part"
 
 
+@pytest.mark.parametrize("waiting", [{}, {"preemptible": True}, {"reservation": 2}, {"begin": 9000}], ids=str)
+@pytest.mark.parametrize("closure", ["reservation", "maintenance"])
+def test_closures_do_not_make_a_pass_try_each_size(closure, waiting, monkeypatch):
+    def tried(sizes):
+        pool, jobs, key = pool_of(node("a", cards=[gib(16)]), node("b")), [], cycle._Pass._key
+        pool.reserve(1, 8000, 9000)
+        pool.reserve(1, 0 if closure == "reservation" else 4000, 5000)
+        if closure == "maintenance":
+            pool.drain("a", at=3000)
+        elif "reservation" in waiting:
+            pool.handle(submitted(900, gpu=1, reservation=2))
+        for job in range(1, sizes):
+            pool.core.handle(submitted(job, gpu=f"{9000 + job}MB", **waiting), pool.now)
+        with monkeypatch.context() as patch:
+            patch.setattr(cycle._Pass, "_key", lambda self, job: jobs.append(job) or key(self, job))
+            assert started(pool.core.handle(submitted(1000), pool.now)) == [1000]
+        return len(jobs)
+
+    assert tried(20) == tried(60)
+
+
+def closing(dice, id, now):
+    """A reservation, or now and then maintenance."""
+    start = now + dice.choice([0, 90, 600, 3000])
+    if dice.random() < 0.2:
+        return events.Drained("b", True, Maintenance(start, start + 200))
+    needs = ResourceRequest(gpu=GpuRequest(), millicpus=0)
+    return events.Reserved(
+        Reservation(id=id, made_by="ada", users=(), needs=needs, start=start, end=start + 400)
+    )
+
+
 def decisions(seed):
     dice, core, running, made = random.Random(seed), SchedulerCore(), [], []
     mig = [new_card(*each, 0, "") for each in parse_cards("a100-40gb+mig")] * (seed % 3 == 0)
     for hello in (node("a", [gib(16), gib(40)], cpus=8), node("b", [gib(24), *mig], cpus=6, mem=gib(32))):
         core.handle(events.Joined(hello), 0.0)
-    limited = seed >= 6
+    limited, booking = 6 <= seed < 12, seed >= 12
     if limited:
         core.handle(quota("ada", dice.choice([1, 1.5, 2, 8])), 0.0)
         core.handle(offering(gpu="9GB", cap=dice.choice([1, 3, 9])), 0.0)
@@ -117,6 +151,8 @@ def decisions(seed):
             event = events.Reported(
                 name, [Started(ticket, 0, 1, now), Ended(ticket, 0, Exit(at=now, code=0))]
             )
+        elif booking and job % 8 == 1:
+            event = closing(dice, job, now)
         else:
             options = (
                 {"gpu": f"{dice.randrange(3000, 30000)}MB"} if dice.random() < 0.8 else {"mem": f"{job}00MB"}
@@ -128,6 +164,8 @@ def decisions(seed):
                 options |= {"preemptible": dice.random() < 0.3}
             if limited and (user == "bob" or seed % 3 == 1) and dice.random() < 0.5:
                 options |= {"gpu": "part", "mem": f"{job}00MB"}
+            if core.state.calendar.reservations and dice.random() < 0.2:
+                options |= {"reservation": max(core.state.calendar.reservations)}
             event = submitted(job, user, **options)
         try:
             orders = core.handle(event, now)
@@ -141,7 +179,7 @@ def decisions(seed):
     return made
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 13, 14, 15, 25])
 def test_skipping_changes_no_decision(seed, monkeypatch):
     skipping = decisions(seed)
     monkeypatch.setattr(cycle._Pass, "_must_all_wait", lambda *_: False)

@@ -302,3 +302,13 @@ def test_a_retry_does_not_wait_for_a_node_outside_its_reservation():
     pool.handle(submitted(1, gpu=1, reservation=1, retries=1))
 
     assert started(pool.finish(1, code=1)) == [1]
+
+
+def test_a_hold_is_given_up_once_its_job_could_no_longer_end_in_time():
+    pool = pool_of(cards(2))
+    pool.handle(submitted(1, gpu=1, preemptible=True, priority=1))
+    pool.reserve(2, 2 * HOUR, 3 * HOUR)
+    pool.handle(submitted(2, gpu=2, time="90m"))
+
+    assert started(pool.handle(submitted(3, gpu=1, time="10m", priority=-1))) == []
+    assert started(pool.wait(HOUR)) == [3]

@@ -5,6 +5,7 @@ the keepers really did.
 """
 
 import contextlib
+import math
 from collections import Counter
 
 import pytest
@@ -47,11 +48,14 @@ RULES = [
     {"retries": 1},
     {"no_requeue": True},
     {"priority": 1, "grace": 0},
+    {"preemptible": True, "grace": 10},
+    {"time": "15s", "array": "0-3"},
 ]
 shapes, rules = st.sampled_from(SHAPES), st.sampled_from(RULES)
 names = st.sampled_from(["gpus", "cpus", "head"])
 picks = st.integers(0, 11)
 promptly = st.booleans()
+delays, spans = st.sampled_from([0, 10, 25, 320]), st.sampled_from([15, 60, 700])
 
 
 class PoolMachine(RuleBasedStateMachine):
@@ -59,11 +63,12 @@ class PoolMachine(RuleBasedStateMachine):
         super().__init__()
         self.pool = CheckedPool()
         self.keepers = {hello.info.name: Keeper(hello, lambda: self.pool.now) for hello in NODES}
-        self.exchanged = 0
+        self.exchanged = self.last_ticket = 0
         for name in self.keepers:
             self.join(name, promptly=True)
 
     def send(self, orders):
+        self.new_attempts_keep_to_the_calendar()
         for name, order in orders:
             assert self.keepers[name].linked, "an order went to a lost node"
             self.keepers[name].inbox.append(order)
@@ -162,6 +167,7 @@ class PoolMachine(RuleBasedStateMachine):
         for keeper in self.keepers.values():
             keeper.give_back()
         self.send(self.pool.wait(seconds))
+        self.what_is_closed_is_being_emptied()
         self.send([(k.name, Pulse(self.pool.now, FREEZE_AFTER)) for k in self.keepers.values() if k.linked])
         self.exchange(promptly)
 
@@ -191,6 +197,42 @@ class PoolMachine(RuleBasedStateMachine):
     def drain(self, name, draining):
         self.handle(events.Drained(name, draining))
 
+    @rule(name=names, delay=delays, span=st.none() | spans)
+    def plan_maintenance(self, name, delay, span):
+        self.send(self.pool.drain(name, at=delay, until=span and delay + span))
+
+    @rule(
+        cards=st.integers(1, 3), delay=delays, span=spans, jobs=st.lists(st.tuples(shapes, rules), max_size=2)
+    )
+    def reserve(self, cards, delay, span, jobs):
+        before = self.pool.last_reservation
+        self.request(self.pool.reserve, cards, delay, delay + span)
+        for shape, job_rules in jobs if self.pool.last_reservation > before else ():
+            self.submit(shape, job_rules | {"reservation": before + 1}, None, 0)
+
+    @rule(delay=delays, span=spans, rules=rules, promptly=promptly)
+    def reserve_under_preemptible_work(self, delay, span, rules, promptly):
+        """Most other jobs have no time limit, and so leave no card to book."""
+        for job in sorted({grant.job for grant in self.pool.core.state.nodes["gpus"].holdings.values()}):
+            if self.pool.jobs[job].spec.needs.gpu and not self.pool.jobs[job].spec.preemptible:
+                self.request(self.pool.update, job, preemptible=True)
+        self.reserve(1, delay, span, [({"gpu": 1}, rules)])
+        self.pass_time(delay, promptly)
+
+    @rule(pick=picks)
+    def unreserve(self, pick):
+        if booked := sorted(self.pool.reservations):
+            self.handle(events.Unreserved(booked[pick % len(booked)]))
+
+    @rule(shape=shapes, delay=delays)
+    def submit_for_later(self, shape, delay):
+        self.submit(shape, {"begin": self.pool.now + delay}, None, 0)
+
+    @rule(uuid=st.sampled_from(["gpus/0", "gpus/1", "head/0"]), problem=st.sampled_from([None, "it is hot"]))
+    def change_health(self, uuid, problem):
+        if self.keepers[uuid.partition("/")[0]].linked:
+            self.send(self.pool.read(uuid, problem=problem))
+
     @rule(rejoining=st.lists(names, unique=True), promptly=promptly)
     def restart_controller(self, rejoining, promptly):
         for keeper in self.keepers.values():
@@ -219,6 +261,51 @@ class PoolMachine(RuleBasedStateMachine):
         else:
             self.cut(name, FREEZE_AFTER * 1.2)
         self.join(name, promptly=True)
+
+    def bookings_under(self, task):
+        """The reservations, other than its own, that have any card of the task."""
+        own, cards = (
+            self.pool.jobs[task.job].spec.needs.reservation,
+            set(self.pool.cards_of(task.job, task.index)),
+        )
+        return [
+            x for x in self.pool.reservations.values() if x.id != own and cards & set(self.pool.booked(x.id))
+        ]
+
+    def maintenance_under(self, task):
+        plans = (self.pool.nodes[name].maintenance for name in self.pool.nodes_of(task.job, task.index))
+        return [plan for plan in plans if plan and plan.start]
+
+    def new_attempts_keep_to_the_calendar(self):
+        pool = self.pool
+        for task in (task for ticket, task in pool.core.state.tickets.items() if ticket > self.last_ticket):
+            spec = pool.jobs[task.job].spec
+            ends_at, own = (
+                pool.now + (spec.time_limit or math.inf),
+                pool.reservations.get(spec.needs.reservation),
+            )
+            assert pool.now >= (spec.begin or 0)
+            assert all(ends_at <= plan.start for plan in self.maintenance_under(task))
+            for booking in self.bookings_under(task):
+                assert (pool.now if spec.preemptible or own else ends_at) < booking.start
+            if own:
+                assert own.start <= pool.now < own.end
+                assert set(pool.cards_of(task.job, task.index)) <= set(pool.booked(own.id))
+        self.last_ticket = pool.last_ticket
+
+    def what_is_closed_is_being_emptied(self):
+        for task in self.pool.core.state.tickets.values():
+            if any(
+                x.start <= self.pool.now for x in self.bookings_under(task) + self.maintenance_under(task)
+            ):
+                assert task.attempt.halt
+
+    @invariant()
+    def only_jobs_that_agreed_to_it_make_way_for_a_reservation(self):
+        for task in self.pool.core.state.tickets.values():
+            spec, attempt = self.pool.jobs[task.job].spec, task.attempt
+            if not (spec.preemptible or spec.needs.reservation or spec.time_limit or attempt.halt):
+                assert not self.bookings_under(task)
 
     @invariant()
     def ranks_fit_their_nodes(self):
@@ -265,7 +352,11 @@ class PoolMachine(RuleBasedStateMachine):
                 self.join(name, promptly=False)
         for job in list(self.pool.core.state.jobs):
             self.handle(events.Held(job, False))
+        for uuid in ("gpus/0", "head/0"):
+            self.change_health(uuid, None)
         self.pass_time(1, promptly=True)
+        self.pass_time(1200, promptly=True)  # past every reservation and every --begin
+        assert not self.pool.reservations
         while any(keeper.running and not keeper.fenced for keeper in self.keepers.values()):
             self.end_ranks()
             self.exchange()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import grp
-import pwd
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from hirsel.controller.authentication import is_among
 from hirsel.controller.controller import Controller
+from hirsel.controller.user_lookup import why_unknown
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.reservations import reservation_view
 from hirsel.model.errors import BadRequest, Denied
@@ -17,9 +16,11 @@ from hirsel.model.jobs.options import check_names, parse_gpu, parse_text, parse_
 from hirsel.model.jobs.spec import JobSpec, ResourceRequest
 from hirsel.model.quotas import parse_user
 from hirsel.model.reservations import MAX_USERS, Allowance, Reservation, parse_reservation_id
-from hirsel.model.text import counted, first_of, quoted
+from hirsel.model.text import counted, first_of
 from hirsel.model.times import parse_time
+from hirsel.scheduling.policy.quotas import passed_by
 from hirsel.scheduling.policy.timed_jobs import reservation_named
+from hirsel.scheduling.resources.allocation import Load
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call
 
@@ -75,17 +76,14 @@ def _asked_for(fields: Mapping[str, Any], id: int, caller: str, now: float) -> R
 
 def _warnings(controller: Controller, made: Reservation) -> Iterator[str]:
     if made.needs.gpu and not made.needs.gpu.whole:
-        yield f"cards are booked whole, so {made.name} has all of {counted(len(made.cards), 'card')}"
+        yield f"cards are booked whole, so {made.name} has {counted(len(made.cards), 'whole card')}"
     for name in made.users:
-        try:
-            grp.getgrnam(name[1:]) if name.startswith("@") else pwd.getpwnam(name)
-        except KeyError:
-            if name != made.made_by:
-                kind = "group" if name.startswith("@") else "user"
-                yield f"the controller's machine knows no {kind} {quoted(name)}"
-        quota = None if name.startswith("@") else controller.pool.state.quota_of(name)
-        if quota and quota.millicards is not None and quota.millicards < 1000 * len(made.cards):
-            yield f"the quota of {name} allows only {quota.millicards / 1000:g} of these cards"
+        if name != made.made_by and (problem := why_unknown(name)):
+            yield problem
+        if part := not name.startswith("@") and passed_by(
+            controller.pool.state, name, Load(1000 * len(made.cards))
+        ):
+            yield f"quotas hold in a reservation too, and with all its cards {name} would now pass {part}"
 
 
 async def unreserve(controller: Controller, call: Call) -> View:

@@ -7,7 +7,7 @@ from hirsel.scheduling.lifecycle import maintenance, reservations
 from hirsel.scheduling.state.pool_state import PoolState
 
 _REVIEW_SECONDS = 10.0
-"""This often, stranded reservations try to move again, and holds that time has made useless are remade."""
+"""This often, reservations that had nowhere to move try again."""
 
 
 def advance(state: PoolState, ticked: bool) -> bool:
@@ -22,6 +22,14 @@ def advance(state: PoolState, ticked: bool) -> bool:
     if ticked and calendar.has_closures:
         if review := abs(now - calendar.reviewed_at) >= _REVIEW_SECONDS:
             calendar.reviewed_at = now
-        changed |= reservations.move_off_bad_cards(state, review) or (review and bool(state.plan.holds))
+        changed |= reservations.move_off_bad_cards(state, review) or _has_a_stale_hold(state)
         vacate(state)
     return changed
+
+
+def _has_a_stale_hold(state: PoolState) -> bool:
+    """Return whether a job has waited so long that it could no longer use what is held for it."""
+    return not all(
+        state.calendar.allows(hold.holder.spec, hold.places, max(state.now, hold.start or 0.0))
+        for hold in state.plan.holds
+    )
