@@ -20,6 +20,7 @@ FILES = (
     "large_store",
     "backup",
     "long_queue",
+    "reservations",
     "scattered_array",
     "cancelling",
     "watching",

@@ -56,7 +56,8 @@ def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
     writes = {
         x.path for x in served if (x.method, x.access) == ("POST", Access.USER) and "attempts" not in x.path
     }
-    assert writes == {"/v1/jobs", "/v1/wait", "/v1/tokens", "/v1/tokens/{token}/revoke"}
+    reserving = {"/v1/reservations", "/v1/reservations/{reservation}/remove"}
+    assert writes - reserving == {"/v1/jobs", "/v1/wait", "/v1/tokens", "/v1/tokens/{token}/revoke"}
     harmless = [call for call in routes if call[1] != "/v1/down"]
     assert not {401, 403} & set(statuses(team.user("admin"), SOCKET, harmless).values())
     assert root.node()["state"] == "up"

@@ -92,8 +92,8 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     if "time" in given:
         changes["time_limit"] = parse_time_limit(given["time"])
         changes["endless"] = changes["time_limit"] is None
-    if "begin" in given:  # the caller has read it, since that takes a clock
-        changes["begin"] = float(given["begin"])
+    if "begin" in given:
+        changes["begin"] = _begin(given["begin"])
     if "grace" in given:
         changes["grace"] = parse_duration(given["grace"], "--grace")
     if "retries" in given:
@@ -195,6 +195,13 @@ def _ranks(value: object) -> tuple[int, int | None]:
     if most and most[0] < least:
         raise BadRequest(f"-n {least}:{most[0]} runs backwards; the least comes first")
     return least, most[0] if most else None
+
+
+def _begin(value: object) -> float:
+    """Check a time in Unix seconds. Text needs a clock, and is read by `times.with_begin_parsed`."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**53:
+        raise BadRequest(f"--begin {quoted(value)} is not a time")
+    return float(value)
 
 
 def _reservation(value: object) -> int | None:
