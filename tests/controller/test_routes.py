@@ -59,9 +59,13 @@ def test_a_new_field_is_hidden_until_it_is_listed(kind, part, monkeypatch):
     assert part(redact(job, "bob"))["image"] == "private/image"
 
 
+LEFT_OUT = {"notify"}
+"""Optional fields that only a job's owner is given."""
+
+
 def test_every_field_of_the_release_is_either_listed_or_given_empty():
     for kind, listed in redaction._VISIBLE.items():
-        assert listed <= kind.__annotations__.keys() <= listed | redaction._BLANKS.keys(), kind
+        assert listed <= kind.__annotations__.keys() <= listed | redaction._BLANKS.keys() | LEFT_OUT, kind
 
 
 def test_jobs_are_found_by_the_answers_type_and_not_by_its_keys(monkeypatch):
