@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from hirsel.node.keeper.reading import read_field, read_start
 
-_CORE_PART = 0.004
+_CORE_PART = 0.003
 """The readings take this much of a core, on average."""
 _BURST = 0.25
 """They may take this many seconds at once, after a quiet spell or when the node is short."""

@@ -34,7 +34,7 @@ from hirsel.node.usage.process_table import Key
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_CORE_PART = 0.007
+_CORE_PART = 0.005
 """Readings are spaced so that they take no more of a core than this, up to `_LONGEST_INTERVAL`."""
 _LONGEST_INTERVAL = 15.0
 _FILL_RATE = 4 * GIB
