@@ -219,6 +219,7 @@ def test_jax_with_optax_resumes_exactly(path):
     ran = subprocess.run([sys.executable, program, path], capture_output=True, text=True)
 
     assert ran.returncode == 0, ran.stderr
+    assert "none of the state's JAX arrays, 'rebound'" in ran.stderr and "'updated'" not in ran.stderr
     unbroken, resumed, from_nothing, refusal = json.loads(ran.stdout)
     assert unbroken == resumed == from_nothing and "weak_type=True" in resumed
     assert "'weak' could not be restored: it has the shape (3,), but was saved with (2,)" in refusal

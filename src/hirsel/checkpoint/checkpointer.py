@@ -29,6 +29,9 @@ from hirsel.checkpoint.storage.site import Site
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted_path
 
+_COPY_TIMEOUT = 10.0
+"""A run that is stopped, or has failed, waits this long for its last checkpoint to reach another node."""
+
 
 class Checkpointer:
     """Saves a state in the background, and resumes it at any rank count.
@@ -45,7 +48,7 @@ class Checkpointer:
         every: A duration such as `"5m"`, a number of steps, or `None` to save only on SIGTERM and at the end.
         keep: How many checkpoints to keep.
         comm: An mpi4py communicator or a torch process group; by default the world. `False` works alone.
-        copies: On how many disks each shard is kept, where the ranks have several.
+        copies: On how many disks each shard is kept, where the ranks or their pool have several.
         timeout: How long to wait for another rank, or for a disk that has stalled.
     """
 
@@ -78,6 +81,8 @@ class Checkpointer:
             self._back = held.enter_context(contextlib.closing(Channel(new_wire(comm, seconds), seconds)))
             self._site = Site(self._front, self._path)
             held.callback(self._site.release)
+            self._site.replicate(copies, keep)
+            held.callback(self._site.finish_copies, seconds)
             self._saver = Saver(
                 self._front, self._back, self._site, keep, copies, self._progress, self._stats
             )
@@ -99,6 +104,7 @@ class Checkpointer:
             print_error(error)
         with contextlib.suppress(CheckpointError):  # the program's own error matters more
             self._saver.settle()
+        self._site.finish_copies(_COPY_TIMEOUT)
         is_shared = isinstance(error, CheckpointError | Stopped) and not isinstance(error, RankLost)
         if self._finish.alive and not is_shared:
             self._front.close(abruptly=True)
@@ -188,6 +194,7 @@ class Checkpointer:
         self._progress.tell(step=None, stopped=True)
         if saved and self._front.rank == 0:
             warn(f"stopping on SIGTERM, with step {step} saved")
+        self._site.finish_copies(_COPY_TIMEOUT)
         self._stop.answer()
         self._announcement.withdraw()
         raise Stopped(step, saved)

@@ -29,6 +29,10 @@ with Checkpointer(saved := step(made()), sys.argv[1]) as checkpoints:
     checkpoints.save(1)
 with Checkpointer(resumed := made(), sys.argv[1]) as checkpoints:
     checkpoints.maybe_resume()
+for name in ("rebound", "updated"):
+    with Checkpointer(state := {name: jax.numpy.ones(3)}, f"{sys.argv[1]}-{name}") as checkpoints:
+        for _ in checkpoints.steps(1):
+            (state if name == "updated" else {})[name] = state[name] + 1
 load(fresh := dict.fromkeys(saved), sys.argv[1])
 assert jax.tree.structure(fresh) == jax.tree.structure(saved)
 try:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from hirsel.checkpoint.errors import RankLost, SaveFailed, warn
+from hirsel.checkpoint.errors import RankLost, SaveFailed, some, warn
 from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.format.tree import shown
 from hirsel.checkpoint.progress import Progress
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.saving.agreement import Agreement
@@ -59,6 +61,7 @@ class Saver:
         self._pending: _Pending | None = None
         self._failures = 0
         self._named: set[str] = set()
+        self._immutables: dict[str, weakref.ref[Any]] = {}
 
     def check(self, state: Mapping[Any, Any], tolerates: Tolerance) -> None:
         """Raise `Unstorable` now if a save would, and warn of what a resume would not restore."""
@@ -66,6 +69,14 @@ class Saver:
             with self._front.together("checking the state"):
                 capture = Capture(state, self._front.size, tolerates)
             self._agreement.check(capture)
+        now, before = capture.immutables, self._immutables
+        self._immutables = {key: weakref.ref(each) for key, each in now.items()}
+        is_stale = now and all(key in before and before[key]() is each for key, each in now.items())
+        if tolerates == "lazy" and is_stale and self._front.rank == 0:
+            warn(
+                f"the first step replaced none of the state's JAX arrays, {some(list(map(shown, now)))}. "
+                "Put each step's new arrays into the state, or checkpoints will hold only the first ones"
+            )
         self._warn(capture)
 
     def _warn(self, capture: Capture) -> None:

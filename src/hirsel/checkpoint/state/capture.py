@@ -72,6 +72,8 @@ class Capture(Encoder):
         self._taken = {*RESERVED, *self.generators}
         self._roots: list[Root] = []
         self._snapshots: dict[str, str] = {}
+        self.immutables: dict[str, Any] = {}
+        """These are the JAX arrays, which change only when the program puts new ones into the state."""
         self._depth_in_objects = 0
         self._walk: HiddenWalk | None = None
         self._alive: list[Any] = []  # an identity must not be reused while the walk lasts
@@ -143,6 +145,8 @@ class Capture(Encoder):
             kind, data, detail = jax_arrays.taken_apart(value)
         except Unstorable as error:
             raise Unstorable(f"cannot save {shown(name)}: {error}") from None
+        if not (self._depth_in_objects or self._walk):
+            self.immutables[name] = value
         return {"composite": [kind, self.other(data, name, depth), detail]}
 
     def _instance(self, value: Any, name: str, depth: int) -> Any:

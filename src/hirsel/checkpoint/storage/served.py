@@ -14,6 +14,7 @@ from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.storage.lock import Owner, in_use
 from hirsel.checkpoint.storage.sources import Source
 from hirsel.client.line import Line
+from hirsel.model.checkpoint_keys import FRESH
 from hirsel.model.errors import HirselError, Unavailable
 from hirsel.model.limits import MAX_SHARD_READ
 
@@ -21,12 +22,13 @@ _RETRY_TIMEOUT = 120.0
 """This allows time for a controller or an agent to be restarted."""
 
 
-class _Access:
+class Access:
     """This calls the pool's checkpoint routes with the attempt's key."""
 
     def __init__(self, word: str, within: str) -> None:
         self._ticket, key, home = word.split(":", 2)
         self._line, self._fields = Line(home), {"key": key, "within": within}
+        self.is_fresh = key.startswith(FRESH)
 
     def ask(self, route: str, retry_for: float, **fields: Any) -> Any:
         path, deadline = f"/v1/attempts/{self._ticket}/checkpoints{route}", time.monotonic() + retry_for
@@ -42,7 +44,7 @@ class _Access:
 class Served:
     """This source is one node's copy. It is listed once, since no rank of this run writes there."""
 
-    def __init__(self, access: _Access, node: dict[str, Any]) -> None:
+    def __init__(self, access: Access, node: dict[str, Any]) -> None:
         self.name = f"node {node['name']}"
         self._access, self._node, self._problem = access, node["id"], node["problem"]
         self._files: dict[str, int] = node["files"]
@@ -79,9 +81,9 @@ def further_sources(channel: Channel, path: str, run: str = "") -> list[Source]:
 
     Rank 0 removes their old checkpoints, and any rank reads from them.
     """
-    access, nodes = _access_for(path), []
+    access, nodes = access_for(path), []
     with channel.together("asking the pool which nodes hold checkpoints"):
-        if access and channel.rank == 0:
+        if access and not access.is_fresh and channel.rank == 0:
             try:
                 nodes = access.ask("", channel.timeout, name=run)["nodes"]
             except OSError as error:
@@ -103,11 +105,12 @@ def further_sources(channel: Channel, path: str, run: str = "") -> list[Source]:
     return [Served(access, node) for node in json.loads(heard[1])] if heard and access else []
 
 
-def _access_for(path: str) -> _Access | None:
+def access_for(path: str) -> Access | None:
+    """Return the way to the pool, if the folder is within that of a job in a pool of several nodes."""
     word, folder = os.environ.get("HIRSEL_CHECKPOINT_ACCESS"), os.environ.get("HIRSEL_CHECKPOINT_DIR")
     if word and folder:
         within = os.path.relpath(os.path.realpath(path), os.path.realpath(folder))
         if within.split("/")[0] != "..":
             with contextlib.suppress(ValueError):
-                return _Access(word, within)
+                return Access(word, within)
     return None

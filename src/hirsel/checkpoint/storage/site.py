@@ -13,6 +13,7 @@ from hirsel.checkpoint.storage.catalog import catalog, expired
 from hirsel.checkpoint.storage.disks import find_disks
 from hirsel.checkpoint.storage.inventory import take_inventory
 from hirsel.checkpoint.storage.lock import Lock, Owner
+from hirsel.checkpoint.storage.replicas import Replicator
 from hirsel.model.text import quoted_path
 
 
@@ -29,6 +30,7 @@ class Site:
         self._run, self._attempt = run.decode(), int(attempt)
         self.disks = find_disks(channel, path, self._run)
         self.lock: Lock | None = None
+        self._replicator: Replicator | None = None
         self.sources: list[sources.Source] = [sources.Folder(path)]
         try:
             with channel.together("locking the checkpoint folder"):
@@ -51,6 +53,16 @@ class Site:
         except OSError as error:
             raise CheckpointError(f"cannot lock {quoted_path(self.path)}: {cause(error)}") from None
 
+    def replicate(self, copies: int, keep: int) -> None:
+        """Have a pool copy each new checkpoint to other nodes, if the ranks have only one disk."""
+        if copies > 1 and self.lock and len(self.disks) == 1 and (access := served.access_for(self.path)):
+            folder = sources.Folder(self.path)
+            self._replicator = Replicator(access, folder, self._run, copies - 1, keep, self.remove)
+
+    def finish_copies(self, timeout: float) -> None:
+        if replicator := self._replicator:
+            replicator.close(timeout)
+
     def next_generation(self, step: int) -> Generation:
         self._sequence += 1
         return Generation(self._sequence, self._attempt, self._run, step)
@@ -65,9 +77,12 @@ class Site:
 
     def rotate(self, committed: Generation, keep: int) -> None:
         self._known.add(committed)
+        if self._replicator:
+            self._replicator.offer(committed)
         for generation in expired(self._known, self.damaged, keep):
             self._known.remove(generation)
-            self.remove(generation)
+            if not (self._replicator and self._replicator.defers_removal(generation)):
+                self.remove(generation)
 
     def remove(self, generation: Generation) -> None:
         for source in self._managed_sources:
@@ -77,5 +92,6 @@ class Site:
                 warn(f"could not remove {generation.name} from {quoted_path(source.name)}: {cause(error)}")
 
     def release(self) -> None:
+        self.finish_copies(0)
         if self.lock:
             self.lock.release()

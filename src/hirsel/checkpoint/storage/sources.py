@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from hirsel.checkpoint.format.names import MANIFEST, UNFINISHED, generation_named, is_ours
+from hirsel.checkpoint.storage.writing import make_folders, sync_folder
 
 NOT_A_FILE = -1
 """This is listed as the size of a link, a pipe, or anything else that stands in a file's place."""
@@ -85,6 +86,32 @@ class Folder:
                 into, offset = into[count:], offset + count
         finally:
             os.close(descriptor)
+
+    def write(self, file: str, offset: int, data: bytes, last: bool) -> None:
+        """Write part of a copy, durably. It counts as unfinished until the last part of its manifest.
+
+        The job's umask is not known here, so only the owner may read the copy.
+        """
+        generation, _, name = file.partition("/")
+        if not (generation_named(generation) and is_ours(name)):
+            raise OSError(errno.EINVAL, "it is not a checkpoint's file")
+        make_folders(path := os.path.join(self.path, generation))
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        with self._opened(generation) as folder:
+            if MANIFEST in os.listdir(folder):  # an answer was lost, and the order repeated
+                return
+            os.close(os.open(UNFINISHED, flags, 0o600, dir_fd=folder))
+            with open(
+                os.open(UNFINISHED if name == MANIFEST else name, flags, 0o600, dir_fd=folder), "wb"
+            ) as to:
+                to.seek(offset)
+                to.write(data)
+                to.flush()
+                os.fsync(to.fileno())
+            if last and name == MANIFEST:
+                os.rename(UNFINISHED, MANIFEST, src_dir_fd=folder, dst_dir_fd=folder)
+        if last:
+            sync_folder(path)
 
     def remove(self, generation: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._opened(generation) as folder:

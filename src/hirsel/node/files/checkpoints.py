@@ -1,4 +1,4 @@
-"""This module serves the checkpoints on this node's disk to a job that now runs elsewhere."""
+"""This module serves this node's checkpoints to a job that runs elsewhere, and takes that job's copies."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from hirsel.model.messages import AskShards, Shards
 
 
 def serve(checkpoints: str, order: AskShards) -> Shards:
-    """List, read or remove checkpoints.
+    """List, read, write or remove checkpoints.
 
     `checkpoints` is where the home keeps the folders that have no path of their own.
     """
@@ -23,12 +23,15 @@ def serve(checkpoints: str, order: AskShards) -> Shards:
             own_lock = glob.escape(os.path.join(folder.path, PRIVATE, f"{order.name}-")) + "*.lock"
             # Where the run's own lock shows, one of its ranks already has this disk.
             if glob.glob(own_lock):
-                return Shards(order.call)
+                return Shards(order.call, shared=True)
             return Shards(order.call, files=folder.files(), runs=live_runs(folder.path))
-        if order.act == "remove":
+        if order.act in ("remove", "write"):
             if live_runs(folder.path):
                 return Shards(order.call, problem="another run is using the folder there")
-            folder.remove(order.name)
+            if order.act == "remove":
+                folder.remove(order.name)
+            else:
+                folder.write(order.name, order.offset, order.data, order.last)
             return Shards(order.call)
         folder.read(order.name, order.offset, memoryview(data := bytearray(order.size)))
         return Shards(order.call, data=bytes(data))
