@@ -4,8 +4,10 @@ import pytest
 from checkpoint.folders import steps_in
 from checkpoint.launching import TESTS
 
+from hirsel.home.users import USERS_FOLDER
 from hirsel.model.errors import HirselError
 from rigs.pools import PYTHON, eventually
+from rigs.team import UIDS
 
 ENV = {"PYTHONPATH": str(TESTS)}
 PROGRAM = """
@@ -81,3 +83,16 @@ def test_a_copy_is_found_on_a_node_where_the_job_never_ran(lab):
     a.hirsel("wait", heir := a.submit("--on", "a", "--resume-from", job, *TRAIN, 2, 0, env=ENV))
 
     assert lab.show(heir)["attempts"][0]["resumed_step"] == 5
+
+
+def test_in_a_shared_pool_the_copy_is_the_users_own_where_they_never_ran(team):
+    machines = team.start(), team.join("b")
+
+    done = team.user("alice").hirsel("run", *TRAIN, 2, 0, cwd="/")
+
+    assert "could not be copied" not in done.stderr
+    for machine in machines:
+        (manifest,) = machine.host.seen_here(USERS_FOLDER).glob(
+            "*/alice/checkpoints/*/*-step-5-*/manifest.json"
+        )
+        assert manifest.stat().st_uid == UIDS["alice"]

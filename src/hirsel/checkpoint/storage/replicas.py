@@ -67,7 +67,9 @@ class Replicator:
         failed: Generation | None = None
         while not self._abandoned:
             with self._changed:
-                self._changed.wait_for(lambda: self._wanted or self._closing, failed and _RETRY_INTERVAL)
+                self._changed.wait_for(
+                    lambda: self._wanted or self._closing, _RETRY_INTERVAL if failed else None
+                )
                 if self._closing and not self._wanted:
                     return
                 self._current, self._wanted = self._wanted or failed, None
