@@ -27,6 +27,7 @@ from hirsel.controller.telemetry.card_history import History
 from hirsel.controller.telemetry.pod_usage import Pods
 from hirsel.home.layout import Home
 from hirsel.home.users import users_base
+from hirsel.model.checkpoint_keys import FRESH
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import Ref
@@ -225,8 +226,8 @@ class Controller:
             if order.job in self.store.unstartable:
                 order.command = replace(order.command, argv=DAMAGED_COMMAND.argv)
             for task in order.tasks if len(self.pool.state.nodes) > 1 else ():
-                if task.attempt > 1 or order.command.checkpoint_dir:
-                    task.key = self.key_of(task.ticket)
+                is_fresh = task.attempt == 1 and not order.command.checkpoint_dir
+                task.key = FRESH * is_fresh + self.key_of(task.ticket)
             # It is spelled out, since a keeper before revision 1 would name it by the id alone.
             order.command = replace(order.command, checkpoint_dir=order.command.checkpoints(order.job, None))
         return order

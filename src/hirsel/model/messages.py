@@ -39,7 +39,7 @@ class TaskOrder(Struct, omit_defaults=True):
     attempt: int
     line: bytes | None = None
     key: str | None = None
-    """The task asks for its checkpoints with this, if other nodes could hold some."""
+    """With this, the task asks for its checkpoints on other nodes, and has new ones copied there."""
 
 
 class Start(Message, tag="Start", kw_only=True):
@@ -284,7 +284,7 @@ class ReleaseLogs(Message, tag="ReleaseLogs"):
     spared_rank: int | None = None
 
 
-ShardAct = Literal["list", "read", "remove"]
+ShardAct = Literal["list", "read", "remove", "write"]
 
 
 class AskShards(Message, tag="AskShards"):
@@ -292,10 +292,13 @@ class AskShards(Message, tag="AskShards"):
     folder: bytes
     act: ShardAct
     name: str
-    """The run that lists, the file to read, or the checkpoint to remove."""
+    """The run that lists, the file to read or write, or the checkpoint to remove."""
     offset: int = 0
     size: int = 0
     user: str | None = None
+    data: bytes = b""
+    last: bool = False
+    """The data to write ends its file."""
 
 
 class Feed(Message, tag="Feed"):
@@ -464,6 +467,8 @@ class Shards(Message, tag="Shards"):
     """This is what each live run has written in its lock."""
     data: bytes = b""
     problem: str | None = None
+    shared: bool = False
+    """The run that lists already has this disk."""
 
 
 class Looked(Message, tag="Looked"):

@@ -6,3 +6,5 @@ SIGNALS_REVISION = 1
 """From this revision on, a node knows `--signal` and `hirsel signal`."""
 OUTPUT_REVISION = 1
 """From this revision on, output goes through the keeper, and a node knows the orders about its disks."""
+COPIES_REVISION = 1
+"""From this revision on, a node takes copies of checkpoints from other nodes."""

@@ -184,6 +184,8 @@ _INTERNAL = (
     _data_post(_CHECKPOINTS, "checkpoints.holders", USER),
     _data_post(_CHECKPOINTS + "/read", "checkpoints.read", USER),
     _data_post(_CHECKPOINTS + "/remove", "checkpoints.remove", USER),
+    _data_post(_CHECKPOINTS + "/target", "checkpoints.target", USER),
+    _data_post(_CHECKPOINTS + "/copy", "checkpoints.copy", USER),
     _get(_JOB + "/checkpoints", "inspection.holders", OWNER),
     _get(_JOB + "/checkpoints/read", "inspection.read", OWNER),
     _online_post("/v1/enrol", "enrolment.enrol", Access.INVITED),

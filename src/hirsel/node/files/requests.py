@@ -17,7 +17,7 @@ from hirsel.home import logs
 from hirsel.home.disk_use import delete_checkpoints, list_folders, short_disk
 from hirsel.home.layout import Home
 from hirsel.home.log_cutting import cut_from
-from hirsel.home.users import UserHome, owner_of_files, users_folder
+from hirsel.home.users import UserHome, account_of, owner_of_files, users_folder
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
 from hirsel.node.launch import protocol
@@ -124,6 +124,9 @@ class Files:
 
     async def _as_user(self, user: str, order: FileOrder) -> Answer:
         try:
+            if isinstance(order, m.AskShards) and order.act == "write" and not order.offset:
+                # The user may never have run a job here.
+                await asyncio.to_thread(lambda: UserHome(self._home, user).make(account_of(user)))
             return await self._helpers.setdefault(user, _UserHelper(self._home, user)).ask(order)
         except HirselError as error:
             if isinstance(order, m.ReadLogs):
