@@ -127,3 +127,21 @@ def test_nodes_follow_a_controller_to_another_machine_and_obey_the_old_one_no_mo
     eventually(lambda: not alive(unknown))
     gate.open()
     assert (d.ended(job)["state"], d.show(job)["attempt"]) == ("succeeded", 1)
+
+
+def test_only_an_administrator_makes_a_backup_or_resumes_what_it_holds(team):
+    root, alice, admin = team.start(), team.user("alice"), team.user("admin")
+    job = alice.submit("--begin", "+1d", "true")
+
+    assert "only the pool's administrators" in alice.refused("backup", "pool.zip")
+    admin.hirsel("backup", "pool.zip")
+    assert "Permission denied" in alice.refused(
+        "restore", admin.folder / "pool.zip", env={"HIRSEL_HOME": "h"}
+    )
+    assert "only root can restore" in admin.refused("restore", "pool.zip", env={"HIRSEL_HOME": "h"})
+    root.hirsel("down")
+    root.hirsel("restore", admin.folder / "pool.zip")
+    root.hirsel("up")
+
+    assert "only an administrator" in alice.refused("resume", job)
+    assert [each["held"] for each in admin.json("resume", job)] == [False]

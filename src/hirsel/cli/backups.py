@@ -16,8 +16,9 @@ from hirsel.cli.printing import show_outcome
 from hirsel.client.location import NotRunning
 from hirsel.client.pool import InnerPool
 from hirsel.controller.store.archive import MANIFEST, write_backup
-from hirsel.home.files import write_file
-from hirsel.model.errors import BadRequest
+from hirsel.home.files import read_json, write_file
+from hirsel.home.records import is_elsewhere
+from hirsel.model.errors import BadRequest, NotFound, StoreFailed, Unavailable
 from hirsel.model.text import counted, quoted_path
 from hirsel.model.units import format_duration, format_size
 
@@ -49,13 +50,20 @@ def _check_target(file: str, path: str) -> None:
 
 
 def _write(pool: InnerPool, path: str) -> None:
+    """Ask the controller. If it is down, short of room or of an earlier release, read its home directly."""
     try:
-        write_file(path, pool.request("POST", "/v1/backup", None, None), lasting=True)
-    except NotRunning:
-        home = own_home(pool)
-        if not os.path.exists(home.store):
+        made = pool.request("POST", "/v1/backup", None, None)
+    except (Unavailable, NotFound, StoreFailed) as error:
+        home = pool.location.home
+        if home and not os.path.exists(home.membership) and os.path.exists(home.store):
+            record = read_json(home.controller_record) or {}
+            if not is_elsewhere(home, record) or record.get("state") == "down":
+                write_backup(home, path)
+                return
+        if home and isinstance(error, NotRunning):
             raise BadRequest(f"{home.path} holds no pool to back up") from None
-        write_backup(home, path)
+        raise
+    write_file(path, made, lasting=True)
 
 
 @click.command()

@@ -114,8 +114,7 @@ def _check_room(home: Home) -> None:
         needed += 2 * os.path.getsize(home.store)
     if (free := stats.f_bavail * stats.f_frsize) < needed:
         raise StoreFailed(
-            f"a backup needs {format_size(needed)} on the disk of {home.path}, which has {format_size(free)} "
-            "free; `hirsel down --keep-jobs` and `hirsel backup FILE` need room only beside FILE"
+            f"a backup needs {format_size(needed)} on the disk of {home.path}, which has {format_size(free)}"
         )
 
 

@@ -14,6 +14,7 @@ import time
 from typing import Literal
 
 from hirsel.controller.store.backup_folder import BackupFolder
+from hirsel.controller.store.clock import PoolClock
 from hirsel.controller.store.records import Store
 from hirsel.home.high_water import HighWaterFile
 from hirsel.home.job_folders import job_folders
@@ -71,7 +72,7 @@ class Continuity:
     def declare_loss(self, seen: HighWater) -> None:
         """Begin a generation because the store turned out to be older than `seen`."""
         held = self.begin_generation(seen)
-        self._store.set_number("lost_at", time.time())
+        self._store.set_number("lost_at", PoolClock(self._store.database).now())
         BackupFolder(self._home.backups).pin_newest()
         logger.error(
             "the store %s is older than the pool, or new; ids go on after %d, and %d jobs are held",

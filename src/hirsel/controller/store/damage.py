@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from hirsel.controller.store.archive import read_only
 from hirsel.controller.store.migrations import VERSION
 from hirsel.model.jobs.spec import Command, JobSpec
 from hirsel.model.records import Job, Node, Task
@@ -47,6 +46,8 @@ def job_in_place_of(sql: sqlite3.Connection, id: int) -> Job:
 
 def examine(path: str) -> tuple[str | None, str | None]:
     """Read the whole store. Return what is wrong with the file, and which of its records are unreadable."""
+    from hirsel.controller.store.archive import read_only  # a controller's start need not wait for it
+
     found: dict[str, None] = {}
     try:
         with read_only(path) as sql:

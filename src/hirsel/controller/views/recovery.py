@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
 from hirsel.controller.controller import Controller
@@ -28,7 +27,7 @@ def unknown_ranks(node: NodeLedger) -> str | None:
 
 
 def recovery_findings(controller: Controller) -> Iterator[tuple[str | None, Finding]]:
-    if 0 <= time.time() - controller.store.number("lost_at") < _LOSS_SHOWN_FOR:
+    if controller.store.number("lost_at") > controller.clock.now() - _LOSS_SHOWN_FOR:
         text = "it was found deleted, emptied or replaced by an older copy, so it lacks some jobs"
         pinned = [x.path for x in BackupFolder(controller.home.backups).backups() if x.kind == "before-loss"]
         advice = (
