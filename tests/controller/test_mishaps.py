@@ -134,6 +134,15 @@ def test_jobs_are_ended_after_the_home_was_deleted(home):
     assert not alive(pid) and not home.processes() and not home.path.exists()
 
 
+def test_a_pool_that_starts_in_a_deleted_home_leaves_its_ranks_to_finish(home, gate):
+    pid = pid_of(home, home.submit("--cpus", "0.1", *gate.command))
+    shutil.rmtree(home.path)
+
+    assert home.submit("true") == "2" and f"of job 1 (pid {pid})" in home.node()["reason"]
+    gate.open()
+    eventually(lambda: home.node()["reason"] is None and len(home.processes("node.keeper")) == 1)
+
+
 @pytest.mark.parametrize("own_home", [True, False])
 def test_jobs_are_ended_after_the_host_was_renamed(home, own_home):
     need_root("to rename the host")

@@ -48,6 +48,13 @@ def needs_recount(controller: Controller, hello: m.Hello) -> bool:
     )
 
 
+def skip_past(controller: Controller, ordered: list[m.Ordered]) -> None:
+    """Give no id that a keeper still uses, as one does that has outlived its whole home."""
+    if (last := max((order.job for order in ordered), default=0)) > controller.last_job:
+        controller.continuity.skip_jobs(last)
+        controller.last_job = last
+
+
 def unknown_attempts(
     controller: Controller, hello: m.Hello, ordered: list[m.Ordered]
 ) -> list[UnknownAttempt]:

@@ -98,8 +98,8 @@ def _fill(archive: zipfile.ZipFile, home: Home, store: str) -> None:
         manifest.node = Path(home.node_id).read_text().strip()
     manifest.shared = os.path.exists(home.shared_mark)
     archive.writestr(MANIFEST, msgspec.json.encode(manifest))
-    os.chmod(store, 0o600)
-    archive.write(store, STORE)
+    with open(store, "rb") as source, archive.open(STORE, "w", force_zip64=True) as target:
+        shutil.copyfileobj(source, target, MIB)  # in large pieces, so that the thread seldom needs the GIL
     files = {name: os.path.join(home.path, name) for name in AUTHORITY}
     files[CONFIG] = manifest.flags.get("config") or default_config_path(os.environ)
     for name, path in files.items():
