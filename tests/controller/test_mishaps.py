@@ -135,10 +135,13 @@ def test_jobs_are_ended_after_the_home_was_deleted(home):
 
 
 def test_a_pool_that_starts_in_a_deleted_home_leaves_its_ranks_to_finish(home, gate):
-    pid = pid_of(home, home.submit("--cpus", "0.1", *gate.command))
+    pid = pid_of(home, job := home.submit("--cpus", "0.1", *gate.command))
+    checkpoints = Path(home.show(job)["checkpoint_dir"])
     shutil.rmtree(home.path)
 
     assert home.submit("true") == "2" and f"of job 1 (pid {pid})" in home.node()["reason"]
+    checkpoints.mkdir(parents=True)
+    assert home.json("prune", "--checkpoints")["checkpoint_folders"] == 0 and checkpoints.exists()
     gate.open()
     eventually(lambda: home.node()["reason"] is None and len(home.processes("node.keeper")) == 1)
 
@@ -180,6 +183,7 @@ def test_bad_records_break_neither_the_listing_nor_pruning_nor_other_jobs(home, 
     assert "5 records: job 1, job 5" in "".join(store_findings(home))
     gate.open()
     assert "damaged" in home.ended(follower)["reason"] and home.show(running[1])["state"] == "succeeded"
+    assert home.json("prune", "--checkpoints")["pruned"] == 0
     assert home.json("prune", "--older-than", "0")["pruned"] == 7
     assert store_findings(home)[0].startswith("ok")
 
