@@ -48,7 +48,11 @@ async def _prune_checkpoints(controller: Controller, only: str | None, nodes: se
     def unused(folders: list[JobFolder]) -> list[JobFolder]:
         controller.flush()
         resumed, chosen = resumed_folders(store.database), []
+        unknown = [each.order for node in controller.view.members() for each in node.unknown_running()]
+        running = {order.job for order in unknown if order}
         for folder in folders:
+            if folder.job in running or None in unknown:  # the store lacks its job, but that is not gone
+                continue
             name = job_folder(folder.job, folder.tag)
             if only not in (None, name) or (store.job(folder.job) and _is_its_own(controller, folder)):
                 continue

@@ -97,6 +97,7 @@ class ControllerPlugin(SchedulerPlugin):
         recounted = m.Recounted([], [])
         if recount.needs_recount(controller, hello):
             recounted = await self._recount(session, bulletin)
+            recount.skip_past(controller, recounted.ordered)
         if earlier := controller.sessions.by_node.pop(node, None):
             earlier.close()
             controller.apply(events.Left(node))

@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import secrets
 import sqlite3
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from hirsel.controller.store import damage, notifications, scattered_arrays
+from hirsel.controller.store.clock import PoolClock
 from hirsel.controller.store.database import Database
 from hirsel.model.errors import StoreFailed
 from hirsel.model.external_leases import ExternalLease
@@ -138,7 +138,7 @@ class Store:
         for job in (job for job in jobs if job.ended_at is not None):
             with contextlib.suppress(StoreFailed):
                 ending = "UPDATE jobs SET outcome = 'failed', failed = 1, ended_at = ? WHERE id = ?"
-                self.database.write(ending, time.time(), job.id)
+                self.database.write(ending, PoolClock(self.database).now(), job.id)
         return [job for job in jobs if job.ended_at is None]
 
     def open_tasks(self, job: int) -> list[Task]:
