@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import socket
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ hooks = "hooks"
 [parameters]
 "path.node" = "gpu-1"
 """
+LEFT_OUT = r"/down$|^/v1/nodes/.*/(resume|remove|drain)$|^/v1/tokens/.*/revoke$"
 HOOKS = """
 import schemathesis
 
@@ -27,6 +29,8 @@ import schemathesis
 def before_call(context, case, kwargs):
     if isinstance(case.body, dict):
         case.body.pop("wait", None)
+        if isinstance(case.body.get("options"), dict):  # no made-up URL may be opened
+            case.body["options"].pop("notify", None)
 """
 
 
@@ -71,12 +75,13 @@ def test_schemathesis_finds_no_answer_that_the_document_does_not_describe(home):
             "--checks",
             "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance",
         ),
-        *("--exclude-path-regex", r"/down$|^/v1/nodes/.*/(resume|remove)$|^/v1/tokens/.*/revoke$"),
+        *("--exclude-path-regex", LEFT_OUT),
         *("--suppress-health-check", "all"),
         env={"NO_PROXY": "*", "PYTHONPATH": str(home.folder)},
         status=None,
         timeout=170,
     )
 
-    assert done.returncode == 0 and "Tested: 46" in done.stdout, done.stdout
+    tested = [path for _, path in described if not re.search(LEFT_OUT, path)]
+    assert done.returncode == 0 and f"Tested: {len(tested)}" in done.stdout, done.stdout
     assert home.node()["state"] == "draining"

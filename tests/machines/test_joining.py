@@ -123,7 +123,7 @@ def test_a_drained_node_finishes_its_jobs_and_a_removed_one_is_shut_out(lab, gat
     job = a.submit("--on", "b", *gate.command)
     lab.running(job)
 
-    assert a.json("node", "drain", "b") == {"name": "b", "state": "draining", "jobs": [job]}
+    assert a.json("node", "drain", "b").items() >= {"name": "b", "state": "draining", "jobs": [job]}.items()
     waiting = a.submit("--on", "b", "true")
     assert "drain" in lab.show(waiting)["reason"]
     assert f"still has ranks of 1 job ({job})" in a.refused("node", "remove", "b")

@@ -21,6 +21,7 @@ _EXAMPLES = {
     "job": "1",
     "node": "gpu-1",
     "offering": "small",
+    "reservation": "r1",
     "lease": "L1",
     "user": "default",
     "token": "0a1b",
