@@ -210,7 +210,7 @@ class Keeper:
         for rank in self.supervisor.running:
             if rank.stdin and (answer := rank.stdin.flow()):
                 self._report(answer)
-        busy = {rank.start.grant for rank in self._unreported()}
+        busy = {rank.start.grant for rank in chain(self.supervisor.running, self.outputs.holding())}
         # Tasks that were given back at once would come straight back, for as long as the ranks take to stop.
         gone = self.leaving and not busy and not self.daemons.running
         for grant, queue in list(self._queues.items()):
@@ -413,7 +413,7 @@ class Keeper:
         self._worlds.rank_ended(rank)
         self._rendezvous.rank_ended(rank)
         read_final_progress(rank)
-        self.outputs.finish(rank)
+        self.outputs.finish(rank, followed=rank.start.grant in self._queues)
 
     def _report_end(self, rank: Rank) -> None:
         ended = m.Ended(*rank.key, rank.exit(), booted_at=booted_at())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from hirsel.home.layout import Home
@@ -38,6 +38,8 @@ class Outputs:
         self._unwatched: list[RankOutput] = []
         self.ending: dict[Rank, float] = {}
         """This holds each rank that has ended and has output to write, with when to stop waiting for that."""
+        self._overtaken: dict[Rank, float] = {}
+        """This holds those of them that the next task has not waited for, with when it is to after all."""
         self._halts: dict[Rank, StopRequest] = {}
         self._late: list[RankOutput] = []
 
@@ -46,6 +48,10 @@ class Outputs:
         """Say whether output is still being written for a rank that has ended."""
         self._late = [output for output in self._late if not output.closed]
         return bool(self._late or self.ending)
+
+    def holding(self) -> Iterator[Rank]:
+        """Yield the ended ranks on whose allocations nothing may start yet."""
+        return (rank for rank in self.ending if rank not in self._overtaken)
 
     def open(self, launch: Launch, task: m.TaskOrder, number: int) -> RankOutput:
         start = launch.start
@@ -72,8 +78,14 @@ class Outputs:
         output.watch_at = clock() + _FIRST_LOOK
         self._unwatched.append(output)
 
-    def finish(self, rank: Rank) -> None:
-        """Take a rank whose last process has gone. `step` returns it once its end may be reported."""
+    def finish(self, rank: Rank, followed: bool) -> None:
+        """Take a rank whose last process has gone. `step` returns it once its end may be reported.
+
+        If it is `followed` by a prefilled task, that one need not wait while the pool's own log is written.
+        """
+        if followed and not any(rank.output.chosen_logs):
+            rank.output.wakes_loop = False
+            self._overtaken[rank] = clock() + _FIRST_LOOK
         if rank.output in self._unwatched:
             self._unwatched.remove(rank.output)
         rank.output.finish()
@@ -89,12 +101,15 @@ class Outputs:
 
     def next_deadline(self) -> float:
         soonest = self._unwatched[0].watch_at if self._unwatched else math.inf
-        return min(soonest, *self.ending.values()) if self.ending else soonest
+        return min(soonest, *self.ending.values(), *self._overtaken.values()) if self.ending else soonest
 
     def step(self) -> list[Rank]:
         now = clock()
         while self._unwatched and self._unwatched[0].watch_at <= now:
             self._unwatched.pop(0).watch()
+        for rank in [rank for rank, until in self._overtaken.items() if rank.output.closed or until <= now]:
+            rank.output.wakes_loop = True
+            del self._overtaken[rank]
         done = [rank for rank, deadline in self.ending.items() if rank.output.closed or deadline <= now]
         for rank in done:
             del self.ending[rank]

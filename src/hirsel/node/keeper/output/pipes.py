@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import select
+import time
 from collections.abc import Callable
 
 from hirsel.node.keeper.poller import Poller
 
 _AT_ONCE = 16
 """The loop turns to its orders and deadlines after this many reads."""
+_GATHER = 0.0002
+"""The loop pauses this long while a flood trickles in, since small reads would take a whole core."""
 
 
 class Pipes:
@@ -17,6 +20,8 @@ class Pipes:
     def __init__(self, poller: Poller) -> None:
         self._epoll = select.epoll()
         self._calls: dict[int, Callable[[], None]] = {}
+        self.trickling = False
+        """A rank that writes without pause has just given a small read."""
         poller.set(self._epoll.fileno(), self._serve)
 
     def set(self, descriptor: int, call: Callable[[], None]) -> None:
@@ -32,3 +37,6 @@ class Pipes:
         for descriptor, _ in self._epoll.poll(0, _AT_ONCE):
             if call := self._calls.get(descriptor):
                 call()
+        if self.trickling:
+            self.trickling = False
+            time.sleep(_GATHER)

@@ -25,6 +25,8 @@ _PIPE, _WIDE_PIPE = 2**16, MIB
 _MOST_QUEUED = 2 * MIB
 """With this much read and not yet written, the pipes are left to fill, which makes the rank wait."""
 _COST_OF_A_READ = 128
+_FLOOD, _BURST_GAP = 64, 0.01
+"""A flood is this many reads of one stream in a row, each within that many seconds of the last."""
 _LAST_BYTES, _LAST_LINES = 2048, 10
 _MOST_LEFT = 16 * MIB
 """A process outside the rank may have been handed its pipe, and could write for ever."""
@@ -49,6 +51,8 @@ class RankOutput:
         self.failure: CannotStart | None = None
         self.closed = False
         """All that was read has been written, and the files are closed."""
+        self.wakes_loop = True
+        """The loop is to be woken once `closed` is set, because it will not look by itself."""
         self.sizes: tuple[int, int] = (0, 0)
         self.unwritten: tuple[bytes, bytes] | None = None
         self._warning: str | None = None
@@ -58,6 +62,7 @@ class RankOutput:
         self._new_log, self._on_warning = new_log, on_warning
         self._sources: dict[int, int] = {}
         self._read_sizes = [_PIPE, _PIPE]
+        self._burst, self._burst_stream, self._burst_until = 0, 0, 0.0
         self._last = [b"", b""]
         self._files: list[OutputFile | None] = [None, None]
         self._log: LogWriter | None = None
@@ -114,12 +119,25 @@ class RankOutput:
             self.closed = True
 
     def _on_readable(self, stream: int) -> None:
-        if self._read(stream):
+        if size := self._read(stream):
+            now = time.monotonic()
+            same = stream == self._burst_stream and now < self._burst_until
+            self._burst = self._burst + 1 if same else 0
+            self._burst_stream, self._burst_until = stream, now + _BURST_GAP
+            if size > _PIPE // 2 or self._burst >= _FLOOD:
+                self._widen(stream)
+            self._pipes.trickling |= self._burst >= _FLOOD and size < _WIDE_PIPE // 4
             with self._lock:
                 self._paused = self._queued >= _MOST_QUEUED
                 for descriptor in self._sources.values() if self._paused else ():
                     self._pipes.forget(descriptor)
             self._start_work()
+
+    def _widen(self, stream: int) -> None:
+        if self._read_sizes[stream] == _PIPE:
+            self._read_sizes[stream] = _WIDE_PIPE
+            with contextlib.suppress(OSError):  # each user has only so much memory for pipes
+                fcntl.fcntl(self._sources[stream], fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
 
     def _read(self, stream: int) -> int:
         try:
@@ -131,10 +149,6 @@ class RankOutput:
         if not data:
             self._close_source(stream)
             return 0
-        if len(data) > _PIPE // 2 and self._read_sizes[stream] == _PIPE:
-            self._read_sizes[stream] = _WIDE_PIPE
-            with contextlib.suppress(OSError):  # each user has only so much memory for pipes
-                fcntl.fcntl(self._sources[stream], fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
         self._last[stream] = (self._last[stream] + data[-_LAST_BYTES:])[-_LAST_BYTES:]
         with self._lock:
             self._queue.append((stream, time.time(), data))
@@ -185,7 +199,9 @@ class RankOutput:
         try:
             self._close_in_thread()
         finally:
-            self._threads.tell_loop(partial(setattr, self, "closed", True))
+            self.closed = True
+            if self.wakes_loop:
+                self._threads.tell_loop(lambda: None)
 
     def _store_in_thread(self, stream: int, at: float, data: bytes) -> None:
         if (file := self._files[stream]) is None:
