@@ -178,8 +178,8 @@ def test_users_text_stays_text_and_a_huge_log_opens_at_its_end(home, open_page):
     home.hirsel(
         "run", "--name", HOSTILE + "\x1b\u202e", PYTHON, "-c", script, HOSTILE, b"\xff", errors="replace"
     )
-    sparse = "import os; os.ftruncate(1, 5 << 30); os.lseek(1, 0, 2); os.write(1, b'.' * 2**20 + b'the end')"
-    home.hirsel("wait", home.submit(PYTHON, "-c", sparse))
+    sparse = "import os; os.truncate('huge', 5 << 30); print('.' * 2**20 + 'the end', end='')"
+    home.hirsel("wait", home.submit("--output", "huge", PYTHON, "-c", sparse))
     page = open_page(link(home))
 
     go(page, "jobs")

@@ -77,7 +77,9 @@ export class Log {
     const answer = await post(`jobs/${job}/output`, fields);
     if (!cursor) this.transcript = new Transcript();
     this.transcript.add(answer);
-    const behind = answer.more && !answer.attempt_over; // by more than is kept, so it skips to the end
+    // An answer also stops short where the log was cut. Only after a large one does it skip to the end.
+    const size = answer.chunks.reduce((sum, chunk) => sum + 0.75 * chunk.data.length, 0);
+    const behind = cursor && answer.more && !answer.attempt_over && size > BYTES;
     this.cursor = behind ? null : answer.cursor;
     return answer;
   }

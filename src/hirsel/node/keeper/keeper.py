@@ -11,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from hirsel.home.layout import Home
@@ -348,8 +349,11 @@ class Keeper:
                 self._driver.find(
                     arguments(start, waiting.task)[0], start.command, launch.setups[numbers[0]].env
                 )
+            first: list[Callable[[], None]] = []
+            if start.hosts is not None:
+                first.append(partial(self._spawner.write_hostfile, start, waiting.task))
             for number in numbers:
-                waiting.outputs[number] = self.outputs.open(launch, waiting.task, number)
+                waiting.outputs[number] = self.outputs.open(launch, waiting.task, number, first)
         return all(output.opened for output in waiting.outputs.values())
 
     def _start(self, waiting: Waiting) -> bool:

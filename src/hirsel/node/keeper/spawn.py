@@ -107,7 +107,7 @@ class Spawner:
                     stdin = Stdin(sink)
                 redirections.append(Duplicate(0, source))
             if start.hosts is not None:
-                hostfile = self._write_hostfile(start, task, [host for host, _ in start.hosts])
+                hostfile = self._hostfile(start, task)
                 env[b"HIRSEL_HOSTFILE"] = path = os.fsencode(hostfile)
                 # Or it would use the whole allocation. Another launcher's calls of srun are its own affair.
                 if os.path.basename(program) == b"srun":
@@ -153,16 +153,17 @@ class Spawner:
             self._found[start.grant] = start.tasks[0].ticket, name, program
         return program
 
-    def _write_hostfile(self, start: Start, task: TaskOrder, hosts: list[str]) -> str:
-        """Write one line for each rank, a form that every MPI reads. It is kept and pruned with the logs."""
+    def _hostfile(self, start: Start, task: TaskOrder) -> str:
         assert start.command is not None
-        path = f"{self._home.logs}/{job_folder(start.job, start.command.tag)}/{task.ticket}.hosts"
+        return f"{self._home.logs}/{job_folder(start.job, start.command.tag)}/{task.ticket}.hosts"
+
+    def write_hostfile(self, start: Start, task: TaskOrder) -> None:
+        """Write one line for each rank, a form that every MPI reads. It is kept and pruned with the logs."""
         try:
-            with open(create_private(path), "w") as file:
-                file.writelines(f"{host}\n" for host in hosts)
+            with open(create_private(self._hostfile(start, task)), "w") as file:
+                file.writelines(f"{host}\n" for host, _ in start.hosts or ())
         except OSError as error:
             raise self._no_logs(error) from None
-        return path
 
     def _no_logs(self, error: OSError) -> Exception:
         """Blame the node, unless it is what one user has done to their own folder or their disk quota."""

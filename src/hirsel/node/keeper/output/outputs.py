@@ -20,6 +20,7 @@ from hirsel.node.keeper.output.pipes import Pipes
 from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.output.threads import FileThreads
 from hirsel.node.keeper.poller import Poller
+from hirsel.node.keeper.programs import CannotStart
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.launch.protocol import Launch, clock
 
@@ -53,7 +54,10 @@ class Outputs:
         """Yield the ended ranks on whose allocations nothing may start yet."""
         return (rank for rank in self.ending if rank not in self._overtaken)
 
-    def open(self, launch: Launch, task: m.TaskOrder, number: int) -> RankOutput:
+    def open(
+        self, launch: Launch, task: m.TaskOrder, number: int, first: list[Callable[[], None]]
+    ) -> RankOutput:
+        """Make a rank's output. The calls `first` may wait for a disk, and may raise its `failure`."""
         start = launch.start
         assert start.command is not None
 
@@ -68,10 +72,15 @@ class Outputs:
 
         output = RankOutput(self._threads, self._pipes, chosen, new_log, partial(self._warn, task.ticket))
         # Output that somebody waits for must not be found unwritable only once the job has run.
-        needs_log = start.attached and not start.ahead and not all(chosen)
-        if needs_log or any(chosen):
-            output.open(start.command.umask, paths().head, self._logs if needs_log else None)
+        if start.attached and not start.ahead and not all(chosen):
+            first = [self._check_logs, *first]
+        if first or any(chosen):
+            output.open(start.command.umask, paths().head, first)
         return output
+
+    def _check_logs(self) -> None:
+        if os.path.exists(self._logs) and not os.access(self._logs, os.W_OK | os.X_OK):
+            raise CannotStart(126, f"cannot write its log in {self._logs}")
 
     def watch_soon(self, output: RankOutput) -> None:
         """Watch the pipes of a prefilled task, unless it ends first."""

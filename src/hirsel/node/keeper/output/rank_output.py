@@ -19,7 +19,7 @@ from hirsel.node.keeper.output.files import OutputFile
 from hirsel.node.keeper.output.log_writer import LogWriter
 from hirsel.node.keeper.output.pipes import Pipes
 from hirsel.node.keeper.output.threads import FileThreads
-from hirsel.node.keeper.programs import CannotStart, shown
+from hirsel.node.keeper.programs import shown
 
 _PIPE, _WIDE_PIPE = 2**16, MIB
 _MOST_QUEUED = 2 * MIB
@@ -48,7 +48,7 @@ class RankOutput:
     ) -> None:
         """`chosen` has each stream's `--output` file, or only one entry where both go to the same."""
         self.opened = True
-        self.failure: CannotStart | None = None
+        self.failure: Exception | None = None
         self.closed = False
         """All that was read has been written, and the files are closed."""
         self.wakes_loop = True
@@ -82,10 +82,10 @@ class RankOutput:
         last = self._last[1] or self._last[0]
         return b"\n".join(last.split(b"\n")[-_LAST_LINES - last.endswith(b"\n") :])
 
-    def open(self, umask: int, head: str, logs: str | None) -> None:
-        """Begin to open the chosen files, and to check the folder `logs`. `opened` is set when that ends."""
+    def open(self, umask: int, head: str, first: Sequence[Callable[[], None]]) -> None:
+        """Have a thread make the calls `first` and open the chosen files, and then set `opened`."""
         self.opened, self._working = False, True
-        self._threads.run(partial(self._open_in_thread, umask, head, logs))
+        self._threads.run(partial(self._open_in_thread, umask, head, first))
 
     def add_source(self, stream: int, descriptor: int) -> None:
         """Take over a descriptor that does not block, from which a stream is to be read."""
@@ -166,16 +166,14 @@ class RankOutput:
         if idle:
             self._threads.run(self._write_in_thread)
 
-    def _open_in_thread(self, umask: int, head: str, logs: str | None) -> None:
+    def _open_in_thread(self, umask: int, head: str, first: Sequence[Callable[[], None]]) -> None:
         try:
-            if logs and os.path.exists(logs) and not os.access(logs, os.W_OK | os.X_OK):
-                raise CannotStart(126, f"cannot write its log in {logs}")
+            for call in first:
+                call()
             for stream, path in enumerate(self._chosen):
                 self._files[stream] = OutputFile(path, umask, times_path(head, stream)) if path else None
-        except CannotStart as error:
+        except Exception as error:
             self.failure = error
-        except ValueError as error:
-            self.failure = CannotStart(126, f"cannot write its output: {error}")
         self._threads.tell_loop(partial(setattr, self, "opened", True))
         self._write_in_thread()
 
