@@ -96,3 +96,19 @@ def test_a_stalled_output_holds_up_only_its_own_rank(home):
 
     failed = home.ended(home.submit("--output", "/dev/full", "yes"))
     assert failed["state"] == "failed" and "No space left" in failed["warnings"][0]
+
+
+def test_checkpoints_are_pruned_only_once_no_job_resumes_from_them(home, gate):
+    saving = "import hirsel.checkpoint as h\nwith h.Checkpointer({'x': 1}, every=1) as c: list(c.steps(2))"
+    home.hirsel("run", PYTHON, "-c", saving)
+    later = home.until(home.submit("--resume-from", "1", *gate.command), "running")["id"]
+    (mine := home.path / "checkpoints/by-hand").mkdir()
+
+    assert f"job {later} resumes from them" in home.hirsel("prune", "1", "--checkpoints", status=1).stderr
+    assert home.json("prune", "--checkpoints")["checkpoint_folders"] == 0
+    assert "only with its whole job" in home.refused("prune", home.submit("--array", "1", "true") + ".1")
+    gate.open()
+    home.hirsel("wait", later)
+
+    assert home.json("prune", "--older-than", "0", "--checkpoints")["checkpoint_bytes"] > 0
+    assert list(mine.parent.iterdir()) == [mine]
