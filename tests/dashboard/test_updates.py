@@ -63,7 +63,7 @@ print("step\\n" * 10**7 + "result")
     home.ended(job)
     page.reload()
     expect(log).to_contain_text("result")
-    assert log.text_content().split() == ["step"] * 999 + ["result"] + ["warning"] * 1000
+    assert log.text_content().split() == ["warning"] * 1000 + ["step"] * 999 + ["result"]
 
 
 def test_the_focus_stays_with_its_job_and_filters_add_up_while_the_pool_is_slow(home, open_page):
