@@ -11,6 +11,7 @@ from checkpoint.launching import finished, need_torch
 from checkpoint.threads import on_ranks, resume, save
 
 from hirsel.checkpoint import Checkpointer, Mismatch, Sampler, Sharded, Unstorable, load
+from hirsel.checkpoint.state import wrappers
 
 need_torch()
 import torch  # noqa: E402
@@ -279,6 +280,35 @@ def test_what_changed_and_cannot_be_stored_is_named_at_the_save_and_the_resume(p
     caplog.clear()
     resume(made().state, path)
     assert f"'{name}' changed in training, and could not be restored" in caplog.text
+
+
+def test_a_closures_counter_and_a_scalers_open_step_are_named(path, caplog):
+    run, calls = Scales(), []
+
+    def rate(step):
+        calls.append(step)
+        return 1 / len(calls)
+
+    run.state["rate"] = torch.optim.lr_scheduler.LambdaLR(run.optimizer, rate)
+    with Checkpointer(run.state, path) as checkpoints:
+        run.scaler.scale(run.loss()).backward()
+        run.scaler.step(run.optimizer)
+        run.state["rate"].step()
+        checkpoints.save(1)
+
+    assert "'scaler.<step before update()>', 'rate.lr_lambdas.0' changed in training" in caplog.text
+
+
+def test_keys_that_were_saved_with_their_wrappers_still_load(path, process_group):
+    """The first release kept every wrapper in the keys, but for the outermost."""
+    old = Holding(None)
+    old.state_dict = wrappers.unwrapped(saved := _wrapped("ddp compile"))[0].state_dict
+    save({"model": old}, path)
+    fresh = _wrapped("ddp, compile")
+
+    resume({"model": fresh}, path)
+
+    assert [each.tolist() for each in fresh.parameters()] == [each.tolist() for each in saved.parameters()]
 
 
 def test_a_setting_that_the_program_changed_is_kept_and_named(path, caplog):

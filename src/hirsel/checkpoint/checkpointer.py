@@ -158,14 +158,14 @@ class Checkpointer:
         self._check_open()
         self._start, pace, saver = step, self._pace, self._saver
         is_due = is_last or pace.step_is_due(step)
-        if not self._has_stepped:  # the first step makes much of a state, such as an optimizer's
-            self._has_stepped = True
-            saver.check(self._state, tolerates="lazy")
         if not (pace.vote_is_due() or is_due or self._front.size == 1):
             return
         now, fatal = time.monotonic(), saver.fatal
         ballot = self._stop.raised, bool(fatal), saver.busy, pace.time_is_due(now), -pace.proposal(now)
         try:
+            if not self._has_stepped:  # the first step makes much of a state, such as an optimizer's
+                self._has_stepped = True
+                saver.check(self._state, tolerates="lazy")
             stop, broken, busy, time_is_due, stride = self._front.vote("between steps", *ballot)
         except RankLost:
             # A rank that waits for a failed save seems lost here too. That save's error names the right one.

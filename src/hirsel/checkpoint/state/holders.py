@@ -69,7 +69,7 @@ def holders_of(root: Any, nodes: list[Node]) -> Iterator[Holder]:
             yield Holder("optimized", f"params.{index}", parameter)
     elif isinstance(root, torch.optim.lr_scheduler.LRScheduler):
         yield Holder("scheduler", "", root)
-    elif isinstance(root, torch.amp.GradScaler):
+    elif any(kind.__name__ == "GradScaler" for kind in type(root).__mro__):  # its package has changed
         yield Holder("scaler", "", root)
 
 
