@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,13 +32,12 @@ class Generator:
 def generator_of(value: Any) -> Generator | None:
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Generator(value.getstate, value.setstate, value.seed)
-    if module := sys.modules.get("numpy.random"):
-        if isinstance(value, module.RandomState):
-            return _legacy(value)
-        if isinstance(value, module.Generator | module.BitGenerator):
-            return _bits(getattr(value, "bit_generator", value))
-        if isinstance(value, module.SeedSequence):
-            return _seeds(value)
+    if isinstance(value, np.random.RandomState):
+        return _legacy(value)
+    if isinstance(value, np.random.Generator | np.random.BitGenerator):
+        return _bits(getattr(value, "bit_generator", value))
+    if isinstance(value, np.random.SeedSequence):
+        return _seeds(value)
     if (torch := tensors.imported()) and isinstance(value, torch.Generator):
         return _torch(value)
     return None
