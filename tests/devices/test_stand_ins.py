@@ -191,11 +191,12 @@ def test_an_mdev_card_holds_one_size_up_to_its_limit(sysfs):
     assert device.resolve().parent.name == CARD
     assert (available(sysfs, 359), available(sysfs, 357)) == (1, 0)
     other = sysfs.create(CARD, 359)
-    assert refusal(create, uuid.uuid4()) == errno.ENOSPC
+    assert refusal(create, uuid.uuid4()) == errno.EUSERS
     sysfs.set_busy(key, True)
-    assert refusal(device / "remove", 1) == errno.EBUSY
-    sysfs.set_busy(key, False)
-    (device / "remove").write_text("1\n")
+    with subprocess.Popen(["sh", "-c", 'echo 1 >"$0"', device / "remove"]) as removing:
+        eventually(sysfs.stalled)
+        sysfs.set_busy(key, False)
+    assert removing.returncode == 0
     assert not device.is_symlink()
     assert sysfs.vgpus() == {other: 359}
 

@@ -122,3 +122,18 @@ def test_a_lease_follows_a_renamed_guest_and_a_token_serves_one_request(sysfs, l
     assert "there is no guest 'alpha'" in home.refused("vm", "detach", "alpha")
     assert "was asked for differently" in home.refused(*lease, "another")
     assert [each["holder"] for each in home.json("leases")] == ["beta", "one"]
+
+
+def test_a_vgpu_that_someone_has_open_is_released_once_it_is_closed(sysfs, up):
+    sysfs.add_mdev_card(CARD, V100)
+    home = up()
+    home.hirsel("lease", "--offering", "nvidia-357", "--uuid", UUID)
+    sysfs.set_busy(UUID)
+
+    with home.start("release", "L1") as releasing:
+        eventually(sysfs.stalled)
+        assert [each["state"] for each in home.json("leases")] == ["releasing"]
+        sysfs.set_busy(UUID, False)
+        assert "lease L1 is released" in releasing.stderr.read()
+
+    assert sysfs.vgpus() == {}

@@ -1,19 +1,22 @@
 """A stand-in container runtime: it runs nothing, and remembers what the kubelet asked for.
 
-    python -m rigs.cri KUBELET SOCKET
+    python -m rigs.cri KUBELET SOCKET CDI_FOLDER...
 
 Each line of its input is a JSON list, a method of `Controls` and its arguments, and gets a line of JSON in
 reply. It ends with its input.
 """
 
+import contextlib
 import json
 import os
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
+import yaml
 from google.protobuf.json_format import MessageToDict, ParseDict
 from google.protobuf.message_factory import GetMessageClass
 
@@ -27,6 +30,24 @@ _READY, _NOT_READY = "SANDBOX_READY", "SANDBOX_NOTREADY"
 
 class NotFound(Exception):
     pass
+
+
+class Unresolvable(Exception):
+    pass
+
+
+def cdi_names(folders):
+    """The names that containerd and CRI-O resolve. Two files of one folder that list a name cancel it."""
+    resolved = set()
+    for folder in folders:
+        names = []
+        for path in (*Path(folder).glob("*.json"), *Path(folder).glob("*.yaml")):
+            with contextlib.suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+                spec = yaml.safe_load(path.read_text())
+                if spec["cdiVersion"] and all(device["containerEdits"] for device in spec["devices"]):
+                    names += [f"{spec['kind']}={device['name']}" for device in spec["devices"]]
+        resolved = (resolved - set(names)) | {name for name in names if names.count(name) == 1}
+    return resolved
 
 
 class _ById(dict):
@@ -67,7 +88,8 @@ def _end(container, code, reason):
 class Runtime:
     """Has a method for each call that it answers, from the request as a dict to the reply as one."""
 
-    def __init__(self):
+    def __init__(self, cdi_folders):
+        self._cdi_folders = cdi_folders
         self.lock = threading.Lock()
         self.sandboxes, self.containers = _ById(), _ById()
         self.history = []  # of (container, config), which outlasts RemoveContainer
@@ -106,6 +128,9 @@ class Runtime:
 
     def CreateContainer(self, request):
         config, sandbox = request["config"], self.sandboxes[request["pod_sandbox_id"]]
+        asked = {device["name"] for device in config.get("CDI_devices", [])}
+        if unknown := asked - cdi_names(self._cdi_folders):
+            raise Unresolvable(f"unresolvable CDI devices {', '.join(sorted(unknown))}")
         fields = {"state": _CREATED, "pod_sandbox_id": sandbox["id"], "image_ref": _IMAGE["id"]}
         container = _new(self.containers, config, **fields)
         self.history.append((container, config))
@@ -186,13 +211,15 @@ def _handler(runtime, method):
                 return ParseDict(reply, reply_type(), ignore_unknown_fields=True)
         except NotFound as error:
             context.abort(grpc.StatusCode.NOT_FOUND, f"{error} not found")
+        except Unresolvable as error:
+            context.abort(grpc.StatusCode.UNKNOWN, f"CDI device injection failed: {error}")
 
     request_type = GetMessageClass(method.input_type)
     return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString, reply_type.SerializeToString)
 
 
-def main(kubelet, socket):
-    runtime, server = Runtime(), grpc.server(ThreadPoolExecutor(4))
+def main(kubelet, socket, *cdi_folders):
+    runtime, server = Runtime(cdi_folders), grpc.server(ThreadPoolExecutor(4))
     for service in kube_protocols.services(kube_protocols.read(kubelet, kube_protocols.RUNTIME)).values():
         handlers = {m.name: _handler(runtime, m) for m in service.methods if hasattr(runtime, m.name)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])

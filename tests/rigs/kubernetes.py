@@ -95,6 +95,8 @@ class Cluster:
             for folder in (self.root, self.plugin_dir, self.pod_resources_socket.parent):
                 folder.mkdir()
                 os.chown(folder, NOBODY, NOBODY)
+            self.cdi_dirs = [self._folder / "etc-cdi", self._folder / "run-cdi"]
+            """Where the runtime looks for CDI files. It makes neither folder."""
             runtime_socket = self._folder / "runtime.sock"
             for name in kube_programs.NAMES:
                 (self._folder / f"{name}.log").touch()
@@ -285,7 +287,7 @@ class Cluster:
     def _start_runtime(self, path):
         with (self._folder / "runtime.log").open("w") as log:
             return subprocess.Popen(
-                [PYTHON, "-m", "rigs.cri", kube_programs.find("kubelet"), path],
+                [PYTHON, "-m", "rigs.cri", kube_programs.find("kubelet"), path, *self.cdi_dirs],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

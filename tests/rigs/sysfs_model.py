@@ -14,7 +14,7 @@ from uuid import uuid4
 
 NVIDIA = 0x10DE
 CONTROLLER_3D = 0x030200
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\n?", re.IGNORECASE)
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}.?", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,10 @@ class _Vgpu:
     busy: bool = False
 
 
+class InUse(Exception):
+    """The kernel does not refuse to remove an mdev that is open. The write waits until it is closed."""
+
+
 def refusal(number):
     return OSError(number, os.strerror(number))
 
@@ -128,10 +132,10 @@ class Devices:
     def _create_mdev(self, card, parent, wanted, text):
         if not _UUID.fullmatch(text):
             raise refusal(errno.EINVAL)
-        if (key := text.strip().lower()) in self._vgpus:
+        if (key := text[:36].lower()) in self._vgpus:
             raise refusal(errno.EEXIST)
         if not self._available(card, parent, wanted):
-            raise refusal(errno.ENOSPC)
+            raise refusal(errno.EUSERS)
         self._vgpus[key] = _Vgpu(card, parent, wanted)
         return key
 
@@ -140,6 +144,8 @@ class Devices:
             return
         if key not in self._vgpus:
             raise refusal(errno.ENODEV)
+        if self._vgpus[key].busy:
+            raise InUse
         self._delete(key)
 
     def _set_type(self, card, function, text):
@@ -246,6 +252,7 @@ def _line(value):
 
 
 def _number(text):
-    if not re.fullmatch(r"[0-9]+\n?", text):
+    """As the kernel's `kstrtoul` reads it, with the base taken from its prefix."""
+    if not (match := re.fullmatch(r"\+?(?:0x([0-9a-f]+)|(0[0-7]*)|([1-9][0-9]*))\n?", text, re.IGNORECASE)):
         raise refusal(errno.EINVAL)
-    return int(text)
+    return int(match[match.lastindex], (16, 8, 10)[match.lastindex - 1])

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import mfusepy
 
-from rigs.sysfs_model import Devices, File, Link, refusal
+from rigs.sysfs_model import Devices, File, InUse, Link, refusal
 
 _PAGE = 4096
 
@@ -34,6 +34,8 @@ class Kernel:
 
     def devices(self, name, *args, **options):
         self._tree = None
+        if name == "set_busy":
+            self._stalled.clear()  # a removal that waits tries again
         return getattr(self._devices, name)(*args, **options)
 
     def fail_writes(self, number, after):
@@ -67,11 +69,18 @@ class Kernel:
             self._stall(writer)
         if self._failure and self._writes_to_spare <= 0:
             raise refusal(self._failure)
-        file.store(text)
+        self._store(file, text, writer)
         self._tree = None
         self._writes_to_spare -= 1
         if when == "after":
             self._stall(writer)
+
+    def _store(self, file, text, writer):
+        while True:
+            try:
+                return file.store(text)
+            except InUse:
+                self._stall(writer)
 
     def _stall(self, writer):
         """A killed process cannot exit until FUSE has its answer, so the write is then given up."""

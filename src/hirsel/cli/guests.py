@@ -31,13 +31,18 @@ def vm() -> None:
 def attach(guest: str, offering: str, as_json: bool, **options: Any) -> None:
     """Lease a device, make it, and add it to a guest.
 
-    GUEST is its name or UUID. A guest that has the offering already is left as it is.
+    GUEST is its name or UUID. A guest that has the offering already is left as it is. Devices that belong
+    to another guest, and vGPUs that do not exist, are taken out of its definition.
     """
     answer = the_pool().attach(guest, offering, **given(options))
     if as_json:
         show_json(answer)
         return
     who = f"guest {quoted(answer['guest'])} on {answer['node']}"
+    for device in answer.get("unplugged", ()):
+        say(f"took {device}, which it cannot start with, out of the definition of {quoted(answer['guest'])}")
+    for device in answer.get("unleased", ()):
+        say(f"{who} already has {device}, which was given to it by hand, and is left as it is")
     for view in answer["leases"]:
         has = "has" if answer["changed"] else "already has"
         say(f"{who} {has} {view['offering']}: {devices(view)}{simulated(view)}, under lease {view['id']}")
@@ -48,7 +53,7 @@ def attach(guest: str, offering: str, as_json: bool, **options: Any) -> None:
 @vm.command()
 @click.argument("guest")
 @click.option("--offering", metavar="NAME", help="Only this offering.")
-@click.option("--uuid", metavar="UUID", help="Only the lease that has this vGPU.")
+@click.option("--uuid", metavar="UUID", help="Only this vGPU.")
 @_node_option
 @reporting
 def detach(guest: str, as_json: bool, **options: Any) -> None:

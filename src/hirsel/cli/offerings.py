@@ -56,7 +56,7 @@ def offering() -> None:
 @offering.command()
 @click.argument("name")
 @click.option("--gpu", metavar="SPEC", help="Cards (2), a fraction, a size, a MIG profile, or passthrough.")
-@click.option("--vgpu", metavar="TYPE", help="A vGPU type, as in nvidia-357.")
+@click.option("--vgpu", metavar="TYPE", help="A vGPU type, as in nvidia-357 or V100D-4Q.")
 @click.option("--count", metavar="N", help="How many of them each holder gets. [default: 1]")
 @click.option("--gpu-model", metavar="MODELS", multiple=True, help="Only these cards, as in a100,h100.")
 @click.option("--isolated", is_flag=True, help="Meet a size only with a MIG instance.")

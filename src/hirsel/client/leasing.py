@@ -20,10 +20,7 @@ class Leasing(ABC):
     def offerings(self, *names: str) -> list[View]:
         """Return all offerings, or those named, each with its `used` and `max`."""
         views = {view["name"]: view for view in self.request("GET", "/v1/offerings")["offerings"]}
-        for name in names:
-            if name.lower() not in views:
-                raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, views)}")
-        return [views[name.lower()] for name in names or views]
+        return [view for name in names or views for view in _called(name, views)]
 
     def add_offering(self, name: str, **fields: Any) -> View:
         """Define an offering. `fields` are the options of `hirsel offering add`."""
@@ -54,6 +51,18 @@ class Leasing(ABC):
     def _post(self, path: str, body: View) -> View:
         """Send a request with no timeout, since the controller has its own deadline for the node."""
         return dict(self.request("POST", path, body, None))
+
+
+def _called(name: str, views: dict[str, View]) -> list[View]:
+    """Return the offering of this name, or else the vGPU types that have it."""
+    from hirsel.model.gpus.partitions import short_name
+
+    if name.lower() in views:
+        return [views[name.lower()]]
+    types = (view for view in views.values() if view["source"] == "found" and view["vgpu"])
+    if found := [x for x in types if x["vgpu"]["name"] and short_name(x["vgpu"]["name"]) == short_name(name)]:
+        return found
+    raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, views)}")
 
 
 def path_word(text: str) -> str:

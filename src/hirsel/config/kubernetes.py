@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,17 @@ from hirsel.model.limits import MAX_LOANS
 from hirsel.model.text import quoted
 from hirsel.model.units import GIB, MIB, parse_integer, parse_size
 
-KEYS = ("offer", "names", "memory_unit", "cdi", "cdi_kind", "torch_cap", "plugin_dir", "pod_resources")
+KEYS = (
+    "offer",
+    "names",
+    "memory_unit",
+    "cdi",
+    "cdi_kind",
+    "cdi_dirs",
+    "torch_cap",
+    "plugin_dir",
+    "pod_resources",
+)
 _CDI_NAME = r"[A-Za-z](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
 _DEFAULT_CDI_KIND = "nvidia.com/gpu"
 _RUNTIME_CDI_KIND = "runtime.nvidia.com/gpu"
@@ -31,6 +41,8 @@ class KubernetesSettings:
     memory_unit: int = GIB
     cdi: bool = False
     cdi_kind: str | None = None
+    cdi_dirs: tuple[str, ...] = ("/etc/cdi", "/var/run/cdi")
+    """The container runtime reads CDI files from these folders. The plugin writes its own into the last."""
     torch_cap: bool = False
     plugin_dir: str = "/var/lib/kubelet/device-plugins"
     pod_resources: str | None = None
@@ -40,13 +52,10 @@ class KubernetesSettings:
         beside = os.path.join(os.path.dirname(self.plugin_dir), "pod-resources", "kubelet.sock")
         return self.pod_resources or beside
 
-    def visible_devices(self, uuids: Sequence[str]) -> str:
-        """Return `NVIDIA_VISIBLE_DEVICES`. NVIDIA's runtime takes a bare UUID to be of its default kind."""
-        return ",".join(f"{self.cdi_kind}={uuid}" if self.cdi_kind else uuid for uuid in uuids)
-
-    def cdi_devices(self, uuids: Sequence[str]) -> list[str]:
-        """Return the names that the container runtime itself looks up in the node's CDI files."""
-        return [f"{self.cdi_kind or _DEFAULT_CDI_KIND}={uuid}" for uuid in uuids] if self.cdi else []
+    @property
+    def nodes_cdi_kind(self) -> str:
+        """Return the kind under which the node's own CDI files list its cards."""
+        return self.cdi_kind or _DEFAULT_CDI_KIND
 
 
 def parse_kubernetes(table: Mapping[str, Any], base: KubernetesSettings) -> KubernetesSettings:
@@ -58,6 +67,10 @@ def parse_kubernetes(table: Mapping[str, Any], base: KubernetesSettings) -> Kube
         changes["memory_unit"] = _unit(table["memory_unit"])
     if "cdi_kind" in table:
         changes["cdi_kind"] = _cdi_kind(table["cdi_kind"])
+    if "cdi_dirs" in table:
+        if not isinstance(folders := table["cdi_dirs"], list) or not folders:
+            raise BadRequest(f'cdi_dirs {quoted(folders)} must be a list of folders, as in ["/var/run/cdi"]')
+        changes["cdi_dirs"] = tuple(_path(each, "cdi_dirs") for each in folders)
     if "offer" in table:
         changes["offer"] = {name: _count(name, count) for name, count in _pairs(table, "offer").items()}
     names = {name: parse_text(text, f"the name of {name}") for name, text in _pairs(table, "names").items()}

@@ -58,8 +58,8 @@ def prefer(
 def check_usable(inventory: Inventory, slots: Sequence[Slot], replied: bool = False) -> None:
     """Raise unless the slots can be given. `replied` is for a container about to start on the last reply."""
     for slot in slots:
-        if slot.problem:
-            raise Conflict(f"this node cannot give {slot.resource} now: {slot.problem}")
+        if problem := (slot.problem or slot.unlisted) if replied else inventory.why_withheld(slot):
+            raise Conflict(f"this node cannot give {slot.resource} now: {problem}")
         if inventory.has_changed(slot) if replied else inventory.is_stale(slot):
             raise Conflict(
                 f"the MIG instance behind {slot.resource} was made again, as after a reboot, "
@@ -97,12 +97,15 @@ def container_response(
     vendor = slices[0].binding.vendor if slices[0].binding else nvidia.NVIDIA
     # An image may ask for all of NVIDIA's cards, so they are hidden from a container that has none.
     variables = nvidia.NVIDIA.showing(())
-    if uuids := [each.uuid for each in slices if each.binding is None]:
+    names = {x.uuid: f"{x.cdi_kind or settings.nodes_cdi_kind}={x.uuid}" for x in slices if x.binding is None}
+    if names:
         shares = [
             caps_for(x.memory_bytes, x.card_bytes) for x in slices if x.kind == "share" and x.card_bytes
         ]
         caps = min(shares, key=lambda each: each.fraction, default=None)  # one cap holds for every card
-        variables = nvidia.container_variables(settings.visible_devices(uuids), caps, settings.torch_cap)
+        # NVIDIA's runtime takes a bare UUID to be of its default kind.
+        visible = ",".join(names.values() if settings.cdi_kind else names)
+        variables = nvidia.container_variables(visible, caps, settings.torch_cap)
     bound = [(x.binding, x.binding.id_of(x.uuid, x.kind)) for x in slices if x.binding]
     for binding, _ in bound:
         variables |= binding.vendor.showing([id for other, id in bound if other.vendor == binding.vendor])
@@ -116,5 +119,5 @@ def container_response(
     return {
         "envs": [{"key": key, "value": value} for key, value in variables.items()],
         "devices": [{"container_path": path, "host_path": path, "permissions": "rw"} for path in files],
-        "cdi_devices": [{"name": name} for name in settings.cdi_devices(uuids)],
+        "cdi_devices": [{"name": name} for name in names.values() if settings.cdi],
     }

@@ -17,6 +17,8 @@ LAG = 3.0
 """The kubelet may take this many seconds to list an id that it has allocated, or to hear that one is gone."""
 
 
+_MISFIT = "the slot is a MIG instance, which a pod cannot use together with the resource's shares"
+
 Ids = Iterable[tuple[str, str]]
 """Each id comes after its resource."""
 
@@ -31,6 +33,7 @@ class Saved(Struct):
     """A pod may hold any of these slots."""
     replies: dict[str, tuple[str, ...]] = {}
     """This holds the UUIDs in the last reply for each slot. The kubelet keeps that, even through a reboot."""
+    drained: str | None = None
 
 
 class Inventory:
@@ -39,12 +42,18 @@ class Inventory:
     def __init__(self, resources: Sequence[Resource], saved: Saved) -> None:
         self.resources = {resource.key: resource for resource in resources}
         self.given, self.replies = set(saved.given), dict(saved.replies)
+        self.drained = saved.drained
+        """While the node is drained, this says so, and no new pod gets a slot."""
+        self.capped: set[str] = set()
+        """These resources' offerings have a cap, so a sick slot must go back before another can be had."""
         self.slots: dict[str, Slot] = {}
         self._by_id: dict[str, dict[str, str]] = {}
         self.edition = 0
         """This goes up to have the list sent again, which makes the kubelet bring its record up to date."""
         self._held: set[str] = set()
         self._given_at: dict[str, float] = {}
+        self._misfits: set[str] = set()
+        """These are the MIG instances of resources that also have sound shares."""
         self._surplus: dict[str, float] = {}
         """This holds the slots that are not wanted any more, each with the time since when."""
         self.set_slots(saved.slots, fresh={slot.lease for slot in saved.slots}, now=0.0)
@@ -62,7 +71,8 @@ class Inventory:
         self._choose_surplus(now)
 
     def saved(self, boot: str) -> Saved:
-        return Saved(boot=boot, slots=list(self.slots.values()), given=self.given, replies=self.replies)
+        slots = list(self.slots.values())
+        return Saved(boot=boot, slots=slots, given=self.given, replies=self.replies, drained=self.drained)
 
     def names(self) -> set[str]:
         return {resource.name for resource in self.resources.values()} | self._by_id.keys()
@@ -74,10 +84,18 @@ class Inventory:
     def listing(self, resource: str) -> tuple[tuple[str, bool], ...]:
         """Return each slot's name, and whether new pods may have it."""
         return tuple(
-            (name, not (slot.problem or self.is_stale(slot) or name in self._surplus))
+            (name, not (self.why_withheld(slot) or self.is_stale(slot) or name in self._surplus))
             for name, slot in sorted(self.slots.items())
             if slot.resource == resource
         )
+
+    def why_withheld(self, slot: Slot) -> str | None:
+        misfit = _MISFIT if slot.name in self._misfits else None
+        return slot.problem or slot.unlisted or self.drained or misfit
+
+    def needs_replacing(self, slot: Slot) -> bool:
+        """Say whether the slot no longer counts: it is of the wrong kind, or it is sick and idle."""
+        return slot.name in self._misfits or bool(slot.problem and slot.name not in self.given)
 
     def is_stale(self, slot: Slot) -> bool:
         """Say whether a pod may hold the slot by the UUID of an instance that has since been made again."""
@@ -104,7 +122,8 @@ class Inventory:
             if self._given_at.get(name, -LAG) + LAG <= asked_at:
                 self.given.remove(name)
         self.edition += any(
-            name in self._surplus or self.is_stale(self.slots[name]) for name in kept - self._held
+            name in self._surplus or self.slots[name].problem is not None or self.is_stale(self.slots[name])
+            for name in kept - self._held
         )
 
     def _slots_with(self, ids: Ids) -> set[str]:
@@ -121,10 +140,19 @@ class Inventory:
         return gone
 
     def _choose_surplus(self, now: float) -> None:
-        surplus = []
+        surplus, self._misfits = [], set()
         for key in {slot.key for slot in self.slots.values()}:
             count = self.resources[key].count if key in self.resources else 0
             slots = [slot for slot in self.slots.values() if slot.key == key]
+            if any(not slot.is_mig and not slot.problem for slot in slots):
+                self._misfits |= {slot.name for slot in slots if slot.is_mig and not slot.problem}
+            going = [
+                x
+                for x in slots
+                if x.name in self._misfits or (key in self.capped and self.needs_replacing(x))
+            ]
+            surplus += going
+            slots = [slot for slot in slots if slot not in going]
             slots.sort(
                 key=lambda s: (s.name not in self._held, s.name not in self.given, bool(s.problem), s.number)
             )

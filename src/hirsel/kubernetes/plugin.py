@@ -16,6 +16,7 @@ from hirsel.config.kubernetes import KubernetesSettings
 from hirsel.home.files import try_lock
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders
+from hirsel.kubernetes.cdi import CdiFiles
 from hirsel.kubernetes.endpoint import Endpoint, socket_path
 from hirsel.kubernetes.inventory_store import InventoryStore
 from hirsel.kubernetes.pods import PodWatch
@@ -52,7 +53,8 @@ class Plugin:
                 "To give everything back to the pool, offer a count of 0."
             )
         pods = PodWatch(settings.pod_resources_socket, settings.plugin_dir)
-        self._reconciler = InventoryReconciler(home, pool, self._store, pods, self._tell)
+        cdi = CdiFiles(settings) if settings.cdi else None
+        self._reconciler = InventoryReconciler(home, pool, self._store, pods, cdi, self._tell)
         self._endpoints: dict[str, Endpoint] = {}
         self._told: dict[str, str] = {}
         self._stopping = threading.Event()

@@ -12,12 +12,14 @@ from hirsel.client.http import ask
 from hirsel.client.launch import own_endpoint
 from hirsel.client.pool import Pool
 from hirsel.home.layout import Home
+from hirsel.kubernetes.cdi import CdiFiles
 from hirsel.kubernetes.inventory_store import InventoryStore
 from hirsel.kubernetes.pods import Holder, PodWatch, marked_processes, recorded_ids, uses
 from hirsel.kubernetes.protocol import MAX_MESSAGE_BYTES
 from hirsel.kubernetes.resources import Resource, check_unit
 from hirsel.kubernetes.slots import Slot, as_found, slot_of, token_for
 from hirsel.model.errors import BadRequest, Conflict, HirselError, NotFound, did_you_mean
+from hirsel.model.limits import MAX_LOANS
 from hirsel.model.pods import OwnNode, PodUse
 from hirsel.model.text import quoted
 
@@ -30,8 +32,11 @@ _REQUEST_TIMEOUT = 5.0
 class InventoryReconciler:
     """The reconciler leases slots from the pool, follows their health, and gives back the surplus."""
 
-    def __init__(self, home: Home, pool: Pool, store: InventoryStore, pods: PodWatch, tell: Tell) -> None:
+    def __init__(
+        self, home: Home, pool: Pool, store: InventoryStore, pods: PodWatch, cdi: CdiFiles | None, tell: Tell
+    ) -> None:
         self._home, self._pool, self._store, self._pods, self._tell = home, pool, store, pods, tell
+        self._cdi = cdi
         self._resources = list(store.inventory.resources.values())
         self._node: OwnNode | None = None
         self._holders: list[Holder] = []
@@ -58,6 +63,9 @@ class InventoryReconciler:
                 raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, offerings)}")
             if name in offerings and offerings[name]["for_guests"]:
                 raise BadRequest(f"{name} is {offerings[name]['gives']}, which only a guest can use")
+        with self._store.changed:
+            capped = (r.key for r in self._resources if offerings.get(r.offering, {}).get("cap") is not None)
+            self._store.inventory.capped = set(capped)
         # Whole cards first, and then large before small, since a small slice can shut out a large one.
         self._resources.sort(
             key=lambda r: (
@@ -114,8 +122,9 @@ class InventoryReconciler:
 
     def _sync_leases(self, node: OwnNode, use: list[PodUse]) -> None:
         body = {"pods": msgspec.to_builtins(use)}
-        leases = self._pool.request("POST", f"/v1/nodes/{node.name}/pods", body, _REQUEST_TIMEOUT)["leases"]
-        every = [(slot, lease["state"]) for lease in leases if (slot := slot_of(lease))]
+        answer = self._pool.request("POST", f"/v1/nodes/{node.name}/pods", body, _REQUEST_TIMEOUT)
+        self._note_drain(answer.get("drained"))
+        every = [(slot, lease["state"]) for lease in answer["leases"] if (slot := slot_of(lease))]
         slots = [slot for slot, state in every if state == "held"]
         self._set_slots(slots)
         with self._store.changing() as inventory:
@@ -124,21 +133,30 @@ class InventoryReconciler:
             self._pool.release(slot.lease, force=True)
             self._tell(slot.lease, f"gave {slot.stem} of {slot.resource} back to the pool")
         known = [slot for slot, _ in every if slot.lease not in {each.lease for each in unused}]
-        for resource in self._resources:
+        for resource in () if inventory.drained else self._resources:
             self._top_up(node, resource, known)
 
+    def _note_drain(self, drained: str | None) -> None:
+        with self._store.changing() as inventory:
+            before, inventory.drained = inventory.drained, drained
+        if drained or before:
+            self._tell("drain", f"{drained}, so no new pod gets a slot" if drained else "the drain has ended")
+
     def _top_up(self, node: OwnNode, resource: Resource, known: Sequence[Slot]) -> None:
-        have = sum(slot.key == resource.key for slot in known)
+        """Lease what the resource lacks. A sick slot becomes surplus once its replacement is there."""
+        with self._store.changed:
+            inventory = self._store.inventory
+            going = {slot.lease for slot in inventory.slots.values() if inventory.needs_replacing(slot)}
+        have = sum(slot.key == resource.key and slot.lease not in going for slot in known)
         taken = {slot.number for slot in known if slot.resource == resource.name}
         for number in (number for number in itertools.count() if number not in taken):
             if resource.count is not None and have >= resource.count:
                 self._tell(resource.name, None)
                 return
             token = token_for(node.id, resource, number)
+            asked = {"holder": resource.name, "kind": "kubernetes", "node": node.name, "token": token}
             try:
-                lease = self._pool.lease(
-                    resource.offering, holder=resource.name, kind="kubernetes", node=node.name, token=token
-                )
+                lease = self._pool.lease(resource.offering, wanted=resource.count or MAX_LOANS, **asked)
             except (Conflict, NotFound) as error:
                 short = (
                     f"{resource.name} has {have} of {resource.count or 'all'}, and waits for more: {error}"
@@ -153,5 +171,8 @@ class InventoryReconciler:
     def _set_slots(self, slots: list[Slot], fresh: str = "") -> None:
         assert self._node is not None
         found = [as_found(slot, self._node.cards) for slot in slots]
+        if self._cdi:
+            found = self._cdi.described(found)
+            self._tell("cdi", next((f"{x.resource} waits: {x.unlisted}" for x in found if x.unlisted), None))
         with self._store.changing() as inventory:
             inventory.set_slots(found, {fresh}, time.monotonic())

@@ -28,6 +28,8 @@ class Slice(Struct, frozen=True, kw_only=True):
     card_bytes: int = 0
     binding: Binding | None = None
     """This is its card's, and so `None` for NVIDIA's."""
+    cdi_kind: str | None = None
+    """A CDI file lists its MIG instance under this kind."""
 
 
 class Slot(Struct, frozen=True, kw_only=True):
@@ -38,6 +40,9 @@ class Slot(Struct, frozen=True, kw_only=True):
     number: int
     slices: tuple[Slice, ...]
     problem: str | None = None
+    """This says what is wrong with its card or its instance."""
+    unlisted: str | None = None
+    """This says why no CDI file lists its instance, where the runtime needs one to."""
 
     @property
     def unit(self) -> int:
@@ -99,4 +104,5 @@ def as_found(slot: Slot, cards: Sequence[Card]) -> Slot:
             else:
                 problem = f"its MIG instance on card {card.index} is missing"
         slices.append(replace(each, card_bytes=card.total_bytes, binding=card.binding) if card else each)
-    return replace(slot, slices=tuple(slices), problem=problem)
+    slices = [replace(each, cdi_kind=None) for each in slices]
+    return replace(slot, slices=tuple(slices), problem=problem, unlisted=None)

@@ -21,6 +21,8 @@ class Guest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The host devices in its definition: UUIDs of mediated devices, and PCI addresses."""
     live: tuple[str, ...] = ()
     """Those that it runs with."""
+    absent: tuple[str, ...] | None = None
+    """Those in its definition that the host does not have. An older agent does not say."""
 
     def holds(self, device: str) -> bool:
         return device in self.defined or device in self.live

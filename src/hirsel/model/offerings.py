@@ -63,8 +63,8 @@ def _slice(given: Mapping[str, Any]) -> GpuRequest:
             "an offering needs one of gpu (as in 1, 10GB or 1g.10gb) and vgpu (as in nvidia-357)"
         )
     if "vgpu" in given:
-        if not re.fullmatch(r"[-a-z0-9_.]{1,128}", kind := str(given["vgpu"]).strip().lower()):
-            raise BadRequest(f"vgpu {quoted(given['vgpu'])} is not a type's id, such as nvidia-357")
+        if not re.fullmatch(r"[-a-z0-9_. ]{1,128}", kind := str(given["vgpu"]).strip().lower()):
+            raise BadRequest(f"vgpu {quoted(given['vgpu'])} is not a type, such as nvidia-357 or V100D-4Q")
         return GpuRequest(vgpu=f"nvidia-{kind}" if kind.isdecimal() else kind)
     gpu = parse_gpu(given["gpu"])
     if gpu and gpu.offering == PASSTHROUGH_OFFERING:

@@ -129,7 +129,8 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return next((each for each in self.instances if (each.profile, each.start) == (profile, start)), None)
 
     def vgpu_type(self, id: str | None) -> VgpuType | None:
-        return next((kind for kind in self.vgpu_types if kind.id == id), None)
+        """Find a type by its id or its name."""
+        return next((kind for kind in self.vgpu_types if id and kind.is_called(id)), None)
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):

@@ -61,6 +61,15 @@ class VgpuType(Struct, frozen=True, kw_only=True, omit_defaults=True):
     available: int = 0
     """How many more the driver would make on this card now."""
 
+    def is_called(self, name: str) -> bool:
+        """Say whether this is its id or its name."""
+        return name == self.id or (self.name is not None and short_name(name) == short_name(self.name))
+
+
+def short_name(name: str) -> str:
+    """Return a vGPU type's name in lower case, and without the brand that people leave out."""
+    return " ".join(name.lower().split()).removeprefix("grid ").removeprefix("nvidia ")
+
 
 class Vgpu(Struct, frozen=True, omit_defaults=True):
     device: str

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from hirsel.guests.libvirt import Hung, Libvirt, NotInstalled
+from hirsel.home.layout import sysfs_root
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
@@ -23,12 +25,16 @@ _ADVICE = "Guests need libvirt. [node] libvirt sets its address, and the agent's
 class GuestWatch:
     """This class holds libvirt's last answer about the node's guests, and how far it can be trusted."""
 
-    def __init__(self, uri: str | None) -> None:
+    def __init__(self, uri: str | None, grace: float) -> None:
         self.libvirt = Libvirt(uri)
+        self.grace = grace
+        """A guest counts as deleted only after this many seconds, since tools undefine one to edit it."""
         self.guests: tuple[Guest, ...] = ()
         """These are the guests as last seen."""
         self.problem: str | None = None
-        self._earlier: tuple[Guest, ...] | None = None
+        self._missing_since: dict[str, float] = {}
+        """This holds, by guest, the time of the first of an unbroken run of answers that lack it."""
+        self._answered_at = 0.0
         self._answered = False
         self._paused_until = 0.0
         self._guests_unknown = False
@@ -40,15 +46,23 @@ class GuestWatch:
         if self.libvirt.uri == NO_LIBVIRT or (time.monotonic() < self._paused_until and not insist):
             return
         try:
-            guests = await asyncio.to_thread(self.libvirt.guests)
+            guests = await asyncio.to_thread(self._list)
         except HirselError as error:
-            self.problem, self._answered = str(error), False
+            self.problem, self._answered, self._missing_since = str(error), False, {}
             self._paused_until = time.monotonic() + _PAUSE_AFTER_A_HANG * isinstance(error, Hung)
             self._guests_unknown = not self._ever_answered and not isinstance(error, NotInstalled)
         else:
-            self._earlier = self.guests if self._answered else None
+            self._answered_at = time.monotonic()
+            for guest in guests:
+                self._missing_since.pop(guest.uuid, None)
             self.guests, self.problem, self._answered, self._paused_until = guests, None, True, 0.0
             self._guests_unknown, self._ever_answered = False, True
+
+    def _list(self) -> tuple[Guest, ...]:
+        return tuple(
+            replace(guest, absent=tuple(device for device in guest.defined if not _is_on_the_host(device)))
+            for guest in self.libvirt.guests()
+        )
 
     async def unplug(self, uuid: str, leases: Sequence[DeviceAssignment]) -> None:
         """Take these devices out of a guest's definition."""
@@ -69,11 +83,11 @@ class GuestWatch:
     def guest(self, uuid: str | None) -> Guest | None:
         return next((guest for guest in self.guests if guest.uuid == uuid), None)
 
-    def is_gone(self, uuid: str) -> bool:
-        """Say whether a guest was missing twice running, since some tools delete one to redefine it."""
-        if self.problem or self._earlier is None:
-            return False
-        return all(guest.uuid != uuid for guest in (*self.guests, *self._earlier))
+    def missing_for(self, uuid: str) -> float | None:
+        """Return the seconds for which libvirt has lacked a guest, or `None` if it is not known to."""
+        if not self._answered or self.guest(uuid):
+            return None
+        return self._answered_at - self._missing_since.setdefault(uuid, self._answered_at)
 
     def findings(self, cards: Sequence[Card]) -> Iterator[Finding]:
         if self.problem:
@@ -82,3 +96,7 @@ class GuestWatch:
             yield Finding(
                 "ok", "guests", f"libvirt at {self.libvirt.uri} has {counted(len(self.guests), 'guest')}"
             )
+
+
+def _is_on_the_host(device: str) -> bool:
+    return os.path.exists(f"{sysfs_root()}/bus/{'pci' if ':' in device else 'mdev'}/devices/{device}")

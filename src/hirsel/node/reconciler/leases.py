@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from hirsel.devices.changes import MakeVgpu, RemoveVgpu
@@ -13,10 +14,13 @@ from hirsel.model.gpus.partitions import Vgpu
 from hirsel.model.guests import Guest
 from hirsel.model.records import DeviceAssignment, card_of
 from hirsel.model.text import quoted
+from hirsel.model.units import format_duration
 from hirsel.node.probe.probe import Probe, Refused
 from hirsel.node.reconciler.guests import GuestWatch
 from hirsel.node.reconciler.journal import Journal
 from hirsel.node.reconciler.mig import MigManager
+
+logger = logging.getLogger(__name__)
 
 Cards = Callable[[], Awaitable[Sequence[Card]]]
 """This returns the cards, read anew if anything has changed them."""
@@ -38,16 +42,33 @@ class LeaseReconciler:
         self._watch, self._cards, self._spares = watch, cards, spares
         self._settled: dict[int, ExternalLeaseReport] = {}
         """This holds the final report of each lease that is left alone until the controller changes it."""
+        self._logged: set[int] = set()
+        """The log has been told that these leases' guests are gone."""
 
     def take(self, leases: list[ExternalLease]) -> None:
         """Adopt the controller's list. A forgotten lease's devices stay, since a guest may run on them."""
         entries = self._journal.entries
         same = {(lease.id, lease.made_at) for lease in entries.loans}
         kept = {lease.id for lease in leases if (lease.id, lease.made_at) in same}
+        for lease in leases:
+            if lease.id not in kept and self._inherit(lease):
+                kept.add(lease.id)
         entries.loans = leases
         entries.intents = {id: intents for id, intents in entries.intents.items() if id in kept}
         entries.libvirt = {id: uri for id, uri in entries.libvirt.items() if id in kept}
         self._settled = {id: report for id, report in self._settled.items() if id in kept}
+        self._logged &= kept
+
+    def _inherit(self, lease: ExternalLease) -> bool:
+        """Give a new lease what is journalled of its devices, and say so, if it was split from another."""
+        entries = self._journal.entries
+        for old in entries.loans:
+            if old.made_at == lease.made_at and set(lease.leases) <= set(old.leases):
+                entries.intents[lease.id] = set(self._intents(old))
+                if old.id in entries.libvirt:
+                    entries.libvirt[lease.id] = entries.libvirt[old.id]
+                return True
+        return False
 
     async def restore(self, leases: Iterable[ExternalLease]) -> dict[int, str]:
         """Make again what these leases lack, as after a reboot, and return the problem of any that failed."""
@@ -75,13 +96,28 @@ class LeaseReconciler:
     async def _advance(self, lease: ExternalLease, problem: str | None) -> tuple[Stage, str | None]:
         if lease.state == "held":
             here = self._journal.entries.libvirt.get(lease.id) in (None, self._watch.libvirt.uri)
-            if lease.guest and here and self._watch.is_gone(lease.guest):
-                return "abandoned", None
+            if lease.guest and here and (seconds := self._watch.missing_for(lease.guest)) is not None:
+                return self._without_its_guest(lease, seconds)
             return ("waiting", problem) if problem else ("ready", None)
         try:
             return await (self._give(lease) if lease.state == "making" else self._take_back(lease))
         except HirselError as error:
             return "failed" if lease.state == "making" or self._is_intact(lease) else "waiting", str(error)
+
+    def _without_its_guest(self, lease: ExternalLease, seconds: float) -> tuple[Stage, str | None]:
+        grace = format_duration(self._watch.grace)
+        if seconds <= self._watch.grace:
+            return (
+                "waiting",
+                f"libvirt no longer has the guest; the lease ends unless it is back within {grace}",
+            )
+        devices = ", ".join(each.device for each in lease.leases)
+        if lease.id not in self._logged:
+            self._logged.add(lease.id)
+            logger.warning(
+                "releasing lease %s (%s): %s has been gone for %s", lease.name, devices, lease.who, grace
+            )
+        return "abandoned", None
 
     async def _give(self, lease: ExternalLease) -> tuple[Stage, None]:
         guest = self._guest(lease)

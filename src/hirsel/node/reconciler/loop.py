@@ -40,7 +40,7 @@ class DeviceReconciler:
         self._spares, self._hand_over = settings.vgpus, settings.hand_over
         self._journal = Journal(home.device_journal)
         self._mig = MigManager(probe, self._journal, settings.hand_over)
-        self._watch = GuestWatch(settings.libvirt)
+        self._watch = GuestWatch(settings.libvirt, settings.guest_grace)
         self._leases = LeaseReconciler(
             probe, self._journal, self._mig, self._watch, self._cards, self._spares
         )

@@ -1,12 +1,16 @@
-"""A guest's definition may name devices that are leased to someone else, as when the guest is a clone."""
+"""A guest's definition may name devices that are not its own, as when it is a clone or has been moved."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from hirsel.model.external_leases import ExternalLease
+from hirsel.model.gpus.cards import Card
 from hirsel.model.guests import Guest
+from hirsel.model.jobs.spec import GpuRequest
 from hirsel.model.records import DeviceAssignment
+from hirsel.model.text import quoted
+from hirsel.scheduling.resources.capacity import is_model
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 
@@ -21,15 +25,82 @@ def strays_of(node: NodeLedger, guest: Guest) -> Iterator[tuple[DeviceAssignment
 
 
 def dead_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
-    """Return the guest's vGPUs that are unleased and do not exist, as when a clone's original is gone."""
-    known = {vgpu.device for card in node.record.cards for vgpu in card.vgpus}
-    known |= {lease.device for external in node.loans.values() for lease in external.leases}
-    sure = all(card.healthy for card in node.record.cards)
+    """Return the guest's vGPUs that are unleased and do not exist, as when it came from another host."""
+    if not all(card.healthy for card in node.record.cards):
+        return []
+    functions = {x for card in node.record.cards if card.for_guests != "mdev" for x in card.functions or ()}
     return [
-        DeviceAssignment(x, "", "vgpu", 0, bus="mdev")
-        for x in guest.defined
-        if sure and ":" not in x and x not in known
+        DeviceAssignment(x, "", "vgpu", 0, bus="pci" if x in functions else "mdev")
+        for x in _unknown(node, guest)
+        if x in functions or (":" not in x and (guest.absent is None or x in guest.absent))
     ]
+
+
+def unusable_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
+    """Return the devices that are surely wrong in the guest's definition: other guests', and dead ones."""
+    return [*(each for each, _ in strays_of(node, guest)), *dead_in(node, guest)]
+
+
+def shared_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
+    """Return the pool's devices that another guest has too, where no lease says whose they are."""
+    settled = {
+        each.device
+        for lease in node.loans.values()
+        if lease.guest or lease.holder == guest.name
+        for each in lease.leases
+    }
+    return [
+        DeviceAssignment(x, "", "vgpu", 0, bus="pci" if ":" in x else "mdev")
+        for card in node.record.cards
+        for x in _devices_on(card)
+        if x in guest.defined and x not in settled and sharers(node, guest, x)
+    ]
+
+
+def obstacles(node: NodeLedger, guest: Guest, to_be_made: str | None) -> Iterator[str]:
+    """Yield what keeps a guest from starting and only its administrator can settle, and how to mend each."""
+    by_hand = f"take it out with `virsh edit {guest.uuid}`"
+    for each in shared_in(node, guest):
+        other = quoted(sharers(node, guest, each.device)[0].name)
+        detach = f"take it out with `hirsel vm detach {guest.uuid} --uuid {each.device}`"
+        mend = detach if each.bus == "mdev" else by_hand
+        yield f"{each.device} is also in guest {other}, and only one can run with it; {mend}"
+    dead = {each.device for each in dead_in(node, guest)}
+    for device in _unknown(node, guest):
+        if device in (guest.absent or ()) and device not in dead and device != to_be_made:
+            yield f"{node.name} has no device {device}; bring it back, or {by_hand}"
+
+
+def given_by_hand(node: NodeLedger, guest: Guest, gpu: GpuRequest) -> list[str]:
+    """Return the guest's devices of this kind that Hirsel has leased to no guest."""
+    leased = {each.device for lease in node.loans.values() if lease.guest for each in lease.leases}
+    found = []
+    for card in (card for card in node.record.cards if is_model(card.model, gpu.models)):
+        if gpu.passthrough and card.for_guests == "whole":
+            found += _devices_on(card)
+        elif gpu.vgpu:
+            wanted = kind.id if (kind := card.vgpu_type(gpu.vgpu)) else gpu.vgpu
+            found += [vgpu.device for vgpu in card.vgpus if vgpu.type == wanted]
+    return [device for device in found if device in guest.defined and device not in leased]
+
+
+def redefined_as(node: NodeLedger, lease: ExternalLease) -> Guest | None:
+    """Return the lease's guest if it has come back under a new UUID, with the same name and devices."""
+    if lease.state != "held" or not lease.guest or any(each.uuid == lease.guest for each in node.guests):
+        return None
+    named = (guest for guest in node.guests if guest.name == lease.holder)
+    return next((guest for guest in named if all(x.device in guest.defined for x in lease.leases)), None)
+
+
+def _unknown(node: NodeLedger, guest: Guest) -> list[str]:
+    known = {device for card in node.record.cards for device in _devices_on(card)}
+    known |= {lease.device for external in node.loans.values() for lease in external.leases}
+    return [device for device in guest.defined if device not in known]
+
+
+def _devices_on(card: Card) -> list[str]:
+    whole = [card.pci_address] if card.for_guests == "whole" and card.pci_address else []
+    return [*whole, *(vgpu.device for vgpu in card.vgpus)]
 
 
 def sharers(node: NodeLedger, guest: Guest, device: str) -> list[Guest]:

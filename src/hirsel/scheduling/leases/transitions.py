@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport, LeaseState
 from hirsel.model.messages import Lend
 from hirsel.scheduling.dispatch.mig_setup import bound
+from hirsel.scheduling.leases.guest_conflicts import redefined_as
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import PoolState
@@ -29,6 +30,18 @@ def on_lease_released(state: PoolState, event: events.LeaseReleased) -> None:
         order_leases(state, state.nodes[external.node])
 
 
+def on_lease_split(state: PoolState, event: events.LeaseSplit) -> None:
+    old = state.loans[event.loan]
+    place, device = next((p, x) for p in old.places for x in p.leases if x.uuid == event.uuid)
+    rest = (replace(p, leases=tuple(x for x in p.leases if x is not device)) for p in old.places)
+    old.places = tuple(p for p in rest if p.leases)
+    # What is left of a named offering still counts as its one holder.
+    alone = replace(place, leases=(device,), offering=place.offering if len(place.leases) == 1 else None)
+    save_lease(state, old)
+    save_lease(state, replace(old, id=event.id, places=(alone,), token=None))
+    order_leases(state, state.nodes[old.node])
+
+
 def on_remade(state: PoolState, event: events.Remade) -> None:
     external = state.loans[event.loan]
     _set_state(state, external, "making")
@@ -39,7 +52,11 @@ def on_lease_reports(state: PoolState, node: NodeLedger, reports: Iterable[Exter
     changed = False
     for report in reports:
         if (external := node.loans.get(report.id)) and external.version == report.version:
-            _apply_report(state, node, external, report)
+            if guest := redefined_as(node, external):
+                external.guest = guest.uuid
+                _set_state(state, external, "held")
+            else:
+                _apply_report(state, node, external, report)
             changed |= external.version != report.version or external.id not in node.loans
     if changed:
         order_leases(state, node)

@@ -99,6 +99,7 @@ class Leasing(TypedDict):
     node: NotRequired[str]
     uuid: NotRequired[str]
     token: NotRequired[Annotated[str, Meta(description="Makes the request safe to repeat.")]]
+    wanted: NotRequired[Annotated[int, Meta(description="How many such leases Kubernetes wants in all.")]]
 
 
 class Releasing(TypedDict, total=False):
@@ -165,6 +166,8 @@ class Attached(TypedDict):
     changed: bool
     needs_restart: bool
     leases: list[Lease]
+    unleased: Annotated[list[str], Meta(description="Devices of the offering that it was given by hand.")]
+    unplugged: Annotated[list[str], Meta(description="Devices that were another guest's, or did not exist.")]
 
 
 class Detached(TypedDict):
