@@ -3,6 +3,7 @@
 python vgpu_life.py before_reboot|after_reboot SHARED
 """
 
+import contextlib
 import fcntl
 import json
 import os
@@ -53,16 +54,16 @@ def counts():
     return {each["name"]: (each["used"], each["max"]) for each in json.loads(hirsel("offerings", "--json"))}
 
 
-def crash():
-    """Kill every process of the pool, and its clients."""
-    ours = [
-        each
-        for each in psutil.process_iter(["environ"])
-        if (each.info["environ"] or {}).get("HIRSEL_HOME") == str(HOME)
-    ]
-    for each in ours:
-        each.send_signal(signal.SIGKILL)
-    until(lambda: not any(map(is_alive, ours)))
+def pools_processes():
+    everyone = psutil.process_iter(["environ"])
+    return [each for each in everyone if (each.info["environ"] or {}).get("HIRSEL_HOME") == str(HOME)]
+
+
+def crash(processes):
+    for each in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each.pid, signal.SIGKILL)
+    until(lambda: not any(map(is_alive, processes)))
 
 
 def is_alive(process):
@@ -86,7 +87,7 @@ def before_reboot(shared):
     hirsel("up")
     assert counts().items() >= {"mtty-1": (0, 24), "mtty-2": (0, 12), "mdpy-vga": (1, 4)}.items()
 
-    assert UUID in hirsel("lease", "--offering", "vga", "--holder", "vm", "--uuid", UUID)
+    assert UUID in hirsel("lease", "--offering", "mdpy-vga", "--holder", "vm", "--uuid", UUID)
     assert made() == {UUID: "mdpy-vga", THEIRS: "mdpy-vga"}
     assert "2 / 4" in hirsel("offerings", "mdpy-vga")
     hirsel("lease", "--offering", "mdpy-vga", "--count", "2")
@@ -94,9 +95,11 @@ def before_reboot(shared):
     hirsel("release", "L2")
     assert made().keys() == {UUID, THEIRS}
 
-    with subprocess.Popen([HIRSEL, "lease", "--offering", "mtty-2", "--count", "10"]):
-        until(lambda: len(os.listdir(DEVICES)) > 2)
-        crash()
+    pool = pools_processes()
+    with subprocess.Popen([HIRSEL, "lease", "--offering", "Dual port serial", "--count", "10"]) as leasing:
+        until(lambda: len(os.listdir(DEVICES)) > 2 or leasing.poll() is not None)
+        crash(pool)
+        leasing.kill()
     print("at the crash:", made(), flush=True)
     assert 2 < len(made()) < 12
     hirsel("up")
@@ -104,7 +107,7 @@ def before_reboot(shared):
     assert len(made()) == 12 and counts().items() >= {"mtty-1": (0, 4), "mtty-2": (10, 12)}.items()
 
     (shared / "made.json").write_text(json.dumps(made()))
-    crash()
+    crash(pools_processes())
     subprocess.run(["tar", "-cf", shared / "home.tar", "-C", HOME.parent, HOME.name], check=True)
 
 
@@ -127,7 +130,9 @@ def after_reboot(shared):
         assert "releasing" in hirsel("leases") and releasing.poll() is None
         for each in descriptors:
             os.close(each)
-    assert releasing.returncode == 0 and made() == {}
+    assert releasing.returncode == 0
+    until(lambda: json.loads(hirsel("leases", "--json")) == [])
+    assert made() == {}
     assert counts().items() >= {"mtty-2": (0, 12), "mdpy-vga": (0, 4)}.items()
     hirsel("down")
 
