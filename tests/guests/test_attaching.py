@@ -128,7 +128,10 @@ def test_a_running_guest_is_told_to_need_a_restart(home, libvirt):
     assert "needs a restart" in home.hirsel("vm", "list").stdout
 
 
-def test_deleting_a_guest_frees_its_lease_but_an_outage_of_libvirt_does_not(home, sysfs, libvirt):
+def test_deleting_a_guest_frees_its_lease_but_an_outage_of_libvirt_does_not(up, sysfs, libvirt):
+    sysfs.add_mdev_card(CARD, V100)
+    libvirt.define("alpha")
+    home = up('guest_grace = "1s"')
     home.hirsel(*ATTACH, "alpha")
     libvirt.stop()
     eventually(lambda: "Guests need libvirt" in home.hirsel("doctor").stdout)
@@ -140,6 +143,8 @@ def test_deleting_a_guest_frees_its_lease_but_an_outage_of_libvirt_does_not(home
 
     eventually(lambda: not home.json("leases"))
     assert sysfs.vgpus() == {}
+    (line,) = (line for line in home.log().splitlines() if "releasing lease L1" in line)
+    assert line.endswith("guest 'alpha' has been gone for 1s")
 
 
 def test_a_clone_is_reported_and_its_detach_leaves_the_owner_alone(home, sysfs, libvirt):
@@ -220,7 +225,7 @@ def test_a_write_that_fails_changes_nothing(home, sysfs, libvirt):
     assert (sysfs.vgpus(), libvirt.hostdevs("alpha")) == ({}, [])
 
     home.hirsel(*ATTACH, "alpha", "--uuid", UUID)
-    sysfs.set_busy(UUID)
+    sysfs.fail_writes(errno.EIO)
     assert "stays as it was: cannot remove the vGPU" in home.refused("vm", "detach", "alpha", status=125)
     assert libvirt.hostdevs("alpha") == [UUID] and [x["state"] for x in home.json("leases")] == ["held"]
 

@@ -146,6 +146,7 @@ class Guest:
         export = "local,security_model=none,multidevs=remap"
         command = [
             *(QEMU, "-accel", "tcg", "-m", str(memory_mib), "-nodefaults", "-no-reboot"),
+            *("-cpu", "Nehalem"),  # NumPy's wheels need SSE4.2, which QEMU's default lacks
             *("-display", "none", "-nic", "none", "-serial", "stdio"),
             *("-kernel", KERNEL / f"boot/vmlinuz-{version()}", "-initrd", folder / "initrd"),
             *("-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests"),

@@ -54,6 +54,7 @@ class NodeSettings:
     hand_over: tuple[str, ...] = ()
     vgpus: tuple[str, ...] = ()
     libvirt: str | None = None
+    guest_grace: float = 600.0
     max_log: int | None = None
     users_folder: str | None = None
 
@@ -197,6 +198,7 @@ _NODE: dict[str, Callable[[object, str], Any]] = {
     "hand_over": _words,
     "vgpus": lambda value, what: tuple(pci_address(x) or parse_uuid(x, what) for x in _words(value, what)),
     "libvirt": parse_text,
+    "guest_grace": _seconds(0),
     "max_log": _max_log,
     "users_folder": _folder,
 }

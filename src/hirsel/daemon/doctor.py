@@ -65,7 +65,7 @@ def _probe(home: Home, config: str | None) -> tuple[Finding, ...]:
     settings = load_settings(flags)
     check_settings(settings.devices)
     probe = Probe(settings.devices, home.hostname)
-    watch = GuestWatch(settings.node.libvirt)
+    watch = GuestWatch(settings.node.libvirt, settings.node.guest_grace)
     try:
         survey = asyncio.run(probe.read())
         if any(card.for_guests for card in survey.cards):

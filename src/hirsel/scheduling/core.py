@@ -57,6 +57,7 @@ _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Offered: offerings.on_offered,
     events.LeaseRequested: acquire.on_lease_requested,
     events.LeaseReleased: transitions.on_lease_released,
+    events.LeaseSplit: transitions.on_lease_split,
     events.Remade: transitions.on_remade,
     events.QuotaSet: quotas.on_quota_set,
     events.UsersChanged: job_requests.on_users_changed,

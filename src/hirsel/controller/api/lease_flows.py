@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
@@ -89,29 +88,14 @@ def earlier_lease(state: PoolState, event: events.LeaseRequested) -> ExternalLea
     return None
 
 
-async def attach(
-    controller: Controller, event: events.LeaseRequested, guest: Guest
-) -> tuple[list[ExternalLease], bool]:
-    """Give the guest the offering as often as asked. Return those leases, and whether any is new."""
-    leases = [
-        lease
-        for lease in controller.pool.state.loans.values()
-        if (lease.node, lease.guest, lease.offering) == (event.node, guest.uuid, event.offering)
-        and lease.state != "returning"
-        and (event.uuid is None or any(each.uuid == event.uuid for each in lease.leases))
-    ]
-    lost = [x for x in leases if x.state == "held" and any(y.device not in guest.defined for y in x.leases)]
-    for lease in lost:
-        controller.apply_and_commit(events.Remade(lease.id))
-    more = event.times - sum(len(lease.places) for lease in leases)
-    wanted: list[ExternalLease | events.LeaseRequested] = [replace(event, times=more)] if more > 0 else []
-    return [await made(controller, each) for each in (*wanted, *leases)], bool(lost or wanted)
+def next_id(controller: Controller) -> int:
+    return int(controller.store.number("last_loan")) + 1
 
 
 async def made(controller: Controller, wanted: ExternalLease | events.LeaseRequested) -> ExternalLease:
     """Wait until a lease, new or not, is whole. If it cannot be, raise once all of it has been undone."""
     if isinstance(wanted, events.LeaseRequested):
-        wanted.id = int(controller.store.number("last_loan")) + 1
+        wanted.id = next_id(controller)
         controller.apply_and_commit(wanted)
         wanted = controller.pool.state.loans[wanted.id]
     lease, gone = await _follow(controller, wanted, _is_settled)

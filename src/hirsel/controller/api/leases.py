@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from hirsel.controller.api import lease_flows
+from hirsel.controller.api import guest_flows, lease_flows
 from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
@@ -17,12 +17,11 @@ from hirsel.model.errors import BadRequest, Conflict, NotFound
 from hirsel.model.external_leases import ExternalLease, HolderKind, parse_loan_id
 from hirsel.model.guests import parse_uuid
 from hirsel.model.jobs.options import check_names, parse_text
-from hirsel.model.limits import MAX_OFFERING_COUNT
+from hirsel.model.limits import MAX_LOANS, MAX_OFFERING_COUNT
 from hirsel.model.offerings import parse_offering
 from hirsel.model.pods import PodUse
 from hirsel.model.text import quoted
 from hirsel.scheduling.leases.acquire import loan_request
-from hirsel.scheduling.leases.guest_conflicts import dead_in, strays_of
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call
 
@@ -55,13 +54,17 @@ async def show(controller: Controller, call: Call) -> View:
 
 
 async def lease(controller: Controller, call: Call) -> View:
-    check_names(call.fields, ("offering", "holder", "kind", "count", "node", "uuid", "token"))
+    check_names(call.fields, ("offering", "holder", "kind", "count", "node", "uuid", "token", "wanted"))
     kind = _text(call, "kind") or "other"
     if kind not in ("other", "kubernetes"):
         raise BadRequest(f"kind {quoted(kind)} must be other or kubernetes")
     node = node_named(controller, name).id if (name := _text(call, "node")) else None
     event = _request(controller, call, cast(HolderKind, kind), _text(call, "holder") or lease_flows.UNNAMED)
     event.node, event.token = node, _text(call, "token")
+    if call.fields.get("wanted") is not None:
+        if kind != "kubernetes":
+            raise BadRequest("wanted is only for a lease of the kind kubernetes")
+        event.wanted = call.integer("wanted", 1, 1, MAX_LOANS)
     if event.uuid:
         await lease_flows.look(controller, None)
     earlier = lease_flows.earlier_lease(controller.pool.state, event)
@@ -82,7 +85,7 @@ async def release(controller: Controller, call: Call) -> View:
 
 
 async def pods(controller: Controller, call: Call) -> View:
-    """Record what a node's device plugin says that its pods hold, and return the plugin's leases."""
+    """Record what a node's device plugin says that its pods hold. Return its leases, and any drain."""
     node = node_named(controller, call.target)
     try:
         uses = msgspec.convert(call.fields.get("pods"), list[PodUse])
@@ -91,7 +94,8 @@ async def pods(controller: Controller, call: Call) -> View:
     controller.pods.hear(node.id, uses)
     controller.apply(events.PodsSeen(node.id, uses))
     leases = (lease for lease in node.loans.values() if lease.kind == "kubernetes")
-    return {"leases": [loan_view(controller.pool.state, lease) for lease in leases]}
+    drained = f"node {node.name} is drained{node.plan_in_words}" if node.record.draining else None
+    return {"leases": [loan_view(controller.pool.state, lease) for lease in leases], "drained": drained}
 
 
 async def guests(controller: Controller, call: Call) -> View:
@@ -105,20 +109,7 @@ async def attach(controller: Controller, call: Call) -> View:
     check_names(call.fields, ("guest", "offering", "count", "node", "uuid"))
     event = _request(controller, call, "guest", "")
     node, guest = await lease_flows.find_guest(controller, _required(call, "guest"), _text(call, "node"))
-    if not guest.persistent:
-        raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
-    event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
-    leases, changed = await lease_flows.attach(controller, event, guest)
-    state = controller.pool.state
-    now = next((each for each in state.nodes[node.id].guests if each.uuid == guest.uuid), guest)
-    return {
-        "guest": guest.name,
-        "node": node.name,
-        "changed": changed,
-        "needs_restart": now.running
-        and any(x.device not in now.live for lease in leases for x in lease.leases),
-        "leases": [loan_view(state, lease) for lease in leases],
-    }
+    return await guest_flows.attach(controller, event, node, guest)
 
 
 async def detach(controller: Controller, call: Call) -> View:
@@ -127,21 +118,7 @@ async def detach(controller: Controller, call: Call) -> View:
     node, guest = await lease_flows.find_guest(
         controller, _required(call, "guest"), _text(call, "node"), True
     )
-    leases = [lease for lease in node.loans.values() if lease.guest == guest.uuid]
-    if name and all(lease.offering != name.lower() for lease in leases):
-        name, _ = loan_request(controller.pool.state, name, for_guest=True)
-    leases = [lease for lease in leases if lease.offering == (name or lease.offering).lower()]
-    leases = [lease for lease in leases if device is None or any(x.uuid == device for x in lease.leases)]
-    strays = [*(each for each, _ in strays_of(node, guest)), *dead_in(node, guest)]
-    strays = [each for each in strays if not name and device in (None, each.uuid)]
-    if strays:
-        await lease_flows.look(controller, node, (guest.uuid, strays))
-    return {
-        "guest": guest.name,
-        "node": node.name,
-        "leases": await lease_flows.release(controller, leases),
-        "unplugged": [each.device for each in strays],
-    }
+    return await guest_flows.detach(controller, node, guest, name, device)
 
 
 def _request(controller: Controller, call: Call, kind: HolderKind, holder: str) -> events.LeaseRequested:

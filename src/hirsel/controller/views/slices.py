@@ -67,25 +67,28 @@ def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
 
 
 def _of_leases(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
-    kubernetes: dict[str, list[tuple[ExternalLease, DeviceAssignment]]] = {}
+    kubernetes: dict[tuple[str, str | None], list[tuple[ExternalLease, DeviceAssignment]]] = {}
     for external in node.loans.values():
         for lease in external.leases:
             if (card := card_of(lease, node.record.cards)) is None:
                 continue
             if external.kind == "kubernetes":
-                kubernetes.setdefault(card.uuid, []).append((external, lease))
+                kubernetes.setdefault((card.uuid, lease.profile), []).append((external, lease))
             else:
                 idle = idle_seconds(state, node, external.name, lease)
                 view = _slice(lease, external.kind, external.holder, lease=external.name, idle_seconds=idle)
                 yield card.uuid, view
-    for uuid, held in kubernetes.items():  # a pod may have part of one lease, or several
+    for (uuid, _), held in kubernetes.items():  # a pod may have part of one lease, or several
         left = sum(lease.memory_bytes for _, lease in held)
         for pod in pods:
             its = [(external, lease) for external, lease in held if external.name in pod.leases]
             if pod.card_uuid == uuid and its and left:
-                (external, lease), size = its[0], min(pod.memory_bytes, left)
+                external, lease = its[0]
+                size = min(pod.memory_bytes, left, sum(each.memory_bytes for _, each in its))
                 left -= size
-                view = _slice(lease, "pod", pod.pod, lease=external.name, used_bytes=pod.used_bytes)
+                # Its use is measured by card, so it cannot be told apart by profile.
+                used = pod.used_bytes if len(its) >= len(pod.leases) else None
+                view = _slice(lease, "pod", pod.pod, lease=external.name, used_bytes=used)
                 idle = idle_seconds(state, node, external.name, lease)
                 yield uuid, view | {"memory_bytes": size, "idle_seconds": idle}
         if left:

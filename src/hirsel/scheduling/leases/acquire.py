@@ -11,6 +11,7 @@ from hirsel.model.jobs.spec import PASSTHROUGH_OFFERING, WHOLE_CARD_OFFERING, Gp
 from hirsel.model.limits import MAX_LOANS
 from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import first_of, quoted
+from hirsel.scheduling.leases.slot_kinds import of_one_kind
 from hirsel.scheduling.leases.transitions import order_leases, save_lease
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy import offerings
@@ -32,6 +33,7 @@ def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, Gp
     gpu = parse_gpu(name) if name[:1].isdigit() and name not in offerings.catalogue(state) else None
     if gpu is None or gpu.profile:
         gpu = offerings.offering_named(state, name)
+        name = gpu.offering or gpu.vgpu or name
     if for_guest and not gpu.for_guests:
         raise BadRequest(
             f"{name} is {gpu.describe()}, which a guest cannot use; "
@@ -48,6 +50,9 @@ def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
         raise Unavailable(f"node {state.nodes[event.node].name} {obstacle}")
     capacities = [each for each in offerings.free_capacities(state) if event.node in (None, each.info.id)]
     capacities = [capacity for capacity in capacities if len(state.nodes[capacity.info.id].loans) < MAX_LOANS]
+    only = None
+    if event.kind == "kubernetes" and gpu.memory_bytes and not gpu.only_mig:
+        capacities, only = of_one_kind(state, event, gpu, capacities)
     left = offerings.free_under_cap(state, gpu)
     places = None
     if left is None or left >= event.times:
@@ -55,7 +60,8 @@ def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
         needs = ResourceRequest(gpu=gpu, millicpus=0, ranks=event.times, nodes=1, share_cards=True)
         places = _with_uuid(state, event, needs, capacities) if event.uuid else place(needs, large_enough)
     if not places:
-        raise Conflict(_why_full(state, name, gpu, event, capacities))
+        kind = f"; {event.holder} holds only {only}, since a pod cannot use both kinds" if only else ""
+        raise Conflict(_why_full(state, name, gpu, event, capacities) + kind)
     external = ExternalLease(
         id=event.id,
         node=places[0].node,
@@ -112,7 +118,10 @@ def _existing(node: NodeLedger, event: events.LeaseRequested, gpu: GpuRequest) -
     for account in node.accounts():
         for vgpu in account.card.vgpus:
             if vgpu.device == uuid:
-                if vgpu.type != gpu.vgpu or not (vgpu.spare or guests) or event.node not in (None, node.id):
+                other_type = vgpu.type != (
+                    kind.id if (kind := account.card.vgpu_type(gpu.vgpu)) else gpu.vgpu
+                )
+                if other_type or not (vgpu.spare or guests) or event.node not in (None, node.id):
                     raise Conflict(f"the UUID {uuid} is taken by a vGPU of {vgpu.type} on {node.name}")
                 return GuestPartitioner(account.card, (), frozenset()).lease_of(vgpu)
     return None

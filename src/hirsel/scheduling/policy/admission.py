@@ -236,13 +236,23 @@ def _wrong_kind(gpu: GpuRequest, cards: list[CardCapacity]) -> str:
             f"Ask for one by its size or its profile, as in --gpu {max(sizes, key=sizes.__getitem__)}."
         )
     if sizes:
-        return f"no node has {gpu.describe()}; there are: {there}"
+        return f"no node has {gpu.describe()}; there are: {there}{why_not_cut(gpu.profile or '')}"
     if gpu.profile is None:
         return (
             "--isolated needs a card in MIG mode, and there is none; a whole card, --gpu 1, is isolated too"
         )
     size = re.findall(r"[0-9]+gb", gpu.profile)[0].upper()
     return f"no node has a MIG instance; for a share of a card, ask for --gpu {size}"
+
+
+def why_not_cut(profile: str) -> str:
+    """Return a further line for a refusal, if the profile is that of a compute instance."""
+    if not (match := re.fullmatch(r"[0-9]+c\.([0-9]+g\..+)", profile)):
+        return ""
+    return (
+        f"\nHirsel makes no compute instances, since those of one {match[1]} share its memory. "
+        f"Ask for {match[1]}, or make them with `nvidia-smi mig -cci`."
+    )
 
 
 def one_rank(needs: ResourceRequest) -> str:

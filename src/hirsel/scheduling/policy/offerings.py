@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hirsel.model.errors import BadRequest, Conflict, NotFound, did_you_mean
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.partitions import short_name
 from hirsel.model.guests import Guest
 from hirsel.model.jobs.options import check_sharing, with_isolation
 from hirsel.model.jobs.spec import (
@@ -24,7 +25,7 @@ from hirsel.model.offerings import Offering
 from hirsel.model.records import DeviceAssignment, Placement
 from hirsel.model.text import printable, quoted
 from hirsel.scheduling.placement.fit import without_gpu
-from hirsel.scheduling.policy.admission import hidden_cards
+from hirsel.scheduling.policy.admission import hidden_cards, why_not_cut
 from hirsel.scheduling.resources.allocation import AnyAllocation
 from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -68,8 +69,16 @@ def offering_named(state: PoolView, name: str, advice: str = "") -> GpuRequest:
         return named.gpu
     if name in (known := catalogue(state)):
         return known[name]
-    near = difflib.get_close_matches(name[:100], known, n=4)
+    types = {kind for node in state.members() for card in node.record.cards for kind in card.vgpu_types}
+    if ids := sorted({kind.id for kind in types if kind.is_called(name)}):
+        if len(ids) > 1:
+            raise BadRequest(f"several vGPU types have the name {quoted(name)}; ask for {' or '.join(ids)}")
+        return GpuRequest(vgpu=ids[0])
+    spellings = {*known, *(short_name(kind.name) for kind in types if kind.name)}
+    near = difflib.get_close_matches(short_name(name[:100]), spellings, n=4)
     hint = f"; did you mean {' or '.join(sorted(near))}?" if near else did_you_mean("", known)
+    if any(card.mig_mode for node in state.members() for card in node.record.cards):
+        advice = why_not_cut(name) or advice
     refusal = f"there is no offering {quoted(name)}{hint}{advice}"
     raise NotFound("\n".join(filter(None, [refusal, hidden_cards(state.members())])))
 

@@ -193,10 +193,20 @@ class LeaseRequested(Event, kw_only=True):
     guest: str | None = None
     uuid: str | None = None
     token: str | None = None
+    wanted: int | None = None
+    """How many such leases Kubernetes wants in all."""
 
 
 class LeaseReleased(Event):
     loan: int
+
+
+class LeaseSplit(Event):
+    """One vGPU of a lease becomes the lease `id`, so that it can be released alone."""
+
+    loan: int
+    uuid: str
+    id: int
 
 
 class Remade(Event):
