@@ -16,7 +16,7 @@ import click
 from hirsel.cli.attach import Attachment, in_background
 from hirsel.cli.job_text import View
 from hirsel.cli.log_output import Transcript
-from hirsel.cli.options import changeable_options, given, pool_option, the_pool
+from hirsel.cli.options import changeable_options, code_options, given, pool_option, the_pool
 from hirsel.cli.printing import say
 from hirsel.cli.stdin import StdinForwarder
 from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach, submitters_environment
@@ -32,6 +32,7 @@ _ALONE = {"ranks": 1, "no_requeue": True, "retries": 0, "launcher": False, "mpi"
 
 @click.command(context_settings=OPTIONS_END_AT_COMMAND)
 @changeable_options
+@code_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[--] [COMMAND]...")
 @pool_option
 def shell(command: tuple[str, ...], **options: Any) -> int:

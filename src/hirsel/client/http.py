@@ -44,12 +44,16 @@ class Connection:
     def request(
         self, method: str, path: str, body: Any = None, timeout: float | None = REQUEST_TIMEOUT
     ) -> Any:
-        data = b"" if body is None else json.dumps(body, separators=(",", ":")).encode()
+        if isinstance(body, bytes):
+            data, headers = body, self._headers + "Content-Type: application/octet-stream\r\n"
+        else:
+            data = b"" if body is None else json.dumps(body, separators=(",", ":")).encode()
+            headers = self._headers
         if len(data) > MAX_REQUEST_BYTES:
             raise BadRequest(
                 f"the request has {len(data):,} bytes; the limit is {MAX_REQUEST_BYTES >> 20} MiB"
             )
-        head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n\r\n"
+        head = f"{method} {path} HTTP/1.1\r\n{headers}Content-Length: {len(data)}\r\n\r\n"
         try:
             self.socket.settimeout(timeout)
             with contextlib.suppress(BrokenPipeError):  # a refusal does not wait for the whole request

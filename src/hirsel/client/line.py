@@ -15,7 +15,7 @@ from hirsel.model.errors import BadRequest, Moved, Unavailable
 
 LONG_POLL = 15.0
 _SUBMIT_TIMEOUT = 30.0
-_IMPLICIT_FIELDS = ("limits", "niceness")
+_IMPLICIT_FIELDS = ("limits", "niceness", "commit")
 
 
 class Line:
@@ -38,6 +38,10 @@ class Line:
 
     def submit(self, body: dict[str, Any]) -> tuple[str, list[str]]:
         """Return the new job's id, and warnings. The body's token makes it safe to send again."""
+        if body.get("options", {}).get("snapshot") is True and "snapshot" not in body:
+            from hirsel.client.snapshots import submit_with_snapshot
+
+            return submit_with_snapshot(self, body)
         try:
             answer = self.persist("POST", "/v1/jobs", body, time.monotonic() + _SUBMIT_TIMEOUT)
         except BadRequest as error:

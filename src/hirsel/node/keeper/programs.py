@@ -17,6 +17,12 @@ _PLACEHOLDER = re.compile(rb"(?<!\$)\{\w+\}")
 """With a dollar sign before it, a name in braces is the shell's."""
 
 
+_HOW_TO_BRING_IT = (
+    "; --snapshot brings the project's files along, and --cwd names another folder",
+    "; --snapshot brings nothing ignored or outside the project, and --clean-env uses the node's own PATH",
+)
+
+
 class CannotStart(Exception):
     """A rank cannot be started, and its job fails with this exit code."""
 
@@ -47,7 +53,14 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
     try:
         os.chdir(command.cwd)
     except OSError as error:
-        raise CannotStart(126, f"cannot enter the folder {shown(command.cwd)}: {error.strerror}") from None
+        hint = (
+            ""
+            if command.snapshot
+            else "; --snapshot brings the project along, and --cwd names another folder"
+        )
+        raise CannotStart(
+            126, f"cannot enter the folder {shown(command.cwd)}: {error.strerror}{hint}"
+        ) from None
     folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
     refused = None
     for folder in folders:
@@ -60,8 +73,12 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
     if refused is not None:
         raise CannotStart(126, f"{shown(refused)} is not an executable file")
     if b"/" in name:
-        raise CannotStart(127, f"there is no program {shown(name)}")
-    hint = ""
+        raise CannotStart(127, f"there is no program {shown(name)}{_HOW_TO_BRING_IT[bool(command.snapshot)]}")
+    hint = (
+        "; "
+        + "--clean-env uses the node's own PATH, and " * (not command.clean_env)
+        + "--env PATH=... sets one"
+    )
     if b" " in name:
         hint = "; for a line of shell, use sh -c '...'"
     elif os.path.isfile(name):

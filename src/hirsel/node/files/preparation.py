@@ -1,0 +1,77 @@
+"""These are the steps that make a job ready to start on a node. Each runs with the rights of its user."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from msgspec.structs import replace
+
+from hirsel.home.layout import Home
+from hirsel.model import messages as m
+from hirsel.model.errors import HirselError
+from hirsel.model.jobs.spec import Command
+from hirsel.model.snapshots import Part
+from hirsel.node.files.login import login_environment
+from hirsel.node.files.redirection import Redirection
+from hirsel.snapshots.trees import Tree
+
+
+class PrepareCommand(m.Message, tag="PrepareCommand"):
+    folder: str
+    command: Command
+
+
+class UnpackPart(m.Message, tag="UnpackPart"):
+    folder: str
+    part: Part
+    first: bool
+    origin: bytes
+    umask: int
+
+
+class Prepared(m.Message, tag="Prepared"):
+    """With neither a command nor a problem, the job's tree has yet to be unpacked."""
+
+    command: Command | None = None
+    tree: bytes | None = None
+    origin: bytes | None = None
+    warning: str = ""
+    problem: str | None = None
+
+
+def prepare(home: Home, order: PrepareCommand | UnpackPart) -> Prepared:
+    tree = Tree(home.trees, order.folder)
+    try:
+        return _command(tree, order.command) if isinstance(order, PrepareCommand) else _unpack(tree, order)
+    except HirselError as error:
+        return Prepared(problem=str(error))
+    except OSError as error:
+        return Prepared(problem=f"cannot prepare it in {home.trees}: {error.strerror}")
+
+
+def _command(tree: Tree, command: Command) -> Prepared:
+    if command.snapshot and not tree.exists:
+        return Prepared()
+    if command.clean_env:
+        command = replace(command, env=login_environment() | {b"PWD": command.cwd} | command.env)
+    if command.snapshot is None:
+        return Prepared(command)
+    origin = command.snapshot.root
+    command, warnings = Redirection(origin, tree.path).apply(command)
+    return Prepared(command, tree.path, origin if os.path.isdir(origin) else None, "; ".join(warnings[:3]))
+
+
+def _unpack(tree: Tree, order: UnpackPart) -> Prepared:
+    try:
+        if order.first:
+            tree.begin()
+        tree.unpack(order.part.pieces, order.umask)
+        if order.part.next is None:
+            tree.finish(order.origin)
+    except (OSError, HirselError) as error:
+        with contextlib.suppress(OSError):
+            tree.delete()
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise HirselError(f"cannot unpack its snapshot in {os.fsdecode(tree.path)}: {cause}") from None
+    return Prepared()
