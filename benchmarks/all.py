@@ -15,6 +15,7 @@ from bench import CRASHED, arguments, begin_table, no_row
 FILES = (
     "job_rate",
     "output",
+    "snapshots",
     "one_machine",
     "installs",
     "large_store",

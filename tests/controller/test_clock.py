@@ -8,7 +8,7 @@ import pytest
 
 from hirsel.config.settings import PoolSettings
 from hirsel.controller.controller import Controller
-from hirsel.controller.retention import prune
+from hirsel.controller.retention import Pruning
 from hirsel.controller.store import clock
 from hirsel.controller.store.database import Database
 from hirsel.controller.store.records import Store
@@ -82,7 +82,8 @@ class Machine:
         return self.controller.store.usage(0, 2**31)["ada"][0]
 
     async def prune(self):
-        return await prune(self.controller, None, 0)
+        await (pruning := Pruning(self.controller)).old_jobs(None, 0)
+        return pruning.count
 
 
 @pytest.fixture

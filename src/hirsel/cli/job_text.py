@@ -93,6 +93,20 @@ def rules(request: View) -> str:
     return ", ".join(parts)
 
 
+def commit(job: View) -> str | None:
+    if not (submitted := job.get("commit")):
+        attempts = job.get("attempts")
+        return attempts[-1].get("commit") if attempts else None
+    return str(submitted) + {True: " (dirty)", False: " (clean)", None: ""}[job["dirty"]]
+
+
+def snapshot(job: View) -> str | None:
+    if not (stored := job.get("snapshot")):
+        return None
+    restore = f"hirsel fetch {job['id'].partition('.')[0]} FOLDER --code"
+    return f"{stored['id'][:12]} of {stored['root']}; `{restore}` restores it"
+
+
 def story(attempt: View) -> str:
     """Describe an attempt, as in `on a, b: resumed from step 20, reached step 45; node b was lost`."""
     verbs = {"resumed_step": "resumed from", "step": "reached", "checkpoint_step": "saved"}
@@ -101,6 +115,7 @@ def story(attempt: View) -> str:
     )
     end = attempt["reason"] or ("succeeded" if attempt["ended_at"] else "under way")
     ranks = f" as {attempt['ranks']} ranks" if attempt["ranks"] > 1 else ""
+    ranks += f" at commit {attempt['commit'][:12]}" if attempt.get("commit") else ""
     return f"on {', '.join(attempt['nodes'])}{ranks}: " + "; ".join(filter(None, [steps, end]))
 
 

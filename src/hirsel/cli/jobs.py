@@ -117,6 +117,8 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
         ("command", shlex.join(job["command"]) or None),
         ("line", job.get("line")),
         ("folder", job["cwd"]),
+        ("commit", job_text.commit(job)),
+        ("snapshot", job_text.snapshot(job)),
     )
     yield from (("asked for", job_text.asked_for(job["request"])), ("rules", job_text.rules(job["request"])))
     if notify := job.get("notify"):

@@ -16,7 +16,7 @@ from hirsel.model.errors import HirselError, did_you_mean
 from hirsel.model.text import quoted
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run jobs": {"submit": ("run", "submit", "attach", "logs"), "terminal": ("shell",)},
+    "Run jobs": {"submit": ("run", "submit", "attach", "logs"), "terminal": ("shell",), "fetch": ("fetch",)},
     "Follow and control them": {
         "jobs": ("jobs", "show", "wait"),
         "job_control": ("cancel", "signal", "retry", "update", "hold", "resume"),

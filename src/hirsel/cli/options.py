@@ -82,8 +82,15 @@ changeable_options = _together(
     click.option("--begin", metavar="TIME", help="Start no earlier, as in 22:00, 'friday 09:00' or +2h."),
     click.option("--reservation", metavar="ID", help="Run on that reservation's cards."),
 )
+code_options = _together(
+    click.option("--snapshot", is_flag=True, help="Run in a copy of the project as it is now, on any node."),
+    click.option("--cwd", metavar="FOLDER", help="Where it runs. [default: the current folder]"),
+    click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable to set."),
+    click.option("--clean-env", is_flag=True, help="Give it the node's login environment in place of yours."),
+)
 job_options = _together(
     changeable_options,
+    code_options,
     click.option(
         "-n",
         "--ranks",

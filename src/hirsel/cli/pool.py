@@ -71,8 +71,11 @@ def clear(card: str, node: str | None, as_json: bool) -> int:
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--older-than", metavar="DURATION", help="In place of the config's keep_for. [default: 30d]")
 @click.option("--checkpoints", is_flag=True, help="Also delete default checkpoints whose jobs are gone.")
+@click.option("--unfetched", is_flag=True, help="Also delete files of --snapshot jobs that nobody fetched.")
 @reporting
-def prune(ids: tuple[str, ...], older_than: str | None, checkpoints: bool, as_json: bool) -> int:
+def prune(
+    ids: tuple[str, ...], older_than: str | None, checkpoints: bool, unfetched: bool, as_json: bool
+) -> int:
     """Delete old jobs and their logs now, or the jobs ID.
 
     With ID, --checkpoints deletes only those jobs' own. A folder named with --checkpoint-dir and an --output
@@ -87,16 +90,17 @@ def prune(ids: tuple[str, ...], older_than: str | None, checkpoints: bool, as_js
             paths = [path]
             break
     for path in paths or ["/v1"]:
-        body = {"older_than": older_than, "checkpoints": checkpoints}
+        body = {"older_than": older_than, "checkpoints": checkpoints, "unfetched": unfetched}
         answers.append(pool.request("POST", f"{path}/prune", body, None))
         if checkpoints and "problems" not in answers[-1]:
             raise Conflict("the running pool is too old for --checkpoints; upgrade it")
-    total = {key: functools.reduce(operator.add, (each[key] for each in answers)) for key in answers[0]}
+    keys = dict.fromkeys(key for each in answers for key in each)
+    total = {key: functools.reduce(operator.add, (x[key] for x in answers if key in x)) for key in keys}
     text = f"pruned {counted(total['pruned'], 'job')}"
     if checkpoints:
         folders, size = total["checkpoint_folders"], format_size(total["checkpoint_bytes"])
         text += f", and {counted(folders, 'folder')} of checkpoints with {size}"
-    elif not total["pruned"] and older_than is None:
+    elif not total["pruned"] and older_than is None and not total.get("problems"):
         text += "; `hirsel prune ID` or `hirsel prune --older-than 0` deletes newer ones"
     show_outcome(as_json, total, text)
     for problem in total.get("problems", ()):

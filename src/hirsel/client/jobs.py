@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,6 +118,20 @@ class Job:
             if answer["done"]:
                 return
             body["cursor"] = answer["cursor"]
+
+    def fetch(
+        self, folder: str | os.PathLike[str] | None = None, *, overwrite: bool = False
+    ) -> dict[str, Any]:
+        """Copy what it wrote in its snapshot, as `hirsel fetch` does, and return what `--json` prints."""
+        from hirsel.client.fetch import fetch
+
+        return fetch(self._line, self.id, None if folder is None else os.fspath(folder), overwrite)
+
+    def restore_code(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
+        """Write its snapshot into a new folder, as `hirsel fetch --code` does."""
+        from hirsel.client.fetch import restore_code
+
+        return restore_code(self._line, self.id, os.fspath(folder))
 
     def _do(self, verb: str, **fields: Any) -> JobInfo:
         return JobInfo(self._line.request("POST", f"{path_of(self.id)}/{verb}", plain_options(fields)))

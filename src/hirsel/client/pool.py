@@ -48,7 +48,7 @@ class Pool(Leasing):
         **options: Any,
     ) -> Job:
         """Queue a job. `options` are those of `hirsel submit`; `env` replaces this process's environment."""
-        id, warnings = self._line.submit(submission(command, cwd, env, options))
+        id, warnings = self._line.submit(submission(command, cwd, None, options, chosen_env=env))
         if warnings:
             from warnings import warn
 

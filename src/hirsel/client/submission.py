@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from hirsel.config.defaults import with_defaults
+from hirsel.home.git_head import commit_of
 from hirsel.home.rlimits import own_soft_limits
 from hirsel.model.errors import BadRequest
 
@@ -17,11 +18,18 @@ Word = str | bytes | os.PathLike[str] | int | float
 
 
 def submission(
-    command: Iterable[Word], cwd: Word | None, env: Mapping[Any, Any] | None, options: Mapping[str, Any]
+    command: Iterable[Word],
+    cwd: Word | None,
+    env: Mapping[Any, Any] | None,
+    options: Mapping[str, Any],
+    chosen_env: Mapping[Any, Any] | None = None,
 ) -> dict[str, Any]:
+    """`env` is the submitter's environment, which `clean_env` drops. `chosen_env` is sent in its place."""
     if isinstance(command, str | bytes) or not isinstance(command, Iterable):
         raise BadRequest('the command must be a list of words, as in ["python", "train.py"]')
-    given = plain_options(options)
+    given = _with_begin(with_defaults(plain_options(options)))
+    named = given.pop("cwd", None)
+    cwd = cwd or (named and os.path.expanduser(named))
     lines = given.pop("each_line", None)
     if isinstance(lines, str):
         from hirsel.config.files import read_lines
@@ -34,16 +42,31 @@ def submission(
     return {
         "command": [_text(word) for word in command],
         "cwd": _text(folder),
-        "env": _own_environment()
-        if env is None
-        else {_text(name): _text(value) for name, value in env.items()},
+        "env": _environment(env, given.pop("env", None), chosen_env, given.get("clean_env") is True),
+        "commit": commit_of(os.fsencode(folder)) or (None if os.path.isdir(folder) else ""),
         "umask": _umask(),
         "limits": own_soft_limits(),
         "niceness": os.getpriority(os.PRIO_PROCESS, 0),
-        "options": _with_begin(with_defaults(given)),
+        "options": given,
         "lines": None if lines is None else [_text(line) for line in lines],
         "token": f"{time.time_ns() >> 20:x}{os.urandom(12).hex()}",  # in order, for the store's index
     }
+
+
+def _environment(
+    env: Mapping[Any, Any] | None, added: object, chosen: Mapping[Any, Any] | None, clean: bool
+) -> dict[str, str]:
+    """Return the variables to send. With `clean`, those of the submitter stay behind."""
+    variables = {} if clean or chosen is not None else _own_environment() if env is None else _texts(env)
+    if added is not None:
+        from hirsel.model.jobs.code import parse_variables
+
+        variables |= _texts(parse_variables(added))
+    return variables | _texts(chosen) if chosen else variables
+
+
+def _texts(variables: Mapping[Any, Any]) -> dict[str, str]:
+    return {_text(name): _text(value) for name, value in variables.items()}
 
 
 def _own_environment() -> dict[str, str]:

@@ -22,6 +22,10 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
         return options
     check_defaults(defaults, path)
     overruled = _overruled(defaults, options)
+    if "env" in defaults and "env" in options:
+        from hirsel.model.jobs.code import parse_variables
+
+        options = options | {"env": parse_variables(defaults["env"]) | parse_variables(options["env"])}
     return {name: value for name, value in defaults.items() if name not in overruled} | options
 
 
@@ -72,6 +76,7 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
 
 
 def check_defaults(defaults: dict[str, Any], path: str) -> None:
+    from hirsel.model.jobs.code import parse_variables
     from hirsel.model.jobs.options import build_spec
     from hirsel.model.times import with_begin_parsed
 
@@ -83,6 +88,10 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
             # As text, a bare number is refused for want of a unit, and is not read as bytes.
             if isinstance(defaults.get(name), int | float):
                 defaults[name] = str(defaults[name])
-        build_spec({"notify": "json://given-later"} | with_begin_parsed(defaults), "job")
+        parse_variables(defaults.get("env", ()))
+        if not isinstance(defaults.get("cwd", ""), str):
+            raise BadRequest("cwd must be the path of a folder")
+        for_the_pool = {name: value for name, value in defaults.items() if name not in ("cwd", "env")}
+        build_spec({"notify": "json://given-later"} | with_begin_parsed(for_the_pool), "job")
     except BadRequest as error:
         raise BadRequest(f"{path}: [job] {error}") from None

@@ -23,6 +23,7 @@ from hirsel.controller.store.continuity import Continuity
 from hirsel.controller.store.damage import DAMAGED, DAMAGED_COMMAND
 from hirsel.controller.store.notifications import Notification, NotificationStore
 from hirsel.controller.store.records import Store
+from hirsel.controller.store.snapshot_stores import SnapshotStores
 from hirsel.controller.telemetry.card_history import History
 from hirsel.controller.telemetry.pod_usage import Pods
 from hirsel.home.layout import Home
@@ -60,6 +61,7 @@ class Controller:
         """The jobs that are tied to their submitters, each with the connection that holds it."""
         self.sessions, self.pods, self.history = Sessions(), Pods(), History()
         self.outbox, self.url_checker = Outbox(NotificationStore(store.database)), UrlChecker()
+        self.snapshots = SnapshotStores(home.snapshots, store.database)
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
         self.allocation: str | None = None

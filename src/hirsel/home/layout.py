@@ -36,6 +36,7 @@ class Home:
         self.owner_key = os.path.join(self.authority, "owner.pem")
         """This key lets another machine that shares this home reach the controller."""
         self.checkpoints = os.path.join(self.path, "checkpoints")
+        self.snapshots = os.path.join(self.path, "snapshots")
         self.nodes = os.path.join(self.path, "nodes")
         """In a Slurm pool, each node's agent has a home of its own in here."""
 
@@ -58,6 +59,8 @@ class Home:
         self.plugin_lock = os.path.join(self.host, "kubernetes.lock")
         self.plugin_slots = os.path.join(self.host, "kubernetes.json")
         self.logs = os.path.join(self.host, "logs")
+        self.trees = os.path.join(self.host, "trees")
+        """This holds each job's copy of its snapshot."""
         self.progress = os.path.join(self.host, "progress")
         self.savers_lock = os.path.join(self.host, "savers.lock")
         self.sockets = os.path.join(self.host, "run")

@@ -109,6 +109,7 @@ class UserHome(Home):
         self.logs, self.checkpoints, self.progress, self.keeper_journal = (
             os.path.join(self.folder, name) for name in ("logs", "checkpoints", "progress", "keeper.journal")
         )
+        self.trees = os.path.join(self.folder, "trees")
         self.savers_lock = os.path.join(self.folder, "savers.lock")
         self.keeper_lock = os.path.join(home.user_locks, user)
         self.reached_at = SHARED_SOCKET

@@ -27,6 +27,7 @@ from hirsel.model.records import (
     StopRequest,
     Wiring,
 )
+from hirsel.model.snapshots import Part, TreeAnswer, TreeRequest
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -301,6 +302,24 @@ class AskShards(Message, tag="AskShards"):
     """The data to write ends its file."""
 
 
+class AskTree(Message, tag="AskTree"):
+    """List, read or delete what a job wrote in its copy of its snapshot. The answer is `TreeTold`."""
+
+    call: int
+    job: int
+    tag: str
+    request: TreeRequest
+    user: str | None = None
+
+
+class SnapshotPart(Message, tag="SnapshotPart"):
+    """This answers `WantSnapshot`."""
+
+    call: int
+    part: Part | None = None
+    problem: str | None = None
+
+
 class Feed(Message, tag="Feed"):
     """This is standard input for rank 0, from `offset` on."""
 
@@ -355,6 +374,7 @@ class Started(Message, tag="Started"):
     """The name of its logs' folder has the job's tag, which keepers and agents before revision 1 ignore."""
     booted_at: float | None = None
     """This is when the node booted, by the clock that gave `at`. It moves only when that clock jumps."""
+    commit: str | None = None
 
 
 class Ended(Message, tag="Ended"):
@@ -471,6 +491,19 @@ class Shards(Message, tag="Shards"):
     """The run that lists already has this disk."""
 
 
+class TreeTold(Message, tag="TreeTold"):
+    call: int
+    answer: TreeAnswer
+
+
+class WantSnapshot(Message, tag="WantSnapshot"):
+    """Send the part of this job's snapshot that begins at this entry and chunk."""
+
+    call: int
+    job: int
+    start: tuple[int, int]
+
+
 class Looked(Message, tag="Looked"):
     call: int
     problem: str | None = None
@@ -493,8 +526,8 @@ DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
 RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
 DeviceOrder = ClearFault | Prepare | Lend | Look
 LinkOrder = Recount | Obey
-FileOrder = ReadLogs | ReleaseLogs | AskShards | Forget | ListFolders | DeleteCheckpoints
-Order = LinkOrder | RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal
+FileOrder = ReadLogs | ReleaseLogs | AskShards | AskTree | Forget | ListFolders | DeleteCheckpoints
+Order = LinkOrder | RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal | SnapshotPart
 News = (
     Hello
     | Recounted
@@ -504,6 +537,8 @@ News = (
     | LogsRead
     | Folders
     | Shards
+    | TreeTold
+    | WantSnapshot
     | Fed
     | Looked
     | Signalled

@@ -233,6 +233,8 @@ class Rank(Struct, kw_only=True, omit_defaults=True):
     logs: tuple[LogFile | None, LogFile | None] = (None, None)
     untagged: bool = False
     """Its logs are in a folder that is named by the job's id alone."""
+    commit: str | None = None
+    """The git commit of its folder as it started."""
     peak_gpu_bytes: int | None = None
     exit: Exit | None = None
 
@@ -331,6 +333,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     """The events of an array's tasks that its owner has been told of."""
     refusals: dict[str, str] = {}
     """The nodes that could not start a task of it, each with the latest cause."""
+    commits: tuple[str, ...] = ()
+    """The first few git commits at which an array's tasks started."""
     cancel_reason: str | None = None
     started_at: float | None = None
     ended_at: float | None = None

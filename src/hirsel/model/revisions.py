@@ -8,3 +8,5 @@ OUTPUT_REVISION = 1
 """From this revision on, output goes through the keeper, and a node knows the orders about its disks."""
 COPIES_REVISION = 1
 """From this revision on, a node takes copies of checkpoints from other nodes."""
+SNAPSHOT_REVISION = 1
+"""From this revision on, a node knows `--snapshot` and `--clean-env`."""

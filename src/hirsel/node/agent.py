@@ -27,6 +27,7 @@ from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
 from hirsel.node.attempt_history import AttemptHistory
 from hirsel.node.disk_watch import DiskWatch
+from hirsel.node.files.preparation import Prepared
 from hirsel.node.files.requests import Files
 from hirsel.node.keeper_router import Keepers
 from hirsel.node.launch import advisory_leases, protocol
@@ -35,6 +36,7 @@ from hirsel.node.launch.environment import rank_setups
 from hirsel.node.process_owners import Owners
 from hirsel.node.reconciler.loop import DeviceOrder, DeviceReconciler
 from hirsel.node.signalling import send_to_ranks
+from hirsel.node.staging import Staging
 from hirsel.node.usage.watchdog import Watchdog
 from hirsel.transport.link import Link
 
@@ -62,6 +64,11 @@ class Agent:
         self._held: list[m.Ordered] = []
         """This is what the keepers held when the link began."""
         self._disks = DiskWatch(home, self._files)
+        self._staging = Staging(
+            self._files,
+            lambda *staged: keeper.send([self._staged_launch_of(*staged)]),
+            self._report_unstarted,
+        )
         self._background = BackgroundTasks()
         self._stale = asyncio.Event()
         self._beat_every = 2.0
@@ -107,6 +114,7 @@ class Agent:
             logger.info("a connection broke: %r", error)
         finally:
             self._link = None
+            self._staging.drop_all()
             self._keeper.close()
             link.close()
             for task in tasks:
@@ -157,17 +165,17 @@ class Agent:
         """Do the agent's part of an order, and return the keeper's."""
         match order:
             case m.Start():
-                assert self._last is not None and order.command is not None
-                cards = {card.uuid: card for card in self._last.survey.cards}
-                setups = rank_setups(
-                    order, self.info.name, cards, os.environb, self._reconciler.probe.vendors
-                )
-                self.watchdog.set_limits(order, setups)
-                if order.mpi:
-                    prefer_cores(order, setups, cards, self.info.millicpus)
-                sizes = advisory_leases.sizes_of(cards, order.places.values())
-                start = replace(order, command=replace(order.command, env={}))
-                return protocol.Launch(start, setups, sizes, max_log=self.info.max_log)
+                if not (order.command and (order.command.snapshot or order.command.clean_env)):
+                    return self._launch_of(order)
+                if prepared := self._staging.take(order):
+                    return self._staged_launch_of(order, prepared)
+            case m.Stop() | m.Recall() | m.Retime():
+                self._staging.obey(order)
+                return order
+            case m.SnapshotPart():
+                self._staging.receive(order)
+            case m.AskTree():
+                self._background.start(self._answer(self._staging.serve(order)))
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
             case m.Pulse():
@@ -194,6 +202,27 @@ class Agent:
             case _:
                 return order
         return None
+
+    def _launch_of(self, order: m.Start) -> protocol.Launch:
+        assert self._last is not None and order.command is not None
+        cards = {card.uuid: card for card in self._last.survey.cards}
+        setups = rank_setups(order, self.info.name, cards, os.environb, self._reconciler.probe.vendors)
+        self.watchdog.set_limits(order, setups)
+        if order.mpi:
+            prefer_cores(order, setups, cards, self.info.millicpus)
+        sizes = advisory_leases.sizes_of(cards, order.places.values())
+        start = replace(order, command=replace(order.command, env={}))
+        return protocol.Launch(start, setups, sizes, max_log=self.info.max_log)
+
+    def _staged_launch_of(self, order: m.Start, prepared: Prepared) -> protocol.Launch:
+        if prepared.warning:
+            self._report([m.Warned(task.ticket, prepared.warning, "snapshot") for task in order.tasks])
+        launch = self._launch_of(replace(order, command=prepared.command))
+        return replace(launch, tree=prepared.tree, origin=prepared.origin)
+
+    def _report_unstarted(self, news: list[m.News]) -> None:
+        self._history.note_reports(news)
+        self._report(news)
 
     async def _answer(self, work: Awaitable[m.News | None]) -> None:
         """Send the answer only on the link that asked, since call numbers mean nothing on another."""

@@ -34,6 +34,7 @@ from hirsel.transport.json_limits import check_value_count
 
 logger = logging.getLogger(__name__)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+BINARY = "application/octet-stream"
 _LONGEST_WAIT = 60.0
 _MOST_CONNECTIONS = 256
 """Each user other than the pool's owner may have this many connections."""
@@ -81,6 +82,8 @@ class Call:
     caller: Caller
     timed_out: bool = False
     """The handler had no news yet, and would have waited longer if the caller had let it."""
+    body: bytes | bytearray = b""
+    """This is the body of a request that is sent as `BINARY`, and so has no fields but its query's."""
 
     def flag(self, name: str) -> bool:
         value = self.fields.get(name) or False
@@ -168,6 +171,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
 
     def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
         self._method, (self._path, _, self._query) = start_line.method, start_line.path.partition("?")
+        self._binary = headers.get("Content-Type") == BINARY
         length, limit = headers.get("Content-Length", "0"), self._api.limit
         try:
             caller = self._api.identify(self._connection.stream, headers.get("Authorization"))
@@ -189,7 +193,8 @@ class _Exchange(httputil.HTTPMessageDelegate):
             return
         try:
             handler, target = find_route(self._api.routes, self._method, self._path)
-            value = handler(Call(target, self._fields(), self._connection.stream, self._caller))
+            raw, self._body = (self._body, bytearray()) if self._binary else (bytearray(), self._body)
+            value = handler(Call(target, self._fields(), self._connection.stream, self._caller, body=raw))
             if isinstance(value, CoroutineType):
                 self._work = asyncio.create_task(self._reply_later(value))
                 self._connection.set_close_callback(self._abandon)

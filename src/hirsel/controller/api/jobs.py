@@ -17,7 +17,7 @@ from hirsel.controller.views.disks import full_disk_refusal
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
 from hirsel.home.job_folders import new_tag
-from hirsel.model.errors import BadRequest, Conflict, Denied, StoreFailed, Unavailable
+from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound, StoreFailed, Unavailable
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
@@ -46,13 +46,22 @@ def submit(controller: Controller, call: Call) -> View | Awaitable[View]:
         submission = submission._replace(
             command=command, token=submission.token and f"{caller.name} {submission.token}"
         )
-    if submission.command.notify:
-        return _accept_if_urls_are_good(controller, submission, caller)
+    if bool(call.fields.get("options", {}).get("snapshot")) != bool(submission.command.snapshot):
+        raise BadRequest(
+            "the option snapshot goes together with the field snapshot, which names a stored one"
+        )
+    if submission.command.notify or submission.command.snapshot:
+        return _accept_after_checks(controller, submission, caller)
     return _accept(controller, submission, caller)
 
 
-async def _accept_if_urls_are_good(controller: Controller, submission: Submission, caller: Caller) -> View:
-    await controller.url_checker.check(submission.command.user, submission.command.notify, "--notify")
+async def _accept_after_checks(controller: Controller, submission: Submission, caller: Caller) -> View:
+    if submission.command.notify:
+        await controller.url_checker.check(submission.command.user, submission.command.notify, "--notify")
+    if (snapshot := submission.command.snapshot) and not await controller.snapshots.has(
+        caller.name, snapshot.id
+    ):
+        raise NotFound(f"{caller.name} has no snapshot {snapshot.id} in this pool")
     answer, policy = _accept(controller, submission, caller), controller.view.policy
     chose_idle = "idle" in submission.spec.notify_on and submission.spec.notify_on != DEFAULT_EVENTS
     if chose_idle and not (policy.idle_warn or policy.idle_end):

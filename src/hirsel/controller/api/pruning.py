@@ -24,8 +24,16 @@ _NODE_TIMEOUT = 300.0
 
 async def prune(controller: Controller, call: Call) -> View:
     checkpoints = call.flag("checkpoints")
-    answer = {"pruned": await retention.prune(controller, call.duration("older_than"), spare_recent=0)}
-    return answer | (await _prune_checkpoints(controller, None) if checkpoints else {})
+    pruning = retention.Pruning(controller, call.flag("unfetched"), asked=True)
+    await pruning.old_jobs(call.duration("older_than"), spare_recent=0)
+    return _answer(pruning, await _prune_checkpoints(controller, None) if checkpoints else {})
+
+
+def _answer(pruning: retention.Pruning, of_checkpoints: View) -> View:
+    answer: View = {"pruned": pruning.count} | of_checkpoints
+    return (
+        answer | {"problems": pruning.problems + answer.get("problems", [])} if pruning.problems else answer
+    )
 
 
 async def prune_job(controller: Controller, call: Call) -> View:
@@ -37,8 +45,9 @@ async def prune_job(controller: Controller, call: Call) -> View:
     if job.ended_at is None:
         raise Conflict(f"job {job.id} has not ended; `hirsel cancel {job.id}` ends it")
     folder = job_folder(job.id, controller.store.command(job.id).tag)
-    answer = {"pruned": await retention.prune_job(controller, job)}
-    return answer | (await _prune_checkpoints(controller, folder, job.nodes) if checkpoints else {})
+    pruning = retention.Pruning(controller, call.flag("unfetched"), asked=True)
+    await pruning.one_job(job)
+    return _answer(pruning, await _prune_checkpoints(controller, folder, job.nodes) if checkpoints else {})
 
 
 async def _prune_checkpoints(controller: Controller, only: str | None, nodes: set[str] | None = None) -> View:

@@ -21,6 +21,7 @@ from hirsel.controller.api import (
     quotas,
     reservations,
     signals,
+    snapshots,
     usage,
     users,
     wait,
@@ -45,6 +46,7 @@ _STATELESS = (
     pruning,
     reservations,
     signals,
+    snapshots,
     wait,
 )
 """The handlers of these groups keep no state, so they are functions of the controller and the call."""

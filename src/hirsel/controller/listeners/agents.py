@@ -12,11 +12,13 @@ import msgspec
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 
+from hirsel.controller import trees
 from hirsel.controller.controller import Controller
 from hirsel.controller.listeners import recount
 from hirsel.controller.mpi.per_user import Sites
 from hirsel.controller.sessions import Session
 from hirsel.controller.views.recovery import unknown_ranks
+from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
 from hirsel.model.versions import check_protocol
@@ -40,6 +42,7 @@ class ControllerPlugin(SchedulerPlugin):
 
     def __init__(self, controller: Controller, sites: Sites) -> None:
         self._controller, self._sites = controller, sites
+        self._background = BackgroundTasks()
         self.certified: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
         """This maps each comm from another machine to the node whose certificate opened it."""
 
@@ -131,9 +134,13 @@ class ControllerPlugin(SchedulerPlugin):
         reports: list[m.Report | m.Reading] = []
         beat = None
         for news in bulletin.news:
-            if isinstance(news, m.LogsRead | m.Folders | m.Shards | m.Fed | m.Looked | m.Signalled):
+            if isinstance(
+                news, m.LogsRead | m.Folders | m.Shards | m.TreeTold | m.Fed | m.Looked | m.Signalled
+            ):
                 if (call := session.calls.get(news.call)) and not call.done():
                     call.set_result(news)
+            elif isinstance(news, m.WantSnapshot):
+                self._background.start(trees.send_part(controller, node, session, news))
             elif isinstance(news, m.Beat):
                 beat = news
             elif isinstance(news, m.DaemonEnded):

@@ -62,6 +62,7 @@ CREATE TABLE audit (
     number INTEGER NOT NULL, target TEXT, record BLOB NOT NULL, UNIQUE (user, route, number)
 );
 CREATE TABLE reservations (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE job_snapshots (job INTEGER PRIMARY KEY, user TEXT NOT NULL, snapshot TEXT NOT NULL);
 """
 _MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH, _VERSION_5)
 """Each takes a store from one version to the next."""

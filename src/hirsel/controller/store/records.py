@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import secrets
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -75,6 +75,9 @@ class Store:
         with self.database.transaction() as sql:
             if new:
                 _add_command(sql, *new)
+                if snapshot := new[1].command.snapshot:
+                    row = new[0], changes.jobs[new[0]].user, snapshot.id
+                    sql.execute("INSERT INTO job_snapshots VALUES (?, ?, ?)", row)
             sql.execute("REPLACE INTO meta VALUES ('last_ticket', ?)", (last_ticket,))
             _put_jobs(sql, (j for j in jobs if j.id not in written or written[j.id] != summaries.get(j.id)))
             sql.executemany(
@@ -192,11 +195,15 @@ class Store:
         source = "environments WHERE id = (SELECT environment FROM commands WHERE job = ?)"
         return self._read_part(job, dict[bytes, bytes], {}, source)
 
-    def prunable(self, ended_before: float, keep: int, ended_by: float, limit: int) -> list[Job]:
+    def prunable(
+        self, ended_before: float, keep: int, ended_by: float, limit: int, spared: Collection[int] = ()
+    ) -> list[Job]:
         """Return jobs that ended too long ago or are not among the last `keep`, and ended by `ended_by`."""
         query = "SELECT ended_at FROM jobs WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT 1 OFFSET ?"
         cut = min(max(ended_before, self.database.value(query, keep) or 0), ended_by)
-        return self._read_jobs("ended_at <= ? LIMIT ?", cut, limit)
+        return self._read_jobs(
+            f"ended_at <= ? AND id NOT IN ({','.join(map(str, spared))}) LIMIT ?", cut, limit
+        )
 
     def delete(self, jobs: Sequence[Job]) -> None:
         """Delete finished jobs, and note whose logs each node has yet to delete."""
@@ -204,7 +211,7 @@ class Store:
             for job in jobs:
                 environment = self.database.value("SELECT environment FROM commands WHERE job = ?", job.id)
                 sql.execute("DELETE FROM jobs WHERE id = ?", (job.id,))
-                for table in ("commands", "lines", "tasks"):
+                for table in ("commands", "lines", "tasks", "job_snapshots"):
                     sql.execute(f"DELETE FROM {table} WHERE job = ?", (job.id,))
                 sql.execute(
                     "DELETE FROM environments WHERE id = ?1 "

@@ -8,6 +8,7 @@ from typing import Any
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.damage import DAMAGED
+from hirsel.controller.views.code import code_view, code_warnings, commit_of
 from hirsel.controller.views.live_usage import live_view, readings_of
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.notify import service_of
@@ -44,6 +45,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "live": None,
         "command": [readable(word) for word in command.argv],
         "cwd": readable(command.cwd),
+        **code_view(command),
         "held": job.held or (job.restored and job.ended_at is None),
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),
@@ -55,7 +57,9 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
             "problems": controller.outbox.problems(job.id, command.user, command.notify),
         }
     if task is None:
-        return view | _array(controller, job)
+        view |= _array(controller, job)
+        view["warnings"] += code_warnings(controller, job, command, None)
+        return view
     if job.spec.array is not None:
         view |= {"id": f"{job.id}.{task.index}", "index": task.index}
     if command.each_line:
@@ -63,7 +67,9 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
     folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
     view["checkpoint_dir"] = os.path.join(controller.checkpoints_of(command.user), readable(folder))
     view |= _task(controller, job, task)
-    view["warnings"] += task_warnings(controller.view, job, task)
+    view["warnings"] += task_warnings(controller.view, job, task) + code_warnings(
+        controller, job, command, task
+    )
     if job.id in controller.store.damaged:
         view["warnings"] = [*view["warnings"], DAMAGED]
         if job.outcome and job.spec.array is None:
@@ -198,6 +204,7 @@ def _summary(controller: Controller, attempt: Attempt) -> View:
         "reason": attempt.reason,
         "nodes": list(dict.fromkeys(nodes[rank.place.node].name for rank in attempt.ranks)),
         "ranks": len(attempt.ranks),
+        "commit": commit_of(attempt),
         "resumed_step": progress.resumed,
         "step": progress.reached,
         "checkpoint_step": progress.committed,

@@ -59,7 +59,8 @@ class OfflineApi:
             except NotFound:
                 raise Conflict("this needs a running pool, and no allocation is running") from None
             # The handler must not wait, as it holds the lock. The waiting is done below, without it.
-            call = Call(target, call.fields | ({"wait": 0} if wait else {}), call.stream, call.caller)
+            fields = call.fields | ({"wait": 0} if wait else {})
+            call = Call(target, fields, call.stream, call.caller, body=call.body)
             answer = handler(call)
             answer = await answer if inspect.isawaitable(answer) else answer
         finally:

@@ -25,7 +25,7 @@ from hirsel.model.jobs.spec import (
     KeeperNeed,
     ResourceRequest,
 )
-from hirsel.model.revisions import SIGNALS_REVISION
+from hirsel.model.revisions import SIGNALS_REVISION, SNAPSHOT_REVISION
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
@@ -35,7 +35,16 @@ _RULE_OPTIONS = ("name", "time", "grace", "retries", "priority", "max_parallel",
 PATH_OPTIONS = ("output", "error", "checkpoint_dir")
 UPDATABLE = (*_RANK_OPTIONS, "on", "exclude", "requeue_at_limit", "begin", "reservation", *_RULE_OPTIONS)
 _FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from", "signal")
-OPTIONS = (*UPDATABLE, *_GANG_OPTIONS, *PATH_OPTIONS, *_FIXED_OPTIONS, "notify", "notify_on")
+_STAGED_OPTIONS = ("clean_env", "snapshot")
+OPTIONS = (
+    *UPDATABLE,
+    *_GANG_OPTIONS,
+    *PATH_OPTIONS,
+    *_FIXED_OPTIONS,
+    *_STAGED_OPTIONS,
+    "notify",
+    "notify_on",
+)
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 
@@ -70,6 +79,10 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
         max_parallel=at_once,
         notify_on=parse_events(given),
     )
+    for name in _STAGED_OPTIONS:
+        if parse_flag(given, name):
+            need = KeeperNeed("--" + name.replace("_", "-"), SNAPSHOT_REVISION)
+            spec = replace(spec, needs=replace(spec.needs, keeper=need))
     if "signal" in given:
         needs = replace(spec.needs, keeper=KeeperNeed("--signal", SIGNALS_REVISION))
         spec = replace(spec, needs=needs, signal=parse_timed_signal(given["signal"]))

@@ -163,6 +163,15 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The events that its owner is told of."""
 
 
+class Snapshot(Struct, frozen=True, omit_defaults=True):
+    """This names the stored copy of a project that a job runs in."""
+
+    id: str
+    root: bytes
+    """The top of the project, where it was submitted."""
+    dirty: bool | None = None
+
+
 class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A command is what only the node needs of a job. It is bytes, as Linux's arguments and paths are."""
 
@@ -188,6 +197,11 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """This tells the job from any other that ever has its id. It is part of the names of its folders."""
     notify: tuple[str, ...] = ()
     """The URLs of its notifications. They are secrets, and no order carries them."""
+    commit: str | None = None
+    """The git commit at submission. It is empty if the submitter could not look, and a node still may."""
+    snapshot: Snapshot | None = None
+    clean_env: bool = False
+    """`env` is added to the node's login environment."""
 
     @property
     def size(self) -> int:

@@ -15,16 +15,17 @@ from msgspec.structs import replace
 
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.jobs.code import parse_commit
 from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.jobs.notify import parse_urls
 from hirsel.model.jobs.options import PATH_OPTIONS, build_spec, check_names
 from hirsel.model.jobs.rlimits import parse_limits
-from hirsel.model.jobs.spec import Command, JobSpec
+from hirsel.model.jobs.spec import Command, JobSpec, Snapshot
 from hirsel.model.text import quoted, readable
 from hirsel.model.times import with_begin_parsed
 from hirsel.model.units import format_size, parse_integer
 
-_COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness")
+_COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness", "commit", "snapshot")
 _FIELDS = (*_COMMAND_FIELDS, "options", "lines", "attached", "stdin", "token", "tied", "terminal")
 _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
 
@@ -73,6 +74,9 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
         each_line=lines is not None,
         terminal=parse_terminal(body.get("terminal")),
         notify=parse_urls(options["notify"], "--notify") if spec.notify_on else (),
+        commit=parse_commit(body.get("commit", "")),
+        snapshot=_snapshot(_typed(body, "snapshot", dict, {}), cwd) if "snapshot" in body else None,
+        clean_env=bool(options.get("clean_env")),
     )
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
@@ -82,6 +86,18 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
         raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
     return Submission(spec, command, lines, token or None, None if earlier is None else parse_ref(earlier))
+
+
+def _snapshot(fields: dict[str, Any], cwd: bytes) -> Snapshot:
+    check_names(fields, ("id", "root", "dirty"))
+    id, root = _typed(fields, "id", str, None), _bytes(fields.get("root"), "the snapshot's root")
+    if not re.fullmatch("[0-9a-f]{32}", id):
+        raise BadRequest(f"{quoted(id)} is not the id of a snapshot")
+    if not root.startswith(b"/") or posixpath.relpath(cwd, root).split(b"/")[0] == b"..":
+        raise BadRequest(
+            f"the working directory must be within the snapshot's root, {quoted(readable(root))}"
+        )
+    return Snapshot(id, root, None if fields.get("dirty") is None else _typed(fields, "dirty", bool, None))
 
 
 def _environment(variables: tuple[tuple[str, object], ...]) -> dict[bytes, bytes]:

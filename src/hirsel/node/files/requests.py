@@ -20,7 +20,11 @@ from hirsel.home.log_cutting import cut_from
 from hirsel.home.users import UserHome, account_of, owner_of_files, users_folder
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
+from hirsel.model.jobs.folders import job_folder
+from hirsel.model.snapshots import TreeAnswer
+from hirsel.node.files.preparation import PrepareCommand, Prepared, UnpackPart, prepare
 from hirsel.node.launch import protocol
+from hirsel.snapshots import trees
 
 
 class CutLogs(m.Message, tag="CutLogs"):
@@ -34,8 +38,8 @@ class LogsCut(m.Message, tag="LogsCut"):
     """This is the size of the largest log that could still be cut, or 0 if the disk is not short."""
 
 
-FileOrder = m.FileOrder | CutLogs
-Answer = m.LogsRead | m.Shards | m.Folders | LogsCut | None
+FileOrder = m.FileOrder | CutLogs | PrepareCommand | UnpackPart
+Answer = m.LogsRead | m.Shards | m.Folders | m.TreeTold | LogsCut | Prepared | None
 
 _ANSWER_TIMEOUT, _IDLE_TIMEOUT = 60.0, 30.0
 _decode = msgspec.msgpack.Decoder(list[Answer]).decode
@@ -57,7 +61,14 @@ def do(home: Home, order: FileOrder) -> Answer:
         return m.Folders(order.call, *delete_checkpoints(home, order.folders))
     if isinstance(order, CutLogs):
         return LogsCut(_cut_while_short(home, order.size))
+    if isinstance(order, m.AskTree):
+        return m.TreeTold(
+            order.call, trees.serve(home.trees, job_folder(order.job, order.tag), order.request)
+        )
+    if isinstance(order, PrepareCommand | UnpackPart):
+        return prepare(home, order)
     logs.forget_logs(home.logs, order.jobs)
+    trees.forget_trees(home.trees, order.jobs)
     return None
 
 
@@ -87,7 +98,15 @@ class Files:
             own = {user: [folder for folder in order.folders if folder.user == user] for user in users}
             return await self._gather(order.call, {user: replace(order, folders=own[user]) for user in users})
         answer = await self._as(order.user, order)
-        return None if isinstance(answer, LogsCut) else answer
+        return None if isinstance(answer, LogsCut | Prepared) else answer
+
+    async def prepare(self, user: str | None, order: PrepareCommand | UnpackPart) -> Prepared:
+        answer = await self._as(user, order)
+        return (
+            answer
+            if isinstance(answer, Prepared)
+            else Prepared(problem=f"the files of {user} gave no answer")
+        )
 
     async def cut_logs(self, user: str | None, size: int | None) -> int:
         answer = await self._as(user, CutLogs(size))
@@ -133,6 +152,10 @@ class Files:
                 return m.LogsRead(order.call, [m.LogChunk(x.offset, problem=str(error)) for x in order.reads])
             if isinstance(order, m.ReleaseLogs):
                 return m.LogsRead(order.call, [])
+            if isinstance(order, m.AskTree):
+                return m.TreeTold(order.call, TreeAnswer(problem=str(error)))
+            if isinstance(order, PrepareCommand | UnpackPart):
+                return Prepared(problem=str(error))
             return m.Shards(order.call, problem=str(error)) if isinstance(order, m.AskShards) else None
 
 
@@ -165,7 +188,9 @@ class _UserHelper:
 
     async def _start(self) -> None:
         self._end()
-        await asyncio.to_thread(owner_of_files, UserHome(self._home, self._user))
+        account = await asyncio.to_thread(owner_of_files, home := UserHome(self._home, self._user))
+        if not os.path.isdir(home.folder):  # a job's tree is made before its user has had a keeper here
+            await asyncio.to_thread(home.make, account)
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(

@@ -20,6 +20,7 @@ from hirsel.model.records import Exit, StopRequest
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
+from hirsel.node.keeper.commits import CommitReading, Commits
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
@@ -60,6 +61,7 @@ class Waiting:
     released: bool = True
     outputs: dict[int, RankOutput] = field(default_factory=dict)
     """This holds the output of each rank that is to start next, by its number."""
+    commit: CommitReading = field(default_factory=CommitReading)
 
     def close_outputs(self) -> None:
         while self.outputs:
@@ -83,6 +85,7 @@ class Keeper:
         """The keeper is to exit as soon as it is idle, unless another agent comes first."""
         self.poller = Poller()
         self.outputs = Outputs(home, self.poller, self._report)
+        self._commits = Commits(self.outputs.threads)
         self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
         self._mpi_detector = MpiDetector(self._worlds, driver)
@@ -136,6 +139,7 @@ class Keeper:
 
     def next_deadline(self) -> float:
         expiries = [queue[0].expires_at for queue in self._queues.values()]
+        expiries += [queue[0].commit.over_at for queue in self._queues.values() if queue[0].commit.pending]
         parts = (
             self.supervisor,
             self._worlds,
@@ -195,6 +199,7 @@ class Keeper:
             self.supervisor.stop([rank], halt)
 
     def step(self) -> None:
+        self._commits.step()
         fenced = self._fence.reached
         if fenced:
             self.supervisor.freeze()
@@ -219,7 +224,7 @@ class Keeper:
                 self._never_started(queue.popleft(), StopRequest("fault", _SHUT_DOWN))
             while queue and queue[0].released and grant not in busy and not fenced and not self.leaving:
                 try:
-                    if not self._open_outputs(queue[0]):
+                    if not self._open_outputs(queue[0]) or queue[0].commit.pending:
                         break
                     if not self._worlds.wire(queue[0].task.ticket, queue[0].launch):
                         break
@@ -264,6 +269,8 @@ class Keeper:
             if task.ticket in known or key in self._journal.began or key in self._journal.ended:
                 continue
             waiting = Waiting(launch, task, expires_at, released=start.world_size == 1)
+            if waiting.released:
+                waiting.commit = self._commits.read(start.command)
             try:
                 if start.grant not in self._ports:
                     self._ports[start.grant] = free_port(self._ports.values())
@@ -299,6 +306,8 @@ class Keeper:
         for queue in self._queues.values():
             if queue and queue[0].task.ticket == go.ticket:
                 queue[0].released, start = True, queue[0].launch.start
+                assert start.command is not None
+                queue[0].commit = self._commits.read(start.command)
                 for setup in queue[0].launch.setups.values():
                     setup.env[b"MASTER_ADDR"] = go.master_address.encode()
                     setup.env[b"MASTER_PORT"] = b"%d" % go.master_port
@@ -385,7 +394,7 @@ class Keeper:
             pid, birth, _, cgroup = rank.leader
             started = m.Started(ticket, number, pid, time.time(), output.chosen_logs)
             started.tagged = bool(start.command and start.command.tag)
-            started.booted_at = booted_at()
+            started.booted_at, started.commit = booted_at(), waiting.commit.commit
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._report(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1:

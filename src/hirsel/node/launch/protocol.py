@@ -61,6 +61,10 @@ class Launch(m.Message, tag="Launch"):
     sizes: dict[str, int] = msgspec.field(default_factory=dict)
     """This holds the size of each slice that another pool on this machine could promise too."""
     max_log: int | None = None
+    tree: bytes | None = None
+    """This is the top of the job's copy of its snapshot. The command's `cwd` is then within it."""
+    origin: bytes | None = None
+    """This is the top of the original project, if the node has it. Links in the tree lead there."""
 
 
 class Identify(m.Message, tag="Identify"):

@@ -23,6 +23,7 @@ from hirsel.scheduling.state.pool_state import PoolState
 BLAMELESS_AFTER = 10.0
 """A gang that fails when one of its nodes has been lost this long is taken to have failed of that."""
 _COMMITS_KEPT = 100
+_GIT_COMMITS_KEPT = 8
 
 
 def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
@@ -147,6 +148,11 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     if rank.pid is not None:
         return
     rank.pid, rank.logs, rank.untagged = report.pid, report.logs, not report.tagged
+    if (commit := report.commit) and len(commit) <= 64 and commit.isalnum():
+        rank.commit, job = commit, entry.job
+        if job.spec.array is not None and commit not in job.commits and len(job.commits) < _GIT_COMMITS_KEPT:
+            job.commits += (commit,)
+            state.changes.jobs[job.id] = job
     at = max(report.at, entry.job.submitted_at)
     attempt.started_at = min(at, attempt.started_at or at)
     if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):

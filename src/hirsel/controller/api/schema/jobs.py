@@ -115,6 +115,9 @@ class Attempt(TypedDict):
     reason: str | None
     nodes: list[str]
     ranks: int
+    commit: NotRequired[
+        Annotated[str | None, Meta(description="The git commit of its folder as it started.")]
+    ]
     resumed_step: int | None
     step: int | None
     checkpoint_step: int | None
@@ -127,6 +130,15 @@ class Notify(TypedDict):
     services: list[str]
     events: list[str]
     problems: list[str]
+
+
+class Snapshot(TypedDict):
+    id: str
+    root: Annotated[str, Meta(description="The top of the project, where it was submitted.")]
+
+
+class NamedSnapshot(Snapshot, total=False):
+    dirty: bool | None
 
 
 class Job(TypedDict):
@@ -149,6 +161,10 @@ class Job(TypedDict):
     held: bool
     request: Request
     estimated_start: Time | None
+    commit: NotRequired[Annotated[str | None, Meta(description="The git commit at submission.")]]
+    dirty: NotRequired[Annotated[bool | None, Meta(description="Its snapshot differs from that commit.")]]
+    snapshot: NotRequired[Snapshot | None]
+    clean_env: NotRequired[bool]
     notify: NotRequired[Notify]
     array: NotRequired[str]
     tasks: NotRequired[dict[str, int]]
@@ -218,6 +234,8 @@ class Options(Changes, total=False):
     resume_from: Id
     notify: Annotated[str | list[str], Meta(description="Apprise URLs.")]
     notify_on: Words
+    snapshot: Annotated[bool, Meta(description="Run in the stored snapshot that the submission names.")]
+    clean_env: Annotated[bool, Meta(description="Add `env` to the node's login environment.")]
 
 
 class Submission(TypedDict):
@@ -234,6 +252,8 @@ class Submission(TypedDict):
         ]
     ]
     niceness: NotRequired[Annotated[int, Meta(ge=-20, le=19)]]
+    commit: NotRequired[Annotated[str | None, Meta(description="Null if `cwd` is in no git work tree.")]]
+    snapshot: NotRequired[NamedSnapshot]
     options: NotRequired[Options]
     lines: NotRequired[Annotated[list[str], Meta(description="One task for each.")]]
     attached: NotRequired[Annotated[bool, Meta(description="Its submitter follows it to its end.")]]

@@ -270,6 +270,7 @@ class Cleared(TypedDict):
 
 class PruningJob(TypedDict, total=False):
     checkpoints: Annotated[bool, Meta(description="Also delete default checkpoints whose jobs are gone.")]
+    unfetched: Annotated[bool, Meta(description="Also delete files in snapshots that nobody has fetched.")]
 
 
 class Pruning(PruningJob, total=False):

@@ -35,7 +35,7 @@ class Outputs:
 
     def __init__(self, home: Home, poller: Poller, report: Callable[[m.Warned], None]) -> None:
         self._logs, self._pipes, self._report = home.logs, Pipes(poller), report
-        self._threads, self._room = FileThreads(poller), Room(home.logs)
+        self.threads, self._room = FileThreads(poller), Room(home.logs)
         self._unwatched: list[RankOutput] = []
         self.ending: dict[Rank, float] = {}
         """This holds each rank that has ended and has output to write, with when to stop waiting for that."""
@@ -70,7 +70,7 @@ class Outputs:
         def new_log() -> LogWriter:
             return LogWriter(paths(), self._room, launch.max_log, start.attached, start.array)
 
-        output = RankOutput(self._threads, self._pipes, chosen, new_log, partial(self._warn, task.ticket))
+        output = RankOutput(self.threads, self._pipes, chosen, new_log, partial(self._warn, task.ticket))
         # Output that somebody waits for must not be found unwritable only once the job has run.
         if start.attached and not start.ahead and not all(chosen):
             first = [self._check_logs, *first]
