@@ -1,4 +1,4 @@
-"""This module tells administrators of sick cards, lost nodes and full disks, once for each."""
+"""This module tells administrators of sick cards, lost nodes, and short or full disks, once for each."""
 
 from __future__ import annotations
 
@@ -24,10 +24,14 @@ def problems_of(state: PoolView, own_disk: str | None) -> Iterator[tuple[str, st
     if own_disk:
         yield "disk", f"The controller takes no jobs: {own_disk}"
     for node in state.members():
-        if node.state == "lost" and (node.lost_for >= LOST_AFTER or node.record.dead):
+        expected = node.record.draining and not node.holdings  # it may well be switched off
+        if node.state == "lost" and not expected and (node.lost_for >= LOST_AFTER or node.record.dead):
             yield f"lost {node.id}", f"Node {node.name} is lost"
         if node.disk_problem:
             yield f"disk {node.id}", f"Node {node.name} takes no jobs: {node.disk_problem}"
+        for disk in node.short_disks:
+            if not disk.problem:
+                yield f"short {node.id} {disk.path}", f"On node {node.name}, {disk}"
         for card in node.record.cards:
             if card.problem:
                 text = f"Card {card.index} ({card.model}) on {node.name} is unhealthy: {card.problem}"

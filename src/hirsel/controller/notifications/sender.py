@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hirsel.home.users import account_of, become
+from hirsel.model.jobs.notify import without_url
 from hirsel.model.text import printable
 
 
@@ -23,7 +24,7 @@ class _LastWarning(logging.Handler):
     text = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.text = printable(record.getMessage()[:200])
+        self.text = record.getMessage()
 
 
 def _problems(request: dict[str, Any]) -> Iterator[str | None]:
@@ -43,7 +44,7 @@ def _problems(request: dict[str, Any]) -> Iterator[str | None]:
         if services.notify(body, title, notify_type=kind, body_format=apprise.NotifyFormat.TEXT):
             yield None
         else:
-            yield warning.text or "the service did not take it"
+            yield printable(without_url(warning.text, request["url"])[:200]) or "the service did not take it"
             return
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hirsel.model.records import Job, Task
+from hirsel.model.records import Attempt, Job, Task
 from hirsel.model.text import counted, printable, readable
 from hirsel.model.units import format_duration
 from hirsel.scheduling.state.pool_state import Notice
@@ -52,12 +52,17 @@ def _ending(job: Job, task: Task | None, name_of: Callable[[str], str]) -> list[
         lines.append(f"{counted(job.size, 'task')}: {tally}.")
     if task and task.attempts:
         lines.append(f"{_label(job, task)} on {_nodes(task, name_of)}: {task.reason or task.state}.")
-        rank = task.attempt.failed_rank
-        if rank is not None and (exit := task.attempt.ranks[rank].exit) and exit.last_lines:
-            lines += ["Its last lines:", *readable(exit.last_lines).expandtabs().splitlines()]
+        if task.state == "failed" and (last := _last_lines(task.attempt)):
+            lines += ["Its last lines:", *readable(last).expandtabs().splitlines()]
     elif reason := (task and task.reason) or job.cancel_reason:
         lines.append(f"Reason: {reason}.")
     return lines
+
+
+def _last_lines(attempt: Attempt) -> bytes:
+    """Return those of the rank that is to blame, or if none is, of the first that has any."""
+    ranks = attempt.ranks if attempt.failed_rank is None else [attempt.ranks[attempt.failed_rank]]
+    return next((rank.exit.last_lines for rank in ranks if rank.exit and rank.exit.last_lines), b"")
 
 
 def _label(job: Job, task: Task) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.text import quoted
@@ -40,6 +41,14 @@ def parse_urls(value: object, what: str) -> tuple[str, ...]:
 def service_of(url: str) -> str:
     """Return the part of a URL that is no secret, as in `mailto://`."""
     return url.partition("://")[0].lower() + "://"
+
+
+def without_url(text: str, url: str) -> str:
+    """Hide every part of the URL in the text. A topic or a token alone is enough to use most services."""
+    rest = url.partition("://")[2]
+    parts = {part for each in (rest, unquote(rest)) for part in re.split(r"[\s/:@?&=#,;]+", each) if part}
+    known = "|".join(map(re.escape, sorted(parts, key=len, reverse=True)))
+    return re.sub(rf"(?<!\w)({known})(?!\w)", "(hidden)", text, flags=re.IGNORECASE) if parts else text
 
 
 def parse_events(given: Mapping[str, Any]) -> tuple[str, ...]:

@@ -57,8 +57,10 @@ def to_stop(jobs: Iterable[JobRam], missing: int, least_excess: int = 0) -> list
     return chosen
 
 
-def shortage_reason(node: str, job: JobRam) -> str:
-    cause = f"node {node} ran short of RAM, and it was the furthest over its --mem"
+def shortage_reason(node: str, job: JobRam, offered: int | None = None) -> str:
+    """Say why a job is stopped. `offered` is given where the machine has RAM left, but not for jobs."""
+    limit = f" (its jobs passed the {format_size(offered)} that it offers)" if offered is not None else ""
+    cause = f"node {node} ran short of RAM{limit}, and it was the furthest over its --mem"
     if not job.requested:
         return f"{cause}: it used {format_size(job.used)}, and asked for none"
     used, requested = format_apart(job.used, job.requested)

@@ -10,6 +10,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ from msgspec.structs import replace
 from hirsel.model import messages as m
 from hirsel.model.records import Exit, NodeInfo, StopRequest
 from hirsel.model.units import GIB
+from hirsel.node.inheritance import in_allocation
 from hirsel.node.keeper.cgroups import set_cpu_weight
 from hirsel.node.keeper.processes import send_signal
 from hirsel.node.keeper_router import Keepers
@@ -62,6 +64,8 @@ class Watchdog:
     def __init__(self, info: NodeInfo, keepers: Keepers, every: float) -> None:
         self.usage: tuple[m.RankUse, ...] = ()
         self._info, self._keepers, self._every = info, keepers, every
+        self._ceiling = sys.maxsize if in_allocation() else info.memory_bytes
+        """Jobs may use this much together. Whether an allocation's RAM is a limit is the site's choice."""
         self._meter, self._headroom = Meter(), HeadroomReader()
         self._ranks: dict[Key, Metered] = {}
         self._peaks: dict[Key, int] = {}
@@ -124,7 +128,7 @@ class Watchdog:
     async def _watch_while_ranks_run(self) -> None:
         await asyncio.sleep(0.05)  # so that a job's start shares the CPU with nothing
         self._oom_kills, room = self._headroom.oom_kills(), self._headroom.read()
-        due, measured, unused = clock() + min(self._every, 0.5), room, self._info.memory_bytes
+        due, measured, unused = clock() + min(self._every, 0.5), room, self._ceiling
         while self._ranks or self._started.is_set() or self._listing:
             # Between readings, whatever the machine has lost is taken to have gone to the jobs.
             before = min(measured.spare, unused)
@@ -147,7 +151,7 @@ class Watchdog:
 
     def _unused(self) -> int:
         """Return what the jobs leave of the RAM that the node offers."""
-        return self._info.memory_bytes - sum(each.ram for each in self._ranks.values())
+        return self._ceiling - sum(each.ram for each in self._ranks.values())
 
     async def _measure(self, urgent: bool) -> float:
         """Read every rank, and return the CPU time that it took."""
@@ -211,9 +215,10 @@ class Watchdog:
         )
         others = [job for job in jobs.values() if job.ticket not in self._stopping]
         missing = -room.spare - coming - sum(ram for _, ram in self._freeing)
-        chosen = policy.to_stop(others, missing, room.reserve // 8), policy.to_stop(others, -unused - coming)
-        for job in max(chosen, key=len):
-            self._stop(job, policy.shortage_reason(node, job), room)
+        for_machine = policy.to_stop(others, missing, room.reserve // 8)
+        for job in max(for_machine, policy.to_stop(others, -unused - coming), key=len):
+            offered = None if job in for_machine else self._ceiling
+            self._stop(job, policy.shortage_reason(node, job, offered), room)
 
     def _jobs(self) -> dict[int, JobRam]:
         jobs: dict[int, JobRam] = {}

@@ -47,11 +47,22 @@ def why_closed(state: PoolState) -> str | None:
     return "the pool is going down" if state.closing else state.term.paused
 
 
-def too_late(state: PoolState, spec: JobSpec) -> str | None:
-    """Say why the job must wait for another allocation, if it must."""
+def has_job_to_come(state: PoolState) -> bool:
+    """Return whether a job waits only for its `--begin` or its reservation, and the pool lasts until then."""
+    for entry in () if why_closed(state) else state.jobs.values():
+        job = entry.job
+        kept_back = job.held or job.restored or job.awaiting or job.user in state.roster.obstacles
+        wait = state.calendar.not_before(job.spec) - state.now
+        if wait > 0 and not kept_back and not too_late(state, job.spec, wait):
+            return True
+    return False
+
+
+def too_late(state: PoolState, spec: JobSpec, after: float = 0.0) -> str | None:
+    """Say why the job must wait for another allocation, if it were to start `after` so many seconds."""
     if state.term.ends_at is None:
         return None
-    left = state.term.ends_at - state.now
+    left = state.term.ends_at - state.now - after
     if spec.time_limit is not None and spec.time_limit > left and not spec.preemptible:
         return (
             f"its time limit of {format_duration(spec.time_limit)} passes the allocation's end; "

@@ -6,7 +6,7 @@ import math
 
 from hirsel.model.records import StopRequest, Task
 from hirsel.model.units import format_duration
-from hirsel.scheduling.state.calendar import MARGIN, notice_before
+from hirsel.scheduling.state.calendar import MARGIN, notice_before, outstays
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -32,6 +32,8 @@ def _make_way_for_bookings(state: PoolState, task: Task, node: str) -> None:
     own = calendar.reservations.get(spec.needs.reservation or 0)
     places = (rank.place for rank in task.attempt.ranks if rank.place.node == node)
     for booking in calendar.bookings_of(places, spec.needs.reservation):
+        if outstays(state.jobs[task.job].grants[task.attempt.grant], booking):
+            continue
         if state.now >= booking.start - MARGIN - (notice := notice_before(booking, spec.grace, own)):
             # With no notice at all the time cannot be met anyway, so nothing is gained by a kill.
             grace = min(spec.grace, max(notice, LEAST_GRACE)) if notice else spec.grace

@@ -21,7 +21,7 @@ from hirsel.scheduling.policy.admission import refuse_the_impossible
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.capacity import is_allowed
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.calendar import MARGIN
+from hirsel.scheduling.state.calendar import MARGIN, outstays
 from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 _MOST_NAMED = 3
@@ -213,13 +213,13 @@ def _candidates_on(
     return list(found.values())
 
 
-def _ends_at(state: PoolState, allocation: JobAllocation) -> float:
+def _ends_at(state: PoolView, allocation: JobAllocation) -> float:
     """Return when the allocation's job reaches its time limit."""
     starts = (state.tickets[ticket].attempt.started_at or state.now for ticket in allocation.tickets)
     return max(starts, default=state.now) + (allocation.holder.spec.time_limit or math.inf)
 
 
-def _firm_until(state: PoolState, allocation: JobAllocation) -> _Taken | None:
+def _firm_until(state: PoolView, allocation: JobAllocation) -> _Taken | None:
     """Return the time for which a job cannot be made to leave its cards."""
     spec, attempts = allocation.holder.spec, [state.tickets[ticket].attempt for ticket in allocation.tickets]
     if spec.preemptible or (attempts and all(attempt.halt for attempt in attempts)):
@@ -259,7 +259,20 @@ def bad_cards(state: PoolView, reservation: Reservation) -> dict[BookedCard, str
         for outage in _outages(node, card):
             if outage.start < reservation.end and start < outage.end:
                 bad[booked] = outage.cause
+        for grant in _grants_on(node, card):
+            if outstays(grant, reservation) and (firm := _firm_until(state, grant)):
+                bad.setdefault(booked, firm.cause)
     return bad
+
+
+def _grants_on(node: NodeLedger, card: Card) -> Iterator[JobAllocation]:
+    """Yield what runs on the card, with the attempts that the store does not know."""
+    for account in node.accounts():
+        if account.card.uuid == card.uuid:
+            yield from (node.holdings[id] for id, _ in account.granted if id in node.holdings)
+    for each in filter(None, (attempt.allocation for attempt in node.unknown.values())):
+        if any(device.card_uuid == card.uuid for device in each.devices_on(node.id)):
+            yield each
 
 
 def problem_of(state: PoolView, reservation: Reservation) -> str | None:

@@ -16,10 +16,13 @@ from typing import NamedTuple
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.records import Job, Maintenance, Placement
 from hirsel.model.reservations import BookedCard, Reservation
+from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.restriction import UNRESTRICTED, Restriction
 
 MARGIN = 2.0
 """A job must be gone this many seconds before a closure, since ticks and reports take time."""
+_LATE_START = 60.0
+"""A job that was placed in good time may overlap a booking by this much, having been slow to start."""
 _MAX_CACHED = 1024
 _start = attrgetter("start")
 
@@ -64,6 +67,17 @@ def notice_before(booking: Reservation, grace: float, own: Reservation | None) -
     """
     since = max(booking.placed_at, own.start) if own else booking.placed_at
     return min(grace, max(0.0, booking.start - since - MARGIN) / 2)
+
+
+def outstays(grant: JobAllocation, booking: Reservation) -> bool:
+    """Return whether a job that never agreed to make way runs into the booking.
+
+    No pass brings that about, but a restored store or a step of the clock can. The booking then yields.
+    """
+    spec = grant.holder.spec
+    if spec.preemptible or spec.needs.reservation:
+        return False
+    return (grant.start or 0.0) + (spec.time_limit or math.inf) > booking.start + _LATE_START
 
 
 class Calendar:
