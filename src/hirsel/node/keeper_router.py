@@ -34,6 +34,10 @@ _ANSWER_TIMEOUT = 3.0
 _IDLE_CHECK_INTERVAL = 10.0
 _IDLE_POLL_INTERVAL = 0.5
 """An outdated keeper is asked this often whether it is idle, and so can be replaced."""
+_ACCOUNT_FRESH = 0.1
+"""An account that was found is not looked up again for this long, so a stream of launches does not wait."""
+_ACCOUNT_TIMEOUT = 1.0
+"""A launch waits no longer for a directory server. Its keeper has been that user all along."""
 
 
 @dataclass(eq=False)
@@ -43,12 +47,15 @@ class _Connection:
     link: KeeperLink
     user: str | None = None
     unsent: list[protocol.ToKeeper] | None = None
-    """These orders wait for the link to open. It is `None` once it has."""
+    """These orders wait for the link to open, or for the account's lookup. Otherwise it is `None`."""
     tickets: set[int] = field(default_factory=set)
     daemons: set[str] = field(default_factory=set)
     launches: int = 0
     pump: asyncio.Task[None] | None = None
     asked: dict[int, asyncio.Future[protocol.Identified]] = field(default_factory=dict)
+    account_found_at: float = -math.inf
+    lookup: asyncio.Task[str | None] | None = None
+    check: asyncio.Task[None] | None = None
 
     def send(self, messages: list[protocol.ToKeeper]) -> None:
         self.link.send(messages) if self.unsent is None else self.unsent.extend(messages)
@@ -195,9 +202,10 @@ class Keepers:
         """Choose the keepers for an order. Whatever holds anything of a user's goes to their keeper alone."""
         if isinstance(message, protocol.Launch):
             keeper = self._keeper_of(message.start.command.user if message.start.command else None)
-            if problem := _why_gone(keeper, message):
-                self._news.put_nowait(_refusals(message, problem))
-                return []
+            stale = time.monotonic() - keeper.account_found_at > _ACCOUNT_FRESH
+            if keeper.user and keeper.unsent is None and stale:
+                keeper.unsent = []
+                keeper.check = asyncio.create_task(self._check_account(keeper, set(keeper.tickets)))
             keeper.tickets.update(task.ticket for task in message.start.tasks if keeper.user)
             keeper.launches += 1
             return [keeper]
@@ -214,6 +222,26 @@ class Keepers:
         if isinstance(message, m.Pulse):
             self._pulse = [message]
         return [self._own, *users]
+
+    async def _check_account(self, keeper: _Connection, known: set[int]) -> None:
+        """Send the waiting orders, but refuse new attempts if the keeper's user no longer has an account."""
+        if keeper.lookup is None or keeper.lookup.done():
+            keeper.lookup = asyncio.create_task(asyncio.to_thread(_why_gone, keeper.user or ""))
+        await asyncio.wait([keeper.lookup], timeout=_ACCOUNT_TIMEOUT)
+        problem = keeper.lookup.result() if keeper.lookup.done() else None
+        keeper.account_found_at = -math.inf if problem else time.monotonic()
+        waiting, keeper.unsent, allowed = keeper.unsent or [], None, []
+        for order in waiting:
+            if (
+                problem
+                and isinstance(order, protocol.Launch)
+                and known.isdisjoint(task.ticket for task in order.start.tasks)
+            ):
+                self._news.put_nowait(_refusals(order, problem))
+            else:
+                allowed.append(order)
+        if allowed:
+            keeper.send(allowed)
 
     def _keeper_of(self, user: str | None) -> _Connection:
         if user is None:
@@ -327,20 +355,17 @@ class Keepers:
             remove_file(keeper.link.home.keeper_lock)
 
 
-def _why_gone(keeper: _Connection, launch: protocol.Launch) -> str | None:
-    """Say why a keeper may start nothing new, if it has outlived its user's account."""
-    is_new = keeper.tickets.isdisjoint(task.ticket for task in launch.start.tasks)
+def _why_gone(user: str) -> str | None:
     try:
-        if keeper.user and is_new:
-            account_of(keeper.user)
+        account_of(user)
     except HirselError as error:
         return str(error)
     return None
 
 
 def _hang_up(keeper: _Connection) -> None:
-    if keeper.pump is not None:
-        keeper.pump.cancel()
+    for task in filter(None, (keeper.pump, keeper.check)):
+        task.cancel()
     keeper.pump = None
     keeper.link.close()
 

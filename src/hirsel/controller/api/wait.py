@@ -11,13 +11,14 @@ from hirsel.controller.views.jobs import View, task_counts, view_of
 from hirsel.model.errors import BadRequest, StoreFailed
 from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.records import Job
+from hirsel.scheduling.dispatch.pool_deadline import has_job_to_come
 from hirsel.transport.http_server import Call
 
 _MOST_LISTED = 20
 
 
 async def idle(controller: Controller, call: Call) -> View:
-    """Wait until nothing runs and nothing can start, and say what remains."""
+    """Wait until nothing runs and nothing can start, now or at a job's own time, and say what remains."""
     time_left = call.countdown()
     while not _is_idle(controller) and (left := time_left()) > 0:
         await controller.wait_for_change(None, min(left, 1.0))
@@ -33,7 +34,7 @@ async def idle(controller: Controller, call: Call) -> View:
 def _is_idle(controller: Controller) -> bool:
     state = controller.pool.state
     expected = any(node.keeper is None and not node.record.dead for node in state.members())
-    return not state.tickets and not (state.jobs and expected)
+    return not state.tickets and not (state.jobs and expected) and not has_job_to_come(state)
 
 
 async def wait(controller: Controller, call: Call) -> View:
