@@ -48,6 +48,17 @@ def test_streams_keep_their_order_and_times_and_a_silent_job_has_no_file(home):
         assert re.fullmatch(r"\S+ third\n", pool.job("1").logs("stderr", tail=1, timestamps=True))
 
 
+def test_the_names_of_descriptors_never_mean_the_keepers_own(home):
+    both = "sh", "-c", "echo first-out; echo then-err >&2"
+
+    joined = home.hirsel("run", "-q", "--error", "/dev/stdout", *both)
+    apart = home.hirsel("run", "-q", "--output", "out", "--error", "/dev/stderr", *both)
+
+    assert (joined.stdout, joined.stderr) == ("first-out\nthen-err\n", "")
+    assert (apart.stdout, apart.stderr) == ("first-out\n", "then-err\n") and "then-err" not in home.log()
+    assert "name a file" in home.hirsel("run", "--output", "/dev/fd/63", *both, status=126).stderr
+
+
 def test_max_log_cuts_the_log_but_no_attached_run_and_no_file(home):
     home.configure('[node]\nmax_log = "64KiB"\n')
     count = 3_000_000

@@ -188,6 +188,36 @@ def test_bad_records_break_neither_the_listing_nor_pruning_nor_other_jobs(home, 
     assert store_findings(home)[0].startswith("ok")
 
 
+def test_leases_outlive_a_restore_and_no_damaged_record_keeps_the_pool_down(home, gate):
+    home.hirsel("up", "--simulate", "t4:3")
+    job = home.submit("--gpu", "1", *gate.command)
+    pid = pid_of(home, job)
+    home.hirsel("quota", "set", "ada", "--gpus", "1")
+    with hirsel.connect(home.path) as pool:
+        early = pool.lease("gpu", holder="early")["id"]
+        home.hirsel("backup", "pool.zip")
+        late = pool.lease("gpu", holder="late")
+        pool.release(early)
+    home.hirsel("down", "--keep-jobs")
+    home.hirsel("restore", "pool.zip")
+    home.hirsel("up")
+
+    assert [(x["id"], x["holder"]) for x in home.json("leases")] == [(late["id"], "late")]
+
+    home.hirsel("down", "--keep-jobs")
+    with contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store, store:
+        for table in ("nodes", "loans", "quotas", "audit"):
+            store.execute(f"UPDATE {table} SET record = x'c1ff'")
+    home.hirsel("up")
+
+    assert [(x["id"], x["holder"]) for x in home.json("leases")] == [(late["id"], "late")]
+    assert home.count("gpu") == (2, 3) and pid_of(home, job) == pid
+    assert "quota ada, audit entry 1" in "".join(store_findings(home))
+    assert "is damaged" in home.hirsel("audit").stdout
+    gate.open()
+    assert home.ended(job)["state"] == "succeeded"
+
+
 def test_a_backup_is_private_and_overwrites_only_a_backup(home):
     assert "holds no pool" in home.refused("backup", "pool.zip")
     home.hirsel("run", "true")

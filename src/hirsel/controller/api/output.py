@@ -159,10 +159,10 @@ class _Reader:
         return min(found, default=None)
 
     async def _fetch(self, job: Job, task: Task, attempt: Attempt, answer: View) -> None:
-        by_node = self._reads(attempt)
+        command = self._controller.store.command(job.id)
+        by_node = self._reads(attempt, command.error in (None, command.output))
         budget = _BUDGET // max(1, len(by_node))
         index = None if job.spec.array is None else task.index
-        command = self._controller.store.command(job.id)
         user = command.user
 
         async def ask(node: str, reads: list[LogRead]) -> list[LogChunk]:
@@ -204,7 +204,10 @@ class _Reader:
                 for stream, (data, end) in enumerate(zip(exit.unwritten, exit.log_sizes, strict=True)):
                     if data and self.cursor.offsets.get(key := f"{number}.{stream}", 0) == end:
                         self.cursor.offsets[key] = end + len(data)
-                        yield LogRead(number, stream, end), LogChunk(end, data, pieces=[(0, exit.at, len(data))])
+                        yield (
+                            LogRead(number, stream, end),
+                            LogChunk(end, data, pieces=[(0, exit.at, len(data))]),
+                        )
 
     async def _let_rejoin(self, node_id: str) -> None:
         """Wait briefly for a node. After a restart of either side, a reader is often back before it is."""
@@ -214,12 +217,12 @@ class _Reader:
                 return
             await asyncio.sleep(_SLOWEST_POLL)
 
-    def _reads(self, attempt: Attempt) -> dict[str, list[LogRead]]:
+    def _reads(self, attempt: Attempt, one_file: bool) -> dict[str, list[LogRead]]:
         by_node: dict[str, list[LogRead]] = {}
         for number, rank in enumerate(attempt.ranks):
             if rank.pid is None or self._rank not in (-1, number):
                 continue
-            merged = rank.logs[0] and not rank.logs[1]
+            merged = one_file and rank.logs[0] and not rank.logs[1]
             for stream, log in enumerate(rank.logs[:1] if merged else rank.logs):
                 known = self.cursor.offsets.get(f"{number}.{stream}")
                 offset = (log.start if log else 0) if known is None else known

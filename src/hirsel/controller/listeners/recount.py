@@ -9,6 +9,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.store.continuity import FAR_AHEAD
 from hirsel.model import messages as m
 from hirsel.model.errors import Conflict
+from hirsel.model.external_leases import ExternalLease
 from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
 from hirsel.scheduling.state import events
 
@@ -43,9 +44,20 @@ def check_continuity(controller: Controller, hello: m.Hello) -> None:
 def needs_recount(controller: Controller, hello: m.Hello) -> bool:
     return hello.high_water is not None and (
         hello.high_water.generation != controller.continuity.generation
-        or bool(controller.store.damaged)
+        or bool(controller.store.damaged or controller.store.skipped)
         or not all(_is_recorded(controller, ticket) for ticket in hello.tickets)
     )
+
+
+def missed_leases(
+    controller: Controller, hello: m.Hello, recounted: m.Recounted
+) -> tuple[list[ExternalLease], bool]:
+    """Return the leases of which the node may know more than the store, and whether they are all it has."""
+    if recounted.leases is None or hello.high_water is None:
+        return [], False
+    if hello.high_water.generation != controller.continuity.generation:
+        return recounted.leases, True
+    return [lease for lease in recounted.leases if ("loans", lease.id) in controller.store.skipped], False
 
 
 def skip_past(controller: Controller, ordered: list[m.Ordered]) -> None:

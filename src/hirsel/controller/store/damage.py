@@ -8,21 +8,41 @@ from typing import Any
 import msgspec
 
 from hirsel.controller.store.migrations import VERSION
+from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs.spec import Command, JobSpec
-from hirsel.model.records import Job, Node, Task
+from hirsel.model.offerings import Offering
+from hirsel.model.quotas import Quota
+from hirsel.model.records import Job, Node, NodeInfo, Task
+from hirsel.model.reservations import Reservation
 from hirsel.model.text import counted, first_of
+from hirsel.model.users import UserRecord
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, TypeError, RecursionError)
 DAMAGED = "its record in the store is damaged"
 DAMAGED_COMMAND = Command(argv=(f"({DAMAGED})".encode(),), cwd=b"/")
 """No such program exists, so a job that is given this fails and says why."""
-_CHECKED: tuple[tuple[str, str, Any], ...] = (
-    ("job", "SELECT id, record FROM jobs", Job),
-    ("job", "SELECT job, record FROM commands", Command),
-    ("job", "SELECT job, record FROM tasks", Task),
-    ("environment", "SELECT id, record FROM environments", dict[bytes, bytes]),
-    ("node", "SELECT id, record FROM nodes", Node),
+_CHECKED: tuple[tuple[str, str, str, Any], ...] = (
+    ("job", "jobs", "id", Job),
+    ("job", "commands", "job", Command),
+    ("job", "lines", "job", list[bytes]),
+    ("job", "tasks", "job", Task),
+    ("environment", "environments", "id", dict[bytes, bytes]),
+    ("node", "nodes", "id", Node),
+    ("lease", "loans", "id", ExternalLease),
+    ("offering", "offerings", "id", Offering),
+    ("quota", "quotas", "id", Quota),
+    ("user", "users", "id", UserRecord),
+    ("reservation", "reservations", "id", Reservation),
+    ("audit entry", "audit", "id", dict[str, Any]),
 )
+"""Each is what a record describes, its table, the column that names it, and its type."""
+SUBJECTS = {table: subject for subject, table, _, _ in _CHECKED}
+
+
+def node_in_place_of(id: str) -> Node:
+    """Make a node that offers nothing. Its own description replaces this one when it joins."""
+    info = NodeInfo(id=id, name=f"damaged-{id[:8]}", millicpus=0, memory_bytes=0, controller_address="")
+    return Node(info=info)
 
 
 def job_in_place_of(sql: sqlite3.Connection, id: int) -> Job:
@@ -55,9 +75,11 @@ def examine(path: str) -> tuple[str | None, str | None]:
                 return verdict.rpartition("***\n")[2], None
             if not (version := sql.execute("PRAGMA user_version").fetchone()[0]):
                 return "it is empty", None
-            for subject, query, kind in _CHECKED if version <= VERSION else ():
+            tables = {name for (name,) in sql.execute("SELECT name FROM sqlite_master")}
+            for subject, table, key, kind in _CHECKED if version <= VERSION else ():
+                query = f"SELECT {key}, CAST(record AS BLOB) FROM {table}"
                 decode = msgspec.msgpack.Decoder(kind).decode
-                for id, record in sql.execute(query):
+                for id, record in sql.execute(query) if table in tables else ():
                     try:
                         decode(record)
                     except UNREADABLE:

@@ -47,10 +47,6 @@ class Database:
         damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
         return f"\nIt is damaged. {BackupFolder(self._home.backups).advice()}" if damaged else ""
 
-    def damaged(self, how: str) -> HirselError:
-        advice = BackupFolder(self._home.backups).advice()
-        return HirselError(f"the pool's store {self._path} is damaged, as {how}\n{advice}")
-
     def unreadable(self, error: sqlite3.Error) -> HirselError:
         return HirselError(f"cannot read the pool's store {self._path}: {error}{self._advice_on(error)}")
 

@@ -37,6 +37,7 @@ class Journal:
     """The journal holds the MIG instances that Hirsel made, and the node's external leases, on disk."""
 
     def __init__(self, path: str) -> None:
+        self.path = path
         self._file = VersionedFile(path, Entries, FORMAT, "restore it from a backup, or delete it")
         self.entries = self._file.found
         if self.entries.boot != boot_id():  # instances do not outlast a reboot

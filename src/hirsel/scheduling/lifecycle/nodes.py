@@ -6,11 +6,14 @@ controller may write them off once it has itself been listening in vain for long
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from hirsel.model.errors import Conflict
 from hirsel.model.messages import Ended, Retime, Returned, Started, Stop
 from hirsel.model.records import Exit, Node, StopRequest, Task
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.dispatch.pool_deadline import stop_what_is_due
+from hirsel.scheduling.leases.adoption import adopt_leases
 from hirsel.scheduling.leases.transitions import forget_leases, order_leases
 from hirsel.scheduling.lifecycle import adoption, avoidance
 from hirsel.scheduling.lifecycle.completion import take_back
@@ -50,8 +53,9 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     state.save_node(node)
 
     known = node.reported = set(hello.tickets)
-    if event.unknown and not node.record.cards:
-        on_reading(state, node, hello.reading)
+    if (event.unknown or event.leases) and not node.record.cards:
+        on_reading(state, node, replace(hello.reading, loans=()))
+    adopt_leases(state, node, event)
     adoption.catch_up(state, node, event)
     current = {task.attempt.ticket for task in state.tasks_on(node) if _open_ranks(task, node)}
     node.clearing = known - current - node.unknown.keys()

@@ -20,7 +20,7 @@ from hirsel.node.keeper.output.pipes import Pipes
 from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.output.threads import FileThreads
 from hirsel.node.keeper.poller import Poller
-from hirsel.node.keeper.programs import CannotStart
+from hirsel.node.keeper.programs import CannotStart, shown
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.launch.protocol import Launch, clock
 
@@ -28,6 +28,17 @@ _FIRST_LOOK = 0.01
 """A prefilled task is likely to have ended by now, and its pipes are then read once and never polled."""
 _STOPPED_WAIT = 3.0
 """The end of a rank that was stopped is reported after this long, even if its output is still unwritten."""
+_STANDARD_STREAMS = {
+    b"/dev/stdout": 0,
+    b"/dev/fd/1": 0,
+    b"/proc/self/fd/1": 0,
+    b"/dev/stderr": 1,
+    b"/dev/fd/2": 1,
+    b"/proc/self/fd/2": 1,
+}
+"""These names mean the job's own log. If the keeper opened one, it would get Hirsel's."""
+_OF_THE_CALLER = re.compile(rb"/dev/(stdin|tty)$|/dev/fd/|/proc/(thread-)?self/")
+"""These would be the keeper's descriptors, such as its journal or another rank's pipe."""
 
 
 class Outputs:
@@ -141,12 +152,18 @@ def _chosen_files(launch: Launch, task: m.TaskOrder, number: int) -> list[bytes 
     if command.output is None and command.error is None:
         return [None, None]
     merged = command.output is not None and command.error in (None, command.output)
+    merged |= _STANDARD_STREAMS.get(command.error or b"") == 0
     values = {b"job": start.job, b"id": start.job, b"index": task.index}
     values |= {b"rank": number, b"attempt": task.attempt}
     fields = {name: b"%d" % value for name, value in values.items()}
     fields[b"name"] = re.sub(rb"[/\0]|^\.", b"_", start.name.encode())
     fields[b"node"] = launch.setups[number].env[b"HIRSEL_NODE"]
-    return [
-        pattern and os.path.join(command.cwd, chosen_log(pattern, fields, start.world_size > 1))
-        for pattern in ([command.output] if merged else [command.output, command.error])
-    ]
+
+    def file_of(pattern: bytes | None) -> bytes | None:
+        if not pattern or pattern in _STANDARD_STREAMS:
+            return None
+        if _OF_THE_CALLER.match(pattern):
+            raise CannotStart(126, f"cannot write {shown(pattern)}: only its submitter has that; name a file")
+        return os.path.join(command.cwd, chosen_log(pattern, fields, start.world_size > 1))
+
+    return [file_of(command.output)] if merged else [file_of(command.output), file_of(command.error)]
