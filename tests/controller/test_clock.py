@@ -126,6 +126,22 @@ def test_a_jump_and_its_correction_cost_nothing(play, jump, lasts, restarts):
 
 
 @JUMPS
+def test_a_lease_stays_the_same_to_its_node_when_a_jump_is_taken(play, jump):
+    async def story(machine):
+        machine.controller.apply_and_commit(
+            events.LeaseRequested(id=1, offering="gpu", kind="other", holder="x", new_uuid=str)
+        )
+        made_at = machine.controller.view.loans[1].made_at
+        machine.error = jump
+        machine.wait(2 * DAY)
+
+        assert machine.controller.clock.now() == machine.time()
+        assert machine.controller.view.loans[1].made_at == made_at
+
+    play(story)
+
+
+@JUMPS
 def test_a_reboot_into_a_wrong_clock_costs_nothing_and_its_correction_is_taken_at_once(play, jump):
     async def story(machine):
         tokens = Tokens(machine.controller.store.database, machine.controller.clock)

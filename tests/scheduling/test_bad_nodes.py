@@ -153,6 +153,14 @@ def test_a_retry_waits_for_a_busy_node_only_briefly_and_only_after_a_quick_failu
     assert started(pool.wait(FIRST_WAIT)) == [2]
 
 
+@pytest.mark.parametrize(("names", "options"), [("a", {}), ("ab", {"on": "a"}), ("ab", {"exclude": "b"})])
+def test_a_retry_that_has_only_one_node_does_not_wait(names, options):
+    pool = nodes(names)
+    pool.handle(submitted(1, retries=1, **options))
+
+    assert started(pool.finish(1, code=1, seconds=0.1)) == [1]
+
+
 def test_a_retry_does_not_give_up_its_gpu_for_another_node():
     pool = pool_of(node("a", [gib(16)]), node("b"))
     pool.handle(submitted(1, device_policy="cuda-preferred", retries=1))

@@ -91,6 +91,8 @@ class Controller:
             job.restored |= job.id in self.store.damaged
         busy = {rank.place.node for task in tasks if task.under_way for rank in task.attempt.ranks}
         for node in nodes:
+            if ("nodes", node.info.id) in self.store.skipped:  # its ranks must not be written off at once
+                node.freeze_after = self.settings.requeue_after
             if node.info.local and node.info.id != self.own_node:  # the home has moved to this machine
                 node.info = replace(node.info, controller_address="")
                 node.removed = node.info.id not in busy

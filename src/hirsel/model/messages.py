@@ -450,6 +450,8 @@ class Recounted(Message, tag="Recounted"):
 
     ordered: list[Ordered]
     reports: list[Started | Ended]
+    leases: list[ExternalLease] | None = None
+    """These are the leases of its last `Lend`, or `None` if it has no record of any."""
 
 
 class Beat(Message, tag="Beat"):

@@ -155,7 +155,9 @@ class Agent:
             orders = _decode(await link.receive())
             self._unanswered = 0
             if orders and isinstance(orders[0], m.Recount):  # it comes alone, before the node is accepted
-                self._report([await asyncio.to_thread(self._history.recount, self._held)])
+                recounted = await asyncio.to_thread(self._history.recount, self._held)
+                recounted.leases = self._reconciler.journalled_leases
+                self._report([recounted])
                 continue
             self._keeper.send([passed for order in orders if (passed := self._carry_out(order))])
             self._history.note_orders(orders)

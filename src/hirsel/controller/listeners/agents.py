@@ -109,7 +109,8 @@ class ControllerPlugin(SchedulerPlugin):
         hello.reports = [session.clock.in_our_time(report) for report in hello.reports]
         unknown = recount.unknown_attempts(controller, hello, recounted.ordered)
         history = [session.clock.in_our_time(report) for report in recounted.reports]
-        controller.apply(events.Joined(hello, controller.settings.requeue_after, unknown, history))
+        leases = recount.missed_leases(controller, hello, recounted)
+        controller.apply(events.Joined(hello, controller.settings.requeue_after, unknown, history, *leases))
         controller.sessions.by_node[node] = session
         if hello.high_water is not None:
             controller.order(node, m.Obey(controller.continuity.generation))

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
+from hirsel.controller.store.damage import DAMAGED, UNREADABLE
 from hirsel.controller.store.database import Database
 
 KEPT_OF_A_KIND = 2_000
@@ -47,9 +48,17 @@ class AuditLog:
     ) -> list[tuple[int, AuditEntry]]:
         """Return the newest matching entries with ids below `before`. A job as `target` covers its tasks."""
         rows = self._database.sql.execute(
-            "SELECT id, record FROM audit WHERE at >= ?1 AND at < ?2 AND (?3 IS NULL OR user = ?3) AND "
+            "SELECT id, at, user, route, target, CAST(record AS BLOB) FROM audit "
+            "WHERE at >= ?1 AND at < ?2 AND (?3 IS NULL OR user = ?3) AND "
             "(?4 IS NULL OR target = ?4 OR (route LIKE '/v1/jobs/%' AND instr(target, ?4 || '.') = 1)) "
             "AND id < ?5 ORDER BY id DESC LIMIT ?6",
             (since, until, user, target, before, limit),
         )
-        return [(id, msgpack.decode(record, type=AuditEntry)) for id, record in rows]
+        return [(id, _entry(*columns)) for id, *columns in rows]
+
+
+def _entry(at: float, user: str, route: str, target: str | None, record: bytes) -> AuditEntry:
+    try:
+        return msgpack.decode(record, type=AuditEntry)
+    except UNREADABLE:
+        return AuditEntry(at=at, user=user, route=route, action=f"({DAMAGED})", target=target)

@@ -24,6 +24,7 @@ _UPDATES = (
 
 
 def move_times(store: Store, step: Step) -> None:
+    """A lease keeps its `made_at`, since its node would take it for another lease and disown its vGPUs."""
     changes = Changes()
     for job in store.open_jobs():
         job.submitted_at = step.moved(job.submitted_at)
@@ -33,7 +34,6 @@ def move_times(store: Store, step: Step) -> None:
             for attempt in task.attempts:
                 _move_attempt(attempt, step)
             changes.tasks[job.id, task.index] = task
-    changes.loans = {each.id: replace(each, made_at=step.moved(each.made_at)) for each in store.loans()}
     store.save(changes, int(store.number("last_ticket")))
     with store.database.transaction() as sql:
         for statement in _UPDATES:

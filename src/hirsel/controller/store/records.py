@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import secrets
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,8 @@ from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.state.pool_state import Changes
 
+logger = logging.getLogger(__name__)
+
 _LINES_IN_A_ROW = 256
 _encode = msgpack.Encoder().encode
 _Record = TypeVar("_Record")
@@ -45,6 +48,8 @@ class Store:
         """The jobs with a record that could not be read."""
         self.unstartable: set[int] = set()
         """Those of them whose command, environment or lines are lost."""
+        self.skipped: set[tuple[str, int | str]] = set()
+        """The table and the id of each other record that could not be read."""
         database.before_close = self._write_progress
         self.command = lru_cache(maxsize=256)(self._command)
         self.environment = lru_cache(maxsize=32)(self._environment)
@@ -133,7 +138,8 @@ class Store:
         return self._sql.execute(query, (since // 3600,)).fetchall()
 
     def nodes(self) -> list[Node]:
-        return self._read(Node, "nodes")
+        nodes = self._read(Node, "nodes")
+        return nodes + [damage.node_in_place_of(str(id)) for table, id in self.skipped if table == "nodes"]
 
     def open_jobs(self) -> list[Job]:
         """Return the unfinished jobs. One whose record is damaged cannot go on, so it ends as failed."""
@@ -227,13 +233,18 @@ class Store:
             self.database.write("DELETE FROM forgotten WHERE node = ?", node)
         return jobs
 
-    def _read(self, kind: type[_Record], source: str, *parameters: object) -> list[_Record]:
-        """Read records that the pool cannot do without."""
-        try:
-            rows = self._rows("record", source, parameters)
-            return [msgpack.decode(record, type=kind) for (record,) in rows]
-        except damage.UNREADABLE:
-            raise self.database.damaged(f"a record of {source.split()[0]} cannot be read") from None
+    def _read(self, kind: type[_Record], table: str) -> list[_Record]:
+        """Read a whole table, less its damaged records, which are noted in `skipped`."""
+        records, earlier = [], {each for each in self.skipped if each[0] == table}
+        self.skipped -= earlier
+        for id, record in self._rows("id, record", table, ()):
+            try:
+                records.append(msgpack.decode(record, type=kind))
+            except damage.UNREADABLE:
+                self.skipped.add((table, id))
+                if (table, id) not in earlier:
+                    logger.error("going on without %s %s, as %s", damage.SUBJECTS[table], id, damage.DAMAGED)
+        return records
 
     def _rows(self, columns: str, source: str, parameters: Sequence[object]) -> list[Any]:
         columns = columns.replace("record", "CAST(record AS BLOB)")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Sequence
 
@@ -54,6 +55,12 @@ class DeviceReconciler:
     def every(self) -> float:
         """Return the seconds to wait before the next round."""
         return self._pacing.interval(time.monotonic())
+
+    @property
+    def journalled_leases(self) -> list[ExternalLease] | None:
+        """Return `None` where there is no journal, since one that was lost says nothing of what is leased."""
+        leases = self._journal.entries.loans
+        return leases if leases or os.path.exists(self._journal.path) else None
 
     def hurry(self) -> None:
         """Shorten the wait between rounds for a few seconds, because a card's memory is about to be freed."""

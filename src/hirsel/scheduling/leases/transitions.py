@@ -64,7 +64,7 @@ def on_lease_reports(state: PoolState, node: NodeLedger, reports: Iterable[Exter
 
 def forget_leases(state: PoolState, node: NodeLedger) -> None:
     for external in list(node.loans.values()):
-        _delete(state, external)
+        delete_lease(state, external)
 
 
 def _apply_report(
@@ -78,7 +78,7 @@ def _apply_report(
         save_lease(state, external)
     match external.state, report.stage:
         case "returning", "returned":
-            _delete(state, external)
+            delete_lease(state, external)
         case "making", "ready":
             # If the card could not be read just after it was cut, the instance's UUID is not known yet.
             if all(bound(node, lease) for lease in external.leases):
@@ -103,6 +103,6 @@ def _set_state(state: PoolState, external: ExternalLease, to: LeaseState, proble
     save_lease(state, external)
 
 
-def _delete(state: PoolState, external: ExternalLease) -> None:
+def delete_lease(state: PoolState, external: ExternalLease) -> None:
     state.ledger.remove_lease(external)
     state.changes.loans[external.id] = None

@@ -41,7 +41,7 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     unused = []
     for external, lease in _idle_leases(node):
         unused.append((external.name, lease.uuid))
-        seconds = min(elapsed, max(0, state.now - external.made_at))
+        seconds = min(elapsed, abs(state.now - external.made_at))  # the clock may have gone back
         state.ledger.lease_usage.note_idle(node, external, lease, seconds)
     for task in state.tasks_on(node):
         attempt = task.attempt

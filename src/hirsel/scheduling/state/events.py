@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import dataclass_transform
 
-from hirsel.model.external_leases import HolderKind
+from hirsel.model.external_leases import ExternalLease, HolderKind
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Hello, Reading, Report
 from hirsel.model.offerings import Offering
@@ -76,6 +76,9 @@ class Joined(Event):
     """The node's attempts that the store has no record of."""
     history: Sequence[Report] = ()
     """Its earlier reports, if the store may have missed some."""
+    leases: Sequence[ExternalLease] = ()
+    """Its own copies of the leases that the store may have missed."""
+    has_no_other_leases: bool = False
 
 
 class UnknownEnded(Event):
