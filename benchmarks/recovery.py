@@ -28,7 +28,7 @@ from recovery_job import make
 from hirsel.checkpoint import Checkpointer, resumable
 
 JOB = Path(__file__).with_name("recovery_job.py")
-PERIOD = size(45, 25)
+PERIOD = size(45, 30)
 """Seconds between faults."""
 WIDTH = size(2048, 128)
 """At full size the model has 80 million parameters."""

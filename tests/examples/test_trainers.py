@@ -37,7 +37,8 @@ def recovers(home, *command):
     assert 2 <= preempted["checkpoint_step"] == killed["resumed_step"] < killed["checkpoint_step"]
     assert killed["checkpoint_step"] == last["resumed_step"] < int(steps)
     assert view["step"] == view["checkpoint_step"] == int(steps)
-    assert "will differ" not in home.hirsel("logs", job).stderr + home.logs(job)
+    said = home.hirsel("logs", job)
+    assert "differ" not in "".join(re.findall("hirsel: .*", said.stdout + said.stderr))
     home.hirsel("checkpoint", "verify", view["checkpoint_dir"])
     return home.folder / "broken"
 

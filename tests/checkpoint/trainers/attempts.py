@@ -4,10 +4,12 @@ A training takes `wrap`, which it calls on its trainer, and returns what must co
 """
 
 import contextlib
+import gc
 import hashlib
 import json
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -44,7 +46,9 @@ class Attempt:
 
     @property
     def warnings(self):
-        return [line.partition("hirsel: ")[2] for line in self.output.splitlines() if "hirsel: " in line]
+        """All but the reports of a stop, and of a save that a kill cut short."""
+        said = [line.partition("hirsel: ")[2] for line in self.output.splitlines() if "hirsel: " in line]
+        return [each for each in said if not re.search("on SIGTERM|never finished|^resumed from", each)]
 
 
 def attempt(training, ranks=1, fault=None, stock=False, **options):
@@ -119,7 +123,7 @@ def resumes_exactly(training, *stops, ranks=1, **options):
     last = finished(training, ranks, **options)
     assert last.result == expected.result, f"{last.result}\nis not\n{expected.result}\n{last.output}"
     assert sum(stops) + last.steps == expected.steps
-    warned = [each for done in (*attempts, last) for each in done.warnings if "on SIGTERM" not in each]
+    warned = [each for done in (*attempts, last) for each in done.warnings]
     assert not warned, warned
     return last
 
@@ -127,6 +131,7 @@ def resumes_exactly(training, *stops, ranks=1, **options):
 def main(names):
     """Run the named cases or all, each in a new folder within the current one."""
     torch.set_num_threads(1)
+    gc.freeze()  # or each fork's collections go through the whole framework
     failures = 0
     for name in names or CASES:
         os.mkdir(name)

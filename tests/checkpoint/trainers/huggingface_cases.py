@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from checkpoint.trainers.attempts import (
@@ -75,7 +76,32 @@ def two_ranks_killed_and_stopped():
     assert attempt(training, 2, (signal.SIGKILL, 3), every=1).statuses[1] == -signal.SIGKILL
     last = finished(training, 2)
     assert last.result == (expected := unbroken(training, 2).result), (last, expected)
-    assert last.steps in (5, 6) and "will differ" not in last.output, last
+    assert last.steps in (5, 6) and not last.warnings, last
+
+
+@case
+def a_masked_language_model():
+    """The collator draws each batch's masks while the batch before it is fetched."""
+    tokens = {token: index for index, token in enumerate(["[PAD]", "[UNK]", "[MASK]", *"abcdefgh"])}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(tokens, "[UNK]")),
+        pad_token="[PAD]",
+        mask_token="[MASK]",
+    )
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    make = partial(transformers.BertForMaskedLM, transformers.BertConfig(vocab_size=11, **shape))
+
+    def training(wrap):
+        trainer = Trainer(
+            args=TrainingArguments("output", num_train_epochs=2, use_cpu=True, bf16=True, report_to=[]),
+            model_init=lambda: make(),
+            train_dataset=[{"input_ids": [3 + (n * at) % 8 for at in range(6 + n % 3)]} for n in range(40)],
+            data_collator=transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5),
+        )
+        wrap(trainer).train()
+        return weights(trainer.model)
+
+    resumes_exactly(training, 3, 4)
 
 
 @case
@@ -121,9 +147,28 @@ class Shrinking(TrainerCallback):
             model.network[0].weight.mul_(torch.rand(()))
 
 
+class Counting(TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        self.steps, self.pid = 0, os.getpid()
+
+    def on_step_end(self, *_, **__):
+        self.steps += 1
+
+
+class SavedCounting(Counting):
+    def on_train_end(self, args, state, control, **_):
+        assert self.steps == state.global_step
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
 @case
-def a_callback_that_changes_weights_acts_once():
-    resumes_exactly(partial(train, callbacks=lambda: [Shrinking()], lr_scheduler_type="cosine"), 3, 3)
+def callbacks_keep_their_states_and_act_once():
+    resumes_exactly(partial(train, callbacks=lambda: [Shrinking(), SavedCounting()]), 3, 3)
 
 
 @case
@@ -160,8 +205,9 @@ def the_trainers_own_checkpoint_is_only_a_start():
 
 @case
 def what_cannot_be_exact_is_said():
-    stopped(train, 2)
-    changed = stopped(partial(train, data=partial(Points, seed=5)), 1)
+    stopped(partial(train, callbacks=lambda: [Counting()]), 2)
+    changed = stopped(partial(train, callbacks=lambda: [Counting()], data=partial(Points, seed=5)), 1)
+    assert changed.warnings[1].startswith("Counting.steps changed in training and could not be restored")
     assert "training data is not what it was" in changed.warnings[0]
     assert (
         "an epoch had 6 batches and now has 3"

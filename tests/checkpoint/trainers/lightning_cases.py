@@ -3,6 +3,7 @@
 import importlib
 import os
 import pickle
+import shutil
 import signal
 import sys
 from functools import partial
@@ -110,7 +111,7 @@ def three_ranks_killed_and_stopped():
     assert attempt(training, 3, (signal.SIGKILL, 4), every=1).statuses[2] == -signal.SIGKILL
     last = finished(training, 3)
     assert last.result == (expected := unbroken(training, 3).result), (last, expected)
-    assert last.steps in (7, 8) and "will differ" not in last.output, last
+    assert last.steps in (7, 8) and not last.warnings, last
 
 
 @case
@@ -197,6 +198,53 @@ def manual_optimization_with_two_loaders_and_a_hook_that_changes_weights():
     resumes_exactly(partial(fit, model=Adversarial, loader=lambda: None), 8, 8, 14)
 
 
+class Plain(Model):
+    on_save_checkpoint = pl.LightningModule.on_save_checkpoint
+    on_load_checkpoint = pl.LightningModule.on_load_checkpoint
+    on_train_epoch_end = pl.LightningModule.on_train_epoch_end
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=0.01)
+        return [optimizer], [lr_scheduler.StepLR(optimizer, 1, 0.8)]
+
+
+class Unfreezing(pl.callbacks.BaseFinetuning):
+    def freeze_before_training(self, model):
+        self.freeze(model.network[0])
+
+    def finetune_function(self, model, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(model.network[0], optimizer)
+
+
+@case
+def a_layer_that_is_unfrozen_later():
+    class Constant(Plain):
+        def configure_optimizers(self):
+            return super().configure_optimizers()[0]
+
+    resumes_exactly(partial(fit, model=Constant, callbacks=lambda: [Unfreezing()]), 8, 6)
+
+
+@case
+def averaged_weights():
+    averaging = pl.callbacks.StochasticWeightAveraging
+    resumes_exactly(partial(fit, model=Plain, callbacks=lambda: [averaging(0.01, 2)], max_epochs=4), 6, 8, 6)
+    if averaging := getattr(pl.callbacks, "EMAWeightAveraging", None):
+        shutil.rmtree("checkpoints")
+        resumes_exactly(partial(fit, model=Plain, callbacks=lambda: [averaging(decay=0.5)]), 8)
+
+
+@case
+def the_default_logger_and_progress_bar_with_mixed_precision():
+    def training(wrap):
+        monitors = [pl.callbacks.LearningRateMonitor(), pl.callbacks.GradientAccumulationScheduler({1: 2})]
+        shown = {"logger": True, "enable_progress_bar": True, "log_every_n_steps": 2}
+        return fit(wrap, model=Plain, callbacks=lambda: monitors, precision="bf16-mixed", **shown)
+
+    resumes_exactly(training, 7)
+
+
 @case
 def early_stopping():
     training = partial(fit, callbacks=lambda: [pl.callbacks.EarlyStopping("val_loss", 9, 2)], max_epochs=9)
@@ -241,13 +289,23 @@ def further_state():
     assert finished(training).result == 18 and not Path("checkpoints").exists()
 
 
+class Averaging(pl.Callback):
+    def on_train_start(self, trainer, model):
+        self.model, self.average = model, torch.zeros(1)
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.average.data.lerp_(model.network[3].bias.data, 0.1)
+
+
 @case
 def what_cannot_be_exact_is_said():
-    stopped(fit, 2)
+    stopped(averaged := partial(fit, callbacks=lambda: [Averaging()]), 1)
+    assert stopped(averaged, 1).warnings[0].startswith("Averaging.average changed in training and could not")
+    stopped(fit, 1)
     changed = stopped(partial(fit, loader=partial(shuffled, partial(Points, seed=5))), 1)
     assert "training data is not what it was" in changed.warnings[0]
     more = finished(fit, 2)
-    assert "the checkpoint is of 1 rank and the run has 2" in more.warnings[0] and more.steps == 2 + 3 + 3
+    assert "the checkpoint is of 1 rank and the run has 2" in more.warnings[0] and more.steps == 1 + 3 + 3
 
 
 @case

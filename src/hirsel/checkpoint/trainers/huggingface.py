@@ -21,6 +21,7 @@ import torch
 from hirsel.checkpoint.errors import warn
 from hirsel.checkpoint.state.wrappers import is_stateful
 from hirsel.checkpoint.trainers import loaders
+from hirsel.checkpoint.trainers.callbacks import by_name
 from hirsel.checkpoint.trainers.options import Options, warn_if_older
 from hirsel.checkpoint.trainers.patches import Patches, is_users
 from hirsel.checkpoint.trainers.position import Position, fitted
@@ -98,7 +99,8 @@ class _Training:
     def _stand_in(self) -> None:
         assert self._expected
         self.folder = self._patches.enter_context(tempfile.TemporaryDirectory(prefix="hirsel-"))
-        _write_state(self.folder, _transformers.TrainerState(train_batch_size=self._expected["batch_size"]))
+        found = self._expected["batch_size"] if self._trainer.args.auto_find_batch_size else None
+        _write_state(self.folder, _transformers.TrainerState(train_batch_size=found))
         for name in _OWN_LOADING:
             self._patches.set(self._trainer, name, lambda *_, **__: None)
 
@@ -181,7 +183,9 @@ class _Loop:
             "scaler": trainer.accelerator.scaler,
         }
         objects = {name: each for name, each in objects.items() if each is not None}
-        self._run = Run(self._patches, self._options, objects, self._values)
+        self._run = Run(
+            self._patches, self._options, objects, self._values, trainer.callback_handler.callbacks
+        )
         self.restored = restored = self._run.resume()
         if restored and not (self._expected and _place_of(restored) == _place_of(self._expected)):
             raise _OtherCheckpoint
@@ -293,13 +297,7 @@ class _Loop:
             trainer._total_loss_scalar = saved["total_loss"]
 
     def _callbacks(self) -> dict[str, Any]:
-        named: dict[str, Any] = {}
-        for callback in self._trainer.callback_handler.callbacks:
-            name = type(callback).__name__
-            while name in named:
-                name += "#"
-            named[name] = callback
-        return named
+        return by_name(self._trainer.callback_handler.callbacks)
 
 
 def _place_of(values: Values) -> tuple[Any, ...]:

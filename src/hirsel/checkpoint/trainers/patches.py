@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning")
+
 
 class Patches(contextlib.ExitStack[bool | None]):
     """These are changes to single objects, never to their classes. They are undone on exit."""
@@ -27,4 +29,4 @@ class Patches(contextlib.ExitStack[bool | None]):
 def is_users(owner: Any, *hooks: str) -> bool:
     """Say whether an object has its own code for one of these hooks, and not a framework's."""
     origins = (str(getattr(getattr(owner, hook), "__module__", "")).partition(".")[0] for hook in hooks)
-    return any(origin not in ("transformers", "lightning", "pytorch_lightning") for origin in origins)
+    return any(origin not in FRAMEWORKS for origin in origins)

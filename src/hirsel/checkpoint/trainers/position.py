@@ -173,7 +173,7 @@ def fitted(saved: Values, length: int | None, window: int) -> Values:
         taken = min(saved["taken"] * length // before, length - 1)
     else:
         taken = saved["taken"] * saved["ranks"] // ranks
-    if ranks == 1 or dist.get_rank() == 0:
+    if is_first_rank():
         if saved["ranks"] != ranks:
             change = f"the checkpoint is of {counted(saved['ranks'], 'rank')} and the run has {ranks}"
         else:
@@ -184,6 +184,10 @@ def fitted(saved: Values, length: int | None, window: int) -> Values:
 
 def _ranks() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def is_first_rank() -> bool:
+    return _ranks() == 1 or dist.get_rank() == 0
 
 
 def _on_any_rank(found: bool) -> bool:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hirsel.checkpoint.checkpointer import Checkpointer, load
 from hirsel.checkpoint.errors import NoUsableCheckpoint
 from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.state.generators import global_generators, global_states
+from hirsel.checkpoint.trainers.callbacks import UnsavedAttributes
 from hirsel.checkpoint.trainers.options import Options
+from hirsel.checkpoint.trainers.position import is_first_rank
 
 Values = dict[str, Any]
 
@@ -45,9 +47,16 @@ class Run:
     """
 
     def __init__(
-        self, stack: contextlib.ExitStack[Any], options: Options, state: Values, collect: Callable[[], Values]
+        self,
+        stack: contextlib.ExitStack[Any],
+        options: Options,
+        state: Values,
+        collect: Callable[[], Values],
+        callbacks: Sequence[Any],
     ) -> None:
-        self._loop = _Loop(collect)
+        self._callbacks, self._unsaved = callbacks, UnsavedAttributes(())
+        self._changed_at_save: Values = {}
+        self._loop = _Loop(lambda: collect() | {"unsaved": self._unsaved.changed()})
         state = state | {"trainer": PerRank(self._loop, "first")}
         if options.state is not None:
             state["state"] = options.state
@@ -72,7 +81,7 @@ class Run:
         """
         before = global_states()
         if values := self._restore():
-            self._generators = global_states()
+            self._generators, self._changed_at_save = global_states(), values["unsaved"]
             _set_generators(before)
         return values
 
@@ -96,6 +105,10 @@ class Run:
 
     def reached(self, step: int) -> None:
         """Report the step, and save or stop if that is due. Only the first call at each step counts."""
+        if self._reported is None:  # the hooks for the start have run
+            self._unsaved = UnsavedAttributes(self._callbacks)
+            if is_first_rank():
+                self._unsaved.warn_of(self._changed_at_save)
         if step != self._reported:
             self._reported = step
             self._checkpoints.reached(step)

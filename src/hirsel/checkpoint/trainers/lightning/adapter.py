@@ -87,12 +87,14 @@ class _Loop:
 
     def run(self, method: Method) -> None:
         trainer, patches = self._trainer, self._patches
+        # DDP's first step leaves this method on the module itself, which would pass for a change of state.
+        patches.set(trainer.lightning_module, "forward", trainer.lightning_module.forward)
         objects = {
             "model": trainer.strategy.model,
             "optimizers": list(trainer.optimizers),
             "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
         }
-        self._run = Run(patches, self._options, objects, self._values)
+        self._run = Run(patches, self._options, objects, self._values, trainer.callbacks)
         self._restored = restored = self._run.resume()
         if restored:
             self._put_back(restored)
