@@ -309,6 +309,18 @@ def what_cannot_be_exact_is_said():
 
 
 @case
+def an_optimizer_that_was_replaced_is_named():
+    def replace(trainer, model):
+        trainer.strategy.setup_optimizers(trainer)
+
+    training = partial(
+        fit, model=Plain, callbacks=lambda: [pl.callbacks.LambdaCallback(on_train_epoch_end=replace)]
+    )
+    stopped(training, 8)
+    assert finished(training).warnings[0].startswith("optimizer, scheduler had been replaced in training")
+
+
+@case
 def a_trainer_survives_pickling_as_in_ddp_spawn():
     def copied(trainer):
         return pickle.loads(pickle.dumps(resumable(trainer)))

@@ -176,15 +176,8 @@ class _Loop:
     def _begin(self, method: Method, args: Any, state: Any, *more: Any, **named: Any) -> Any:
         trainer = self._trainer
         self._epoch = state.global_step // self._steps_per_epoch - 1
-        objects = {
-            "model": trainer.model_wrapped,
-            "optimizer": trainer.optimizer.optimizer,
-            "scheduler": trainer.lr_scheduler,
-            "scaler": trainer.accelerator.scaler,
-        }
-        objects = {name: each for name, each in objects.items() if each is not None}
         self._run = Run(
-            self._patches, self._options, objects, self._values, trainer.callback_handler.callbacks
+            self._patches, self._options, self._objects, self._values, trainer.callback_handler.callbacks
         )
         self.restored = restored = self._run.resume()
         if restored and not (self._expected and _place_of(restored) == _place_of(self._expected)):
@@ -195,6 +188,16 @@ class _Loop:
         elif self._expected:
             raise BadRequest(f"the checkpoints in {quoted_path(self._options.path)} have just been removed")
         return method(args, state, *more, **named)
+
+    def _objects(self) -> Values:
+        trainer = self._trainer
+        objects = {
+            "model": trainer.model_wrapped,
+            "optimizer": getattr(trainer.optimizer, "optimizer", trainer.optimizer),  # within accelerate's
+            "scheduler": trainer.lr_scheduler,
+            "scaler": trainer.accelerator.scaler,
+        }
+        return {name: each for name, each in objects.items() if each is not None}
 
     def _evaluate_later(self, method: Method) -> Method:
         """Leave out `eval_on_start`, which an unbroken run does not repeat."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hirsel.checkpoint.checkpointer import Checkpointer, load
-from hirsel.checkpoint.errors import NoUsableCheckpoint
+from hirsel.checkpoint.errors import NoUsableCheckpoint, some, warn
 from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.state.generators import global_generators, global_states
 from hirsel.checkpoint.trainers.callbacks import UnsavedAttributes
@@ -50,14 +50,18 @@ class Run:
         self,
         stack: contextlib.ExitStack[Any],
         options: Options,
-        state: Values,
+        objects: Callable[[], Values],
         collect: Callable[[], Values],
         callbacks: Sequence[Any],
     ) -> None:
+        """`objects` gives the trainer's current ones, by key. Those that it gives now are saved."""
+        self._objects, self._first_objects = objects, objects()
         self._callbacks, self._unsaved = callbacks, UnsavedAttributes(())
         self._changed_at_save: Values = {}
-        self._loop = _Loop(lambda: collect() | {"unsaved": self._unsaved.changed()})
-        state = state | {"trainer": PerRank(self._loop, "first")}
+        self._loop = _Loop(
+            lambda: collect() | {"unsaved": self._unsaved.changed(), "replaced": self._replaced()}
+        )
+        state = self._first_objects | {"trainer": PerRank(self._loop, "first")}
         if options.state is not None:
             state["state"] = options.state
         self._checkpoints = stack.enter_context(
@@ -74,6 +78,9 @@ class Run:
         self._reported: int | None = None
         self._resumed: int | None = None
 
+    def _replaced(self) -> list[str]:
+        return [key for key, each in self._objects().items() if each is not self._first_objects.get(key)]
+
     def resume(self) -> Values | None:
         """Restore the state, and return the loop's values, or `None` if there is no checkpoint.
 
@@ -83,6 +90,11 @@ class Run:
         if values := self._restore():
             self._generators, self._changed_at_save = global_states(), values["unsaved"]
             _set_generators(before)
+            if values["replaced"] and is_first_rank():
+                warn(
+                    f"{some(values['replaced'])} had been replaced in training, and could not be restored, "
+                    "so the run will differ from an unbroken one"
+                )
         return values
 
     def rejoin(self, after_users_hooks: bool) -> Values | None:

@@ -89,12 +89,7 @@ class _Loop:
         trainer, patches = self._trainer, self._patches
         # DDP's first step leaves this method on the module itself, which would pass for a change of state.
         patches.set(trainer.lightning_module, "forward", trainer.lightning_module.forward)
-        objects = {
-            "model": trainer.strategy.model,
-            "optimizers": list(trainer.optimizers),
-            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
-        }
-        self._run = Run(patches, self._options, objects, self._values, trainer.callbacks)
+        self._run = Run(patches, self._options, self._objects, self._values, trainer.callbacks)
         self._restored = restored = self._run.resume()
         if restored:
             self._put_back(restored)
@@ -108,6 +103,17 @@ class _Loop:
             self._rejoin()
         self._is_in_epoch = not (self._has_steps_left() or self._epoch._num_ready_batches_reached())
         self._run.finish(trainer.global_step)
+
+    def _objects(self) -> Values:
+        """Weight averaging swaps a scheduler of its own in, and saves that itself."""
+        trainer = self._trainer
+        swapped = {id(getattr(callback, "_swa_scheduler", None)) for callback in trainer.callbacks}
+        schedulers = enumerate(config.scheduler for config in trainer.lr_scheduler_configs)
+        return (
+            {"model": trainer.strategy.model}
+            | {f"optimizer{number or ''}": each for number, each in enumerate(trainer.optimizers)}
+            | {f"scheduler{number or ''}": each for number, each in schedulers if id(each) not in swapped}
+        )
 
     def _is_within_epoch(self, saved: Values) -> bool:
         """A run that `max_steps` ended in mid-epoch carries on there, if it has been given more."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from typing import Any
 
 from hirsel.checkpoint.trainers.run import Values
@@ -21,7 +22,7 @@ def package_of(trainer: Any) -> str:
 def collect(trainer: Any) -> Values:
     call, added = _call(trainer), {}
     values = {
-        "callbacks": call._call_callbacks_state_dict(trainer),
+        "callbacks": _without_schedulers_functions(call._call_callbacks_state_dict(trainer)),
         "datamodule": trainer.datamodule.state_dict() if trainer.datamodule is not None else {},
         "precision": trainer.precision_plugin.state_dict(),
     }
@@ -32,6 +33,17 @@ def collect(trainer: Any) -> Values:
         call._call_lightning_module_hook(trainer, "on_save_checkpoint", checkpoint)
         added = {key: item for key, item in checkpoint.items() if key not in given or item is not given[key]}
     return values | {"added": added}
+
+
+def _without_schedulers_functions(state: Any) -> Any:
+    """In older PyTorch, weight averaging's scheduler has a function in its state. A new one has it too."""
+    if type(state) is not dict:
+        return state
+    return {
+        key: _without_schedulers_functions(item)
+        for key, item in state.items()
+        if not (inspect.isroutine(item) and "last_epoch" in state)
+    }
 
 
 def put_back(trainer: Any, saved: Values) -> None:
