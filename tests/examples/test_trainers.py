@@ -24,9 +24,9 @@ def recovers(home, *command):
     options = ("-n", 2, "--preemptible", "--stall-after", "10m", "--grace", "5m")
     job = home.submit(*options, PYTHON, faults, *command, "--every", "1s", "--output", "broken")
 
-    eventually(lambda: "to be preempted" in home.logs(job) or home.show(job)["attempt"] > 1, PATIENCE)
+    eventually((home.folder / "waiting").exists, PATIENCE)
     assert eventually(lambda: home.show(job)["step"] is not None)
-    unbroken = home.submit("-n", 2, "--priority", 10, PYTHON, *command, "--output", "unbroken")
+    unbroken = home.submit("-n", 2, "--priority", 10, PYTHON, faults, *command, "--output", "unbroken")
     home.hirsel("wait", unbroken, job, timeout=2 * PATIENCE)
 
     ((steps, _),) = expected = set(RESULT.findall(home.logs(unbroken)))

@@ -1,8 +1,10 @@
 """with_faults.py SCRIPT ARGS: runs a training script, whose rank 0 brings on a fault in its first attempts.
 
 In the first it waits to be preempted. In the second it is killed, after a save by the clock.
+With the argument `unbroken` it has no faults.
 """
 
+import gc
 import os
 import runpy
 import signal
@@ -11,15 +13,13 @@ import threading
 import time
 from pathlib import Path
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-steps, has_saved = 0, False
+steps = 0
 
 
 def wait_for_sigterm():
     came = []
     handler = signal.signal(signal.SIGTERM, lambda *_: came.append(True))
-    print("waiting to be preempted", flush=True)
+    Path("waiting").touch()
     while not came:
         time.sleep(0.05)
     signal.signal(signal.SIGTERM, handler)
@@ -44,7 +44,11 @@ def after_step(*_):
         die_after_a_save()
 
 
-if os.environ["RANK"] == "0":
+gc.disable()  # collections are a good part of the frameworks' imports
+if os.environ["RANK"] == "0" and "unbroken" not in sys.argv:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
     register_optimizer_step_post_hook(after_step)
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
+gc.freeze()
