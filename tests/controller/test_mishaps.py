@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import stat
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from hirsel.controller.store.backup_folder import BackupFolder
 from hirsel.controller.store.database import Database
 from hirsel.controller.store.migrations import VERSION
 from hirsel.daemon.restore import restore
+from hirsel.dvm.prrte import find_prrte
 from hirsel.home.layout import Home
 from hirsel.model.errors import BadRequest, StoreFailed
-from rigs.needs import need_root
+from rigs.mpi import daemons
+from rigs.needs import need, need_root
 from rigs.pools import HIRSEL, alive, eventually
 
 RESUMING = ("sh", "-c", 'mkdir -p "$HIRSEL_CHECKPOINT_DIR"; cd "$HIRSEL_CHECKPOINT_DIR"; touch $0; ls')
@@ -216,6 +219,31 @@ def test_leases_outlive_a_restore_and_no_damaged_record_keeps_the_pool_down(home
     assert "is damaged" in home.hirsel("audit").stdout
     gate.open()
     assert home.ended(job)["state"] == "succeeded"
+
+
+def test_mpi_jobs_run_on_when_a_home_is_wiped_and_restored(new_home, new_gate):
+    need(find_prrte(), "PRRTE is not installed")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # so short that the sockets are in the home
+        home, first, last = new_home("user", path=Path(folder, "home")), new_gate(), new_gate()
+        home.configure('[pool]\ndvm_idle = "0s"\n')
+        home.hirsel("up", "--cpus", "6")
+        ranks = "--mpi", "-n", "2", *last.command
+        adopted = home.submit("--after", home.submit(*first.command), *ranks)
+        home.hirsel("backup", "pool.zip")
+        first.open()
+        pids = [pid_of(home, job) for job in (adopted, home.submit(*ranks))]
+
+        shutil.rmtree(home.path)
+        home.hirsel("restore", "pool.zip")
+        home.hirsel("up")
+        home.hirsel("run", "--mpi", "-n", "2", "true")
+
+        assert all(map(alive, pids))
+        last.open()
+        view = home.ended(adopted)
+        assert (view["state"], view["attempt"]) == ("succeeded", 1)
+        eventually(lambda: not daemons(home.tag))
+        home.hirsel("down", "--force")
 
 
 def test_a_backup_is_private_and_overwrites_only_a_backup(home):

@@ -22,7 +22,7 @@ from hirsel.daemon.users_folder import settle_users_folder
 from hirsel.dvm.prrte import find_prrte
 from hirsel.home.extras import install_command
 from hirsel.home.files import remove_file, write_json
-from hirsel.home.layout import Home
+from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.prepare import make_socket_folder, node_id, remove_socket_folder
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.monitor_settings import warns_of_choice
@@ -152,6 +152,8 @@ class LocalNode:
 
     async def release(self) -> None:
         """Leave nothing behind but a keeper that still has ranks."""
+        if not self.has_its_home() and not os.path.exists(self.home.socket(KEEPER_SOCKET)):
+            return  # the keeper cannot be reached, and waiting for it would hold up a restore
         with contextlib.suppress(HirselError, OSError):
             await self.keeper.dismiss()
             if not self.keeper.any_runs():

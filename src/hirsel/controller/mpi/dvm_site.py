@@ -35,6 +35,21 @@ def user_sites(controller: Controller) -> str:
     return os.path.join(controller.users_folder, ".dvm")
 
 
+def may_be_in_use(controller: Controller, dvm: str) -> bool:
+    """Say whether ranks run on a DVM, or may, since an attempt that the store missed could be on any."""
+    state, is_restored = controller.pool.state, bool(controller.continuity.generation)
+    for task in state.tickets.values():
+        if wiring := task.attempt.wiring:
+            if wiring.dvm == dvm:
+                return True
+        elif task.attempt.released and state.jobs[task.job].job.spec.needs.needs_dvm:
+            return True
+    return any(
+        node.unknown_running() or (is_restored and node.keeper is None and not node.record.dead)
+        for node in state.members()
+    )
+
+
 class PoolSite:
     """Runs one user's DVMs on the pool's nodes, and wires that user's MPI attempts."""
 
@@ -79,6 +94,8 @@ class PoolSite:
 
     async def users(self, dvm: Dvm) -> list[str] | None:
         tasks = self._tasks_on(dvm.name)
+        if not tasks and may_be_in_use(self._controller, dvm.name):
+            return []
         if not tasks and dvm.name in self._needed:
             self._needed.discard(dvm.name)
             self._controller.order(self._controller.own_node, m.NeedDaemon(dvm.name, False))
@@ -104,7 +121,9 @@ class PoolSite:
         for task in self._wiring.values():
             task.cancel()
         await asyncio.gather(*self._wiring.values(), return_exceptions=True)
-        await self.plugin.close(spare=[name for name in self.plugin.running if self._tasks_on(name)])
+        await self.plugin.close(
+            spare=[name for name in self.plugin.running if may_be_in_use(self._controller, name)]
+        )
 
     def on_joined(self, node: str, daemons: list[str]) -> list[str]:
         """Return those of the node's daemons that are this site's."""

@@ -9,7 +9,7 @@ import os
 from distributed import Scheduler
 
 from hirsel.controller.controller import Controller
-from hirsel.controller.mpi.dvm_site import PoolSite, user_sites
+from hirsel.controller.mpi.dvm_site import PoolSite, may_be_in_use, user_sites
 from hirsel.model import messages as m
 from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.scheduling.state import events
@@ -23,7 +23,9 @@ class Sites:
         self.own = PoolSite(controller, None)
         self._sites: dict[str | None, PoolSite] = {None: self.own}
         self._scheduler: Scheduler | None = None
-        controller.after_commit = self._wire_what_is_ready
+        self._unrecorded: set[tuple[str, str]] = set()
+        """The node and the DVM of each daemon that no site has a record of, as after the home was lost."""
+        controller.after_commit = self._after_commit
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -37,8 +39,13 @@ class Sites:
 
     def on_joined(self, node: str, daemons: list[str]) -> None:
         known = {name for site in self._sites.values() for name in site.on_joined(node, daemons)}
-        for name in daemons:
-            if name not in known:
+        self._unrecorded |= {(node, name) for name in daemons if name not in known}
+        self._stop_unrecorded()
+
+    def _stop_unrecorded(self) -> None:
+        for node, name in sorted(self._unrecorded):
+            if not may_be_in_use(self._controller, name):
+                self._unrecorded.remove((node, name))
                 self._controller.order(node, m.StopDaemon(name))
 
     def on_daemon_ended(self, node: str, news: m.DaemonEnded) -> None:
@@ -51,6 +58,10 @@ class Sites:
             self._sites[user] = PoolSite(self._controller, user)
             self._sites[user].plugin.begin(self._scheduler)
         return self._sites[user]
+
+    def _after_commit(self) -> None:
+        self._stop_unrecorded()
+        self._wire_what_is_ready()
 
     def _wire_what_is_ready(self) -> None:
         for ticket in self._controller.pool.take_unwired():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import math
 import os
 import threading
@@ -126,7 +124,7 @@ class RankOutput:
             self._burst_stream, self._burst_until = stream, now + _BURST_GAP
             if size > _PIPE // 2 or self._burst >= _FLOOD:
                 self._widen(stream)
-            self._pipes.trickling |= self._burst >= _FLOOD and size < _WIDE_PIPE // 4
+            self._pipes.trickling |= self._burst >= _FLOOD and size < self._read_sizes[stream] // 4
             with self._lock:
                 self._paused = self._queued >= _MOST_QUEUED
                 for descriptor in self._sources.values() if self._paused else ():
@@ -134,10 +132,8 @@ class RankOutput:
             self._start_work()
 
     def _widen(self, stream: int) -> None:
-        if self._read_sizes[stream] == _PIPE:
+        if self._read_sizes[stream] == _PIPE and self._pipes.widen(self._sources[stream], _WIDE_PIPE):
             self._read_sizes[stream] = _WIDE_PIPE
-            with contextlib.suppress(OSError):  # each user has only so much memory for pipes
-                fcntl.fcntl(self._sources[stream], fcntl.F_SETPIPE_SZ, _WIDE_PIPE)
 
     def _read(self, stream: int) -> int:
         try:
@@ -157,8 +153,7 @@ class RankOutput:
 
     def _close_source(self, stream: int) -> None:
         if (descriptor := self._sources.pop(stream, None)) is not None:
-            self._pipes.forget(descriptor)
-            os.close(descriptor)
+            self._pipes.close(descriptor)
 
     def _start_work(self) -> None:
         with self._lock:
