@@ -38,7 +38,7 @@ async def missing(controller: Controller, call: Call) -> Document:
 
 
 async def add_chunks(controller: Controller, call: Call) -> View:
-    user, chunks, now = _uploader(controller, call), _decoded(call, list[bytes]), controller.clock.now()
+    user, chunks, now = _uploader(controller, call), _decoded(call, list[memoryview]), controller.clock.now()
     if len(chunks) > limits.MAX_SNAPSHOT_PATHS or any(len(chunk) > CHUNK_BYTES for chunk in chunks):
         raise BadRequest(f"a chunk may have {CHUNK_BYTES:,} bytes")
     await controller.snapshots.run(user, lambda store: store.add_chunks(chunks, now))

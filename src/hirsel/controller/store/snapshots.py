@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from hirsel.home.disks import free_bytes, log_margin
@@ -22,7 +22,7 @@ VERSION = 1
 UNUSED_FOR = 3600.0
 """What was uploaded and that no job came to use is deleted after this many seconds."""
 _SCHEMA = f"""
-PRAGMA page_size = 16384; PRAGMA auto_vacuum = FULL;
+PRAGMA page_size = 65536; PRAGMA auto_vacuum = FULL;
 BEGIN;
 CREATE TABLE blobs (id INTEGER PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE chunks (
@@ -68,7 +68,7 @@ class SnapshotStore:
             sizes = _sizes(sql, digests)
         return [each for each in digests if each not in sizes]
 
-    def add_chunks(self, chunks: list[bytes], now: float) -> None:
+    def add_chunks(self, chunks: Sequence[bytes | memoryview], now: float) -> None:
         named = {manifest.digest(chunk): chunk for chunk in chunks}
         with self._open() as sql:
             self._check_room(sum(map(len, chunks)))

@@ -17,12 +17,6 @@ _PLACEHOLDER = re.compile(rb"(?<!\$)\{\w+\}")
 """With a dollar sign before it, a name in braces is the shell's."""
 
 
-_HOW_TO_BRING_IT = (
-    "; --snapshot brings the project's files along, and --cwd names another folder",
-    "; --snapshot brings nothing ignored or outside the project, and --clean-env uses the node's own PATH",
-)
-
-
 class CannotStart(Exception):
     """A rank cannot be started, and its job fails with this exit code."""
 
@@ -53,14 +47,8 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
     try:
         os.chdir(command.cwd)
     except OSError as error:
-        hint = (
-            ""
-            if command.snapshot
-            else "; --snapshot brings the project along, and --cwd names another folder"
-        )
-        raise CannotStart(
-            126, f"cannot enter the folder {shown(command.cwd)}: {error.strerror}{hint}"
-        ) from None
+        problem = f"cannot enter the folder {shown(command.cwd)}: {error.strerror}"
+        raise CannotStart(126, problem + _remedies(command)) from None
     folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
     refused = None
     for folder in folders:
@@ -72,18 +60,24 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
                 refused = path
     if refused is not None:
         raise CannotStart(126, f"{shown(refused)} is not an executable file")
+    hint = _remedies(command)
     if b"/" in name:
-        raise CannotStart(127, f"there is no program {shown(name)}{_HOW_TO_BRING_IT[bool(command.snapshot)]}")
-    hint = (
-        "; "
-        + "--clean-env uses the node's own PATH, and " * (not command.clean_env)
-        + "--env PATH=... sets one"
-    )
+        raise CannotStart(127, f"there is no program {shown(name)}{hint}")
     if b" " in name:
         hint = "; for a line of shell, use sh -c '...'"
     elif os.path.isfile(name):
         hint = f"; for the file in the job's folder, write ./{shown(name)}"
     raise CannotStart(127, f"the program {shown(name)} is not on the job's PATH{hint}")
+
+
+def _remedies(command: Command) -> str:
+    """Name the options for a node that lacks the submitter's folder or programs."""
+    if command.snapshot:
+        files = "--snapshot brings nothing that is ignored or outside the project"
+    else:
+        files = "--snapshot brings the project along, --cwd names another folder"
+    path = "--env PATH=... sets a PATH" if command.clean_env else "--clean-env uses the node's own PATH"
+    return f"; {files}, and {path}"
 
 
 def run_program(
