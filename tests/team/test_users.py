@@ -57,9 +57,16 @@ def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
         x.path for x in served if (x.method, x.access) == ("POST", Access.USER) and "attempts" not in x.path
     }
     reserving = {"/v1/reservations", "/v1/reservations/{reservation}/remove"}
-    assert writes - reserving == {"/v1/jobs", "/v1/wait", "/v1/tokens", "/v1/tokens/{token}/revoke"}
+    uploading = {"/v1/snapshots" + step for step in ("", "/missing", "/chunks", "/abandon")}
+    assert writes - reserving - uploading == {
+        "/v1/jobs",
+        "/v1/wait",
+        "/v1/tokens",
+        "/v1/tokens/{token}/revoke",
+    }
     harmless = [call for call in routes if call[1] != "/v1/down"]
-    assert not {401, 403} & set(statuses(team.user("admin"), SOCKET, harmless).values())
+    refused = [x for x, got in statuses(team.user("admin"), SOCKET, harmless).items() if got in (401, 403)]
+    assert {path for _, path in refused} <= {"/v1/jobs/1/code", "/v1/jobs/1/files"}  # only for their owner
     assert root.node()["state"] == "up"
 
 

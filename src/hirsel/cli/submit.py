@@ -73,7 +73,10 @@ def run(
     id, warnings = pool.line.submit(body | {"attached": True, "stdin": feeds, "tied": tied})
     for warning in warnings:
         say(f"warning: {warning}")
-    return attachment.follow(pool.job(id), feeds, tied, rank=rank)
+    status = attachment.follow(pool.job(id), feeds, tied, rank=rank)
+    if body["options"].get("snapshot") and not quiet:
+        say(f"`hirsel fetch {id}` copies any files that it wrote in its snapshot")
+    return status
 
 
 @click.command(context_settings=OPTIONS_END_AT_COMMAND)
