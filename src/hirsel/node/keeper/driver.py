@@ -1,7 +1,7 @@
 """This module is the interface through which the keeper handles a rank's processes.
 
-The keeper decides what runs and when it must stop. A driver knows how that is done, so a container runtime
-would be a second driver beside `ProcessDriver`.
+The keeper decides what runs and when it must stop. A driver knows how that is done: `ProcessDriver` for plain
+processes, and `ContainerDriver` around it for a job with an image.
 """
 
 from __future__ import annotations

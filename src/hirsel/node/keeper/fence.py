@@ -47,7 +47,7 @@ class Fence:
     def guard(self, rank: Rank) -> None:
         if self._at < math.inf and rank.start.requeue and rank not in self._tripwires:
             with contextlib.suppress(OSError):  # its process group has gone already
-                self._tripwires[rank] = _tripwire(rank.leader.pid)
+                self._tripwires[rank] = tripwire(rank.leader.pid)
 
     def release(self, rank: Rank) -> None:
         """Drop a rank's tripwire. All of its processes have gone, so the signal finds nobody."""
@@ -55,7 +55,7 @@ class Fence:
             end.close()
 
 
-def _tripwire(group: int) -> tuple[socket.socket, socket.socket]:
+def tripwire(group: int) -> tuple[socket.socket, socket.socket]:
     """Make two sockets. When one is closed, as by this process's death, the other SIGKILLs the group."""
     ends = socket.socketpair()
     with contextlib.ExitStack() as undo:

@@ -18,6 +18,8 @@ from typing import NamedTuple
 from hirsel.node.keeper.reading import read_start
 
 MARK_VARIABLE = b"HIRSEL_MARK"
+NOBODYS_MARK = 1
+"""What has this mark is no rank's, and no later keeper ends it."""
 _RLIMIT_LOCKS = 10
 _MOST_RECENT = 200
 
@@ -122,6 +124,12 @@ def marks_of(pid: int) -> Iterator[int]:
         yield resource.prlimit(pid, _RLIMIT_LOCKS)[0]
     if (value := environment_of(pid).get(MARK_VARIABLE, b"")).isdigit() and len(value) < 20:
         yield int(value)
+
+
+def own_pid(pid: int) -> int:
+    """Return the pid by which a process knows itself, which differs in a container."""
+    line = read_start(f"/proc/{pid}/status", 2**14).partition(b"\nNSpid:")[2].partition(b"\n")[0]
+    return int(line.split()[-1]) if line else pid
 
 
 def name_of(pid: int) -> bytes:

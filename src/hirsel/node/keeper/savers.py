@@ -27,6 +27,7 @@ class SaveInProgress:
     helpers: set[int]
     seen_saving_at: float
     look_at: float
+    container_lock: str | None = None
 
     def still_to_signal(self, family: set[int]) -> set[int]:
         """Return the helpers, and whatever they have started since.
@@ -45,10 +46,12 @@ class Savers:
     def __init__(self, lock_path: str) -> None:
         self._lock_path = lock_path
 
-    def find(self, family: set[int], now: float) -> SaveInProgress | None:
+    def find(self, family: set[int], now: float, container_lock: str | None = None) -> SaveInProgress | None:
         """Return `None` if there is no saver, and so every process is to be signalled at once."""
-        if not (savers := set(filter(self._is_saving, family))):
+        if not (savers := {pid for pid in family if self._is_saving(pid, container_lock)}):
             return None
+        if container_lock:  # a container ends with its first process, so a shell is spared too
+            return SaveInProgress(savers, savers, family - savers, now, now + _POLL_INTERVAL, container_lock)
         # A shell that ran a saver would otherwise go on to its next command as soon as the saver exits.
         shells = {
             ancestor
@@ -61,12 +64,14 @@ class Savers:
     def is_over(self, save: SaveInProgress, now: float) -> bool:
         save.look_at = now + _POLL_INTERVAL
         save.savers = {pid for pid in save.savers if (found := processes.process(pid)) and not found.dead}
-        if any(map(self._is_saving, save.savers)):
+        if any(self._is_saving(pid, save.container_lock) for pid in save.savers):
             save.seen_saving_at = now
         return not save.savers or now - save.seen_saving_at > _EXIT_TIMEOUT
 
-    def _is_saving(self, pid: int) -> bool:
+    def _is_saving(self, pid: int, container_lock: str | None) -> bool:
         with contextlib.suppress(OSError):  # the file system has no locks
+            if container_lock:
+                return lock_holder(container_lock, processes.own_pid(pid)) == pid
             return lock_holder(self._lock_path, pid) == pid
         return False
 

@@ -130,7 +130,7 @@ class Supervisor:
         stopping, self._stopping = self._stopping, {}
         fresh = [rank for rank, grace in stopping.items() if grace > 0 and rank.kill_at == math.inf]
         for rank, pids in self._processes(fresh).items():
-            rank.save = self._savers.find(pids, clock())
+            rank.save = self._savers.find(pids, clock(), rank.leader.savers_lock)
             self._driver.signal(rank, rank.save.signalled if rank.save else pids, signal.SIGTERM)
             if rank.frozen_at is None:  # a stopped process acts on no signal until it is continued
                 self._driver.signal(rank, pids, signal.SIGCONT)

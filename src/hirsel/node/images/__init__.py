@@ -1,0 +1,1 @@
+"""This package finds container runtimes, and fetches images for them."""

@@ -1,0 +1,1 @@
+"""This package runs the ranks of jobs with `--image`."""
