@@ -203,7 +203,7 @@ with Checkpointer({"weights": [1]}, every="1h") as checkpoints:
 @both
 def test_a_stopped_rank_saves_a_last_checkpoint_and_a_cancelled_pull_leaves_nothing(alice, registry, runtime):
     digest = registry.push("tools:1", {})
-    layer = registry.blob_path(registry.layer_of(digest))
+    (layer,) = registry.folder.glob(f"**/_layers/sha256/{registry.layer_of(digest)[7:]}/link")
     cache, content = alice.path / "hosts/a/images", layer.read_bytes()
     layer.unlink()
     os.mkfifo(layer)  # on which the registry waits
