@@ -68,6 +68,12 @@ def name_of(pid):
         return None
 
 
+def python_mounts():
+    """The options that bring this Python and its packages into an image that has only BusyBox."""
+    python = {"/usr", "/lib", "/lib64", sys.base_prefix, sys.prefix, str(Path(hirsel.__file__).parents[1])}
+    return [f"--mount={path}:ro" for path in python if os.path.exists(path)]
+
+
 def pause_process(user):
     return int(user.host.seen_here(f"/run/user/{UIDS['alice']}/libpod/tmp/pause.pid").read_text())
 
@@ -215,9 +221,9 @@ def test_a_stopped_rank_saves_a_last_checkpoint_and_a_cancelled_pull_leaves_noth
     layer.unlink()
     layer.write_bytes(content)
 
-    python = {"/usr", "/lib", "/lib64", sys.base_prefix, sys.prefix, str(Path(hirsel.__file__).parents[1])}
-    mounts = [f"--mount={path}:ro" for path in python if os.path.exists(path)]
-    job = alice.submit("--image", IMAGE, *mounts, "sh", "-c", '"$0" -c "$1"; sleep 1000', PYTHON, TRAIN)
+    job = alice.submit(
+        "--image", IMAGE, *python_mounts(), "sh", "-c", '"$0" -c "$1"; sleep 1000', PYTHON, TRAIN
+    )
     eventually(lambda: "step" in alice.logs(job))
     alice.hirsel("cancel", job)
     assert alice.ended(job)["checkpoint_step"] >= 1

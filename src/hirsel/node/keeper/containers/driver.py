@@ -195,7 +195,7 @@ class ContainerDriver:
                 or not (container.podman or container.pending)
             ):
                 continue
-            if not container.podman or os.path.exists(container.folder + b"/pid"):
+            if not container.podman or _podmans_init_runs(container):
                 inside = _programs(rank, container, self.processes([rank], running)[rank])
                 container.started = bool(inside)
                 if inside and container.podman:
@@ -219,9 +219,15 @@ def _guard(container: _Container, group: int) -> None:
 
 def _programs(rank: Rank, container: _Container, pids: set[int]) -> set[int]:
     """Return those of the pids that are the job's own. An init would pass a signal on, and double it."""
-    if container.podman and not os.path.exists(container.folder + b"/pid"):
+    if container.podman and not _podmans_init_runs(container):
         return set()
     return {pid for pid in pids - {rank.leader.pid} if _has_own_root(pid) and processes.own_pid(pid) != 1}
+
+
+def _podmans_init_runs(container: _Container) -> bool:
+    """Say cheaply whether the container has got past being set up, so that a look at /proc is worth while."""
+    pid = read_start(container.folder + b"/pid", 32).strip()
+    return pid.isdigit() and read_start(b"/proc/%s/comm" % pid, 32).endswith(b"init\n")
 
 
 def _has_own_root(pid: int) -> bool:
