@@ -16,6 +16,7 @@ FILES = (
     "job_rate",
     "output",
     "snapshots",
+    "containers",
     "one_machine",
     "installs",
     "large_store",

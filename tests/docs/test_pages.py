@@ -167,7 +167,8 @@ def test_the_reference_has_just_the_job_options():
     def real(name):
         return {flag for flag in flags_of(COMMANDS[name]) if flag.startswith("--")} - {"--json", "--pool"}
 
-    assert changeable == real("update") == real("shell") - {"--snapshot", "--cwd", "--env", "--clean-env"}
+    fixed = {"--snapshot", "--cwd", "--env", "--clean-env", "--image", "--mount"}
+    assert changeable == real("update") == real("shell") - fixed
     assert changeable | fixed == real("submit") <= real("run")
 
 

@@ -121,6 +121,10 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
         ("snapshot", job_text.snapshot(job)),
     )
     yield from (("asked for", job_text.asked_for(job["request"])), ("rules", job_text.rules(job["request"])))
+    if image := job.get("image"):
+        pinned = image["digest"] and image["digest"] not in image["name"]
+        yield "image", image["name"] + (f"@{image['digest']}" if pinned else "")
+        yield from (("mount", f"{x['host']}:{x['inside']}" + ":ro" * x["read_only"]) for x in image["mounts"])
     if notify := job.get("notify"):
         yield "notify", f"{', '.join(notify['services'])} on {', '.join(notify['events'])}"
         yield from (("", problem) for problem in notify["problems"])

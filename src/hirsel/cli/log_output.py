@@ -67,7 +67,9 @@ class Transcript:
         if attempt and attempt["started_at"] is not None:
             again = f" again (attempt {attempt['attempt']})" if attempt["attempt"] > 1 else ""
             self._once(f"job {name} runs{again} {job_text.placement(attempt['ranks'])}")
-        if job["reason"] and (job["state"] == "running" or (job["state"] == "queued" and not attempt)):
+        if job["state"] == "queued" and re.match(r"node \S+ is (pulling|unpacking) ", job["reason"] or ""):
+            self._once(f"job {name}: {job['reason']}")
+        elif job["reason"] and (job["state"] == "running" or (job["state"] == "queued" and not attempt)):
             gist = re.sub(r"[0-9.]+( \wi?B)?", "", job["reason"])  # free memory changes all the time
             if gist != self._waiting:
                 self._waiting = gist

@@ -88,8 +88,13 @@ code_options = _together(
     click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable to set."),
     click.option("--clean-env", is_flag=True, help="Give it the node's login environment in place of yours."),
 )
+image_options = _together(
+    click.option("--image", metavar="REF", help="Run in this image: a registry's, a SIF file or a folder."),
+    click.option("--mount", metavar="HOST:INSIDE[:ro]", multiple=True, help="A folder for it to see too."),
+)
 job_options = _together(
     changeable_options,
+    image_options,
     code_options,
     click.option(
         "-n",

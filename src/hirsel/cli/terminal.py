@@ -16,7 +16,7 @@ import click
 from hirsel.cli.attach import Attachment, in_background
 from hirsel.cli.job_text import View
 from hirsel.cli.log_output import Transcript
-from hirsel.cli.options import changeable_options, code_options, given, pool_option, the_pool
+from hirsel.cli.options import changeable_options, code_options, given, image_options, pool_option, the_pool
 from hirsel.cli.printing import say
 from hirsel.cli.stdin import StdinForwarder
 from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach, submitters_environment
@@ -32,6 +32,7 @@ _ALONE = {"ranks": 1, "no_requeue": True, "retries": 0, "launcher": False, "mpi"
 
 @click.command(context_settings=OPTIONS_END_AT_COMMAND)
 @changeable_options
+@image_options
 @code_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[--] [COMMAND]...")
 @pool_option
@@ -42,6 +43,10 @@ def shell(command: tuple[str, ...], **options: Any) -> int:
     """
     pool, own = the_pool(), {"name": "shell", "grace": "2s"} | given(options) | _ALONE
     body = submission(command or [os.environ.get("SHELL") or "/bin/sh"], None, submitters_environment(), own)
+    if not command and body["options"].get("image") not in (None, "none"):
+        from hirsel.client.containers import IMAGES_SHELL
+
+        body["command"] = IMAGES_SHELL
     body["options"] = {
         name: value for name, value in body["options"].items() if name not in ("output", "error")
     }

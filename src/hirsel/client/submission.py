@@ -39,6 +39,11 @@ def submission(
         folder = os.path.abspath(os.fsdecode(_bytes(cwd))) if cwd else os.getcwd()
     except FileNotFoundError:
         raise BadRequest("the current folder no longer exists") from None
+    if "image" in given or "mount" in given:
+        from hirsel.client import containers
+
+        given = containers.with_paths(given, folder)
+        env = containers.inherited(_own_environment() if env is None else _texts(env), given)
     return {
         "command": [_text(word) for word in command],
         "cwd": _text(folder),

@@ -57,6 +57,8 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
     if "exclude" in defaults and options.get("on"):
         excluded = set(parse_words(defaults["exclude"], "exclude"))
         names |= {"exclude"} if excluded.intersection(parse_words(options["on"], "--on")) else set()
+    if (defaults | options).get("image") in (None, "none"):
+        names.add("mount")
     if "resume_from" in options:
         names.add("checkpoint_dir")
     if "signal" in defaults and "time" in options:
@@ -77,6 +79,7 @@ def _overruled(defaults: dict[str, Any], options: dict[str, Any]) -> set[str]:
 
 def check_defaults(defaults: dict[str, Any], path: str) -> None:
     from hirsel.model.jobs.code import parse_variables
+    from hirsel.model.jobs.containers import parse_container
     from hirsel.model.jobs.options import build_spec
     from hirsel.model.times import with_begin_parsed
 
@@ -92,6 +95,7 @@ def check_defaults(defaults: dict[str, Any], path: str) -> None:
         if not isinstance(defaults.get("cwd", ""), str):
             raise BadRequest("cwd must be the path of a folder")
         for_the_pool = {name: value for name, value in defaults.items() if name not in ("cwd", "env")}
+        parse_container({"image": "/"} | defaults, b"/")
         build_spec({"notify": "json://given-later"} | with_begin_parsed(for_the_pool), "job")
     except BadRequest as error:
         raise BadRequest(f"{path}: [job] {error}") from None

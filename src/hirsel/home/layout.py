@@ -61,6 +61,7 @@ class Home:
         self.logs = os.path.join(self.host, "logs")
         self.trees = os.path.join(self.host, "trees")
         """This holds each job's copy of its snapshot."""
+        self.images = os.path.join(self.host, "images")
         self.progress = os.path.join(self.host, "progress")
         self.savers_lock = os.path.join(self.host, "savers.lock")
         self.sockets = os.path.join(self.host, "run")

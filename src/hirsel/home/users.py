@@ -110,6 +110,7 @@ class UserHome(Home):
             os.path.join(self.folder, name) for name in ("logs", "checkpoints", "progress", "keeper.journal")
         )
         self.trees = os.path.join(self.folder, "trees")
+        self.images = os.path.join(self.folder, "images")
         self.savers_lock = os.path.join(self.folder, "savers.lock")
         self.keeper_lock = os.path.join(home.user_locks, user)
         self.reached_at = SHARED_SOCKET

@@ -71,6 +71,8 @@ class Start(Message, tag="Start", kw_only=True):
     """Only a launcher is started, and is told this: every rank's host, and the UUIDs of its slices."""
     attached: bool = False
     """Its submitter reads its output, so none of that is cut before it has been read."""
+    image_digest: str | None = None
+    """The job's image is pinned to this, once any node has looked its tag up."""
     command: Command | None = None
     """This is added from the store on the way out, as are the tasks' lines."""
 
@@ -164,6 +166,13 @@ class NeedDaemon(Message, tag="NeedDaemon"):
 class Stop(Message, tag="Stop"):
     ticket: int
     halt: StopRequest
+
+
+class Pin(Message, tag="Pin"):
+    """This answers `Resolved` with the digest that all of the job's ranks are to use."""
+
+    ticket: int
+    digest: str
 
 
 class Recall(Message, tag="Recall"):
@@ -350,6 +359,20 @@ class Ready(Message, tag="Ready"):
     pmi_port: int | None = None
 
 
+class Resolved(Message, tag="Resolved"):
+    """The tag of the job's image has this digest, as this node sees it. The node waits for `Pin`."""
+
+    ticket: int
+    digest: str
+
+
+class Pulling(Message, tag="Pulling"):
+    """The attempt waits for its image. `text` follows the node's name in a sentence."""
+
+    ticket: int
+    text: str
+
+
 class Warned(Message, tag="Warned"):
     ticket: int
     text: str
@@ -394,7 +417,7 @@ class Returned(Message, tag="Returned"):
     disk_problem: str | None = None
 
 
-Report = Ready | Started | Warned | Progressed | Ended | Returned
+Report = Ready | Resolved | Pulling | Started | Warned | Progressed | Ended | Returned
 
 
 class DaemonEnded(Message, tag="DaemonEnded"):
@@ -419,6 +442,7 @@ class Reading(Message, tag="Reading"):
     leaving: bool = False
     """The node is being stopped on purpose."""
     prrte: bool = False
+    container_runtime: str | None = None
     guests: tuple[Guest, ...] = ()
     """These are the guests as last seen. Only a node with cards for guests looks."""
     guest_problem: str | None = None
@@ -525,7 +549,7 @@ class Signalled(Message, tag="Signalled"):
 
 
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
-RankOrder = Start | Go | Stop | Recall | Retime | Stored | Feed
+RankOrder = Start | Go | Pin | Stop | Recall | Retime | Stored | Feed
 DeviceOrder = ClearFault | Prepare | Lend | Look
 LinkOrder = Recount | Obey
 FileOrder = ReadLogs | ReleaseLogs | AskShards | AskTree | Forget | ListFolders | DeleteCheckpoints

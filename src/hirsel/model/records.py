@@ -61,6 +61,8 @@ class NodeInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The folder of its logs, where a controller that shares its disk can read them without it."""
     prrte: bool = False
     """PRRTE is installed, so it can run `--mpi` ranks."""
+    container_runtime: str | None = None
+    """The program through which it runs `--image` ranks."""
     max_log: int | None = None
     """What it keeps of one rank's output in one attempt."""
     installs_prrte: str | None = None
@@ -227,6 +229,8 @@ class Rank(Struct, kw_only=True, omit_defaults=True):
     port: int | None = None
     """Set once its node has found that it can start."""
     pmi_port: int | None = None
+    pulling: str | None = None
+    """What its node last said of the image that it waits for."""
     vacant: bool = False
     """Its place is held for a launcher, so the pool starts nothing there."""
     pid: int | None = None
@@ -323,6 +327,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     failed: int = 0
     cancelled: int = 0
     awaiting: set[int] = set()
+    image_digest: str | None = None
+    """The digest that its image's tag had when a node first looked it up."""
     held: bool = False
     decisions: AdminDecisions | None = None
     restored: bool = False

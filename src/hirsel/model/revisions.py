@@ -4,6 +4,8 @@ KEEPER_REVISION = 1
 """Every release that changes what a keeper does raises this, so that running keepers are replaced."""
 SIGNALS_REVISION = 1
 """From this revision on, a node knows `--signal` and `hirsel signal`."""
+IMAGES_REVISION = 1
+"""From this revision on, a keeper knows `--image`."""
 OUTPUT_REVISION = 1
 """From this revision on, output goes through the keeper, and a node knows the orders about its disks."""
 COPIES_REVISION = 1

@@ -29,8 +29,10 @@ from hirsel.node.attempt_history import AttemptHistory
 from hirsel.node.disk_watch import DiskWatch
 from hirsel.node.files.preparation import Prepared
 from hirsel.node.files.requests import Files
+from hirsel.node.images import runtimes
 from hirsel.node.keeper_router import Keepers
 from hirsel.node.launch import advisory_leases, protocol
+from hirsel.node.launch.containers import add_containers
 from hirsel.node.launch.cpu_affinity import prefer_cores
 from hirsel.node.launch.environment import rank_setups
 from hirsel.node.process_owners import Owners
@@ -74,6 +76,7 @@ class Agent:
         self._beat_every = 2.0
         self._unanswered = 0.0
         self._leaving = self._prrte = False
+        self._runtimes = runtimes.Runtimes()
 
     async def serve(self, link: Link) -> None:
         """Work until either connection breaks. Raises `Conflict` if the controller turns the node away."""
@@ -210,6 +213,8 @@ class Agent:
         cards = {card.uuid: card for card in self._last.survey.cards}
         setups = rank_setups(order, self.info.name, cards, os.environb, self._reconciler.probe.vendors)
         self.watchdog.set_limits(order, setups)
+        if order.command.container:
+            add_containers(order, setups, self._runtimes.programs)
         if order.mpi:
             prefer_cores(order, setups, cards, self.info.millicpus)
         sizes = advisory_leases.sizes_of(cards, order.places.values())
@@ -264,7 +269,9 @@ class Agent:
         if pids := [process.pid for card in survey.cards for process in card.processes]:
             survey = self._owners.fill_in(survey, (await self._keeper.identify(pids))[0])
         cards = advisory_leases.with_other_pools(self.info.id, survey.cards)
-        survey = replace(survey, cards=cards, findings=(*survey.findings, *self._keeper.findings))
+        self._runtimes.refresh(cards)
+        findings = *survey.findings, *self._keeper.findings, *self._runtimes.findings
+        survey = replace(survey, cards=cards, findings=findings)
         await self._disks.refresh()
         self._last = replace(
             reading,
@@ -273,6 +280,7 @@ class Agent:
             short_disks=self._disks.short,
             leaving=self._leaving,
             prrte=self._has_prrte(),
+            container_runtime=next(iter(self._runtimes.programs), None),
             older_keepers=self._keeper.older,
             rank_usage=self.watchdog.usage,
         )

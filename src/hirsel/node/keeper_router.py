@@ -215,7 +215,7 @@ class Keepers:
             keeper.launches += 1
             return [keeper]
         users = self._users.values()
-        if isinstance(message, m.Go | m.Feed | m.Stop | m.Retime):
+        if isinstance(message, m.Go | m.Pin | m.Feed | m.Stop | m.Retime):
             return [next((keeper for keeper in users if message.ticket in keeper.tickets), self._own)]
         if isinstance(message, m.StopDaemon | m.NeedDaemon):
             return [next((keeper for keeper in users if message.dvm in keeper.daemons), self._own)]

@@ -11,6 +11,7 @@ from hirsel.controller.store.damage import DAMAGED
 from hirsel.controller.views.code import code_view, code_warnings, commit_of
 from hirsel.controller.views.live_usage import live_view, readings_of
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.containers import digest_in
 from hirsel.model.jobs.notify import service_of
 from hirsel.model.jobs.signals import signal_name
 from hirsel.model.jobs.spec import MILLION, JobSpec
@@ -50,6 +51,15 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),
     }
+    if container := command.container:
+        view["image"] = {
+            "name": readable(container.image),
+            "digest": job.image_digest or digest_in(container.image),
+            "mounts": [
+                {"host": readable(x.source), "inside": readable(x.target), "read_only": x.read_only}
+                for x in container.mounts
+            ],
+        }
     if command.notify:
         view["notify"] = {
             "services": [service_of(url) for url in command.notify],

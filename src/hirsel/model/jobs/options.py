@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.containers import wants_container
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.notify import parse_events
 from hirsel.model.jobs.signals import parse_timed_signal
@@ -25,7 +26,7 @@ from hirsel.model.jobs.spec import (
     KeeperNeed,
     ResourceRequest,
 )
-from hirsel.model.revisions import SIGNALS_REVISION, SNAPSHOT_REVISION
+from hirsel.model.revisions import IMAGES_REVISION, SIGNALS_REVISION, SNAPSHOT_REVISION
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
@@ -36,7 +37,7 @@ PATH_OPTIONS = ("output", "error", "checkpoint_dir")
 UPDATABLE = (*_RANK_OPTIONS, "on", "exclude", "requeue_at_limit", "begin", "reservation", *_RULE_OPTIONS)
 _FIXED_OPTIONS = ("no_requeue", "array", "after", "after_any", "stall_after", "resume_from", "signal")
 _STAGED_OPTIONS = ("clean_env", "snapshot")
-OPTIONS = (
+OPTIONS: tuple[str, ...] = (
     *UPDATABLE,
     *_GANG_OPTIONS,
     *PATH_OPTIONS,
@@ -45,6 +46,7 @@ OPTIONS = (
     "notify",
     "notify_on",
 )
+OPTIONS += ("image", "mount")
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 
@@ -86,6 +88,9 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
     if "signal" in given:
         needs = replace(spec.needs, keeper=KeeperNeed("--signal", SIGNALS_REVISION))
         spec = replace(spec, needs=needs, signal=parse_timed_signal(given["signal"]))
+    if wants_container(given):
+        needs = replace(spec.needs, container=True, keeper=KeeperNeed("--image", IMAGES_REVISION))
+        spec = replace(spec, needs=needs)
     return _with_options(spec, given)
 
 

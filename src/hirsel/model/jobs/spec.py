@@ -104,6 +104,8 @@ class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cac
     """The ids of nodes that the pool keeps the job from for a while, since it failed there."""
     share_cards: bool = False
     mpi: bool = False
+    container: bool = False
+    """It has an image, so it needs a node with a container runtime."""
     keeper: KeeperNeed | None = None
     reservation: int | None = None
     """The reservation on whose cards it runs. This is cleared when the reservation ends."""
@@ -172,6 +174,22 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     dirty: bool | None = None
 
 
+class Mount(Struct, frozen=True, omit_defaults=True):
+    """A container sees the node's `source` at `target`."""
+
+    source: bytes
+    target: bytes
+    read_only: bool = False
+
+
+class Container(Struct, frozen=True, omit_defaults=True):
+    """This is what each of a job's ranks runs in."""
+
+    image: bytes
+    """An image's full name in a registry, or the absolute path of a SIF file or a folder."""
+    mounts: tuple[Mount, ...] = ()
+
+
 class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A command is what only the node needs of a job. It is bytes, as Linux's arguments and paths are."""
 
@@ -189,6 +207,7 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     resume_from: tuple[int, int | None] | None = None
     """The job, and perhaps the task of it, whose folder that is."""
     each_line: bool = False
+    container: Container | None = None
     user: str | None = None
     """Whom it runs as, if that is not the pool's owner."""
     terminal: tuple[int, int] | None = None

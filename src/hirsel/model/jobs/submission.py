@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.jobs.code import parse_commit
+from hirsel.model.jobs.containers import parse_container
 from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.jobs.notify import parse_urls
 from hirsel.model.jobs.options import PATH_OPTIONS, build_spec, check_names
@@ -72,6 +73,7 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
         error=error,
         checkpoint_dir=checkpoint_dir,
         each_line=lines is not None,
+        container=parse_container(options, cwd),
         terminal=parse_terminal(body.get("terminal")),
         notify=parse_urls(options["notify"], "--notify") if spec.notify_on else (),
         commit=parse_commit(body.get("commit", "")),

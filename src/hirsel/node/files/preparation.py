@@ -53,7 +53,7 @@ def prepare(home: Home, order: PrepareCommand | UnpackPart) -> Prepared:
 def _command(tree: Tree, command: Command) -> Prepared:
     if command.snapshot and not tree.exists:
         return Prepared()
-    if command.clean_env:
+    if command.clean_env and not command.container:  # an image has an environment of its own
         command = replace(command, env=login_environment() | {b"PWD": command.cwd} | command.env)
     if command.snapshot is None:
         return Prepared(command)

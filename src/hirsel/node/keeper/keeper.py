@@ -21,6 +21,8 @@ from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
 from hirsel.node.keeper.commits import CommitReading, Commits
+from hirsel.node.keeper.containers.driver import ContainerDriver
+from hirsel.node.keeper.containers.images import Images
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
@@ -59,6 +61,8 @@ class Waiting:
     task: m.TaskOrder
     expires_at: float = math.inf
     released: bool = True
+    has_image: bool = True
+    """It needs no image, or the node has it."""
     outputs: dict[int, RankOutput] = field(default_factory=dict)
     """This holds the output of each rank that is to start next, by its number."""
     commit: CommitReading = field(default_factory=CommitReading)
@@ -77,6 +81,7 @@ class Keeper:
 
     def __init__(self, home: Home, journal: Journal, driver: Driver, mark_base: int) -> None:
         self.epoch = os.urandom(4).hex()
+        self._containers = driver = ContainerDriver(driver, home, mark_base)
         self.supervisor = Supervisor(driver, Savers(home.savers_lock))
         self.outbox: list[protocol.FromKeeper] = []
         self.report_by = math.inf
@@ -86,6 +91,7 @@ class Keeper:
         self.poller = Poller()
         self.outputs = Outputs(home, self.poller, self._report)
         self._commits = Commits(self.outputs.threads)
+        self._images = Images(home, self.poller, self._report)
         self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
         self._mpi_detector = MpiDetector(self._worlds, driver)
@@ -111,7 +117,8 @@ class Keeper:
         reports += [m.Warned(r.key[0], r.warning) for r in self.supervisor.running if r.warning is not None]
         reports += [m.Progressed(r.key[0], r.progress) for r in self.supervisor.running if r.progress]
         reports += self._journal.ended.values()
-        reports += [self._ready(one) for one in self._waiting() if not one.released]
+        reports += [self._ready(one) for one in self._waiting() if one.has_image and not one.released]
+        self._images.report_again()
         tickets, daemons = sorted(self._tickets()), tuple(self.daemons.running)
         starts = [rank.start for rank in self.supervisor.running] + [x.launch.start for x in self._waiting()]
         greeting = protocol.Greeting(
@@ -147,6 +154,7 @@ class Keeper:
             self._rendezvous,
             self._progress,
             self._fence,
+            self._containers,
             self.outputs,
         )
         return min(*expiries, *(part.next_deadline() for part in parts))
@@ -159,6 +167,8 @@ class Keeper:
                 self._journal.forget(order.exits)
             case m.Go():
                 self._release(order)
+            case m.Pin():
+                self._images.pin(order)
             case m.Stop() if ranks := self.supervisor.of_ticket(order.ticket):
                 self.supervisor.stop(ranks, order.halt)
                 self.outputs.give_up(order.ticket, order.halt)
@@ -206,6 +216,7 @@ class Keeper:
         if fenced and self.leaving:  # a frozen rank can make no use of its grace time
             frozen = [rank for rank in self.supervisor.running if rank.frozen_at is not None]
             self.supervisor.stop(frozen, StopRequest("fault", _SHUT_DOWN))
+        self._containers.step(self.supervisor.running)
         ended = self.supervisor.step()
         if not fenced:
             self.supervisor.thaw()
@@ -222,7 +233,12 @@ class Keeper:
         for grant, queue in list(self._queues.items()):
             while queue and (queue[0].expires_at <= clock() or gone):
                 self._never_started(queue.popleft(), StopRequest("fault", _SHUT_DOWN))
-            while queue and queue[0].released and grant not in busy and not fenced and not self.leaving:
+            while (
+                self._has_image(queue)
+                and queue[0].released
+                and grant not in busy
+                and not (fenced or self.leaving)
+            ):
                 try:
                     if not self._open_outputs(queue[0]) or queue[0].commit.pending:
                         break
@@ -243,6 +259,7 @@ class Keeper:
             del self._ports[grant]
             for lease in self._advisory_leases.pop(grant, ()):
                 lease.close()
+        self._images.step(one.launch.start for one in self._waiting())
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
         for warning in self._mpi_detector.step(self.supervisor.running):
             self._report(warning)
@@ -271,6 +288,7 @@ class Keeper:
             waiting = Waiting(launch, task, expires_at, released=start.world_size == 1)
             if waiting.released:
                 waiting.commit = self._commits.read(start.command)
+            waiting.has_image = start.command.container is None
             try:
                 if start.grant not in self._ports:
                     self._ports[start.grant] = free_port(self._ports.values())
@@ -286,10 +304,26 @@ class Keeper:
                 self._end_unstarted(waiting, list(start.places), _failure(error))
                 continue
             self._queues.setdefault(start.grant, deque()).append(waiting)
-            if not waiting.released:
+            if waiting.has_image and not waiting.released:
                 self._report(self._ready(waiting))
         for setup in launch.setups.values():
             setup.env[b"MASTER_PORT"] = b"%d" % self._ports.get(start.grant, 0)
+
+    def _has_image(self, queue: deque[Waiting]) -> bool:
+        """Say whether the queue's first task has its image. Those whose image cannot be had are ended."""
+        while queue and not (waiting := queue[0]).has_image:
+            try:
+                if not self._images.is_ready(
+                    waiting.launch, waiting.task.ticket, self._containers.images_in_use()
+                ):
+                    return False
+            except Exception as error:
+                self._end_unstarted(queue.popleft(), list(waiting.launch.start.places), _failure(error))
+                continue
+            waiting.has_image = True
+            if not waiting.released:
+                self._report(self._ready(waiting))
+        return bool(queue)
 
     def _take_advisory_leases(self, launch: Launch) -> bool:
         grant = launch.start.grant
@@ -391,7 +425,7 @@ class Keeper:
             del waiting.outputs[number]
             if start.ahead:
                 self.outputs.watch_soon(output)
-            pid, birth, _, cgroup = rank.leader
+            pid, birth, _, cgroup, _ = rank.leader
             started = m.Started(ticket, number, pid, time.time(), output.chosen_logs)
             started.tagged = bool(start.command and start.command.tag)
             started.booted_at, started.commit = booted_at(), waiting.commit.commit

@@ -86,6 +86,7 @@ class _Owners:
         self.leaders = {rank.leader.pid: rank for rank in running if rank.status is None}
         self._running = running
         self._by_mark: dict[int, Rank | None] = {rank.leader.mark: rank for rank in running}
+        self._by_mark[processes.NOBODYS_MARK] = None
         if running:  # the keeper's own helpers have the base of all marks
             self._by_mark[running[0].leader.mark >> 32 << 32] = None
 

@@ -42,13 +42,17 @@ def filled_in(argv: Iterable[bytes], values: Mapping[bytes, bytes]) -> list[byte
     return [_PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), word) for word in argv]
 
 
-def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
-    """Enter the job's folder, and look there and on the submitter's PATH as a shell would."""
+def enter_folder(command: Command) -> None:
     try:
         os.chdir(command.cwd)
     except OSError as error:
         problem = f"cannot enter the folder {shown(command.cwd)}: {error.strerror}"
         raise CannotStart(126, problem + _remedies(command)) from None
+
+
+def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
+    """Enter the job's folder, and look there and on the submitter's PATH as a shell would."""
+    enter_folder(command)
     folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
     refused = None
     for folder in folders:

@@ -23,6 +23,8 @@ class Leader(NamedTuple):
     birth: int
     mark: int
     cgroup: Cgroup | None
+    savers_lock: str | None = None
+    """A rank in a container has its own, since its pids may be those of another container."""
 
 
 class Status(NamedTuple):
@@ -51,6 +53,8 @@ class Rank:
     """This is finite once it has had SIGTERM."""
     save: SaveInProgress | None = None
     """This is set while some of its processes are spared SIGTERM, so that others can save."""
+    signal_pid: int | None = None
+    """This is its first process within a container, if the runtime would not pass a signal on."""
     signalled: bool = False
     """The signal of `--signal` has been sent."""
     frozen_at: float | None = None

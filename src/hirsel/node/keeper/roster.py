@@ -29,4 +29,5 @@ def _describe(rank: Rank, keeper: int) -> RunningRank:
         millicpus=millicpus,
         memory_bytes=memory_bytes,
         cgroup=cgroup.path if cgroup and cgroup.controlled else None,
+        signal_pid=rank.signal_pid,
     )

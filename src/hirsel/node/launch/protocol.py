@@ -21,6 +21,21 @@ NEWER_JOURNAL_STATUS = 3
 """A keeper exits with this status if its journal was written by a later release."""
 
 
+class ContainerSetup(Struct):
+    """This says how a rank's container is run. The keeper fills in the last two fields."""
+
+    runtime: str
+    program: str
+    nvidia_cards: tuple[str, ...] = ()
+    """These are the UUIDs of the real cards or MIG instances that it sees, in CUDA's order."""
+    alone: bool = True
+    """No other rank of its attempt is on the node."""
+    source: bytes = b""
+    """This is the name or path by which the runtime knows the image on this node."""
+    folders: tuple[bytes, ...] = ()
+    """It must see these as well as its working folder."""
+
+
 class RankSetup(Struct):
     """This is what the agent has worked out for one rank, and the keeper starts it with."""
 
@@ -35,6 +50,7 @@ class RankSetup(Struct):
     """Its weight, when ranks compete for the CPUs, is in proportion to this."""
     memory_max: int = 0
     """If this is not 0, the kernel is to kill the rank rather than give it more RAM."""
+    container: ContainerSetup | None = None
 
 
 class RunningRank(Struct, frozen=True):
@@ -53,6 +69,8 @@ class RunningRank(Struct, frozen=True):
     memory_bytes: int
     cgroup: str | None = None
     """This is its cgroup, if that has the memory controller."""
+    signal_pid: int | None = None
+    """A signal for its first process goes to this one instead."""
 
 
 class Launch(m.Message, tag="Launch"):
@@ -106,7 +124,7 @@ class Identified(m.Message, tag="Identified"):
     roster: tuple[RunningRank, ...] = ()
 
 
-_PassedOn = m.Go | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
+_PassedOn = m.Go | m.Pin | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
 ToKeeper = Launch | _PassedOn | Identify | Quit
 FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified | Contested
 

@@ -116,5 +116,8 @@ def attempt_status(state: PoolView, task: Task) -> str | None:
             if node.record.dead and not state.jobs[task.job].job.spec.requeue:
                 notes.append(f"if it is gone for good, use `hirsel node dead {node.name}`")
     if not notes and task.state == "queued":
+        pulls = {state.nodes[rank.place.node].name: rank.pulling for rank in attempt.ranks if rank.pulling}
+        notes += [f"node {name} {text}" for name, text in pulls.items()][:3]
+    if not notes and task.state == "queued":
         notes.append(f"it is starting on {nodes[0].name}")
     return "; ".join(notes) or None

@@ -6,12 +6,25 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from hirsel.model.messages import Ended, Progressed, Reading, Ready, Report, Returned, Started, Stored, Warned
+from hirsel.model.messages import (
+    Ended,
+    Progressed,
+    Pulling,
+    Reading,
+    Ready,
+    Report,
+    Resolved,
+    Returned,
+    Started,
+    Stored,
+    Warned,
+)
 from hirsel.model.records import Attempt, Exit, Progress, StopRequest, Task
 from hirsel.scheduling.leases.transitions import on_lease_reports
 from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
 from hirsel.scheduling.lifecycle.exit_status import is_clean
 from hirsel.scheduling.lifecycle.idle_usage import sample
+from hirsel.scheduling.lifecycle.images import on_pulling, on_resolved
 from hirsel.scheduling.lifecycle.overruns import warn, watch
 from hirsel.scheduling.lifecycle.ram_usage import on_rank_usage
 from hirsel.scheduling.resources.ledger import NodeLedger, identity
@@ -48,6 +61,10 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
             end_rank(state, task, report.rank, report.exit)
         elif isinstance(report, Ready):
             _on_ready(state, node, task, report)
+        elif isinstance(report, Resolved):
+            on_resolved(state, node, task, report.digest)
+        elif isinstance(report, Pulling):
+            on_pulling(state, node, task, report.text)
         elif isinstance(report, Warned):
             _on_warned(state, task, report.kind, report.text)
         elif isinstance(report, Progressed):
@@ -74,6 +91,9 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     if (node.record.info.prrte, node.record.info.older_keepers) != (reading.prrte, reading.older_keepers):
         node.record.info = replace(node.record.info, prrte=reading.prrte, older_keepers=reading.older_keepers)
         state.save_node(node)
+    if node.record.info.container_runtime != reading.container_runtime:
+        node.record.info = replace(node.record.info, container_runtime=reading.container_runtime)
+        state.save_node(node)
     reported = reading.guests, reading.disk_problem, reading.leaving
     if (node.guests, node.disk_problem, node.leaving) != reported:
         node.guests, node.disk_problem, node.leaving = reported
@@ -94,6 +114,9 @@ def _on_ready(state: PoolState, node: NodeLedger, task: Task, ready: Ready) -> N
     for rank in attempt.ranks:
         if rank.place.node == node.id:
             rank.port, rank.pmi_port = ready.port, ready.pmi_port
+            if rank.pulling:
+                rank.pulling = None
+                state.save_task(task)
     if attempt.phase == "wiring":
         if state.jobs[task.job].job.spec.needs.mpi:
             state.unwired.add(attempt.ticket)
@@ -153,6 +176,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
         if job.spec.array is not None and commit not in job.commits and len(job.commits) < _GIT_COMMITS_KEPT:
             job.commits += (commit,)
             state.changes.jobs[job.id] = job
+    rank.pulling = None
     at = max(report.at, entry.job.submitted_at)
     attempt.started_at = min(at, attempt.started_at or at)
     if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):

@@ -8,6 +8,7 @@ from operator import itemgetter
 
 from hirsel.model.errors import BadRequest, did_you_mean
 from hirsel.model.gpus.partitions import MigInstance
+from hirsel.model.images import HOW_TO_GET_A_RUNTIME
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
 from hirsel.model.mpi import how_to_get_prrte
@@ -30,7 +31,7 @@ from hirsel.scheduling.state.pool_state import PoolState
 def refuse_the_impossible(state: PoolState, needs: ResourceRequest) -> None:
     """Raise unless the job would fit in this pool with every node up and every card free."""
     _check_cap(state, needs)
-    if state.term.paused or state.packer.admits_ever(needs):
+    if state.term.paused or (not needs.container and state.packer.admits_ever(needs)):
         return
     members = state.members()
     nodes = [node for node in members if is_wanted(node, needs)]
@@ -71,7 +72,7 @@ def _check_fit(needs: ResourceRequest, nodes: list[NodeLedger]) -> None:
         nodes = [node for node in nodes if node.in_service] or nodes
     capacities = [node.total() for node in nodes]
     if place(needs, capacities) is not None:
-        if lack := lack_of_prrte(needs, nodes):
+        if lack := lack_of_prrte(needs, nodes) or lack_of_runtime(needs, nodes):
             raise BadRequest(lack)
         return
     if needs.gpu_optional:
@@ -129,6 +130,17 @@ def lack_of_prrte(needs: ResourceRequest, nodes: list[NodeLedger]) -> str | None
     where = f"on {lacking[0].name}, and likewise on the others, " if len(lacking) > 1 else ""
     advice = how_to_get_prrte(lacking[0].installs_prrte)
     return f"--mpi needs PRRTE, which is missing on {names}; {where}{advice}"
+
+
+def lack_of_runtime(needs: ResourceRequest, nodes: list[NodeLedger]) -> str | None:
+    if not needs.container:
+        return None
+    lacking = [node.name for node in nodes if not node.record.info.container_runtime]
+    able = [node.total() for node in nodes if node.record.info.container_runtime]
+    if not lacking or (not needs.each_node and place(needs, able) is not None):
+        return None
+    names = first_of(lacking, 5)
+    return f"--image needs a container runtime, which is missing on {names}; {HOW_TO_GET_A_RUNTIME}"
 
 
 def _check_nodes(needs: ResourceRequest, members: list[NodeLedger], allowed: list[NodeLedger]) -> None:

@@ -10,7 +10,13 @@ from hirsel.model.records import NodeInfo
 from hirsel.model.text import first_of
 from hirsel.model.units import format_apart, format_cpus, format_size
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
-from hirsel.scheduling.policy.admission import gang_in_words, lack_of_prrte, most_ranks, refuse_the_impossible
+from hirsel.scheduling.policy.admission import (
+    gang_in_words,
+    lack_of_prrte,
+    lack_of_runtime,
+    most_ranks,
+    refuse_the_impossible,
+)
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.capacity import Capacity, allows, most_of_one_vendor
 from hirsel.scheduling.resources.card_usage import CardAccount
@@ -24,7 +30,7 @@ def why_no_capacity(state: PoolState, needs: ResourceRequest, ahead: Sequence[Jo
     allowed = [node for node in state.members() if is_wanted(node, needs)]
     if needs.each_node:
         allowed = [node for node in allowed if node.in_service] or allowed
-    if lack := lack_of_prrte(needs, allowed):
+    if lack := lack_of_prrte(needs, allowed) or lack_of_runtime(needs, allowed):
         return lack
     away = [
         f"node {node.name} {node.obstacle}"

@@ -21,7 +21,7 @@ def members(ledgers: Mapping[str, NodeLedger]) -> list[NodeLedger]:
 def candidates(ledgers: Mapping[str, NodeLedger], needs: ResourceRequest) -> list[NodeLedger]:
     """Return the nodes that a job may use now."""
     nodes = [node for node in members(ledgers) if is_wanted(node, needs) and node.id not in needs.avoid]
-    if needs.needs_dvm or needs.keeper:
+    if needs.needs_dvm or needs.keeper or needs.container:
         able = [node for node in nodes if _has_the_software(node, needs)]
         lacking = any(node.in_service and not _has_the_software(node, needs) for node in nodes)
         nodes = [] if needs.each_node and lacking else able
@@ -51,4 +51,6 @@ def could_serve(node: NodeLedger, needs: ResourceRequest) -> bool:
 
 
 def _has_the_software(node: NodeLedger, needs: ResourceRequest) -> bool:
+    if needs.container and not node.record.info.container_runtime:
+        return False
     return (node.record.info.prrte or not needs.needs_dvm) and keeper_is_able(node.record.info, needs)

@@ -52,6 +52,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 signal=spec.signal,
                 hosts=hosts,
                 attached=spec.attached,
+                image_digest=job.image_digest,
             )
             state.order(node, start)
 

@@ -141,6 +141,20 @@ class NamedSnapshot(Snapshot, total=False):
     dirty: bool | None
 
 
+class Mount(TypedDict):
+    host: str
+    inside: str
+    read_only: bool
+
+
+class Image(TypedDict):
+    """What a job's ranks run in."""
+
+    name: str
+    digest: Annotated[str | None, Meta(description="What its tag is pinned to, once a node has looked.")]
+    mounts: list[Mount]
+
+
 class Job(TypedDict):
     """A job, a task, or a whole array. Only an array has `tasks`, and only the others have `attempts`."""
 
@@ -166,6 +180,7 @@ class Job(TypedDict):
     snapshot: NotRequired[Snapshot | None]
     clean_env: NotRequired[bool]
     notify: NotRequired[Notify]
+    image: NotRequired[Image]
     array: NotRequired[str]
     tasks: NotRequired[dict[str, int]]
     failed_tasks: NotRequired[str]
@@ -232,6 +247,8 @@ class Options(Changes, total=False):
     stall_after: Duration
     signal: Annotated[str, Meta(examples=["USR1@5m"])]
     resume_from: Id
+    image: Annotated[str, Meta(description="A name in a registry, or the path of a SIF file or a folder.")]
+    mount: Annotated[str | list[str], Meta(examples=["/data:/data:ro"])]
     notify: Annotated[str | list[str], Meta(description="Apprise URLs.")]
     notify_on: Words
     snapshot: Annotated[bool, Meta(description="Run in the stored snapshot that the submission names.")]
