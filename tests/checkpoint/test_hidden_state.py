@@ -231,7 +231,99 @@ class SpawnsGenerators(Run):
         return super().loss() * children[0].random() * children[1].random()
 
 
+class WrapsALayer(Run):
+    def change(self, step):
+        if step == 1:
+            self.model[0] = nn.Sequential(self.model[0], nn.Tanh())
+
+
+class SwapsLayers(Run):
+    def change(self, step):
+        if step == 1:
+            self.model[0], self.model[3] = self.model[3], self.model[0]
+
+
+class ReplacesItsOptimizer(Run):
+    def change(self, step):
+        self.model.zero_grad()
+        if step == 1:
+            self.state["optimizer"] = torch.optim.Adam(self.model[0].parameters(), 0.2)
+        self.optimizer = self.state["optimizer"]
+
+
+class Bundle:
+    def __init__(self, model, optimizer):
+        self.model, self.optimizers = model, [optimizer]
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizers[0].state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.optimizers[0].load_state_dict(state["optimizer"])
+
+
+class GrowsAndAccumulatesInABundle(AddsLayers):
+    def __init__(self):
+        super().__init__()
+        self.state = {"bundle": Bundle(self.model, self.optimizer)}
+
+    def step(self, step):
+        self.change(step)
+        Accumulates.step(self, step)
+
+
+class HoldsItsRate(Run):
+    def optimize(self):
+        self.rates = torch.tensor(0.05), torch.tensor(0.1)
+        groups = [{"params": self.model[0].parameters(), "lr": self.rates[1]}, {"params": self.model[3].bias}]
+        return torch.optim.Adam(groups, self.rates[0])
+
+    def change(self, step):
+        for rate in self.rates:
+            rate.mul_(0.8)
+
+
+class HoldsItsGradient(Run):
+    def step(self, step):
+        self.loss().backward()
+        if step % 4 == 3:
+            self.optimizer.step()
+            self.flat.zero_()
+
+    def optimize(self):
+        self.flat = torch.zeros(9)
+        self.model[0].weight.grad = self.flat.view(3, 3)
+        return super().optimize()
+
+
+class KeepsADistribution(Run):
+    def loss(self):
+        scale = self.model.noise.scale * 0.9 if hasattr(self.model, "noise") else 1.0
+        self.model.noise = torch.distributions.Normal(torch.zeros(4, 3), scale)
+        return self.model(self.model.noise.sample()).square().mean()
+
+
+class HasAParticularObject(Run):
+    """Its `state_dict()` draws a random number, and is refused while it is open."""
+
+    is_open = False
+
+    def __init__(self):
+        super().__init__()
+        self.state["itself"] = self
+
+    def state_dict(self):
+        assert not self.is_open
+        return {"tag": torch.rand(1)}
+
+    def load_state_dict(self, state):
+        pass
+
+
 EXACT = [
+    *(WrapsALayer, SwapsLayers, ReplacesItsOptimizer, GrowsAndAccumulatesInABundle, HoldsItsRate),
+    *(HoldsItsGradient, KeepsADistribution, HasAParticularObject),
     *(Accumulates, AccumulatesInBareParameters, AccumulatesSparsely, Scales, FreezesAndAnneals, IsLazy),
     *(KeepsAttributes, HasAnOptimizerOfItsOwn, LeavesOutAParameter, HoldsOnlyTheScheduler, AddsAGroup),
     *(AddsLayers, ReplacesItsHead, UsesStockLayers, SpawnsGenerators, WrapsItsOptimizer),
@@ -280,6 +372,59 @@ def test_what_changed_and_cannot_be_stored_is_named_at_the_save_and_the_resume(p
     caplog.clear()
     resume(made().state, path)
     assert f"'{name}' changed in training, and could not be restored" in caplog.text
+
+
+def test_an_object_may_refuse_at_steps_that_are_not_saved_unless_saves_are_by_the_clock(tmp_path, caplog):
+    def train(every):
+        run = HasAParticularObject()
+        with Checkpointer(run.state, tmp_path / str(every), every) as checkpoints:
+            for step in checkpoints.steps(4):
+                run.is_open = step % 2 == 0
+        return checkpoints.stats()["committed_step"]
+
+    assert train(2) == 4 and "as on SIGTERM, will fail" in caplog.text
+    with pytest.raises(Unstorable, match="'itself'"):
+        train("5m")
+
+
+def test_subtler_changes_are_named_too(path, caplog):
+    def made():
+        run, draws = Run(), torch.Generator()
+        (model := run.model).meter, model.rule = Meter(), lambda x: x
+        model.meter.counts, model.noise = [0] * 100, lambda: torch.rand(1, generator=draws)
+        return run, [model[index].register_forward_hook(lambda *_: None) for index in (0, 1)]
+
+    run, handles = made()
+    with Checkpointer(run.state, path) as checkpoints:
+        run.model.meter.counts[-1], run.model.rule = 1, lambda x: 2 * x
+        run.model.noise()
+        for handle in handles:
+            handle.remove()
+        run.model[1].register_forward_hook(lambda _, inputs, output: 2 * output)
+        checkpoints.save(1)
+    resume(made()[0].state, path)
+
+    for name in ("meter", "rule", "noise", "0.<hooks>", "1.<hooks>"):
+        assert caplog.text.count(f"'model.{name}'") == 2, name
+
+
+def test_a_scheduler_of_another_class_is_named(path, caplog):
+    run, schedulers = Run(), torch.optim.lr_scheduler
+    save({"rate": schedulers.CosineAnnealingLR(run.optimizer, 9)} | run.state, path)
+
+    resume({"rate": schedulers.StepLR(run.optimizer, 2)} | run.state, path)
+
+    assert "'rate' is of type StepLR, but was saved as 'CosineAnnealingLR'" in caplog.text
+
+
+def test_a_snapshot_of_a_generator_is_named_unless_it_is_a_global_one(path, caplog):
+    own = {"a": torch.Generator().manual_seed(719).get_state(), "b": random.Random(719).getstate()}
+    own["c"] = np.random.RandomState(719).get_state()
+    harmless = {"a": torch.get_rng_state(), "b": random.getstate(), "c": np.random.get_state()}
+
+    Checkpointer({"own": own, "harmless": harmless}, path).close()
+
+    assert re.findall(r"'(\S+)' is a snapshot", caplog.text) == ["own.a", "own.b", "own.c"]
 
 
 def test_a_closures_counter_and_a_scalers_open_step_are_named(path, caplog):

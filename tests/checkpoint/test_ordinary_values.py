@@ -9,12 +9,15 @@ import enum
 import fractions
 import importlib.util
 import json
+import os
 import pathlib
+import shelve
 import subprocess
 import sys
 import time
 import types
 import uuid
+import weakref
 import zoneinfo
 from collections import defaultdict, deque
 
@@ -26,6 +29,7 @@ from checkpoint.threads import resume, save
 from hirsel.checkpoint import Mismatch, Unstorable, load
 from hirsel.checkpoint.format import tree
 from hirsel.checkpoint.loading.classes import Classes
+from hirsel.checkpoint.state import configs
 
 Phase = enum.Enum("Phase", "WARM MAIN")
 Level = enum.IntEnum("Level", "LOW HIGH")
@@ -223,3 +227,15 @@ def test_jax_with_optax_resumes_exactly(path):
     unbroken, resumed, from_nothing, refusal = json.loads(ran.stdout)
     assert unbroken == resumed == from_nothing and "weak_type=True" in resumed
     assert "'weak' could not be restored: it has the shape (3,), but was saved with (2,)" in refusal
+
+
+@pytest.mark.parametrize("kind", [shelve.Shelf, type(os.environ), weakref.WeakValueDictionary])
+def test_a_container_that_stands_for_something_else_is_never_built(kind):
+    """A shelf would unpickle what the file gave it, and `os.environ` would put secrets into the file."""
+    assert Classes({}).named(kind.__module__, kind.__qualname__) is None
+
+
+def test_a_saved_config_holds_no_dataclass_whose_text_would_be_resolved():
+    pytest.importorskip("omegaconf")
+    with pytest.raises(ValueError, match="cannot hold a Inner"):
+        configs.built({"inner": dataclasses.make_dataclass("Inner", [("text", str)])("${oc.env:HOME}")})

@@ -105,8 +105,22 @@ def test_buckets_are_regrouped_in_the_order_that_gradients_become_ready(torch, o
     assert list(map(id, internals.bucketed_parameters(ddp))) == [id(first), id(second)]
 
 
+def test_a_loaders_persistent_workers_are_seen_and_ended(torch):
+    loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+    assert not internals.has_workers(loader)
+    assert len(list(loader)) == 2 and internals.has_workers(loader)
+
+    internals.end_workers(loader)
+
+    assert not internals.has_workers(loader) and len(list(loader)) == 2
+    internals.end_workers(loader)
+
+
 def test_no_other_module_of_the_library_uses_a_private_name_of_another_package():
-    paths = set(Path(checkpoint.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}
+    """Each framework's adapter has that framework's, and is tested with its oldest and newest releases."""
+    top = Path(checkpoint.__file__).parent
+    adapters = {top / "trainers/huggingface.py", *top.glob("trainers/lightning/*.py")}
+    paths = set(top.rglob("*.py")) - {Path(internals.__file__)} - adapters
     nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {node.attr for node in attributes if getattr(node.value, "id", None) in ("self", "cls")}

@@ -21,6 +21,7 @@ from hirsel.checkpoint.progress import Progress
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.ranks.finding import find, new_wire
 from hirsel.checkpoint.saving.saver import Saver
+from hirsel.checkpoint.state import snapshots
 from hirsel.checkpoint.state.baselines import remember_all
 from hirsel.checkpoint.stats import Resumed, Stats, no_stats
 from hirsel.checkpoint.stopping import StopFlag, print_error
@@ -87,6 +88,8 @@ class Checkpointer:
                 self._front, self._back, self._site, keep, copies, self._progress, self._stats
             )
             held.callback(self._saver.release)
+            for line in snapshots.of_generators(self._state) if self._front.rank == 0 else ():
+                warn(line)
             held.callback(self._progress.tell, step=None)
             # A program that never closes still gets its last save finished, and its folder unlocked.
             self._finish = weakref.finalize(self, _finish, self._saver, held.pop_all(), os.getpid())
@@ -165,7 +168,7 @@ class Checkpointer:
         try:
             if not self._has_stepped:  # the first step makes much of a state, such as an optimizer's
                 self._has_stepped = True
-                saver.check(self._state, tolerates="lazy")
+                saver.check(self._state, tolerates="lazy", at_chosen_steps=not pace.is_by_clock)
             stop, broken, busy, time_is_due, stride = self._front.vote("between steps", *ballot)
         except RankLost:
             # A rank that waits for a failed save seems lost here too. That save's error names the right one.

@@ -41,6 +41,11 @@ class Pace:
         """Begin a new interval, after a save or a resume."""
         self._step, self._saved_at = step, now
 
+    @property
+    def is_by_clock(self) -> bool:
+        """Say whether a save may fall on any step."""
+        return self._seconds is not None
+
     def step_is_due(self, step: int) -> bool:
         return self._steps is not None and step // self._steps > self._step // self._steps
 

@@ -40,6 +40,8 @@ class Hidden(Struct, omit_defaults=True):
     groups: list[list[str | None]] = []
     """These are the keys of an optimizer's parameters in the state, group by group."""
     regrouped: bool = False
-    """This says that training has changed which parameters an optimizer has."""
+    """This says that training has changed which parameters an optimizer has, or where a module has them."""
     buckets: dict[str, list[int]] = {}
     """These are the orders of the buckets of each DDP within a module, by path."""
+    kind: str = ""
+    """This is the name of an optimizer's or a scheduler's class, which its `state_dict()` does not show."""

@@ -66,9 +66,7 @@ def _obstacle(hidden: Hidden, nodes: list[modules.Node], path: str, part: Part, 
     if part.role != "buffer" and any(n.ddp and f"{path}.".startswith(n.path and f"{n.path}.") for n in nodes):
         return "DDP would not know of it"
     hooks = hidden.held.get(f"module {path.rpartition('.')[0]}", {}).get(holders.HOOKS)
-    return (
-        "it came with hooks" if hooks and hooks.outline != str(torch_internals.hook_count(parent)) else None
-    )
+    return "it came with hooks" if hooks and not holders.has_hooks(parent, hooks.outline) else None
 
 
 def _set(matcher: Matcher, parent: Any, role: str, key: str, value: Any) -> None:

@@ -17,7 +17,7 @@ from hirsel.checkpoint.loading.changes import Make, ready
 from hirsel.checkpoint.state import holders, instances
 from hirsel.checkpoint.state.baselines import Root
 from hirsel.checkpoint.state.hidden import key_of, lost_warning
-from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, Holder
+from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, HOOKS, Holder
 
 if TYPE_CHECKING:
     from hirsel.checkpoint.loading.matching import Matcher
@@ -47,6 +47,11 @@ class HiddenRestoration:
             )
 
     def _root(self, root: Root, hidden: Hidden) -> None:
+        if hidden.kind and hidden.kind != (kind := holders.kind_of(root.value)):
+            self._matcher.changes.warnings.append(
+                f"{shown(root.name)} is of type {kind}, but was saved as {shown(hidden.kind)}. If training "
+                "replaces it, have the program do that before it resumes"
+            )
         found = {holder.id: holder for holder in root.holders}
         for holder in root.holders:
             if holder.role == "module":
@@ -70,6 +75,8 @@ class HiddenRestoration:
         for key, held in saved.items():
             live = values.get(key, msgspec.UNSET)
             is_alike = key in values and root.outliner.outline(live).text == held.outline
+            if key == HOOKS and key not in values and not held.outline:
+                continue
             if key == EMPTY or (is_alike and (held.node is None or instances.is_code(live))):
                 continue
             name = key_of(root.name, holder.path, "" if key == DATA else key)
@@ -97,7 +104,7 @@ class HiddenRestoration:
             return None
 
     def _gradient(self, saved: Any, parameter: Any, name: str) -> Make | None:
-        """A gradient is always a new tensor, laid out as its parameter is."""
+        """A gradient that exists is filled, as it may be a view. A new one has its parameter's layout."""
         if not self._matcher.session.whole:
             return None
         if isinstance(saved, tree.ArrayRef) and (local := template_of(parameter, name)):
@@ -105,4 +112,7 @@ class HiddenRestoration:
             arrays.box_for(
                 entry := arrays.entry(saved), msgspec.structs.replace(local, dtype=entry.dtype), name
             )
+            live = template_of(parameter.grad, name)
+            if live and live.dtype == entry.dtype and not arrays.fill(saved, live, parameter.grad, name):
+                return None
         return self._matcher.new(saved, parameter, name, loosely=True)

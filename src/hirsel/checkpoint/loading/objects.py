@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from typing import TYPE_CHECKING, Any
 
 from hirsel.checkpoint.errors import Mismatch, some, warn
@@ -26,12 +27,25 @@ def restore(matcher: Matcher, saved: ObjectRef, wrapped: Any, name: str) -> None
             growth.regrow(matcher, hidden, wrapped, name)
         _module(matcher, saved.state, live, name, is_wrapped=live is not wrapped)
     else:
+        _meet_parts(matcher, live, name)
         now = live.state_dict()
         _check_arrays_were_saved(state := _aligned_throughout(saved.state, now), now, name)
         make = matcher.new(state, now, name)
         matcher.changes.risky(name, make, live.load_state_dict, lambda: copied(live.state_dict()))
     if ddp is not None and saved.extra is not None and matcher.session.same_ranks:
         restore_buckets(matcher, ddp, saved.extra, name)
+
+
+def _meet_parts(matcher: Matcher, live: Any, name: str) -> None:
+    """Give the modules and optimizers in one of the program's own objects the structure that they had."""
+    session = matcher.session
+    parts = {child(name, key): part for key, part in holders.parts_within(live).items()}
+    for key in sorted(parts.keys() & session.hidden.keys()):
+        session.meet(key, part := parts[key])
+        if holders.is_optimizer(part):
+            session.deferred.append(functools.partial(optimizers.regroup, matcher, part, key))
+        elif session.hidden[key].growth:
+            growth.regrow(matcher, session.hidden[key], part, key)
 
 
 def aligned(saved: dict[Any, Any], live: Any) -> dict[Any, Any]:

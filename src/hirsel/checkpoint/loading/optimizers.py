@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from hirsel.checkpoint.errors import Mismatch
-from hirsel.checkpoint.format.hidden import Hidden
 from hirsel.checkpoint.format.tree import ArrayRef, OwnRef, child, members, shown
 from hirsel.checkpoint.loading.arrays import template_of
-from hirsel.checkpoint.loading.changes import Make, copied
+from hirsel.checkpoint.loading.changes import Make, copied, ready
 from hirsel.checkpoint.state import tensors, zero
 
 if TYPE_CHECKING:
@@ -25,21 +24,27 @@ def is_optimizer_state(saved: Any) -> bool:
 
 
 def restore(matcher: Matcher, saved: dict[str, Any], live: Any, name: str) -> None:
-    hidden = matcher.session.hidden.get(name, Hidden())
-
     def plan() -> None:
-        if hidden.regrouped:
-            _regroup(matcher, hidden, live, name)
+        regroup(matcher, live, name)
         _plan(matcher, saved, live, name)
 
-    if hidden.regrouped or any(each.growth for each in matcher.session.hidden.values()):
+    if _may_have_other_parameters(matcher, name):
         matcher.session.deferred.append(plan)
     else:
         plan()
 
 
-def _regroup(matcher: Matcher, hidden: Hidden, live: Any, name: str) -> None:
+def _may_have_other_parameters(matcher: Matcher, name: str) -> bool:
+    """A parameter that training moved within its module is a new object once that module is rebuilt."""
+    hidden = matcher.session.hidden
+    return name in hidden and any(each.regrouped or each.growth for each in hidden.values())
+
+
+def regroup(matcher: Matcher, live: Any, name: str) -> None:
     """Give the optimizer the parameters that it had. One that the state lacks must still be in its place."""
+    if not _may_have_other_parameters(matcher, name):
+        return
+    hidden = matcher.session.hidden[name]
     before, groups = [(group, list(group["params"])) for group in live.param_groups], []
     for number, keys in enumerate(hidden.groups):
         olds = dict(enumerate(before[number][1])) if number < len(before) else {}
@@ -101,6 +106,29 @@ def _plan(matcher: Matcher, saved: dict[str, Any], live: Any, name: str) -> None
     else:  # the inherited method replaces the state, and changes no tensor
         backup = live.state_dict if _is_inherited(live) else lambda: copied(live.state_dict())
         matcher.changes.risky(name, make, lambda state: _load(live, state, parameters), backup)
+        matcher.changes.certain(name, ready(_tensor_options(live)), lambda olds: _keep_tensors(live, olds))
+
+
+def _tensor_options(optimizer: Any) -> list[tuple[int, str, Any]]:
+    return [
+        (number, key, item)
+        for number, group in enumerate(optimizer.param_groups)
+        for key, item in group.items()
+        if type(item) is tensors.imported().Tensor
+    ]
+
+
+def _keep_tensors(optimizer: Any, olds: list[tuple[int, str, Any]]) -> None:
+    """Put back each tensor, such as a rate, that the program may hold and change under a name of its own."""
+    filled = {id(each) for each in getattr(optimizer, "defaults", {}).values()}  # as an attribute
+    for number, key, old in olds:
+        new = optimizer.param_groups[number].get(key)
+        if type(new) is type(old) and (new.shape, new.dtype) == (old.shape, old.dtype):
+            if id(old) not in filled and tensors.is_writable(old):
+                filled.add(id(old))
+                tensors.copy(old, new)
+            if old.equal(new.to(old.device)):
+                optimizer.param_groups[number][key] = old
 
 
 def _state(matcher: Matcher, items: Any, optimizer: Any, parameter: Any, name: str) -> Make:

@@ -19,6 +19,7 @@ from hirsel.checkpoint.saving.agreement import Agreement
 from hirsel.checkpoint.saving.commit import Snapshot, commit
 from hirsel.checkpoint.saving.staging import Staging
 from hirsel.checkpoint.state.capture import Capture, Tolerance
+from hirsel.checkpoint.state.generators import process_generators
 from hirsel.checkpoint.stats import Stats
 from hirsel.checkpoint.storage.memory import without_collection
 from hirsel.checkpoint.storage.site import Site
@@ -61,14 +62,25 @@ class Saver:
         self._pending: _Pending | None = None
         self._failures = 0
         self._named: set[str] = set()
+        self._answered: set[str] = set()
         self._immutables: dict[str, weakref.ref[Any]] = {}
 
-    def check(self, state: Mapping[Any, Any], tolerates: Tolerance) -> None:
-        """Raise `Unstorable` now if a save would, and warn of what a resume would not restore."""
+    def check(self, state: Mapping[Any, Any], tolerates: Tolerance, at_chosen_steps: bool = False) -> None:
+        """Raise `Unstorable` now if a save would, and warn of what a resume would not restore.
+
+        If the program saves only `at_chosen_steps`, an object that once gave its state may refuse at others.
+        """
+        excused = self._answered if at_chosen_steps else ()
         with without_collection():
             with self._front.together("checking the state"):
-                capture = Capture(state, self._front.size, tolerates)
+                draws = [(each, each.get()) for each in process_generators().values()]
+                capture = Capture(state, self._front.size, tolerates, excused)
+                for generator, before in draws:  # an unbroken run makes no check at this step
+                    generator.set(before)
+            self._answered = capture.answered
             self._agreement.check(capture)
+        for line in capture.refusals if self._front.rank == 0 else ():
+            warn(f"{line}. A save at such a step, as on SIGTERM, will fail")
         now, before = capture.immutables, self._immutables
         self._immutables = {key: weakref.ref(each) for key, each in now.items()}
         is_stale = now and all(key in before and before[key]() is each for key, each in now.items())

@@ -22,8 +22,10 @@ from hirsel.checkpoint.state.wrappers import is_stateful, unwrapped
 class Root:
     """A root is an object of the state, or a parameter that it holds directly, with all its holders."""
 
-    def __init__(self, name: str, value: Any) -> None:
+    def __init__(self, name: str, value: Any, is_within: bool = False) -> None:
         self.name, self.value = name, unwrapped(value)[0]
+        self.is_within = is_within
+        """This says that one of the program's own objects holds it, and decides which weights are saved."""
         self.nodes = modules.nodes_of(value) if modules.is_module(value) else []
         self.holders: list[Holder] = list(holders.holders_of(self.value, self.nodes))
         self.paths = {id(each.owner): each.path for each in reversed(self.holders) if each.role != "ddp"}
@@ -44,6 +46,11 @@ class Baseline:
     held: dict[str, dict[str, Outline]]
     layout: dict[str, Part]
     groups: list[list[Any]]
+    paths: dict[int, str]
+
+    def has_moved(self, paths: dict[int, str]) -> bool:
+        """Say whether a submodule or a parameter is now at another path, as when two layers swap places."""
+        return paths != self.paths and any(self.paths.get(key, path) != path for key, path in paths.items())
 
     def has_groups(self, groups: list[list[Any]]) -> bool:
         return [list(map(id, each)) for each in self.groups] == [list(map(id, each)) for each in groups]
@@ -52,8 +59,11 @@ class Baseline:
 _baselines: dict[int, Baseline] = {}
 
 
-def baseline_of(root: Root) -> Baseline:
-    """Return the baseline, which is the root as it is now if this process has not seen it before."""
+def baseline_of(root: Root, in_training: bool = False) -> Baseline:
+    """Return the baseline, which is the root as it is now if this process has not seen it before.
+
+    A root that first shows in training has replaced another, so a fresh process has none of its values.
+    """
     if (key := id(root.value)) not in _baselines:
         held = {
             holder.id: {key: root.outliner.outline(each) for key, each in holders.values_of(holder).items()}
@@ -62,8 +72,15 @@ def baseline_of(root: Root) -> Baseline:
         if not arrays.is_array(root.value):  # PyTorch refuses to convert a tensor that has a weak reference
             weakref.finalize(root.value, _baselines.pop, key, None).atexit = False
         groups = [list(group) for group in root.groups()]
-        _baselines[key] = Baseline(held, modules.layout_of(root.nodes) if root.nodes else {}, groups)
+        if in_training:
+            groups, held = [], {id_: _unstorable(outlines) for id_, outlines in held.items()}
+        layout = modules.layout_of(root.nodes) if root.nodes else {}
+        _baselines[key] = Baseline(held, layout, groups, root.paths)
     return _baselines[key]
+
+
+def _unstorable(outlines: dict[str, Outline]) -> dict[str, Outline]:
+    return {key: each for key, each in outlines.items() if each.content == "opaque" or key == holders.HOOKS}
 
 
 def remember(value: Any) -> None:
@@ -86,6 +103,8 @@ def remember_all(state: Any) -> None:
             if isinstance(value, torch.Tensor):
                 _baselines.pop(id(value), None)  # it may be that of an earlier tensor at this address
             remember(value)
+            for part in holders.parts_within(value).values():
+                remember(part)
         else:
             attributes = instances.attributes_of(value) if instances.holds_data(type(value)) else {}
             for _, item in (*members(value), *attributes.items()):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -61,8 +61,18 @@ class Arrays:
 class Capture(Encoder):
     """A capture is the encoded state. It holds references to the arrays, and copies none."""
 
-    def __init__(self, state: Mapping[Any, Any], ranks: int, tolerates: Tolerance = "nothing") -> None:
-        self._ranks, self._tolerates = ranks, tolerates
+    def __init__(
+        self,
+        state: Mapping[Any, Any],
+        ranks: int,
+        tolerates: Tolerance = "nothing",
+        excused: Collection[str] = (),
+    ) -> None:
+        self._ranks, self._tolerates, self._excused = ranks, tolerates, excused
+        self.answered: set[str] = set()
+        """These objects gave their `state_dict()`."""
+        self.refusals: list[str] = []
+        """These say why the `excused` ones did not."""
         self.shared, self.own = Arrays(), Arrays()
         self.hidden_arrays = Arrays()
         """These are outside every `state_dict()`. `place_hidden` makes them shared, or this rank's own."""
@@ -82,7 +92,7 @@ class Capture(Encoder):
         self.tree = {"dict": self.mapping(state, "", 0)}
         self._arrays, self._keeps_code = self.hidden_arrays, True
         self._arrays.names = self.shared.names | self.own.names if self._roots else {}
-        self._walk = walk = HiddenWalk(self._roots, self.encode, ranks)
+        self._walk = walk = HiddenWalk(self._roots, self.encode, ranks, tolerates != "unready")
         self.hidden = walk.walk()
         self._walk, self._lost = None, walk.lost  # a cycle would keep the arrays alive
 
@@ -205,7 +215,12 @@ class Capture(Encoder):
         except Exception as error:
             if self._tolerates == "unready" and not zero.is_zero(value):
                 return None
-            raise Unstorable(f"cannot save {shown(name)}: its state_dict() raised {cause(error)}") from error
+            problem = f"cannot save {shown(name)}: its state_dict() raised {cause(error)}"
+            if name not in self._excused:
+                raise Unstorable(problem) from error
+            self.refusals.append(problem)
+            return None
+        self.answered.add(name)
         self._roots.append(root := Root(name, wrapped))
         if zero.is_zero(value) and self._arrays is not self.own:
             state["state"] = PerRank(state["state"])

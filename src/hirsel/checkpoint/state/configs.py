@@ -72,4 +72,6 @@ def _escaped(value: Any) -> Any:
         return {key: _escaped(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_escaped(item) for item in value]
+    if hasattr(value, "__dataclass_fields__") or hasattr(value, "__attrs_attrs__"):
+        raise ValueError(f"a saved config cannot hold a {type(value).__name__}")  # OmegaConf would read it
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -13,7 +13,7 @@ from hirsel.checkpoint.state import holders, instances, modules, torch_internals
 from hirsel.checkpoint.state.baselines import Root, baseline_of
 from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, HOOKS, Holder
 from hirsel.checkpoint.state.outlines import Outline
-from hirsel.checkpoint.state.wrappers import bucket_order
+from hirsel.checkpoint.state.wrappers import bucket_order, is_optimizer_or_scheduler, unwrapped
 
 
 def key_of(root: str, *paths: str) -> str:
@@ -33,8 +33,10 @@ def lost_warning(names: list[str], tense: str) -> str:
 class HiddenWalk:
     """This walks the roots of one capture. Encoding an attribute may add roots, which are walked in turn."""
 
-    def __init__(self, roots: list[Root], encode: Callable[[Any, str], Any], ranks: int) -> None:
-        self._roots, self._encode, self._ranks = roots, encode, ranks
+    def __init__(
+        self, roots: list[Root], encode: Callable[[Any, str], Any], ranks: int, in_training: bool
+    ) -> None:
+        self._roots, self._encode, self._ranks, self._in_training = roots, encode, ranks, in_training
         self._listed = 0
         self._visited: set[tuple[bool, int]] = set()
         self._keys: dict[int, str] = {}
@@ -51,12 +53,19 @@ class HiddenWalk:
         return self._keys.get(id(value))
 
     def walk(self) -> dict[str, Hidden]:
+        for root in [root for root in self._roots if not root.holders]:
+            for key, part in holders.parts_within(root.value).items():
+                if self.key_in_state(unwrapped(part)[0]) is None:
+                    self._roots.append(Root(child(root.name, key), part, is_within=True))
         return {root.name: self._root(root) for root in self._roots if root.holders}
 
     def _root(self, root: Root) -> Hidden:
-        baseline, hidden = baseline_of(root), Hidden()
+        baseline, hidden = baseline_of(root, self._in_training), Hidden()
+        if is_optimizer_or_scheduler(root.value):
+            hidden.kind = holders.kind_of(root.value)
         if root.nodes:
             hidden.growth = modules.growth_since(baseline.layout, modules.layout_of(root.nodes))
+            hidden.regrouped = baseline.has_moved(root.paths)
             nested = ((node.path, bucket_order(node.ddp, self._ranks)) for node in root.nodes[1:] if node.ddp)
             hidden.buckets = {path: order for path, order in nested if order}
         if groups := root.groups():
@@ -76,6 +85,8 @@ class HiddenWalk:
         self, root: Root, holder: Holder, before: dict[str, Outline] | None, is_new: bool
     ) -> dict[str, Held]:
         values, before, found = holders.values_of(holder), before or {}, {}
+        if root.is_within:
+            values.pop(DATA, None)
         if is_new and holder.role == "module":
             tables = torch_internals.tables(holder.owner).items()
             empty = [[role, key] for role, table in tables for key, part in table.items() if part is None]
@@ -87,8 +98,6 @@ class HiddenWalk:
                 if outline.content == "plain" and key != HOOKS:
                     found[key] = Held("same", outline.text)
                 continue
-            if key == HOOKS and key in before and value < int(before[key].text):
-                continue
             name = key_of(root.name, holder.path, "" if key == DATA else key)
             if key != HOOKS and (outline.content != "opaque" or (is_new and instances.is_code(value))):
                 with contextlib.suppress(Unstorable):
@@ -98,7 +107,10 @@ class HiddenWalk:
             if key not in found and not is_same:
                 found[key] = Held("lost", outline.text)
                 self.lost.append(name)
-        for key in before.keys() - values.keys() - {HOOKS}:
-            if before[key].content != "opaque":
+        for key in before.keys() - values.keys():
+            if key == HOOKS:
+                found[key] = Held("lost", "")
+                self.lost.append(key_of(root.name, holder.path, key))
+            elif before[key].content != "opaque" and key != DATA:
                 found[key] = Held("removed", "")
         return found

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
 
-from hirsel.checkpoint.format.tree import child
-from hirsel.checkpoint.state import instances, tensors, torch_internals
+from hirsel.checkpoint.format.tree import child, members
+from hirsel.checkpoint.state import instances, tensors, torch_internals, zero
 from hirsel.checkpoint.state.modules import Node
+from hirsel.checkpoint.state.wrappers import is_optimizer_or_scheduler
 
 GRADIENT, DATA, HOOKS = "grad", "data", "<hooks>"
 EMPTY = "<empty>"
 """Under this key, a module that training added lists its parts that are `None`, such as a missing bias."""
 _PROPERTIES = (GRADIENT, DATA, "requires_grad", "training")
+_MOST_PARTS = 64
+"""A longer list in an object is taken to hold data, and is not searched for modules."""
 Role = Literal["module", "buffers", "parameter", "optimized", "ddp", "optimizer", "scheduler", "scaler"]
 
 
@@ -44,6 +48,11 @@ def is_trained(value: Any) -> bool:
 def is_optimizer(value: Any) -> bool:
     torch = tensors.imported()
     return torch is not None and isinstance(value, torch.optim.Optimizer)
+
+
+def kind_of(value: Any) -> str:
+    """Name an object's class. `ZeroRedundancyOptimizer` only divides the work of another."""
+    return type(getattr(value, "optim", value) if zero.is_zero(value) else value).__name__
 
 
 def holders_of(root: Any, nodes: list[Node]) -> Iterator[Holder]:
@@ -104,8 +113,32 @@ def values_of(holder: Holder) -> dict[str, Any]:
             return found | {"optimizer": getattr(owner, "optimizer", None)}
         case "scaler":
             return {"<step before update()>": Unsavable()} if torch_internals.awaits_update(owner) else {}
-    if count := torch_internals.hook_count(owner):
-        found[HOOKS] = count
+    if hooks := torch_internals.hooks_of(owner):
+        found[HOOKS] = _summary(hooks)
+    return found
+
+
+def _summary(hooks: list[Any]) -> int:
+    """Return a number that tells sets of hooks apart, and is the same in every process."""
+    return zlib.crc32(ascii(list(map(instances.code_sign, hooks))).encode())
+
+
+def has_hooks(module: Any, outline: str) -> bool:
+    """Say whether a module has the hooks that were saved with this outline. An empty one stands for none."""
+    return outline == (str(_summary(hooks)) if (hooks := torch_internals.hooks_of(module)) else "")
+
+
+def parts_within(value: Any) -> dict[str, Any]:
+    """Return the modules and optimizers of one of the program's own objects, by the keys they are given."""
+    if (torch := tensors.imported()) is None or is_optimizer_or_scheduler(value):
+        return {}
+    kinds = (torch.nn.Module, torch.optim.Optimizer)
+    found = {}
+    for key, item in ({} if isinstance(value, kinds) else instances.attributes_of(value)).items():
+        is_short = type(item) in (list, tuple, dict) and len(item) <= _MOST_PARTS
+        for inner, each in members(item) if is_short else [("", item)]:
+            if issubclass(type(each), kinds):
+                found[f"<{child(key, inner) if is_short else key}>"] = each
     return found
 
 

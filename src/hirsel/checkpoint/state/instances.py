@@ -10,6 +10,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence, Set
@@ -26,8 +27,12 @@ _DATA_CLASSES = {
     ("ml_collections", "ConfigDict"),
     ("ml_collections", "FieldReference"),
     ("transformers", "PretrainedConfig"),
+    ("torch", "Distribution"),
     ("torch", "SobolEngine"),
 }
+_ABSTRACT = ("object", "ABC", "Generic", "Protocol")
+_PLAIN_PACKAGES = {"collections", "abc", "types"}
+"""A class that a program makes by a call claims to be of one of the last two."""
 _HEAP_TYPE = 1 << 9
 FACTORY = "default_factory"
 
@@ -41,13 +46,17 @@ def holds_data(kind: type) -> bool:
         return False
     if issubclass(kind, enum.Enum) or kind.__module__.startswith("omegaconf."):
         return False
+    if hasattr(kind, "__del__"):  # it owns something outside itself, and would act on what a file put in it
+        return False
     if issubclass(kind, _BASES):
         return kind.__module__ != "numpy" and (kind.__module__, kind.__name__) != ("torch", "Size")
     names = {(each.__module__.partition(".")[0], each.__name__) for each in kind.__mro__}
     if names & _DATA_CLASSES or any(hasattr(kind, mark) for mark in _MARKS):
         return True
     is_python = bool(kind.__flags__ & _HEAP_TYPE) and not inspect.isbuiltin(vars(kind).get("__new__"))
-    return is_python and issubclass(kind, Mapping | Sequence | Set)
+    # The standard library's other containers, such as `os.environ`, are views of something else.
+    packages = {package for package, name in names if name not in _ABSTRACT} & sys.stdlib_module_names
+    return is_python and issubclass(kind, Mapping | Sequence | Set) and packages <= _PLAIN_PACKAGES
 
 
 def is_code(value: Any) -> bool:
@@ -61,6 +70,16 @@ def code_name(value: Any) -> str:
     while isinstance(value, functools.partial):
         value = value.func
     return str(getattr(value, "__name__", type(value).__name__))
+
+
+def code_sign(value: Any) -> tuple[str, str]:
+    """Return a function's name and its instructions, which also tell one lambda from another."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    if not isinstance(code := getattr(value, "__code__", None), types.CodeType):
+        return code_name(value), ""
+    numbers = [each for each in code.co_consts if type(each) in (int, float)]
+    return code_name(value), f"{code.co_code.hex()}{numbers}{code.co_names}"
 
 
 def is_mutable(value: Any) -> bool:

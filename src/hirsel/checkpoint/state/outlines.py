@@ -7,6 +7,7 @@ import functools
 import io
 import itertools
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -102,7 +103,7 @@ def _signs(value: Any, depth: int) -> Any:
     if kind is Unsavable or (isinstance(value, Iterator) and not isinstance(value, io.IOBase)):
         return next(_unique)  # nothing shows how far an iterator has come
     if isinstance(value, np.ndarray | np.generic):
-        return checksum(value.tobytes()) if value.nbytes <= _BYTES else id(value)
+        return checksum(value.flat[:: value.nbytes // _BYTES + 1].tobytes())
     if (torch := tensors.imported()) and isinstance(value, torch.Tensor):
         return None if isinstance(value, torch.nn.Parameter) else (id(value), torch_internals.version(value))
     if generator := generator_of(value):
@@ -110,8 +111,10 @@ def _signs(value: Any, depth: int) -> Any:
     if not depth or isinstance(value, type) or is_stateful(value):
         return getattr(value, "__name__", None) if isinstance(value, type) else kind.__name__
     if instances.is_code(value):
-        return instances.code_name(value), [_signs(each, 0) for each in _enclosed(value)]
+        return instances.code_sign(value), [_signs(each, 0) for each in _enclosed(value)]
     inner = [item for _, item in itertools.islice(members(value), _ITEMS)]
+    if isinstance(value, list | deque):  # which tend to change at their end
+        inner += itertools.islice(reversed(value), max(0, min(_ITEMS, len(value) - _ITEMS)))
     package = kind.__module__.partition(".")[0]
     if (package not in sys.stdlib_module_names and package != "torch") or instances.holds_data(kind):
         inner += itertools.islice(instances.attributes_of(value).values(), _ITEMS)
@@ -120,9 +123,11 @@ def _signs(value: Any, depth: int) -> Any:
 
 
 def _enclosed(function: Any) -> Iterator[Any]:
-    """Yield the plain variables of a closure, such as a counter."""
+    """Yield the plain variables of a closure, such as a counter, or the arguments of a `partial`."""
+    if isinstance(function, functools.partial):
+        yield from (each for each in (*function.args, *function.keywords.values()) if type(each) in _SCALARS)
     for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):
             content = cell.cell_contents
             items = [item for _, item in itertools.islice(members(content), _ITEMS)]
-            yield from (each for each in (content, *items) if type(each) in _SCALARS)
+            yield from (each for each in (content, *items) if type(each) in _SCALARS or generator_of(each))

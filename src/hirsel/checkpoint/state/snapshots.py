@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import random
+from collections.abc import Iterator
 from typing import Any
 
-from hirsel.checkpoint.format.tree import shown
-from hirsel.checkpoint.state import torch_internals
+import numpy as np
 
-MODULE = "a module"
+from hirsel.checkpoint.format.tree import child, shown
+from hirsel.checkpoint.state import tensors, torch_internals
+
+MODULE, GENERATOR = "a module", "a random generator"
+_PYTHON_WORDS, _TORCH_BYTES = 625, 5056
 _KEYS = {
     "an optimizer": ("state", "param_groups"),
     "a scheduler": ("last_epoch", "_last_lr"),
     "a GradScaler": ("scale", "growth_factor", "_growth_tracker"),
     "a Sampler": ("position", "samples", "seed", "shuffle"),
-    "a random generator": ("bit_generator", "state"),
+    GENERATOR: ("bit_generator", "state"),
 }
 
 
@@ -23,6 +28,36 @@ def source_of(mapping: Any) -> str | None:
         if keys[0] in mapping and all(key in mapping for key in keys):
             return source
     return MODULE if torch_internals.is_module_state(mapping) else None
+
+
+def of_generators(state: Any, name: str = "", depth: int = 3) -> Iterator[str]:
+    """Warn of generators' states. This must come before a resume, while a global one's can still be told."""
+    for key, item in state.items():
+        if type(item) is dict and depth and not source_of(item):
+            yield from of_generators(item, child(name, key), depth - 1)
+        elif _is_generator_state(item) and not _is_global_state(item):
+            yield warning(child(name, key), GENERATOR)
+
+
+def _is_generator_state(value: Any) -> bool:
+    """Say whether a value looks like the state of a generator of PyTorch, of Python or of legacy NumPy."""
+    if type(value) is tuple:
+        kinds = [type(each).__name__ for each in value[:6]]
+        if kinds[:2] == ["int", "tuple"]:
+            return len(value) == 3 and len(value[1]) == _PYTHON_WORDS
+        return kinds == ["str", "ndarray", "int", "int", "float"] and value[0] == "MT19937"
+    torch = tensors.imported()
+    is_bytes = torch and type(value) is torch.Tensor and value.dtype is torch.uint8
+    return bool(is_bytes and value.layout is torch.strided and value.shape == (_TORCH_BYTES,))
+
+
+def _is_global_state(value: Any) -> bool:
+    """Say whether a generator's state is that of a global one, which is restored in any case."""
+    if type(value) is not tuple:
+        return bool(value.cpu().equal(tensors.imported().get_rng_state()))
+    if type(value[0]) is int:
+        return value == random.getstate()
+    return np.array_equal(value[1], np.random.get_state(legacy=False)["state"]["key"])
 
 
 def warning(name: str, source: str) -> str:

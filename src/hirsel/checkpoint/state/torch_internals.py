@@ -141,13 +141,17 @@ def _stock_attributes(kind: type) -> frozenset[str] | None:
     return ties.union(("state", "param_groups", "step", "_opt_called") if is_optimizer else ())
 
 
-def hook_count(value: Any) -> int:
-    """Return how many hooks run with a module's passes, a tensor's gradient or an optimizer's step."""
+def hooks_of(value: Any) -> list[Any]:
+    """Return the hooks that run with a module's passes, a tensor's gradient or an optimizer's step."""
     torch = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
-        return len(value._backward_hooks or ()) + len(value._post_accumulate_grad_hooks or ())
-    names = _MODULE_HOOKS if isinstance(value, torch.nn.Module) else _OPTIMIZER_HOOKS
-    return sum([len(vars(value).get(name, ())) for name in names])
+        found = [value._backward_hooks, value._post_accumulate_grad_hooks]
+    else:
+        names = _MODULE_HOOKS if isinstance(value, torch.nn.Module) else _OPTIMIZER_HOOKS
+        found = list(map(vars(value).get, names))
+    hooks = [hook for table in found if table for hook in table.values()]
+    # A lazy module's own hook goes at its first pass.
+    return hooks and [hook for hook in hooks if getattr(hook, "__name__", "") != "_infer_parameters"]
 
 
 def version(tensor: Any) -> int:
@@ -195,6 +199,15 @@ def _has_default_methods(kind: type) -> bool:
 
 def _is_from_fsdp2(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(_FSDP2_PACKAGES)
+
+
+def has_workers(loader: Any) -> bool:
+    """Say whether a `DataLoader` with persistent workers has started them."""
+    return loader._iterator is not None
+
+
+def end_workers(loader: Any) -> None:
+    loader._iterator = None
 
 
 def has_gradient_hooks(parameter: Any) -> bool:
