@@ -33,7 +33,8 @@ pl = importlib.import_module(sys.argv[1])
 class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.network, self.mean, self.history = network(), torchmetrics.MeanMetric(), []
+        self.network, self.history = network(), []
+        self.sums = torchmetrics.MetricCollection({"mean": torchmetrics.MeanMetric()})
 
     def loss(self, batch):
         return (self.network(batch["inputs"])[:, 0] - batch["labels"]).square().mean()
@@ -41,7 +42,7 @@ class Model(pl.LightningModule):
     def training_step(self, batch, index):
         loss = self.loss(batch)
         self.log("loss", loss, on_epoch=True, sync_dist=True)
-        self.mean.update(loss.detach())
+        self.sums.update(loss.detach())
         self.history.append(f"batch {index} of epoch {self.current_epoch}")
         return loss
 
@@ -50,8 +51,9 @@ class Model(pl.LightningModule):
 
     def on_train_epoch_end(self):
         logged = {name: float(value) for name, value in sorted(self.trainer.callback_metrics.items())}
-        self.history.append([float(self.mean.compute()), logged, self.optimizers().param_groups[0]["lr"]])
-        self.mean.reset()
+        mean = float(self.sums.compute()["mean"])
+        self.history.append([mean, logged, self.optimizers().param_groups[0]["lr"]])
+        self.sums.reset()
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["history"] = self.history
@@ -112,6 +114,18 @@ def three_ranks_killed_and_stopped():
     last = finished(training, 3)
     assert last.result == (expected := unbroken(training, 3).result), (last, expected)
     assert last.steps in (7, 8) and not last.warnings, last
+
+
+class CountsItsSteps(Model):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        cycle = lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+@case
+def a_loader_that_is_made_before_the_loop():
+    resumes_exactly(partial(fit, model=CountsItsSteps, max_epochs=2), 2)
 
 
 @case

@@ -1,7 +1,4 @@
-"""This module looks into data loaders and their batches, and makes a loader leave out its first batches.
-
-It uses one private name of PyTorch's, `DataLoader._iterator`, which holds the persistent workers.
-"""
+"""This module looks into data loaders and their batches, and makes a loader leave out its first batches."""
 
 from __future__ import annotations
 
@@ -16,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from hirsel.checkpoint.state import torch_internals
 from hirsel.checkpoint.state.generators import Generator, generator_of
 from hirsel.checkpoint.state.wrappers import is_stateful
 from hirsel.checkpoint.trainers.patches import Patches
@@ -61,7 +59,7 @@ def stateful(loaders: Sequence[Any]) -> list[Any]:
 def has_kept_workers(loader: Any) -> bool:
     """Say whether persistent workers are running. Such a loader draws no seed when its next pass begins."""
     loader = _inner(loader)
-    return bool(getattr(loader, "persistent_workers", False) and loader._iterator is not None)
+    return bool(getattr(loader, "persistent_workers", False) and torch_internals.has_workers(loader))
 
 
 def keep_workers(loader: Any, running: bool) -> None:
@@ -70,7 +68,7 @@ def keep_workers(loader: Any, running: bool) -> None:
     if not getattr(loader, "persistent_workers", False):
         return
     if not running:
-        loader._iterator = None
+        torch_internals.end_workers(loader)
     elif not has_kept_workers(loader):
         iter(loader)
 

@@ -51,7 +51,7 @@ def check(trainer: Any) -> None:
 def attach(trainer: Any, options: Options) -> None:
     """The wrappers can be pickled, as the strategy `ddp_spawn` does with the whole trainer."""
     trainer.fit = functools.partial(_fit, trainer, options)
-    trainer._run_stage = functools.partial(_run_stage, trainer, options)
+    trainer._run = functools.partial(_run, trainer, options)
 
 
 def _fit(trainer: Any, options: Options, /, *more: Any, **named: Any) -> Any:
@@ -62,25 +62,48 @@ def _fit(trainer: Any, options: Options, /, *more: Any, **named: Any) -> Any:
     return result
 
 
-def _run_stage(trainer: Any, options: Options) -> Any:
+def _run(trainer: Any, options: Options, /, *more: Any, **named: Any) -> Any:
+    """`estimated_stepping_batches` makes the first epoch's iterator long before the loop begins."""
+    early: list[Position] = []
+
+    def make_first_iterator(method: Method) -> None:
+        method()
+        early[:] = [_new_position(trainer)]
+
+    with Patches() as patches, Patches() as until_the_loop:
+        until_the_loop.wrap(trainer.fit_loop, "_load_combined_loader_states", make_first_iterator)
+
+        def run_stage() -> Any:
+            until_the_loop.close()
+            return _run_stage(trainer, options, early.pop() if early else Position([]))
+
+        patches.set(trainer, "_run_stage", run_stage)
+        return type(trainer)._run(trainer, *more, **named)
+
+
+def _new_position(trainer: Any) -> Position:
+    return Position(trainer.fit_loop._combined_loader.flattened, operator.itemgetter(0))
+
+
+def _run_stage(trainer: Any, options: Options, position: Position) -> Any:
     with Patches() as patches:
         if trainer.training and not trainer.fast_dev_run:
             # Lightning's handler stops the ranks at different steps, with no save and with status 0.
             original = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, original or signal.SIG_DFL)
-            patches.wrap(trainer.fit_loop, "run", _Loop(trainer, options, patches).run)
+            patches.wrap(trainer.fit_loop, "run", _Loop(trainer, options, patches, position).run)
         return type(trainer)._run_stage(trainer)
 
 
 class _Loop:
     """This is one run of the fit loop."""
 
-    def __init__(self, trainer: Any, options: Options, patches: Patches) -> None:
+    def __init__(self, trainer: Any, options: Options, patches: Patches, position: Position) -> None:
         self._trainer, self._options, self._patches = trainer, options, patches
         self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._metrics = Metrics(trainer, patches)
-        self._position = Position([])
+        self._position = position
         self._restored: Values | None = None
         """This holds the checkpoint's values until the loop has come to their place."""
         self._is_in_epoch = False
@@ -123,13 +146,10 @@ class _Loop:
     def _has_steps_left(self) -> bool:
         return not 0 <= self._trainer.max_steps <= self._trainer.global_step
 
-    def _new_position(self) -> Position:
-        return Position(self._fit._combined_loader.flattened, operator.itemgetter(0))
-
     def _make_first_iterator(self, method: Method) -> None:
         """Lightning makes an iterator right after this method, whenever it has new loaders."""
         method()
-        self._position = self._new_position()
+        self._position = _new_position(self._trainer)
 
     def _begin_epoch(self, method: Method) -> None:
         if self._restored and not self._restored["in_epoch"]:
@@ -140,7 +160,7 @@ class _Loop:
         method()
 
     def _make_iterator(self, method: Method, fetcher: Any) -> None:
-        position, earlier = self._new_position(), fetcher.combined_loader._iterator
+        position, earlier = _new_position(self._trainer), fetcher.combined_loader._iterator
         method(fetcher)
         if fetcher.combined_loader._iterator is not earlier:
             self._position = position

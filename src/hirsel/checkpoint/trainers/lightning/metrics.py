@@ -50,7 +50,9 @@ class Metrics:
     def _modules(self) -> Iterator[tuple[str, Any]]:
         """Yield the module's metrics from torchmetrics, which keep their states out of `state_dict()`."""
         modules = self._trainer.lightning_module.named_modules()
-        return ((name, each) for name, each in modules if hasattr(type(each), "metric_state"))
+        found = ((name, each) for name, each in modules if hasattr(type(each), "metric_state"))
+        # A `MetricCollection` only shows the states of its metrics, which are modules too.
+        return ((name, each) for name, each in found if hasattr(each, "_update_count"))
 
 
 def _state(metric: Any) -> Values:
