@@ -52,11 +52,11 @@ def test_a_user_sees_their_own_job_whole_and_only_the_listed_fields_of_anothers(
 )
 def test_a_new_field_is_hidden_until_it_is_listed(kind, part, monkeypatch):
     job, redact = job_of("alice"), redaction.redactor("Job")
-    part(job)["image"] = "private/image"
+    part(job)["diary"] = "private/diary"
 
-    assert "image" not in part(redact(job, "bob"))
-    monkeypatch.setitem(redaction._VISIBLE, kind, redaction._VISIBLE[kind] | {"image"})
-    assert part(redact(job, "bob"))["image"] == "private/image"
+    assert "diary" not in part(redact(job, "bob"))
+    monkeypatch.setitem(redaction._VISIBLE, kind, redaction._VISIBLE[kind] | {"diary"})
+    assert part(redact(job, "bob"))["diary"] == "private/diary"
 
 
 LEFT_OUT = {"commit", "dirty", "snapshot", "clean_env", "notify"}
