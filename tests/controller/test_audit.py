@@ -51,6 +51,7 @@ def test_a_flood_pushes_out_only_its_own_kind(database, monkeypatch):
 def test_a_new_route_is_recorded_unless_it_refuses(database):
     route, controller = Route("POST", "/v1/things", "x.y", Access.USER, "Make a thing"), SimpleNamespace()
     controller.store = SimpleNamespace(database=database)
+    controller.clock = SimpleNamespace(now=lambda: 1000.0)
 
     def serve(outcome):
         def handler(call):
