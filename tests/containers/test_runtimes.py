@@ -24,6 +24,7 @@ from rigs.containers import (
     path_with,
     unpack,
 )
+from rigs.mpi import hosts_of_one_world
 from rigs.nvml import FakeNvml
 from rigs.pools import PYTHON, alive, eventually, kill
 from rigs.team import UIDS
@@ -49,6 +50,8 @@ def alice(team, registry, runtime):
     spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
     host.seen_here("/run/cdi/nvidia.json").write_text(json.dumps(spec))
     alice.env |= nvml.env | {"HIRSEL_HOME": str(alice.path), "PATH": path_with(runtime, alice.env["PATH"])}
+    alice.execute("mkdir", "tmp")
+    alice.prefix += (f"TMPDIR={alice.folder}/tmp",)
     del alice.env["CUDA_VISIBLE_DEVICES"]
     alice.hirsel("up", "--cpus", "8")
     return alice
@@ -57,6 +60,7 @@ def alice(team, registry, runtime):
 def assert_nothing_is_left(user, runtime):
     assert not in_containers(user.host)
     eventually(lambda: not [pid for pid in user.host.pids() if name_of(pid) in ("conmon", "squashfuse_ll")])
+    eventually(lambda: not list(user.folder.glob("tmp/hirsel-container-*")))
     if runtime == "podman":
         eventually(lambda: user.execute("podman", "ps", "--all", "--quiet").stdout == "")
 
@@ -143,7 +147,7 @@ def test_a_container_is_signalled_and_killed_with_its_rank(alice, registry, runt
     alice.hirsel("cancel", job)
     eventually(lambda: "one" in alice.logs(job))  # its image is still there during the grace time
     alice.hirsel("cancel", job, "--grace", "0s")
-    assert alice.ended(job)["exit_code"] == 137 and alice.logs(job) == "ready\nusr1\nterm\none"
+    assert (alice.ended(job)["exit_code"], alice.logs(job)) == (137, "ready\nusr1\nterm\none")
     assert_nothing_is_left(alice, runtime)
 
     # With the agent stopped, no other keeper comes to end what the dead one left.
@@ -227,3 +231,11 @@ def test_a_stopped_rank_saves_a_last_checkpoint_and_a_cancelled_pull_leaves_noth
     eventually(lambda: "step" in alice.logs(job))
     alice.hirsel("cancel", job)
     assert alice.ended(job)["checkpoint_step"] >= 1
+
+
+@both
+def test_mpi_ranks_in_images_are_one_world(alice, registry, runtime, mpi_program):
+    registry.push("tools:1", {})
+    program = shutil.copy(mpi_program(), alice.folder)
+    options = "--image", IMAGE, *python_mounts(), "-n", "2", "--mpi", "--time", "40s"
+    assert hosts_of_one_world(alice.hirsel("run", *options, program).stdout, 2) == ["a", "a"]

@@ -8,7 +8,17 @@ from hirsel.devices import nvidia
 from hirsel.model.images import parse_reference
 from hirsel.model.messages import Start
 from hirsel.node.images.runtimes import PODMAN
+from hirsel.node.launch.environment import add_default
 from hirsel.node.launch.protocol import ContainerSetup, RankSetup
+
+_MPI_DEFAULTS = {
+    b"HOME": b"/tmp",
+    b"OMPI_MCA_smsc": b"^cma",
+    b"OMPI_MCA_btl_vader_single_copy_mechanism": b"none",
+}
+"""A rank cannot read the memory of one in another user namespace."""
+_NO_SHARED_MEMORY = {b"OMPI_MCA_btl": b"^sm,vader"}
+"""Open MPI tells whose a segment is by its pid, and crashes when two containers have the same."""
 
 
 def add_containers(start: Start, setups: Mapping[int, RankSetup], runtimes: Mapping[str, str]) -> None:
@@ -23,3 +33,6 @@ def add_containers(start: Start, setups: Mapping[int, RankSetup], runtimes: Mapp
         cards = tuple(visible.split(",")) if real and visible != nvidia.NVIDIA.none_visible else ()
         setup.container = ContainerSetup(runtime, runtimes.get(runtime, ""), cards, alone=len(setups) == 1)
         setup.cap_fraction = None  # the PyTorch in an image may be one that raises on the option
+        if start.mpi:
+            for name, value in (_MPI_DEFAULTS | (_NO_SHARED_MEMORY if runtime == PODMAN else {})).items():
+                add_default(setup.env, name, value)

@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     device_files: Sequence[str]
     as_root: bool
     alone: bool
+    ids: tuple[int, int]
 
 
 def runtime_environment(
@@ -73,7 +74,10 @@ def podman(plan: Plan, own: Environment, options: Sequence[bytes]) -> tuple[list
     argv += [b"--interactive", b"--detach-keys=", b"--log-driver=none", b"--pull=never", b"--no-healthcheck"]
     argv += [b"--cgroups=disabled", b"--network=host", b"--uts=host", b"--security-opt=label=disable"]
     # Without root, the container's root is the user.
-    argv += [b"--user=0:0", *[b"--group-add=keep-groups"] * (not plan.as_root), b"--entrypoint=", *options]
+    user = [b"--user=0:0"]
+    if b"PMIX_RANK" in plan.env and not plan.as_root:  # but PMIx admits a rank only by the user's own ids
+        user = [b"--userns=keep-id", b"--user=%d:%d" % plan.ids]
+    argv += [*user, *[b"--group-add=keep-groups"] * (not plan.as_root), b"--entrypoint=", *options]
     argv += [_mount_option(mount) for mount in (Mount(b"/dev/shm", b"/dev/shm"), *plan.mounts)]
     argv += [f"--device={NVIDIA_KIND}={uuid}".encode() for uuid in plan.nvidia_cards]
     argv += [f"--device={path}".encode() for path in plan.device_files]

@@ -53,6 +53,8 @@ class _Container:
     """This signal came before there was a program to take it."""
     killed_at: float = math.inf
     forced: bool = False
+    frozen: bool = False
+    """The runtime's own processes are stopped. Otherwise it gets no SIGCONT, which it would pass on."""
 
 
 class ContainerDriver:
@@ -121,6 +123,7 @@ class ContainerDriver:
             nvidia_cards=setup.container.nvidia_cards,
             device_files=setup.device_files,
             as_root=os.geteuid() == 0,
+            ids=(os.geteuid(), os.getegid()),
             alone=setup.container.alone,
         )
         env = commands.runtime_environment(plan.program, os.environb, setup.env, pull=False)
@@ -142,8 +145,12 @@ class ContainerDriver:
 
     def signal(self, rank: Rank, pids: set[int], number: int) -> None:
         container = self._containers.get(rank.leader.mark)
-        if container is None or number in (signal.SIGSTOP, signal.SIGCONT):
+        if container is None:
             self._inner.signal(rank, pids, number)
+        elif number in (signal.SIGSTOP, signal.SIGCONT):
+            everyone = container.frozen or number == signal.SIGSTOP
+            self._inner.signal(rank, pids if everyone else _programs(rank, container, pids), number)
+            container.frozen = number == signal.SIGSTOP
         elif number == signal.SIGKILL:
             self._kill(rank, container, pids)
         elif pids == {rank.leader.pid} and container.started and number != signal.SIGTERM:
@@ -165,7 +172,8 @@ class ContainerDriver:
         if container.podman and ran and clock() < container.killed_at + _REMOVAL_TIMEOUT:
             inside = {pid for pid in pids if pid != rank.leader.pid and _has_own_root(pid)}
             processes.send_signal(inside, signal.SIGKILL)
-            processes.send_signal(pids - inside, signal.SIGCONT)  # it may have been frozen
+            processes.send_signal(pids - inside if container.frozen else (), signal.SIGCONT)
+            container.frozen = False
         else:
             container.forced = True
             self._inner.signal(rank, pids, signal.SIGKILL)

@@ -39,6 +39,8 @@ def _needed(execution: Execution, home: Home) -> Iterator[bytes]:
         yield os.path.dirname(progress)
     if hostfile := env.get(b"HIRSEL_HOSTFILE"):
         yield hostfile
+    if dvm := env.get(b"PMIX_SERVER_TMPDIR"):
+        yield dvm
     if b"HIRSEL_CHECKPOINT_ACCESS" in env:  # it reads other nodes' checkpoints through the pool
         if home.reached_at == home.path:
             yield os.fsencode(home.path)
