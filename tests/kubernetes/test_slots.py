@@ -148,9 +148,10 @@ def test_a_sick_cards_slots_are_replaced_as_they_fall_idle(cluster, nvml, real, 
 def test_slots_at_their_cap_are_replaced_and_by_the_other_kind_if_need_be(folder, nvml, real, new_plugin):
     plain, _ = nvml.add_card(), nvml.add_card().enable_mig("a100-40gb")
     real.hirsel("up")
-    real.hirsel("offering", "add", "small", "--gpu", "9GB", "--cap", "2")
+    real.hirsel("offering", "add", "small", "--gpu", "9GB")
     plugin = new_plugin(real, folder, "--offer", "small=2")
     assert len(plugin.devices("hirsel/small")) == 2 and leased(real, "kind") == ["share"] * 2
+    real.hirsel("offering", "add", "small", "--gpu", "9GB", "--cap", "2")
 
     plain.raise_xid(48)
 

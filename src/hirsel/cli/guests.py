@@ -31,8 +31,8 @@ def vm() -> None:
 def attach(guest: str, offering: str, as_json: bool, **options: Any) -> None:
     """Lease a device, make it, and add it to a guest.
 
-    GUEST is its name or UUID. A guest that has the offering already is left as it is. Devices that belong
-    to another guest, and vGPUs that do not exist, are taken out of its definition.
+    GUEST is its name or UUID. A guest that has the offering already is left as it is. Another guest's
+    devices of the same kind, and vGPUs that do not exist, are taken out of its definition.
     """
     answer = the_pool().attach(guest, offering, **given(options))
     if as_json:
@@ -40,7 +40,7 @@ def attach(guest: str, offering: str, as_json: bool, **options: Any) -> None:
         return
     who = f"guest {quoted(answer['guest'])} on {answer['node']}"
     for device in answer.get("unplugged", ()):
-        say(f"took {device}, which it cannot start with, out of the definition of {quoted(answer['guest'])}")
+        say(f"took {device} out of {who}, since it is another guest's or does not exist")
     for device in answer.get("unleased", ()):
         say(f"{who} already has {device}, which was given to it by hand, and is left as it is")
     for view in answer["leases"]:

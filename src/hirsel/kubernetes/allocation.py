@@ -58,7 +58,7 @@ def prefer(
 def check_usable(inventory: Inventory, slots: Sequence[Slot], replied: bool = False) -> None:
     """Raise unless the slots can be given. `replied` is for a container about to start on the last reply."""
     for slot in slots:
-        if problem := (slot.problem or slot.unlisted) if replied else inventory.why_withheld(slot):
+        if problem := slot.problem if replied else inventory.why_withheld(slot):
             raise Conflict(f"this node cannot give {slot.resource} now: {problem}")
         if inventory.has_changed(slot) if replied else inventory.is_stale(slot):
             raise Conflict(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -52,10 +53,10 @@ class InventoryReconciler:
             if resource.unit:
                 check_unit(resource.unit, sizes[: resource.count], MAX_MESSAGE_BYTES)
         try:
-            listed = self._pool.request("GET", "/v1/offerings", None, _REQUEST_TIMEOUT)["offerings"]
+            offerings = self._offerings()
         except HirselError:
             return
-        offerings, all_healthy = {each["name"]: each for each in listed}, all(c.healthy for c in node.cards)
+        all_healthy = all(card.healthy for card in node.cards)
         for resource in self._resources:
             name = resource.offering
             by_amount = name[0].isdigit() and "g." not in name
@@ -63,9 +64,6 @@ class InventoryReconciler:
                 raise NotFound(f"there is no offering {quoted(name)}{did_you_mean(name, offerings)}")
             if name in offerings and offerings[name]["for_guests"]:
                 raise BadRequest(f"{name} is {offerings[name]['gives']}, which only a guest can use")
-        with self._store.changed:
-            capped = (r.key for r in self._resources if offerings.get(r.offering, {}).get("cap") is not None)
-            self._store.inventory.capped = set(capped)
         # Whole cards first, and then large before small, since a small slice can shut out a large one.
         self._resources.sort(
             key=lambda r: (
@@ -74,6 +72,18 @@ class InventoryReconciler:
                 -(offerings.get(r.offering, {}).get("memory_bytes") or 0),
             )
         )
+
+    def _offerings(self) -> dict[str, dict[str, Any]]:
+        listed = self._pool.request("GET", "/v1/offerings", None, _REQUEST_TIMEOUT)["offerings"]
+        return {each["name"]: each for each in listed}
+
+    def _note_caps(self) -> None:
+        """Learn which offerings have a cap now. That matters only while a slot is sick."""
+        inventory = self._store.inventory
+        if any(slot.problem for slot in inventory.slots.values()):
+            capped = {name for name, each in self._offerings().items() if each.get("cap") is not None}
+            with self._store.changed:
+                inventory.capped = {each.key for each in self._resources if each.offering in capped}
 
     def round(self) -> None:
         self.refresh_node()
@@ -124,6 +134,7 @@ class InventoryReconciler:
         body = {"pods": msgspec.to_builtins(use)}
         answer = self._pool.request("POST", f"/v1/nodes/{node.name}/pods", body, _REQUEST_TIMEOUT)
         self._note_drain(answer.get("drained"))
+        self._note_caps()
         every = [(slot, lease["state"]) for lease in answer["leases"] if (slot := slot_of(lease))]
         slots = [slot for slot, state in every if state == "held"]
         self._set_slots(slots)

@@ -23,6 +23,8 @@ class Guest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Those that it runs with."""
     absent: tuple[str, ...] | None = None
     """Those in its definition that the host does not have. An older agent does not say."""
+    may_be_made: tuple[str, ...] = ()
+    """Those in its definition that mdevctl or a hook of libvirt's may make before it starts."""
 
     def holds(self, device: str) -> bool:
         return device in self.defined or device in self.live

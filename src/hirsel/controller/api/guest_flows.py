@@ -11,9 +11,16 @@ from hirsel.controller.views.leases import loan_view
 from hirsel.model.errors import Conflict, HirselError
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.guests import Guest
+from hirsel.model.revisions import SPLIT_REVISION
 from hirsel.model.text import quoted
 from hirsel.scheduling.leases.acquire import loan_request
-from hirsel.scheduling.leases.guest_conflicts import given_by_hand, obstacles, shared_in, unusable_in
+from hirsel.scheduling.leases.guest_conflicts import (
+    given_by_hand,
+    obstacles,
+    replaced_in,
+    shared_in,
+    unusable_in,
+)
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
 
@@ -24,15 +31,15 @@ async def attach(
     """Give the guest the offering as often as asked, and leave it a definition that can start."""
     if not guest.persistent:
         raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
-    if found := list(obstacles(node, guest, event.uuid)):
-        raise Conflict("\n".join([f"guest {quoted(guest.name)} could not start, so nothing changed", *found]))
-    event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
     _, gpu = loan_request(controller.pool.state, event.offering, for_guest=True)
+    if found := list(obstacles(node, guest, gpu, event.uuid)):
+        raise Conflict("\n".join([f"guest {quoted(guest.name)} might not start, so nothing changed", *found]))
+    event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
     by_hand = [] if event.uuid else given_by_hand(node, guest, gpu)
     event.times -= len(by_hand) // gpu.cards
     leases, changed = await _lease(controller, event, guest)
     now = next((each for each in node.guests if each.uuid == guest.uuid), guest)
-    if unusable := unusable_in(node, now):
+    if unusable := replaced_in(node, now, gpu):
         try:
             await look(controller, node, (guest.uuid, unusable))
         except (HirselError, TimeoutError) as error:
@@ -83,7 +90,7 @@ async def detach(
     unleased = [] if offering else unusable_in(node, guest)
     if uuid:
         having = [lease for lease in leases if any(each.uuid == uuid for each in lease.leases)]
-        leases = [await _alone(controller, node, lease, uuid) for lease in having]
+        leases = [_alone(controller, node, lease, uuid) for lease in having]
         unleased = [each for each in (*unleased, *shared_in(node, guest)) if each.uuid == uuid]
     if unleased:
         await look(controller, node, (guest.uuid, unleased))
@@ -95,7 +102,7 @@ async def detach(
     }
 
 
-async def _alone(controller: Controller, node: NodeLedger, lease: ExternalLease, uuid: str) -> ExternalLease:
+def _alone(controller: Controller, node: NodeLedger, lease: ExternalLease, uuid: str) -> ExternalLease:
     """Return a lease that has only this vGPU, which is split from the given one if that has more."""
     if len(lease.leases) == 1 or lease.state == "returning":
         return lease
@@ -103,7 +110,10 @@ async def _alone(controller: Controller, node: NodeLedger, lease: ExternalLease,
         raise Conflict(
             f"lease {lease.name} is still being made; try again once `hirsel leases` shows it held"
         )
+    if node.record.info.revision < SPLIT_REVISION:
+        raise Conflict(
+            f"node {node.name} runs an earlier release of Hirsel, which cannot take one vGPU out of lease "
+            f"{lease.name}; upgrade it, which ends no job, or give up all with `hirsel release {lease.name}`"
+        )
     controller.apply_and_commit(events.LeaseSplit(lease.id, uuid, id := next_id(controller)))
-    alone = controller.pool.state.loans[id]
-    await look(controller, node)  # an older agent takes the vGPU for the new lease's only while that is held
-    return alone
+    return controller.pool.state.loans[id]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from hirsel.guests.host_devices import on_this_host
 from hirsel.guests.libvirt import Hung, Libvirt, NotInstalled
-from hirsel.home.layout import sysfs_root
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Card, Finding
 from hirsel.model.guests import Guest
@@ -46,7 +45,7 @@ class GuestWatch:
         if self.libvirt.uri == NO_LIBVIRT or (time.monotonic() < self._paused_until and not insist):
             return
         try:
-            guests = await asyncio.to_thread(self._list)
+            guests = await asyncio.to_thread(lambda: on_this_host(self.libvirt.guests()))
         except HirselError as error:
             self.problem, self._answered, self._missing_since = str(error), False, {}
             self._paused_until = time.monotonic() + _PAUSE_AFTER_A_HANG * isinstance(error, Hung)
@@ -57,12 +56,6 @@ class GuestWatch:
                 self._missing_since.pop(guest.uuid, None)
             self.guests, self.problem, self._answered, self._paused_until = guests, None, True, 0.0
             self._guests_unknown, self._ever_answered = False, True
-
-    def _list(self) -> tuple[Guest, ...]:
-        return tuple(
-            replace(guest, absent=tuple(device for device in guest.defined if not _is_on_the_host(device)))
-            for guest in self.libvirt.guests()
-        )
 
     async def unplug(self, uuid: str, leases: Sequence[DeviceAssignment]) -> None:
         """Take these devices out of a guest's definition."""
@@ -96,7 +89,3 @@ class GuestWatch:
             yield Finding(
                 "ok", "guests", f"libvirt at {self.libvirt.uri} has {counted(len(self.guests), 'guest')}"
             )
-
-
-def _is_on_the_host(device: str) -> bool:
-    return os.path.exists(f"{sysfs_root()}/bus/{'pci' if ':' in device else 'mdev'}/devices/{device}")

@@ -8,7 +8,7 @@ from hirsel.model.external_leases import ExternalLease
 from hirsel.model.gpus.cards import Card
 from hirsel.model.guests import Guest
 from hirsel.model.jobs.spec import GpuRequest
-from hirsel.model.records import DeviceAssignment
+from hirsel.model.records import DeviceAssignment, card_of
 from hirsel.model.text import quoted
 from hirsel.scheduling.resources.capacity import is_model
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -37,8 +37,31 @@ def dead_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
 
 
 def unusable_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
-    """Return the devices that are surely wrong in the guest's definition: other guests', and dead ones."""
+    """Return the devices in the guest's definition that are other guests', or are dead."""
     return [*(each for each, _ in strays_of(node, guest)), *dead_in(node, guest)]
+
+
+def replaced_in(node: NodeLedger, guest: Guest, gpu: GpuRequest) -> list[DeviceAssignment]:
+    """Return the devices that may be taken out unasked, when the guest is given one of this kind.
+
+    They are the vGPUs that surely do not exist and that nothing will make, and the devices of this same kind
+    that the guest with the lease still has. Any other may be there on purpose, and work.
+    """
+    copied = [
+        each
+        for each, lease in strays_of(node, guest)
+        if _is_of_kind(node, each, gpu)
+        and any(owner.uuid == lease.guest and owner.holds(each.device) for owner in node.guests)
+    ]
+    dead = dead_in(node, guest) if guest.absent is not None else []
+    return [*copied, *(each for each in dead if each.device not in guest.may_be_made)]
+
+
+def _is_of_kind(node: NodeLedger, device: DeviceAssignment, gpu: GpuRequest) -> bool:
+    if device.kind != "vgpu":
+        return gpu.passthrough
+    card = card_of(device, node.record.cards)
+    return device.profile == (kind.id if card and (kind := card.vgpu_type(gpu.vgpu)) else gpu.vgpu)
 
 
 def shared_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
@@ -57,17 +80,37 @@ def shared_in(node: NodeLedger, guest: Guest) -> list[DeviceAssignment]:
     ]
 
 
-def obstacles(node: NodeLedger, guest: Guest, to_be_made: str | None) -> Iterator[str]:
-    """Yield what keeps a guest from starting and only its administrator can settle, and how to mend each."""
+def obstacles(node: NodeLedger, guest: Guest, gpu: GpuRequest, to_be_made: str | None) -> Iterator[str]:
+    """Yield what may keep a guest from starting and only its administrator can settle, and how to mend it."""
     by_hand = f"take it out with `virsh edit {guest.uuid}`"
+
+    def take_out(each: DeviceAssignment) -> str:
+        detach = f"take it out with `hirsel vm detach {guest.uuid} --uuid {each.device}`"
+        return detach if each.bus == "mdev" else by_hand
+
     for each in shared_in(node, guest):
         other = quoted(sharers(node, guest, each.device)[0].name)
-        detach = f"take it out with `hirsel vm detach {guest.uuid} --uuid {each.device}`"
-        mend = detach if each.bus == "mdev" else by_hand
-        yield f"{each.device} is also in guest {other}, and only one can run with it; {mend}"
-    dead = {each.device for each in dead_in(node, guest)}
+        yield f"{each.device} is also in guest {other}, and only one can run with it; {take_out(each)}"
+    settled = {to_be_made, *(each.device for each in replaced_in(node, guest, gpu))}
+    for each, lease in strays_of(node, guest):
+        if each.device not in settled:
+            release = f"end that lease with `hirsel release {lease.name}`"
+            yield f"{each.device} is leased to {lease.who}; {release}, or {take_out(each)}"
+    dead = dead_in(node, guest)
+    for each in (each for each in dead if each.device not in settled):
+        if guest.absent is None:
+            yield (
+                f"node {node.name} runs an earlier release of Hirsel, which cannot say whether the vGPU "
+                f"{each.device} would work; upgrade it, which ends no job, or {take_out(each)}"
+            )
+        else:
+            yield (
+                f"there is no vGPU {each.device} now, though mdevctl or a hook of libvirt's may make it; "
+                f"make it first, or {take_out(each)}"
+            )
+    settled |= {each.device for each in dead}
     for device in _unknown(node, guest):
-        if device in (guest.absent or ()) and device not in dead and device != to_be_made:
+        if device in (guest.absent or ()) and device not in settled:
             yield f"{node.name} has no device {device}; bring it back, or {by_hand}"
 
 
