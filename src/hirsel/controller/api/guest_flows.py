@@ -11,7 +11,6 @@ from hirsel.controller.views.leases import loan_view
 from hirsel.model.errors import Conflict, HirselError
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.guests import Guest
-from hirsel.model.revisions import SPLIT_REVISION
 from hirsel.model.text import quoted
 from hirsel.scheduling.leases.acquire import loan_request
 from hirsel.scheduling.leases.guest_conflicts import (
@@ -23,6 +22,9 @@ from hirsel.scheduling.leases.guest_conflicts import (
 )
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state import events
+
+_SPLIT_REVISION = 1
+"""From this revision on, a node knows that it made a vGPU that is split off from a lease."""
 
 
 async def attach(
@@ -110,7 +112,7 @@ def _alone(controller: Controller, node: NodeLedger, lease: ExternalLease, uuid:
         raise Conflict(
             f"lease {lease.name} is still being made; try again once `hirsel leases` shows it held"
         )
-    if node.record.info.revision < SPLIT_REVISION:
+    if node.record.info.revision < _SPLIT_REVISION:
         raise Conflict(
             f"node {node.name} runs an earlier release of Hirsel, which cannot take one vGPU out of lease "
             f"{lease.name}; upgrade it, which ends no job, or give up all with `hirsel release {lease.name}`"
