@@ -22,7 +22,7 @@ class Project:
     def write(self, files):
         for name, content in files.items():
             (path := self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+            path.write_bytes(content if isinstance(content, bytes) else os.fsencode(content))
             if path.read_bytes().startswith(b"#!"):
                 path.chmod(0o755)
 

@@ -126,3 +126,44 @@ def test_a_project_over_the_limit_is_refused_with_its_largest_paths(project):
         BadRequest, match=r"limit is 1 GiB.*runs/1/model.pt \(2 GiB\), data/ \(1 GiB\).*\.hirseli"
     ):
         look(project.path)
+
+
+@pytest.mark.parametrize("kind", ["plain", "linked", "split"])
+def test_an_awkward_tree_has_the_files_that_git_lists(new_project, tmp_path, kind):
+    project, module = new_project(), new_project("module")
+    module.write({"forced.tmp": ""})
+    module.git("add", "forced.tmp")
+    module.commit({"data/loader.py": "", "a.log": "", ".gitignore": "*.tmp\n"})
+    project.git("submodule", "-q", "add", module.path, "vendor/lib")
+    odd = [os.fsdecode(b"\xff\n"), "-x", " ", "é *", "Icon\r", "Icon[", "back\\", "linked/x"]
+    project.commit(dict.fromkeys(["kept.log", "gone", "data/.keep", "rules", *odd[:2]], "x"))
+    if kind == "linked":
+        project.git("worktree", "add", "-q", tmp_path / "linked")
+        project.path = tmp_path / "linked"
+        project.git("submodule", "-q", "update", "--init")
+    elif kind == "split":
+        project.git("update-index", "--split-index")
+    (project.path / "gone").unlink()
+    project.write(dict.fromkeys([*odd, "new.log", "data/x", "vendor/x"], "x"))
+    project.write(dict.fromkeys(["vendor/lib/new.log", "vendor/lib/new.tmp"], ""))
+    project.write({".gitignore": "*.log\ndata/\nvendor/\nIcon[\r]\nback\\\\ \n"})
+    (project.path / "linked/.gitignore").symlink_to("../rules")
+
+    def listed(folder):
+        return project.git("-C", folder, "ls-files", "-zco", "--exclude-standard").split("\0")[:-1]
+
+    expected = {*listed("."), *(f"vendor/lib/{x}" for x in listed("vendor/lib"))} - {"gone", "vendor/lib"}
+    assert set(map(os.fsdecode, look(project.path)[0].files)) == expected
+    assert {"vendor/lib/data/loader.py", "vendor/lib/forced.tmp", "kept.log"} <= expected
+
+
+def test_packed_refs_are_read_again_only_when_they_change(project, monkeypatch):
+    top, opened, real_open = os.fsencode(project.path), [], os.open
+    monkeypatch.setattr(
+        os, "open", lambda path, *rest, **more: opened.append(path) or real_open(path, *rest, **more)
+    )
+    for _ in range(2):
+        commit = project.commit()
+        project.git("pack-refs", "--all")
+        assert [commit_of(top) for _ in range(5)] == [commit] * 5
+    assert sum(os.fsdecode(path).endswith("packed-refs") for path in opened) == 2

@@ -122,3 +122,34 @@ def test_cwd_env_and_clean_env(project, new_home, tmp_path):
     with hirsel.Pool(home.path) as pool:
         job = pool.submit(show, cwd="/", env={"MINE": 2}, clean_env=True)
         assert job.wait(60).clean_env and job.logs() == "/   2 yes\n"
+
+
+def test_curl_stores_a_snapshot_and_reads_what_its_job_wrote(project, home, pool):
+    project.write({"sub/go": "#!/bin/sh\ncat ../hard ../absolute > 'a &\udcff'; git init -q ..\n", "x": "1"})
+    os.link(project.path / "x", project.path / "hard")
+    (project.path / "absolute").symlink_to(project.path / "x")
+    socket = next(home.path.glob("hosts/*/run")).resolve() / "api.sock"
+
+    def curl(path, *options):
+        return home.execute("curl", "-sS", "--unix-socket", socket, *options, "http://pool/v1/" + path).stdout
+
+    def store(archive):
+        (file := home.folder / "body").write_bytes(archive)
+        kind = "Content-Type: application/octet-stream"
+        return json.loads(curl("snapshots/tar", "-H", kind, "--data-binary", f"@{file}"))
+
+    home.execute("tar", "cf", tar := home.folder / "code.tar", "-C", project.path, "--exclude=.git", ".")
+    for wrong in (b"text", tar.read_bytes()[:1024]):
+        assert "whole tar file" in store(wrong)["error"]["message"]
+    snapshot = store(tar.read_bytes()) | {"root": str(project.path)}
+    (project.path / "x").unlink()
+    body = {"command": ["./go"], "cwd": f"{project.path}/sub", "snapshot": snapshot}
+    body["options"] = {"snapshot": True, "clean_env": True}
+    job = pool.job(json.loads(curl("jobs", "-d", json.dumps(body)))["id"])
+    assert job.wait(60).state == "succeeded"
+    file = json.loads(curl(f"jobs/{job.id}/written"))["files"][-1]
+    assert (file["size_bytes"], curl(f"jobs/{job.id}/written/content?key={file['key']}")) == (2, "11")
+
+    head = (project.path / ".git/HEAD").stat()
+    assert "this folder's own repository" in job.fetch(project.path, overwrite=True)["problems"][0]
+    assert (project.path / ".git/HEAD").stat().st_ino == head.st_ino

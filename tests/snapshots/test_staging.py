@@ -2,16 +2,20 @@
 
 import asyncio
 import os
+from pathlib import Path
 
+import msgspec
 import pytest
 
+from hirsel.controller.store.snapshots import SnapshotStore
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.jobs.spec import Command, Snapshot
 from hirsel.model.records import Placement, StopRequest
-from hirsel.model.snapshots import Part, Piece
+from hirsel.model.snapshots import Entry, Part, Piece
 from hirsel.node.files.requests import Files
 from hirsel.node.staging import Staging
+from hirsel.snapshots.manifest import digest
 
 FIRST, LAST = Part([Piece(b"a", "file", 0, b"1")], (1, 0)), Part([Piece(b"b", "file", 0, b"2")])
 CANCEL = StopRequest("cancel", "it was cancelled")
@@ -26,11 +30,11 @@ class Node:
             lambda news: [self.news.put_nowait(each) for each in news],
         )
 
-    def start(self, ticket, ranks=1):
-        command = Command(argv=(b"true",), cwd=b"/gone", snapshot=Snapshot("0" * 32, b"/gone"))
+    def start(self, ticket, ranks=1, job=1, id="0" * 32):
+        command = Command(argv=(b"true",), cwd=b"/gone", snapshot=Snapshot(id, b"/gone"))
         tasks, places = [m.TaskOrder(ticket, ticket, 1)], {0: Placement("node", 1000)}
         start = m.Start(
-            job=1, name="", grant=ticket, tasks=tasks, places=places, world_size=ranks, command=command
+            job=job, name="", grant=ticket, tasks=tasks, places=places, world_size=ranks, command=command
         )
         return self.staging.take(start)
 
@@ -84,5 +88,42 @@ def test_after_a_broken_link_only_what_is_ordered_again_starts(play):
         await node.send(LAST)
         start, prepared = await node.launched.get()
         assert start.tasks[0].ticket == 2 and len(os.listdir(prepared.tree)) == 2 and node.launched.empty()
+
+    play(story)
+
+
+def test_a_node_is_sent_only_what_its_last_tree_lacks_or_its_job_changed(play, tmp_path):
+    store, ids, large = SnapshotStore(str(tmp_path / "store.db")), {}, os.urandom(2**20)
+
+    def submit(node, job, files):
+        store.add_chunks(list(files.values()), 0)
+        listing = msgspec.msgpack.encode([Entry(x, "file", len(y), digest(y)) for x, y in files.items()])
+        store.add_snapshot(listing, 0)
+        ids[job] = digest(listing).hex()
+        node.start(job, job=job, id=ids[job])
+
+    async def story(node):
+        sent = []
+
+        async def controller():
+            while want := await node.news.get():
+                part = store.part(ids[want.job], want.start, want.base)
+                sent.extend(piece.data for piece in part.pieces if not piece.held)
+                node.staging.receive(m.SnapshotPart(want.call, part))
+
+        async def next_tree():
+            return Path(os.fsdecode((await node.launched.get())[1].tree))
+
+        serving = asyncio.create_task(controller())
+        for job in (1, 2):
+            submit(node, job, {b"large": large, b"code": b"old"})
+        await next_tree(), await next_tree()
+        submit(node, 3, {b"renamed": large, b"code": b"new"})
+        tree = await next_tree()
+        assert sent == [large, b"old", b"new"] and (tree / "renamed").read_bytes() == large
+        (tree / "code").write_bytes(b"odd")
+        submit(node, 4, {b"renamed": large, b"code": b"new"})
+        assert (await next_tree() / "code").read_bytes() == b"new"
+        serving.cancel()
 
     play(story)

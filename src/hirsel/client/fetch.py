@@ -60,13 +60,14 @@ def _reads(file: WrittenFile) -> list[FileRead]:
 class _Fetch:
     """This is one fetch into one folder. Each file gets its name only once it is whole and on disk."""
 
-    def __init__(self, folder: Confined, overwrite: bool, shared: set[bytes]) -> None:
+    def __init__(self, folder: Confined, overwrite: bool, shared: set[bytes], has_repository: bool) -> None:
         self._folder, self._overwrite, self._shared = folder, overwrite, shared
         self._first: dict[bytes, tuple[bytes, bool]] = {}
         """For each path that several nodes have, the digest of the first copy and whether it is here now."""
         self._temporary = b".hirsel-fetch-%s" % os.urandom(6).hex().encode()
         self.fetched, self.unchanged, self.skipped, self.problems = (list[str]() for _ in range(4))
         self.size = 0
+        self._has_repository = has_repository
 
     def take(self, holder: _Holder, files: list[WrittenFile]) -> None:
         done, wanted = list[WrittenFile](), list[WrittenFile]()
@@ -98,6 +99,8 @@ class _Fetch:
 
     def _receive(self, file: WrittenFile, pieces: Iterator[bytes | Unreadable], node: str) -> bool:
         """Write one file, and say whether its content is now in the folder."""
+        if self._has_repository and file.path.partition(b"/")[0] == b".git":
+            raise OSError(0, "it would go into this folder's own repository; fetch into another folder")
         (folder, name), path = self._folder.locate(file.path, make=True), file.path
         try:
             digest = self._write(folder, file, pieces)
@@ -182,7 +185,8 @@ def fetch(line: Line, job: str, folder: str | None, overwrite: bool) -> dict[str
     oldest_first = sorted((x for files in listed.values() for x in files), key=lambda file: file.modified_ns)
     latest = {file.path: file for file in oldest_first}
     with _opened(folder) as confined:
-        work = _Fetch(confined, overwrite, {path for path, count in copies.items() if count > 1})
+        shared = {path for path, count in copies.items() if count > 1}
+        work = _Fetch(confined, overwrite, shared, os.path.lexists(os.path.join(folder, ".git")))
         for is_latest in (True, False):
             for holder, files in listed.items():
                 with noting(holder):

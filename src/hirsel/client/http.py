@@ -17,6 +17,8 @@ from hirsel.model.errors import BadRequest, Unavailable, error_for
 from hirsel.model.limits import MAX_REQUEST_BYTES
 
 REQUEST_TIMEOUT = 60.0
+_LARGE_BODY = 2**20
+"""From this size on, a body is not copied to be sent together with its head."""
 
 
 class Endpoint(Protocol):
@@ -57,9 +59,8 @@ class Connection:
         try:
             self.socket.settimeout(timeout)
             with contextlib.suppress(BrokenPipeError):  # a refusal does not wait for the whole request
-                self.socket.sendall(
-                    head.encode() + data, socket.MSG_NOSIGNAL * (type(self.socket) is socket.socket)
-                )
+                for part in (head.encode() + data,) if len(data) < _LARGE_BODY else (head.encode(), data):
+                    self.socket.sendall(part, socket.MSG_NOSIGNAL * (type(self.socket) is socket.socket))
             succeeded, answer = self._receive()
         except TimeoutError:
             raise Unavailable(f"the controller gave no answer within {timeout:g} s") from None

@@ -18,10 +18,12 @@ from hirsel.snapshots.trees import serve
 _NODE_TIMEOUT = 50.0
 
 
-async def read_part(controller: Controller, job: Job, start: tuple[int, int]) -> Part:
+async def read_part(
+    controller: Controller, job: Job, start: tuple[int, int], base: str | None = None
+) -> Part:
     if (snapshot := controller.store.command(job.id).snapshot) is None:
         raise Conflict(f"job {job.id} has no snapshot")
-    return await controller.snapshots.run(job.user, lambda store: store.part(snapshot.id, start))
+    return await controller.snapshots.run(job.user, lambda store: store.part(snapshot.id, start, base))
 
 
 async def send_part(controller: Controller, node: str, session: Session, want: m.WantSnapshot) -> None:
@@ -29,7 +31,7 @@ async def send_part(controller: Controller, node: str, session: Session, want: m
     try:
         if node not in (job := controller.job(want.job)).nodes:
             raise NotFound(f"job {job.id} was never sent to this node")
-        answer = m.SnapshotPart(want.call, await read_part(controller, job, want.start))
+        answer = m.SnapshotPart(want.call, await read_part(controller, job, want.start, want.base))
     except HirselError as error:
         answer = m.SnapshotPart(want.call, problem=str(error))
     if controller.sessions.by_node.get(node) is session:

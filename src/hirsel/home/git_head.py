@@ -6,6 +6,7 @@ Running git would cost more than a short task does, and would obey the repositor
 from __future__ import annotations
 
 import os
+from functools import lru_cache
 
 _LONGEST_LINE = 4096
 _LONGEST_PACKED_REFS = 64 * 2**20
@@ -53,7 +54,17 @@ def commit_of(folder: bytes) -> str | None:
 
 
 def _packed(common: bytes, name: bytes) -> bytes:
-    refs = _read(common + b"/packed-refs", _LONGEST_PACKED_REFS) + b"\n"
+    """Look a branch up among the packed refs, which may take megabytes, once for each state of their file."""
+    try:
+        found = os.stat(path := common + b"/packed-refs")
+    except (OSError, ValueError):
+        return b""
+    return _look_up(path, name, (found.st_ino, found.st_ctime_ns, found.st_size))
+
+
+@lru_cache(maxsize=64)
+def _look_up(path: bytes, name: bytes, state: tuple[int, int, int]) -> bytes:
+    refs = _read(path, _LONGEST_PACKED_REFS) + b"\n"
     end = refs.find(b" %s\n" % name)
     return refs[refs.rfind(b"\n", 0, end) + 1 : end] if end > 0 else b""
 

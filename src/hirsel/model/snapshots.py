@@ -20,6 +20,12 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
     """This is a link's target, or the digests of a file's chunks, one after another."""
 
 
+class FileRead(Struct, frozen=True, array_like=True):
+    path: bytes
+    offset: int
+    size: int
+
+
 class Piece(Struct, frozen=True, array_like=True, gc=False):
     """A piece is an entry on its way to be unpacked. A file has one for each of its chunks."""
 
@@ -27,6 +33,8 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
     kind: Kind
     offset: int = 0
     data: bytes = b""
+    held: FileRead | None = None
+    """An earlier snapshot that the node named has this chunk there, and `data` is only its digest."""
 
 
 class Part(Struct, frozen=True):
@@ -46,12 +54,6 @@ class WrittenFile(Struct, frozen=True, array_like=True, gc=False):
     modified_ns: int
     changed_ns: int
     fetched: bool = False
-
-
-class FileRead(Struct, frozen=True, array_like=True):
-    path: bytes
-    offset: int
-    size: int
 
 
 class TreeRequest(Struct, frozen=True, omit_defaults=True):

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.model import messages as m
 from hirsel.model.jobs.folders import job_folder
-from hirsel.model.jobs.spec import Command
+from hirsel.model.jobs.spec import Command, Snapshot
 from hirsel.model.records import Exit
 from hirsel.model.snapshots import TreeRequest
 from hirsel.node.files.preparation import PrepareCommand, Prepared, UnpackPart
@@ -42,6 +42,8 @@ class Staging:
         """This holds the starts that wait, by the job's folder, while its preparation is under way."""
         self._ready: dict[str, Prepared] = {}
         self._deletions: dict[str, asyncio.Future[m.News | None]] = {}
+        self._first_transfers: dict[tuple[str | None, bytes], asyncio.Event] = {}
+        """While a user's project is sent whole, their other jobs of it wait to copy from that tree."""
         self._calls: dict[int, asyncio.Future[m.SnapshotPart | None]] = {}
         self._numbers = itertools.count(1)
         self._background = BackgroundTasks()
@@ -121,22 +123,42 @@ class Staging:
         prepared = await self._files.prepare(command.user, PrepareCommand(folder, command))
         if prepared.command or prepared.problem or command.snapshot is None:
             return prepared
+        if prepared.base:
+            return await self._transfer(folder, job, command, command.snapshot, prepared.base)
+        if first := self._first_transfers.get(project := (command.user, command.snapshot.root)):
+            await first.wait()
+            return None
+        self._first_transfers[project] = asyncio.Event()
+        try:
+            return await self._transfer(folder, job, command, command.snapshot, None)
+        finally:
+            self._first_transfers.pop(project).set()
+
+    async def _transfer(
+        self, folder: str, job: int, command: Command, snapshot: Snapshot, base: tuple[str, str] | None
+    ) -> Prepared | None:
+        """Unpack the job's tree, and return a problem if there is one."""
         start: tuple[int, int] | None = (0, 0)
+        stale = False
         while start is not None:
-            answer = await self._ask(job, start) if self._held[folder] else None
+            base_folder, base_id = base if base and not stale else (None, None)
+            answer = await self._ask(job, start, base_id) if self._held[folder] else None
             if answer is None or answer.part is None:
                 clear = TreeRequest("delete-if-fetched")
                 await self._files.run(m.AskTree(0, job, command.tag, clear, command.user))
                 return Prepared(problem=answer.problem) if answer else None
-            unpack = UnpackPart(folder, answer.part, start == (0, 0), command.snapshot.root, command.umask)
+            unpack = UnpackPart(folder, answer.part, start == (0, 0), snapshot, command.umask, base_folder)
             if (prepared := await self._files.prepare(command.user, unpack)).problem:
                 return prepared
-            start = answer.part.next
+            if not (stale := prepared.stale):
+                start = answer.part.next
         return None
 
-    def _ask(self, job: int, start: tuple[int, int]) -> asyncio.Future[m.SnapshotPart | None]:
+    def _ask(
+        self, job: int, start: tuple[int, int], base: str | None
+    ) -> asyncio.Future[m.SnapshotPart | None]:
         self._calls[call := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        self._report([m.WantSnapshot(call, job, start)])
+        self._report([m.WantSnapshot(call, job, start, base)])
         return self._calls[call]
 
     def _end(self, start: m.Start, tasks: list[m.TaskOrder], exit: Exit) -> None:

@@ -40,7 +40,11 @@ class Index:
         try:
             with open(self._git + b"/index", "rb") as file:
                 self._written_ns = os.fstat(file.fileno()).st_mtime_ns
-                self.paths = _parse(file.read(), self._hash().digest_size)
+                self.paths, shared = _parse(file.read(), width := self._hash().digest_size)
+            if shared:  # Its paths, with those deleted since, tell what is tracked but not what has changed.
+                self._readable = False
+                with open(self._git + b"/sharedindex." + shared.hex().encode(), "rb") as file:
+                    self.paths |= _parse(file.read(), width)[0]
         except FileNotFoundError:
             pass
         except _UNREADABLE:
@@ -113,7 +117,8 @@ class Index:
         return close()
 
 
-def _parse(data: bytes, width: int) -> dict[bytes, Tracked]:
+def _parse(data: bytes, width: int) -> tuple[dict[bytes, Tracked], bytes | None]:
+    """Return an index's paths and, if it is split, the id of the file that has the rest."""
     signature, version, count = struct.unpack_from(">4sII", data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("unknown index")
@@ -133,6 +138,6 @@ def _parse(data: bytes, width: int) -> dict[bytes, Tracked]:
     while at < len(data) - width:
         name, size = struct.unpack_from(">4sI", data, at)
         if name == b"link":
-            raise ValueError("a split index")
+            return paths, data[at + 8 : at + 8 + width]
         at += 8 + size
-    return paths
+    return paths, None

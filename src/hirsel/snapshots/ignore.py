@@ -50,9 +50,9 @@ class Patterns:
     def __init__(self, text: bytes, prefix: bytes) -> None:
         self._skipped, self._ignores = len(prefix), list[bool]()
         groups: list[list[tuple[bytes, int]]] = [[], [], [], []]
-        for line in text.splitlines():
+        for line in re.split(rb"\r?\n|\r\Z" if b"\n" in text else rb"\r", text):  # `Icon[\r]` is a pattern
             stripped = line.rstrip(b" ")
-            line = line[: len(stripped) + stripped.endswith(b"\\")]
+            line = line[: len(stripped) + (len(stripped) - len(stripped.rstrip(b"\\"))) % 2]
             if line.startswith(b"#") or not (glob := line.removeprefix(b"!").removesuffix(b"/")):
                 continue
             anchored, pattern = b"/" in glob, (_translate(glob.removeprefix(b"/")), len(self._ignores))
@@ -83,6 +83,8 @@ class Rules(NamedTuple):
     def within(self, folder: bytes, prefix: bytes) -> Rules:
         """Return the rules for a subfolder, whose paths begin with `prefix`."""
         git, own = (read_patterns(os.path.join(folder, name), prefix) for name in (GIT_FILE, OWN_FILE))
+        if git and os.path.islink(os.path.join(folder, GIT_FILE)):  # git follows no such link
+            git = ()
         return Rules(git + self.git, own + self.own)
 
     def ignores(self, path: bytes, name: bytes, is_folder: bool, tracked: bool = False) -> bool:

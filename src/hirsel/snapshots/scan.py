@@ -9,17 +9,21 @@ import stat
 from collections import Counter
 from collections.abc import Iterable
 
-from hirsel.home.git_head import common_folder, git_folder
+from hirsel.home.git_head import commit_of, common_folder, git_folder
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import printable, readable
 from hirsel.model.units import format_size
-from hirsel.snapshots.ignore import GIT_FILE, OWN_FILE, Rules, read_patterns
+from hirsel.snapshots.git_status import Index
+from hirsel.snapshots.ignore import GIT_FILE, OWN_FILE, Patterns, Rules, read_patterns
 
 NEVER_KEPT = frozenset((b".git", b"__pycache__"))
-"""These are neither stored, nor linked to the original, nor fetched."""
+"""These are neither stored nor linked to the original."""
 _EXCLUDES_FILE = re.compile(rb'(?im)^\s*excludesfile\s*=\s*"?([^"\r\n#;]*[^"\s#;])')
 _ADVICE = "name what the job does not need in .gitignore or .hirselignore, one pattern to a line"
+_ADVICE_ON_IGNORED = (
+    "each ignored path in a folder that is kept counts, so name the whole folder in .hirselignore"
+)
 
 
 class Scan:
@@ -34,15 +38,12 @@ class Scan:
         self.ignored: list[bytes] = []
         self.settings: dict[bytes, os.stat_result | None] = {}
         """These are the other paths on which the result depends, each as it was before it was read."""
-        self._tracked = set(tracked)
-        self._with_tracked = set[bytes]()
-        for path in self._tracked:
-            while (path := path.rpartition(b"/")[0]) and path not in self._with_tracked:
-                self._with_tracked.add(path)
+        self._tracked, self._with_tracked = set[bytes](), set[bytes]()
+        self._track(tracked)
         self._spared = {os.path.relpath(os.path.realpath(path), top) for path in spared}
         try:
             self._note(top)
-            self._walk(b"", self._users_rules(), only_tracked=False)
+            self._walk(b"", Rules(self._users_patterns(top, b"")), only_tracked=False)
         except OSError as error:
             raise unreadable(os.fsencode(error.filename or top), error) from None
         if (size := sum(found.st_size for found in self.files.values())) > limits.MAX_SNAPSHOT_BYTES:
@@ -53,25 +54,38 @@ class Scan:
                 f"{', '.join(f'{path} ({format_size(size)})' for path, size in largest)}; {_ADVICE}"
             )
 
+    def _track(self, paths: Iterable[bytes]) -> None:
+        for path in paths:
+            self._tracked.add(path)
+            while (path := path.rpartition(b"/")[0]) and path not in self._with_tracked:
+                self._with_tracked.add(path)
+
     def _note(self, path: bytes) -> bytes:
         self.settings[path] = None
         with contextlib.suppress(OSError):
             self.settings[path] = os.stat(path)
         return path
 
-    def _users_rules(self) -> Rules:
+    def _users_patterns(self, top: bytes, prefix: bytes) -> tuple[Patterns, ...]:
         """Return what git also ignores in a work tree, by its `info/exclude` and by the user's own file."""
-        if not os.path.exists(self.top + b"/.git"):
-            return Rules()
-        common = common_folder(git_folder(self.top))
+        if not os.path.exists(top + b"/.git"):
+            return ()
+        common = common_folder(git_folder(top))
         configs = os.path.expanduser(os.environb.get(b"XDG_CONFIG_HOME") or b"~/.config")
         own = configs + b"/git/ignore"
         for config in (configs + b"/git/config", os.path.expanduser(b"~/.gitconfig"), common + b"/config"):
             with contextlib.suppress(OSError), open(self._note(config), "rb") as file:
                 for named in _EXCLUDES_FILE.findall(file.read(limits.MAX_CONFIG_BYTES)):
-                    own = os.path.join(self.top, os.path.expanduser(named))
+                    own = os.path.join(top, os.path.expanduser(named))
         files = common + b"/info/exclude", own
-        return Rules(tuple(patterns for path in files for patterns in read_patterns(self._note(path), b"")))
+        return tuple(patterns for path in files for patterns in read_patterns(self._note(path), prefix))
+
+    def _enter_repository(self, prefix: bytes, rules: Rules) -> Rules:
+        """Return the rules for a submodule or other inner repository, where only its own git has a say."""
+        top = os.path.join(self.top, prefix[:-1])
+        self._note(git_folder(top) + b"/index")
+        self._track(prefix + path for path in Index(top, commit_of(top)).paths)
+        return Rules(self._users_patterns(top, prefix), rules.own)
 
     def _walk(self, prefix: bytes, rules: Rules, only_tracked: bool) -> None:
         folder = os.path.join(self.top, prefix)
@@ -81,6 +95,8 @@ class Scan:
             )
         with os.scandir(folder) as listing:
             entries = {entry.name: entry for entry in listing}
+        if prefix and b".git" in entries:
+            rules, only_tracked = self._enter_repository(prefix, rules), False
         if patterns := [self._note(folder + name) for name in (GIT_FILE, OWN_FILE) if name in entries]:
             rules = rules.within(os.path.dirname(patterns[0]), prefix)
         for name in sorted(entries.keys() - NEVER_KEPT):
@@ -101,10 +117,11 @@ class Scan:
                         self.files[path] = found
             if len(self.files) + len(self.folders) + len(self.ignored) > limits.MAX_SNAPSHOT_PATHS:
                 fullest = _largest(dict.fromkeys([*self.files, *self.folders, *self.ignored], 1))
+                advice = _ADVICE_ON_IGNORED if len(self.ignored) > len(self.files) else _ADVICE
                 raise BadRequest(
                     f"a snapshot of {_shown(self.top)} would pass the limit of "
                     f"{limits.MAX_SNAPSHOT_PATHS:,} paths; the fullest so far are "
-                    f"{', '.join(f'{path} ({count:,})' for path, count in fullest)}; {_ADVICE}"
+                    f"{', '.join(f'{path} ({count:,})' for path, count in fullest)}; {advice}"
                 )
 
 

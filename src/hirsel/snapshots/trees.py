@@ -1,7 +1,7 @@
 """This module keeps a job's tree, which is its own copy of its snapshot on this node.
 
-The job's folder holds the tree and `known`, a list of files as they were unpacked or fetched. Any file that
-is not as it was unpacked is one that the job wrote.
+The job's folder holds the tree, `source`, which names its snapshot and its project, and `known`, a list of
+files as they were unpacked or fetched. Any file that is not as it was unpacked is one that the job wrote.
 """
 
 from __future__ import annotations
@@ -21,10 +21,12 @@ from hirsel.model.snapshots import FileRead, Kind, Piece, TreeAnswer, TreeReques
 from hirsel.model.text import printable, readable
 from hirsel.snapshots.confined import Confined
 from hirsel.snapshots.ignore import Rules
+from hirsel.snapshots.manifest import digest
 from hirsel.snapshots.scan import NEVER_KEPT
 
 _Known = tuple[str, bytes, int, int, int]
 """This is why a path is known, the path, its size, and its times of modification and of change."""
+_BASES_TRIED = 100
 
 
 class Tree:
@@ -37,6 +39,28 @@ class Tree:
     @property
     def exists(self) -> bool:
         return os.path.isdir(self.path)
+
+    def source(self) -> tuple[str, bytes] | None:
+        """Return the id of a whole tree's snapshot, and the top of its project."""
+        with contextlib.suppress(OSError), open(self._folder + b"/source", "rb") as file:
+            id, _, origin = file.read().partition(b" ")
+            return (id.decode("ascii", "replace"), origin) if self.exists else None
+        return None
+
+    def fill(self, pieces: list[Piece]) -> list[Piece] | None:
+        """Give the pieces that this tree held their data, or return `None` if its job has changed any."""
+        try:
+            found = iter(self.read([piece.held for piece in pieces if piece.held]))
+        except OSError:  # it was pruned
+            return None
+        filled = []
+        for piece in pieces:
+            if piece.held:
+                if isinstance(data := next(found), Unreadable) or digest(data) != piece.data:
+                    return None
+                piece = Piece(piece.path, piece.kind, piece.offset, data)
+            filled.append(piece)
+        return filled
 
     def begin(self) -> None:
         self.delete()
@@ -51,15 +75,19 @@ class Tree:
         known: list[_Known] = []
         with Confined(self._partial, umask) as partial:
             for piece in pieces:
-                if found := partial.unpack(piece):
-                    known.append(_known("unpacked", piece.path, found))
-                else:
+                found = partial.unpack(piece)
+                if not found or piece.kind == "link":
                     known.append((piece.kind, piece.path, 0, 0, 0))
+                if found:
+                    known.append(_known("unpacked", piece.path, found))
         self._note(known)
 
-    def finish(self, origin: bytes) -> None:
+    def finish(self, id: str, origin: bytes) -> None:
+        self._turn_links_inward(origin)
         if os.path.isdir(origin):
             self._link_to(origin)
+        with open(self._folder + b"/source", "wb") as file:
+            file.write(id.encode() + b" " + origin)
         descriptor = os.open(self._partial, os.O_RDONLY)
         try:
             # One call for all files, without which a power cut could leave a retry some that are empty.
@@ -68,6 +96,16 @@ class Tree:
         finally:
             os.close(descriptor)
         os.rename(self._partial, self.path)
+
+    def _turn_links_inward(self, origin: bytes) -> None:
+        """Point each link that names a path of the project absolutely at the tree's own copy of it."""
+        paths, targets = [path for why, path, *_ in self._recall() if why == "link"], dict[bytes, bytes]()
+        for path in paths:
+            target = os.path.normpath(os.readlink(os.path.join(self._partial, path)))
+            inner = target.removeprefix(origin + b"/")
+            if inner != target and os.path.lexists(os.path.join(self._partial, inner)):
+                targets[path] = os.path.relpath(b"/" + inner, b"/" + os.path.dirname(path))
+        self._link(targets)
 
     def _link_to(self, origin: bytes) -> None:
         """Link each ignored path to the original, and mend the links that lead out of the project."""
@@ -87,6 +125,9 @@ class Tree:
                         targets[path] = entry.path
                     elif kind == "unpacked" and entry.is_symlink() and (outside := self._outside(path)):
                         targets[path] = os.path.join(origin, folder, outside)
+        self._link(targets)
+
+    def _link(self, targets: dict[bytes, bytes]) -> None:
         known: list[_Known] = []
         with Confined(self._partial) as partial:
             for path, target in targets.items():
@@ -154,6 +195,15 @@ class Tree:
                     if not os.path.islink(folder):
                         os.chmod(folder, 0o700)
             shutil.rmtree(self._folder)
+
+
+def latest_tree(trees: str, origin: bytes) -> tuple[str, str] | None:
+    """Return the name of a recent job's tree of this project, if one is here, and the id of its snapshot."""
+    jobs = job_folders(trees)
+    for name in sorted(jobs, key=jobs.__getitem__, reverse=True)[:_BASES_TRIED]:
+        if (source := Tree(trees, name).source()) and source[1] == origin:
+            return name, source[0]
+    return None
 
 
 def serve(trees: str, name: str, request: TreeRequest) -> TreeAnswer:

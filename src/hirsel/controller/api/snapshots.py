@@ -1,24 +1,30 @@
 """These handlers take snapshots in, and give a job's owner its code and the files that it wrote.
 
-Their bodies are MessagePack or rows of digests, since they carry files and names that need not be text.
+Hirsel's own client sends MessagePack or rows of digests, since names need not be text and most chunks need
+not be sent. Other programs have `add_tar`, `written` and `content`.
 """
 
 from __future__ import annotations
 
+import asyncio
 from typing import TypeVar
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 
 from hirsel.controller import trees
 from hirsel.controller.api.authorization import check_is_own
 from hirsel.controller.controller import Controller
+from hirsel.controller.store.snapshots import SnapshotStore
 from hirsel.controller.views.jobs import View
 from hirsel.model import limits
-from hirsel.model.errors import BadRequest, Conflict, Denied
+from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound, Unavailable
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.records import Job
-from hirsel.model.snapshots import TreeRequest
-from hirsel.snapshots.manifest import CHUNK_BYTES, DIGEST_BYTES, split_digests
+from hirsel.model.snapshots import FileRead, TreeRequest, Unreadable
+from hirsel.model.text import quoted, readable
+from hirsel.snapshots.archives import read_tar
+from hirsel.snapshots.manifest import CHUNK_BYTES, DIGEST_BYTES, digest, parse, split_digests
 from hirsel.transport.http_server import BINARY, Call, Document
 
 _Body = TypeVar("_Body")
@@ -54,6 +60,58 @@ async def add(controller: Controller, call: Call) -> Document:
     user, manifest, now = _uploader(controller, call), bytes(call.body), controller.clock.now()
     lacking = await controller.snapshots.run(user, lambda store: store.add_snapshot(manifest, now))
     return Document(BINARY, b"".join(lacking))
+
+
+async def add_tar(controller: Controller, call: Call) -> View:
+    user, now = _uploader(controller, call), controller.clock.now()
+    if not call.body:
+        raise BadRequest(f"the request must be a tar file, sent with Content-Type: {BINARY}")
+    entries, chunks = await asyncio.to_thread(read_tar, call.body)
+    manifest = msgspec.msgpack.encode(entries)
+    parse(manifest)
+
+    def store_all(store: SnapshotStore) -> None:
+        store.add_chunks(chunks, now)
+        store.add_snapshot(manifest, now)
+
+    await controller.snapshots.run(user, store_all)
+    return {"id": digest(manifest).hex()}
+
+
+async def written(controller: Controller, call: Call) -> View:
+    job, nodes = _own_job(controller, call), controller.view.nodes
+    holding = trees.nodes_with_trees(controller, job)
+    answers = await asyncio.gather(*(trees.ask(controller, job, x, TreeRequest("list")) for x in holding))
+    listed, problems = list[View](), list[str]()
+    for node, answer in zip(holding, answers, strict=True):
+        if answer.problem:
+            problems.append(f"node {nodes[node].name} may hold files that it wrote, but {answer.problem}")
+        listed += (
+            {
+                "node": nodes[node].name,
+                "path": readable(file.path),
+                "kind": file.kind,
+                "size_bytes": file.size,
+                "modified_at": file.modified_ns / 1e9,
+                "fetched": file.fetched,
+                "key": quote(f"{node}/{quote(file.path)}"),
+            }
+            for file in sorted(answer.files, key=lambda file: file.path)
+        )
+    return {"files": listed, "problems": problems}
+
+
+async def content(controller: Controller, call: Call) -> Document:
+    job, (node, _, path) = _own_job(controller, call), call.text("key", 2**14).partition("/")
+    if node not in trees.nodes_with_trees(controller, job):
+        raise BadRequest(f"key must be that of one of the files that job {job.id} wrote")
+    read = FileRead(unquote_to_bytes(path), call.integer("offset", 0), limits.MAX_SHARD_READ)
+    answer = await trees.ask(controller, job, node, TreeRequest("read", [read]))
+    if answer.problem:
+        raise Unavailable(f"node {controller.view.nodes[node].name} cannot give the file: {answer.problem}")
+    if isinstance(data := answer.data[0], Unreadable):
+        raise NotFound(f"cannot read {quoted(readable(read.path))}: {data.cause}")
+    return Document(BINARY, data)
 
 
 async def code(controller: Controller, call: Call) -> Document:

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from hirsel.home.disks import free_bytes, log_margin
 from hirsel.model.errors import BadRequest, HirselError, NotFound, StoreFailed
-from hirsel.model.snapshots import Entry, Part, Piece
+from hirsel.model.snapshots import Entry, FileRead, Part, Piece
 from hirsel.model.units import format_size
 from hirsel.snapshots import manifest
 from hirsel.snapshots.manifest import CHUNK_BYTES, DIGEST_BYTES
@@ -104,26 +104,28 @@ class SnapshotStore:
                 "`hirsel prune` makes room, and .hirselignore makes a snapshot smaller"
             )
 
-    def part(self, id: str, start: tuple[int, int]) -> Part:
-        """Return the pieces from this entry and chunk on."""
+    def part(self, id: str, start: tuple[int, int], base: str | None = None) -> Part:
+        """Return the pieces from this entry and chunk on. Those that snapshot `base` has are only named."""
         pieces, size, (first, skipped) = list[Piece](), 0, start
         with self._open() as sql:
             if not _has(sql, id):
                 raise NotFound(_GONE)
-            entries = _entries(self, id)
+            entries, places = _entries(self, id), _places(self, base) if base and _has(sql, base) else {}
             for number in range(first, len(entries)):
                 entry = entries[number]
                 count = max(1, -(-entry.size // CHUNK_BYTES))
                 for chunk in range(skipped if number == first else 0, count):
                     if size >= _PART_BYTES or len(pieces) >= _PART_PIECES:
                         return Part(pieces, (number, chunk))
-                    data = self._chunk(sql, entry, chunk) if entry.size else entry.content
-                    pieces.append(Piece(entry.path, entry.kind, chunk * CHUNK_BYTES, data))
-                    size += len(data)
+                    data, held = entry.content, None
+                    if entry.size:
+                        name = entry.content[chunk * DIGEST_BYTES : (chunk + 1) * DIGEST_BYTES]
+                        data = name if (held := places.get(name)) else self._chunk(sql, name)
+                    pieces.append(Piece(entry.path, entry.kind, chunk * CHUNK_BYTES, data, held))
+                    size += held.size if held else len(data)
         return Part(pieces)
 
-    def _chunk(self, sql: sqlite3.Connection, entry: Entry, number: int) -> bytes:
-        name = entry.content[number * DIGEST_BYTES : (number + 1) * DIGEST_BYTES]
+    def _chunk(self, sql: sqlite3.Connection, name: bytes) -> bytes:
         query = "SELECT data FROM blobs WHERE id = (SELECT blob FROM chunks WHERE digest = ?)"
         if not (row := sql.execute(query, (name,)).fetchone()) or manifest.digest(row[0]) != name:
             raise self._damaged()
@@ -163,6 +165,17 @@ class SnapshotStore:
 @lru_cache(maxsize=4)
 def _entries(store: SnapshotStore, id: str) -> list[Entry]:
     return store.read_entries(id)
+
+
+@lru_cache(maxsize=2)
+def _places(store: SnapshotStore, id: str) -> dict[bytes, FileRead]:
+    """Return where each chunk lies in a tree of this snapshot, by its digest."""
+    return {
+        chunk: FileRead(entry.path, at * CHUNK_BYTES, min(CHUNK_BYTES, entry.size - at * CHUNK_BYTES))
+        for entry in _entries(store, id)
+        if entry.size
+        for at, chunk in enumerate(manifest.split_digests(entry.content))
+    }
 
 
 def _has(sql: sqlite3.Connection, id: str) -> bool:

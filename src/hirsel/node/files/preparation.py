@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
-from hirsel.model.jobs.spec import Command
-from hirsel.model.snapshots import Part
+from hirsel.model.jobs.spec import Command, Snapshot
+from hirsel.model.snapshots import Part, Piece
 from hirsel.node.files.login import login_environment
 from hirsel.node.files.redirection import Redirection
-from hirsel.snapshots.trees import Tree
+from hirsel.snapshots.trees import Tree, latest_tree
 
 
 class PrepareCommand(m.Message, tag="PrepareCommand"):
@@ -26,8 +26,10 @@ class UnpackPart(m.Message, tag="UnpackPart"):
     folder: str
     part: Part
     first: bool
-    origin: bytes
+    snapshot: Snapshot
     umask: int
+    base: str | None = None
+    """This is the folder of the tree that has the pieces which were only named."""
 
 
 class Prepared(m.Message, tag="Prepared"):
@@ -38,12 +40,22 @@ class Prepared(m.Message, tag="Prepared"):
     origin: bytes | None = None
     warning: str = ""
     problem: str | None = None
+    base: tuple[str, str] | None = None
+    """This is an earlier tree of the project to copy from: its folder, and the id of its snapshot."""
+    stale: bool = False
+    """That tree no longer has what a part named, so nothing of the part was unpacked."""
 
 
 def prepare(home: Home, order: PrepareCommand | UnpackPart) -> Prepared:
     tree = Tree(home.trees, order.folder)
     try:
-        return _command(tree, order.command) if isinstance(order, PrepareCommand) else _unpack(tree, order)
+        if isinstance(order, UnpackPart):
+            pieces = order.part.pieces
+            filled = Tree(home.trees, order.base).fill(pieces) if order.base else pieces
+            return Prepared(stale=True) if filled is None else _unpack(tree, order, filled)
+        if order.command.snapshot and not tree.exists:
+            return Prepared(base=latest_tree(home.trees, order.command.snapshot.root))
+        return _command(tree, order.command)
     except HirselError as error:
         return Prepared(problem=str(error))
     except OSError as error:
@@ -51,8 +63,6 @@ def prepare(home: Home, order: PrepareCommand | UnpackPart) -> Prepared:
 
 
 def _command(tree: Tree, command: Command) -> Prepared:
-    if command.snapshot and not tree.exists:
-        return Prepared()
     if command.clean_env and not command.container:  # an image has an environment of its own
         command = replace(command, env=login_environment() | {b"PWD": command.cwd} | command.env)
     if command.snapshot is None:
@@ -62,13 +72,13 @@ def _command(tree: Tree, command: Command) -> Prepared:
     return Prepared(command, tree.path, origin if os.path.isdir(origin) else None, "; ".join(warnings[:3]))
 
 
-def _unpack(tree: Tree, order: UnpackPart) -> Prepared:
+def _unpack(tree: Tree, order: UnpackPart, pieces: list[Piece]) -> Prepared:
     try:
         if order.first:
             tree.begin()
-        tree.unpack(order.part.pieces, order.umask)
+        tree.unpack(pieces, order.umask)
         if order.part.next is None:
-            tree.finish(order.origin)
+            tree.finish(order.snapshot.id, order.snapshot.root)
     except (OSError, HirselError) as error:
         with contextlib.suppress(OSError):
             tree.delete()

@@ -70,7 +70,11 @@ class Redirection:
                     )
         if imports:
             env[b"PYTHONPATH"] = b":".join(dict.fromkeys(filter(None, [env.get(b"PYTHONPATH"), *imports])))
-        return replace(command, argv=argv, cwd=cwd, env=env), list(dict.fromkeys(warnings))
+        if container := command.container:
+            mounts = (replace(x, source=self.moved(x.source) or x.source) for x in container.mounts)
+            container = replace(container, mounts=tuple(mounts))
+        command = replace(command, argv=argv, cwd=cwd, env=env, container=container)
+        return command, list(dict.fromkeys(warnings))
 
 
 def _site_folders(program: bytes, cwd: bytes, env: dict[bytes, bytes], tree: bytes) -> list[bytes]:
