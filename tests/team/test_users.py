@@ -57,7 +57,7 @@ def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
         x.path for x in served if (x.method, x.access) == ("POST", Access.USER) and "attempts" not in x.path
     }
     reserving = {"/v1/reservations", "/v1/reservations/{reservation}/remove"}
-    uploading = {"/v1/snapshots" + step for step in ("", "/missing", "/chunks", "/abandon")}
+    uploading = {"/v1/snapshots" + step for step in ("", "/missing", "/chunks", "/abandon", "/tar")}
     assert writes - reserving - uploading == {
         "/v1/jobs",
         "/v1/wait",

@@ -528,6 +528,8 @@ class WantSnapshot(Message, tag="WantSnapshot"):
     call: int
     job: int
     start: tuple[int, int]
+    base: str | None = None
+    """The node has a tree of this snapshot, whose chunks need not be sent."""
 
 
 class Looked(Message, tag="Looked"):

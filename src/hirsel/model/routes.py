@@ -41,6 +41,8 @@ class Route(NamedTuple):
 
     It is false for a POST that only reads, waits, or carries a running job's data.
     """
+    binary: bool = False
+    """The request's body is bytes, if it is a POST, and else the answer is."""
 
     @property
     def group(self) -> str:
@@ -94,6 +96,23 @@ _JOB_ROUTES = (
     _reading_post("/v1/idle", "wait.idle", ADMIN, "Wait until nothing can start", "Idle", "Idling"),
     _post(_JOB + "/prune", "pruning.prune_job", OWNER, "Delete a job that has ended", "Pruned", "PruningJob"),
     _post("/v1/prune", "pruning.prune", ADMIN, "Delete old jobs", "Pruned", "Pruning"),
+    _reading_post(
+        "/v1/snapshots/tar",
+        "snapshots.add_tar",
+        USER,
+        "Store a tar file as a snapshot",
+        "Stored",
+        binary=True,
+    ),
+    _get(_JOB + "/written", "snapshots.written", OWNER, "List the files that a job wrote", "Written"),
+    _get(
+        _JOB + "/written/content",
+        "snapshots.content",
+        OWNER,
+        "Read a file that a job wrote",
+        request="FileReading",
+        binary=True,
+    ),
 )
 _POOL_ROUTES = (
     _relayed_get("/v1/status", "pool.status", USER, "Show every node and offering", "Status"),

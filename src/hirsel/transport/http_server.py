@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import mmap
 import os
 import re
 import socket
@@ -16,7 +17,7 @@ from http import HTTPStatus
 from types import CoroutineType
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from tornado import httputil
 from tornado.http1connection import HTTP1Connection
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 BINARY = "application/octet-stream"
 _LONGEST_WAIT = 60.0
+_LARGE_BODY = 2**20
 _MOST_CONNECTIONS = 256
 """Each user other than the pool's owner may have this many connections."""
 
@@ -82,8 +84,8 @@ class Call:
     caller: Caller
     timed_out: bool = False
     """The handler had no news yet, and would have waited longer if the caller had let it."""
-    body: bytes | bytearray = b""
-    """This is the body of a request that is sent as `BINARY`, and so has no fields but its query's."""
+    body: bytes | bytearray | memoryview = b""
+    """This is the body of a request that is sent as `BINARY`. It is good until the request is answered."""
 
     def flag(self, name: str) -> bool:
         value = self.fields.get(name) or False
@@ -155,6 +157,16 @@ class _Api(httputil.HTTPServerConnectionDelegate):
 
     def __init__(self, routes: Sequence[BoundRoute], limit: int, identify: Identify) -> None:
         self.routes, self.limit, self.identify = routes, limit, identify
+        self._buffers: WeakKeyDictionary[IOStream, mmap.mmap] = WeakKeyDictionary()
+
+    def buffer_for(self, stream: IOStream, size: int) -> mmap.mmap:
+        """Return room for a large body. A connection keeps it, since fresh pages cost more than a copy."""
+        for closed in [each for each in self._buffers if each.closed()]:
+            del self._buffers[closed]
+        if (buffer := self._buffers.get(stream)) is None or len(buffer) < size:
+            buffer = self._buffers[stream] = mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE)
+        buffer.seek(0)
+        return buffer
 
     def start_request(self, server_conn: object, request_conn: httputil.HTTPConnection) -> _Exchange:
         assert isinstance(request_conn, HTTP1Connection)
@@ -167,6 +179,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
     def __init__(self, api: _Api, connection: HTTP1Connection) -> None:
         self._api, self._connection = api, connection
         self._body = bytearray()
+        self._large: mmap.mmap | None = None
         self._caller: Caller | None = None
 
     def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
@@ -184,9 +197,14 @@ class _Exchange(httputil.HTTPMessageDelegate):
             self._refuse(BadRequest("the API takes only GET and POST"), 405)
         else:
             self._caller = caller
+            if self._binary and length.isdecimal() and int(length) >= _LARGE_BODY:
+                self._large = self._api.buffer_for(self._connection.stream, int(length))
 
     def data_received(self, chunk: bytes) -> None:
-        self._body += chunk
+        if self._large is None:
+            self._body += chunk
+        else:
+            self._large.write(chunk)
 
     def finish(self) -> None:
         if self._caller is None:
@@ -194,7 +212,8 @@ class _Exchange(httputil.HTTPMessageDelegate):
         try:
             handler, target = find_route(self._api.routes, self._method, self._path)
             raw, self._body = (self._body, bytearray()) if self._binary else (bytearray(), self._body)
-            value = handler(Call(target, self._fields(), self._connection.stream, self._caller, body=raw))
+            body = raw if self._large is None else memoryview(self._large)[: self._large.tell()]
+            value = handler(Call(target, self._fields(), self._connection.stream, self._caller, body=body))
             if isinstance(value, CoroutineType):
                 self._work = asyncio.create_task(self._reply_later(value))
                 self._connection.set_close_callback(self._abandon)

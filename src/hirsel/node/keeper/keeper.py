@@ -321,7 +321,10 @@ class Keeper:
                 self._end_unstarted(queue.popleft(), list(waiting.launch.start.places), _failure(error))
                 continue
             waiting.has_image = True
-            if not waiting.released:
+            if waiting.released:  # the branch may have changed during the pull
+                assert waiting.launch.start.command is not None
+                waiting.commit = self._commits.read(waiting.launch.start.command)
+            else:
                 self._report(self._ready(waiting))
         return bool(queue)
 

@@ -70,9 +70,9 @@ def _json(schema: Json) -> Json:
 
 def _describe(route: Route, schema_of: dict[str, Json], schemas: dict[str, Json]) -> Json:
     text = {"content": {"text/plain": {"schema": {"type": "string"}}}}
-    if route.method == "POST":
-        text = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
-    answer = _json(schema_of[route.answer]) if route.answer else text
+    binary = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+    other = binary if route.binary or route.method == "POST" else text
+    answer = _json(schema_of[route.answer]) if route.answer else other
     described: Json = {
         "operationId": route.summary.lower().replace(",", "").replace(" ", "_"),
         "summary": route.summary,
@@ -89,6 +89,8 @@ def _describe(route: Route, schema_of: dict[str, Json], schemas: dict[str, Json]
         described["parameters"] += [
             {"name": name, "in": "query", "schema": schema} for name, schema in fields["properties"].items()
         ]
+    elif route.binary:
+        described["requestBody"] = {"required": True} | binary
     elif route.request != "Nothing":
         described["requestBody"] = {"required": bool(fields["required"])} | _json(schema_of[route.request])
     return described
