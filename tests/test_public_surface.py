@@ -140,6 +140,8 @@ def still_works(old, new):
     before, after = (inspect.signature(eval(f"lambda {text[1:-1]}: 0")).parameters for text in (old, new))
     if not {each.kind for each in before.values()} & set(VARIADIC) <= {each.kind for each in after.values()}:
         return False
+    if [each.kind for each in after.values()][:1] == [Parameter.VAR_POSITIONAL]:  # it takes any words
+        before = {name: each for name, each in before.items() if each.kind != Parameter.POSITIONAL_ONLY}
     for at, (name, was) in enumerate(before.items()):
         if was.kind == Parameter.VAR_POSITIONAL and list(after.values())[at].kind != was.kind:
             return False
@@ -205,6 +207,8 @@ def test_the_paths_that_monitors_were_first_told_to_import_from_still_work():
         ("(a)", "attribute", False),
         ("flag", "value", False),
         ("key", "gone", False),
+        ("(word0, /, *words)", "(*words)", True),
+        ("(*words)", "(word0, /, *words)", False),
     ],
 )
 def test_a_change_is_told_from_a_break(old, new, works):

@@ -17,7 +17,10 @@ from rigs.needs import need
 from rigs.pools import eventually
 
 SETTINGS = {
-    "hosts": {"README.md": ["More machines"], "docs/machines.md": ["Joining", "Gangs", "PyTorch"]},
+    "hosts": {
+        "README.md": ["More machines"],
+        "docs/machines.md": ["Joining", "Gangs", "PyTorch", "Keeping a job off a node"],
+    },
     "team": {
         "README.md": ["A team"],
         "docs/users.md": [

@@ -167,8 +167,8 @@ def test_the_reference_has_just_the_job_options():
     def real(name):
         return {flag for flag in flags_of(COMMANDS[name]) if flag.startswith("--")} - {"--json", "--pool"}
 
-    fixed = {"--snapshot", "--cwd", "--env", "--clean-env", "--image", "--mount"}
-    assert changeable == real("update") == real("shell") - fixed
+    for_shells_too = {"--snapshot", "--cwd", "--env", "--clean-env", "--image", "--mount"}
+    assert changeable == real("update") == real("shell") - for_shells_too
     assert changeable | fixed == real("submit") <= real("run")
 
 
