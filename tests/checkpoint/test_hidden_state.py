@@ -321,7 +321,54 @@ class HasAParticularObject(Run):
         pass
 
 
+class CachingRandom(random.Random):
+    def __init__(self):
+        super().__init__(1)
+        self.spare = []
+
+    def draw(self):
+        self.spare = self.spare or [self.random() for _ in range(4)]
+        return self.spare.pop()
+
+
+class CachingGenerator(np.random.Generator):
+    def draw(self):
+        if not len(getattr(self, "block", ())):
+            self.block = self.random(4)
+        first, self.block = self.block[0], self.block[1:]
+        return float(first)
+
+
+class CountingGenerator(torch.Generator):
+    def draw(self):
+        self.count = getattr(self, "count", 0) + 1
+        return torch.rand((), generator=self) * self.count
+
+
+class SubclassesGenerators(Run):
+    def __init__(self):
+        super().__init__()
+        self.state["draws"] = self.draws = [CachingRandom(), CachingGenerator(np.random.PCG64(1))]
+        self.model.noise = CountingGenerator()
+
+    def loss(self):
+        return super().loss() * sum(each.draw() for each in (*self.draws, self.model.noise))
+
+
+class HoldsLoaders(Run):
+    def build(self):
+        model, data = super().build(), torch.utils.data
+        first, second = (torch.Generator().manual_seed(seed) for seed in (1, 2))
+        model.loader = data.DataLoader(range(50), shuffle=True, generator=first)
+        model.orders = [data.BatchSampler(data.RandomSampler(range(50), generator=second), 1, False)]
+        return model
+
+    def loss(self):
+        return super().loss() * (1 + next(iter(self.model.loader))[0] + next(iter(self.model.orders[0]))[0])
+
+
 EXACT = [
+    *(SubclassesGenerators, HoldsLoaders),
     *(WrapsALayer, SwapsLayers, ReplacesItsOptimizer, GrowsAndAccumulatesInABundle, HoldsItsRate),
     *(HoldsItsGradient, KeepsADistribution, HasAParticularObject),
     *(Accumulates, AccumulatesInBareParameters, AccumulatesSparsely, Scales, FreezesAndAnneals, IsLazy),
@@ -406,6 +453,20 @@ def test_subtler_changes_are_named_too(path, caplog):
 
     for name in ("meter", "rule", "noise", "0.<hooks>", "1.<hooks>"):
         assert caplog.text.count(f"'model.{name}'") == 2, name
+
+
+def test_changed_strides_are_named_unless_the_program_sets_them_before_it_resumes(path, caplog):
+    def made(memory_format):
+        return {"model": nn.Sequential(nn.Conv2d(2, 2, 3)).to(memory_format=memory_format)}
+
+    with Checkpointer(state := made(torch.contiguous_format), path) as checkpoints:
+        state["model"].to(memory_format=torch.channels_last)
+        checkpoints.save(1)
+    resume(made(torch.channels_last), path)
+    assert caplog.text.count("'model.0.weight.<strides>' changed in training") == 1
+
+    resume(made(torch.contiguous_format), path)
+    assert "'model.0.weight.<strides>' changed in training, and could not be restored" in caplog.text
 
 
 def test_a_scheduler_of_another_class_is_named(path, caplog):
@@ -510,6 +571,16 @@ def test_each_kind_of_snapshot_is_named_before_the_first_step(path, caplog):
         next(checkpoints.steps(1))
 
     assert re.findall(r"'in\.(\w+)' is a snapshot", caplog.text) == list(objects)
+
+
+def test_the_parts_of_an_optimizers_snapshot_are_named(path, caplog):
+    (run := Run()).step(0)
+    alike = {"history": {0: {"step": 1, "sum": 2.0}}, "settings": {"lr": 0.1, "params": 7, "seed": 0}}
+    snapshot = run.optimizer.state_dict()
+
+    save({"moments": snapshot["state"], "groups": snapshot["param_groups"]} | alike, path)
+
+    assert re.findall(r"'(\S+)' is a snapshot", caplog.text) == ["moments", "groups.0"]
 
 
 def _wrapped(how):

@@ -17,7 +17,7 @@ from hirsel.checkpoint.loading.changes import Make, ready
 from hirsel.checkpoint.state import holders, instances
 from hirsel.checkpoint.state.baselines import Root
 from hirsel.checkpoint.state.hidden import key_of, lost_warning
-from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, HOOKS, Holder
+from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, HOOKS, STRIDES, Holder
 
 if TYPE_CHECKING:
     from hirsel.checkpoint.loading.matching import Matcher
@@ -76,6 +76,8 @@ class HiddenRestoration:
             live = values.get(key, msgspec.UNSET)
             is_alike = key in values and root.outliner.outline(live).text == held.outline
             if key == HOOKS and key not in values and not held.outline:
+                continue
+            if key == STRIDES and str(holder.owner.stride()) == held.outline:
                 continue
             if key == EMPTY or (is_alike and (held.node is None or instances.is_code(live))):
                 continue

@@ -22,7 +22,7 @@ from hirsel.checkpoint.loading.session import Session
 from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.ranks.channel import Channel
 from hirsel.checkpoint.state import arrays
-from hirsel.checkpoint.state.generators import Generator, generator_of, global_generators
+from hirsel.checkpoint.state.generators import Generator, generator_of, global_generators, is_subclassed
 from hirsel.checkpoint.state.wrappers import is_stateful, unwrapped
 from hirsel.model.text import counted
 
@@ -84,9 +84,11 @@ class Restoration:
         return [(self._own_matcher(rank), self._saved(rank, saved.name)) for rank in ranks]
 
     def _own(self, saved: OwnRef, live: Any, name: str) -> None:
-        generator = generator_of(live.value if isinstance(live, PerRank) else live)
+        generator = generator_of(source := live.value if isinstance(live, PerRank) else live)
         if saved.is_generator and generator:
             self._generators[saved.name] = generator
+            if is_subclassed(source):
+                self._session.meet(saved.name, source)
         elif saved.is_generator or not isinstance(live, PerRank):
             raise unlike(name, saved, live)
         elif self._same or live.resize == "first":

@@ -7,6 +7,7 @@ training, and is restored. What differs from it in a fresh process is a change t
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,13 @@ from hirsel.checkpoint.format.hidden import Part
 from hirsel.checkpoint.format.tree import MAX_DEPTH, members
 from hirsel.checkpoint.marks import PerRank, Sharded
 from hirsel.checkpoint.state import arrays, holders, instances, modules, tensors
+from hirsel.checkpoint.state.generators import is_subclassed
 from hirsel.checkpoint.state.holders import Holder
 from hirsel.checkpoint.state.outlines import Outline, Outliner
 from hirsel.checkpoint.state.wrappers import is_stateful, unwrapped
+
+_WATCHED = 16
+"""The strides of this many of a module's parameters are watched, so that no save has to ask each one."""
 
 
 class Root:
@@ -47,6 +52,16 @@ class Baseline:
     layout: dict[str, Part]
     groups: list[list[Any]]
     paths: dict[int, str]
+    strides: dict[int, tuple[str, Any, Any]]
+    """These are the path, shape and strides of a few parameters, by their places among the holders."""
+
+    def restrided(self, root: Root) -> Iterator[Holder]:
+        """Yield those of the few whose strides have changed, as `channels_last` changes them."""
+        for index, (path, shape, strides) in self.strides.items():
+            for holder in root.holders[index : index + 1]:
+                is_same = (holder.role, holder.path) == ("parameter", path) and _is_strided(holder.owner)
+                if is_same and holder.owner.shape == shape and holder.owner.stride() != strides:
+                    yield holder
 
     def has_moved(self, paths: dict[int, str]) -> bool:
         """Say whether a submodule or a parameter is now at another path, as when two layers swap places."""
@@ -69,14 +84,30 @@ def baseline_of(root: Root, in_training: bool = False) -> Baseline:
             holder.id: {key: root.outliner.outline(each) for key, each in holders.values_of(holder).items()}
             for holder in root.holders
         }
-        if not arrays.is_array(root.value):  # PyTorch refuses to convert a tensor that has a weak reference
+        # PyTorch refuses to convert a tensor that has a weak reference.
+        if not arrays.is_array(root.value) and type(root.value).__weakrefoffset__:
             weakref.finalize(root.value, _baselines.pop, key, None).atexit = False
         groups = [list(group) for group in root.groups()]
         if in_training:
             groups, held = [], {id_: _unstorable(outlines) for id_, outlines in held.items()}
         layout = modules.layout_of(root.nodes) if root.nodes else {}
-        _baselines[key] = Baseline(held, layout, groups, root.paths)
+        _baselines[key] = Baseline(held, layout, groups, root.paths, _some_strides(root))
     return _baselines[key]
+
+
+def _is_strided(tensor: Any) -> bool:
+    return not (tensors.is_lazy(tensor) or tensor.is_nested) and tensor.layout is tensors.imported().strided
+
+
+def _some_strides(root: Root) -> dict[int, tuple[str, Any, Any]]:
+    """Choose parameters from all over the module, and among those that have a memory format if any do."""
+    found = [
+        (index, (holder.path, holder.owner.shape, holder.owner.stride()))
+        for index, holder in enumerate(root.holders)
+        if holder.role == "parameter" and _is_strided(holder.owner) and holder.owner.ndim > 1
+    ]
+    found = [each for each in found if len(each[1][1]) > 3] or found
+    return dict(found[:: (len(found) - 1) // _WATCHED + 1 or 1])
 
 
 def _unstorable(outlines: dict[str, Outline]) -> dict[str, Outline]:
@@ -99,7 +130,12 @@ def remember_all(state: Any) -> None:
         seen[id(value)] = value
         if isinstance(value, PerRank | Sharded):
             visit(value.value, depth + 1)
-        elif holders.is_trained(value) if isinstance(value, torch.Tensor) else is_stateful(value):
+        elif is_subclassed(value):
+            _baselines.pop(id(value), None)  # one with `__slots__` is not forgotten when it goes
+            remember(value)
+        elif not torch and is_stateful(value):
+            return
+        elif torch and (holders.is_trained(value) if isinstance(value, torch.Tensor) else is_stateful(value)):
             if isinstance(value, torch.Tensor):
                 _baselines.pop(id(value), None)  # it may be that of an earlier tensor at this address
             remember(value)
@@ -110,5 +146,4 @@ def remember_all(state: Any) -> None:
             for _, item in (*members(value), *attributes.items()):
                 visit(item, depth + 1)
 
-    if torch:
-        visit(dict(state), 0)
+    visit(dict(state), 0)

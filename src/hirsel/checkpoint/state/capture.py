@@ -26,7 +26,7 @@ from hirsel.checkpoint.state import (
     zero,
 )
 from hirsel.checkpoint.state.baselines import Root
-from hirsel.checkpoint.state.generators import generator_of, global_states
+from hirsel.checkpoint.state.generators import generator_of, global_states, is_subclassed
 from hirsel.checkpoint.state.hidden import HiddenWalk, key_of, lost_warning
 from hirsel.checkpoint.state.local import Local
 from hirsel.checkpoint.state.wrappers import bucket_order, is_optimizer_or_scheduler, is_stateful, unwrapped
@@ -116,7 +116,9 @@ class Capture(Encoder):
 
     def mapping(self, value: Any, name: str, depth: int) -> Any:
         if not (self._depth_in_objects or self._walk) and (source := snapshots.source_of(value)):
-            self._snapshots[name] = source
+            wholes = (key for key, kind in self._snapshots.items() if kind != snapshots.PART)
+            if source != snapshots.PART or not any(not key or name.startswith(f"{key}.") for key in wholes):
+                self._snapshots[name] = source
         return super().mapping(value, name, depth)
 
     def other(self, value: Any, name: str, depth: int) -> Any:
@@ -134,6 +136,8 @@ class Capture(Encoder):
             return self._per_rank(value, name, depth)
         if generator := generator_of(value):
             self.generators[name := self._unique(name)] = PLAIN.encode(generator.get(), name)
+            if is_subclassed(value):
+                self._roots.append(Root(name, value))
             return {"generator": name}
         if configs.is_config(value):
             return {"composite": ["omegaconf", self.encode(configs.plain(value), name, depth + 1)]}

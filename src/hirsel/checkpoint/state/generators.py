@@ -43,6 +43,12 @@ def generator_of(value: Any) -> Generator | None:
     return None
 
 
+def is_subclassed(value: Any) -> bool:
+    """Say whether a value is a generator of a class that may keep attributes beside the library's state."""
+    package = type(value).__module__.partition(".")[0]
+    return package not in ("random", "numpy", "torch") and generator_of(value) is not None
+
+
 def process_generators() -> dict[str, Generator]:
     """Return the process's global generators on the host, by the names that they are saved under."""
     found = {PYTHON: Generator(random.getstate, random.setstate, random.seed), NUMPY: _legacy(np.random)}

@@ -11,7 +11,7 @@ from hirsel.checkpoint.format.hidden import Held, Hidden
 from hirsel.checkpoint.format.tree import child, shown
 from hirsel.checkpoint.state import holders, instances, modules, torch_internals
 from hirsel.checkpoint.state.baselines import Root, baseline_of
-from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, HOOKS, Holder
+from hirsel.checkpoint.state.holders import DATA, EMPTY, GRADIENT, HOOKS, STRIDES, Holder
 from hirsel.checkpoint.state.outlines import Outline
 from hirsel.checkpoint.state.wrappers import bucket_order, is_optimizer_or_scheduler, unwrapped
 
@@ -79,6 +79,9 @@ class HiddenWalk:
             part = hidden.growth.get(holder.path)
             before = {} if part and part.role == "module" else baseline.held.get(holder.id)
             hidden.held[holder.id] = self._holder(root, holder, before, is_new=bool(part))
+        for holder in baseline.restrided(root):
+            hidden.held.setdefault(holder.id, {})[STRIDES] = Held("lost", str(holder.owner.stride()))
+            self.lost.append(key_of(root.name, holder.path, STRIDES))
         return hidden
 
     def _holder(

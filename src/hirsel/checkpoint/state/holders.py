@@ -10,16 +10,21 @@ import msgspec
 
 from hirsel.checkpoint.format.tree import child, members
 from hirsel.checkpoint.state import instances, tensors, torch_internals, zero
+from hirsel.checkpoint.state.caching import per_class
+from hirsel.checkpoint.state.generators import generator_of, is_subclassed
 from hirsel.checkpoint.state.modules import Node
 from hirsel.checkpoint.state.wrappers import is_optimizer_or_scheduler
 
 GRADIENT, DATA, HOOKS = "grad", "data", "<hooks>"
+STRIDES = "<strides>"
 EMPTY = "<empty>"
 """Under this key, a module that training added lists its parts that are `None`, such as a missing bias."""
 _PROPERTIES = (GRADIENT, DATA, "requires_grad", "training")
 _MOST_PARTS = 64
 """A longer list in an object is taken to hold data, and is not searched for modules."""
-Role = Literal["module", "buffers", "parameter", "optimized", "ddp", "optimizer", "scheduler", "scaler"]
+Role = Literal[
+    "module", "buffers", "parameter", "optimized", "ddp", "optimizer", "scheduler", "scaler", "generator"
+]
 
 
 class Unsavable:
@@ -56,6 +61,8 @@ def kind_of(value: Any) -> str:
 
 
 def holders_of(root: Any, nodes: list[Node]) -> Iterator[Holder]:
+    if not nodes and type(root).__name__ != "Parameter" and is_subclassed(root):
+        yield Holder("generator", "", root)
     if (torch := tensors.imported()) is None:
         return
     for node in nodes:
@@ -87,6 +94,8 @@ def values_of(holder: Holder) -> dict[str, Any]:
     match holder.role:
         case "module":
             found = torch_internals.own_attributes(owner) | {"training": owner.training}
+            for key in [key for key, each in found.items() if _may_hold_loader(type(each))]:
+                found |= _loaders_generators(key, found[key])
             if torch_internals.has_unreduced_gradients(owner):
                 found["<gradients that FSDP has not reduced>"] = Unsavable()
         case "buffers":
@@ -111,10 +120,42 @@ def values_of(holder: Holder) -> dict[str, Any]:
             rules = enumerate(getattr(owner, "lr_lambdas", ()))
             found = {f"lr_lambdas.{index}": rule for index, rule in rules if instances.is_code(rule)}
             return found | {"optimizer": getattr(owner, "optimizer", None)}
+        case "generator":  # the state of a `random.Random` has its `gauss_next`
+            return {key: each for key, each in instances.attributes_of(owner).items() if key != "gauss_next"}
         case "scaler":
             return {"<step before update()>": Unsavable()} if torch_internals.awaits_update(owner) else {}
     if hooks := torch_internals.hooks_of(owner):
         found[HOOKS] = _summary(hooks)
+    return found
+
+
+@per_class
+def _is_loader_or_sampler(kind: type) -> bool:
+    data = tensors.imported().utils.data
+    return issubclass(kind, data.DataLoader | data.Sampler)
+
+
+@per_class
+def _may_hold_loader(kind: type) -> bool:
+    return kind in (list, dict) or _is_loader_or_sampler(kind)
+
+
+def _loaders_generators(name: str, value: Any) -> dict[str, Any]:
+    """Return the generators of a loader or a sampler, or of those in a short list or dict, by their paths."""
+    if type(value) in (list, dict):
+        items = members(value) if len(value) <= _MOST_PARTS else ()
+        queue = [(child(name, key), each) for key, each in items if _is_loader_or_sampler(type(each))]
+    else:
+        queue = [(name, value)]
+    found, seen = {}, set()
+    for path, each in queue:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if generator_of(each):
+            found[path] = each
+        elif _is_loader_or_sampler(type(each)):
+            queue += [(child(path, key), part) for key, part in instances.attributes_of(each).items()]
     return found
 
 
@@ -155,6 +196,8 @@ def put(holder: Holder, key: str, value: Any) -> None:
             owner.register_buffer(key, value, persistent=False)
         elif hasattr(owner, key):
             delattr(owner, key)
+    elif holder.role == "generator" and value is not msgspec.UNSET:
+        instances.refill(owner, None, {key: value})
     elif key in _PROPERTIES and hasattr(owner, key) and key not in vars(owner):
         setattr(owner, key, None if value is msgspec.UNSET else value)
     elif value is msgspec.UNSET:

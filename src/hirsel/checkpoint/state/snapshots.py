@@ -12,6 +12,9 @@ from hirsel.checkpoint.format.tree import child, shown
 from hirsel.checkpoint.state import tensors, torch_internals
 
 MODULE, GENERATOR = "a module", "a random generator"
+PART = "part of an optimizer"
+_MOMENTS = frozenset({"exp_avg", "square_avg", "sum", "ax", "prev", "variance", "row_var"})
+"""Each of PyTorch's optimizers that counts a parameter's steps keeps one of these for it too."""
 _PYTHON_WORDS, _TORCH_BYTES = 625, 5056
 _KEYS = {
     "an optimizer": ("state", "param_groups"),
@@ -27,7 +30,22 @@ def source_of(mapping: Any) -> str | None:
     for source, keys in _KEYS.items():
         if keys[0] in mapping and all(key in mapping for key in keys):
             return source
+    if _is_part_of_optimizer_state(mapping):
+        return PART
     return MODULE if torch_internals.is_module_state(mapping) else None
+
+
+def _is_part_of_optimizer_state(mapping: Any) -> bool:
+    """A snapshot has numbers in place of the parameters, in each group and as the keys of its `"state"`."""
+    if type(mapping) is not dict or not mapping or (torch := tensors.imported()) is None:
+        return False
+    if "lr" in mapping and type(numbers := mapping.get("params")) is list:
+        return len(mapping) > 2 and bool(numbers) and all(type(each) is int for each in numbers)
+    key, first = next(iter(mapping.items()))
+    if type(key) is not int or type(first) is not dict:
+        return False
+    has_steps = isinstance(first.get("step"), torch.Tensor)
+    return "momentum_buffer" in first or (has_steps and not _MOMENTS.isdisjoint(first))
 
 
 def of_generators(state: Any, name: str = "", depth: int = 3) -> Iterator[str]:
