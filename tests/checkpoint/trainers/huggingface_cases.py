@@ -19,7 +19,7 @@ from checkpoint.trainers.attempts import (
     unbroken,
     weights,
 )
-from checkpoint.trainers.samples import Counted, Points, Stream, network
+from checkpoint.trainers.samples import Counted, Fading, Points, Stream, network
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 from hirsel.checkpoint import resumable
@@ -34,11 +34,11 @@ class Model(torch.nn.Module):
         return {"loss": (self.network(inputs)[:, 0] - labels).square().mean()}
 
 
-def train(wrap, data=Points, callbacks=list, start=None, **arguments):
+def train(wrap, data=Points, callbacks=list, start=None, kind=Trainer, **arguments):
     transformers.set_seed(0)
     usual = {"num_train_epochs": 3, "per_device_train_batch_size": 4, "learning_rate": 0.01}
     usual |= {"save_strategy": "no", "logging_steps": 4, "disable_tqdm": True, "report_to": []}
-    trainer = Trainer(
+    trainer = kind(
         Model(),
         TrainingArguments("output", use_cpu=True, **usual | arguments),
         train_dataset=data(),
@@ -214,6 +214,22 @@ def what_cannot_be_exact_is_said():
         in (stopped(partial(train, per_device_train_batch_size=8), 1).warnings[0])
     )
     assert "the checkpoint is of 1 rank and the run has 2" in finished(train, 2).warnings[0]
+
+
+class Annealing(Trainer):
+    def compute_loss(self, *more, **named):
+        assert self.current_flos >= 0 and self._globalstep_last_logged >= 0
+        self.step = getattr(self, "step", 0) + 1
+        self.train_dataset.scale *= 0.9
+        return super().compute_loss(*more, **named) / self.step
+
+
+@case
+def attributes_of_a_subclass_and_of_a_data_set_are_named():
+    training = partial(train, kind=Annealing, data=Fading)
+    stopped(training, 7)
+    last = stopped(training, 1)
+    assert last.warnings[-1].startswith("Annealing.step, Fading.scale changed in training"), last.output
 
 
 @case

@@ -21,7 +21,7 @@ from checkpoint.trainers.attempts import (
     unbroken,
     weights,
 )
-from checkpoint.trainers.samples import Counted, Points, Stream, network
+from checkpoint.trainers.samples import Counted, Fading, Points, Stream, network
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, random_split
 
@@ -114,6 +114,62 @@ def three_ranks_killed_and_stopped():
     last = finished(training, 3)
     assert last.result == (expected := unbroken(training, 3).result), (last, expected)
     assert last.steps in (7, 8) and not last.warnings, last
+
+
+class HoldsItsLoader(Model):
+    def __init__(self):
+        super().__init__()
+        self.loader = shuffled(generator=torch.Generator().manual_seed(3))
+
+    def train_dataloader(self):
+        return self.loader
+
+
+@case
+def a_loader_that_the_model_holds():
+    def training(wrap):
+        pl.seed_everything(0, verbose=False)
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            max_epochs=3,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
+        wrap(trainer).fit(model := HoldsItsLoader())
+        return weights(model)
+
+    resumes_exactly(training, 2, 4, 2)
+
+
+class Curriculum(pl.LightningDataModule):
+    def setup(self, stage):
+        self.data, self.batches = Fading(), 0
+
+    def train_dataloader(self):
+        return DataLoader(torch.utils.data.Subset(self.data, range(20)), 4)
+
+    def on_before_batch_transfer(self, batch, index):
+        self.batches += 1
+        self.data.scale *= 0.9
+        return batch
+
+
+@case
+def attributes_of_a_data_module_and_of_a_data_set_are_named():
+    def training(wrap):
+        trainer = pl.Trainer(
+            accelerator="cpu",
+            max_epochs=2,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
+        wrap(trainer).fit(Model(), datamodule=Curriculum())
+
+    stopped(training, 2)
+    last = stopped(training, 1)
+    assert last.warnings[-1].startswith("Curriculum.batches, Fading.scale changed in training"), last.output
 
 
 class CountsItsSteps(Model):

@@ -44,6 +44,18 @@ class Counted(Points):
         return count
 
 
+class Fading(Points):
+    """Its `scale` changes the samples, and its cache does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.cache = 1.0, {}
+
+    def __getitem__(self, index):
+        self.cache[index] = index
+        return super().__getitem__(index) | {"inputs": self.inputs[index] * self.scale}
+
+
 class Stream(IterableDataset):
     def __init__(self, count=16):
         self.points = Points(count, ("numpy",))

@@ -1,4 +1,4 @@
-"""This module notices what a program's own callbacks keep outside any checkpoint, so that a resume names it.
+"""This module notices what a program's callbacks, trainer and data keep unsaved, so that a resume names it.
 
 It is not restored, since such attributes as often describe the process, like a timer or a count of its steps.
 """
@@ -6,7 +6,8 @@ It is not restored, since such attributes as often describe the process, like a 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 
 from hirsel.checkpoint.errors import some, warn
 from hirsel.checkpoint.format.shard import checksum
+from hirsel.checkpoint.trainers.attributes import plain_attributes
 from hirsel.checkpoint.trainers.patches import FRAMEWORKS, is_users
 
 _ITEMS, _DEPTH = 16, 3
@@ -32,17 +34,21 @@ def by_name(callbacks: Iterable[Any]) -> dict[str, Any]:
 
 
 class UnsavedAttributes:
-    """These are the attributes of the callbacks that have no way to save a state, as of the first step."""
+    """These are the attributes that nothing saves, as of the first step."""
 
-    def __init__(self, callbacks: Iterable[Any]) -> None:
+    def __init__(self, callbacks: Iterable[Any], others: Callable[[], Iterable[Any]] = tuple) -> None:
+        """`others` gives the trainer, and its current data module and data sets."""
+        self._others = others
         self._callbacks = {name: each for name, each in by_name(callbacks).items() if _saves_nothing(each)}
         self._first = self._checksums()
 
     def _checksums(self) -> dict[str, str]:
+        owners = {name: plain_attributes(each) for name, each in by_name(self._others()).items()}
+        owners |= {name: vars(callback) for name, callback in self._callbacks.items()}
         return {
             f"{name}.{key}": checksum(ascii(_sample(value, _DEPTH)).encode())
-            for name, callback in self._callbacks.items()
-            for key, value in vars(callback).items()
+            for name, attributes in owners.items()
+            for key, value in attributes.items()
         }
 
     def changed(self) -> dict[str, str]:
@@ -54,7 +60,8 @@ class UnsavedAttributes:
         if lost := [name for name, saved in changed.items() if saved != self._first.get(name)]:
             warn(
                 f"{some(lost)} changed in training and could not be restored. If the run depends on that, "
-                "it will differ from an unbroken one; give the callback state_dict() and load_state_dict()"
+                "it will differ from an unbroken one; keep it in resumable's state, or give a callback or a "
+                "data module state_dict() and load_state_dict()"
             )
 
 
@@ -79,7 +86,9 @@ def _sample(value: Any, depth: int) -> Any:
         return value.detach().flatten()[:_ITEMS].tolist()
     if isinstance(value, torch.nn.Module):
         value = list(value.parameters())
-    if depth and isinstance(value, Mapping | list | tuple):
+    if isinstance(value, set):  # whose order differs between processes
+        return len(value)
+    if depth and isinstance(value, Mapping | list | tuple | deque):
         items = value.values() if isinstance(value, Mapping) else value
         return len(value), [_sample(item, depth - 1) for item in itertools.islice(items, _ITEMS)]
     return type(value).__name__

@@ -21,6 +21,7 @@ import torch
 from hirsel.checkpoint.errors import warn
 from hirsel.checkpoint.state.wrappers import is_stateful
 from hirsel.checkpoint.trainers import loaders
+from hirsel.checkpoint.trainers.attributes import data_sets
 from hirsel.checkpoint.trainers.callbacks import by_name
 from hirsel.checkpoint.trainers.options import Options, warn_if_older
 from hirsel.checkpoint.trainers.patches import Patches, is_users
@@ -177,7 +178,12 @@ class _Loop:
         trainer = self._trainer
         self._epoch = state.global_step // self._steps_per_epoch - 1
         self._run = Run(
-            self._patches, self._options, self._objects, self._values, trainer.callback_handler.callbacks
+            self._patches,
+            self._options,
+            self._objects,
+            self._values,
+            trainer.callback_handler.callbacks,
+            lambda: [trainer, *data_sets([self._loader])],
         )
         self.restored = restored = self._run.resume()
         if restored and not (self._expected and _place_of(restored) == _place_of(self._expected)):

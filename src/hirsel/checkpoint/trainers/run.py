@@ -53,8 +53,13 @@ class Run:
         objects: Callable[[], Values],
         collect: Callable[[], Values],
         callbacks: Sequence[Any],
+        others: Callable[[], Sequence[Any]],
     ) -> None:
-        """`objects` gives the trainer's current ones, by key. Those that it gives now are saved."""
+        """`objects` gives the trainer's current ones, by key. Those that it gives now are saved.
+
+        `others` gives the trainer, its data module and its data sets, whose attributes are only watched.
+        """
+        self._others = others
         self._objects, self._first_objects = objects, objects()
         self._callbacks, self._unsaved = callbacks, UnsavedAttributes(())
         self._changed_at_save: Values = {}
@@ -118,7 +123,7 @@ class Run:
     def reached(self, step: int) -> None:
         """Report the step, and save or stop if that is due. Only the first call at each step counts."""
         if self._reported is None:  # the hooks for the start have run
-            self._unsaved = UnsavedAttributes(self._callbacks)
+            self._unsaved = UnsavedAttributes(self._callbacks, self._others)
             if is_first_rank():
                 self._unsaved.warn_of(self._changed_at_save)
         if step != self._reported:

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from hirsel.checkpoint.trainers import loaders
+from hirsel.checkpoint.trainers.attributes import data_sets
 from hirsel.checkpoint.trainers.lightning import counters, hooks
 from hirsel.checkpoint.trainers.lightning.metrics import Metrics
 from hirsel.checkpoint.trainers.options import Options, warn_if_older
@@ -112,7 +113,7 @@ class _Loop:
         trainer, patches = self._trainer, self._patches
         # DDP's first step leaves this method on the module itself, which would pass for a change of state.
         patches.set(trainer.lightning_module, "forward", trainer.lightning_module.forward)
-        self._run = Run(patches, self._options, self._objects, self._values, trainer.callbacks)
+        self._run = Run(patches, self._options, self._objects, self._values, trainer.callbacks, self._others)
         self._restored = restored = self._run.resume()
         if restored:
             self._put_back(restored)
@@ -137,6 +138,14 @@ class _Loop:
             | {f"optimizer{number or ''}": each for number, each in enumerate(trainer.optimizers)}
             | {f"scheduler{number or ''}": each for number, each in schedulers if id(each) not in swapped}
         )
+
+    def _others(self) -> list[Any]:
+        combined = self._fit._combined_loader
+        return [
+            self._trainer,
+            self._trainer.datamodule,
+            *data_sets(() if combined is None else combined.flattened),
+        ]
 
     def _is_within_epoch(self, saved: Values) -> bool:
         """A run that `max_steps` ended in mid-epoch carries on there, if it has been given more."""
