@@ -85,6 +85,7 @@ def test_a_controller_wiped_in_mid_sweep_is_restored_and_no_job_is_killed_repeat
 
     assert {lab.ended(job)["state"] for job in (sweep, fresh, blocked)} == {"succeeded"}
     names = [f"sweep.{index}" for index in range(9)] + ["late", "brief", "fresh", "blocked"]
+    eventually(lambda: not alive(pids["late"]))  # the store does not know it, so nothing waits for it
     assert work.counted("runs") == work.counted("ends") == Counter(names)
     with lab.api() as pool:
         for index in set(range(9)) - {homes["a"]}:  # that one's log went with the disk

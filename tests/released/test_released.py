@@ -62,9 +62,9 @@ def test_a_released_store_opens_whole_and_its_work_goes_on(home, kept):
     assert answers.pop(f"show {ids['queued']}")["state"] == "queued"
     again, queued = home.ended(ids["running"]), home.ended(ids["queued"])
     assert (again["state"], again["attempt"], queued["state"]) == ("succeeded", 2, "succeeded")
-    (used,) = answers.pop("usage --since 3650d")["users"]
+    used = answers.pop("usage --since 3650d")["users"]
     now = {each["user"]: each["gpu_hours"] for each in home.json("usage", "--since", "3650d")["users"]}
-    assert used["gpu_hours"] > 0 and now[used["user"]] >= used["gpu_hours"]
+    assert used and all(now[each["user"]] >= each["gpu_hours"] > 0 for each in used)
     offerings = {each["name"]: each for each in home.json("offerings")}
     for each in answers.pop("offerings"):
         held_by_leases = each["name"] in {lease["offering"] for lease in answers["leases"]}
