@@ -93,9 +93,12 @@ subprocess.run(["sh", "-c", "trap 'echo heard; exit' TERM; touch next; while :; 
 
 def test_a_shell_is_known_after_an_upgrade_has_replaced_its_file(home):
     program = f"""{PREAMBLE}
-shell = os.getppid()
+shell, (signals, wakeup) = os.getppid(), os.pipe()
+os.set_blocking(wakeup, False)
+signal.set_wakeup_fd(wakeup)
 for step in checkpoints.steps(9):
     open("going-0", "w")
+    os.read(signals, 1)  # the shell may be signalled first
     while os.getppid() == shell:
         time.sleep(0.02)
 """

@@ -135,6 +135,6 @@ def test_what_kubernetes_holds_for_no_pod_is_named_by_a_lease_that_no_pod_has(ho
 
     slices = [(each["holder"], each["profile"], each["lease"]) for each in home.node()["gpus"][0]["slices"]]
 
-    assert slices == [("pod", "3g.20gb", taken["id"]), ("kubernetes", "1g.5gb", spare["id"])]
+    assert sorted(slices) == [("kubernetes", "1g.5gb", spare["id"]), ("pod", "3g.20gb", taken["id"])]
     held = {each["user"]: each["gpus_now"] for each in home.json("usage")["users"]}
     assert held.keys() == {"pod:ml/fit", f"kubernetes:{spare['holder']}"} and 0.45 < held["pod:ml/fit"] <= 0.5

@@ -28,7 +28,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(built_wheel):
 def test_whatever_the_package_imports_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    lines = (*project["dependencies"], *extras["kubernetes"], *extras["plot"])
+    lines = (*project["dependencies"], *extras["kubernetes"], *extras["notify"], *extras["plot"])
     declared = {canonicalize_name(Requirement(line).name) for line in lines} | {"dask"}  # distributed pins it
     imported = set()
     for node in (n for path in ROOT.glob("src/**/*.py") for n in ast.walk(ast.parse(path.read_text()))):

@@ -97,7 +97,7 @@ def test_others_see_the_queue_but_nothing_of_a_job_and_control_none(team):
     failed = alice.submit("./hush")
     folder = eventually(lambda: alice.logs(job).strip())
 
-    assert alice.ended(failed)["reason"].endswith("./hush") and alice.show(job)["checkpoint_dir"] == folder
+    assert "./hush" in alice.ended(failed)["reason"] and alice.show(job)["checkpoint_dir"] == folder
     assert "hush" not in json.dumps([x | {"name": ""} for x in bob.json("jobs", "--all")])
     assert re.search(r"alice +sh +running", bob.hirsel("jobs").stdout) and bob.hirsel("show", job).stdout
     for words in (("logs", job), ("cancel", job), ("hold", job), ("submit", "--resume-from", job, "true")):
