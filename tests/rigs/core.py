@@ -247,12 +247,12 @@ def _copy(record, kind):
 
 def _check_users(pool):
     state, held = pool.core.state, Counter()
-    grants = {grant for entry in state.jobs.values() for grant in entry.grants.values()}
-    assert grants == {grant for ledger in state.nodes.values() for grant in ledger.holdings.values()}
+    grants = [grant for entry in state.jobs.values() for grant in entry.grants.values()]
+    assert set(grants) == {grant for ledger in state.nodes.values() for grant in ledger.holdings.values()}
     assert state.ledger.preemptible == {grant.id: grant for grant in grants if grant.holder.spec.preemptible}
     for grant in grants:
         assert grant.holder is state.jobs[grant.job].job
-        assert grant.job in {state.tickets[ticket].job for ticket in grant.tickets}
+        assert {state.tickets[ticket].job for ticket in grant.tickets} == {grant.job}
     for allocation in (*grants, *state.ledger.preparations.values()):
         held[allocation.holder.user] += allocation.load.millicards
     assert +held == +Counter({name: user.held.millicards for name, user in state.users.items()})

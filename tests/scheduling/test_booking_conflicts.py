@@ -8,7 +8,6 @@ from hirsel.scheduling.dispatch.pool_deadline import has_job_to_come
 from hirsel.scheduling.policy.booking import problem_of
 from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.short_jobs import SHORT_IN_A_ROW
 from rigs.core import FREEZE_AFTER, gib, node, pool_of, sent, started, submitted
 
 HOUR = 3600
@@ -65,14 +64,11 @@ def test_a_restored_booking_moves_off_a_card_that_a_later_job_has():
     assert pool.booked(1) != [taken] and not problem(pool)
 
 
-@pytest.mark.parametrize("array", [False, True])
 @pytest.mark.parametrize("rules", [{"time": "10s"}, {"preemptible": True, "grace": "4s"}])
-def test_a_stream_of_prefilled_work_leaves_a_booked_card_in_time(array, rules):
+def test_a_stream_of_prefilled_work_leaves_a_booked_card_in_time(rules):
     pool, options = pool_with(1), {"gpu": 1, "name": "sweep"} | rules
     pool.reserve(1, 30, HOUR)
-    jobs = [1] if array else range(1, 3 * SHORT_IN_A_ROW + 50)
-    for job in jobs:
-        pool.handle(submitted(job, **options | ({"array": "0-199"} if array else {})))
+    pool.handle(submitted(1, array="0-199", **options))
     pool.handle(submitted(100, gpu=1, reservation="R1"))
     start, tickets, prefilled = pool.reservations[1].start, pool.core.state.tickets, 0
 
@@ -80,7 +76,7 @@ def test_a_stream_of_prefilled_work_leaves_a_booked_card_in_time(array, rules):
         task = tickets[min(tickets)]
         pool.finish(task.job, task.index, seconds=0.02)
 
-    for _ in range(SHORT_IN_A_ROW + 2):
+    for _ in range(10):
         run_one()
     while pool.now < start - 1:
         prefilled += any(task.attempt.ahead for task in tickets.values())

@@ -16,9 +16,7 @@ from scheduling.keepers import Keeper
 
 from hirsel.model.errors import BadRequest
 from hirsel.model.messages import Pulse
-from hirsel.model.records import Job
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.short_jobs import SHORT_IN_A_ROW
 from rigs.core import FREEZE_AFTER, CheckedPool, check_fits, gib, node, submitted
 
 NODES = [
@@ -106,17 +104,6 @@ class PoolMachine(RuleBasedStateMachine):
     def submit(self, shape, rules, after, pick):
         dependency = {after: self.pick_job(pick)} if after else {}
         self.request(self.pool.handle, submitted(len(self.pool.jobs) + 1, **shape, **rules, **dependency))
-
-    @rule(shape=shapes, count=st.integers(2, 6), promptly=promptly)
-    def submit_short_jobs(self, shape, count, promptly):
-        """They are taken to follow many short jobs of their kind."""
-        for _ in range(count):
-            event = submitted(len(self.pool.jobs) + 1, name="sweep", priority=2, **shape)
-            history = self.pool.core.state.short_jobs
-            for _ in range(SHORT_IN_A_ROW):
-                history.note_end(Job(id=0, user="ada", spec=event.spec, submitted_at=0), 0.001)
-            self.request(self.pool.handle, event)
-        self.exchange(promptly)
 
     @rule(pick=picks, index=st.sampled_from([None, 0, 2]), promptly=promptly)
     def cancel(self, pick, index, promptly):

@@ -7,7 +7,6 @@ import asyncio
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import Conflict
 from hirsel.model.text import counted, first_of
-from hirsel.scheduling.dispatch.launch import is_prefilled_job
 from hirsel.scheduling.state import events
 
 _FORCED = "it was cancelled by `hirsel down --force`"
@@ -18,20 +17,19 @@ _FOLLOWER_DELAY = 0.3
 async def wind_down(controller: Controller, force: bool, grace: float | None) -> list[int]:
     """Start nothing more, and return the jobs that had to be cancelled. Queued jobs stay queued."""
     state = controller.view
-    running = sorted({task.job for task in state.tickets.values() if not is_prefilled_job(state, task)})
+    running = sorted({task.job for task in state.tickets.values()})
     unknown = {node.id: node.unknown_running() for node in state.members() if node.keeper}
     if not force and (names := [each.name for attempts in unknown.values() for each in attempts]):
         raise Conflict(
             f"the pool still runs ranks that the store does not know ({first_of(names)})\n"
             "--force ends them, and --keep-jobs stops the pool and leaves them running."
         )
-    if state.tickets and not force:
-        running = running or sorted({task.job for task in state.tickets.values()})
+    if running and not force:
         raise Conflict(
             f"the pool still runs {counted(len(running), 'job')} ({first_of(running)})\n"
             "--force cancels them, and --keep-jobs stops the pool and leaves them running."
         )
-    controller.apply_and_commit(events.Closing(grace))
+    controller.apply_and_commit(events.Closing())
     for job in running:
         controller.apply_and_commit(events.Cancelled(job, None, _FORCED, grace))
     for node in filter(unknown.get, unknown):

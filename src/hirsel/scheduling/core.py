@@ -27,7 +27,7 @@ from hirsel.scheduling.lifecycle import (
 )
 from hirsel.scheduling.lifecycle import nodes as membership
 from hirsel.scheduling.policy import offerings, quotas
-from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
+from hirsel.scheduling.resources.allocation import Allocation
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import Changes, OpenJob, PoolState
 
@@ -124,17 +124,20 @@ class SchedulerCore:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
                 state.dependents.setdefault(other, set()).add(job.id)
-        grants: dict[int, JobAllocation] = {}
+        owners: dict[int, int] = {}
         for task in sorted(tasks, key=lambda task: task.attempt.ticket if task.under_way else 0):
             entry = state.jobs[task.job]
             if not task.under_way:
                 entry.queue_again(task)
                 continue
             attempt = task.attempt
-            if (grant := grants.get(attempt.grant)) is None:
+            if owners.setdefault(attempt.grant, task.job) != task.job:
+                # An earlier release queued separate jobs on one grant. Each now holds the placements itself,
+                # which counts them more than once until the keeper has run or returned those jobs.
+                attempt.grant = attempt.ticket
+            if (grant := entry.grants.get(attempt.grant)) is None:
                 places, since = [rank.place for rank in attempt.ranks], attempt.started_at or state.now
                 grant = Allocation(attempt.grant, entry.job, "granted", places, start=since)
-                grants[grant.id] = grant
                 state.ledger.add(grant)
             state.track(entry, task, grant)
         for entry in state.jobs.values():

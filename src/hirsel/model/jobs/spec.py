@@ -222,11 +222,6 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     clean_env: bool = False
     """`env` is added to the node's login environment."""
 
-    @property
-    def size(self) -> int:
-        """The number of bytes in its arguments and environment."""
-        return sum(map(len, (*self.argv, *self.env, *self.env.values())))
-
     def checkpoints(self, job: int, index: int | None) -> bytes:
         folder = self.checkpoint_dir or job_folder(job, self.tag).encode()
         return folder if index is None else b"%s/%d" % (folder, index)

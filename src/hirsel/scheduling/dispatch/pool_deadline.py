@@ -5,7 +5,6 @@ from __future__ import annotations
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.records import StopRequest
 from hirsel.model.units import format_duration
-from hirsel.scheduling.dispatch.launch import is_prefilled_job
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import PoolState
@@ -16,12 +15,7 @@ ENDING = "the allocation is ending"
 
 
 def on_closing(state: PoolState, event: events.Closing) -> None:
-    """Start nothing more. Prefilled jobs are stopped and not just recalled, since one may have begun."""
     state.closing = True
-    for task in state.tickets.values():
-        if is_prefilled_job(state, task):
-            grace = state.jobs[task.job].job.spec.grace if event.grace is None else event.grace
-            order_stop(state, task, StopRequest("fault", "the pool went down", grace, planned=True))
 
 
 def on_paused(state: PoolState, event: events.Paused) -> None:

@@ -46,7 +46,6 @@ def end_attempt(state: PoolState, task: Task) -> None:
     state.untrack(entry, task)
     if attempt.started_at is not None:
         entry.pace = attempt.ended_at - attempt.started_at
-    state.short_jobs.note_end(entry.job, None if attempt.started_at is None else entry.pace)
     state.totals.attempts[result.kind] += 1
     if saved_a_later_step(task):
         task.failures = task.requeues = 0
@@ -108,7 +107,6 @@ def take_back(state: PoolState, task: Task) -> None:
     state.untrack(entry, task)
     task.attempts.pop()
     entry.pace = None
-    state.short_jobs.note_end(entry.job, None)
     if task.cancelling:
         finish_task(state, entry, task, "cancelled", task.reason, state.now)
     else:

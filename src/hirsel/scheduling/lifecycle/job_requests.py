@@ -32,7 +32,7 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     size = array_indices.count(fresh)
     job = Job(id=event.id, user=event.user, spec=spec, submitted_at=state.now, size=size, fresh=fresh)
     state.packer.learn(spec.needs, job.size)
-    entry = state.jobs[job.id] = OpenJob(job, command_bytes=event.command_bytes)
+    entry = state.jobs[job.id] = OpenJob(job)
     if reason := _failed_dependency(job, event.outcomes):
         completion.cancel_waiting(state, entry, reason)
     _await_dependencies(state, job)

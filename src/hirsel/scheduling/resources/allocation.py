@@ -71,7 +71,7 @@ class Allocation(Generic[Holder]):
     by_node: dict[str, list[Placement]] = field(init=False)
 
     tickets: set[int] = field(default_factory=set)
-    """Granted: the attempts on it. Prefilled tasks or jobs follow one another on one grant."""
+    """Granted: the attempts on it. An array's prefilled tasks follow one another on one grant."""
     backfilled: bool = False
     """Granted: it began while a job ahead of it had a hold."""
     awaited: set[str] = field(default_factory=set)

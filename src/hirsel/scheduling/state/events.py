@@ -32,7 +32,6 @@ class Submitted(Event):
     spec: JobSpec
     outcomes: Mapping[int, State] = field(default_factory=dict)
     """The outcomes of those dependencies that have ended."""
-    command_bytes: int = 0
 
 
 class Cancelled(Event):
@@ -142,8 +141,6 @@ class Ticked(Event):
 
 class Closing(Event):
     """The pool is going down: start nothing more."""
-
-    grace: float | None = None
 
 
 class Paused(Event):

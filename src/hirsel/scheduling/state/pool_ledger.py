@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from hirsel.model.external_leases import ExternalLease
-from hirsel.model.records import Job, Node
+from hirsel.model.records import Node
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.fair_share import User, load_of
@@ -57,12 +57,6 @@ class PoolLedger:
     def update(self, grant: JobAllocation) -> None:
         """Bring a grant into line with its job's new time limit, and with whether that is preemptible."""
         self._refund(grant)
-        self._charge(grant)
-
-    def transfer(self, grant: JobAllocation, job: Job) -> None:
-        """Transfer a grant to the next job that is prefilled on it. Free capacity does not change."""
-        self._refund(grant)
-        grant.holder = job
         self._charge(grant)
 
     def attach(self, grant: JobAllocation, ticket: int) -> None:

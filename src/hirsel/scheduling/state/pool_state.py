@@ -30,7 +30,6 @@ from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_ledger import PoolLedger
 from hirsel.scheduling.state.queue import Queue
 from hirsel.scheduling.state.roster import Roster
-from hirsel.scheduling.state.short_jobs import ShortJobHistory
 
 _LOOK_AHEAD = 16
 """So many of an array's queued tasks are searched for one that has not just failed on a node."""
@@ -61,8 +60,6 @@ class OpenJob:
     """How many seconds its last task took, which decides how many to prefill."""
     preparing: int = 0
     node_history: NodeHistory | None = None
-    command_bytes: float = math.inf
-    """The size of its arguments and environment. It is not stored, so it is unknown after a restart."""
 
     @property
     def has_tasks_to_give(self) -> bool:
@@ -203,7 +200,6 @@ class PoolState:
         self.queue = Queue()
         self.avoidances: list[tuple[float, int, str]] = []
         """A heap of when each job stops avoiding each node."""
-        self.short_jobs = ShortJobHistory()
         self.calendar = Calendar()
         self.usage = UsageWatch()
         self.totals = Totals()
@@ -287,10 +283,8 @@ class PoolState:
         del entry.live[task.index], self.tickets[attempt.ticket]
         grant = entry.grants[attempt.grant]
         self.ledger.detach(grant, attempt.ticket)
-        if not grant.tickets or entry.job.spec.array is None:
+        if not grant.tickets:
             del entry.grants[grant.id]
-        if grant.tickets and entry.job.spec.array is None and grant.job == task.job:
-            self.ledger.transfer(grant, self.jobs[self.tickets[min(grant.tickets)].job].job)
         self.usage.busy_at.pop(attempt.ticket, None)
         self.usage.suspect_since.pop(attempt.ticket, None)
         for node in grant.by_node if attempt.warnings else ():  # it was charged for memory beyond its share
