@@ -1,5 +1,6 @@
 """What a state can hold comes back exactly, and what it cannot is refused by its key."""
 
+import gc
 import math
 import random
 import re
@@ -19,7 +20,7 @@ from hypothesis import strategies as st
 
 from hirsel.checkpoint import Checkpointer, Mismatch, PerRank, Sharded, Unstorable, load
 from hirsel.checkpoint.format import tree
-from hirsel.checkpoint.storage.memory import copy_all
+from hirsel.checkpoint.storage.memory import Buffer, copy_all
 from hirsel.model.errors import BadRequest
 
 Point = namedtuple("Point", "x y")
@@ -406,3 +407,16 @@ def test_it_imports_no_heavy_library_and_finishes_its_save_at_exit(path):
     subprocess.run([sys.executable, "-c", program, path], check=True)
 
     assert resume(state := {"a": None}, path).step == 7 and state["a"].all()
+
+
+def test_what_a_resume_has_read_is_freed_without_a_collection(tmp_path):
+    save({"weights": np.ones(2**20)}, tmp_path)
+    gc.collect()
+    gc.disable()
+    try:
+        resume(state := {"weights": np.zeros(2**20)}, tmp_path)
+        kept = [each for each in gc.get_objects() if type(each) is Buffer and each.size >= 2**23]
+    finally:
+        gc.enable()
+
+    assert state["weights"].all() and not kept

@@ -45,7 +45,16 @@ class Restoration:
         self._generators: dict[str, Generator] = {}
         self._own_matchers: dict[int, Matcher] = {}
         self.lacks_records = False
-        self.warnings, self.abandon = self._changes.warnings, self._changes.abandon
+        self.warnings = self._changes.warnings
+
+    def close(self) -> None:
+        """Undo a plan that was not applied, and let go of what was read.
+
+        The matchers refer back to this object, so its buffer would otherwise last until a full collection.
+        """
+        self._changes.abandon()
+        vars(self.reads).clear()
+        vars(self._filler).clear()
 
     def plan(self, state: MutableMapping[Any, Any], whole: bool) -> None:
         """Unless `whole`, restore only the keys that the state has, and not the process's generators."""

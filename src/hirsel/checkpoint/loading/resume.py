@@ -99,7 +99,7 @@ def _restore(channel: Channel, fetcher: Fetcher, state: MutableMapping[Any, Any]
                 restoration.apply(channel)
                 return restoration.warnings
         finally:
-            restoration.abandon()
+            restoration.close()
         records |= fetcher.records(set(range(len(manifest.shards))) - records.keys())
 
 
