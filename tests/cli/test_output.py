@@ -76,7 +76,8 @@ def test_max_log_cuts_the_log_but_no_attached_run_and_no_file(home):
         start, end = re.split(
             r"hirsel: .* were dropped here, because the log passed max_log .*\n", home.logs(job)
         )
-        assert wanted.startswith(start) and wanted.endswith("\n" + end) and min(len(start), len(end)) > 15_000
+        # A read that just fills a segment can end within a line, and the notice then begins a new one.
+        assert wanted.startswith(start[:-1]) and wanted.endswith(end) and min(len(start), len(end)) > 15_000
         assert size_of_logs(home, job) < 70_000
 
     with home.start("run", "seq", count) as leaving:
