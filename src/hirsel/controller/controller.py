@@ -55,10 +55,10 @@ class Controller:
         self.home, self.settings, self.store, self.own_node = home, settings, store, own_node
         self.shared, self.allows_mpi = shared, settings.allow_mpi or not shared
         self.tethers: dict[int, IOStream | None] = {}
+        """The jobs that are tied to their submitters, each with the connection that holds it."""
         self.users_folder = os.path.join(users_base(home), own_node)
         self.readers: dict[int, dict[IOStream, int]] = {}
         """By job, the connections of its attached submitter, each with the one rank that it reads or -1."""
-        """The jobs that are tied to their submitters, each with the connection that holds it."""
         self.sessions, self.pods, self.history = Sessions(), Pods(), History()
         self.outbox, self.url_checker = Outbox(NotificationStore(store.database)), UrlChecker()
         self.snapshots = SnapshotStores(home.snapshots, store.database)

@@ -13,6 +13,7 @@ import hmac
 import os
 import posixpath
 import time
+from collections.abc import Awaitable
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
@@ -134,13 +135,7 @@ class CheckpointHandlers:
         asking = self._controller.sessions.ask(
             node, lambda n: AskShards(n, folder, act, name, offset, size, user, data, call.flag("last"))
         )
-        try:
-            answer: Shards = await asyncio.wait_for(asking, _NODE_TIMEOUT)
-        except TimeoutError:
-            raise Unavailable(f"its disk gave no answer within {_NODE_TIMEOUT:g} s") from None
-        if answer.problem:
-            raise Conflict(answer.problem)
-        return answer
+        return await shards_within(_NODE_TIMEOUT, asking)
 
     def _admit(self, call: Call) -> tuple[Task, bytes]:
         controller, ticket = self._controller, int(call.target)
@@ -151,9 +146,24 @@ class CheckpointHandlers:
         within = _path(call, "within")
         if within.startswith(b"/") or b".." in within.split(b"/"):
             raise BadRequest("within must be a path inside the job's checkpoint folder")
-        index = None if controller.job(task.job).spec.array is None else task.index
-        folder = controller.store.command(task.job).checkpoints(task.job, index)
-        return task, posixpath.join(folder, within)
+        return task, posixpath.join(folder_of(controller, task), within)
+
+
+def folder_of(controller: Controller, task: Task) -> bytes:
+    """Return the task's checkpoint folder, as its nodes know it."""
+    index = None if controller.job(task.job).spec.array is None else task.index
+    return controller.store.command(task.job).checkpoints(task.job, index)
+
+
+async def shards_within(seconds: float, asking: Awaitable[Shards]) -> Shards:
+    """Wait for a node's answer about checkpoints, and raise if it is late or names a problem."""
+    try:
+        answer = await asyncio.wait_for(asking, seconds)
+    except TimeoutError:
+        raise Unavailable(f"its disk gave no answer within {seconds:g} s") from None
+    if answer.problem:
+        raise Conflict(answer.problem)
+    return answer
 
 
 def _may_return(node: NodeLedger) -> bool:

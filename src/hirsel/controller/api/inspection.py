@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 
+from hirsel.controller.api.checkpoints import folder_of, shards_within
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
-from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable
+from hirsel.model.errors import BadRequest, HirselError
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.limits import MAX_NAME_LENGTH, MAX_SHARD_READ
 from hirsel.model.messages import AskShards, ShardAct, Shards
@@ -68,17 +69,6 @@ async def _ask(
     offset: int = 0,
     size: int = 0,
 ) -> Shards:
-    command = controller.store.command(task.job)
-    folder = command.checkpoints(
-        task.job, None if controller.job(task.job).spec.array is None else task.index
-    )
-    asking = controller.sessions.ask(
-        node, lambda n: AskShards(n, folder, act, name, offset, size, command.user)
-    )
-    try:
-        answer: Shards = await asyncio.wait_for(asking, _NODE_TIMEOUT)
-    except TimeoutError:
-        raise Unavailable(f"its disk gave no answer within {_NODE_TIMEOUT:g} s") from None
-    if answer.problem:
-        raise Conflict(answer.problem)
-    return answer
+    folder, user = folder_of(controller, task), controller.store.command(task.job).user
+    asking = controller.sessions.ask(node, lambda n: AskShards(n, folder, act, name, offset, size, user))
+    return await shards_within(_NODE_TIMEOUT, asking)
