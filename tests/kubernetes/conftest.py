@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rigs.nvml import FakeNvml
 from rigs.plugins import Plugin
 
 
@@ -28,3 +29,16 @@ def new_plugin(tmp_path):
     for plugin in plugins:
         plugin.kill()
         assert "Traceback" not in plugin.log(), plugin.log()
+
+
+@pytest.fixture
+def nvml(tmp_path):
+    return FakeNvml(tmp_path)
+
+
+@pytest.fixture
+def real(nvml, new_home):
+    """A home whose cards are the stand-in driver's."""
+    home = new_home(env=nvml.env | {"CUDA_VISIBLE_DEVICES": None})
+    home.configure('[node]\nprobe_every = "0.2s"\n')
+    return home

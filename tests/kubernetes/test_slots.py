@@ -12,22 +12,9 @@ from hirsel.kubernetes.resources import Resource
 from hirsel.kubernetes.slots import Slice, Slot
 from hirsel.model.errors import BadRequest, Conflict, NotFound
 from rigs.cutting import CuttingPool
-from rigs.nvml import FakeNvml
 from rigs.pools import PYTHON, eventually
 
 SHARE, GPU = "hirsel/share-10gb", "hirsel/gpu"
-
-
-@pytest.fixture
-def nvml(tmp_path):
-    return FakeNvml(tmp_path)
-
-
-@pytest.fixture
-def real(nvml, new_home):
-    home = new_home(env=nvml.env | {"CUDA_VISIBLE_DEVICES": None})
-    home.configure('[node]\nprobe_every = "0.2s"\n')
-    return home
 
 
 def leased(home, field):

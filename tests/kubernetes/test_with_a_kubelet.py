@@ -11,7 +11,6 @@ import yaml
 from hirsel.model.units import GIB
 from rigs.kubernetes import PODS, ApiError
 from rigs.needs import need_root
-from rigs.nvml import FakeNvml
 from rigs.pools import TAG, eventually
 
 MEMORY = "hirsel/gpu-memory"
@@ -24,19 +23,6 @@ def running(cluster):
 
 def pods_in(home):
     return {pod["name"]: pod for card in home.node()["gpus"] for pod in card["pods"]}
-
-
-@pytest.fixture
-def nvml(tmp_path):
-    return FakeNvml(tmp_path)
-
-
-@pytest.fixture
-def real(nvml, new_home):
-    """A home whose cards are the stand-in driver's."""
-    home = new_home(env=nvml.env | {"CUDA_VISIBLE_DEVICES": None})
-    home.configure('[node]\nprobe_every = "0.2s"\n')
-    return home
 
 
 def test_twenty_pods_get_their_own_memory_or_wait_whatever_is_killed(cluster, home, new_plugin, gate):
