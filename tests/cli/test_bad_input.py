@@ -20,7 +20,7 @@ from hirsel.cli.main import _MODULES
         ("submit --output {jbo} true", "did you mean {job}"),
         ("run", "COMMAND"),
         ("stauts", "did you mean status"),
-        ("show abc", "not a job id"),
+        ("show 1..2", "not a job id"),
         ("wait", "--all"),
         ("up --simulate a101", "a100"),
         ("up --cpus many", "--cpus 'many'"),

@@ -79,6 +79,12 @@ def test_durations(value, seconds):
     [
         ("30", "has no unit; did you mean 30s, 30m or 30h?"),
         ("1:30", "is ambiguous; did you mean 1h30m or 1m30s?"),
+        ("1mo", "did you mean 30d?"),
+        ("3 months", "did you mean 90d?"),
+        ("2y", "did you mean 730d?"),
+        ("1wk", "did you mean 1weeks?"),
+        ("500millis", "did you mean 500ms?"),
+        ("1000x", "the units are ms, s, m, h, d and w"),
         ("2huors", "has an unknown unit; did you mean 2hours?"),
         ("1h30", "is not a duration"),
         ("1:60:00", "is not a duration"),

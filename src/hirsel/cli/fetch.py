@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from hirsel.cli.job_names import find_job
 from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import say, show_outcome
 from hirsel.model.text import counted, first_of, printable
@@ -22,7 +23,7 @@ def fetch(id: str, folder: str | None, overwrite: bool, code: bool, as_json: boo
     FOLDER stands for the top of the project. Without it, the files go into the project if you are in it, and
     else into the current folder. It exits with 1 if any was left behind.
     """
-    job = the_pool().job(id)
+    job = find_job(the_pool(), id)
     if code:
         if folder is None or overwrite:
             raise click.UsageError("--code needs a new FOLDER, and overwrites nothing")

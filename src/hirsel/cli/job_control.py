@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from hirsel.cli.help_text import JobCommand
+from hirsel.cli.job_names import expand_range, find_job
 from hirsel.cli.options import changeable_options, given, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_outcome, write
 from hirsel.client.jobs import Job, JobInfo
@@ -24,7 +26,7 @@ def _for_each(ids: Iterable[str], act: Callable[[Job], JobInfo], as_json: bool) 
     pool, done, status = the_pool(), [], 0
     for id in ids:
         try:
-            done.append(act(pool.job(id)))
+            done.append(act(find_job(pool, id, only=True)))
         except BadRequest as error:
             say(str(error))
             status = error.exit_status
@@ -50,13 +52,18 @@ def cancel(
 ) -> int:
     """Cancel jobs or tasks.
 
-    Every process of a running job gets SIGTERM, and SIGKILL after its grace time. Where one has a
-    Checkpointer, its helpers get SIGTERM only once it has saved.
+    An ID may also be a job's name, `last`, or a range such as 3-7 or 12.0-9. Every process of a running
+    job gets SIGTERM, and SIGKILL after its grace time. Where one has a Checkpointer, its helpers get
+    SIGTERM only once it has saved.
     """
     if bool(ids) == (everything or bool(users)):
         raise click.UsageError("name the jobs to cancel, or pass --all or --user")
-    names = ids or _unfinished(users, ask=not (users or yes) and os.isatty(0))
-    if names is None:
+    pool = the_pool()
+    if ids:
+        names = [id for word in ids for id in expand_range(pool, word)]
+    elif (found := _unfinished(users, ask=not (users or yes) and os.isatty(0))) is not None:
+        names = found
+    else:
         say("nothing was cancelled")
         return 1
 
@@ -100,7 +107,7 @@ def signal(id: str, name: str, as_json: bool) -> None:
     SIGNAL is a name such as USR1, or a number. It goes to the first process of each rank, so a shell
     wrapper must pass it on, or start the program with exec.
     """
-    after = the_pool().job(id).signal(name)
+    after = find_job(the_pool(), id, only=True).signal(name)
     show_outcome(as_json, after, f"signalled {counted(after.signalled, 'rank')} of job {after.id}")
 
 
@@ -121,7 +128,7 @@ def retry(ids: tuple[str, ...], failed: bool, cancelled: bool, as_json: bool) ->
     return _for_each(ids, act, as_json)
 
 
-@click.command()
+@click.command(cls=JobCommand)
 @_ids
 @changeable_options
 @reporting

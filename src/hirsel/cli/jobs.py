@@ -12,10 +12,11 @@ from typing import Any
 import click
 
 from hirsel.cli import job_text, live_usage
+from hirsel.cli.job_names import find_job
 from hirsel.cli.job_text import View
-from hirsel.cli.options import pool_time, reporting, the_pool
+from hirsel.cli.options import given, pool_time, reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_json_list, show_lines, table
-from hirsel.client.jobs import path_of
+from hirsel.client.jobs import list_jobs
 from hirsel.client.line import LONG_POLL
 from hirsel.home.users import own_name
 from hirsel.model.text import printable
@@ -32,17 +33,29 @@ _HEADING = ("ID", "USER", "NAME", "STATE", "TIME", "GPU", "NODE", *live_usage.HE
 @click.option("-a", "--all", "everything", is_flag=True, help="Include the jobs that have ended.")
 @click.option("--failed", is_flag=True, help="Only those that failed.")
 @click.option("--state", help="Only queued, running, succeeded, failed or cancelled ones.")
+@click.option("--user", help="Only this user's.")
+@click.option("--name", help="Only those of this name, in any letter case. * stands for any text.")
+@click.option("--node", help="Only those that run on this node, or that ran there if they have ended.")
 @reporting
-def jobs(id: str | None, everything: bool, failed: bool, state: str | None, as_json: bool) -> None:
+def jobs(
+    id: str | None, everything: bool, failed: bool, state: str | None, as_json: bool, **filters: str | None
+) -> None:
     """List jobs, or the tasks of the array ID."""
     state = "failed" if failed else state and state.lower()
-    path, filters = (path_of(id) + "/tasks", {}) if id else ("/v1/jobs", {"all": everything})
-    listed = the_pool().line.pages(path, filters | {"state": state})
+    pool, chosen = the_pool(), given(filters)
+    if id:
+        listed = list_jobs(pool.line, chosen | {"state": state}, find_job(pool, id).id)
+    else:
+        listed = list_jobs(pool.line, chosen | {"state": state, "all": everything})
     batches = iter(lambda: list(itertools.islice(listed, _BATCH)), [])
     if as_json:
         show_json_list(batches)
     elif first := next(batches, None):
         _show_table(itertools.chain([first], batches))
+    elif chosen:
+        flags = " ".join(f"--{name} {shlex.quote(value)}" for name, value in chosen.items())
+        hint = "" if id or state or everything else "; --all includes those that have ended"
+        say(f"no {state + ' ' if state else ''}{'task' if id else 'job'} matches {flags}{hint}")
     elif state or everything:
         say(f"there are no {state + ' ' if state else ''}{'tasks' if id else 'jobs'}")
     else:
@@ -101,8 +114,11 @@ def _run_time(job: View) -> str | None:
 @click.argument("id")
 @reporting
 def show(id: str, as_json: bool) -> None:
-    """Show all there is to know of a job or a task."""
-    job = the_pool().job(id).show()
+    """Show all there is to know of a job or a task.
+
+    ID may also be the job's name, or `last`. Either means your latest such job.
+    """
+    job = find_job(the_pool(), id).show()
     if as_json:
         show_json(job)
     else:
@@ -167,7 +183,7 @@ def wait(ids: tuple[str, ...], everything: bool, timeout: str | None, as_json: b
     if bool(ids) == everything:
         raise click.UsageError("name the jobs to wait for, or pass --all")
     pool, limit = the_pool(), None if timeout is None else parse_duration(timeout, "--timeout")
-    watched = os.isatty(2)
+    ids, watched = tuple(find_job(pool, id).id for id in ids), os.isatty(2)
     reports = pool.line.progress(None if everything else list(ids), limit, 0.25 if watched else LONG_POLL)
     try:
         for report in _with_bar(reports) if watched else reports:

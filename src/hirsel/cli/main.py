@@ -39,7 +39,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
     "Planning": {"simulate": ("simulate",)},
-    "Your shell": {"completion": ("completion",)},
+    "Your shell": {"completion": ("completion",), "help_text": ("help",)},
 }
 _MODULES = {
     name: module for section in _SECTIONS.values() for module, names in section.items() for name in names
@@ -56,7 +56,11 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"unknown command {quoted(cmd_name)}{did_you_mean(cmd_name, _MODULES)}")
+            from hirsel.cli.help_text import command_meant_by
+
+            meant = command_meant_by(cmd_name)
+            advice = f"; {meant}" if meant else did_you_mean(cmd_name, _MODULES)
+            ctx.fail(f"unknown command {quoted(cmd_name)}{advice}")
         command: click.Command = getattr(
             importlib.import_module(f"hirsel.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
         )

@@ -8,6 +8,8 @@ from typing import Any
 import click
 
 from hirsel.cli.attach import Attachment
+from hirsel.cli.help_text import JobCommand
+from hirsel.cli.job_names import find_job
 from hirsel.cli.log_output import JsonTranscript, Transcript
 from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
@@ -50,7 +52,7 @@ def reach(line: Line, body: dict[str, Any]) -> None:
         warn_of_card_choice(line)
 
 
-@click.command(context_settings=OPTIONS_END_AT_COMMAND)
+@click.command(cls=JobCommand, context_settings=OPTIONS_END_AT_COMMAND)
 @job_options
 @click.option("--no-stdin", is_flag=True, help="Leave standard input unread.")
 @click.option("--tied", is_flag=True, help="Cancel the job if this command ends, however it does.")
@@ -79,7 +81,7 @@ def run(
     return status
 
 
-@click.command(context_settings=OPTIONS_END_AT_COMMAND)
+@click.command(cls=JobCommand, context_settings=OPTIONS_END_AT_COMMAND)
 @job_options
 @reporting
 def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -107,11 +109,11 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
 def attach(id: str, rank: int | None, tail: int | None) -> int:
     """Stream a job's output again, and exit with its status.
 
-    Ctrl-C only detaches; `hirsel cancel` ends the job.
+    ID may also be the job's name, or `last`. Ctrl-C only detaches; `hirsel cancel` ends the job.
     """
     pool = the_pool()
     attachment = Attachment(pool.line, Transcript(rank, narrate=True), owns=False)
-    return attachment.follow(pool.job(id), False, rank=rank, tail=tail, latest=True)
+    return attachment.follow(find_job(pool, id), False, rank=rank, tail=tail, latest=True)
 
 
 @click.command()
@@ -125,13 +127,14 @@ def attach(id: str, rank: int | None, tail: int | None) -> int:
 def logs(id: str, follow: bool, as_json: bool, **choices: Any) -> int:
     """Print a job's output.
 
-    Its standard output goes to standard output, and its standard error to standard error.
+    ID may also be the job's name, or `last`. Its standard output goes to standard output, and its
+    standard error to standard error.
     """
     from hirsel.client.timestamps import Timestamps
 
     times = Timestamps()
     transcript = JsonTranscript() if as_json else Transcript(choices["rank"], headings=True, warn=True)
-    for answer in the_pool().job(id).output(follow=follow, **choices):
+    for answer in find_job(the_pool(), id).output(follow=follow, **choices):
         transcript.add(times.stamp(answer) if choices["timestamps"] else answer)
     if times.unknown:
         say("no time was kept for the lines that begin with -")

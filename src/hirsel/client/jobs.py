@@ -33,6 +33,11 @@ class JobInfo(dict[str, Any]):
             raise AttributeError(f"a job has no field {name!r}") from None
 
 
+def list_jobs(line: Line, filters: dict[str, Any], array: str | None = None) -> Iterator[dict[str, Any]]:
+    """Yield the pool's jobs that pass the filters, or the tasks of one array."""
+    return line.pages("/v1/jobs" if array is None else path_of(array) + "/tasks", filters)
+
+
 def await_ends(line: Line, ids: list[str], timeout: float | None) -> list[JobInfo]:
     for _ in line.progress(ids, timeout):
         pass
@@ -55,7 +60,7 @@ class Job:
 
     def tasks(self, state: str | None = None) -> list[JobInfo]:
         """Return an array's tasks."""
-        return list(map(JobInfo, self._line.pages(path_of(self.id) + "/tasks", {"state": state})))
+        return list(map(JobInfo, list_jobs(self._line, {"state": state}, self.id)))
 
     def wait(self, timeout: float | None = None) -> JobInfo:
         """Wait for its end, across restarts of the controller. Raises `TimeoutError`."""

@@ -15,6 +15,7 @@ from hirsel.model.errors import BadRequest, Moved, Unavailable
 
 LONG_POLL = 15.0
 _SUBMIT_TIMEOUT = 30.0
+_FILTERS = ("user", "name", "node")
 _IMPLICIT_FIELDS = ("limits", "niceness", "commit")
 
 
@@ -70,9 +71,13 @@ class Line:
 
     def pages(self, path: str, filters: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Yield every job of a listing. Each page is fetched only when it is needed."""
-        after = None
+        after = filters.get("after")
         while True:
             page = self.request("GET", path, filters | {"after": after})
+            if "filters" not in page and (unknown := [x for x in _FILTERS if filters.get(x) is not None]):
+                raise BadRequest(
+                    f"the pool's controller is of an earlier release, which cannot find jobs by {unknown[0]}"
+                )
             yield from page["jobs"]
             if (after := page["next"]) is None:
                 return

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from hirsel.client.http import REQUEST_TIMEOUT
-from hirsel.client.jobs import Job, JobInfo, await_ends
+from hirsel.client.jobs import Job, JobInfo, await_ends, list_jobs
 from hirsel.client.leasing import Leasing, path_word
 from hirsel.client.line import Line
 from hirsel.client.submission import Word, plain_options, submission
@@ -59,9 +59,18 @@ class Pool(Leasing):
         """Return a handle on a job or a task, by its id."""
         return Job(self._line, str(id))
 
-    def jobs(self, *, all: bool = False, state: str | None = None) -> list[JobInfo]:
-        """Return the jobs that have not ended, or all, or those in one state."""
-        return list(map(JobInfo, self._line.pages("/v1/jobs", {"all": all, "state": state})))
+    def jobs(
+        self,
+        *,
+        all: bool = False,
+        state: str | None = None,
+        user: str | None = None,
+        name: str | None = None,
+        node: str | None = None,
+    ) -> list[JobInfo]:
+        """Return the jobs that have not ended, or all, or those in one state, as `hirsel jobs` does."""
+        filters = {"all": all, "state": state, "user": user, "name": name, "node": node}
+        return list(map(JobInfo, list_jobs(self._line, filters)))
 
     def status(self) -> dict[str, Any]:
         """Return nodes, cards and offerings, as `hirsel status --json` prints them."""

@@ -64,10 +64,12 @@ _JOB, _NODE, _CHECKPOINTS = "/v1/jobs/{job}", "/v1/nodes/{node}", "/v1/attempts/
 
 _JOB_ROUTES = (
     _post("/v1/jobs", "jobs.submit", USER, "Submit a job", "Submitted", "Submission"),
-    _relayed_get("/v1/jobs", "jobs.jobs", USER, "List jobs", "Jobs", "Listing"),
+    _relayed_get("/v1/jobs", "listings.jobs", USER, "List jobs", "Jobs", "Listing"),
     _relayed_get("/v1/search", "monitoring.search", USER, "Filter and sort jobs", "Found", "Searching"),
     _relayed_get(_JOB, "jobs.show", USER, "Show a job or a task", "Job"),
-    _relayed_get(_JOB + "/tasks", "jobs.tasks", USER, "List the tasks of an array", "Jobs", "TaskListing"),
+    _relayed_get(
+        _JOB + "/tasks", "listings.tasks", USER, "List the tasks of an array", "Jobs", "TaskListing"
+    ),
     _relayed_post(_JOB + "/cancel", "jobs.cancel", OWNER, "Cancel a job or a task", "Job", "Cancelling"),
     _post(
         _JOB + "/signal",

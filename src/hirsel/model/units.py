@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
@@ -85,10 +85,21 @@ def _seconds_in(text: str, named: str) -> float:
     total = 0.0
     for number, unit in re.findall(part, text):
         if unit not in _TIME_UNITS:
-            spellings = [number + name for name in ("s", "m", "h", "d", "secs", "mins", "hours", "days")]
-            raise BadRequest(f"{named} has an unknown unit{did_you_mean(number + unit, spellings)}")
+            raise BadRequest(f"{named} has an unknown unit{_unit_advice(number, unit)}")
         total += float(number) * _TIME_UNITS[unit]
     return total
+
+
+def _unit_advice(number: str, unit: str) -> str:
+    """Suggest a duration of the length that was meant, and never one that is merely spelt alike."""
+    for pattern, days in ((r"mo.*|mn?th.*", 30), (r"y.*", 365)):
+        if re.fullmatch(pattern, unit):
+            return f", as months and years differ in length; did you mean {float(number) * days:g}d?"
+    starts = {"mil": "ms", "mse": "ms", "min": "mins", "mn": "mins", "s": "secs", "h": "hours", "d": "days"}
+    for start, name in (starts | {"w": "weeks"}).items():
+        if unit.startswith(start):
+            return f"; did you mean {number}{name}?"
+    return "; the units are ms, s, m, h, d and w"
 
 
 def parse_cpus(value: object, what: str) -> int:

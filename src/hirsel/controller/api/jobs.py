@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Awaitable, Iterable
-from typing import cast, get_args
 
 from msgspec.structs import replace
 
@@ -34,7 +32,6 @@ from hirsel.scheduling.lifecycle.retries import has_checkpoint
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call, Caller
 
-_PAGE = 1000
 _FINISHED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
 
@@ -145,41 +142,8 @@ def _outcomes(controller: Controller, spec: JobSpec, must_exist: bool) -> dict[i
     return {job.id: job.outcome for job in others if job and job.outcome}
 
 
-async def jobs(controller: Controller, call: Call) -> View:
-    state, after = _state(call), call.integer("after", 0)
-    if state in _FINISHED or (call.flag("all") and not state):
-        page = controller.store.jobs(after, _PAGE, state)
-    else:
-        ids = sorted(job for job in controller.pool.state.jobs if job > after)
-        page = [controller.job(job) for job in ids[:_PAGE]]
-    views = [view_of(controller, job) for job in page]
-    return {
-        "jobs": [view for view in views if state in (None, view["state"])],
-        "next": page[-1].id if len(page) == _PAGE else None,
-    }
-
-
 async def show(controller: Controller, call: Call) -> View:
     return view_of(controller, *controller.resolve(parse_ref(call.target)))
-
-
-async def tasks(controller: Controller, call: Call) -> View:
-    state, after = _state(call), call.integer("after", -1)
-    job, one = controller.resolve(parse_ref(call.target))
-    limit = call.integer("limit", _PAGE, 1, _PAGE)
-    if one is not None:
-        page = [one] if state in (None, one.state) else []
-    else:
-        page = controller.store.tasks(job.id, state, after, limit)
-        for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
-            if state in (None, theirs):
-                unrecorded = itertools.islice(array_indices.each(runs, after), limit)
-                page += [controller.task(job, index) for index in unrecorded]
-        page = sorted(page, key=lambda task: task.index)[:limit]
-    return {
-        "jobs": [view_of(controller, job, task) for task in page],
-        "next": page[-1].index if len(page) == limit and one is None else None,
-    }
 
 
 async def cancel(controller: Controller, call: Call) -> View:
@@ -252,7 +216,3 @@ def _whole_job(controller: Controller, call: Call, verb: str) -> Job:
     if ref.task is not None:
         raise BadRequest(f"one task cannot be {verb}, only all of job {ref.job}")
     return controller.job(ref.job)
-
-
-def _state(call: Call) -> State | None:
-    return cast(State | None, call.choice("state", get_args(State)))

@@ -156,9 +156,23 @@ class Store:
     def job(self, job: int) -> Job | None:
         return next(iter(self._read_jobs("id = ?", job)), None)
 
-    def jobs(self, after: int, limit: int, outcome: str | None = None) -> list[Job]:
-        condition = "id > ?1 AND (?2 IS NULL OR outcome = ?2) ORDER BY id LIMIT ?3"
-        return self._read_jobs(condition, after, outcome, limit)
+    def jobs(
+        self,
+        after: int,
+        limit: int,
+        outcome: str | None = None,
+        *,
+        user: str | None = None,
+        name: str | None = None,
+        newest_first: bool = False,
+    ) -> list[Job]:
+        """Return a page of jobs. `name` is a GLOB pattern for the name in folded case."""
+        way = "DESC" if newest_first else "ASC"
+        condition = (
+            "id > ?1 AND (?2 IS NULL OR outcome = ?2) AND (?4 IS NULL OR user = ?4) "
+            f"AND (?5 IS NULL OR folded_name GLOB ?5) ORDER BY id {way} LIMIT ?3"
+        )
+        return self._read_jobs(condition, after, outcome, limit, user, name)
 
     def job_with_token(self, token: str) -> int | None:
         job: int | None = self.database.value("SELECT job FROM commands WHERE token = ?", token)

@@ -290,11 +290,18 @@ class Paging(TypedDict, total=False):
     after: Annotated[int, Meta(ge=0, description="The `next` of the page before.")]
 
 
-class Listing(Paging, total=False):
+class Filtering(Paging, total=False):
+    user: str
+    name: Annotated[str, Meta(description="A whole name in any letter case, in which * stands for any text.")]
+    node: Annotated[str, Meta(description="A node on which it runs, or ran if it has ended.")]
+
+
+class Listing(Filtering, total=False):
     all: bool
+    latest: Annotated[bool, Meta(description="Only the newest job of that user and name.")]
 
 
-class TaskListing(Paging, total=False):
+class TaskListing(Filtering, total=False):
     limit: Annotated[int, Meta(ge=1, le=1000)]
 
 
@@ -303,6 +310,7 @@ class Jobs(TypedDict):
 
     jobs: list[Job]
     next: int | None
+    filters: Annotated[list[str], Meta(description="Those of user, name and node that were applied.")]
 
 
 class Searching(PageOptions, total=False):
