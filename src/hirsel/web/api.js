@@ -38,11 +38,11 @@ let skew = 0;
 /** The browser's own clock may be wrong. */
 export const poolTime = () => Date.now() / 1000 + skew;
 
-async function call(path, options) {
+async function call(path, options, timeout = TIMEOUT_MS) {
   let response, answer;
   try {
     const headers = { "X-Hirsel-Key": storedKey() ?? "", "Content-Type": "application/json" };
-    response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+    response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(timeout) });
     answer = await response.json();
   } catch (error) {
     throw new Refusal(
@@ -61,4 +61,5 @@ async function call(path, options) {
 }
 
 export const get = (path, fields = {}) => call(path + query(fields), {});
-export const post = (path, fields = {}) => call(path, { method: "POST", body: JSON.stringify(fields) });
+export const post = (path, fields, timeout) =>
+  call(path, { method: "POST", body: JSON.stringify(fields) }, timeout);

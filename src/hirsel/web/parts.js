@@ -32,6 +32,8 @@ export const nodeLink = (name) => h("a", { href: href(`nodes/${name}`) }, name);
 export const badge = (state, text = state) =>
   h(`span.badge.${state}`, h("span", { "aria-hidden": "true" }, `${SIGNS[state]}\ufe0e`), " ", text);
 export const jobState = (job) => badge(job.held && job.state === "queued" ? "held" : job.state);
+export const isUnfinished = (job) => ["queued", "running"].includes(job.state);
+export const mayChange = (job, me) => me?.admin || me?.user === job.user;
 export const meter = (part, whole) => h("div.meter", h("div", { style: { width: percent(part, whole) } }));
 export const section = (title, ...children) =>
   h("section", { "aria-label": title }, h("h2", title), children);

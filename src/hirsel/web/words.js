@@ -6,6 +6,9 @@ export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 export const reading = (value, unit) => (value == null ? "–" : `${Math.round(value)}${unit}`);
 export const percent = (part, whole) => `${whole ? Math.max(0, Math.min(100, (100 * part) / whole)) : 0}%`;
 
+export const shortened = (text, most) =>
+  text.length > most ? `${text.slice(0, most)}… (and ${counted(text.length - most, "more character")})` : text;
+
 /** A tie goes to the even digit, as it does in the commands. */
 const tenths = (value) => Number((value % 1 === 0.25 ? value - 0.01 : value).toFixed(1));
 
