@@ -22,6 +22,7 @@ from hirsel.cli.main import cli
 from hirsel.config import defaults, files, kubernetes, settings
 from hirsel.model import offerings, quotas
 from hirsel.model.jobs import options
+from hirsel.slurm_commands import site
 
 LISTING = Path(__file__).with_name("public_surface.json")
 MODULES = ("hirsel", "hirsel.checkpoint", "hirsel.devices", "hirsel.dvm")
@@ -120,6 +121,7 @@ def config_surface():
         "kubernetes": kubernetes.KEYS,
         "offerings.NAME": offerings.FIELDS,
         "quotas.USER": quotas.QUOTA_FIELDS,
+        "slurm": site.Site._fields,
     }
     for entry in distribution("hirsel").entry_points.select(group="hirsel.monitors"):
         tables[f"monitors.{entry.name}"] = entry.load().options_type.__struct_encode_fields__

@@ -59,7 +59,7 @@ def test_a_new_field_is_hidden_until_it_is_listed(kind, part, monkeypatch):
     assert part(redact(job, "bob"))["diary"] == "private/diary"
 
 
-LEFT_OUT = {"commit", "dirty", "snapshot", "clean_env", "notify", "image"}
+LEFT_OUT = {"commit", "dirty", "snapshot", "clean_env", "notify", "image", "annotations"}
 """Optional fields that only a job's owner is given."""
 
 

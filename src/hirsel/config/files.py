@@ -12,7 +12,7 @@ from hirsel.model.limits import MAX_CONFIG_BYTES, MAX_REQUEST_BYTES
 from hirsel.model.text import quoted, quoted_path
 from hirsel.model.units import format_size
 
-_TABLES = ("node", "monitors", "pool", "job", "offerings", "kubernetes", "quotas")
+_TABLES = ("node", "monitors", "pool", "job", "offerings", "kubernetes", "quotas", "slurm")
 
 
 def read_text(path: str, limit: int) -> str:

@@ -12,6 +12,8 @@ MAX_LINE_BYTES = 2**17 - 1
 """One line of --each-line: what Linux allows in one argument."""
 MAX_CONFIG_BYTES = 2**20
 MAX_NAME_LENGTH = 256
+MAX_ANNOTATIONS_LENGTH = 2**16
+"""The characters in the keys and values of one job's annotations."""
 MAX_LIST_LENGTH = 10_000
 """Dependencies, models or nodes named by one job."""
 MAX_RANKS = 10_000

@@ -81,7 +81,9 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
             )
         check_may_use(controller, spec, caller.name)
         job_id = controller.last_job + 1
-        event = events.Submitted(job_id, caller.name, spec, _outcomes(controller, spec, True))
+        event = events.Submitted(
+            job_id, caller.name, spec, _outcomes(controller, spec, True), submission.held
+        )
         controller.apply_and_commit(event, (job_id, submission))
         if spec.tied:
             controller.tethers[job_id] = None

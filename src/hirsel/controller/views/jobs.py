@@ -51,6 +51,8 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),
     }
+    if job.spec.annotations:
+        view["annotations"] = job.spec.annotations
     if container := command.container:
         view["image"] = {
             "name": readable(container.image),

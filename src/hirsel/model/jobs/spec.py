@@ -163,6 +163,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its submitter feeds standard input to rank 0 of the first attempt."""
     notify_on: tuple[str, ...] = ()
     """The events that its owner is told of."""
+    annotations: dict[str, str] = {}
+    """Text that a client keeps with the job. The pool gives it no meaning."""
 
 
 class Snapshot(Struct, frozen=True, omit_defaults=True):

@@ -28,6 +28,7 @@ from hirsel.model.units import format_size, parse_integer
 
 _COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness", "commit", "snapshot")
 _FIELDS = (*_COMMAND_FIELDS, "options", "lines", "attached", "stdin", "token", "tied", "terminal")
+_FIELDS += ("annotations", "held")
 _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
 
 
@@ -40,6 +41,7 @@ class Submission(NamedTuple):
     token: str | None
     """The client chooses this, so that sending a request twice makes one job."""
     resume_from: Ref | None = None
+    held: bool = False
 
 
 def parse_submission(body: dict[str, Any], now: float | None = None) -> Submission:
@@ -82,12 +84,27 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     )
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
+    if "annotations" in body:
+        spec = replace(spec, annotations=_annotations(_typed(body, "annotations", dict, {})))
     token = _typed(body, "token", str, "")
     if not re.fullmatch(r"[-\w]{0,128}", token, re.ASCII):
         raise BadRequest("token must be at most 128 letters, digits and dashes")
     if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
         raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
-    return Submission(spec, command, lines, token or None, None if earlier is None else parse_ref(earlier))
+    resume_from = None if earlier is None else parse_ref(earlier)
+    return Submission(spec, command, lines, token or None, resume_from, _typed(body, "held", bool, False))
+
+
+def _annotations(given: dict[str, Any]) -> dict[str, str]:
+    texts = {
+        readable(_bytes(key, "an annotation's key")): readable(_bytes(value, f"the annotation {quoted(key)}"))
+        for key, value in given.items()
+    }
+    if (length := sum(map(len, (*texts, *texts.values())))) > limits.MAX_ANNOTATIONS_LENGTH:
+        raise BadRequest(
+            f"the annotations have {length:,} characters; the limit is {limits.MAX_ANNOTATIONS_LENGTH:,}"
+        )
+    return texts
 
 
 def _snapshot(fields: dict[str, Any], cwd: bytes) -> Snapshot:

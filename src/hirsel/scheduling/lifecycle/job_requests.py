@@ -31,6 +31,7 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     fresh = list(event.spec.array or [(0, 1, 1)])
     size = array_indices.count(fresh)
     job = Job(id=event.id, user=event.user, spec=spec, submitted_at=state.now, size=size, fresh=fresh)
+    job.held = event.held
     state.packer.learn(spec.needs, job.size)
     entry = state.jobs[job.id] = OpenJob(job)
     if reason := _failed_dependency(job, event.outcomes):

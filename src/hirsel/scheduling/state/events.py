@@ -32,6 +32,7 @@ class Submitted(Event):
     spec: JobSpec
     outcomes: Mapping[int, State] = field(default_factory=dict)
     """The outcomes of those dependencies that have ended."""
+    held: bool = False
 
 
 class Cancelled(Event):

@@ -179,6 +179,7 @@ class Job(TypedDict):
     dirty: NotRequired[Annotated[bool | None, Meta(description="Its snapshot differs from that commit.")]]
     snapshot: NotRequired[Snapshot | None]
     clean_env: NotRequired[bool]
+    annotations: NotRequired[dict[str, str]]
     notify: NotRequired[Notify]
     image: NotRequired[Image]
     array: NotRequired[str]
@@ -277,6 +278,8 @@ class Submission(TypedDict):
     stdin: NotRequired[bool]
     tied: NotRequired[Annotated[bool, Meta(description="It lives as long as its tether.")]]
     terminal: NotRequired[tuple[int, int]]
+    annotations: NotRequired[Annotated[dict[str, str], Meta(description="Text to keep with the job.")]]
+    held: NotRequired[Annotated[bool, Meta(description="It starts only after `resume`.")]]
     token: NotRequired[Annotated[str, Meta(description="Makes the request safe to repeat.")]]
 
 

@@ -1,0 +1,3 @@
+from hirsel.slurm_commands.main import main
+
+main()
