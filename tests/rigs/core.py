@@ -335,7 +335,7 @@ def _check_no_task_is_lost(pool):
         unfinished = states[job.id, "queued"] + states[job.id, "running"]
         assert job.unfinished == unfinished + array_indices.count(job.fresh)
         if entry := state.jobs.get(job.id):
-            assert len(entry.live) + len(entry.again or ()) == unfinished
+            assert len(entry.live) + len(entry.again or ()) + len(entry.held) == unfinished
             assert job.awaiting <= state.jobs.keys()
     for task in pool.tasks.values():
         assert task.reason or task.state not in ("failed", "cancelled")

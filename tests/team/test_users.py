@@ -60,6 +60,7 @@ def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
     uploading = {"/v1/snapshots" + step for step in ("", "/missing", "/chunks", "/abandon", "/tar")}
     assert writes - reserving - uploading == {
         "/v1/jobs",
+        "/v1/rows",
         "/v1/wait",
         "/v1/tokens",
         "/v1/tokens/{token}/revoke",

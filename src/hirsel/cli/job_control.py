@@ -144,7 +144,7 @@ def update(ids: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @_ids
 @reporting
 def hold(ids: tuple[str, ...], as_json: bool) -> int:
-    """Keep jobs from starting. What already runs goes on."""
+    """Keep jobs or tasks from starting. What already runs goes on."""
     return _for_each(ids, Job.hold, as_json)
 
 

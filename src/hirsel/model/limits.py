@@ -20,6 +20,10 @@ MAX_RANKS = 10_000
 MAX_RETRIES = 1_000
 MAX_REQUEUES = 100
 """Faults of the pool that one task survives; past that, the task is likely their cause."""
+MAX_REQUEUED_ATTEMPTS = 10_000
+"""A task that has had this many attempts cannot be requeued on request, as its record holds them all."""
+MAX_HELD_TASKS = 10_000
+"""This counts the tasks of one array that are held one by one."""
 MAX_KEEPER_LOSSES = 5
 """Attempts of one task in a row that lose their keeper early; at that count, it is taken to be the cause."""
 MAX_PRIORITY = 1_000_000_000

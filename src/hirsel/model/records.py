@@ -299,6 +299,8 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     from_zero: bool = False
     """It was last requeued with no checkpoint reported."""
     cancelling: bool = False
+    requeuing: str | None = None
+    """Why it goes back in the queue once its attempt has ended, however that ends."""
     reason: str | None = None
     ended_at: float | None = None
 
@@ -330,6 +332,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     image_digest: str | None = None
     """The digest that its image's tag had when a node first looked it up."""
     held: bool = False
+    held_tasks: set[int] = set()
+    """The unfinished tasks of an array that are held one by one."""
     decisions: AdminDecisions | None = None
     restored: bool = False
     """It was unfinished in a store that went back in time, so it waits for an administrator's word."""

@@ -18,10 +18,12 @@ from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import (
     adoption,
     avoidance,
+    holding,
     idle_usage,
     job_requests,
     maintenance,
     rank_reports,
+    requeuing,
     reservations,
     timers,
 )
@@ -34,7 +36,8 @@ from hirsel.scheduling.state.pool_state import Changes, OpenJob, PoolState
 _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Submitted: job_requests.on_submitted,
     events.Cancelled: job_requests.on_cancelled,
-    events.Held: job_requests.on_held,
+    events.Held: holding.on_held,
+    events.Requeued: requeuing.on_requeued,
     events.Updated: job_requests.on_updated,
     events.Retried: job_requests.on_retried,
     events.Joined: membership.on_joined,
@@ -166,6 +169,7 @@ class SchedulerCore:
         unwired, self.state.unwired = self.state.unwired, set()
         return unwired
 
-    def why_waiting(self, job_id: int) -> str:
-        """Say why the next task of an unfinished job has not been placed."""
-        return explain.why_waiting(self.state, self.state.jobs[job_id], self._reasons)
+    def why_waiting(self, job_id: int, index: int | None = None) -> str:
+        """Say why a task of an unfinished job, or else its next one, has not been placed."""
+        entry = self.state.jobs[job_id]
+        return explain.why_task_is_held(entry, index) or explain.why_waiting(self.state, entry, self._reasons)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from hirsel.home.disks import shortage
 from hirsel.home.job_folders import new_tag
 from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound, StoreFailed, Unavailable
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
 from hirsel.model.jobs.notify import DEFAULT_EVENTS
 from hirsel.model.jobs.options import update_spec
@@ -152,8 +152,9 @@ async def cancel(controller: Controller, call: Call) -> View:
     ref = parse_ref(call.target)
     job, _ = controller.resolve(ref)
     reason = f"it was cancelled by {call.caller.name}"
+    grace, only_queued = call.duration("grace"), call.flag("only_queued")
     controller.apply_and_commit(
-        events.Cancelled(ref.job, ref.task, reason, call.duration("grace"), _binds(call, job))
+        events.Cancelled(ref.job, ref.task, reason, grace, _binds(call, job), only_queued)
     )
     return await show(controller, call)
 
@@ -161,27 +162,46 @@ async def cancel(controller: Controller, call: Call) -> View:
 async def retry(controller: Controller, call: Call) -> View:
     job, one = controller.resolve(parse_ref(call.target))
     wanted = [state for state in _FINISHED[1:] if call.flag(state)] or list(_FINISHED)
+    if len(wanted) == len(_FINISHED) and (job.unfinished if one is None else one.state not in _FINISHED):
+        hint = "; to run its failed tasks again now, add --failed" if one is None else ""
+        raise Conflict(f"job {call.target} has not ended{hint}")
+    event, count = _retrying(controller, call, job, one, wanted)
+    if event:
+        controller.apply_and_commit(event)
+    return await show(controller, call) | {"retried": count}
+
+
+def _retrying(
+    controller: Controller, call: Call, job: Job, one: Task | None, wanted: Sequence[State]
+) -> tuple[events.Retried | None, int]:
+    """Return the event that runs the tasks in these states again, if there are any, and their number."""
     tasks: Iterable[Task] = [one] if one else (t for s in wanted for t in controller.store.tasks(job.id, s))
     tasks = [task for task in tasks if task.state in wanted]
     skipped: list[int] | None = None if one is None and "cancelled" in wanted else []
     if tasks and array_indices.contains(job.skipped, tasks[0].index):
         tasks, skipped = [], [tasks[0].index]
-    count = len(tasks) + (array_indices.count(job.skipped) if skipped is None else len(skipped))
-    if len(wanted) == len(_FINISHED) and (job.unfinished if one is None else not count):
-        hint = "; to run its failed tasks again now, add --failed" if one is None else ""
-        raise Conflict(f"job {call.target} has not ended{hint}")
-    if count:
-        _check_open(controller)
-        _check_mpi(controller, job.spec)
-        user_lookup.refresh(controller, [job.user])
-        controller.apply_and_commit(
-            events.Retried(job, tasks, skipped, _outcomes(controller, job.spec, False), call.caller.admin)
-        )
-    return await show(controller, call) | {"retried": count}
+    if not (count := len(tasks) + (array_indices.count(job.skipped) if skipped is None else len(skipped))):
+        return None, 0
+    _check_open(controller)
+    _check_mpi(controller, job.spec)
+    user_lookup.refresh(controller, [job.user])
+    return events.Retried(
+        job, tasks, skipped, _outcomes(controller, job.spec, False), call.caller.admin
+    ), count
+
+
+async def requeue(controller: Controller, call: Call) -> View:
+    ref = parse_ref(call.target)
+    job, one = controller.resolve(ref)
+    ended, _ = _retrying(controller, call, job, one, _FINISHED)
+    hold = _holding(call, job, ref, True) if call.flag("hold") else None
+    reason = f"it was requeued by {call.caller.name}"
+    controller.apply_and_commit(events.Requeued(job.id, ref.task, reason, ended, hold))
+    return await show(controller, call)
 
 
 async def update(controller: Controller, call: Call) -> View:
-    job = _whole_job(controller, call, "updated")
+    job = _whole_job(controller, call)
     spec = update_spec(job.spec, with_begin_parsed(call.fields, controller.clock.now()))
     if spec.needs.reservation != job.spec.needs.reservation:
         check_may_use(controller, spec, job.user)
@@ -195,12 +215,13 @@ async def update(controller: Controller, call: Call) -> View:
 
 
 async def hold(controller: Controller, call: Call, held: bool = True) -> View:
-    job = _whole_job(controller, call, "held or resumed")
+    ref = parse_ref(call.target)
+    job, _ = controller.resolve(ref)
     if job.restored and not held and not call.caller.admin:
         raise Denied(
             f"job {job.id} is held since the store was restored, so only an administrator resumes it"
         )
-    controller.apply_and_commit(events.Held(job.id, held, call.caller.admin, _binds(call, job)))
+    controller.apply_and_commit(_holding(call, job, ref, held))
     return await show(controller, call)
 
 
@@ -208,13 +229,17 @@ async def resume(controller: Controller, call: Call) -> View:
     return await hold(controller, call, held=False)
 
 
+def _holding(call: Call, job: Job, ref: Ref, held: bool) -> events.Held:
+    return events.Held(job.id, held, call.caller.admin, _binds(call, job), ref.task)
+
+
 def _binds(call: Call, job: Job) -> bool:
     """Say whether the call is an administrator's on another user's job, which that user may not undo."""
     return call.caller.admin and call.caller.name != job.user
 
 
-def _whole_job(controller: Controller, call: Call, verb: str) -> Job:
+def _whole_job(controller: Controller, call: Call) -> Job:
     ref = parse_ref(call.target)
     if ref.task is not None:
-        raise BadRequest(f"one task cannot be {verb}, only all of job {ref.job}")
+        raise BadRequest(f"one task cannot be updated, only all of job {ref.job}")
     return controller.job(ref.job)

@@ -74,6 +74,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         return view
     if job.spec.array is not None:
         view |= {"id": f"{job.id}.{task.index}", "index": task.index}
+        view["held"] |= task.index in job.held_tasks
     if command.each_line:
         view["line"] = readable(controller.store.line(job.id, task.index))
     folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
@@ -173,7 +174,7 @@ def _array(controller: Controller, job: Job) -> View:
         )
     elif job.outcome == "cancelled":
         view["reason"] = job.cancel_reason or f"{job.cancelled:,} of its tasks were cancelled"
-    elif entry and entry.has_tasks_to_give:
+    elif entry and (entry.has_tasks_to_give or entry.held):
         view["reason"] = controller.pool.why_waiting(job.id)
     elif entry and view["state"] == "queued":
         view["reason"] = attempt_status(controller.view, next(iter(entry.live.values())))
@@ -198,7 +199,7 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
         view["reason"] = attempt_status(controller.view, task)
         view["live"] = live_view(readings_of(controller.view, task.attempt).values())
     elif task.state == "queued":
-        return view | {"reason": controller.pool.why_waiting(job.id)}
+        return view | {"reason": controller.pool.why_waiting(job.id, task.index)}
     return view | attempt_view(controller, task.attempt) if task.attempts else view
 
 

@@ -59,6 +59,15 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
     return cache[key]
 
 
+def why_task_is_held(entry: OpenJob, index: int | None) -> str | None:
+    """Say so if this task is held by itself, or without an index, if every queued task is."""
+    if index is None and entry.held and not entry.has_tasks_to_give:
+        return f"its queued tasks are held; `hirsel resume {entry.job.id}` lets them start"
+    return (
+        f"it is held; `hirsel resume {entry.job.id}.{index}` lets it start" if index in entry.held else None
+    )
+
+
 def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
     """Say what keeps a pass from looking for a placement for the job at all."""
     job = entry.job

@@ -142,9 +142,10 @@ def _claim(state: PoolState, entry: OpenJob, unknown: UnknownAttempt) -> Task | 
     index, job = unknown.index, entry.job
     if (task := entry.live.get(index)) and task.attempt.ticket < unknown.ticket and not task.cancelling:
         _supersede(state, entry, task, unknown.number)
-    if entry.again and (task := entry.again.get(index)):
+    queued = entry.held if index in entry.held else entry.again
+    if queued and (task := queued.get(index)):
         later = any(attempt.ticket >= unknown.ticket for attempt in task.attempts)
-        return None if later or len(task.attempts) >= unknown.number else entry.again.pop(index)
+        return None if later or len(task.attempts) >= unknown.number else queued.pop(index)
     if array_indices.contains(job.fresh, index):
         array_indices.remove(job.fresh, index)
         return Task(job=job.id, index=index)

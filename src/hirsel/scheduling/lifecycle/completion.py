@@ -22,6 +22,8 @@ def end_attempt(state: PoolState, task: Task) -> None:
     result = judge(attempt, lambda node: state.nodes[node].name)
     if count_keeper_loss(state, task):
         result = Outcome("stopped", KEEPER_KILLED)
+    elif task.requeuing:  # a job that requeues itself often exits before it can be stopped
+        result = Outcome("fault", task.requeuing, result.exit_code, planned=True)
     if result.kind == "fault" and not attempt.released:
         take_back(state, task)
         return
@@ -115,7 +117,7 @@ def take_back(state: PoolState, task: Task) -> None:
 
 
 def _queue_again(state: PoolState, entry: OpenJob, task: Task) -> None:
-    task.state = "queued"
+    task.state, task.requeuing = "queued", None
     entry.queue_again(task)
     state.save_task(task)
 
@@ -124,6 +126,8 @@ def finish_task(
     state: PoolState, entry: OpenJob, task: Task, outcome: State, reason: str | None, at: float
 ) -> None:
     task.state, task.reason, task.ended_at, task.cancelling = outcome, reason, at, False
+    task.requeuing = None
+    entry.job.held_tasks.discard(task.index)
     if task.refusals:
         task.refusals = {}
     count_finished(entry.job, outcome, 1)
@@ -146,9 +150,9 @@ def cancel_waiting(state: PoolState, entry: OpenJob, reason: str) -> None:
     job.cancelled += array_indices.count(job.fresh)
     array_indices.merge(job.skipped, job.fresh)
     job.fresh = []
-    for task in (entry.again or {}).values():
+    for task in (*(entry.again or {}).values(), *entry.held.values()):
         finish_task(state, entry, task, "cancelled", reason, state.now)
-    entry.again = None
+    entry.again, entry.held = None, {}
 
 
 def dependency_reason(other: int, outcome: State) -> str:

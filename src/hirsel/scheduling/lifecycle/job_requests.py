@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
-from hirsel.model.messages import Recall, Retime
+from hirsel.model.messages import Retime
 from hirsel.model.records import Job, State, StopRequest
 from hirsel.scheduling.lifecycle import completion
 from hirsel.scheduling.policy import admin_decisions
@@ -18,7 +18,7 @@ from hirsel.scheduling.policy.priority import refuse_unfair_update
 from hirsel.scheduling.policy.quotas import refuse_beyond_quota
 from hirsel.scheduling.policy.timed_jobs import check_times, check_update, without_ended_reservation
 from hirsel.scheduling.state import events
-from hirsel.scheduling.state.orders import nodes_of, order_stop
+from hirsel.scheduling.state.orders import nodes_of, order_stop, recall
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
@@ -48,31 +48,22 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
     halt = StopRequest("cancel", event.reason, job.spec.grace if event.grace is None else event.grace)
     if index is None:
         completion.cancel_waiting(state, entry, event.reason)
-        _recall(state, entry)
+        recall(state, entry)
     elif entry.again and index in entry.again:
         completion.finish_task(state, entry, entry.again.pop(index), "cancelled", event.reason, state.now)
+    elif index in entry.held:
+        completion.finish_task(state, entry, entry.held.pop(index), "cancelled", event.reason, state.now)
     elif array_indices.contains(job.fresh, index):
         array_indices.remove(job.fresh, index)
         array_indices.merge(job.skipped, [(index, index + 1, 1)])
         job.cancelled += 1
         job.cancel_reason = event.reason
     for task in entry.live.values():
-        if index in (None, task.index):
+        if index in (None, task.index) and not (event.only_queued and task.state == "running"):
             task.cancelling, task.reason = True, event.reason
             state.save_task(task)
             order_stop(state, task, halt)
     completion.settle(state, entry, state.now)
-
-
-def on_held(state: PoolState, event: events.Held) -> None:
-    if (entry := state.jobs.get(event.job)) is None:
-        raise Conflict(f"job {event.job} has ended; to run it again, use `hirsel retry {event.job}`")
-    entry.job.decisions = admin_decisions.after_hold(entry.job, event)
-    entry.job.held = event.held
-    entry.job.restored &= event.held
-    if event.held:
-        _recall(state, entry)
-    state.save_job(entry)
 
 
 def on_updated(state: PoolState, event: events.Updated) -> None:
@@ -93,7 +84,7 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
     entry.job.spec, entry.job.decisions = new, decisions
     for grant in entry.grants.values():
         state.ledger.update(grant)
-    _recall(state, entry)
+    recall(state, entry)
     if (new.time_limit, new.grace) != (old.time_limit, old.grace):
         for task in entry.live.values():
             for node in nodes_of(task.attempt):
@@ -146,7 +137,7 @@ def on_users_changed(state: PoolState, event: events.UsersChanged) -> None:
     if changed := before ^ state.roster.obstacles.keys():
         for entry in state.jobs.values():
             if entry.job.user in changed:
-                _recall(state, entry)
+                recall(state, entry)
                 state.update_queue(entry)
 
 
@@ -161,9 +152,3 @@ def _await_dependencies(state: PoolState, job: Job) -> None:
     job.awaiting = {other for other in job.spec.after + job.spec.after_any if other in state.jobs}
     for other in job.awaiting:
         state.dependents.setdefault(other, set()).add(job.id)
-
-
-def _recall(state: PoolState, entry: OpenJob) -> None:
-    ahead = (task.attempt for task in entry.live.values() if task.attempt.phase == "prefilled")
-    for node in dict.fromkeys(attempt.ranks[0].place.node for attempt in ahead):
-        state.order(node, Recall(entry.job.id))

@@ -68,7 +68,8 @@ def after_hold(job: Job, event: events.Held) -> AdminDecisions | None:
         return replace(before, held=True) if event.binding else job.decisions
     if before.held and not event.by_admin:
         raise Denied(f"an administrator has held job {job.id}, so only an administrator can resume it")
-    return _unless_empty(replace(before, held=False))
+    others = event.index is not None and (job.held or bool(job.held_tasks - {event.index}))
+    return _unless_empty(replace(before, held=before.held and others))
 
 
 def after_retry(job: Job, event: events.Retried) -> AdminDecisions | None:

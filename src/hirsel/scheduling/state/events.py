@@ -42,6 +42,8 @@ class Cancelled(Event):
     grace: float | None = None
     binding: bool = False
     """An administrator has cancelled another user's job, so that user may not retry it."""
+    only_queued: bool = False
+    """The tasks that have started go on."""
 
 
 class Held(Event):
@@ -49,6 +51,7 @@ class Held(Event):
     held: bool
     by_admin: bool = True
     binding: bool = False
+    index: int | None = None
 
 
 class Updated(Event):
@@ -67,6 +70,17 @@ class Retried(Event):
     """Tasks to run that were cancelled before they had a record; `None` for all of them."""
     outcomes: Mapping[int, State] = field(default_factory=dict)
     by_admin: bool = True
+
+
+class Requeued(Event):
+    """A job's tasks, or one of them, are to stop if they run, and to start again."""
+
+    job: int
+    index: int | None = None
+    reason: str = "it was requeued"
+    ended: Retried | None = None
+    """Those of them that have ended."""
+    hold: Held | None = None
 
 
 class Joined(Event):

@@ -7,10 +7,10 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from hirsel.model.messages import Go, Start, Stop, TaskOrder
+from hirsel.model.messages import Go, Recall, Start, Stop, TaskOrder
 from hirsel.model.records import Attempt, Job, Placement, StopRequest, Task
 from hirsel.scheduling.state.notices import note_trouble
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 LOOPBACK = "127.0.0.1"
 
@@ -97,3 +97,10 @@ def order_stop(state: PoolState, task: Task, halt: StopRequest) -> None:
     state.save_task(task)
     for node in dict.fromkeys(rank.place.node for rank in attempt.ranks if rank.exit is None):
         state.order(node, Stop(attempt.ticket, halt))
+
+
+def recall(state: PoolState, entry: OpenJob) -> None:
+    """Ask the keepers to give back the job's prefilled tasks."""
+    ahead = (task.attempt for task in entry.live.values() if task.attempt.phase == "prefilled")
+    for node in dict.fromkeys(attempt.ranks[0].place.node for attempt in ahead):
+        state.order(node, Recall(entry.job.id))

@@ -55,6 +55,8 @@ class OpenJob:
     """Tasks with an attempt under way, by index."""
     again: SortedDict[int, Task] | None = None
     """Queued tasks that have a record, by index."""
+    held: dict[int, Task] = field(default_factory=dict)
+    """Queued tasks that are held one by one, by index. They are not in `again`."""
     grants: dict[int, JobAllocation] = field(default_factory=dict)
     pace: float | None = None
     """How many seconds its last task took, which decides how many to prefill."""
@@ -68,7 +70,7 @@ class OpenJob:
     @property
     def unplaced(self) -> int:
         """Count the queued tasks for which no allocation is being prepared."""
-        return self.job.unfinished - len(self.live) - self.preparing
+        return self.job.unfinished - len(self.live) - len(self.held) - self.preparing
 
     @property
     def wants_places(self) -> bool:
@@ -84,6 +86,9 @@ class OpenJob:
         return self.wants_places and not self.throttled
 
     def queue_again(self, task: Task) -> None:
+        if task.index in self.job.held_tasks:
+            self.held[task.index] = task
+            return
         if self.again is None:
             self.again = SortedDict()
         self.again[task.index] = task

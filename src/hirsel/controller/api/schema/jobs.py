@@ -332,6 +332,11 @@ class Found(TypedDict):
 
 class Cancelling(TypedDict, total=False):
     grace: Duration
+    only_queued: Annotated[bool, Meta(description="Leave the tasks that have started.")]
+
+
+class Requeuing(TypedDict, total=False):
+    hold: Annotated[bool, Meta(description="Hold it as well, so that it waits until it is resumed.")]
 
 
 class Signalling(TypedDict):
