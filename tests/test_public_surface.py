@@ -81,7 +81,7 @@ def python_surface():
                 yield from class_surface(path, value)
             else:
                 yield path, signature_of(value) if inspect.isfunction(value) else "value"
-    for name in (*options.OPTIONS, "each_line"):
+    for name in (*options.OPTIONS, "each_line", "each_row"):
         yield f"hirsel.Pool.submit({name}=)", "option"
     for name in options.UPDATABLE:
         yield f"hirsel.Job.update({name}=)", "option"

@@ -4,6 +4,7 @@ TYPE_CHECKING = False  # every process of a pool imports this, and `typing` is s
 if TYPE_CHECKING:
     from hirsel.client.jobs import Job, JobInfo
     from hirsel.client.pool import Pool, connect
+    from hirsel.client.reporting import report
     from hirsel.model.errors import (
         BadRequest,
         Conflict,
@@ -27,12 +28,17 @@ __all__ = [
     "StoreFailed",
     "Unavailable",
     "connect",
+    "report",
 ]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'hirsel' has no attribute {name!r}")
+    if name == "report":
+        from hirsel.client import reporting
+
+        return globals().setdefault(name, reporting.report)
     from hirsel.client import jobs, pool
     from hirsel.model import errors
 

@@ -66,7 +66,7 @@ _BY_FLAG: dict[str, Callable[[], _Choices]] = {
     **dict.fromkeys(("--after", "--after-any", "--resume-from"), _jobs),
 }
 _BY_COMMAND: dict[str, Callable[[], _Choices]] = {
-    **dict.fromkeys(("jobs", "show", "logs", "retry"), _jobs),
+    **dict.fromkeys(("jobs", "show", "logs", "results", "retry"), _jobs),
     **dict.fromkeys(
         ("wait", "attach", "cancel", "signal", "update", "hold", "resume"), partial(_jobs, "unfinished")
     ),

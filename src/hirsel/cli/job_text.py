@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from hirsel.model.text import counted
+from hirsel.cli.printing import cut
+from hirsel.model.text import counted, first_of
 from hirsel.model.units import format_cpus, format_duration, format_size
 
 View = dict[str, Any]
@@ -117,6 +118,34 @@ def story(attempt: View) -> str:
     ranks = f" as {attempt['ranks']} ranks" if attempt["ranks"] > 1 else ""
     ranks += f" at commit {attempt['commit'][:12]}" if attempt.get("commit") else ""
     return f"on {', '.join(attempt['nodes'])}{ranks}: " + "; ".join(filter(None, [steps, end]))
+
+
+def parameters(job: View, most: int) -> str:
+    """List a task's parameters, as in `lr=0.1 seed=3`. If they are too long, each value is cut."""
+    for longest in (most, 40, 20):
+        text = " ".join(f"{name}={cut(value, longest)}" for name, value in job["parameters"].items())
+        if len(text) <= most:
+            break
+    return cut(text, most)
+
+
+def sweep_facts(job: View) -> list[tuple[str, str]]:
+    """Return what `show` says of a sweep, or of a task's parameters and results."""
+    facts = [("parameter", f"{name}={value}") for name, value in job.get("parameters", {}).items()]
+    if columns := [each for each in job.get("sweep", ()) if each["values"] is None]:
+        names = first_of([column["name"] for column in columns])
+        facts.append(("each row", f"{counted(columns[0]['count'], 'row')} of {names}"))
+    facts += [("grid", f"{x['name']}={x['values']}") for x in job.get("sweep", ()) if x["values"] is not None]
+    return facts + [("result", f"{name}={format_value(x)}") for name, x in job.get("results", {}).items()]
+
+
+def format_value(value: object) -> str:
+    """Write a value for people to read: a number to six digits, and a text cut short."""
+    if isinstance(value, str):
+        return cut(value, 60)
+    if isinstance(value, float):
+        return f"{value:.0f}" if 1e6 <= abs(value) < 1e15 else f"{value:.6g}"
+    return "-" if value is None else str(value).lower()
 
 
 def tally(tasks: dict[str, int]) -> str:

@@ -94,7 +94,7 @@ def _row(job: View) -> tuple[object, ...]:
     return (
         job["id"],
         job["user"],
-        cut(job.get("line") or job["name"], 40),
+        cut(job.get("line") or job["name"], 40) if "parameters" not in job else job_text.parameters(job, 120),
         "held" if job["held"] and job["state"] == "queued" else job["state"],
         _run_time(job),
         gpu + " (simulated)" * any(one["simulated"] for one in gpus) if gpu else None,
@@ -130,8 +130,9 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
     yield "state", job["state"] + " (held)" * job["held"]
     yield from (("reason", job["reason"]), ("estimate", _estimate(job)), ("exit code", job["exit_code"]))
     yield from (
-        ("command", shlex.join(job["command"]) or None),
+        ("command", shlex.join(job.get("arguments") or job["command"]) or None),
         ("line", job.get("line")),
+        *job_text.sweep_facts(job),
         ("folder", job["cwd"]),
         ("commit", job_text.commit(job)),
         ("snapshot", job_text.snapshot(job)),

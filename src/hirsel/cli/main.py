@@ -19,6 +19,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Run jobs": {"submit": ("run", "submit", "attach", "logs"), "terminal": ("shell",), "fetch": ("fetch",)},
     "Follow and control them": {
         "jobs": ("jobs", "show", "wait"),
+        "results": ("results",),
         "job_control": ("cancel", "signal", "retry", "update", "hold", "resume"),
     },
     "The pool": {

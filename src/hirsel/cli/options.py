@@ -111,6 +111,13 @@ job_options = _together(
         "--launcher", is_flag=True, help="Hold the ranks' places, and run the command once with {hostfile}."
     ),
     click.option("--array", metavar="0-99[%4]", help="One task for each index, which replaces {index}."),
+    click.option(
+        "--grid",
+        metavar="NAME=V1,V2",
+        multiple=True,
+        help="One task for each combination, whose values replace {NAME}. 0-4 is a range.",
+    ),
+    click.option("--each-row", metavar="FILE", help="One task for each row of a CSV, which fills {COLUMN}."),
     click.option("--each-line", metavar="FILE", help="One task for each line, which replaces {line}."),
     click.option(
         "--after", metavar="ID", multiple=True, help="Wait for its success; be cancelled if it fails."

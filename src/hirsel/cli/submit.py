@@ -69,7 +69,8 @@ def run(
     """
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
-    feeds = not no_stdin and body["lines"] is None and "array" not in body["options"] and has_input()
+    is_array = body["lines"] is not None or "rows" in body or body["options"].keys() & {"array", "grid"}
+    feeds = not no_stdin and not is_array and has_input()
     reach(pool.line, body)
     attachment = Attachment(pool.line, Transcript(rank, narrate=not quiet, warn=True), owns=True)
     id, warnings = pool.line.submit(body | {"attached": True, "stdin": feeds, "tied": tied})

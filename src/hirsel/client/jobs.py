@@ -62,6 +62,12 @@ class Job:
         """Return an array's tasks."""
         return list(map(JobInfo, list_jobs(self._line, {"state": state}, self.id)))
 
+    def results(self, sort: str | None = None, *, descending: bool = False) -> list[dict[str, Any]]:
+        """Return each task's parameters and last values, as `hirsel results --json` prints them."""
+        from hirsel.client.results import fetch_results
+
+        return fetch_results(self._line, self.id, sort, descending)
+
     def wait(self, timeout: float | None = None) -> JobInfo:
         """Wait for its end, across restarts of the controller. Raises `TimeoutError`."""
         return await_ends(self._line, [self.id], timeout)[0]

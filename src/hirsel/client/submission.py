@@ -27,6 +27,14 @@ def submission(
     """`env` is the submitter's environment, which `clean_env` drops. `chosen_env` is sent in its place."""
     if isinstance(command, str | bytes) or not isinstance(command, Iterable):
         raise BadRequest('the command must be a list of words, as in ["python", "train.py"]')
+    words, table = [_text(word) for word in command], {}
+    if options.get("each_row") is not None or isinstance(options.get("grid"), Mapping):
+        from hirsel.client.sweeps import grid_words, table_of
+
+        if (each_row := options.get("each_row")) is not None:
+            table["rows"] = table_of(each_row, words, _text)
+        grid = grid_words(options["grid"], _text) if isinstance(options.get("grid"), Mapping) else None
+        options = {**options, "each_row": None, "grid": grid or options.get("grid")}
     given = _with_begin(with_defaults(plain_options(options)))
     named = given.pop("cwd", None)
     cwd = cwd or (named and os.path.expanduser(named))
@@ -45,7 +53,7 @@ def submission(
         given = containers.with_paths(given, folder)
         env = containers.inherited(_own_environment() if env is None else _texts(env), given)
     return {
-        "command": [_text(word) for word in command],
+        "command": words,
         "cwd": _text(folder),
         "env": _environment(env, given.pop("env", None), chosen_env, given.get("clean_env") is True),
         "commit": commit_of(os.fsencode(folder)) or (None if os.path.isdir(folder) else ""),
@@ -54,6 +62,7 @@ def submission(
         "niceness": os.getpriority(os.PRIO_PROCESS, 0),
         "options": given,
         "lines": None if lines is None else [_text(line) for line in lines],
+        **table,
         "token": f"{time.time_ns() >> 20:x}{os.urandom(12).hex()}",  # in order, for the store's index
     }
 

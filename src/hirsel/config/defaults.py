@@ -9,7 +9,7 @@ from hirsel.home.layout import default_config_path
 from hirsel.model.errors import BadRequest
 
 _GANG = ("ranks", "nodes", "each_node")
-_ONE_JOBS_OWN = ("array", "each_line", "after", "after_any", "resume_from")
+_ONE_JOBS_OWN = ("array", "each_line", "grid", "each_row", "after", "after_any", "resume_from")
 
 
 def with_defaults(options: dict[str, Any]) -> dict[str, Any]:

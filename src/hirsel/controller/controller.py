@@ -227,6 +227,11 @@ class Controller:
                 order.command = replace(order.command, notify=())
             for task in order.tasks if order.command.each_line else ():
                 task.line = self.store.line(order.job, task.index)
+            if sweep := order.command.sweep:
+                order.command = replace(order.command, sweep=None)
+                for task in order.tasks:
+                    task.parameters = self.store.parameters(order.job, sweep, task.index)
+            order.takes_results = True
             if order.job in self.store.unstartable:
                 order.command = replace(order.command, argv=DAMAGED_COMMAND.argv)
             for task in order.tasks if len(self.pool.state.nodes) > 1 else ():

@@ -30,7 +30,7 @@ def chosen_log(pattern: bytes, fields: dict[bytes, bytes], gang: bool) -> bytes:
     if gang and b"{rank}" not in pattern and not pattern.startswith(b"/dev/"):
         stem, suffix = os.path.splitext(pattern)
         pattern = stem + b".{rank}" + suffix
-    return re.sub(rb"\{(\w+)\}", lambda match: fields.get(match[1], match[0]), pattern)
+    return re.sub(rb"\{([^{}]+)\}", lambda match: fields.get(match[1], match[0]), pattern)
 
 
 def read_logs(logs: str, order: ReadLogs) -> list[LogChunk]:

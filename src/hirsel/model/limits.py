@@ -10,6 +10,22 @@ MAX_COMMAND_BYTES = 2 * 2**20
 """Arguments and environment together: what Linux allows by default."""
 MAX_LINE_BYTES = 2**17 - 1
 """One line of --each-line: what Linux allows in one argument."""
+MAX_PARAMETERS = 1_000
+"""This counts the names of --grid and the columns of --each-row."""
+MAX_GRID_RANGES = 1_000
+"""This counts the ranges among the values of one --grid."""
+MAX_ROWS = 400_000
+MAX_ROWS_BYTES = 64 * 2**20
+"""This is the size of the file of --each-row."""
+MAX_RESULTS = 1_000
+"""This counts the names that one task reports."""
+MAX_RESULT_NAME = 128
+"""A parameter's name has this limit too."""
+MAX_RESULT_TEXT = 1_000
+MAX_RESULTS_SIZE = 100_000
+"""This counts the characters in one task's names and last values. A number counts as eight."""
+MAX_RESULTS_RATE = 4 * 2**20
+"""This is how many bytes of one rank's reports are read in a second."""
 MAX_CONFIG_BYTES = 2**20
 MAX_NAME_LENGTH = 256
 MAX_ANNOTATIONS_LENGTH = 2**16

@@ -25,6 +25,7 @@ from hirsel.model.records import (
     Placement,
     Progress,
     StopRequest,
+    Value,
     Wiring,
 )
 from hirsel.model.snapshots import Part, TreeAnswer, TreeRequest
@@ -41,6 +42,7 @@ class TaskOrder(Struct, omit_defaults=True):
     line: bytes | None = None
     key: str | None = None
     """With this, the task asks for its checkpoints on other nodes, and has new ones copied there."""
+    parameters: dict[str, bytes] = {}
 
 
 class Start(Message, tag="Start", kw_only=True):
@@ -73,6 +75,8 @@ class Start(Message, tag="Start", kw_only=True):
     """Its submitter reads its output, so none of that is cut before it has been read."""
     image_digest: str | None = None
     """The job's image is pinned to this, once any node has looked its tag up."""
+    takes_results: bool = False
+    """The controller knows `Measured`, which one of an earlier release would take for a broken link."""
     command: Command | None = None
     """This is added from the store on the way out, as are the tasks' lines."""
 
@@ -385,6 +389,19 @@ class Progressed(Message, tag="Progressed"):
     progress: Progress
 
 
+class Results(Struct, frozen=True, omit_defaults=True):
+    """This is the last value of each name that a rank has reported, and why any was not kept."""
+
+    values: dict[str, Value] = {}
+    problem: str | None = None
+
+
+class Measured(Message, tag="Measured"):
+    ticket: int
+    rank: int
+    results: Results
+
+
 class Started(Message, tag="Started"):
     ticket: int
     rank: int
@@ -408,6 +425,7 @@ class Ended(Message, tag="Ended"):
     exit: Exit
     by: str | None = None
     booted_at: float | None = None
+    results: Results | None = None
 
 
 class Returned(Message, tag="Returned"):
@@ -417,7 +435,7 @@ class Returned(Message, tag="Returned"):
     disk_problem: str | None = None
 
 
-Report = Ready | Resolved | Pulling | Started | Warned | Progressed | Ended | Returned
+Report = Ready | Resolved | Pulling | Started | Warned | Progressed | Measured | Ended | Returned
 
 
 class DaemonEnded(Message, tag="DaemonEnded"):

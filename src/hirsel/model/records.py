@@ -19,6 +19,9 @@ from hirsel.model.users import AdminDecisions
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
+Value = bool | int | float | str | None
+"""What a task reports under one name."""
+
 StopCause = Literal["cancel", "time", "overrun", "peer", "fault", "mpi", "abort", "stall", "idle"]
 """Why the pool stopped a rank: `peer` is another rank's failure, and `fault` is the pool's own.
 
@@ -283,6 +286,16 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
         return "prefilled" if self.ahead else "starting"
 
 
+class TaskResults(Struct, omit_defaults=True):
+    """The last value of each name that a task has reported, in any of its attempts."""
+
+    values: dict[str, Value] = {}
+    attempt: int = 1
+    ranks: dict[str, int] = {}
+    """The lowest rank that has reported each name in that attempt, if it is a gang's."""
+    saved_at: float = 0.0
+
+
 class Task(Struct, kw_only=True, omit_defaults=True):
     """One index of an array. A plain job is the single task 0."""
 
@@ -301,6 +314,7 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     cancelling: bool = False
     requeuing: str | None = None
     """Why it goes back in the queue once its attempt has ended, however that ends."""
+    results: TaskResults | None = None
     reason: str | None = None
     ended_at: float | None = None
 

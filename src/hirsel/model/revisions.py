@@ -10,5 +10,7 @@ OUTPUT_REVISION = 1
 """From this revision on, output goes through the keeper, and a node knows the orders about its disks."""
 COPIES_REVISION = 1
 """From this revision on, a node takes copies of checkpoints from other nodes."""
+SWEEP_REVISION = 1
+"""From this revision on, a keeper knows `--grid`, `--each-row` and HIRSEL_RESULTS."""
 SNAPSHOT_REVISION = 1
 """From this revision on, a node knows `--snapshot` and `--clean-env`."""

@@ -70,6 +70,7 @@ _JOB_ROUTES = (
     _relayed_get(
         _JOB + "/tasks", "listings.tasks", USER, "List the tasks of an array", "Jobs", "TaskListing"
     ),
+    _relayed_get(_JOB + "/results", "results.results", OWNER, "List results", "Results", "ResultPaging"),
     _relayed_post(_JOB + "/cancel", "jobs.cancel", OWNER, "Cancel a job or a task", "Job", "Cancelling"),
     _post(
         _JOB + "/signal",

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 
+from hirsel.config.csv_files import DELIMITERS, HEADER_WITHIN, records
 from hirsel.config.files import read_text
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB
 
 MAX_FILE_BYTES = 256 * MIB
-_HEADER_WITHIN = 20
 _NUMBER = re.compile(r"\+?[0-9]{1,20}(\.[0-9]{1,20})?([eE]\+?[0-9]{1,2})?")
 _MAYBE_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
 _TOTALS = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
@@ -75,7 +73,7 @@ def read_rows(path: str, required: Sequence[str], optional: Sequence[str], most:
             raise BadRequest(f"{path}, row {header_line}: there are two columns called {column}")
     columns = {column: header.index(column) for column in (*required, *optional) if column in header}
     count = 0
-    for line, cells in _records(path, text, delimiter, strict=True):
+    for line, cells in records(path, text, delimiter, strict=True):
         if line <= header_line or not any(cells):
             continue
         if any(cells[len(header) :]):
@@ -93,22 +91,10 @@ def _find_header(path: str, text: str, required: Sequence[str]) -> tuple[str, in
     """Return the delimiter, line and names of the row that has the most of the required columns."""
     rows = (
         (delimiter, line, [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells])
-        for delimiter in ",;\t|"
-        for line, cells in islice(_records(path, text, delimiter, strict=False), _HEADER_WITHIN)
+        for delimiter in DELIMITERS
+        for line, cells in islice(records(path, text, delimiter, strict=False), HEADER_WITHIN)
     )
     best = max(rows, key=lambda row: len(set(required).intersection(row[2])), default=(",", 1, []))
     if missing := [column for column in required if column not in best[2]]:
         raise BadRequest(f"{path} has no column {missing[0]}; its header must name {', '.join(required)}")
     return best
-
-
-def _records(path: str, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for cells in reader:
-            if cells:
-                yield line, [cell.strip() for cell in cells]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadRequest(f"{path}, row {line}: {error}; is a quote left open?") from None

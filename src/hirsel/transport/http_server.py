@@ -239,7 +239,8 @@ class _Exchange(httputil.HTTPMessageDelegate):
             self._refuse(HirselError(f"the controller failed ({error!r}); its log has the details"), 500)
 
     def _fields(self) -> dict[str, Any]:
-        check_value_count(self._body, has_lines=self._path == "/v1/jobs" and b'"lines"' in self._body)
+        has_lines = self._path == "/v1/jobs" and (b'"lines"' in self._body or b'"rows"' in self._body)
+        check_value_count(self._body, has_lines)
         try:
             body = json.loads(self._body or b"{}")
         except (ValueError, RecursionError) as error:

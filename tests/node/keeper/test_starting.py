@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
+from hirsel.model.jobs.spec import filled_in
 from hirsel.model.limits import MAX_KEEPER_LOSSES
 from hirsel.node.keeper import nccl
 from hirsel.node.keeper.conditions import Conditions
-from hirsel.node.keeper.programs import filled_in
 from hirsel.node.keeper.sessions import Duplicate, Open, start_session
 from rigs.pools import PYTHON
 

@@ -88,7 +88,8 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
         if spec.tied:
             controller.tethers[job_id] = None
     spec, argv = submission.spec, submission.command.argv
-    return {"id": str(job_id), "warnings": [] if spec.launcher else launcher_warnings(argv, spec.needs)}
+    warnings = [] if spec.launcher else launcher_warnings(argv, spec.needs)
+    return {"id": str(job_id), "warnings": [*warnings, *submission.warnings]}
 
 
 def _check_mpi(controller: Controller, spec: JobSpec) -> None:

@@ -10,6 +10,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.store.damage import DAMAGED
 from hirsel.controller.views.code import code_view, code_warnings, commit_of
 from hirsel.controller.views.live_usage import live_view, readings_of
+from hirsel.controller.views.sweeps import sweep_view
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.containers import digest_in
 from hirsel.model.jobs.notify import service_of
@@ -47,6 +48,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "command": [readable(word) for word in command.argv],
         "cwd": readable(command.cwd),
         **code_view(command),
+        **sweep_view(controller, job, command, task),
         "held": job.held or (job.restored and job.ended_at is None),
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),

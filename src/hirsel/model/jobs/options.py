@@ -46,7 +46,7 @@ OPTIONS: tuple[str, ...] = (
     "notify",
     "notify_on",
 )
-OPTIONS += ("image", "mount")
+OPTIONS += ("image", "mount", "grid")
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Mapping
+
 from msgspec import Struct
 
 from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
@@ -14,6 +17,8 @@ from hirsel.model.units import format_size
 MILLION = 1_000_000
 WHOLE_CARD_OFFERING = "gpu"
 PASSTHROUGH_OFFERING = "passthrough"
+PLACEHOLDER = re.compile(rb"(?<!\$)\{[^{}]+\}")
+"""With a dollar sign before it, a name in braces is the shell's."""
 
 
 class GpuRequest(Struct, frozen=True, omit_defaults=True):
@@ -192,6 +197,39 @@ class Container(Struct, frozen=True, omit_defaults=True):
     mounts: tuple[Mount, ...] = ()
 
 
+class Span(Struct, frozen=True, omit_defaults=True):
+    """A span is whole numbers as for `range`, each written with zeros before it up to `width` digits."""
+
+    start: int
+    stop: int
+    step: int = 1
+    width: int = 0
+
+
+class Axis(Struct, frozen=True):
+    """An axis is one parameter of `--grid`, with `size` values that are listed or are in spans."""
+
+    name: str
+    parts: tuple[Span | tuple[bytes, ...], ...]
+    size: int
+
+
+class Sweep(Struct, frozen=True, omit_defaults=True):
+    """A sweep has a task for each row of `--each-row` and each combination of its axes' values."""
+
+    columns: tuple[str, ...] = ()
+    axes: tuple[Axis, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.columns + tuple([axis.name for axis in self.axes])
+
+
+def filled_in(argv: Iterable[bytes], values: Mapping[bytes, bytes]) -> list[bytes]:
+    """Return the arguments with each of these placeholders replaced, and any other left as it is."""
+    return [PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), word) for word in argv]
+
+
 class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A command is what only the node needs of a job. It is bytes, as Linux's arguments and paths are."""
 
@@ -209,6 +247,8 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     resume_from: tuple[int, int | None] | None = None
     """The job, and perhaps the task of it, whose folder that is."""
     each_line: bool = False
+    sweep: Sweep | None = None
+    """No order carries this. Each task is sent its own parameters."""
     container: Container | None = None
     user: str | None = None
     """Whom it runs as, if that is not the pool's owner."""
@@ -223,6 +263,12 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     snapshot: Snapshot | None = None
     clean_env: bool = False
     """`env` is added to the node's login environment."""
+
+    def arguments(self, index: int, line: bytes | None, parameters: Mapping[str, bytes]) -> list[bytes]:
+        """Return the arguments of one task of an array."""
+        values = {b"{%s}" % name.encode(): value for name, value in parameters.items()}
+        values |= {b"{index}": b"%d" % index} | ({} if line is None else {b"{line}": line})
+        return filled_in(self.argv, values)
 
     def checkpoints(self, job: int, index: int | None) -> bytes:
         folder = self.checkpoint_dir or job_folder(job, self.tag).encode()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import posixpath
 import re
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -21,14 +21,18 @@ from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.jobs.notify import parse_urls
 from hirsel.model.jobs.options import PATH_OPTIONS, build_spec, check_names
 from hirsel.model.jobs.rlimits import parse_limits
-from hirsel.model.jobs.spec import Command, JobSpec, Snapshot
+from hirsel.model.jobs.spec import Command, JobSpec, KeeperNeed, Snapshot
+from hirsel.model.revisions import SWEEP_REVISION
 from hirsel.model.text import quoted, readable
 from hirsel.model.times import with_begin_parsed
 from hirsel.model.units import format_size, parse_integer
 
+if TYPE_CHECKING:
+    from hirsel.model.jobs.sweeps import ParsedSweep
+
 _COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness", "commit", "snapshot")
-_FIELDS = (*_COMMAND_FIELDS, "options", "lines", "attached", "stdin", "token", "tied", "terminal")
-_FIELDS += ("annotations", "held")
+_FIELDS: tuple[str, ...] = (*_COMMAND_FIELDS, "options", "lines", "attached", "stdin", "token")
+_FIELDS += ("tied", "terminal", "annotations", "held", "rows")
 _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
 
 
@@ -42,6 +46,7 @@ class Submission(NamedTuple):
     """The client chooses this, so that sending a request twice makes one job."""
     resume_from: Ref | None = None
     held: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 def parse_submission(body: dict[str, Any], now: float | None = None) -> Submission:
@@ -63,7 +68,9 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     spec = build_spec(
         with_begin_parsed(options, now), _default_name(argv), None if lines is None else len(lines)
     )
-    output, error, checkpoint_dir = (_path(options.get(name), name, cwd) for name in PATH_OPTIONS)
+    swept = _sweep(body, spec) if options.get("grid") is not None or body.get("rows") is not None else None
+    fields = (*_PATTERN_FIELDS, *(f"{{{name}}}" for name in swept.sweep.names)) if swept else _PATTERN_FIELDS
+    output, error, checkpoint_dir = (_path(options.get(name), name, cwd, fields) for name in PATH_OPTIONS)
     command = Command(
         argv=argv,
         cwd=cwd,
@@ -75,6 +82,7 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
         error=error,
         checkpoint_dir=checkpoint_dir,
         each_line=lines is not None,
+        sweep=swept.sweep if swept else None,
         container=parse_container(options, cwd),
         terminal=parse_terminal(body.get("terminal")),
         notify=parse_urls(options["notify"], "--notify") if spec.notify_on else (),
@@ -82,6 +90,11 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
         snapshot=_snapshot(_typed(body, "snapshot", dict, {}), cwd) if "snapshot" in body else None,
         clean_env=bool(options.get("clean_env")),
     )
+    warnings: tuple[str, ...] = ()
+    if swept:
+        need = KeeperNeed("--grid" if swept.sweep.axes else "--each-row", SWEEP_REVISION)
+        spec = replace(spec, array=[(0, swept.tasks, 1)], needs=replace(spec.needs, keeper=need))
+        lines, warnings = swept.rows, swept.check(command, spec.launcher, _PATTERN_FIELDS)
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
     if "annotations" in body:
@@ -92,7 +105,24 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     if (earlier := options.get("resume_from")) is not None and checkpoint_dir is not None:
         raise BadRequest("--resume-from and --checkpoint-dir both name the job's folder; choose one")
     resume_from = None if earlier is None else parse_ref(earlier)
-    return Submission(spec, command, lines, token or None, resume_from, _typed(body, "held", bool, False))
+    held = _typed(body, "held", bool, False)
+    return Submission(spec, command, lines, token or None, resume_from, held, warnings)
+
+
+def _sweep(body: dict[str, Any], spec: JobSpec) -> ParsedSweep:
+    from hirsel.model.jobs.sweeps import parse_sweep
+
+    grid, rows = body.get("options", {}).get("grid"), body.get("rows")
+    if spec.array is not None:
+        raise BadRequest(
+            f"{'--each-row' if grid is None else '--grid'} makes an array itself, so it takes neither "
+            "--array nor --each-line\n--grid seed=0-4 repeats each task, and --max-parallel N does as %N."
+        )
+    if rows is not None and not (isinstance(rows, list) and all(isinstance(row, list) for row in rows)):
+        raise BadRequest("rows must be a list of lists of text, of which the first is the header")
+    words = [] if grid is None else grid if isinstance(grid, list | tuple) and grid else [grid]
+    table = rows and [[_bytes(cell, "a value of --each-row") for cell in row] for row in rows]
+    return parse_sweep([_bytes(word, "--grid") for word in words], table)
 
 
 def _annotations(given: dict[str, Any]) -> dict[str, str]:
@@ -180,7 +210,7 @@ def _lines(texts: list[Any]) -> list[bytes]:
     return lines
 
 
-def _path(value: object, option: str, cwd: bytes) -> bytes | None:
+def _path(value: object, option: str, cwd: bytes, fields: tuple[str, ...]) -> bytes | None:
     if value is None:
         return None
     flag = "--" + option.replace("_", "-")
@@ -189,8 +219,8 @@ def _path(value: object, option: str, cwd: bytes) -> bytes | None:
         raise BadRequest(f"{flag} must be a path of 1 to 4,095 bytes")
     if option != "checkpoint_dir":
         for field in re.findall(r"\{\w*\}", str(value)):
-            if field not in _PATTERN_FIELDS:
-                raise BadRequest(f"{flag} has an unknown field {field}{did_you_mean(field, _PATTERN_FIELDS)}")
+            if field not in fields:
+                raise BadRequest(f"{flag} has an unknown field {field}{did_you_mean(field, fields)}")
         return path
     return posixpath.join(cwd, path)
 

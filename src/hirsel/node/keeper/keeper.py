@@ -35,6 +35,7 @@ from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.progress import ProgressWatch, read_final_progress
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.rendezvous import RendezvousWatch
+from hirsel.node.keeper.results import ResultsWatch, final_results, results_so_far
 from hirsel.node.keeper.roster import roster
 from hirsel.node.keeper.savers import Savers
 from hirsel.node.keeper.spawn import NoRoomForLogs, Spawner, free_port
@@ -96,7 +97,7 @@ class Keeper:
         self.daemons = self._worlds.daemons
         self._mpi_detector = MpiDetector(self._worlds, driver)
         self._rendezvous = RendezvousWatch(driver)
-        self._progress = ProgressWatch(self.supervisor)
+        self._progress, self._results = ProgressWatch(self.supervisor), ResultsWatch()
         self._journal, self._driver, self._spawner = journal, driver, Spawner(home, driver, mark_base)
         self._queues: dict[int, deque[Waiting]] = {}
         """This holds the tasks that have not started, by allocation."""
@@ -116,6 +117,7 @@ class Keeper:
         reports: list[m.Report] = [began.started for began in self._journal.began.values()]
         reports += [m.Warned(r.key[0], r.warning) for r in self.supervisor.running if r.warning is not None]
         reports += [m.Progressed(r.key[0], r.progress) for r in self.supervisor.running if r.progress]
+        reports += results_so_far(self.supervisor.running)
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in self._waiting() if one.has_image and not one.released]
         self._images.report_again()
@@ -153,6 +155,7 @@ class Keeper:
             self._mpi_detector,
             self._rendezvous,
             self._progress,
+            self._results,
             self._fence,
             self._containers,
             self.outputs,
@@ -267,6 +270,8 @@ class Keeper:
             self._report(warning)
         for progress in self._progress.step():
             self._report(progress)
+        for measured in self._results.step(self.supervisor.running):
+            self._report(measured)
         if self.leaving and not self.supervisor.running:
             self.daemons.stop_all()
 
@@ -466,7 +471,7 @@ class Keeper:
         self.outputs.finish(rank, followed=rank.start.grant in self._queues)
 
     def _report_end(self, rank: Rank) -> None:
-        ended = m.Ended(*rank.key, rank.exit(), booted_at=booted_at())
+        ended = m.Ended(*rank.key, rank.exit(), booted_at=booted_at(), results=final_results(rank))
         # A short task costs less to run again after a power cut than to wait for the disk each time.
         self._journal.add(ended, durable=clock() - rank.began > 10)
         self._report(ended, rank.start.grant, START_DELAY if rank.start.ahead else 0.0)

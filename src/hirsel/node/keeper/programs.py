@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import re
-from collections.abc import Iterable, Mapping
 
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.text import printable, readable
 from hirsel.node.keeper.conditions import Conditions
 from hirsel.node.keeper.sessions import Redirections, start_session
-
-_PLACEHOLDER = re.compile(rb"(?<!\$)\{\w+\}")
-"""With a dollar sign before it, a name in braces is the shell's."""
 
 
 class CannotStart(Exception):
@@ -33,13 +28,7 @@ def arguments(start: Start, task: TaskOrder) -> list[bytes]:
     assert start.command is not None
     if not start.array:
         return list(start.command.argv)
-    values = {b"{index}": b"%d" % task.index} | ({} if task.line is None else {b"{line}": task.line})
-    return filled_in(start.command.argv, values)
-
-
-def filled_in(argv: Iterable[bytes], values: Mapping[bytes, bytes]) -> list[bytes]:
-    """Return the arguments with each of these placeholders replaced, and any other left as it is."""
-    return [_PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), word) for word in argv]
+    return start.command.arguments(task.index, task.line, task.parameters)
 
 
 def enter_folder(command: Command) -> None:

@@ -6,7 +6,7 @@ import math
 import os
 import resource
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hirsel.model.messages import Start
 from hirsel.model.records import Exit, Progress, StopRequest
@@ -14,6 +14,9 @@ from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.savers import SaveInProgress
 from hirsel.node.keeper.stdin import Stdin
+
+if TYPE_CHECKING:
+    from hirsel.node.keeper.results_file import ResultsFile
 
 
 class Leader(NamedTuple):
@@ -70,6 +73,9 @@ class Rank:
     progress_file: bytes | None = None
     progress: Progress | None = None
     advanced_at: float = 0.0
+    results_file: bytes = b""
+    results: ResultsFile | None = None
+    """This is set once it has made that file."""
 
     @property
     def times_out_at(self) -> float:

@@ -13,13 +13,13 @@ from collections.abc import Container, Sequence
 from hirsel.home.layout import Home
 from hirsel.home.users import UserHome
 from hirsel.model.jobs.folders import job_folder
-from hirsel.model.jobs.spec import Command
+from hirsel.model.jobs.spec import Command, filled_in
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.driver import Driver, Execution
 from hirsel.node.keeper.output.files import create_private
 from hirsel.node.keeper.output.rank_output import RankOutput
-from hirsel.node.keeper.programs import CannotStart, arguments, filled_in
+from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.sessions import Duplicate, Open
 from hirsel.node.keeper.stdin import Stdin
@@ -80,6 +80,7 @@ class Spawner:
         self._add_task_variables(env, start, command, task)
         if number == 0:
             env[b"HIRSEL_PROGRESS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}")
+        env[b"HIRSEL_RESULTS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}.results")
         opened: list[int] = []
         stdin: Stdin | None = None
         source = self._null
@@ -136,6 +137,7 @@ class Spawner:
             stdin=stdin,
             program=program,
             cores=cores,
+            results_file=env[b"HIRSEL_RESULTS"],
             progress_file=env.get(b"HIRSEL_PROGRESS"),
         )
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hirsel.model.messages import (
     Ended,
+    Measured,
     Progressed,
     Pulling,
     Reading,
@@ -27,6 +28,7 @@ from hirsel.scheduling.lifecycle.idle_usage import sample
 from hirsel.scheduling.lifecycle.images import on_pulling, on_resolved
 from hirsel.scheduling.lifecycle.overruns import warn, watch
 from hirsel.scheduling.lifecycle.ram_usage import on_rank_usage
+from hirsel.scheduling.lifecycle.results import on_results
 from hirsel.scheduling.resources.ledger import NodeLedger, identity
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.notices import note_start
@@ -58,7 +60,11 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
         if isinstance(report, Started):
             _on_started(state, task, report)
         elif isinstance(report, Ended):
+            if report.results:
+                on_results(state, task, report.rank, report.results)
             end_rank(state, task, report.rank, report.exit)
+        elif isinstance(report, Measured):
+            on_results(state, task, report.rank, report.results)
         elif isinstance(report, Ready):
             _on_ready(state, node, task, report)
         elif isinstance(report, Resolved):
@@ -78,7 +84,7 @@ def on_reports(state: PoolState, node: NodeLedger, reports: Iterable[Report | Re
 def _is_its_own(node: NodeLedger, task: Task, report: Report) -> bool:
     """Check the report's node, since a keeper that served another pool may remember clashing tickets."""
     ranks = task.attempt.ranks
-    if isinstance(report, Started | Ended):
+    if isinstance(report, Started | Ended | Measured):
         return 0 <= report.rank < len(ranks) and ranks[report.rank].place.node == node.id
     return any(rank.place.node == node.id for rank in ranks)
 

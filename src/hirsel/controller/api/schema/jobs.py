@@ -16,7 +16,7 @@ from hirsel.controller.api.schema.values import (
     Words,
 )
 from hirsel.controller.views.search import Order, Wanted
-from hirsel.model.records import State
+from hirsel.model.records import State, Value
 
 
 class Gpu(TypedDict):
@@ -155,6 +155,14 @@ class Image(TypedDict):
     mounts: list[Mount]
 
 
+class Parameter(TypedDict):
+    """One name of `--grid`, or one column of `--each-row`."""
+
+    name: str
+    count: int
+    values: Annotated[str | None, Meta(description="The first few, in words. Null for a column.")]
+
+
 class Job(TypedDict):
     """A job, a task, or a whole array. Only an array has `tasks`, and only the others have `attempts`."""
 
@@ -187,6 +195,10 @@ class Job(TypedDict):
     failed_tasks: NotRequired[str]
     index: NotRequired[int]
     line: NotRequired[str | None]
+    sweep: NotRequired[list[Parameter]]
+    parameters: NotRequired[dict[str, str]]
+    arguments: NotRequired[Annotated[list[str], Meta(description="A task's command, as it is filled in.")]]
+    results: NotRequired[Annotated[dict[str, Value], Meta(description="The last value of each name.")]]
     checkpoint_dir: NotRequired[str | None]
     attempts: NotRequired[list[Attempt]]
     step: NotRequired[int | None]
@@ -243,6 +255,7 @@ class Options(Changes, total=False):
     checkpoint_dir: str
     no_requeue: bool
     array: str
+    grid: Annotated[str | list[str], Meta(examples=[["lr=0.1,0.01", "seed=0-4"]])]
     after: Words
     after_any: Words
     stall_after: Duration
@@ -274,6 +287,7 @@ class Submission(TypedDict):
     snapshot: NotRequired[NamedSnapshot]
     options: NotRequired[Options]
     lines: NotRequired[Annotated[list[str], Meta(description="One task for each.")]]
+    rows: NotRequired[Annotated[list[list[str]], Meta(description="A header, then a row for each task.")]]
     attached: NotRequired[Annotated[bool, Meta(description="Its submitter follows it to its end.")]]
     stdin: NotRequired[bool]
     tied: NotRequired[Annotated[bool, Meta(description="It lives as long as its tether.")]]

@@ -35,8 +35,7 @@ def _needed(execution: Execution, home: Home) -> Iterator[bytes]:
     except OSError as error:
         raise CannotStart(126, f"cannot make the folder {shown(checkpoints)}: {error.strerror}") from None
     yield checkpoints
-    if progress := env.get(b"HIRSEL_PROGRESS"):
-        yield os.path.dirname(progress)
+    yield from (os.path.dirname(env[name]) for name in (b"HIRSEL_PROGRESS", b"HIRSEL_RESULTS") if name in env)
     if hostfile := env.get(b"HIRSEL_HOSTFILE"):
         yield hostfile
     if dvm := env.get(b"PMIX_SERVER_TMPDIR"):

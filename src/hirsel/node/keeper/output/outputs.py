@@ -155,8 +155,9 @@ def _chosen_files(launch: Launch, task: m.TaskOrder, number: int) -> list[bytes 
     merged |= _STANDARD_STREAMS.get(command.error or b"") == 0
     values = {b"job": start.job, b"id": start.job, b"index": task.index}
     values |= {b"rank": number, b"attempt": task.attempt}
-    fields = {name: b"%d" % value for name, value in values.items()}
-    fields[b"name"] = re.sub(rb"[/\0]|^\.", b"_", start.name.encode())
+    texts = {name.encode(): value for name, value in task.parameters.items()} | {b"name": start.name.encode()}
+    fields = {name: re.sub(rb"[/\0]|^\.|^$", b"_", text) for name, text in texts.items()}
+    fields |= {name: b"%d" % value for name, value in values.items()}
     fields[b"node"] = launch.setups[number].env[b"HIRSEL_NODE"]
 
     def file_of(pattern: bytes | None) -> bytes | None:
