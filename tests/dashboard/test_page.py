@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from hirsel.model.units import GIB, format_size
+from rigs.browser import go
 from rigs.pools import PYTHON, kill
 from rigs.sysfs import V100
 
@@ -26,10 +27,6 @@ def link(home, *options):
 
 def tile(page, name):
     return page.locator(f'[data-tile="{name}"] .value')
-
-
-def go(page, view):
-    page.goto(f"{page.url.partition('#')[0]}#/{view}")
 
 
 def test_a_vgpu_and_a_job_change_the_open_page_to_the_numbers_of_status(

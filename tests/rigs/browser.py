@@ -14,35 +14,52 @@ import pytest
 from rigs.needs import need
 from rigs.pools import PATIENCE
 
-_QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
-]
+_RESOLVED = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
+
+
+def _launch(chromium, path, resolved=_RESOLVED):
+    quiet = ["--disable-gpu", "--disable-quic", resolved]
+    return chromium.launch(executable_path=path, args=quiet, env=os.environ)
+
+
+def _chromium():
+    need(path := shutil.which("chromium") or shutil.which("chromium-browser"), "needs chromium on the PATH")
+    return path
 
 
 @pytest.fixture(scope="module")
 def browser():
-    need(path := shutil.which("chromium") or shutil.which("chromium-browser"), "needs chromium on the PATH")
+    path = _chromium()
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_QUIET, env=os.environ)
+        browser = _launch(playwright.chromium, path)
         yield browser
         browser.close()
 
 
 @pytest.fixture
-def open_page(browser):
-    contexts, errors = [], []
+def open_page(browser, tmp_path):
+    contexts, errors, others = [], [], []
 
     def heard(message):
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             errors.append(message.text)
 
-    def open_page(url, **options):
-        contexts.append(browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options))
+    def on_host(host, url):
+        """Another Chromium, which is on a test host's network and reaches only that URL's machine."""
+        program = tmp_path / "chromium"
+        program.write_text(f'#!/bin/sh\nexec nsenter --target={host.pid} --net {_chromium()} "$@"\n')
+        program.chmod(0o755)
+        others.append(
+            _launch(browser.browser_type, program, f"{_RESOLVED}, EXCLUDE {urlsplit(url).hostname}")
+        )
+        return others[-1]
+
+    def open_page(url, host=None, **options):
+        used = on_host(host, url) if host else browser
+        contexts.append(used.new_context(**{"viewport": {"width": 1280, "height": 900}} | options))
         page = contexts[-1].new_page()
         page.set_default_timeout(PATIENCE * 1000)
         page.on("pageerror", lambda error: errors.append(error.stack))
@@ -54,9 +71,13 @@ def open_page(browser):
         return page
 
     yield open_page
-    for context in contexts:
-        context.close()
+    for each in (*contexts, *others):
+        each.close()
     assert not errors
+
+
+def go(page, view):
+    page.goto(f"{page.url.partition('#')[0]}#/{view}")
 
 
 def fetch(link, path, method="GET", signed_in=True, **headers):

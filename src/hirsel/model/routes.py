@@ -185,7 +185,7 @@ _TEAM_ROUTES = (
     _post("/v1/users/{user}/suspend", "users.suspend", ADMIN, "Suspend a user", "UserChanged", "Suspending"),
     _post("/v1/users/{user}/resume", "users.resume", ADMIN, "Resume a user", "UserChanged"),
     _get("/v1/audit", "audit.audit", ADMIN, "Show who changed what", "AuditLog", "AuditFilter"),
-    _get("/v1/reservations", "reservations.reservations", USER, "List reservations", "Reservations"),
+    _relayed_get("/v1/reservations", "reservations.reservations", USER, "List reservations", "Reservations"),
     _online_post(
         "/v1/reservations", "reservations.reserve", USER, "Book cards", "NewReservation", "Reserving"
     ),

@@ -3,6 +3,7 @@
 const STORED = `hirsel ${location.pathname}`;
 const TIMEOUT_MS = 8000;
 let key = null; // for a browser that stores nothing
+let offered = null; // the key of a link that was opened, until the dashboard takes or refuses it
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -11,19 +12,24 @@ export class Refusal extends Error {
   }
 }
 
-export function signIn(given) {
-  key = given;
+/** Reads, or with a value writes, what all tabs of this dashboard share. A browser may refuse to. */
+export function shared(name, value) {
   try {
-    localStorage.setItem(STORED, given);
+    if (value === undefined) return localStorage.getItem(STORED + name);
+    localStorage.setItem(STORED + name, value);
   } catch {}
 }
 
-function storedKey() {
-  try {
-    return localStorage.getItem(STORED) ?? key;
-  } catch {
-    return key;
-  }
+/** Whether the link that this tab was last opened with is of a dashboard that has stopped. */
+export let linkRefused = false;
+
+/** Other tabs keep their key until this one is known to work. */
+export function signIn(given) {
+  [offered, linkRefused] = [given, false];
+}
+
+export function forgetLink() {
+  linkRefused = false;
 }
 
 export const query = (fields) => {
@@ -39,9 +45,10 @@ let skew = 0;
 export const poolTime = () => Date.now() / 1000 + skew;
 
 async function call(path, options, timeout = TIMEOUT_MS) {
+  const tried = offered;
   let response, answer;
   try {
-    const headers = { "X-Hirsel-Key": storedKey() ?? "", "Content-Type": "application/json" };
+    const headers = { "X-Hirsel-Key": tried ?? shared("") ?? key ?? "", "Content-Type": "application/json" };
     response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(timeout) });
     answer = await response.json();
   } catch (error) {
@@ -49,6 +56,15 @@ async function call(path, options, timeout = TIMEOUT_MS) {
       0,
       error.name === "TimeoutError" ? "it does not answer" : "the dashboard cannot be reached",
     );
+  }
+  if (tried && response.status === 401) {
+    if (offered === tried) [offered, linkRefused] = [null, true];
+    return call(path, options, timeout);
+  }
+  // Only an answer that the dashboard has passed on has this header, even if the pool refused.
+  if (tried && offered === tried && response.headers.has("X-Fresh-For")) {
+    [key, offered] = [tried, null];
+    shared("", key);
   }
   if (!response.ok) throw new Refusal(response.status, answer.error?.message ?? response.statusText);
   if (response.headers.has("X-Fresh-For"))

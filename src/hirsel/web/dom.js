@@ -59,15 +59,19 @@ export function render(parent, ...children) {
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
-/** Rows move as others come and go, and the focus must stay with the link that it was on. */
+/** Rows move as others come and go. The focus stays with its link, or if that is gone, near where it was. */
 export function redraw(parent, ...children) {
   const held = document.activeElement;
-  const { href, text } = held ?? {};
+  const [link, around] = [linkOf(held), held?.parentElement?.closest("[tabindex]")];
   render(parent, ...children);
-  const same = (link) => link.href === href && link.text === text;
-  if (href && !(held.isConnected && same(held)))
-    [...parent.querySelectorAll("a")].find(same)?.focus({ preventScroll: true });
+  if (link && !(held.isConnected && linkOf(held) === link)) focusLink(parent, link);
+  if (held && !held.isConnected && document.activeElement === document.body)
+    (around?.isConnected ? around : parent).focus({ preventScroll: true });
 }
+
+export const linkOf = (element) => element?.href && `${element.href} ${element.text}`;
+export const focusLink = (parent, link) =>
+  [...parent.querySelectorAll("a")].find((each) => linkOf(each) === link)?.focus({ preventScroll: true });
 
 function update(present, node) {
   for (const { name } of [...present.attributes]) if (!node.hasAttribute(name)) present.removeAttribute(name);
@@ -81,6 +85,5 @@ function update(present, node) {
   present.handlers = node.handlers;
   const value = node.value;
   render(present, [...node.childNodes]);
-  if (["INPUT", "SELECT"].includes(node.nodeName) && present !== document.activeElement)
-    present.value = value;
+  if (["INPUT", "SELECT"].includes(node.nodeName) && present.value !== value) present.value = value;
 }

@@ -1,8 +1,19 @@
 // What a job asked for, which code it runs, and what it uses.
 
 import { h } from "./dom.js";
-import { jobLink, mayChange, meter, tile } from "./parts.js";
-import { askedFor, counted, duration, moment, reading, runTime, shellWords, shortened, size } from "./words.js";
+import { href, jobLink, mayChange, meter, tile } from "./parts.js";
+import {
+  askedFor,
+  counted,
+  duration,
+  figure,
+  moment,
+  reading,
+  runTime,
+  shellWords,
+  shortened,
+  size,
+} from "./words.js";
 
 const LONGEST_COMMAND = 4000;
 
@@ -17,8 +28,17 @@ export function facts(job, me) {
   const rows = {
     User: job.user,
     "Task of": job.index != null && jobLink(job.id.split(".")[0]),
-    Command: job.command.length > 0 && h("code", shortened(shellWords(job.command), LONGEST_COMMAND)),
+    Command:
+      job.command.length > 0 &&
+      h("code", shortened(shellWords(job.arguments ?? job.command), LONGEST_COMMAND)),
     Line: job.line,
+    Parameters: job.parameters && pairs(job.parameters),
+    Sweep: job.sweep?.map(({ name, values }) =>
+      h("div", h("code", values == null ? name : `${name}=${values}`)),
+    ),
+    Results: job.tasks
+      ? mayChange(job, me) && h("a", { href: href(`jobs/${job.id}/results`) }, "Table and plot of results →")
+      : job.results && pairs(job.results),
     Folder: job.cwd && h("code", job.cwd),
     Commit: job.commit && [h("code", job.commit.slice(0, 12)), job.dirty && ", with uncommitted changes"],
     Snapshot: job.snapshot && [h("code", job.snapshot.id.slice(0, 12)), " of ", h("code", job.snapshot.root)],
@@ -37,7 +57,8 @@ export function facts(job, me) {
     ]
       .filter(Boolean)
       .join(", "),
-    "Uses now": job.tasks && job.live && `${size(job.live.ram_bytes)} of RAM, ${job.live.cpus.toFixed(2)} CPUs`,
+    "Uses now":
+      job.tasks && job.live && `${size(job.live.ram_bytes)} of RAM, ${job.live.cpus.toFixed(2)} CPUs`,
     Submitted: moment(job.submitted_at),
     Ended:
       job.ended_at && moment(job.ended_at) + (job.exit_code == null ? "" : `, with status ${job.exit_code}`),
@@ -45,12 +66,19 @@ export function facts(job, me) {
       `step ${job.checkpoint_step}`,
       job.checkpoint_dir && [" in ", h("code", job.checkpoint_dir)],
     ],
-    "To retry": failed && mayChange(job, me) && h("code", `hirsel retry ${job.id}${job.tasks ? " --failed" : ""}`),
+    "To retry":
+      failed && mayChange(job, me) && h("code", `hirsel retry ${job.id}${job.tasks ? " --failed" : ""}`),
   };
   return h(
     "dl.panel",
     Object.entries(rows).map(([name, value]) => value && [h("dt", name), h("dd", value)]),
   );
+}
+
+function pairs(values) {
+  const shown = (value) => (typeof value === "number" ? figure(value, 6) : value);
+  const each = Object.entries(values).map(([name, value]) => `${name}=${shown(value)}`);
+  return h("code", shortened(each.join("  "), LONGEST_COMMAND));
 }
 
 function image({ name, digest, mounts }) {

@@ -10,8 +10,10 @@ import {
   jobLink,
   jobState,
   nodeLink,
+  orderOf,
   pageOf,
-  pager,
+  paged,
+  sorter,
   table,
   withCode,
 } from "./parts.js";
@@ -26,24 +28,21 @@ const STATES = {
   failed: "Failed",
   cancelled: "Cancelled",
 };
-
-/** `sort=-id` is the newest first, and the usual. */
-function order({ fields }) {
-  const given = fields.sort ?? "-id";
-  return { sort: given.replace(/^-/, ""), descending: given.startsWith("-") };
-}
+const NEWEST_FIRST = "-id";
 
 export const jobs = () => ({
   title: () => "Jobs",
   load(route) {
-    const { text, user, state } = route.fields;
-    return get("search", { text, user, state, ...order(route), ...pageOf(route, JOBS) });
+    // A link to a user's jobs gives the whole name, and what is typed is part of one.
+    const { text, user, whole, state } = route.fields;
+    const filters = { text, state, [whole ? "user" : "user_part"]: user };
+    return get("search", { ...filters, ...orderOf(route, NEWEST_FIRST), ...pageOf(route, JOBS) });
   },
   draw({ jobs, total, now }, route) {
     const { text, user, state } = route.fields;
     const none =
       text || user || state
-        ? h("p.quiet", "No job matches.")
+        ? h("p.quiet", "No job matches.", elsewhere(text?.trim()))
         : hint("There is no job yet. Try:", "hirsel submit python train.py");
     return [
       h("div.head", h("h1", "Jobs"), h("span.quiet", counted(total, "job"))),
@@ -51,32 +50,32 @@ export const jobs = () => ({
         "div.tools",
         choices(route, "state", "State", STATES),
         filter(route, "text", "Name or id"),
-        filter(route, "user", "User"),
+        filter(route, "user", "User", { whole: null }),
       ),
-      total
-        ? table(
-            columns(route),
-            jobs.map((job) => row(job, now, route)),
-          )
-        : none,
-      pager(route, JOBS, total),
+      paged(
+        route,
+        JOBS,
+        total,
+        total
+          ? table(
+              columns(route),
+              jobs.map((job) => row(job, now, route)),
+            )
+          : none,
+      ),
     ];
   },
 });
 
+const elsewhere = (text) =>
+  /^l\d+$/i.test(text) && [
+    " ",
+    h("a", { href: href("", { find: text }) }, `Find lease ${text.toUpperCase()}`),
+  ];
+
 function columns(route) {
-  const { sort, descending } = order(route);
-  const by = (name) => {
-    const key = name.toLowerCase();
-    const down = key === sort ? !descending : ["id", "time"].includes(key);
-    const target = href(route.path, { ...route.fields, page: null, sort: (down ? "-" : "") + key });
-    const arrow = key === sort && h("span", { "aria-hidden": "true" }, descending ? " ↓" : " ↑");
-    return {
-      name,
-      head: h("a", { href: target }, name, arrow),
-      sort: key === sort && (descending ? "descending" : "ascending"),
-    };
-  };
+  const by = (name) =>
+    sorter(route, orderOf(route, NEWEST_FIRST), name, name.toLowerCase(), ["Id", "Time"].includes(name));
   return [...["Id", "Name", "User", "State", "Time"].map(by), "GPU", "Nodes", "Note"];
 }
 
@@ -93,7 +92,11 @@ function row(job, now, route) {
   return [
     jobLink(job.id),
     jobLink(job.id, job.name),
-    h("a.plain", { href: href(route.path, { ...route.fields, page: null, user: job.user }) }, job.user),
+    h(
+      "a.plain",
+      { href: href(route.path, { ...route.fields, page: null, user: job.user, whole: 1 }) },
+      job.user,
+    ),
     jobState(job),
     runTime(job, now),
     askedFor(job.request) + (simulated ? " (simulated)" : ""),

@@ -1,7 +1,8 @@
 // What is free, who holds the rest, whether it is really used, and who waits.
 
 import { get } from "./api.js";
-import { cardRow, legend, nodeHead } from "./cards.js";
+import { bookings } from "./calendar.js";
+import { cardRow, nodeHead } from "./cards.js";
 import { h } from "./dom.js";
 import {
   badge,
@@ -10,9 +11,10 @@ import {
   href,
   jobLink,
   meter,
+  more,
   nodeLink,
   pageOf,
-  pager,
+  paged,
   section,
   table,
   tile,
@@ -21,15 +23,30 @@ import {
 import { askedFor, counted, duration, note, number, sentence, size } from "./words.js";
 
 const NODES = 10;
+const [ALERTS, MOST_ALERTS] = [6, 200];
+const LEGEND = {
+  job: "leased to a job",
+  guest: "to a guest, pod or other",
+  inuse: "really used",
+  unused: "idle",
+  foreign: "foreign",
+  kept: "kept for a waiting job",
+  free: "free",
+};
 const KINDS = { whole: "whole card", share: "share", mig: "MIG", vgpu: "vGPU" };
 
 export const overview = () => ({
   title: () => "Overview",
-  load: (route) => get("overview", { find: route.fields.find, ...pageOf(route, NODES) }),
+  load: (route) =>
+    get("overview", {
+      find: route.fields.find,
+      alerts: route.fields.alerts ? MOST_ALERTS : ALERTS,
+      ...pageOf(route, NODES),
+    }),
   draw: (pool, route) => [
     h("h1.unseen", "Overview"),
     h("div", notes(pool), tiles(pool), advice(pool)),
-    h("div", pool.alerts.length > 0 && section("Needs a look", alerts(pool))),
+    h("div", pool.alerts.length > 0 && section("Needs a look", alerts(pool, route))),
     h("div", pool.offerings.length > 0 && section("Offerings: used / max", offerings(pool.offerings))),
     h("div", pool.waiting.length > 0 && section("Waiting", waiting(pool))),
     nodes(pool, route),
@@ -50,7 +67,12 @@ function tiles({ totals, tasks }) {
   const simulated = totals.cards_simulated ? `, ${number(totals.cards_simulated)} simulated` : "";
   return h(
     "div.tiles",
-    tile("Free", size(totals.free_bytes), `of ${size(totals.memory_bytes)} of GPU memory`),
+    tile(
+      "Free",
+      size(totals.free_bytes),
+      `of ${size(totals.memory_bytes)} of GPU memory`,
+      totals.kept_bytes > 0 && `; ${size(totals.kept_bytes)} of it is kept for waiting jobs`,
+    ),
     tile("Leased", size(totals.leased_bytes), `among ${counted(totals.cards, "card")}${simulated}`),
     tile(
       "Really used",
@@ -88,7 +110,7 @@ function advice({ totals, tasks, offerings }) {
   );
 }
 
-function alerts(pool) {
+function alerts(pool, { path, fields }) {
   const rows = pool.alerts.map(({ kind, node, card, job, text }) =>
     h(
       "li",
@@ -97,10 +119,19 @@ function alerts(pool) {
       nodeLink(node),
       card != null && ` card ${card}`,
       ": ",
-      job ? jobLink(job, text) : text,
+      job ? jobLink(job, text) : withCode(text),
     ),
   );
-  return h("ul.panel.alerts", rows, pool.more_alerts && h("li.quiet", "There are more."));
+  const rest = more(
+    pool.alerts_found - rows.length,
+    "alert",
+    !fields.alerts && href(path, { ...fields, alerts: "all" }),
+  );
+  const fewer =
+    fields.alerts &&
+    rows.length > ALERTS &&
+    h("p.quiet", h("a", { href: href(path, { ...fields, alerts: null }) }, "Show fewer"));
+  return h("div.panel.alerts", h("ul", rows), rest, fewer);
 }
 
 /** Offerings that nobody has and nobody could get are shown compactly. */
@@ -116,10 +147,10 @@ function offerings(all) {
   ];
 }
 
-function offering({ name, kind, memory_bytes, vgpu, count, used, max, simulated }) {
+function offering({ name, kind, memory_bytes, most_memory_bytes, vgpu, count, used, max, simulated }) {
   const what = [
     `${count > 1 ? `${count} × ` : ""}${vgpu?.name ?? KINDS[kind]}`,
-    memory_bytes && size(memory_bytes),
+    memory_bytes && [...new Set([memory_bytes, most_memory_bytes ?? memory_bytes].map(size))].join(" to "),
     simulated && "simulated",
   ];
   return h(
@@ -131,7 +162,7 @@ function offering({ name, kind, memory_bytes, vgpu, count, used, max, simulated 
   );
 }
 
-function waiting({ waiting, now }) {
+function waiting({ waiting, waiting_found, now }) {
   const rows = waiting.map((job) => [
     jobLink(job.id, `${job.id} ${job.name}`),
     job.user,
@@ -139,7 +170,10 @@ function waiting({ waiting, now }) {
     duration(now - job.submitted_at),
     withCode(note(job, now)),
   ]);
-  return table(["Job", "User", "Asks for", "Waited", "Why it waits"], rows);
+  return [
+    table(["Job", "User", "Asks for", "Waited", "Why it waits"], rows),
+    more(waiting_found - rows.length, "job", href("jobs", { state: "queued", sort: "id" })),
+  ];
 }
 
 function nodes(pool, route) {
@@ -149,13 +183,26 @@ function nodes(pool, route) {
       { class: ["lost", "stopped"].includes(node.state) && "away", "data-node": node.name },
       nodeHead(node, h("h3", nodeLink(node.name))),
       node.gpus.map((card) => cardRow(node, card)),
+      bookings(node, pool.now),
     ),
   );
+  const legend = Object.entries(LEGEND).map(([kind, text]) => h("li", h(`span.part.${kind}`), text));
   return h(
     "section",
     { "aria-label": "Cards" },
-    h("div.tools", h("h2", "Cards"), legend(), filter(route, "find", "Find a node, model or user")),
-    panels.length ? panels : h("p.quiet", route.fields.find ? "No node matches." : "There is no node here."),
-    pager(route, NODES, pool.nodes_found),
+    h(
+      "div.tools",
+      h("h2", "Cards"),
+      h("ul.legend", { "aria-hidden": "true" }, legend),
+      filter(route, "find", "Find a node, model, user or id"),
+    ),
+    paged(
+      route,
+      NODES,
+      pool.nodes_found,
+      pool.nodes_found
+        ? panels
+        : h("p.quiet", route.fields.find ? "No node matches." : "There is no node here."),
+    ),
   );
 }

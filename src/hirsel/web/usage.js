@@ -47,7 +47,9 @@ function row({ user, kind, gpu_hours, idle_gpu_hours, outside_gpu_hours, gpus_no
     ...Object.entries(quota.offerings).map(([name, count]) => `${count} of ${name}`),
   ];
   return [
-    user && kind === "user" ? h("a", { href: href("jobs", { user }) }, user) : (user ?? "(unknown)"),
+    user && kind === "user"
+      ? h("a", { href: href("jobs", { user, whole: 1 }) }, user)
+      : (user ?? "(unknown)"),
     h("div.bar.slim", { "aria-hidden": "true" }, bar),
     hours(gpu_hours),
     gpu_hours ? `${hours(idle_gpu_hours)} (${Math.round((100 * idle_gpu_hours) / gpu_hours)}%)` : "–",

@@ -6,8 +6,14 @@ export const sentence = (text) => text[0].toUpperCase() + text.slice(1);
 export const reading = (value, unit) => (value == null ? "–" : `${Math.round(value)}${unit}`);
 export const percent = (part, whole) => `${whole ? Math.max(0, Math.min(100, (100 * part) / whole)) : 0}%`;
 
+/** A measurement to so many significant digits. Whole numbers are given in full. */
+export const figure = (value, digits = 4) =>
+  String(Number.isInteger(value) ? value : Number(value.toPrecision(digits)));
+
 export const shortened = (text, most) =>
-  text.length > most ? `${text.slice(0, most)}… (and ${counted(text.length - most, "more character")})` : text;
+  text.length > most
+    ? `${text.slice(0, most)}… (and ${counted(text.length - most, "more character")})`
+    : text;
 
 /** A tie goes to the even digit, as it does in the commands. */
 const tenths = (value) => Number((value % 1 === 0.25 ? value - 0.01 : value).toFixed(1));
@@ -64,7 +70,7 @@ export function note(job, now) {
   const wait = job.estimated_start - now;
   const estimate =
     job.estimated_start && `it should start ${wait < 1 ? "shortly" : `within ${duration(wait)}`}`;
-  return [job.tasks && tally(job.tasks), job.reason, estimate, ...(job.warnings ?? [])]
+  return [job.tasks && tally(job.tasks), job.reason, job.blocked_by?.text, estimate, ...(job.warnings ?? [])]
     .filter(Boolean)
     .join("; ");
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -12,6 +13,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.limits import MAX_PAGE_OFFSET
 from hirsel.model.records import Job, State, Task
 from hirsel.transport.http_server import Call
 
@@ -82,11 +84,17 @@ async def tasks(controller: Controller, call: Call) -> View:
     elif one is not None:
         page = [one] if state in (None, one.state) else []
     else:
+        kinds = ((job.fresh, "queued"), (job.skipped, "cancelled"))
+        unrecorded = [runs for runs, theirs in kinds if state in (None, theirs) and not filters.node]
+        if offset := call.integer("offset", 0, 0, MAX_PAGE_OFFSET):
+            recorded = controller.store.task_indices(job.id, state, after, offset)
+            indices = heapq.merge(recorded, *(array_indices.each(runs, after) for runs in unrecorded))
+            after = max(itertools.islice(indices, offset), default=after)
         page = controller.store.tasks(job.id, state, after, limit)
-        for runs, theirs in ((job.fresh, "queued"), (job.skipped, "cancelled")):
-            if state in (None, theirs) and not filters.node:
-                unrecorded = itertools.islice(array_indices.each(runs, after), limit)
-                page += [controller.task(job, index) for index in unrecorded]
+        for runs in unrecorded:
+            page += [
+                controller.task(job, at) for at in itertools.islice(array_indices.each(runs, after), limit)
+            ]
         page = sorted(page, key=lambda task: task.index)[:limit]
     return {
         "jobs": [view_of(controller, job, task) for task in page if filters.node_fits([task])],

@@ -18,20 +18,22 @@ from hirsel.transport.http_server import Call, Document
 
 
 async def overview(controller: Controller, call: Call) -> View:
-    return overview_view(controller, call.text("find", MAX_NAME_LENGTH), *_page(call, 12))
+    most_alerts = call.integer("alerts", 20, 0, MAX_PAGE_LENGTH)
+    return overview_view(controller, call.text("find", MAX_NAME_LENGTH), *_page(call, 12), most_alerts)
 
 
 async def search(controller: Controller, call: Call) -> View:
     query = Search(
-        call.text("text", MAX_NAME_LENGTH),
-        call.text("user", MAX_NAME_LENGTH),
+        call.text("text", MAX_NAME_LENGTH).strip().casefold(),
+        call.text("user", MAX_NAME_LENGTH).strip(),
+        call.text("user_part", MAX_NAME_LENGTH).strip().casefold(),
         call.choice("state", get_args(Wanted)),
         call.choice("sort", get_args(Order)) or "id",
         call.flag("descending"),
         *_page(call, 50),
     )
-    total, ids = search_jobs(controller, query)
-    jobs = [view_of(controller, controller.job(id)) for id in ids]
+    total, found = search_jobs(controller, query)
+    jobs = [view_of(controller, job, task) for job, task in found]
     return {"now": controller.clock.now(), "total": total, "jobs": jobs}
 
 

@@ -10,7 +10,7 @@ from hirsel.controller.authentication import is_among
 from hirsel.controller.controller import Controller
 from hirsel.controller.user_lookup import why_unknown
 from hirsel.controller.views.jobs import View
-from hirsel.controller.views.reservations import reservation_view
+from hirsel.controller.views.reservations import drain_views, reservation_view
 from hirsel.model.errors import BadRequest, Denied
 from hirsel.model.jobs.options import check_names, parse_gpu, parse_text, parse_words
 from hirsel.model.jobs.spec import JobSpec, ResourceRequest
@@ -27,7 +27,8 @@ from hirsel.transport.http_server import Call
 
 async def reservations(controller: Controller, call: Call) -> View:
     listed = sorted(controller.view.calendar.reservations.values(), key=lambda each: (each.start, each.id))
-    return {"reservations": [reservation_view(controller.view, each) for each in listed]}
+    views = [reservation_view(controller.view, each) for each in listed]
+    return {"reservations": views, "maintenance": drain_views(controller.view)}
 
 
 async def reserve(controller: Controller, call: Call) -> View:

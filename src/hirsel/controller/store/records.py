@@ -85,7 +85,8 @@ class Store:
                     row = new[0], changes.jobs[new[0]].user, snapshot.id
                     sql.execute("INSERT INTO job_snapshots VALUES (?, ?, ?)", row)
             sql.execute("REPLACE INTO meta VALUES ('last_ticket', ?)", (last_ticket,))
-            _put_jobs(sql, (j for j in jobs if j.id not in written or written[j.id] != summaries.get(j.id)))
+            changed = (j for j in jobs if j.id not in written or written[j.id] != summaries.get(j.id))
+            _put_jobs(sql, changed, changes.tasks)
             sql.executemany(
                 "REPLACE INTO tasks VALUES (?, ?, ?, ?)",
                 [(task.job, task.index, task.state, _encode(task)) for task in changes.tasks.values()],
@@ -183,9 +184,11 @@ class Store:
         return next(iter(self._read_tasks("tasks WHERE job = ? AND number = ?", job, index)), None)
 
     def tasks(self, job: int, state: State | None = None, after: int = -1, limit: int = -1) -> list[Task]:
-        source = "tasks WHERE 1" if state in (None, "succeeded") else _NOT_SUCCEEDED
-        condition = "job = ?1 AND number > ?2 AND (?3 IS NULL OR state = ?3) ORDER BY number LIMIT ?4"
-        return self._read_tasks(f"{source} AND {condition}", job, after, state, limit)
+        return self._read_tasks(_tasks_in(state), job, after, state, limit)
+
+    def task_indices(self, job: int, state: State | None, after: int, limit: int) -> list[int]:
+        rows = self._rows("number", _tasks_in(state), (job, after, state, limit))
+        return [index for (index,) in rows]
 
     def failed_indices(self, job: int, limit: int) -> list[int]:
         query = f"SELECT number FROM {_NOT_SUCCEEDED} AND job = ? AND state = ? ORDER BY number LIMIT ?"
@@ -312,14 +315,23 @@ class Store:
         """Bring every record up to date, so that a closed store needs no catching up."""
         if self._written:
             with contextlib.suppress(StoreFailed), self.database.transaction() as sql:
-                _put_jobs(sql, filter(None, map(self.job, self._written)))
+                _put_jobs(sql, filter(None, map(self.job, self._written)), {})
             self._written.clear()
 
 
-def _put_jobs(sql: sqlite3.Connection, jobs: Iterable[Job]) -> None:
+def _tasks_in(state: State | None) -> str:
+    """Return the source of a query whose parameters are a job, an index to pass, the state and a limit."""
+    source = "tasks WHERE 1" if state in (None, "succeeded") else _NOT_SUCCEEDED
+    return f"{source} AND job = ?1 AND number > ?2 AND (?3 IS NULL OR state = ?3) ORDER BY number LIMIT ?4"
+
+
+def _put_jobs(sql: sqlite3.Connection, jobs: Iterable[Job], tasks: Mapping[tuple[int, int], Task]) -> None:
+    """Write jobs. Searches sort by the time of a job's last attempt, whose task is saved as the job ends."""
     for job in jobs:
+        task = tasks.get((job.id, 0)) if job.spec.array is None else None
+        started_at = task.attempt.started_at if task and task.attempts else job.started_at
         ending = job.outcome, job.ended_at, job.spec.attached, job.succeeded, job.failed, job.cancelled
-        searched = job.user, job.spec.name.casefold(), job.started_at
+        searched = job.user, job.spec.name.casefold(), started_at
         row = job.id, *ending, _encode(job), *searched
         sql.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
 

@@ -40,6 +40,16 @@ def next_reservation(state: PoolView, node: NodeLedger, uuid: str) -> View | Non
     return {"id": booking.name, "users": list(booking.users), "from": booking.start, "until": booking.end}
 
 
+def drain_views(state: PoolView) -> list[View]:
+    """List the nodes that are drained, or will be."""
+    unplanned = dict.fromkeys(("at", "until", "reason"))
+    return [
+        {"node": node.name, "draining": node.record.draining} | (maintenance_view(node) or unplanned)
+        for node in sorted(state.members(), key=lambda node: node.name)
+        if node.record.draining or node.record.maintenance
+    ]
+
+
 def maintenance_view(node: NodeLedger) -> View | None:
     planned = node.record.maintenance
     return {"at": planned.start, "until": planned.end, "reason": planned.reason} if planned else None

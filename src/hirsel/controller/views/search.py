@@ -7,6 +7,9 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from hirsel.controller.controller import Controller
+from hirsel.model.errors import BadRequest, NotFound
+from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.records import Job, Task
 from hirsel.scheduling.state.pool_state import OpenJob
 
 Order = Literal["id", "name", "user", "state", "time"]
@@ -25,25 +28,50 @@ class Search(NamedTuple):
     """The filters, order and page of a search for jobs."""
 
     text: str
-    """Part of a name, or a whole id."""
-    user: str | None
+    """Part of a name in folded case, or the whole id of a job or a task."""
+    user: str
+    user_part: str
+    """Part of a user's name, in folded case."""
     state: Wanted | None
     order: Order
     descending: bool
     offset: int
     limit: int
 
+    def takes_user(self, user: str) -> bool:
+        return self.user in ("", user) and self.user_part in user.casefold()
 
-def search(controller: Controller, query: Search) -> tuple[int, list[int]]:
-    """Return how many jobs match, and the ids on the page."""
+
+def search(controller: Controller, query: Search) -> tuple[int, list[tuple[Job, Task | None]]]:
+    """Return how many match, and those on the page. A task whose id was given comes first."""
     controller.flush()
-    rows = _unfinished(controller, query)
-    total, end = len(rows), query.offset + query.limit
+    rows, named = _unfinished(controller, query), _task_named(controller, query)
+    total, end = len(rows) + len(named), query.offset + query.limit
     if query.state not in ("unfinished", "queued", "running"):
         count, finished = _finished(controller, query, end)
         total, rows = total + count, rows + finished
     first = heapq.nlargest(end, rows[::-1]) if query.descending else heapq.nsmallest(end, rows)
-    return total, [id for _, id in first[query.offset :]]
+    page = first[max(0, query.offset - len(named)) : max(0, end - len(named))]
+    return total, [*named[query.offset : end], *((controller.job(id), None) for _, id in page)]
+
+
+def _task_named(controller: Controller, query: Search) -> list[tuple[Job, Task]]:
+    try:
+        job, task = controller.resolve(ref := parse_ref(query.text))
+    except (BadRequest, NotFound):
+        return []
+    if ref.task is None or task is None or not query.takes_user(job.user):
+        return []
+    unfinished = query.state == "unfinished" and task.state in ("queued", "running")
+    return [(job, task)] if unfinished or query.state in (None, task.state) else []
+
+
+def _run_time(entry: OpenJob, now: float) -> float:
+    """Return the time that its view shows, which is that of the present attempt unless it is an array."""
+    started_at = entry.job.started_at
+    if entry.job.spec.array is None:
+        started_at = entry.live[0].attempt.started_at if entry.live else None
+    return now - started_at if started_at else -1
 
 
 def _is_running(entry: OpenJob) -> bool:
@@ -55,9 +83,9 @@ def _is_running(entry: OpenJob) -> bool:
 def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
     if query.state not in (None, "unfinished", "queued", "running"):
         return []
-    entries, text, now = list(controller.view.jobs.values()), query.text.casefold(), controller.clock.now()
-    if query.user:
-        entries = [each for each in entries if each.job.user == query.user]
+    entries, text, now = list(controller.view.jobs.values()), query.text, controller.clock.now()
+    if query.user or query.user_part:
+        entries = [each for each in entries if query.takes_user(each.job.user)]
     if text:
         entries = [x for x in entries if text in x.job.spec.name.casefold() or text == str(x.job.id)]
     if query.state == "running":
@@ -69,7 +97,7 @@ def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
         "name": lambda each: each.job.spec.name.casefold(),
         "user": lambda each: each.job.user,
         "state": lambda each: int(not _is_running(each)),
-        "time": lambda each: now - each.job.started_at if each.job.started_at else -1,
+        "time": lambda each: _run_time(each, now),
     }
     return [(keys[query.order](each), each.job.id) for each in entries]
 
@@ -78,10 +106,11 @@ def _finished(controller: Controller, query: Search, limit: int) -> tuple[int, l
     tests = {
         "outcome = :state": query.state,
         "user = :user": query.user,
+        "instr(lower(user), :user_part)": query.user_part,
         "(instr(folded_name, :text) OR CAST(id AS TEXT) = :text)": query.text,
     }
     wanted = [test for test, value in tests.items() if value]
-    values = {"state": query.state, "user": query.user, "text": query.text.casefold(), "limit": limit}
+    values = query._asdict() | {"limit": limit}
     sql, way = controller.store.database.sql, "DESC" if query.descending else "ASC"
     where, column = " AND ".join(["outcome IS NOT NULL", *wanted]), _COLUMNS[query.order]
     if wanted:

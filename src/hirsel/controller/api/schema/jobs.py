@@ -320,6 +320,7 @@ class Listing(Filtering, total=False):
 
 class TaskListing(Filtering, total=False):
     limit: Annotated[int, Meta(ge=1, le=1000)]
+    offset: Annotated[int, Meta(ge=0, description="How many tasks of that state to pass over.")]
 
 
 class Jobs(TypedDict):
@@ -331,8 +332,9 @@ class Jobs(TypedDict):
 
 
 class Searching(PageOptions, total=False):
-    text: Annotated[str, Meta(description="Part of a name in any letter case, or a whole id.")]
+    text: Annotated[str, Meta(description="Part of a name in any letter case, or a job's or task's id.")]
     user: str
+    user_part: Annotated[str, Meta(description="Part of a user's name, in any letter case.")]
     state: Wanted
     sort: Order
     descending: bool

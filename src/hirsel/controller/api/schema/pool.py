@@ -190,7 +190,7 @@ class Totals(TypedDict):
 
 
 class Alert(TypedDict):
-    kind: Literal["lost", "closed", "unknown", "unhealthy", "idle"]
+    kind: Literal["lost", "closed", "unknown", "disk", "unhealthy", "idle"]
     node: str
     card: int | None
     job: Id | None
@@ -198,7 +198,10 @@ class Alert(TypedDict):
 
 
 class Looking(PageOptions, total=False):
-    find: Annotated[str, Meta(description="Part of a node's name, state, label, model, holder or user.")]
+    find: Annotated[
+        str, Meta(description="Words: parts of a name, state, label, model, holder or user, or whole ids.")
+    ]
+    alerts: Annotated[int, Meta(ge=0, le=200, description="The most alerts to give. By default 20.")]
 
 
 class Overview(Heading):
@@ -207,6 +210,8 @@ class Overview(Heading):
     offerings: list[OfferingSum]
     alerts: list[Alert]
     more_alerts: bool
+    alerts_found: int
+    waiting_found: int
     waiting: Annotated[list[Job], Meta(description="The first few.")]
     nodes_found: int
     nodes: Annotated[list[Node], Meta(description="One page of those found, by name.")]

@@ -45,10 +45,6 @@ class NewReservation(Reservation):
     warnings: list[str]
 
 
-class Reservations(TypedDict):
-    reservations: list[Reservation]
-
-
 class Unreserved(TypedDict):
     id: str
 
@@ -57,6 +53,16 @@ class Maintenance(TypedDict):
     at: Annotated[Time | None, Meta(description="When the node is to be empty. Null stops no job.")]
     until: Time | None
     reason: str | None
+
+
+class NodeMaintenance(Maintenance):
+    node: str
+    draining: Annotated[bool, Meta(description="It takes no jobs already.")]
+
+
+class Reservations(TypedDict):
+    reservations: list[Reservation]
+    maintenance: Annotated[list[NodeMaintenance], Meta(description="The nodes that are or will be drained.")]
 
 
 class Draining(TypedDict, total=False):
