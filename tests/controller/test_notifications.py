@@ -53,7 +53,7 @@ def test_a_jobs_text_stays_text_in_a_mail(home):
 
     assert "(é\\r\\nBcc: eve@example.org) failed" in mail["Subject"] and mail["Bcc"] is None
     assert mail.get_content_type() == "text/plain"
-    assert "<b>bold</b> \\x1b[2J" in mail.get_content()
+    assert "<b>bold</b>" in mail.get_content() and "\x1b" not in mail.get_content()
 
 
 def test_delivery_holds_nothing_up_is_retried_and_outlasts_a_crash(home, hook):

@@ -17,12 +17,14 @@ class Progress:
 
     def __init__(self) -> None:
         self._path = os.environ.get("HIRSEL_PROGRESS")
-        self._line: dict[str, int | None] = dict.fromkeys(("step", "reached", "committed", "resumed"))
-        self._line["stopped"] = False
+        self._line: dict[str, float | None] = dict.fromkeys(("step", "reached", "committed", "resumed"))
+        self._line |= {"stopped": False, "saves": 0, "saved_at": None}
         # What an earlier Checkpointer of this attempt has saved still counts.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(self._path or "") as file:
             earlier = json.load(file)
-            self._line |= {key: earlier[key] for key in ("committed", "resumed", "stopped")}
+            self._line |= {
+                key: earlier[key] for key in ("committed", "resumed", "stopped", "saves", "saved_at")
+            }
         self._lock = threading.Lock()  # commits are reported from the background
         self._quiet_until = 0.0
 
@@ -33,7 +35,11 @@ class Progress:
                 self._quiet_until = now + _INTERVAL
                 self.tell()
 
-    def tell(self, **fields: int | None) -> None:
+    def saved(self, step: int) -> None:
+        """Report a commit. The count and the time let the pool know of those that it did not hear of."""
+        self.tell(committed=step, saves=(self._line["saves"] or 0) + 1, saved_at=round(time.time(), 3))
+
+    def tell(self, **fields: float | None) -> None:
         if not self._path:
             return
         with self._lock, contextlib.suppress(OSError):

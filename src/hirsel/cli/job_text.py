@@ -159,8 +159,18 @@ def ending(job: View) -> str:
     return f"job {job['id']} {verb}" + (reason if reason[:1] in ("", " ") else f": {reason}")
 
 
+def why(job: View) -> str | None:
+    """Say why a job waits and for whom, or why it did not succeed."""
+    blockers = job.get("blocked_by")
+    return f"{job['reason']}; {blockers['text']}" if blockers else job["reason"]
+
+
 def last_lines(job: View) -> list[str]:
-    return [f"| {line}" for line in job.get("last_lines", "").splitlines()]
+    if not job.get("last_lines"):
+        return []
+    from hirsel.model.screen import screen_lines
+
+    return [f"| {line}" for line in screen_lines(job["last_lines"])]
 
 
 def retry_hint(job: View) -> list[str]:

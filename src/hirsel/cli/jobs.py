@@ -85,12 +85,8 @@ def _row(job: View) -> tuple[object, ...]:
     gpu = job["request"]["gpu"] and job["request"]["gpu"].removesuffix(" on one card")
     if job["ranks"]:
         gpu = gpus and f"{len(gpus)} x " * (len(gpus) > 1) + format_size(gpus[0]["memory_bytes"])
-    note = "; ".join(
-        filter(
-            None,
-            [job_text.tally(job.get("tasks", {})), job["reason"], _estimate(job), *job.get("warnings", ())],
-        )
-    )
+    notes = [job_text.tally(job.get("tasks", {})), job_text.why(job), _estimate(job)]
+    notes += [cut(job.get("last_error") or "", 200), *job.get("warnings", ())]
     return (
         job["id"],
         job["user"],
@@ -100,7 +96,7 @@ def _row(job: View) -> tuple[object, ...]:
         gpu + " (simulated)" * any(one["simulated"] for one in gpus) if gpu else None,
         cut(",".join(nodes), 30) or None,
         *live_usage.cells(job.get("live")),
-        note,
+        "; ".join(filter(None, notes)),
     )
 
 
@@ -128,7 +124,7 @@ def show(id: str, as_json: bool) -> None:
 def _facts(job: View) -> Iterator[tuple[str, object]]:
     yield from (("job", job["id"]), ("name", job["name"]), ("user", job["user"]))
     yield "state", job["state"] + " (held)" * job["held"]
-    yield from (("reason", job["reason"]), ("estimate", _estimate(job)), ("exit code", job["exit_code"]))
+    yield from (("reason", job_text.why(job)), ("estimate", _estimate(job)), ("exit code", job["exit_code"]))
     yield from (
         ("command", shlex.join(job.get("arguments") or job["command"]) or None),
         ("line", job.get("line")),

@@ -73,7 +73,7 @@ class Transcript:
             gist = re.sub(r"[0-9.]+( \wi?B)?", "", job["reason"])  # free memory changes all the time
             if gist != self._waiting:
                 self._waiting = gist
-                self._say(f"job {name}{' is queued' * (job['state'] == 'queued')}: {job['reason']}")
+                self._say(f"job {name}{' is queued' * (job['state'] == 'queued')}: {job_text.why(job)}")
 
     def _announce(self, source: tuple[str, int], in_array: bool) -> None:
         if source != self._source and self._headings and (source[1] > 1 or in_array):

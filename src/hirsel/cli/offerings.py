@@ -27,7 +27,8 @@ def offerings(names: tuple[str, ...], as_json: bool) -> None:
 def _rows(views: list[View]) -> Iterator[tuple[object, ...]]:
     for view in views:
         nodes = [f"{node['name']} {node['used']} / {node['max']}" for node in view["nodes"]] or ["-"]
-        size = view["memory_bytes"] and format_size(view["memory_bytes"])
+        sizes = filter(None, (view["memory_bytes"], view.get("most_memory_bytes")))
+        size = " to ".join(dict.fromkeys(map(format_size, sizes))) or None
         yield view["name"], view["kind"], size, f"{view['used']} / {view['max']}", nodes[0], _details(view)
         yield from (("", "", "", "", node, "") for node in nodes[1:])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from hirsel.cli import live_usage
-from hirsel.cli.job_text import View
+from hirsel.cli.job_text import View, why
 from hirsel.cli.printing import Line, fitted, table, width_of
 from hirsel.model.dates import format_time
 from hirsel.model.text import counted
@@ -83,7 +83,7 @@ def attention(pool: View, most: int) -> Iterator[Line]:
     for job in pool["waiting"][:most]:
         yield [
             (f"{'waiting':<10}", "cyan"),
-            (f"{job['id']} {job['name']} ({job['user']}): {job['reason']}", ""),
+            (f"{job['id']} {job['name']} ({job['user']}): {why(job)}", ""),
         ]
     if not (pool["tasks"]["running"] or pool["tasks"]["queued"] or pool["totals"]["leased_bytes"]):
         gpu = " --gpu 1" * any(each["name"] == "gpu" for each in pool["offerings"])
@@ -153,6 +153,7 @@ def _node(node: View) -> Line:
         *(f"{key}={value}" for key, value in node["labels"].items()),
     ]
     state = node["state"] + (f", but {node['reason']}" if node["reason"] and node["state"] == "up" else "")
+    state += f" since {format_time(node['left_at'])}" if node.get("left_at") else ""
     tone = "red" if node["state"] == "lost" else "yellow" if node["reason"] else "green"
     return [(node["name"], "bold"), (f"  {state}  ", tone), ("; ".join(facts), "dim")]
 
@@ -183,6 +184,9 @@ def _holders(card: View) -> Iterator[Line]:
             (idle, "yellow"),
             (over, "red"),
         ]
+    for each in card.get("kept_for", ()):
+        part = f"{_size(each['memory_bytes'])} " * (each["memory_bytes"] < card["memory_bytes"])
+        yield [(f"{part}kept for job {each['job']} {each['name']} ({each['user']}), which waits", "cyan")]
     if card["foreign_bytes"]:
         users = dict.fromkeys(
             p["user"] for p in card["processes"] if p["user"] and not (p["job"] or p["pod"])

@@ -59,7 +59,7 @@ class Controller:
         self.users_folder = os.path.join(users_base(home), own_node)
         self.readers: dict[int, dict[IOStream, int]] = {}
         """By job, the connections of its attached submitter, each with the one rank that it reads or -1."""
-        self.sessions, self.pods, self.history = Sessions(), Pods(), History()
+        self.sessions, self.pods, self.history = Sessions(), Pods(), History(home.card_history)
         self.outbox, self.url_checker = Outbox(NotificationStore(store.database)), UrlChecker()
         self.snapshots = SnapshotStores(home.snapshots, store.database)
         self.address: str | None = None

@@ -103,6 +103,7 @@ class ControllerNode:
             controller.flush()
             controller.clock.store()
             controller.sessions.drop_all()
+            controller.history.close(local_node.has_its_home())
             self._safekeeper.close_store(local_node.has_its_home())
         if not local_node.has_its_home():  # another pool may be there by now
             return

@@ -28,6 +28,7 @@ class Home:
         self.shared_mark = os.path.join(self.path, "shared")
         self.store = os.path.join(self.path, "pool.db")
         self.high_water = os.path.join(self.path, "high-water")
+        self.card_history = os.path.join(self.path, "readings.db")
         self.backups = os.path.join(self.path, "backups")
         self.controller_lock = os.path.join(self.path, "controller.lock")
         self.controller_record = os.path.join(self.path, "controller.json")

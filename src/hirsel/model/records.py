@@ -103,6 +103,8 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     removed: bool = False
     stopped: bool = False
     """It left on purpose, and has not been back."""
+    left_at: float | None = None
+    """When it was last heard from, if it has not been back."""
     freeze_after: float = 0.0
     """The longest that its keeper may have been told to run on without the controller."""
 
@@ -185,6 +187,10 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     resumed: _Step | None = None
     stopped: bool = False
     """It left its loop early, on SIGTERM."""
+    saves: Annotated[int, Meta(ge=0, lt=10**12)] = 0
+    """How many checkpoints it has committed. A release that did not count them leaves this 0."""
+    saved_at: Annotated[float, Meta(ge=0, lt=2**36)] | None = None
+    """When it committed the latest."""
 
 
 class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -268,7 +274,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     failed_rank: int | None = None
     progress: Progress | None = None
     commits: tuple[tuple[float, int], ...] = ()
-    """Its latest checkpoints: when the pool heard of each, and its step."""
+    """The time and the step of the latest checkpoints that the pool heard of."""
     utilization_sum: float = 0.0
     utilization_samples: int = 0
     warnings: dict[str, str] = {}

@@ -13,6 +13,7 @@ from hirsel.model.records import Job, Node, Task
 from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.dispatch import explain, pool_deadline
+from hirsel.scheduling.dispatch.blockers import Blockers
 from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import (
@@ -106,6 +107,7 @@ class SchedulerCore:
         """
         state = self.state = PoolState(last_ticket)
         self._reasons: explain.ReasonCache = {}
+        self._blockers: explain.BlockerCache = {}
         if previous:
             state.closing, state.term, state.totals = previous.closing, previous.term, previous.totals
         state.policy, quotas, hours, state.now, users = team or Team()
@@ -157,6 +159,7 @@ class SchedulerCore:
             state.plan = dispatch(state)
             state.ledger.take_dirty()  # the pass has allowed for its own changes
             self._reasons.clear()
+            self._blockers.clear()
         orders, state.orders = state.orders, []
         return orders
 
@@ -173,3 +176,9 @@ class SchedulerCore:
         """Say why a task of an unfinished job, or else its next one, has not been placed."""
         entry = self.state.jobs[job_id]
         return explain.why_task_is_held(entry, index) or explain.why_waiting(self.state, entry, self._reasons)
+
+    def who_blocks(self, job_id: int, index: int | None = None) -> Blockers | None:
+        """Return the jobs whose end would make room for that task."""
+        entry = self.state.jobs[job_id]
+        held = explain.why_task_is_held(entry, index)
+        return None if held else explain.who_blocks(self.state, entry, self._blockers)

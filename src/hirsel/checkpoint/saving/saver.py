@@ -128,7 +128,7 @@ class Saver:
         try:
             commit(self._back, self._site, snapshot, self._copies)
             pending.committed_at = time.monotonic()
-            self._progress.tell(committed=pending.step)
+            self._progress.saved(pending.step)
             self._site.rotate(snapshot.generation, self._keep)
             self._back.vote("removing old checkpoints")
         except BaseException as error:

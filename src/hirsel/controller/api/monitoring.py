@@ -7,7 +7,7 @@ from typing import get_args
 
 from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
-from hirsel.controller.telemetry.card_history import SPANS
+from hirsel.controller.telemetry.history_points import SPANS
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.controller.views.nodes import node_view
 from hirsel.controller.views.overview import overview as overview_view
@@ -43,12 +43,8 @@ async def node(controller: Controller, call: Call) -> View:
 
 async def history(controller: Controller, call: Call) -> View:
     node, now = node_named(controller, call.target), controller.clock.now()
-    step, length = SPANS[span := call.choice("span", tuple(SPANS)) or "hour"]
-    cards = [
-        {"uuid": card.uuid, "index": card.index} | controller.history.of(node.id, card.uuid, span, now)
-        for card in node.record.cards
-    ]
-    return {"start": (now // step - length + 1) * step, "step": step, "cards": cards}
+    span = call.choice("span", tuple(SPANS)) or "hour"
+    return await controller.history.of(node.id, node.record.cards, span, now)
 
 
 async def description(controller: Controller, call: Call) -> View:

@@ -11,13 +11,15 @@ from hirsel.controller.api.schema.lookup import type_named
 
 _LISTED = {
     jobs.Job: "id name user state exit_code reason attempt submitted_at started_at ended_at ranks live held "
-    "request estimated_start array tasks failed_tasks index attempts step checkpoint_step failed_rank usage",
+    "request estimated_start array tasks failed_tasks index attempts step checkpoint_step failed_rank usage "
+    "blocked_by",
+    jobs.Blockers: "jobs text",
     jobs.Request: "gpu gpu_cards gpu_memory_bytes gpu_fraction gpu_profile offering isolated gpu_model "
     "device_policy cpus memory_bytes ranks most_ranks nodes each_node on share_cards mpi own_dvm launcher "
     "preemptible time grace retries stall_after signal signal_before requeue priority max_parallel after "
     "exclude requeue_at_limit after_any begin reservation",
     jobs.Attempt: "attempt started_at ended_at exit_code nodes ranks resumed_step step checkpoint_step "
-    "checkpoints",
+    "checkpoints checkpoints_saved failed_rank",
     jobs.Checkpoint: "at step",
     jobs.Live: "ram_bytes cpus processes",
     jobs.Rank: "rank node pid gpus cpus memory_bytes exit_code",

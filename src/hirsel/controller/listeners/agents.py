@@ -88,7 +88,7 @@ class ControllerPlugin(SchedulerPlugin):
             if controller.sessions.by_node.get(node) is session:
                 del controller.sessions.by_node[node]
                 logger.info("node %s left", controller.pool.state.nodes[node].name)
-                controller.apply(events.Left(node))
+                controller.apply(events.Left(node, session.silent_for))
         if not session.local:
             await self._scheduler.remove_worker(worker, stimulus_id=OPERATION, expected=True, close=False)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hirsel.model.records import Attempt, Job, Task
+from hirsel.model.screen import screen_lines
 from hirsel.model.text import counted, printable, readable
 from hirsel.model.units import format_duration
 from hirsel.scheduling.state.pool_state import Notice
@@ -53,7 +54,7 @@ def _ending(job: Job, task: Task | None, name_of: Callable[[str], str]) -> list[
     if task and task.attempts:
         lines.append(f"{_label(job, task)} on {_nodes(task, name_of)}: {task.reason or task.state}.")
         if task.state == "failed" and (last := _last_lines(task.attempt)):
-            lines += ["Its last lines:", *readable(last).expandtabs().splitlines()]
+            lines += ["Its last lines:", *screen_lines(readable(last))]
     elif reason := (task and task.reason) or job.cancel_reason:
         lines.append(f"Reason: {reason}.")
     return lines

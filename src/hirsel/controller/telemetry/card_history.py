@@ -1,76 +1,80 @@
-"""The controller keeps each card's readings for an hour and a day. That is 13 KiB a card, and not stored."""
+"""The controller keeps each card's readings for an hour and a day, for the dashboard's charts."""
 
 from __future__ import annotations
 
-import math
-from array import array
+import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from operator import attrgetter
+from typing import Any
 
+from hirsel.controller.telemetry.history_file import HistoryFile, Row
+from hirsel.controller.telemetry.history_points import SERIES, SPANS, Readings, merged, point_of, series_of
+from hirsel.model.gpus.cards import Card
 from hirsel.scheduling.state.pool_state import PoolView
 
-SERIES = ("utilization", "used_bytes", "leased_bytes", "temperature_celsius", "power_watts")
-SPANS = {"hour": (10, 360), "day": (300, 288)}
-"""The seconds that a point stands for, and the number of points."""
-
-Readings = Sequence[float | None]
-
-
-class Ring:
-    """The mean of each series in each of the latest steps. A step with no reading is `None`."""
-
-    def __init__(self, step: int, length: int) -> None:
-        self._step, self._length = step, length
-        self._series = [array("f", [math.nan]) * length for _ in SERIES]
-        self._counts = [0] * len(SERIES)
-        self._latest: int | None = None
-
-    def add(self, now: float, readings: Readings) -> None:
-        slot = int(now // self._step)
-        if slot != self._latest:
-            if self._latest is not None:  # a clock that was set back leaves nothing that can be placed
-                passed = slot - self._latest if slot > self._latest else self._length
-                for stale in range(slot - min(passed, self._length) + 1, slot + 1):
-                    for values in self._series:
-                        values[stale % self._length] = math.nan
-            self._latest, self._counts = slot, [0] * len(SERIES)
-        at = slot % self._length
-        for number, (values, reading) in enumerate(zip(self._series, readings, strict=True)):
-            if reading is not None:
-                count = self._counts[number] = self._counts[number] + 1
-                values[at] = reading if count == 1 else values[at] + (reading - values[at]) / count
-
-    def until(self, now: float) -> dict[str, list[float | None]]:
-        """Return each series, oldest first, ending with the step that `now` is in."""
-        end, latest = int(now // self._step), self._latest or 0
-        slots = range(end - self._length + 1, end + 1)
-        places = [slot % self._length if latest - self._length < slot <= latest else None for slot in slots]
-        return {
-            name: [None if at is None or math.isnan(values[at]) else round(values[at], 1) for at in places]
-            for name, values in zip(SERIES, self._series, strict=True)
-        }
+_STEP = SPANS["hour"][0]
+_readings_of = attrgetter(*(name if name == "leased_bytes" else f"card.{name}" for name in SERIES))
 
 
 class History:
-    """The recent readings of every card, for the dashboard's charts."""
+    """It gathers one step's readings in memory. A thread stores and reads the rest, in order."""
 
-    def __init__(self) -> None:
-        self._cards: dict[tuple[str, str], dict[str, Ring]] = {}
-        self._sampled: int | None = None
+    def __init__(self, path: str) -> None:
+        self._file, self._thread = HistoryFile(path), ThreadPoolExecutor(1)
+        self._storing: Future[None] | None = None
+        self._at = 0.0
+        self._readings: dict[str, defaultdict[str, list[Readings]]] = {}
+        """By node and card, the readings of the step that `_at` is in."""
+        self._heard: set[str] = set()
+        """The nodes of the latest sample."""
+        self._resumed: set[str] = set()
+        """The nodes whose readings began again in this step."""
 
     def sample(self, state: PoolView) -> None:
-        """Take each card's latest reading, once a step. Cards that have left the pool are forgotten."""
-        if (slot := int(state.now // SPANS["hour"][0])) == self._sampled:
-            return
-        self._sampled, before, self._cards = slot, self._cards, {}
-        for node in state.members():
+        """Take each card's latest reading. Do so more often than nodes send them, or a peak is missed."""
+        if state.now // _STEP != self._at // _STEP:
+            if self._readings and (self._storing is None or self._storing.done()):  # or the disk hangs
+                self._store()
+            self._readings, self._resumed = {}, set()
+        self._at = state.now
+        nodes = [node for node in state.members() if node.keeper and node.record.cards]
+        before, self._heard = self._heard, {node.id for node in nodes}
+        self._resumed |= self._heard - before
+        for node in nodes:
+            cards = self._readings.setdefault(node.id, defaultdict(list))
             for account in node.accounts():
-                card, key = account.card, (node.id, account.card.uuid)
-                rings = before.get(key) or {name: Ring(*span) for name, span in SPANS.items()}
-                self._cards[key] = rings
-                readings = [getattr(account if name == "leased_bytes" else card, name) for name in SERIES]
-                for ring in rings.values() if node.keeper else ():
-                    ring.add(state.now, readings)
+                cards[account.card.uuid].append(_readings_of(account))
 
-    def of(self, node: str, card: str, span: str, now: float) -> dict[str, list[float | None]]:
-        rings = self._cards.get((node, card))
-        return (rings[span] if rings else Ring(*SPANS[span])).until(now)
+    async def of(self, node: str, cards: Sequence[Card], span: str, now: float) -> dict[str, Any]:
+        """Return a node's history, oldest first, ending with the step that `now` is in."""
+        step, length = SPANS[span]
+        slots = range(int(now // step) - length + 1, int(now // step) + 1)
+        slot, latest = int(self._at // step), self._row(node)
+        rows = await asyncio.wrap_future(self._thread.submit(self._file.read, node, step, slots))
+        if latest[0] and slot in slots:
+            stored, resumed = rows.get(slot, ({}, False))
+            rows[slot] = merged(stored, latest[0]), resumed or latest[1]
+        points = [rows[slot][0] if slot in rows else {} for slot in slots]
+        return {
+            "start": float(slots[0] * step),
+            "step": step,
+            "cards": [{"uuid": x.uuid, "index": x.index} | series_of(points, x.uuid) for x in cards],
+            "breaks": [slot - slots[0] for slot in sorted(rows)[1:] if rows[slot][1]],
+            "problem": self._file.problem,
+        }
+
+    def close(self, store: bool = True) -> None:
+        """Close the file, having stored the step that is under way."""
+        if store and self._readings:
+            self._store()
+        self._thread.submit(self._file.close)
+        self._thread.shutdown()
+
+    def _row(self, node: str) -> Row:
+        return point_of(self._readings.get(node, {})), node in self._resumed
+
+    def _store(self) -> None:
+        rows = {node: self._row(node) for node in self._readings}
+        self._storing = self._thread.submit(self._file.add, self._at, rows)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from hirsel.model import messages as m
+from hirsel.model.records import Progress
 from hirsel.model.timeline import TOLERANCE
 
 _LONGEST_DELAY = 60.0
@@ -37,9 +38,16 @@ class NodeClock:
         if isinstance(report, m.Started) and (at := self._convert(report.at, report.booted_at)) != report.at:
             return replace(report, at=at)
         if isinstance(report, m.Ended):
-            at = self._convert(report.exit.at, report.booted_at)
-            return report if at == report.exit.at else replace(report, exit=replace(report.exit, at=at))
+            exit, at = report.exit, self._convert(report.exit.at, report.booted_at)
+            if at != exit.at:
+                progress = exit.progress and self._progress(exit.progress, report.booted_at)
+                return replace(report, exit=replace(exit, at=at, progress=progress))
+        if isinstance(report, m.Progressed):
+            return replace(report, progress=self._progress(report.progress, None))
         return report
+
+    def _progress(self, progress: Progress, booted_at: float | None) -> Progress:
+        return replace(progress, saved_at=progress.saved_at and self._convert(progress.saved_at, booted_at))
 
     def _convert(self, at: float, booted_at: float | None) -> float:
         return min(at + self._jump_since(booted_at) + self._offset, self._heard_at)

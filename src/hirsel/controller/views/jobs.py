@@ -17,6 +17,7 @@ from hirsel.model.jobs.notify import service_of
 from hirsel.model.jobs.signals import signal_name
 from hirsel.model.jobs.spec import MILLION, JobSpec
 from hirsel.model.records import Attempt, DeviceAssignment, Job, Progress, Rank, State, Task, card_of
+from hirsel.model.screen import last_error
 from hirsel.model.text import counted, readable
 from hirsel.scheduling.dispatch.explain import attempt_status, estimated_start
 from hirsel.scheduling.lifecycle.job_warnings import array_warnings, task_warnings
@@ -177,7 +178,7 @@ def _array(controller: Controller, job: Job) -> View:
     elif job.outcome == "cancelled":
         view["reason"] = job.cancel_reason or f"{job.cancelled:,} of its tasks were cancelled"
     elif entry and (entry.has_tasks_to_give or entry.held):
-        view["reason"] = controller.pool.why_waiting(job.id)
+        view |= _waiting(controller, job)
     elif entry and view["state"] == "queued":
         view["reason"] = attempt_status(controller.view, next(iter(entry.live.values())))
     return view
@@ -201,8 +202,19 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
         view["reason"] = attempt_status(controller.view, task)
         view["live"] = live_view(readings_of(controller.view, task.attempt).values())
     elif task.state == "queued":
-        return view | {"reason": controller.pool.why_waiting(job.id, task.index)}
-    return view | attempt_view(controller, task.attempt) if task.attempts else view
+        return view | _waiting(controller, job, task.index)
+    view |= attempt_view(controller, task.attempt) if task.attempts else {}
+    if task.state == "failed":
+        view["last_error"] = last_error(view["last_lines"])
+    return view
+
+
+def _waiting(controller: Controller, job: Job, index: int | None = None) -> View:
+    blockers = controller.pool.who_blocks(job.id, index)
+    return {
+        "reason": controller.pool.why_waiting(job.id, index),
+        "blocked_by": blockers and blockers._asdict(),
+    }
 
 
 def _latest(steps: Iterable[int | None]) -> int | None:
@@ -224,6 +236,8 @@ def _summary(controller: Controller, attempt: Attempt) -> View:
         "step": progress.reached,
         "checkpoint_step": progress.committed,
         "checkpoints": [{"at": at, "step": step} for at, step in attempt.commits],
+        "checkpoints_saved": progress.saves or (None if attempt.commits else 0),
+        "failed_rank": attempt.failed_rank,
     }
 
 

@@ -35,11 +35,13 @@ def offering_views(state: PoolView, by_node: bool = True) -> list[View]:
         ]
         having, named = set().union(*(ids for ids, _, _ in sized)), state.offerings.get(name)
         kind = next((card.vgpu_type(gpu.vgpu) for _, card, _ in sized), None)
+        sizes = [gpu.memory_bytes] if gpu.memory_bytes else [size for _, _, size in sized if size]
         views.append(
             {
                 "name": name,
                 "kind": gpu.kind,
-                "memory_bytes": gpu.memory_bytes or min((size for _, _, size in sized if size), default=None),
+                "memory_bytes": min(sizes, default=None),
+                "most_memory_bytes": max(sizes, default=None),
                 "used": total.used,
                 "max": total.max,
                 "gives": gpu.describe(),

@@ -16,7 +16,8 @@ from hirsel.controller.views.leases import guest_views, offering_views
 from hirsel.controller.views.live_usage import jobs_on
 from hirsel.controller.views.recovery import recovery_findings, unknown_ranks
 from hirsel.controller.views.reservations import maintenance_view, next_reservation
-from hirsel.controller.views.slices import free_bytes, slices_by_card
+from hirsel.controller.views.slices import free_bytes, kept_bytes, kept_for, slices_by_card
+from hirsel.model.dates import format_time
 from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.pods import PodUse
@@ -89,7 +90,8 @@ def _findings(controller: Controller) -> Iterator[tuple[str | None, Finding]]:
 def _node_findings(node: NodeLedger) -> Iterator[Finding]:
     if node.keeper is None:
         advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
-        yield Finding("error", "agent", "it does not answer", advice)
+        since = f", and has not since {format_time(node.left_at, zone=True)}" if node.left_at else ""
+        yield Finding("error", "agent", f"it does not answer{since}", advice)
         return
     yield from (*node.findings, *_unenforced(node))
     if node.record.info.prrte:
@@ -128,6 +130,7 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
         "name": node.name,
         "state": node.state,
         "reason": (reason := node.obstacle or unknown_ranks(node)) and f"it {reason}",
+        "left_at": node.left_at,
         "maintenance": maintenance_view(node),
         "agent_pid": info.agent_pid if node.keeper else None,
         "version": info.version,
@@ -149,6 +152,8 @@ def node_view(controller: Controller, node: NodeLedger) -> View:
                 "leases": list(leases[a.card.uuid]),
                 "slices": slices[a.card.uuid],
                 "free_bytes": free_bytes(node, a),
+                "kept_bytes": kept_bytes(state, node, a),
+                "kept_for": kept_for(state, node, a.card),
                 "reservation": next_reservation(state, node, a.card.uuid),
             }
             for a in node.accounts()

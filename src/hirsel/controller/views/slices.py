@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from hirsel.controller.views.jobs import View
@@ -31,6 +32,24 @@ def free_bytes(node: NodeLedger, account: CardAccount) -> int:
     if card.undivided:
         return max(0, card_capacity(account, node.record.info.foreign_tolerance, drained=False).free_bytes)
     return node.free().free_on_cut_cards()[card.uuid]
+
+
+def kept_for(state: PoolView, node: NodeLedger, card: Card) -> list[View]:
+    """Return the waiting jobs whose backfill holds are on the card."""
+    sizes: Counter[int] = Counter()
+    for hold in state.plan.holds:
+        if node.id in hold.by_node and hold.job in state.jobs:
+            sizes[hold.job] += sum(
+                x.memory_bytes for x in hold.devices_on(node.id) if x.card_uuid == card.uuid
+            )
+    jobs = ((state.jobs[id].job, size) for id, size in sizes.items() if size)
+    return [{"job": str(x.id), "name": x.spec.name, "user": x.user, "memory_bytes": size} for x, size in jobs]
+
+
+def kept_bytes(state: PoolView, node: NodeLedger, account: CardAccount) -> int:
+    """Return the part of the card's free bytes that is kept for waiting jobs."""
+    kept: int = sum(each["memory_bytes"] for each in kept_for(state, node, account.card))
+    return kept and min(kept, free_bytes(node, account))
 
 
 def _slice(lease: DeviceAssignment, holder: str, name: str, /, **known: object) -> View:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from itertools import takewhile
 
 from hirsel.model.jobs.spec import ResourceRequest
-from hirsel.model.records import Task
+from hirsel.model.records import Job, Task
+from hirsel.scheduling.dispatch.blockers import Blockers, blockers_of
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
 from hirsel.scheduling.policy.closure_reasons import why_deferred, with_closures
 from hirsel.scheduling.policy.offerings import held_by
@@ -23,13 +24,14 @@ ReasonCache = dict[tuple[ResourceRequest, int, Restriction] | tuple[ResourceRequ
 
 They last until the next pass.
 """
+BlockerCache = dict[tuple[ResourceRequest, Restriction], Blockers | None]
 
 
 def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
     job, needs, plan = entry.job, entry.job.spec.needs, state.plan
     if reason := _why_not_tried(state, entry):
         return reason
-    blocker = (not job.spec.preemptible and plan.quota_blocked.get((job.user, needs))) or plan.blocker_of(job)
+    blocker = _limit_on(state, job)
     if isinstance(blocker, str):
         if (own := (needs, job.user)) not in cache:
             cache[own] = never_allowed(state, job.user, needs) or ""
@@ -66,6 +68,22 @@ def why_task_is_held(entry: OpenJob, index: int | None) -> str | None:
     return (
         f"it is held; `hirsel resume {entry.job.id}.{index}` lets it start" if index in entry.held else None
     )
+
+
+def who_blocks(state: PoolState, entry: OpenJob, cache: BlockerCache) -> Blockers | None:
+    """Return the jobs whose end would make room for this one, if room is what it waits for."""
+    job, needs = entry.job, entry.job.spec.needs
+    if _why_not_tried(state, entry) or _limit_on(state, job) or _making_way(state, job.id):
+        return None
+    if (key := (needs, state.calendar.restriction(length_of(job.spec), state.now))) not in cache:
+        cache[key] = blockers_of(state, *key)
+    return cache[key]
+
+
+def _limit_on(state: PoolState, job: Job) -> Job | str | None:
+    """Return the part of a quota that the job waits for, or the job for which its offering's cap is kept."""
+    quota = not job.spec.preemptible and state.plan.quota_blocked.get((job.user, job.spec.needs))
+    return quota or state.plan.blocker_of(job)
 
 
 def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:

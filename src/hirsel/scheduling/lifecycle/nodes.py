@@ -49,7 +49,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     before = node.record.freeze_after if hello.tickets else 0.0
     node.record.freeze_after = max(before, event.freeze_after)
     node.record.info, node.record.dead, node.record.stopped = info, False, False
-    node.keeper, node.lost_for = hello.keeper, 0.0
+    node.keeper, node.lost_for, node.record.left_at = hello.keeper, 0.0, None
     state.save_node(node)
 
     known = node.reported = set(hello.tickets)
@@ -128,14 +128,14 @@ def _end_ranks(state: PoolState, node: NodeLedger, task: Task, halt: StopRequest
 
 def on_left(state: PoolState, event: events.Left) -> None:
     node = state.nodes[event.node]
-    node.keeper, node.lost_for = None, 0.0
+    node.keeper, node.lost_for, node.record.left_at = None, 0.0, state.now - event.silent_for
     state.ledger.stop_awaiting(node.id, state.ledger.preparations)
     for task in state.tasks_on(node):
         if not task.attempt.released:  # its ranks cannot have started, so there is nothing to wait for
             _end_ranks(state, node, task, StopRequest("fault", f"node {node.name} was lost"))
     if node.leaving:
         node.record.stopped = True
-        state.save_node(node)
+    state.save_node(node)
     if node.leaving and not node.holdings:  # it said goodbye, so --each-node need not wait for it
         _write_off(state, node, f"node {node.name} was stopped", frozen_only=True)
 
@@ -171,7 +171,7 @@ def on_allocation_ended(state: PoolState, event: events.AllocationEnded) -> None
 
 def _write_off(state: PoolState, node: NodeLedger, reason: str, frozen_only: bool) -> None:
     if not node.record.dead:
-        node.record.dead = True
+        node.record.dead, node.record.left_at = True, node.left_at
         state.save_node(node)
     for task in state.tasks_on(node):
         # A --no-requeue rank is never frozen, so it may well be running still. A restored job is held, so

@@ -158,16 +158,22 @@ def _on_warned(state: PoolState, task: Task, kind: str, text: str) -> None:
 def _on_progress(state: PoolState, task: Task, progress: Progress) -> None:
     """Note an attempt's progress. A step alone is stored only with the next change that matters."""
     before = task.attempt.progress
-    _take_progress(state, task.attempt, progress)
-    if before is None or (before.committed, before.resumed) != (progress.committed, progress.resumed):
+    _take_progress(state, task.attempt, progress, state.now)
+    if before is None or _latest_save(before) != _latest_save(progress) or before.resumed != progress.resumed:
         state.save_task(task)
 
 
-def _take_progress(state: PoolState, attempt: Attempt, progress: Progress) -> None:
-    if progress.committed not in (None, attempt.progress and attempt.progress.committed):
-        assert progress.committed is not None
-        attempt.commits = (*attempt.commits, (state.now, progress.committed))[-_COMMITS_KEPT:]
-        state.totals.checkpoints += 1
+def _latest_save(progress: Progress) -> tuple[int | None, int]:
+    return progress.committed, progress.saves
+
+
+def _take_progress(state: PoolState, attempt: Attempt, progress: Progress, latest: float) -> None:
+    """Note any new checkpoint, which cannot have been saved after `latest`."""
+    before = attempt.progress or Progress()
+    if progress.committed is not None and _latest_save(progress) != _latest_save(before):
+        at = min(max(progress.saved_at or latest, attempt.started_at or 0.0), latest)
+        attempt.commits = (*attempt.commits, (at, progress.committed))[-_COMMITS_KEPT:]
+        state.totals.checkpoints += max(1, progress.saves - before.saves)
     attempt.progress = progress
 
 
@@ -201,7 +207,7 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         return
     attempt.ranks[number].exit = exit
     if exit.progress:
-        _take_progress(state, attempt, exit.progress)
+        _take_progress(state, attempt, exit.progress, exit.at)
     state.save_task(task)
     if exit.warning is not None:
         _on_warned(state, task, "mpi", exit.warning)

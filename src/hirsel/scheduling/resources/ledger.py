@@ -39,6 +39,7 @@ class NodeLedger:
         self.keeper: str | None = None
         """The keeper behind the node's link, or `None` while there is no link."""
         self.lost_for = 0.0
+        self._made_at = clock()
         self.disk_problem: str | None = None
         self.short_disks: tuple[ShortDisk, ...] = ()
         self.leaving = False
@@ -89,6 +90,11 @@ class NodeLedger:
         if self.keeper is None:
             return "stopped" if self.record.stopped else "lost"
         return "draining" if self.record.draining else "up"
+
+    @property
+    def left_at(self) -> float | None:
+        """Since when it is known to be away. If it left while no controller ran, that is this one's start."""
+        return None if self.keeper else self.record.left_at or self._made_at
 
     @property
     def in_service(self) -> bool:

@@ -118,6 +118,7 @@ class Left(Event):
     """The link to a node broke."""
 
     node: str
+    silent_for: float = 0.0
 
 
 class Drained(Event):

@@ -122,6 +122,15 @@ class Attempt(TypedDict):
     step: int | None
     checkpoint_step: int | None
     checkpoints: Annotated[list[Checkpoint], Meta(description="The last 100 that the pool heard of.")]
+    checkpoints_saved: Annotated[int | None, Meta(description="How many there were, if that is known.")]
+    failed_rank: int | None
+
+
+class Blockers(TypedDict):
+    """The running jobs whose end would make room for one that waits."""
+
+    jobs: Annotated[list[Id], Meta(description="The first few.")]
+    text: str
 
 
 class Notify(TypedDict):
@@ -183,6 +192,7 @@ class Job(TypedDict):
     held: bool
     request: Request
     estimated_start: Time | None
+    blocked_by: NotRequired[Blockers | None]
     commit: NotRequired[Annotated[str | None, Meta(description="The git commit at submission.")]]
     dirty: NotRequired[Annotated[bool | None, Meta(description="Its snapshot differs from that commit.")]]
     snapshot: NotRequired[Snapshot | None]
@@ -205,6 +215,9 @@ class Job(TypedDict):
     checkpoint_step: NotRequired[int | None]
     failed_rank: NotRequired[int | None]
     last_lines: NotRequired[str]
+    last_error: NotRequired[
+        Annotated[str | None, Meta(description="The line of those that says why it failed.")]
+    ]
     usage: NotRequired[Use | None]
     warnings: NotRequired[list[str]]
 

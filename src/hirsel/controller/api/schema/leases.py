@@ -21,7 +21,8 @@ class VgpuType(TypedDict):
 class OfferingSum(TypedDict):
     name: str
     kind: Kind
-    memory_bytes: int | None
+    memory_bytes: Annotated[int | None, Meta(description="The least that a slice has, on any card.")]
+    most_memory_bytes: int | None
     used: int
     max: Annotated[int, Meta(description="`used`, and what could be granted if only this were asked for.")]
     gives: str

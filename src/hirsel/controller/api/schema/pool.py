@@ -59,6 +59,15 @@ class Process(TypedDict):
     rank: int | None
 
 
+class Kept(TypedDict):
+    """What is set aside of a card for a job that waits. Others may have it if they cannot delay that job."""
+
+    job: Id
+    name: str
+    user: str
+    memory_bytes: int
+
+
 class Card(TypedDict):
     uuid: str
     index: int
@@ -69,6 +78,8 @@ class Card(TypedDict):
     foreign_bytes: Annotated[int, Meta(description="Used outside any lease.")]
     excess_bytes: Annotated[int, Meta(description="Used by ranks beyond their leases.")]
     free_bytes: Annotated[int, Meta(description="What could be given out.")]
+    kept_bytes: Annotated[int, Meta(description="The part of `free_bytes` that is kept for waiting jobs.")]
+    kept_for: list[Kept]
     used_bytes: int | None
     utilization: Annotated[int | None, Meta(description="Percent.")]
     temperature_celsius: int | None
@@ -124,6 +135,7 @@ class Node(TypedDict):
     name: str
     state: Literal["up", "draining", "lost", "stopped"]
     reason: Annotated[str | None, Meta(description="Why nothing can start on it.")]
+    left_at: Annotated[Time | None, Meta(description="Since when it has been lost or stopped.")]
     maintenance: Maintenance | None
     agent_pid: int | None
     version: str | None
@@ -221,14 +233,20 @@ class Span(TypedDict, total=False):
     span: Literal["hour", "day"]
 
 
-class CardHistory(TypedDict):
-    uuid: str
-    index: int
+class Series(TypedDict):
     utilization: list[float | None]
     used_bytes: list[float | None]
     leased_bytes: list[float | None]
     temperature_celsius: list[float | None]
     power_watts: list[float | None]
+
+
+class CardHistory(Series):
+    """Its own series have the mean of each step, and those of `peaks` the highest reading."""
+
+    uuid: str
+    index: int
+    peaks: Series
 
 
 class History(TypedDict):
@@ -237,6 +255,8 @@ class History(TypedDict):
     start: Time
     step: int
     cards: list[CardHistory]
+    breaks: Annotated[list[int], Meta(description="The points in which readings began again after a gap.")]
+    problem: Annotated[str | None, Meta(description="Why points are missing, if they could not be stored.")]
 
 
 class Finding(TypedDict):
