@@ -129,14 +129,15 @@ def test_many_browsers_cost_the_pool_one_request(monkeypatch):
     assert sorted(asked) == ["/a", "/a", "/b"]
 
 
-def test_in_a_shared_pool_it_has_tls_and_only_its_users_rights(team):
-    team.start("--simulate", "t4")
+def test_in_a_shared_pool_it_has_tls_and_only_its_users_rights_and_ends_with_the_pool(team):
+    root = team.start("--simulate", "t4")
     team.join("b")
     alice, bob = team.user("alice"), team.user("bob", on="b")
     alice.until(alice.submit("--gpu", "1", "sh", "-c", "sleep 600 # secret"), "running")
     alice.submit("--gpu", "1", "echo", "secret")
     own = bob.submit("sleep", "600")
-    url = bob.json("dashboard")["url"]
+    dashboards = [bob.json("dashboard"), alice.json("dashboard")]
+    url = dashboards[0]["url"]
 
     def call(path, method="GET"):
         program = (
@@ -153,6 +154,10 @@ def test_in_a_shared_pool_it_has_tls_and_only_its_users_rights(team):
         assert '"user":"alice"' in (answer := call(path)) and "secret" not in answer, path
     assert call("/v1/jobs/1/cancel", "POST")[:3] == call("/v1/jobs/1/output", "POST")[:3] == "403"
     assert call(f"/v1/jobs/{own}/cancel", "POST")[:3] == "200"
+
+    assert all(alive(each["pid"]) for each in dashboards)
+    root.hirsel("down", "--force")
+    eventually(lambda: not any(alive(each["pid"]) for each in dashboards))
 
 
 def test_between_allocations_it_shows_and_cancels_jobs_and_gives_no_metrics(home):

@@ -66,6 +66,7 @@ class Controller:
         """Where it listens for other machines, if it does."""
         self.allocation: str | None = None
         """The Slurm job that it runs in."""
+        self.down_for_good = asyncio.Event()
         self.store_problem: str | None = None
         self.backup_problem: str | None = None
         self.after_commit: Callable[[], None] = lambda: None

@@ -212,6 +212,8 @@ class ControllerNode:
             await self._sites.close()
             await self._slurm.stop_agents()
         self._down = not keep_jobs
+        if self._down and not self._slurm:  # a Slurm pool that is down still takes jobs, and shows them
+            self._controller.down_for_good.set()
         asyncio.get_running_loop().call_later(0.01, self._local_node.stopping.set)
         left = len(self._controller.pool.state.jobs)
         return {"pid": os.getpid(), "cancelled": [str(job) for job in cancelled], "unfinished": left}

@@ -10,6 +10,7 @@ import secrets
 import signal
 import socket
 import sys
+from http import HTTPStatus
 
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
@@ -53,8 +54,9 @@ async def _serve(location: Location, options: Options, foreground: bool) -> None
         tls, fingerprint = server_context(options, place)
     sockets, key, hostname = _bind(options, place), secrets.token_urlsafe(24), os.uname().nodename
     port = sockets[0].getsockname()[1]
+    relay = Relay(location)
     HTTPServer(
-        application(Guard(key, (hostname, options.host), options.url), Relay(location)),
+        application(Guard(key, (hostname, options.host), options.url), relay),
         ssl_options=tls,
         max_body_size=LONGEST_REQUEST,
         idle_connection_timeout=60,
@@ -71,8 +73,19 @@ async def _serve(location: Location, options: Options, foreground: bool) -> None
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
     os.chdir("/")
-    while os.fstat(lock).st_nlink and os.path.exists(place.lock) and not _is_down(location):
-        await asyncio.sleep(2)
+    told = asyncio.create_task(_hear_of_down(relay, location.token))
+    while os.fstat(lock).st_nlink and os.path.exists(place.lock) and not (told.done() or _is_down(location)):
+        await asyncio.wait([told], timeout=2)
+
+
+async def _hear_of_down(relay: Relay, token: str | None) -> None:
+    """Return once the controller says that it goes down. Mere silence may be a restart."""
+    while True:
+        answer = await relay.look_as(token, "/v1/down?wait=15s")
+        if answer.status != HTTPStatus.OK:  # a refusal will not soon change
+            await asyncio.sleep(1 if answer.status == HTTPStatus.SERVICE_UNAVAILABLE else 60)
+        elif json.loads(answer.body)["down"]:
+            return
 
 
 def _is_down(location: Location) -> bool:

@@ -224,6 +224,7 @@ _INTERNAL = (
     _data_post("/v1/knock", "enrolment.knock", ADMIN),
     _data_post("/v1/act-for", "accounts.act_for", ADMIN),
     _reading_post(_NODE + "/pods", "leases.pods", ADMIN),
+    _get("/v1/down", "wait.until_down", USER, offline=False),
     _get("/v1/own-node", "node.own_node", ADMIN, offline=False),
     _online_post("/v1/own-node/restore", "node.restore", ADMIN),
 )

@@ -1,7 +1,8 @@
-"""These handlers answer when jobs have ended, or with their progress when the caller's time is up."""
+"""These handlers answer when jobs or the pool have ended, or else when the caller's time is up."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
@@ -29,6 +30,14 @@ async def idle(controller: Controller, call: Call) -> View:
         "unfinished_tasks": sum(job.unfinished for job in jobs),
         "unfinished_jobs": [view_of(controller, job) for job in jobs[:_MOST_LISTED]],
     }
+
+
+async def until_down(controller: Controller, call: Call) -> View:
+    """Wait until `hirsel down` ends the pool. A client that cannot read the home learns that only here."""
+    time_left = call.countdown()
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(controller.down_for_good.wait(), time_left())
+    return {"down": controller.down_for_good.is_set()}
 
 
 def _is_idle(controller: Controller) -> bool:
