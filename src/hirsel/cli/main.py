@@ -16,7 +16,12 @@ from hirsel.model.errors import HirselError, did_you_mean
 from hirsel.model.text import quoted
 
 _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "Run jobs": {"submit": ("run", "submit", "attach", "logs"), "terminal": ("shell",), "fetch": ("fetch",)},
+    "Run jobs": {
+        "submit": ("run", "submit", "attach", "logs"),
+        "terminal": ("shell",),
+        "execute": ("exec",),
+        "fetch": ("fetch",),
+    },
     "Follow and control them": {
         "jobs": ("jobs", "show", "wait"),
         "results": ("results",),

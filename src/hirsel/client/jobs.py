@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import binascii
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from hirsel.client.line import LONG_POLL, Line
 from hirsel.client.submission import plain_options
 from hirsel.model.errors import BadRequest, Unavailable
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.text import quoted
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
 
 
 def path_of(id: str) -> str:
@@ -79,6 +82,21 @@ class Job:
     def signal(self, signal: str | int) -> JobInfo:
         """Send a signal to each running rank's first process. `.signalled` counts them."""
         return self._do("signal", signal=signal)
+
+    def exec(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        rank: int = 0,
+        input: str | bytes | None = None,
+        env: Mapping[str, str] | None = None,
+        text: bool = True,
+        timeout: float | None = None,
+    ) -> CompletedProcess[Any]:
+        """Run a command inside a running rank, and return its status and output. Raises `TimeoutError`."""
+        from hirsel.client.execution import run_in_job
+
+        return run_in_job(self._line, self.id, command, rank, input, env or {}, text, timeout)
 
     def retry(self, *, failed: bool = False, cancelled: bool = False) -> JobInfo:
         """Run it again, or only its failed or cancelled tasks. `.retried` counts them."""

@@ -60,6 +60,8 @@ class Controller:
         self.readers: dict[int, dict[IOStream, int]] = {}
         """By job, the connections of its attached submitter, each with the one rank that it reads or -1."""
         self.sessions, self.pods, self.history = Sessions(), Pods(), History(home.card_history)
+        self.channel_clients: dict[tuple[int, str], IOStream | None] = {}
+        """By ticket and name, the connection on which each open channel was last read."""
         self.outbox, self.url_checker = Outbox(NotificationStore(store.database)), UrlChecker()
         self.snapshots = SnapshotStores(home.snapshots, store.database)
         self.address: str | None = None

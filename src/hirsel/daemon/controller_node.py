@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from hirsel.controller import user_lookup
+from hirsel.controller.api.abandoned_channels import close_abandoned_channels
 from hirsel.controller.api.accounts import AccountHandlers
 from hirsel.controller.api.attached import release_unread
 from hirsel.controller.api.checkpoints import CheckpointHandlers
@@ -167,6 +168,7 @@ class ControllerNode:
                 *([alert_forever(controller.outbox, admins_urls, self._problems)] if admins_urls else []),
                 user_lookup.keep_refreshed(controller),
                 stdin.close_abandoned(),
+                close_abandoned_channels(controller),
                 release_unread(controller),
                 stdin.cancel_untethered(),
                 agent.watchdog.run(),

@@ -12,6 +12,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hirsel.model import channels
 from hirsel.model.disk_use import JobFolder, ShortDisk
 from hirsel.model.external_leases import ExternalLease, ExternalLeaseReport
 from hirsel.model.gpus.cards import Survey
@@ -355,6 +356,17 @@ class Signal(Message, tag="Signal"):
     user: str | None = None
 
 
+class AskChannel(Message, tag="AskChannel"):
+    """This is a request about one channel of a rank. The answer is `ChannelTold`."""
+
+    call: int
+    ticket: int
+    rank: int
+    name: str
+    request: channels.Request
+    user: str | None = None
+
+
 class Ready(Message, tag="Ready"):
     """This node's ranks of a gang can start, and `port` is free here."""
 
@@ -568,8 +580,13 @@ class Signalled(Message, tag="Signalled"):
     count: int
 
 
+class ChannelTold(Message, tag="ChannelTold"):
+    call: int
+    answer: channels.Answer
+
+
 DaemonOrder = StartDaemon | StopDaemon | NeedDaemon
-RankOrder = Start | Go | Pin | Stop | Recall | Retime | Stored | Feed
+RankOrder = Start | Go | Pin | Stop | Recall | Retime | Stored | Feed | AskChannel
 DeviceOrder = ClearFault | Prepare | Lend | Look
 LinkOrder = Recount | Obey
 FileOrder = ReadLogs | ReleaseLogs | AskShards | AskTree | Forget | ListFolders | DeleteCheckpoints
@@ -586,6 +603,7 @@ News = (
     | TreeTold
     | WantSnapshot
     | Fed
+    | ChannelTold
     | Looked
     | Signalled
     | DaemonEnded

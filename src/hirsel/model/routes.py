@@ -61,6 +61,7 @@ _relayed_get, _relayed_post = partial(_get, relayed=True), partial(_post, relaye
 _online_post = partial(_post, offline=False)
 _reading_post, _data_post = partial(_post, changes=False), partial(_online_post, changes=False)
 _JOB, _NODE, _CHECKPOINTS = "/v1/jobs/{job}", "/v1/nodes/{node}", "/v1/attempts/{ticket}/checkpoints"
+_CHANNEL = _JOB + "/channel"
 
 _JOB_ROUTES = (
     _post("/v1/jobs", "jobs.submit", USER, "Submit a job", "Submitted", "Submission"),
@@ -97,6 +98,19 @@ _JOB_ROUTES = (
         "Nothing",
     ),
     _reading_post("/v1/rows", "rows.rows", USER, "List chosen columns of many jobs", "Rows", "RowSelection"),
+    _online_post(_JOB + "/exec", "channels.execute", OWNER, "Run a command in a job", "Opened", "Executing"),
+    _data_post(
+        _CHANNEL + "/read", "channels.read", OWNER, "Read a channel", "ChannelEvents", "ChannelReading"
+    ),
+    _data_post(_CHANNEL + "/write", "channels.write", OWNER, "Write to a channel", "Taken", "ChannelInput"),
+    _data_post(
+        _CHANNEL + "/control", "channels.control", OWNER, "Signal or resize", "Nothing", "Controlling"
+    ),
+    _data_post(_CHANNEL + "/close", "channels.close", OWNER, "Close a channel", "Nothing", "OfChannel"),
+    _get(_JOB + "/steps", "steps.steps", OWNER, "List the steps of a job", "Steps"),
+    _online_post(
+        _JOB + "/steps/signal", "steps.signal", OWNER, "Signal steps", "StepsSignalled", "SignallingSteps"
+    ),
     _reading_post("/v1/wait", "wait.wait", USER, "Wait for jobs to end", "Progress", "Waiting"),
     _reading_post("/v1/idle", "wait.idle", ADMIN, "Wait until nothing can start", "Idle", "Idling"),
     _post(_JOB + "/prune", "pruning.prune_job", OWNER, "Delete a job that has ended", "Pruned", "PruningJob"),
@@ -212,6 +226,9 @@ _INTERNAL = (
     _data_post(_CHECKPOINTS + "/copy", "checkpoints.copy", USER),
     _get(_JOB + "/checkpoints", "inspection.holders", OWNER),
     _get(_JOB + "/checkpoints/read", "inspection.read", OWNER),
+    _data_post(_JOB + "/steps", "steps.create", OWNER),
+    _online_post(_JOB + "/steps/start", "steps.start", OWNER),
+    _data_post(_JOB + "/steps/end", "steps.end", OWNER),
     _get("/v1/snapshots", "snapshots.stored", USER),
     _reading_post("/v1/snapshots/missing", "snapshots.missing", USER),
     _reading_post("/v1/snapshots/chunks", "snapshots.add_chunks", USER),

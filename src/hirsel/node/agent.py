@@ -23,6 +23,7 @@ from hirsel.dvm.prrte import find_prrte
 from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
+from hirsel.model.channels import Execute
 from hirsel.model.errors import Conflict
 from hirsel.model.records import NodeInfo
 from hirsel.node.attempt_history import AttemptHistory
@@ -35,6 +36,7 @@ from hirsel.node.launch import advisory_leases, protocol
 from hirsel.node.launch.containers import add_containers
 from hirsel.node.launch.cpu_affinity import prefer_cores
 from hirsel.node.launch.environment import rank_setups
+from hirsel.node.launch.steps import show_cards
 from hirsel.node.process_owners import Owners
 from hirsel.node.reconciler.loop import DeviceOrder, DeviceReconciler
 from hirsel.node.signalling import send_to_ranks
@@ -183,6 +185,11 @@ class Agent:
                 self._background.start(self._answer(self._staging.serve(order)))
             case m.Go():
                 return replace(order, interface=_interface_with(order.own_address))
+            case m.AskChannel(request=Execute() as request):
+                assert self._last is not None
+                cards = {card.uuid: card for card in self._last.survey.cards}
+                show_cards(request.processes, cards, self._reconciler.probe.vendors)
+                return order
             case m.Pulse():
                 self._beat_every = min(2.0, order.freeze_after / 5)
                 return None if self.info.local else order

@@ -19,10 +19,11 @@ from hirsel.home.files import lock_holder, remove_file
 from hirsel.home.layout import KEEPER_SOCKET, Home
 from hirsel.home.users import UserHome, account_of
 from hirsel.model import messages as m
+from hirsel.model.channels import OLD_KEEPER, RANK_HAS_ENDED, Answer
 from hirsel.model.errors import HirselError
 from hirsel.model.gpus.cards import Finding
 from hirsel.model.records import Exit
-from hirsel.model.revisions import KEEPER_REVISION
+from hirsel.model.revisions import CHANNELS_REVISION, KEEPER_REVISION
 from hirsel.node.inheritance import restrictions_of
 from hirsel.node.keeper_client import KeeperLink
 from hirsel.node.launch import protocol
@@ -214,6 +215,8 @@ class Keepers:
             keeper.daemons.update([message.dvm] if keeper.user else [])
             keeper.launches += 1
             return [keeper]
+        if isinstance(message, m.AskChannel):
+            return self._route_channel(message)
         users = self._users.values()
         if isinstance(message, m.Go | m.Pin | m.Feed | m.Stop | m.Retime):
             return [next((keeper for keeper in users if message.ticket in keeper.tickets), self._own)]
@@ -222,6 +225,15 @@ class Keepers:
         if isinstance(message, m.Pulse):
             self._pulse = [message]
         return [self._own, *users]
+
+    def _route_channel(self, order: m.AskChannel) -> list[_Connection]:
+        """Answer for a keeper that has gone, and for one that would drop its link at an unknown order."""
+        keeper = self._users.get(order.user) if order.user else self._own
+        if keeper and keeper.link.revision >= CHANNELS_REVISION:
+            return [keeper]
+        refusal = OLD_KEEPER if keeper else RANK_HAS_ENDED
+        self._news.put_nowait([m.ChannelTold(order.call, Answer(refusal))])
+        return []
 
     async def _check_account(self, keeper: _Connection, known: set[int]) -> None:
         """Send the waiting orders, but refuse new attempts if the keeper's user no longer has an account."""

@@ -11,6 +11,7 @@ from typing import Any
 from hirsel.controller.api import (
     audit,
     backups,
+    channels,
     inspection,
     jobs,
     leases,
@@ -25,6 +26,7 @@ from hirsel.controller.api import (
     rows,
     signals,
     snapshots,
+    steps,
     usage,
     users,
     wait,
@@ -38,6 +40,7 @@ _STATELESS = (
     inspection,
     audit,
     backups,
+    channels,
     quotas,
     usage,
     users,
@@ -53,6 +56,7 @@ _STATELESS = (
     results,
     signals,
     snapshots,
+    steps,
     wait,
 )
 """The handlers of these groups keep no state, so they are functions of the controller and the call."""

@@ -136,7 +136,15 @@ class ControllerPlugin(SchedulerPlugin):
         beat = None
         for news in bulletin.news:
             if isinstance(
-                news, m.LogsRead | m.Folders | m.Shards | m.TreeTold | m.Fed | m.Looked | m.Signalled
+                news,
+                m.LogsRead
+                | m.Folders
+                | m.Shards
+                | m.TreeTold
+                | m.Fed
+                | m.Looked
+                | m.Signalled
+                | m.ChannelTold,
             ):
                 if (call := session.calls.get(news.call)) and not call.done():
                     call.set_result(news)

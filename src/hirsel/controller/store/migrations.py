@@ -62,6 +62,11 @@ CREATE TABLE audit (
     number INTEGER NOT NULL, target TEXT, record BLOB NOT NULL, UNIQUE (user, route, number)
 );
 CREATE TABLE reservations (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE steps (
+    job INTEGER, ticket INTEGER, number INTEGER, running INTEGER NOT NULL, record BLOB NOT NULL,
+    PRIMARY KEY (job, ticket, number)
+);
+CREATE INDEX steps_running ON steps (job, ticket) WHERE running;
 CREATE TABLE job_snapshots (job INTEGER PRIMARY KEY, user TEXT NOT NULL, snapshot TEXT NOT NULL);
 """
 _MIGRATIONS = (_FIRST, _LEASES, _ACCOUNTS, _SEARCH, _VERSION_5)

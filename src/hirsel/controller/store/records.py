@@ -240,7 +240,7 @@ class Store:
             for job in jobs:
                 environment = self.database.value("SELECT environment FROM commands WHERE job = ?", job.id)
                 sql.execute("DELETE FROM jobs WHERE id = ?", (job.id,))
-                for table in ("commands", "lines", "tasks", "job_snapshots"):
+                for table in ("commands", "lines", "tasks", "steps", "job_snapshots"):
                     sql.execute(f"DELETE FROM {table} WHERE job = ?", (job.id,))
                 sql.execute(
                     "DELETE FROM environments WHERE id = ?1 "

@@ -52,15 +52,7 @@ class Submission(NamedTuple):
 def parse_submission(body: dict[str, Any], now: float | None = None) -> Submission:
     check_names(body, _FIELDS)
     options = _typed(body, "options", dict, {})
-    argv = tuple(_bytes(word, "an argument") for word in _typed(body, "command", list, []))
-    if not argv or not argv[0]:
-        raise BadRequest("there is no command to run")
-    variables = tuple(_typed(body, "env", dict, {}).items())
-    try:
-        env = _cached_environment(variables)
-    except TypeError:  # a list or a table among them, which is refused by name
-        env = _environment(variables)
-    _check_size(argv, env)
+    argv, env = parse_program(body)
     cwd = _bytes(body.get("cwd"), "the working directory")
     if not cwd.startswith(b"/"):
         raise BadRequest(f"the working directory {quoted(readable(cwd))} must be an absolute path")
@@ -135,6 +127,28 @@ def _annotations(given: dict[str, Any]) -> dict[str, str]:
             f"the annotations have {length:,} characters; the limit is {limits.MAX_ANNOTATIONS_LENGTH:,}"
         )
     return texts
+
+
+def parse_program(body: dict[str, Any]) -> tuple[tuple[bytes, ...], dict[bytes, bytes]]:
+    """Return the `command` and the `env` of a request."""
+    argv = tuple(_bytes(word, "an argument") for word in _typed(body, "command", list, []))
+    if not argv or not argv[0]:
+        raise BadRequest("there is no command to run")
+    env = parse_variables(body)
+    _check_size(argv, env)
+    return argv, env
+
+
+def parse_variables(body: dict[str, Any]) -> dict[bytes, bytes]:
+    variables = tuple(_typed(body, "env", dict, {}).items())
+    try:
+        return _cached_environment(variables)
+    except TypeError:  # a list or a table among them, which is refused by name
+        return _environment(variables)
+
+
+def parse_path(value: object, what: str) -> bytes | None:
+    return None if value is None else _bytes(value, what)
 
 
 def _snapshot(fields: dict[str, Any], cwd: bytes) -> Snapshot:

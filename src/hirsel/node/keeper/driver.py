@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from hirsel.model.jobs.spec import Command
+from hirsel.node.keeper.joining import Joiner
 from hirsel.node.keeper.rank import Leader, Rank
 from hirsel.node.keeper.sessions import Redirections
 from hirsel.node.launch.protocol import RankSetup
@@ -36,6 +37,9 @@ class Driver(Protocol):
 
     def start(self, execution: Execution) -> Leader:
         """Start a child of the keeper, whose exit status is the rank's, or raise `CannotStart`."""
+
+    def join(self, rank: Rank, joiner: Joiner, running: Sequence[Rank]) -> int:
+        """Start a child of the keeper as one more process of a running rank, or raise `CannotStart`."""
 
     def processes(self, ranks: Sequence[Rank], running: Sequence[Rank]) -> dict[Rank, set[int]]:
         """List the pids of each of `ranks`. One call may cost as much as all of `running`, so ask in bulk."""

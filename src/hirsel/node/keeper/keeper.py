@@ -20,6 +20,7 @@ from hirsel.model.records import Exit, StopRequest
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
+from hirsel.node.keeper.channels.table import Channels
 from hirsel.node.keeper.commits import CommitReading, Commits
 from hirsel.node.keeper.containers.driver import ContainerDriver
 from hirsel.node.keeper.containers.images import Images
@@ -95,6 +96,7 @@ class Keeper:
         self._images = Images(home, self.poller, self._report)
         self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
+        self._channels = Channels(self.supervisor, driver, self.poller, self._report)
         self._mpi_detector = MpiDetector(self._worlds, driver)
         self._rendezvous = RendezvousWatch(driver)
         self._progress, self._results = ProgressWatch(self.supervisor), ResultsWatch()
@@ -121,6 +123,7 @@ class Keeper:
         reports += self._journal.ended.values()
         reports += [self._ready(one) for one in self._waiting() if one.has_image and not one.released]
         self._images.report_again()
+        self._channels.forget_calls()
         tickets, daemons = sorted(self._tickets()), tuple(self.daemons.running)
         starts = [rank.start for rank in self.supervisor.running] + [x.launch.start for x in self._waiting()]
         greeting = protocol.Greeting(
@@ -158,6 +161,7 @@ class Keeper:
             self._results,
             self._fence,
             self._containers,
+            self._channels,
             self.outputs,
         )
         return min(*expiries, *(part.next_deadline() for part in parts))
@@ -188,11 +192,13 @@ class Keeper:
                 self._fence.move(order.clock + order.freeze_after, self.supervisor.running)
             case m.Feed():
                 self._feed(order)
+            case m.AskChannel():
+                self._channels.obey(order)
             case protocol.Identify():
                 running = self.supervisor.running
                 jobs = sorted({rank.start.job for rank in self._unreported()})
                 owners = self._driver.identify(order.pids, running)
-                idle = self.idle and not self._journal.ended and not self.outputs.writing
+                idle = self.idle and not (self._journal.ended or self.outputs.writing or self._channels.open)
                 tickets, described = tuple(self._tickets()), roster(running) if order.roster else ()
                 self._report(protocol.Identified(order.call, owners, jobs, tickets, idle, described))
             case protocol.Quit():
@@ -225,6 +231,7 @@ class Keeper:
             self.supervisor.thaw()
         for rank in ended:
             self._ended(rank)
+        self._channels.step(ended)
         for rank in self.outputs.step():
             self._report_end(rank)
         for rank in self.supervisor.running:

@@ -10,9 +10,11 @@ class Poller:
     """This table holds descriptors for the keeper's loop to poll, each with what to call when it is ready."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[int, Callable[[], None]]] = {}
+        self._entries: dict[int, tuple[int, Callable[[], object]]] = {}
 
-    def set(self, descriptor: int, call: Callable[[], None], read: bool = True, write: bool = False) -> None:
+    def set(
+        self, descriptor: int, call: Callable[[], object], read: bool = True, write: bool = False
+    ) -> None:
         """Watch a descriptor. Calls may be spurious, so it must not block."""
         if mask := select.POLLIN * read | select.POLLOUT * write:
             self._entries[descriptor] = mask, call

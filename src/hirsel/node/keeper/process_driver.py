@@ -11,6 +11,7 @@ from hirsel.node.keeper import processes
 from hirsel.node.keeper.cgroups import Cgroup, cgroup_of, delegated_cgroup
 from hirsel.node.keeper.conditions import conditions_for
 from hirsel.node.keeper.driver import Execution
+from hirsel.node.keeper.joining import Joiner, start_joiner
 from hirsel.node.keeper.processes import Process
 from hirsel.node.keeper.programs import find_program, run_program
 from hirsel.node.keeper.rank import Leader, Rank
@@ -42,6 +43,10 @@ class ProcessDriver:
         if cgroup and cgroup.controlled:  # only now, or a small limit could kill the keeper
             cgroup.limit(setup.millicpus, setup.memory_max)
         return Leader(pid, self._start_times.of(pid, before), mark, cgroup)
+
+    def join(self, rank: Rank, joiner: Joiner, running: Sequence[Rank]) -> int:
+        with processes.marked(rank.leader.mark), processes.pinned(rank.cores):
+            return start_joiner(joiner, rank.leader.cgroup)
 
     def processes(self, ranks: Sequence[Rank], running: Sequence[Rank]) -> dict[Rank, set[int]]:
         found: dict[Rank, set[int]] = {rank: set() for rank in ranks}

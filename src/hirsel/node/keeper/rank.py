@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import os
 import resource
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from hirsel.model.messages import Start
 from hirsel.model.records import Exit, Progress, StopRequest
 from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.keeper.output.rank_output import RankOutput
+from hirsel.node.keeper.processes import send_signal
 from hirsel.node.keeper.savers import SaveInProgress
 from hirsel.node.keeper.stdin import Stdin
+from hirsel.node.launch.protocol import RankSetup
 
 if TYPE_CHECKING:
     from hirsel.node.keeper.results_file import ResultsFile
@@ -76,6 +78,12 @@ class Rank:
     results_file: bytes = b""
     results: ResultsFile | None = None
     """This is set once it has made that file."""
+    setup: RankSetup = field(default_factory=lambda: RankSetup({}))
+    step_tasks: set[int] = field(default_factory=set)
+    """These are the pids of the tasks of steps that run within it."""
+
+    def signal_steps(self, number: int) -> None:
+        send_signal(self.step_tasks, number)
 
     @property
     def times_out_at(self) -> float:

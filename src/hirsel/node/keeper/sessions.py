@@ -62,13 +62,15 @@ def start_session(
     blocked: tuple[int, ...] = (),
 ) -> int:
     """Return the pid once the program runs, or raise `OSError`. It starts with `blocked` masked."""
-    call = _Call(program, _strings(argv), _strings([*map(b"=".join, env.items())]), redirections, conditions)
+    call = _Call(
+        program, c_strings(argv), c_strings([*map(b"=".join, env.items())]), redirections, conditions
+    )
     if conditions.safe_for_keeper and (attributes := _attributes(blocked)):
         return _spawn(call, attributes)
     return _fork(call, blocked)
 
 
-def _strings(words: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+def c_strings(words: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
     array = (ctypes.c_char_p * (len(words) + 1))()
     array[:-1] = [*words]
     return array
@@ -132,19 +134,24 @@ def _fork(call: _Call, blocked: tuple[int, ...]) -> int:
     return pid
 
 
+def begin_session(redirections: Redirections, niceness: int | None, blocked: tuple[int, ...] = ()) -> None:
+    """Make a child that has just been forked the leader of a session, with its standard streams."""
+    os.setsid()
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    for each in redirections:
+        source = os.open(each.path, each.flags, 0o600) if isinstance(each, Open) else each.source
+        os.dup2(source, each.descriptor)
+    if niceness is not None:
+        with contextlib.suppress(PermissionError):  # root in a container may lack the privilege
+            os.setpriority(os.PRIO_PROCESS, 0, niceness)
+
+
 def _become(call: _Call, blocked: tuple[int, ...], failures: int) -> NoReturn:
     program, argv, env, redirections, conditions = call
     try:
-        os.setsid()
-        for number in _SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        for each in redirections:
-            source = os.open(each.path, each.flags, 0o600) if isinstance(each, Open) else each.source
-            os.dup2(source, each.descriptor)
-        if conditions.niceness is not None:
-            with contextlib.suppress(PermissionError):  # root in a container may lack the privilege
-                os.setpriority(os.PRIO_PROCESS, 0, conditions.niceness)
+        begin_session(redirections, conditions.niceness, blocked)
         execve = _libc.execve  # looked up while there is still memory for that
         for change in conditions.limits:
             set_limit(change.resource, change.wanted, change.hard)

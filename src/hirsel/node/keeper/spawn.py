@@ -138,6 +138,7 @@ class Spawner:
             program=program,
             cores=cores,
             results_file=env[b"HIRSEL_RESULTS"],
+            setup=setup,
             progress_file=env.get(b"HIRSEL_PROGRESS"),
         )
 

@@ -39,6 +39,8 @@ class Supervisor:
         self.running: list[Rank] = []
         self.on_exit: dict[int, Callable[[], None]] = {}
         """This holds what to call when a child that is no rank has exited, by its pid."""
+        self.on_status: dict[int, Callable[[int], None]] = {}
+        """This is the same, for a caller that needs the child's wait status."""
         self.continued_at = -math.inf
         self._by_ticket: dict[int, list[Rank]] = {}
         self._unreaped: dict[int, Rank] = {}
@@ -166,5 +168,7 @@ class Supervisor:
                 rank.settles_at = clock() + _SETTLE
         if tell := self.on_exit.pop(pid, None):
             tell()
+        if take := self.on_status.pop(pid, None):
+            take(wait_status)
         self._reaped |= pid != 0
         return pid != 0

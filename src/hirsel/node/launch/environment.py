@@ -80,6 +80,13 @@ def add_default(env: dict[bytes, bytes], name: bytes, value: bytes) -> None:
         env[_LISTED] = (env.get(_LISTED, b"") + b"," + _entry(name, value)).lstrip(b",")
 
 
+def split_defaults(env: Mapping[bytes, bytes]) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
+    """Return the variables that `add_default` did not set, and those that are still as it set them."""
+    listed = set(env.get(_LISTED, b"").split(b","))
+    defaults = {name: value for name, value in env.items() if _entry(name, value) in listed}
+    return {name: value for name, value in env.items() if name not in defaults and name != _LISTED}, defaults
+
+
 def _entry(name: bytes, value: bytes) -> bytes:
     """Name a default with its checksum, to tell it from a value that the job has since set for itself."""
     return b"%s:%x" % (name, zlib.crc32(value))

@@ -125,8 +125,8 @@ class Identified(m.Message, tag="Identified"):
 
 
 _PassedOn = m.Go | m.Pin | m.Stop | m.Recall | m.Retime | m.Stored | m.Pulse | m.Feed | m.DaemonOrder
-ToKeeper = Launch | _PassedOn | Identify | Quit
-FromKeeper = Greeting | m.Report | m.Fed | m.DaemonEnded | Identified | Contested
+ToKeeper = Launch | _PassedOn | m.AskChannel | Identify | Quit
+FromKeeper = Greeting | m.Report | m.Fed | m.ChannelTold | m.DaemonEnded | Identified | Contested
 
 
 def requested_by(start: m.Start, number: int) -> tuple[int, int]:

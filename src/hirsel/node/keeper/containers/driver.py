@@ -15,6 +15,7 @@ import signal
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ from hirsel.node.keeper.containers import commands, scratch
 from hirsel.node.keeper.containers.mounts import make_mount_points, mounts_for
 from hirsel.node.keeper.driver import Driver, Execution
 from hirsel.node.keeper.fence import tripwire
+from hirsel.node.keeper.joining import Joiner, StillStarting
 from hirsel.node.keeper.programs import CannotStart, enter_folder, shown
 from hirsel.node.keeper.rank import Leader, Rank
 from hirsel.node.keeper.reading import read_start
@@ -135,6 +137,20 @@ class ContainerDriver:
         options = [b"--name=" + name, b"--pidfile=%s/pid" % folder, b"--umask=%04o" % execution.command.umask]
         options += [b"--tty"] * isinstance(execution.redirections[0], Open)
         return commands.podman(plan, env, [*options, *_limit_options(execution.command)])
+
+    def join(self, rank: Rank, joiner: Joiner, running: Sequence[Rank]) -> int:
+        """Start it beside the container's oldest program, whose variables include the image's."""
+        if container := self._containers.get(rank.leader.mark):
+            inside = _programs(rank, container, self.processes([rank], running)[rank])
+            oldest = min(
+                filter(None, map(processes.process, inside)), key=attrgetter("birth", "pid"), default=None
+            )
+            if oldest is None:
+                raise StillStarting("its container has not started")
+            changed = dict(joiner.env.items() - rank.setup.env.items())
+            env = (processes.environment_of(oldest.pid) or joiner.env) | changed
+            joiner = joiner._replace(env=env, beside=oldest.pid)
+        return self._inner.join(rank, joiner, running)
 
     def processes(self, ranks: Sequence[Rank], running: Sequence[Rank]) -> dict[Rank, set[int]]:
         found = self._inner.processes(ranks, running)

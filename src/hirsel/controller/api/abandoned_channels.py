@@ -1,0 +1,60 @@
+"""This module closes the channels, and ends the steps, whose clients have gone without a word."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from hirsel.controller.api.channels import RankOf, ask
+from hirsel.controller.api.steps import end_step
+from hirsel.controller.controller import Controller
+from hirsel.controller.store.steps import StepStore
+from hirsel.home.background_tasks import BackgroundTasks
+from hirsel.model.channels import Close
+from hirsel.model.errors import HirselError
+from hirsel.model.records import Task
+from hirsel.model.steps import channel_name
+
+_COMMAND_TIMEOUT, _STEP_TIMEOUT = 5, 15
+"""A client whose connection has closed has this many seconds in which to make another."""
+_RESTART_TIMEOUT = 120
+"""A step's client has this long to find a new controller, as it may first wait for the old one's answer."""
+
+
+async def close_abandoned_channels(controller: Controller) -> None:
+    """Count the seconds of each client's absence, but none while a node of its job is away."""
+    store, clients, background = (
+        StepStore(controller.store.database),
+        controller.channel_clients,
+        BackgroundTasks(),
+    )
+    for step in store.all_running():
+        if step.ticket in controller.pool.state.tickets:
+            clients.setdefault((step.ticket, channel_name(step.number)), None)
+    absences = Counter[tuple[int, str]]()
+    while True:
+        await asyncio.sleep(1)
+        earlier, absences = absences, Counter()
+        for key, stream in list(clients.items()):
+            if stream and not stream.closed():
+                continue
+            if (task := controller.pool.state.tickets.get(key[0])) is None:
+                del clients[key]
+            elif all(rank.place.node in controller.sessions.by_node for rank in task.attempt.ranks):
+                absences[key] = earlier[key] + 1
+                timeout = _STEP_TIMEOUT if key[1].startswith("step") else _COMMAND_TIMEOUT
+                if absences[key] >= (timeout if stream else _RESTART_TIMEOUT):
+                    del clients[key]
+                    background.start(_close(controller, store, task, key[1]))
+
+
+async def _close(controller: Controller, store: StepStore, task: Task, name: str) -> None:
+    attempt = task.attempt
+    with contextlib.suppress(HirselError):
+        for step in store.running(task.job, attempt.ticket):
+            if channel_name(step.number) == name:
+                await end_step(controller, task, step)
+                return
+        ranks = (RankOf(task, attempt, number) for number in range(len(attempt.ranks)))
+        await asyncio.gather(*(ask(controller, rank, name, Close()) for rank in ranks))

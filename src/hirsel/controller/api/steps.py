@@ -1,0 +1,193 @@
+"""These routes give a step its part of a running job, start its tasks there, and list and signal steps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from signal import SIGKILL
+from typing import Any, TypeVar
+
+import msgspec
+
+from hirsel.controller.api.channels import RankOf, ask, open_channel, own_task, running_rank
+from hirsel.controller.controller import Controller
+from hirsel.controller.store.steps import StepStore
+from hirsel.controller.views.jobs import View
+from hirsel.model import channels as c
+from hirsel.model.errors import BadRequest, Conflict, NotFound, Unavailable
+from hirsel.model.jobs.job_ids import parse_ref
+from hirsel.model.jobs.options import check_names
+from hirsel.model.jobs.rlimits import parse_limits
+from hirsel.model.jobs.signals import parse_signal
+from hirsel.model.jobs.submission import parse_path, parse_program, parse_terminal, parse_variables
+from hirsel.model.records import Attempt, DeviceAssignment, Task
+from hirsel.model.steps import Step, StepRequest, channel_name
+from hirsel.scheduling.placement.step_layout import lay_out
+from hirsel.transport.http_server import Call
+
+MOST_STEPS = 100_000
+"""One attempt may have this many."""
+_T = TypeVar("_T")
+
+
+async def create(controller: Controller, call: Call) -> View:
+    """Give a step its number and its parts, or answer with none if it must still wait for other steps."""
+    request, token = _converted(call.fields.get("request"), StepRequest), call.text("token", 64)
+    store, time_left = StepStore(controller.store.database), call.countdown()
+    while True:
+        task, attempt, _ = running_rank(controller, call, 0)
+        running = store.running(task.job, attempt.ticket)
+        if step := next((each for each in running if token and each.token == token), None):
+            break
+        taken = (part for each in running if not each.overlap for part in each.parts)
+        if parts := lay_out(request, [rank.place for rank in attempt.ranks], taken):
+            if (number := store.next_number(task.job, attempt.ticket)) >= MOST_STEPS:
+                raise Conflict(f"a job may have {MOST_STEPS:,} steps")
+            step = Step(
+                job=task.job,
+                ticket=attempt.ticket,
+                number=number,
+                name=request.name,
+                token=token,
+                parts=parts,
+                overlap=request.overlap,
+                started_at=controller.clock.now(),
+            )
+            store.save(step)
+            break
+        if (left := time_left()) <= 0:
+            return {"step": None}
+        await controller.wait_for_change(task.job, left)
+    controller.channel_clients[step.ticket, channel_name(step.number)] = call.stream
+    return {"step": step.number, "parts": msgspec.to_builtins(step.parts)}
+
+
+async def start(controller: Controller, call: Call) -> View:
+    """Start a step's tasks on one of its ranks."""
+    rank = running_rank(controller, call, call.integer("rank", 0))
+    step, tasks = (
+        _running_step(controller, rank.task, call),
+        _converted(call.fields.get("tasks"), list[dict[str, Any]]),
+    )
+    if not any(part.rank == rank.number and part.tasks == len(tasks) for part in step.parts):
+        raise BadRequest(f"step {step.number} does not have {len(tasks)} tasks on rank {rank.number}")
+    argv, env = parse_program(call.fields)
+    request = c.Execute(
+        argv=argv,
+        processes=[_process(each, rank.attempt.ranks[rank.number].place.leases) for each in tasks],
+        env=env,
+        cwd=parse_path(call.fields.get("cwd"), "cwd"),
+        umask=call.integer("umask", 0o022, 0, 0o777),
+        limits=parse_limits(_converted(call.fields.get("limits", {}), dict[str, Any])),
+        step=True,
+    )
+    return await open_channel(controller, call, rank, request, channel_name(step.number))
+
+
+async def end(controller: Controller, call: Call) -> View:
+    """Record how a step ended, and kill whatever is left of it."""
+    task = own_task(controller, call)
+    with contextlib.suppress(NotFound):  # the call is repeated
+        step = _running_step(controller, task, call)
+        step.exit_code, step.signal = (
+            call.integer("exit_code", 0, 0, 255),
+            call.integer("signal", 0, 0, 64) or None,
+        )
+        await end_step(controller, task, step)
+    return {}
+
+
+async def end_step(controller: Controller, task: Task, step: Step) -> None:
+    name = channel_name(step.number)
+    with contextlib.suppress(Unavailable):
+        await _ask_all(controller, task, step, c.Close())
+    step.ended_at = controller.clock.now()
+    StepStore(controller.store.database).save(step)
+    controller.channel_clients.pop((step.ticket, name), None)
+    controller.wake(step.job)
+
+
+async def steps(controller: Controller, call: Call) -> View:
+    task, store = _task(controller, call), StepStore(controller.store.database)
+    found = ((attempt, store.of_attempt(task.job, attempt.ticket)) for attempt in task.attempts)
+    return {"steps": [_view(controller, attempt, step) for attempt, its in found for step in its]}
+
+
+async def signal(controller: Controller, call: Call) -> View:
+    check_names(call.fields, ("signal", "step"))
+    request, task = c.SendSignal(parse_signal(call.fields.get("signal"))), _task(controller, call)
+    if call.fields.get("step") is not None:
+        chosen = [_running_step(controller, task, call)]
+    else:
+        chosen = (
+            StepStore(controller.store.database).running(task.job, task.attempt.ticket)
+            if task.under_way
+            else []
+        )
+    answers = await asyncio.gather(*(_ask_all(controller, task, step, request) for step in chosen))
+    return {"signalled": sum(answer.signalled for each in answers for answer in each)}
+
+
+async def _ask_all(controller: Controller, task: Task, step: Step, request: c.Request) -> list[c.Answer]:
+    ranks = (RankOf(task, task.attempt, part.rank) for part in step.parts)
+    return await asyncio.gather(
+        *(ask(controller, rank, channel_name(step.number), request) for rank in ranks)
+    )
+
+
+def _task(controller: Controller, call: Call) -> Task:
+    if (task := controller.resolve(ref := parse_ref(call.target))[1]) is None:
+        raise BadRequest(f"job {ref} is an array, and each of its tasks has steps of its own")
+    return task
+
+
+def _running_step(controller: Controller, task: Task, call: Call) -> Step:
+    number, store = call.integer("step", 0), StepStore(controller.store.database)
+    for step in store.running(task.job, task.attempt.ticket) if task.under_way else ():
+        if step.number == number:
+            return step
+    raise NotFound(f"job {parse_ref(call.target)} has no running step {number}")
+
+
+def _converted(value: object, kind: type[_T]) -> _T:
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise BadRequest(f"the step is not valid: {error}") from None
+
+
+def _process(task: dict[str, Any], slices: tuple[DeviceAssignment, ...]) -> c.Process:
+    check_names(task, ("env", "cards", "input", "output", "error", "terminal"))
+    cards = _converted(task.get("cards", []), list[int])
+    if not all(0 <= card < len(slices) for card in cards):
+        raise BadRequest("a task names a card that its rank does not hold")
+    input, output, error = (parse_path(task.get(name), name) for name in ("input", "output", "error"))
+    own = tuple(slices[card] for card in cards)
+    return c.Process(parse_variables(task), own, (input, output, error), parse_terminal(task.get("terminal")))
+
+
+def _view(controller: Controller, attempt: Attempt, step: Step) -> View:
+    """Describe a step. One whose end nobody told was killed with its job."""
+    ended_at = step.ended_at or attempt.ended_at
+    killed = step.exit_code is None or step.signal is not None
+    nodes = controller.pool.state.nodes
+    return {
+        "number": step.number,
+        "name": step.name,
+        "attempt": attempt.number,
+        "nodes": [nodes[attempt.ranks[part.rank].place.node].name for part in step.parts],
+        "tasks": sum(part.tasks for part in step.parts),
+        "cpus": sum(part.cpus for part in step.parts),
+        "gpus": sum(len(part.cards) for part in step.parts),
+        "state": "running"
+        if ended_at is None
+        else "cancelled"
+        if killed
+        else "failed"
+        if step.exit_code
+        else "succeeded",
+        "started_at": step.started_at,
+        "ended_at": ended_at,
+        "exit_code": step.exit_code,
+        "signal": SIGKILL if ended_at and step.exit_code is None else step.signal,
+    }

@@ -1,0 +1,233 @@
+"""This module holds the channel that leads to commands within a rank: `hirsel exec`, or a step's tasks.
+
+They have the rank's mark and cgroup, so whatever measures, freezes or stops the rank finds them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import termios
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from hirsel.model.channels import Answer, Event, Execute, Process
+from hirsel.node.keeper import processes
+from hirsel.node.keeper.channels.channel import Channel
+from hirsel.node.keeper.conditions import conditions_for
+from hirsel.node.keeper.driver import Driver
+from hirsel.node.keeper.fence import tripwire
+from hirsel.node.keeper.joining import Joiner, StillStarting
+from hirsel.node.keeper.poller import Poller
+from hirsel.node.keeper.programs import CannotStart, shown
+from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.stdin import Stdin
+from hirsel.node.keeper.supervisor import LEFTOVER_GRACE, Supervisor
+from hirsel.node.launch.protocol import clock
+from hirsel.node.launch.steps import step_environment
+
+_MARK_VARIABLE = b"HIRSEL_EXEC_MARK"
+_LINGER = 1.0
+"""After a process has exited, those that share its output have this long to finish writing."""
+_LAST_READS = 16
+"""This many reads empty the largest pipe."""
+_OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+
+
+@dataclass(slots=True, eq=False)
+class _Child:
+    """This is a process whose end has yet to become an event."""
+
+    number: int
+    pid: int = 0
+    sink: Stdin | None = None
+    terminal: bool = False
+    wait_status: int | None = None
+    over_at: float = math.inf
+
+
+class Execution(Channel):
+    """This channel starts its processes, carries their standard streams, and tells how each ended."""
+
+    room = 16 * 2**20
+    """A step keeps running through a restart of the controller until it has written this much."""
+
+    def __init__(self, rank: Rank, poller: Poller, supervisor: Supervisor, driver: Driver) -> None:
+        super().__init__(rank, poller)
+        self.tripwires: dict[int, tuple[socket.socket, socket.socket]] = {}
+        """By process group, these kill it if the keeper dies, or if they are closed."""
+        self._supervisor, self._driver = supervisor, driver
+        self._children: list[_Child] = []
+        self._mark = os.urandom(8).hex().encode()
+        self._is_step = False
+        self._kill_at = math.inf
+
+    def start(self, request: Execute) -> None:
+        self._is_step, own = request.step, self.rank.setup.env
+        env = step_environment(request.env, own) if request.step else own | request.env
+        for number, process in enumerate(request.processes):
+            child = _Child(number, terminal=process.terminal is not None)
+            try:
+                self._start(child, request, process, env | process.env | {_MARK_VARIABLE: self._mark})
+            except StillStarting:
+                self.close()
+                raise
+            except (CannotStart, OSError) as error:
+                self._drop_streams_of(child)
+                code = error.code if isinstance(error, CannotStart) else 125
+                self._add(Event(number, code=code, problem=str(error)))
+
+    def _start(self, child: _Child, request: Execute, process: Process, env: dict[bytes, bytes]) -> None:
+        command = self.rank.start.command
+        assert command is not None
+        umask = command.umask if request.umask is None else request.umask
+        with contextlib.ExitStack() as far_ends:
+            streams: list[int] = []
+            for stream, path in enumerate(process.files):
+                if path is None and process.terminal and streams:
+                    streams.append(streams[0])
+                    continue
+                if path is not None:
+                    streams.append(_open_file(path, stream, umask))
+                elif process.terminal:
+                    streams.append(self._open_terminal(child, process.terminal))
+                else:
+                    streams.append(self._open_pipe(child, stream))
+                far_ends.callback(os.close, streams[-1])
+            joiner = Joiner(
+                argv=request.argv,
+                env=env,
+                cwd=os.path.join(command.cwd, request.cwd) if request.cwd else command.cwd,
+                umask=umask,
+                conditions=conditions_for(request.limits or command.limits, command.niceness),
+                streams=(streams[0], streams[1], streams[2]),
+                terminal=child.terminal,
+            )
+            child.pid = self._driver.join(self.rank, joiner, self._supervisor.running)
+        self._children.append(child)
+        self._supervisor.on_status[child.pid] = partial(self._on_exit, child)
+        if self._is_step:
+            self.rank.step_tasks.add(child.pid)
+        with contextlib.suppress(OSError):  # it has gone already
+            self.tripwires[child.pid] = tripwire(child.pid)
+
+    def _open_pipe(self, child: _Child, stream: int) -> int:
+        source, sink = os.pipe()
+        if stream:
+            self._add_source(source, child.number, stream)
+            return sink
+        child.sink = Stdin(sink)
+        self._sinks.append(child.sink)
+        return source
+
+    def _open_terminal(self, child: _Child, size: tuple[int, int]) -> int:
+        master, far = os.openpty()
+        termios.tcsetwinsize(master, size)
+        child.sink = Stdin(master)
+        self._sinks.append(child.sink)
+        self._add_source(os.dup(master), child.number, 1)
+        return far
+
+    def resize(self, size: tuple[int, int]) -> None:
+        for child in self._children:
+            if child.terminal and child.sink and child.sink.descriptor is not None:
+                termios.tcsetwinsize(child.sink.descriptor, size)
+
+    def signal(self, number: int) -> int:
+        """Signal a step's tasks alone, as Slurm does, and a command's whole group, as a terminal does."""
+        pids = [child.pid for child in self._children if child.wait_status is None]
+        if number == signal.SIGKILL:
+            self._kill()
+        else:
+            processes.send_signal(pids if self._is_step else [-pid for pid in pids], number)
+        return len(pids)
+
+    def next_deadline(self) -> float:
+        return min([self._kill_at, *(child.over_at for child in self._children)])
+
+    def step(self, answer: Callable[[int, Answer], None]) -> None:
+        if self._kill_at <= clock():
+            self._kill_at = math.inf
+            self._kill()
+        for child in list(self._children):
+            if child.wait_status is not None:
+                if child.over_at <= clock() or not self._sources_of(child):
+                    self._end(child, child.wait_status)
+            elif child.terminal and self.rank.status:  # a shell ignores SIGTERM, and would hold the job up
+                self._drop_streams_of(child)
+        if not (self._children or self.finished):
+            self.finished, self._kill_at = True, math.inf
+            if self._is_step:
+                self._kill()
+        super().step(answer)
+
+    def close(self) -> None:
+        """Kill a step. Hang up on a command, and kill it if it stays."""
+        self._drop_streams()
+        if self._children and self.signal(signal.SIGKILL if self._is_step else signal.SIGHUP):
+            self._kill_at = min(self._kill_at, clock() + LEFTOVER_GRACE)
+
+    def _on_exit(self, child: _Child, wait_status: int) -> None:
+        child.wait_status, child.over_at = wait_status, clock() + _LINGER
+        self.rank.step_tasks.discard(child.pid)
+
+    def _end(self, child: _Child, wait_status: int) -> None:
+        for descriptor in self._sources_of(child):
+            all(self._take(descriptor) for _ in range(_LAST_READS))
+        self._drop_streams_of(child)
+        self._children.remove(child)
+        code = os.waitstatus_to_exitcode(wait_status)
+        self._add(
+            Event(child.number, code=code)
+            if code >= 0
+            else Event(child.number, code=128 - code, signal=-code)
+        )
+
+    def _sources_of(self, child: _Child) -> list[int]:
+        return [descriptor for descriptor, (number, _) in self._sources.items() if number == child.number]
+
+    def _drop_streams_of(self, child: _Child) -> None:
+        for descriptor in self._sources_of(child):
+            self._drop_source(descriptor)
+        if child.sink:
+            self._drop_sink(child.sink)
+
+    def _kill(self) -> None:
+        """Kill the processes and all that came from them, even in another session."""
+        roots, running = (
+            {child.pid for child in self._children if child.wait_status is None},
+            self._supervisor.running,
+        )
+        if self.rank in running:
+            table = list(
+                filter(None, map(processes.process, self._driver.processes([self.rank], running)[self.rank]))
+            )
+            orphans = (each.pid for each in table if each.parent == os.getpid() or self.rank.setup.container)
+            roots.update(
+                pid for pid in orphans if processes.environment_of(pid).get(_MARK_VARIABLE) == self._mark
+            )
+            processes.send_signal(
+                processes.with_descendants(roots, processes.by_parent(table)), signal.SIGKILL
+            )
+        while self.tripwires:
+            for end in self.tripwires.popitem()[1]:
+                end.close()
+
+
+def _open_file(path: bytes, stream: int, umask: int) -> int:
+    """Open a standard stream's file. A FIFO with nobody at its other end must not hold the keeper up."""
+    before = os.umask(umask)
+    try:
+        descriptor = os.open(
+            path, (_OUTPUT_FLAGS if stream else os.O_RDONLY) | os.O_NONBLOCK | os.O_NOCTTY, 0o666
+        )
+    except OSError as error:
+        raise CannotStart(1, f"cannot open {shown(path)}: {error.strerror}") from None
+    finally:
+        os.umask(before)
+    os.set_blocking(descriptor, True)
+    return descriptor

@@ -1,0 +1,34 @@
+"""This module works out the variables of a step's tasks, which run within a rank. It does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from hirsel.model.channels import Process
+from hirsel.model.gpus.cards import Card
+from hirsel.model.gpus.vendors import Vendor
+from hirsel.model.messages import Start
+from hirsel.model.records import Placement
+from hirsel.node.launch.devices import RankDevices
+from hirsel.node.launch.environment import add_default, split_defaults
+
+
+def show_cards(processes: Iterable[Process], cards: Mapping[str, Card], vendors: Iterable[Vendor]) -> None:
+    """Give each process that has cards of its own the variables of a lone rank that holds them."""
+    for process in processes:
+        if process.cards is not None:
+            alone = Start(
+                job=0, name="", grant=0, tasks=[], places={0: Placement("", 0, leases=process.cards)}
+            )
+            variables = RankDevices(alone, cards, vendors).variables(process.cards)
+            process.env |= {name.encode(): value.encode() for name, value in variables.items()}
+
+
+def step_environment(given: Mapping[bytes, bytes], ranks: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Return a step's variables with Hirsel's own for this rank, and not for the one that started it."""
+    chosen, (others, defaults) = split_defaults(given)[0], split_defaults(ranks)
+    env = {name: value for name, value in chosen.items() if name != b"HIRSEL_PROGRESS"}
+    env |= {name: value for name, value in others.items() if name.startswith(b"HIRSEL_")}
+    for name, value in defaults.items():
+        add_default(env, name, value)
+    return env
