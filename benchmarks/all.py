@@ -15,6 +15,7 @@ from bench import CRASHED, arguments, begin_table, no_row
 FILES = (
     "job_rate",
     "output",
+    "executor",
     "snapshots",
     "containers",
     "one_machine",

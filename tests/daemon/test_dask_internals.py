@@ -18,13 +18,16 @@ import hirsel
 from hirsel.transport import dask_servers
 
 DOCUMENTED = {
-    "distributed": {"Client", "Scheduler", "SchedulerPlugin", "Worker", "WorkerPlugin", "get_client"},
+    "distributed": {"Client", "Scheduler", "SchedulerPlugin", "Worker", "WorkerPlugin", "get_client"}
+    | {"Adaptive", "KilledWorker", "Security"},
     "distributed.comm": {"Comm", "get_address_host"},
 }
 
 
 def test_no_other_module_imports_an_undocumented_name():
     for path in Path(hirsel.__file__).parent.rglob("*.py"):
+        if path.match("dask/internals.py"):  # tests/functions checks its names
+            continue
         if path == Path(dask_servers.__file__) or "distributed" not in (text := path.read_text()):
             continue
         for node in ast.walk(ast.parse(text)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hirsel.client.http import REQUEST_TIMEOUT
 from hirsel.client.jobs import Job, JobInfo, await_ends, list_jobs
@@ -12,6 +12,9 @@ from hirsel.client.leasing import Leasing, path_word
 from hirsel.client.line import Line
 from hirsel.client.submission import Word, plain_options, submission
 from hirsel.model.errors import BadRequest
+
+if TYPE_CHECKING:
+    from hirsel.dask import PoolExecutor
 
 
 def connect(pool: str | os.PathLike[str] | None = None, *, start: bool = True) -> Pool:
@@ -54,6 +57,12 @@ class Pool(Leasing):
 
             warn("; ".join(warnings), stacklevel=2)
         return self.job(id)
+
+    def executor(self, *, max_workers: int | None = None, **options: Any) -> PoolExecutor:
+        """Return a `concurrent.futures.Executor`, each of whose workers is a job with these `options`."""
+        from hirsel.dask import PoolExecutor
+
+        return PoolExecutor(self, max_workers=max_workers, **options)
 
     def job(self, id: str | int) -> Job:
         """Return a handle on a job or a task, by its id."""
