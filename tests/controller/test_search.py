@@ -1,6 +1,11 @@
 """Pages of a search, which joins the jobs in memory to those in the store."""
 
+import sqlite3
+
+from msgspec import msgpack
+
 import hirsel
+from hirsel.controller.store.migrations import _MIGRATIONS, migrate
 
 
 def test_pages_in_any_order_hold_each_matching_job_once(home):
@@ -38,3 +43,20 @@ def test_pages_in_any_order_hold_each_matching_job_once(home):
             "4",
             "2",
         ]
+
+
+def test_an_upgraded_store_sorts_retried_jobs_by_their_last_attempt():
+    sql = sqlite3.connect(":memory:")
+    sql.create_function("field", -1, lambda *_: None)
+    sql.create_function("casefold", 1, str.casefold)
+    sql.executescript("".join(_MIGRATIONS[:4]))
+    retried = msgpack.encode({"attempts": [{"started_at": 1.0}, {"started_at": 8.0}]})
+    for id, (spec, task) in enumerate([({}, retried), ({"array": [[0, 2, 1]]}, retried), ({}, b"\xc1")]):
+        row = id, msgpack.encode({"spec": spec})
+        sql.execute("INSERT INTO jobs VALUES (?, 'failed', 9, 0, 0, 1, 0, ?, 'ada', 'fit', 1)", row)
+        sql.execute("INSERT INTO tasks VALUES (?, 0, 'failed', ?)", (id, task))
+
+    migrate(sql, 4)
+
+    assert sql.execute("SELECT started_at FROM jobs ORDER BY id").fetchall() == [(8,), (1,), (1,)]
+    sql.close()

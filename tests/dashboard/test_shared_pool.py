@@ -45,7 +45,7 @@ def test_a_user_follows_a_gang_on_two_nodes_of_which_one_is_lost(team, open_page
     )
     lane, bar = (rows.last.locator(part).bounding_box() for part in (".lane", ".part"))
     assert [round(size / lane["width"], 2) for size in (bar["x"] - lane["x"], bar["width"])] == [0.5, 0.25]
-    page.get_by_role("link", name="Next day").click()
+    page.get_by_role("link", name="24 hours").click()
     expect(rows.last).to_contain_text("after this period")
 
     go(page, f"jobs/{theirs}")
@@ -67,7 +67,9 @@ def test_a_user_follows_a_gang_on_two_nodes_of_which_one_is_lost(team, open_page
 
     expect(page.locator(".why")).to_contain_text(re.compile(r"\bb\b"))
     go(page, "")
-    expect(page.get_by_role("region", name="Needs a look")).to_contain_text("lost b: it ")
+    expect(page.get_by_role("region", name="Needs a look")).to_contain_text(
+        "lost b: it does not answer, and has not since 2"
+    )
     expect(page.locator('[data-tile="Running"]')).to_contain_text("2 nodes, 1 lost")
     page.set_viewport_size({"width": 360, "height": 700})
     for view, part in (

@@ -12,10 +12,10 @@ const CLOCK = { hour: "2-digit", minute: "2-digit" };
 const [DATE, TIME] = [format({ weekday: "short", month: "short", day: "numeric", ...CLOCK }), format(CLOCK)];
 /** Each has a tick every so many `hours` of the local clock. */
 const SPANS = {
-  day: { name: "Next day", seconds: DAY, hours: 4, label: TIME },
-  week: { name: "Next week", seconds: 7 * DAY, hours: 24, label: format({ weekday: "short" }) },
+  day: { name: "24 hours", seconds: DAY, hours: 4, label: TIME },
+  week: { name: "7 days", seconds: 7 * DAY, hours: 24, label: format({ weekday: "short" }) },
   month: {
-    name: "Next 30 days",
+    name: "30 days",
     seconds: 30 * DAY,
     hours: 120,
     label: format({ month: "short", day: "numeric" }),

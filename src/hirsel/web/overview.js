@@ -194,7 +194,7 @@ function nodes(pool, route) {
       "div.tools",
       h("h2", "Cards"),
       h("ul.legend", { "aria-hidden": "true" }, legend),
-      filter(route, "find", "Find a node, model, user or id"),
+      filter(route, "find", "Node, model, user or id"),
     ),
     paged(
       route,

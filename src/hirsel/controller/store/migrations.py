@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
 from typing import Any
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 _FIRST = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value) WITHOUT ROWID;
@@ -54,6 +55,9 @@ UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'starte
     folded_name = casefold(field(record, 'spec', 'name'));
 """
 _VERSION_5 = """
+UPDATE jobs SET started_at = last_start(
+    CAST(record AS BLOB), (SELECT CAST(record AS BLOB) FROM tasks WHERE job = jobs.id), started_at
+) WHERE outcome IS NOT NULL;
 CREATE TABLE gaps (counter TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (counter, first));
 CREATE TABLE notifications (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE users (id TEXT PRIMARY KEY, record BLOB NOT NULL);
@@ -81,8 +85,17 @@ def _field(record: bytes, *path: str) -> Any:
     return value
 
 
+def _last_start(job: bytes, task: bytes, otherwise: float | None) -> Any:
+    """Return when the last attempt of a job that is no array began. Its records may be damaged."""
+    with contextlib.suppress(DecodeError, ValueError, TypeError, AttributeError, LookupError, RecursionError):
+        if _field(job, "spec", "array") is None:
+            return _field(task, "attempts")[-1].get("started_at")
+    return otherwise
+
+
 def migrate(sql: sqlite3.Connection, version: int) -> None:
     """Take a store from `version` to the present one, in one transaction."""
     sql.create_function("field", -1, _field)
+    sql.create_function("last_start", 3, _last_start)
     sql.create_function("casefold", 1, str.casefold)
     sql.executescript(f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")

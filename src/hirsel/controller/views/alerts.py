@@ -9,6 +9,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.recovery import unknown_ranks
 from hirsel.controller.views.slices import slices_by_card
+from hirsel.model.dates import format_time
 from hirsel.model.text import counted
 from hirsel.model.units import format_duration, format_size
 from hirsel.scheduling.lifecycle.idle_usage import idle_slices
@@ -42,12 +43,13 @@ def _troubles(node: NodeLedger) -> Iterator[View]:
         yield _alert("closed", node, None, "it was stopped; `hirsel up` there starts it")
         return
     if node.keeper is None:
-        yield _alert("lost", node, None, "it does not answer")
+        since = f", and has not since {format_time(node.left_at, zone=True)}" if node.left_at else ""
+        yield _alert("lost", node, None, f"it does not answer{since}")
         return
     if node.obstacle:
         yield _alert("closed", node, None, f"it {node.obstacle}")
     elif node.record.maintenance:
-        yield _alert("closed", node, None, f"it will be drained{node.plan_in_words}")
+        yield _alert("planned", node, None, f"it will be drained{node.plan_in_words}")
     if ranks := unknown_ranks(node):
         yield _alert("unknown", node, None, f"it {ranks}")
     for disk in node.short_disks:

@@ -10,8 +10,9 @@ from hirsel.controller.views.alerts import alerts_of
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.controller.views.leases import offering_views
 from hirsel.controller.views.nodes import heading, node_view
-from hirsel.controller.views.slices import free_bytes, slices_by_card
+from hirsel.controller.views.slices import free_bytes, kept_bytes, slices_by_card
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import PoolView
 
 _MOST_WAITING = 8
 
@@ -24,7 +25,7 @@ def overview(controller: Controller, find: str, offset: int, limit: int, most_al
     alerts = alerts_of(controller, nodes)
     return heading(controller) | {
         "now": controller.clock.now(),
-        "totals": _totals(nodes),
+        "totals": _totals(nodes) | {"kept_bytes": _kept(state)},
         "offerings": offering_views(state, by_node=False),
         "alerts": alerts[:most_alerts],
         "more_alerts": len(alerts) > most_alerts,
@@ -54,6 +55,11 @@ def _totals(nodes: list[NodeLedger]) -> View:
     counts = ("nodes_lost", "cards", "cards_simulated", "cards_unhealthy")
     sizes = ("memory_bytes", "leased_bytes", "used_bytes", "foreign_bytes", "free_bytes")
     return {"nodes": len(nodes)} | {key: sums[key] for key in (*counts, *sizes)}
+
+
+def _kept(state: PoolView) -> int:
+    held = (state.nodes[id] for id in {id for hold in state.plan.holds for id in hold.by_node})
+    return sum(kept_bytes(state, node, account) for node in held for account in node.accounts())
 
 
 def _mentions(controller: Controller, node: NodeLedger, words: list[str]) -> bool:

@@ -199,10 +199,11 @@ class Totals(TypedDict):
     used_bytes: int
     foreign_bytes: int
     free_bytes: int
+    kept_bytes: Annotated[int, Meta(description="The part of what is free that is kept for waiting jobs.")]
 
 
 class Alert(TypedDict):
-    kind: Literal["lost", "closed", "unknown", "disk", "unhealthy", "idle"]
+    kind: Literal["lost", "closed", "planned", "unknown", "disk", "unhealthy", "idle"]
     node: str
     card: int | None
     job: Id | None
