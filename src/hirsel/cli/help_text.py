@@ -34,11 +34,25 @@ _OTHER_NAMES = {
 
 def command_meant_by(word: str) -> str | None:
     """Say which of Hirsel's commands does what `word` does in other tools."""
+    from hirsel.slurm_commands import COMMANDS
+
+    if word in COMMANDS:
+        return f"`hirsel slurm {word}` is Slurm's {word} on the pool"
     return next((advice for words, advice in _OTHER_NAMES.items() if word.lower() in words.split()), None)
 
 
 class JobCommand(click.Command):
     """This is a command that takes job options. Its help groups them by topic, the everyday ones first."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            from hirsel.cli.slurm_advice import advice_for
+
+            if advice := advice_for(error.option_name):
+                raise click.UsageError(advice) from None
+            raise
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]

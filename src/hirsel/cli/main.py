@@ -44,6 +44,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
     "Reservations": {"reservations": ("reserve", "reservations", "unreserve")},
     "Several machines": {"machines": ("invite", "join", "leave", "node")},
     "Checkpoints": {"checkpoints": ("checkpoint",)},
+    "Coming from Slurm": {"slurm": ("slurm",)},
     "Planning": {"simulate": ("simulate",)},
     "Your shell": {"completion": ("completion",), "help_text": ("help",)},
 }

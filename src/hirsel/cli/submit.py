@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
@@ -15,24 +16,29 @@ from hirsel.cli.options import given, job_options, pool_option, reporting, the_p
 from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.cli.stdin import has_input
 from hirsel.client.line import Line
-from hirsel.client.submission import submission
+from hirsel.client.submission import submission, submitters_environment
 
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "python", "python3")
+_HEADER_BYTES = 2**14
 _rank_option = click.option("--rank", type=click.IntRange(0), help="Only this rank's output, with no prefix.")
 _tail_option = click.option(
     "--tail", type=click.IntRange(0), metavar="N", help="Begin N lines before the end."
 )
 
 
-def submitters_environment() -> dict[bytes, bytes]:
-    """Return the environment as the user gave it, without the LC_CTYPE that Python adds in the C locale."""
-    env = dict(os.environb)
-    if b"LC_CTYPE" in env:
-        with open("/proc/self/environ", "rb") as file:
-            original = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
-        del env[b"LC_CTYPE"]
-        env |= {name: value for name, value in original.items() if name == b"LC_CTYPE"}
-    return {name: value for name, value in env.items() if name}
+def _warn_of_directives(command: tuple[str, ...], folder: str) -> None:
+    """Warn if the command is a batch script, or a shell that is given one."""
+    shell = os.path.basename(command[0]) in _SHELLS
+    script = next((word for word in command[shell:] if not word.startswith("-")), "")
+    if os.path.isfile(path := os.path.join(folder, script)):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            head = b"\n" + file.read(_HEADER_BYTES)
+            if b"\n#SBATCH" in head and b"\0" not in head:
+                say(
+                    f"warning: {script} has #SBATCH lines, which this command does not read; "
+                    f"`hirsel slurm sbatch {script}` does"
+                )
 
 
 def reach(line: Line, body: dict[str, Any]) -> None:
@@ -69,6 +75,7 @@ def run(
     """
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
+    _warn_of_directives(command, body["cwd"])
     is_array = body["lines"] is not None or "rows" in body or body["options"].keys() & {"array", "grid"}
     feeds = not no_stdin and not is_array and has_input()
     reach(pool.line, body)
@@ -92,6 +99,7 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
+    _warn_of_directives(command, body["cwd"])
     reach(pool.line, body)
     id, warnings = pool.line.submit(body)
     for warning in warnings:

@@ -19,11 +19,11 @@ from hirsel.cli.log_output import Transcript
 from hirsel.cli.options import changeable_options, code_options, given, image_options, pool_option, the_pool
 from hirsel.cli.printing import say
 from hirsel.cli.stdin import StdinForwarder
-from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach, submitters_environment
+from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach
 from hirsel.client.http import Connection
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line
-from hirsel.client.submission import submission
+from hirsel.client.submission import submission, submitters_environment
 from hirsel.model.errors import HirselError, Unavailable
 
 _END_OF_INPUT = b"\x04"

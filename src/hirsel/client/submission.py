@@ -67,6 +67,17 @@ def submission(
     }
 
 
+def submitters_environment() -> dict[bytes, bytes]:
+    """Return the environment as the user gave it, without the LC_CTYPE that Python adds in the C locale."""
+    env = dict(os.environb)
+    if b"LC_CTYPE" in env:
+        with open("/proc/self/environ", "rb") as file:
+            original = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del env[b"LC_CTYPE"]
+        env |= {name: value for name, value in original.items() if name == b"LC_CTYPE"}
+    return {name: value for name, value in env.items() if name}
+
+
 def _environment(
     env: Mapping[Any, Any] | None, added: object, chosen: Mapping[Any, Any] | None, clean: bool
 ) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from hirsel.daemon.own_log import RepeatFilter, rotate
 from hirsel.daemon.readiness import Starter
 from hirsel.home.files import try_lock
-from hirsel.home.layout import Home
+from hirsel.home.layout import Home, real_slurm_job
 from hirsel.home.prepare import make_folders
 from hirsel.model.errors import Conflict, HirselError
 from hirsel.node.inheritance import in_allocation, raise_soft_limits, reset_to_machine_defaults
@@ -61,6 +61,10 @@ def _run(home: Home, request: dict[str, Any], starter: Starter) -> None:
     logging.getLogger("hirsel").setLevel(logging.INFO)
     if paths := os.environ.get("PYTHONPATH"):
         os.environ["PYTHONPATH"] = ":".join(map(os.path.abspath, paths.split(":")))
+    if "HIRSEL_SLURM_JOB_ID" in os.environ and not real_slurm_job(os.environ):  # it is no real allocation
+        for name in [name for name in os.environ if name.startswith(("SLURM_", "SLURMD_"))]:
+            if name != "SLURM_CONF":
+                del os.environ[name]
     os.chdir("/")
     if "flags" in request:  # it is `hirsel up` or `hirsel join`, which offers the cores that it was given
         request["cores"] = len(os.sched_getaffinity(0))

@@ -73,11 +73,17 @@ class Home:
         return os.path.join(os.readlink(self.sockets) if linked else self.sockets, name)
 
 
+def real_slurm_job(environ: Mapping[str, str]) -> str | None:
+    """Return `SLURM_JOB_ID`, unless it is that of one of Hirsel's own batch jobs."""
+    job = environ.get("SLURM_JOB_ID")
+    return None if job == environ.get("HIRSEL_SLURM_JOB_ID") else job
+
+
 def default_home(environ: Mapping[str, str]) -> Home:
     if explicit := environ.get("HIRSEL_HOME"):
         return Home(explicit)
     state = environ.get("XDG_STATE_HOME") or "~/.local/state"
-    allocation = environ.get("SLURM_JOB_ID") if "SLURM_JOB_NODELIST" in environ else None
+    allocation = real_slurm_job(environ) if "SLURM_JOB_NODELIST" in environ else None
     return Home(os.path.join(state, "hirsel", f"slurm-{allocation}" if allocation else os.uname().nodename))
 
 

@@ -26,6 +26,8 @@ MAX_RESULTS_SIZE = 100_000
 """This counts the characters in one task's names and last values. A number counts as eight."""
 MAX_RESULTS_RATE = 4 * 2**20
 """This is how many bytes of one rank's reports are read in a second."""
+MAX_SCRIPT_BYTES = 4 * 2**20
+"""A batch script: what Slurm allows by default."""
 MAX_CONFIG_BYTES = 2**20
 MAX_NAME_LENGTH = 256
 MAX_ANNOTATIONS_LENGTH = 2**16

@@ -72,6 +72,8 @@ class Start(Message, tag="Start", kw_only=True):
     signal: tuple[int, float] | None = None
     hosts: list[tuple[str, list[str]]] | None = None
     """Only a launcher is started, and is told this: every rank's host, and the UUIDs of its slices."""
+    node_names: tuple[str, ...] = ()
+    """A batch job is told the names of all its nodes."""
     attached: bool = False
     """Its submitter reads its output, so none of that is cut before it has been read."""
     image_digest: str | None = None

@@ -16,3 +16,5 @@ CHANNELS_REVISION = 1
 """From this revision on, a node knows channels, on which `hirsel exec` and steps stand."""
 SNAPSHOT_REVISION = 1
 """From this revision on, a node knows `--snapshot` and `--clean-env`."""
+BATCH_REVISION = 1
+"""From this revision on, a node runs the batch jobs of `sbatch`."""

@@ -7,8 +7,10 @@ import re
 import subprocess
 from collections.abc import Mapping
 
+from hirsel.home.layout import real_slurm_job
 from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration
+from hirsel.slurm.real_commands import real_command
 
 _COMMAND_TIMEOUT = 30
 _NOT_RUNNING = (
@@ -37,7 +39,7 @@ def ask(*command: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
     try:
         done = subprocess.run(
-            command,
+            [real_command(command[0]), *command[1:]],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -104,7 +106,7 @@ class Allocation:
         neither counts.
         """
         names = os.environ.keys()
-        inside = {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= names and "HIRSEL_JOB_ID" not in names
+        inside = real_slurm_job(os.environ) and "SLURM_JOB_NODELIST" in names and "HIRSEL_JOB_ID" not in names
         return cls(os.environ) if inside else None
 
     def nodes(self) -> list[str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from hirsel.home.layout import real_slurm_job
+
 
 def is_slurms(record: dict[str, Any]) -> bool:
     return "slurm" in record
@@ -25,6 +27,6 @@ def may_still_run(record: dict[str, Any]) -> bool:
     from hirsel.slurm.allocation import is_over
 
     job = record["slurm"]["job"]
-    if job == os.environ.get("SLURM_JOB_ID") and "HIRSEL_JOB_ID" not in os.environ:
+    if job == real_slurm_job(os.environ) and "HIRSEL_JOB_ID" not in os.environ:
         return is_ours(record)
     return not is_over(job)

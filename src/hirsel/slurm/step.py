@@ -15,6 +15,7 @@ import psutil
 
 from hirsel.home.files import read_json, remove_file, write_json
 from hirsel.slurm.allocation import Allocation, SlurmError
+from hirsel.slurm.real_commands import real_command
 from hirsel.slurm.step_plan import StepPlan
 
 STOP = b"stop\n"
@@ -76,7 +77,7 @@ class Step:
             os.mkfifo(self._input, 0o600)
             # Opened for writing too, so that it never comes to an end while srun has it.
             with open(self._input, "r+b", buffering=0) as pipe, open(self.log, "wb") as log:
-                srun = ["srun", *plan.options, *_OPTIONS, *command]
+                srun = [real_command("srun"), *plan.options, *_OPTIONS, *command]
                 self._child = subprocess.Popen(
                     srun, stdin=pipe, stdout=log, stderr=log, env=env | _SETTINGS, start_new_session=True
                 )

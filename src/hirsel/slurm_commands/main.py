@@ -36,6 +36,21 @@ def run(name: str, argv: list[str]) -> int:
         return 1
 
 
+def _defer_to_real_srun() -> None:
+    """In a real allocation, whoever calls `srun` means that one's nodes, as `mpirun` and PRRTE do."""
+    from hirsel.home.layout import real_slurm_job
+    from hirsel.slurm.real_commands import real_command
+
+    if real_slurm_job(os.environ):
+        with contextlib.suppress(FileNotFoundError):
+            path = real_command("srun")
+            import signal
+
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and tasks would too
+                signal.signal(number, signal.SIG_DFL)
+            os.execv(path, sys.argv[1:])
+
+
 def main() -> NoReturn:
     for descriptor in range(3):  # a socket must not take the place of a stream that was closed
         try:
@@ -44,6 +59,8 @@ def main() -> NoReturn:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         sys.exit(f"name one of these commands: {', '.join(COMMANDS)}")
+    if sys.argv[1] == "srun" and "SLURM_JOB_NODELIST" in os.environ:
+        _defer_to_real_srun()
     status = run(sys.argv[1], sys.argv[2:])
     with contextlib.suppress(OSError):
         if sys.stdout:

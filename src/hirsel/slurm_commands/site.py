@@ -42,7 +42,8 @@ def parse_site(table: dict[str, Any]) -> Site:
             raise BadRequest(f"unknown key {quoted(key)}{did_you_mean(key, Site._fields)}")
         if key in ("default_partition", "mail") and not (isinstance(value, str) and value):
             raise BadRequest(f"{key} must be text")
-    return Site(**table | {key: _mapping(table.get(key, {}), key) for key in ("partitions", "constraints")})
+    partitions, constraints = (_mapping(table.get(key, {}), key) for key in ("partitions", "constraints"))
+    return Site(partitions, constraints, table.get("default_partition", "all"), table.get("mail"))
 
 
 def _mapping(table: object, key: str) -> dict[str, Terms]:

@@ -88,7 +88,7 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
         if spec.tied:
             controller.tethers[job_id] = None
     spec, argv = submission.spec, submission.command.argv
-    warnings = [] if spec.launcher else launcher_warnings(argv, spec.needs)
+    warnings = [] if spec.launcher or spec.batch else launcher_warnings(argv, spec.needs)
     return {"id": str(job_id), "warnings": [*warnings, *submission.warnings]}
 
 
@@ -110,7 +110,8 @@ def _within_rules(controller: Controller, spec: JobSpec, caller: Caller, new: bo
         raise BadRequest(f"the longest time limit in this pool is {format_duration(longest)}")
     if new and spec.requeue_at_limit and spec.time_limit is None:
         raise BadRequest("--requeue-at-limit needs a time limit, and the job has none; give it --time")
-    if new or spec.time_limit is not None:  # a limit may be lifted later, and the signal goes with it
+    # A limit may be lifted later, and the signal goes with it. Slurm takes a signal with no limit.
+    if (new and not spec.batch) or spec.time_limit is not None:
         check_timed_signal(spec.signal, spec.time_limit)
     return spec
 

@@ -25,7 +25,7 @@ async def signal(controller: Controller, call: Call) -> View:
     targets: dict[str, dict[int, tuple[int, int]]] = {}
     for task in entry.live.values() if entry else ():
         for at, rank in enumerate(task.attempt.ranks) if one is None or one is task else ():
-            if rank.pid is not None and rank.exit is None:
+            if rank.pid is not None and rank.exit is None and not (at and job.spec.batch):
                 targets.setdefault(rank.place.node, {})[rank.pid] = task.attempt.ticket, at
     for node in (controller.pool.state.nodes[id] for id in targets):
         if node.keeper is None:

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from hirsel.model.batch.hostlists import compress
 from hirsel.model.batch.ids import numeric_id
+
+_OF_A_JOB = re.compile(
+    rb"SLURM_(JOB\w*|ARRAY_\w+|RESTART_COUNT|(CPUS|MEM|TRES)_\w+|GPUS\w*|OVERLAP|OVERCOMMIT|HIRSEL_\w+)"
+    rb"|SLURMD_NODENAME|HIRSEL_SLURM_\w+"
+)
+
+
+def without_job_variables(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Return `env` without what describes the job that it comes from."""
+    return {name: value for name, value in env.items() if not _OF_A_JOB.fullmatch(name)}
 
 
 def task_counts(nodes: int, tasks: int | None) -> list[int]:

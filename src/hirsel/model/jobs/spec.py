@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from msgspec import Struct
 
@@ -152,6 +153,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
+    after_failure: tuple[int, ...] = ()
+    """It is cancelled if one of these succeeds. They are among `after_any`."""
     array: Runs | None = None
     max_parallel: int | None = None
     preemptible: bool = False
@@ -168,6 +171,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its submitter feeds standard input to rank 0 of the first attempt."""
     notify_on: tuple[str, ...] = ()
     """The events that its owner is told of."""
+    batch: bool = False
+    """It has one rank on each node. Those after rank 0 only hold their nodes, and end when it does."""
     annotations: dict[str, str] = {}
     """Text that a client keeps with the job. The pool gives it no meaning."""
 
@@ -230,6 +235,24 @@ def filled_in(argv: Iterable[bytes], values: Mapping[bytes, bytes]) -> list[byte
     return [PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), word) for word in argv]
 
 
+class Batch(Struct, frozen=True, omit_defaults=True):
+    """This is what a node needs in order to run a job as Slurm runs a batch script."""
+
+    script: bytes | None = None
+    """A copy of it is run in place of the command's first word."""
+    variables: dict[bytes, bytes] = {}
+    """Those of Slurm's variables that were known at submission."""
+    tasks: int | None = None
+    """How many tasks `srun` starts on all nodes together, if not one on each."""
+    output: bytes | None = None
+    """This, `error` and `input` are file names with Slurm's patterns."""
+    error: bytes | None = None
+    input: bytes | None = None
+    open_mode: Literal["append", "truncate"] | None = None
+    signal_steps: bool = False
+    """The signal of `--signal` is for the tasks of its steps, and not for the script."""
+
+
 class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A command is what only the node needs of a job. It is bytes, as Linux's arguments and paths are."""
 
@@ -263,6 +286,7 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     snapshot: Snapshot | None = None
     clean_env: bool = False
     """`env` is added to the node's login environment."""
+    batch: Batch | None = None
 
     def arguments(self, index: int, line: bytes | None, parameters: Mapping[str, bytes]) -> list[bytes]:
         """Return the arguments of one task of an array."""

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _COMMAND_FIELDS = ("command", "cwd", "env", "umask", "limits", "niceness", "commit", "snapshot")
 _FIELDS: tuple[str, ...] = (*_COMMAND_FIELDS, "options", "lines", "attached", "stdin", "token")
-_FIELDS += ("tied", "terminal", "annotations", "held", "rows")
+_FIELDS += ("tied", "terminal", "annotations", "held", "rows", "batch")
 _PATTERN_FIELDS = ("{job}", "{id}", "{index}", "{name}", "{rank}", "{attempt}", "{node}")
 
 
@@ -91,6 +91,10 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
     if "annotations" in body:
         spec = replace(spec, annotations=_annotations(_typed(body, "annotations", dict, {})))
+    if "batch" in body:
+        from hirsel.model.batch.submission import with_batch
+
+        spec, command = with_batch(spec, command, _batch_fields(_typed(body, "batch", dict, {})))
     token = _typed(body, "token", str, "")
     if not re.fullmatch(r"[-\w]{0,128}", token, re.ASCII):
         raise BadRequest("token must be at most 128 letters, digits and dashes")
@@ -115,6 +119,12 @@ def _sweep(body: dict[str, Any], spec: JobSpec) -> ParsedSweep:
     words = [] if grid is None else grid if isinstance(grid, list | tuple) and grid else [grid]
     table = rows and [[_bytes(cell, "a value of --each-row") for cell in row] for row in rows]
     return parse_sweep([_bytes(word, "--grid") for word in words], table)
+
+
+def _batch_fields(given: dict[str, Any]) -> dict[str, Any]:
+    texts = ("script", "output", "error", "input")
+    fields = given | {name: _bytes(given[name], name) for name in texts if given.get(name) is not None}
+    return fields | {"variables": _environment(tuple(_typed(given, "variables", dict, {}).items()))}
 
 
 def _annotations(given: dict[str, Any]) -> dict[str, str]:

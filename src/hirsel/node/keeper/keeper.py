@@ -318,7 +318,7 @@ class Keeper:
             self._queues.setdefault(start.grant, deque()).append(waiting)
             if waiting.has_image and not waiting.released:
                 self._report(self._ready(waiting))
-        for setup in launch.setups.values():
+        for setup in launch.setups.values() if start.command.batch is None else ():
             setup.env[b"MASTER_PORT"] = b"%d" % self._ports.get(start.grant, 0)
 
     def _has_image(self, queue: deque[Waiting]) -> bool:
@@ -358,8 +358,9 @@ class Keeper:
                 assert start.command is not None
                 queue[0].commit = self._commits.read(start.command)
                 for setup in queue[0].launch.setups.values():
-                    setup.env[b"MASTER_ADDR"] = go.master_address.encode()
-                    setup.env[b"MASTER_PORT"] = b"%d" % go.master_port
+                    if start.command.batch is None:
+                        setup.env[b"MASTER_ADDR"] = go.master_address.encode()
+                        setup.env[b"MASTER_PORT"] = b"%d" % go.master_port
                     if go.interface:  # left to itself, gloo goes by the host name, often 127.0.1.1
                         add_default(setup.env, b"GLOO_SOCKET_IFNAME", go.interface.encode())
                     if go.interface and start.node_count > 1:
@@ -403,13 +404,16 @@ class Keeper:
         if not waiting.outputs:
             assert start.command is not None
             numbers = list(start.places) if start.hosts is None else [0]
-            if start.command.output or start.command.error:  # or a missing folder of the job's would be made
+            names = start.command.batch or start.command
+            if names.output or names.error:  # or a missing folder of the job's would be made
                 self._driver.find(
                     arguments(start, waiting.task)[0], start.command, launch.setups[numbers[0]].env
                 )
             first: list[Callable[[], None]] = []
             if start.hosts is not None:
                 first.append(partial(self._spawner.write_hostfile, start, waiting.task))
+            if (batch := start.command.batch) and batch.script and numbers == [0]:
+                first.append(partial(self._spawner.write_script, start, waiting.task, batch.script))
             for number in numbers:
                 waiting.outputs[number] = self.outputs.open(launch, waiting.task, number, first)
         return all(output.opened for output in waiting.outputs.values())
@@ -446,7 +450,7 @@ class Keeper:
             started.booted_at, started.commit = booted_at(), waiting.commit.commit
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._report(started, start.grant, START_DELAY)
-            if number == 0 and start.world_size > 1:
+            if number == 0 and start.world_size > 1 and not (start.command and start.command.batch):
                 self._rendezvous.watch(rank, self._ports[start.grant])
                 for warning in self._mpi_detector.watch(rank, arguments(start, waiting.task)):
                     self._report(warning)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from hirsel.model.batch.programs import HOLDER, interpreter_of
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.text import printable, readable
@@ -25,7 +26,12 @@ def shown(path: bytes) -> str:
 
 
 def arguments(start: Start, task: TaskOrder) -> list[bytes]:
+    """Return the words to run. The spawner adds those of a batch script to its interpreter's."""
     assert start.command is not None
+    if batch := start.command.batch:
+        if 0 not in start.places:
+            return list(map(str.encode, HOLDER))
+        return interpreter_of(batch.script) if batch.script else list(start.command.argv)
     if not start.array:
         return list(start.command.argv)
     return start.command.arguments(task.index, task.line, task.parameters)

@@ -15,7 +15,7 @@ from hirsel.home.users import UserHome
 from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.spec import Command, filled_in
 from hirsel.model.messages import Start, TaskOrder
-from hirsel.node.keeper import processes
+from hirsel.node.keeper import batch, processes
 from hirsel.node.keeper.driver import Driver, Execution
 from hirsel.node.keeper.output.files import create_private
 from hirsel.node.keeper.output.rank_output import RankOutput
@@ -78,6 +78,8 @@ class Spawner:
             setup.cap_fraction = None  # the tasks that follow share this environment
         self._mark += 1
         self._add_task_variables(env, start, command, task)
+        if command.batch and command.batch.script and number == 0:
+            argv += [os.fsencode(batch.script_path(self._home, start)), *command.argv[1:]]
         if number == 0:
             env[b"HIRSEL_PROGRESS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}")
         env[b"HIRSEL_RESULTS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}.results")
@@ -106,6 +108,8 @@ class Spawner:
                     source, sink = os.pipe()
                     opened.append(source)
                     stdin = Stdin(sink)
+                elif command.batch and command.batch.input and number == 0:
+                    opened.append(source := batch.open_input(command.batch, start, task, env))
                 redirections.append(Duplicate(0, source))
             if start.hosts is not None:
                 hostfile = self._hostfile(start, task)
@@ -168,6 +172,12 @@ class Spawner:
         except OSError as error:
             raise self._no_logs(error) from None
 
+    def write_script(self, start: Start, task: TaskOrder, script: bytes) -> None:
+        try:
+            batch.write_script(batch.script_path(self._home, start), script, task.ticket)
+        except OSError as error:
+            raise self._no_logs(error) from None
+
     def _no_logs(self, error: OSError) -> Exception:
         """Blame the node, unless it is what one user has done to their own folder or their disk quota."""
         problem = f"{self._home.logs}: {error.strerror}"
@@ -189,6 +199,8 @@ class Spawner:
             env[b"HIRSEL_CHECKPOINT_ACCESS"] = os.fsencode(
                 f"{task.ticket}:{task.key}:{self._home.reached_at}"
             )
+        if command.batch:
+            batch.add_variables(env, self._home, start, task)
         env[b"HIRSEL_SAVERS_LOCK"] = self._savers_lock
         env[b"HIRSEL_ATTEMPT"] = b"%d" % task.attempt
         env[processes.MARK_VARIABLE] = b"%d" % self._mark

@@ -89,7 +89,11 @@ class Supervisor:
         for rank in self.running:
             if rank.start.signal and rank.signal_at <= now and rank not in self._stopping:
                 rank.signalled = True
-                self._driver.signal(rank, {rank.leader.pid}, rank.start.signal[0])
+                batch = rank.start.command and rank.start.command.batch
+                if batch and batch.signal_steps:
+                    rank.signal_steps(rank.start.signal[0])
+                elif not (batch and rank.key[1]):  # its other ranks only hold their nodes
+                    self._driver.signal(rank, {rank.leader.pid}, rank.start.signal[0])
             if rank.times_out_at <= now and rank.time_limit is not None and rank not in self._stopping:
                 limit = format_duration(rank.time_limit)
                 self.stop([rank], StopRequest("time", f"it reached its time limit of {limit}", rank.grace))

@@ -6,10 +6,12 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 
+from hirsel.model.batch.variables import without_job_variables
 from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.vendors import Vendor
 from hirsel.model.launcher_env import STEP_VARIABLES
 from hirsel.model.messages import Start
+from hirsel.node.launch.batch_environment import in_batch_job, likely_processes
 from hirsel.node.launch.devices import RankDevices
 from hirsel.node.launch.protocol import RankSetup
 from hirsel.node.launch.slurm_environment import in_allocation
@@ -49,15 +51,21 @@ def rank_setups(
             or (nested and (_RANK_VARIABLES.fullmatch(name) or _entry(name, value) in stale))
         )
     }
-    if agents and b"SLURM_JOB_ID" in agents:
+    if b"HIRSEL_SLURM_JOB_ID" in base:
+        base = without_job_variables(base)
+    processes = 1
+    if batch := start.command.batch is not None:
+        base, processes = in_batch_job(base, start, node, cards), likely_processes(start)
+    elif agents and b"SLURM_JOB_ID" in agents:
         base = in_allocation(base, agents, start)
     if start.hosts is not None:
         base[b"HIRSEL_RANK_GPU_UUIDS"] = ";".join(",".join(uuids) for _, uuids in start.hosts).encode()
     devices, setups = RankDevices(start, cards, vendors), {}
     for local_rank, (rank, place) in enumerate(start.places.items()):
         added = {"HIRSEL_JOB_ID": str(start.job), "HIRSEL_NODE": node} | devices.variables(place.leases)
-        defaults = {"OMP_NUM_THREADS": str(max(1, place.millicpus // 1000)), "PYTHONUNBUFFERED": "1"}
-        if start.world_size > 1 or start.elastic:
+        threads = max(1, place.millicpus // 1000 // processes)
+        defaults = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"}
+        if (start.world_size > 1 or start.elastic) and not batch:
             added["MASTER_ADDR"] = "127.0.0.1"  # until the nodes of a gang have agreed on theirs
             added |= _torchrun_variables(start, rank, local_rank)
             # Without these, Lightning and accelerate ignore the other ranks, and each trains alone.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
 from hirsel.scheduling.lifecycle import avoidance
@@ -155,8 +156,14 @@ def cancel_waiting(state: PoolState, entry: OpenJob, reason: str) -> None:
     entry.again, entry.held = None, {}
 
 
-def dependency_reason(other: int, outcome: State) -> str:
-    return f"job {other}, which it was to follow, {'failed' if outcome == 'failed' else 'was cancelled'}"
+def broken_dependency(spec: JobSpec, other: int, outcome: State) -> str | None:
+    """Say why a job can never start now that `other` has ended so, if that is the case."""
+    if outcome == "succeeded":
+        return (
+            f"job {other}, whose failure it was to follow, succeeded" if other in spec.after_failure else None
+        )
+    ending = "failed" if outcome == "failed" else "was cancelled"
+    return f"job {other}, which it was to follow, {ending}" if other in spec.after else None
 
 
 def settle(state: PoolState, entry: OpenJob, at: float) -> None:
@@ -180,6 +187,6 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
         for dependent_id in sorted(state.dependents.pop(job.id, ())):
             dependent = state.jobs[dependent_id]
             dependent.job.awaiting.discard(job.id)
-            if outcome != "succeeded" and job.id in dependent.job.spec.after:
-                cancel_waiting(state, dependent, dependency_reason(job.id, outcome))
+            if reason := broken_dependency(dependent.job.spec, job.id, outcome):
+                cancel_waiting(state, dependent, reason)
             changed.append(dependent)

@@ -142,9 +142,9 @@ def on_users_changed(state: PoolState, event: events.UsersChanged) -> None:
 
 
 def _failed_dependency(job: Job, outcomes: Mapping[int, State]) -> str | None:
-    for other in job.spec.after:
-        if outcomes.get(other, "succeeded") != "succeeded":
-            return completion.dependency_reason(other, outcomes[other])
+    for other in job.spec.after + job.spec.after_failure:
+        if other in outcomes and (reason := completion.broken_dependency(job.spec, other, outcomes[other])):
+            return reason
     return None
 
 

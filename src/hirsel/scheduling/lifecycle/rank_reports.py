@@ -37,6 +37,8 @@ from hirsel.scheduling.state.pool_state import PoolState
 
 BLAMELESS_AFTER = 10.0
 """A gang that fails when one of its nodes has been lost this long is taken to have failed of that."""
+_STEPS_GRACE = 5.0
+"""Steps that a batch script leaves running on other nodes have this long to end."""
 _COMMITS_KEPT = 100
 _GIT_COMMITS_KEPT = 8
 
@@ -205,6 +207,9 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
     attempt = task.attempt
     if attempt.ranks[number].exit is not None:
         return
+    spec = state.jobs[task.job].job.spec
+    if spec.batch and number and exit.halt and exit.halt.cause == "peer":  # it only held its node
+        exit = replace(exit, code=0, signal=None, halt=None)
     attempt.ranks[number].exit = exit
     if exit.progress:
         _take_progress(state, attempt, exit.progress, exit.at)
@@ -213,8 +218,10 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
         _on_warned(state, task, "mpi", exit.warning)
     if all(rank.exit for rank in attempt.ranks):
         end_attempt(state, task)
+    elif spec.batch and number == 0 and is_clean(exit):
+        order_stop(state, task, StopRequest("peer", "its script has ended", min(spec.grace, _STEPS_GRACE)))
     elif not is_clean(exit):
-        grace = state.jobs[task.job].job.spec.grace
+        grace = spec.grace
         halt = StopRequest("peer", f"rank {number} {'called MPI_Abort' if exit.aborted else 'failed'}", grace)
         if exit.halt:
             halt = exit.halt if exit.halt.cause == "stall" else replace(exit.halt, grace=grace)

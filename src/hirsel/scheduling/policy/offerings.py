@@ -95,6 +95,10 @@ def with_offering(state: PoolState, spec: JobSpec) -> JobSpec:
             f"{asked.offering} is {gpu.describe()}, which only a guest can use\n"
             f"`hirsel vm attach GUEST --offering {asked.offering}` gives it to one."
         )
+    if asked.cards > 1:  # only a batch job can ask so
+        if (named := state.offerings.get(asked.offering)) and named.cap is not None:
+            raise BadRequest(f"{asked.offering} has a cap, so a job can take only one of it on each node")
+        gpu = replace(gpu, cards=gpu.cards * asked.cards)
     needs = replace(spec.needs, gpu=with_isolation(gpu, gpu.isolated or asked.isolated))
     check_sharing(needs)
     return replace(spec, needs=needs)

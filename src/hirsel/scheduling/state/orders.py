@@ -29,6 +29,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
     first, spec = tasks[0].attempt, job.spec
     nodes = nodes_of(first)
     hosts = [_host(state, rank.place) for rank in first.ranks] if spec.launcher else None
+    names = tuple(state.nodes[node].name for node in nodes) if spec.batch else ()
     for node_rank, node in enumerate(nodes[:1] if spec.launcher else nodes):
         if only in (None, node):
             start = Start(
@@ -51,6 +52,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 stall_after=spec.stall_after,
                 signal=spec.signal,
                 hosts=hosts,
+                node_names=names,
                 attached=spec.attached,
                 image_digest=job.image_digest,
             )

@@ -282,6 +282,21 @@ class Options(Changes, total=False):
     clean_env: Annotated[bool, Meta(description="Add `env` to the node's login environment.")]
 
 
+class Batch(TypedDict, total=False):
+    """This makes a batch job, as `sbatch` submits them. It has one rank on each node."""
+
+    script: Annotated[str, Meta(description="Its text, which is run in place of the command's first word.")]
+    variables: dict[str, str]
+    tasks: int | None
+    gpus: Annotated[int, Meta(description="Each node gets the option `gpu` this many times.")]
+    output: Annotated[str | None, Meta(examples=["slurm-%j.out"])]
+    error: str | None
+    input: str | None
+    open_mode: Literal["append", "truncate"] | None
+    signal_steps: bool
+    after_failure: Annotated[list[int], Meta(description="Jobs that must first end without success.")]
+
+
 class Submission(TypedDict):
     """In arguments, variables and paths, a byte that is not UTF-8 is a lone surrogate, U+DC80 to U+DCFF."""
 
@@ -306,6 +321,7 @@ class Submission(TypedDict):
     tied: NotRequired[Annotated[bool, Meta(description="It lives as long as its tether.")]]
     terminal: NotRequired[tuple[int, int]]
     annotations: NotRequired[Annotated[dict[str, str], Meta(description="Text to keep with the job.")]]
+    batch: NotRequired[Batch]
     held: NotRequired[Annotated[bool, Meta(description="It starts only after `resume`.")]]
     token: NotRequired[Annotated[str, Meta(description="Makes the request safe to repeat.")]]
 

@@ -15,6 +15,7 @@ from hirsel.model import messages as m
 from hirsel.model.jobs.folders import job_folder
 from hirsel.model.records import StopRequest
 from hirsel.model.units import format_duration
+from hirsel.node.keeper import batch
 from hirsel.node.keeper.output.log_writer import LogWriter, Room
 from hirsel.node.keeper.output.pipes import Pipes
 from hirsel.node.keeper.output.rank_output import RankOutput
@@ -85,6 +86,8 @@ class Outputs:
         # Output that somebody waits for must not be found unwritable only once the job has run.
         if start.attached and not start.ahead and not all(chosen):
             first = [self._check_logs, *first]
+        if start.command.batch and batch.empties_its_files(start.command.batch, task):
+            first = [*first, *(partial(batch.empty, path) for path in chosen if path)]
         if first or any(chosen):
             output.open(start.command.umask, paths().head, first)
         return output
@@ -149,10 +152,11 @@ def _chosen_files(launch: Launch, task: m.TaskOrder, number: int) -> list[bytes 
     """Return the file that the job names for each stream, or a single one if it is to get both."""
     start, command = launch.start, launch.start.command
     assert command is not None
-    if command.output is None and command.error is None:
+    names = command.batch or command
+    if (names.output is None and names.error is None) or (command.batch and number):
         return [None, None]
-    merged = command.output is not None and command.error in (None, command.output)
-    merged |= _STANDARD_STREAMS.get(command.error or b"") == 0
+    merged = names.output is not None and names.error in (None, names.output)
+    merged |= _STANDARD_STREAMS.get(names.error or b"") == 0
     values = {b"job": start.job, b"id": start.job, b"index": task.index}
     values |= {b"rank": number, b"attempt": task.attempt}
     texts = {name.encode(): value for name, value in task.parameters.items()} | {b"name": start.name.encode()}
@@ -165,6 +169,8 @@ def _chosen_files(launch: Launch, task: m.TaskOrder, number: int) -> list[bytes 
             return None
         if _OF_THE_CALLER.match(pattern):
             raise CannotStart(126, f"cannot write {shown(pattern)}: only its submitter has that; name a file")
+        if command.batch:
+            return batch.file_named(pattern, command.batch, start, task, launch.setups[number].env)
         return os.path.join(command.cwd, chosen_log(pattern, fields, start.world_size > 1))
 
-    return [file_of(command.output)] if merged else [file_of(command.output), file_of(command.error)]
+    return [file_of(names.output)] if merged else [file_of(names.output), file_of(names.error)]

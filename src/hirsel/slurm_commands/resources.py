@@ -1,0 +1,149 @@
+"""This module works out how many nodes a job takes, and what it holds on each. It does no I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from hirsel.model.limits import MAX_RANKS
+from hirsel.model.text import quoted
+from hirsel.slurm_commands.errors import SlurmError, note
+from hirsel.slurm_commands.gres import Gpus, read_gpus
+from hirsel.slurm_commands.units import parse_count, parse_memory
+
+_COUNTS = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "cpus-per-task", "cpus-per-gpu", "mincpus")
+_MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
+
+
+class Layout(NamedTuple):
+    """A job holds the same CPUs, megabytes and GPUs on each of its nodes."""
+
+    nodes: int
+    tasks: int | None
+    """Without this, `srun` starts one task on each node."""
+    cpus: int
+    megabytes: int
+    gpus: int
+
+
+class Resources(NamedTuple):
+    """This is what a job's flags ask for, before the number of its nodes is settled."""
+
+    nodes: tuple[int, int] | None
+    """The least and the most."""
+    counts: dict[str, int]
+    """The flags that count tasks, CPUs or megabytes."""
+    gpus: Gpus
+    overcommit: bool = False
+
+
+def read_resources(options: Mapping[str, str | None]) -> Resources:
+    counts = {name: parse_count(options[name] or "", f"--{name}") for name in _COUNTS if name in options}
+    counts |= {name: parse_memory(options[name] or "", f"--{name}") for name in _MEMORY if name in options}
+    gpus = read_gpus(options)
+    if len(counts.keys() & _MEMORY) > 1:
+        raise SlurmError("--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.")
+    if "cpus-per-gpu" in counts and "cpus-per-task" in counts:
+        raise SlurmError("--cpus-per-gpu is mutually exclusive with --cpus-per-task")
+    if "ntasks-per-gpu" in counts and gpus.per_task:
+        raise SlurmError("--ntasks-per-gpu is mutually exclusive with --gpus-per-task")
+    if gpus.per_task and not (gpus.total or gpus.per_node or counts.keys() & {"ntasks", "ntasks-per-node"}):
+        raise SlurmError(
+            "--gpus-per-task needs a count of tasks or GPUs: --ntasks, --ntasks-per-node or --gpus"
+        )
+    if "ntasks-per-gpu" in counts and not (gpus.total or gpus.per_node):
+        if "ntasks" not in counts:
+            raise SlurmError("--ntasks-per-gpu needs a count of tasks or GPUs: --ntasks, --gpus or --gres")
+        gpus = gpus._replace(total=_share(counts["ntasks"], counts["ntasks-per-gpu"]))
+    for name in ("cpus-per-gpu", "mem-per-gpu"):
+        if name in counts and not (gpus.total or gpus.per_node or gpus.per_task):
+            note(f"--{name} is ignored: the job asks for no GPU")
+            del counts[name]
+    nodes = _node_range(options["nodes"] or "") if "nodes" in options else None
+    return Resources(nodes, counts, gpus, "overcommit" in options)
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    least, dash, most = text.partition("-")
+    span = parse_count(least, "--nodes"), parse_count(most if dash else least, "--nodes")
+    if not span[0] <= span[1] or span[0] > MAX_RANKS:
+        raise SlurmError(f"Invalid node count specification {quoted(text)}")
+    return span[0], min(span[1], MAX_RANKS)
+
+
+def choose_layout(asked: Resources, fits: Callable[[Layout], bool], named: int = 0) -> Layout:
+    """Return the layout on the fewest nodes that `fits`, or else on the fewest, for the pool to refuse.
+
+    `named` is the number of nodes in `--nodelist`. Where the flags leave no choice, `fits` is not called.
+    """
+    counts = _node_counts(asked, named)
+    layouts = (_layout_on(asked, nodes) for nodes in counts)
+    fewest = _layout_on(asked, counts[0])
+    layout = fewest if len(counts) == 1 else next(filter(fits, layouts), fewest)
+    wanted = asked.gpus.total or (asked.gpus.per_task or 0) * (layout.tasks or 0)
+    if not asked.gpus.per_node and 0 < wanted < layout.gpus * layout.nodes:
+        note(f"the job holds {layout.gpus * layout.nodes} GPUs for the {wanted} asked, as many on each node")
+    return layout
+
+
+def _node_counts(asked: Resources, named: int) -> range:
+    gpus, per_node = asked.gpus, asked.counts.get("ntasks-per-node")
+    tasks = _fixed_tasks(asked)
+    if asked.nodes:
+        least, most = asked.nodes
+    elif named:
+        least = most = min(named, tasks or named)
+    elif tasks and per_node:
+        least = most = _share(tasks, per_node)
+    else:
+        least, most = 1, min(tasks or gpus.total or 1, MAX_RANKS)
+    if tasks and tasks < least:
+        note(f"Warning: can't run {tasks} processes on {least} nodes, setting nnodes to {tasks}")
+        least = tasks
+    most = min(most, tasks or most, gpus.total or most)
+    if tasks and per_node:
+        least = max(least, _share(tasks, per_node))
+    if gpus.total and gpus.per_node:
+        needed = _share(gpus.total, gpus.per_node)
+        least, most = max(least, needed), min(most, needed)
+    if least > most:
+        raise SlurmError(
+            "Requested node configuration is not available: the counts of nodes, tasks and GPUs contradict "
+            "each other"
+        )
+    return range(least, most + 1)
+
+
+def _fixed_tasks(asked: Resources) -> int | None:
+    """Return the number of tasks, if it does not depend on the number of nodes."""
+    gpus = asked.gpus
+    if "ntasks" in asked.counts or not gpus.total:
+        return asked.counts.get("ntasks")
+    if gpus.per_task:
+        return max(1, gpus.total // gpus.per_task)
+    return gpus.total * asked.counts.get("ntasks-per-gpu", 0) or None
+
+
+def _layout_on(asked: Resources, nodes: int) -> Layout:
+    counts, gpus = asked.counts, asked.gpus
+    on_each = counts.get("ntasks-per-node") or (gpus.per_node or 0) * counts.get("ntasks-per-gpu", 0)
+    on_each = on_each or (gpus.per_task and (gpus.per_node or 0) // gpus.per_task) or 0
+    tasks = _fixed_tasks(asked) or on_each * nodes or None
+    most_tasks = _share(tasks or nodes, nodes)
+    cards = max(gpus.per_node or 0, (gpus.per_task or 0) * most_tasks, _share(gpus.total or 0, nodes))
+    cpus = max(
+        counts.get("cpus-per-task", 1) * (1 if asked.overcommit else most_tasks),
+        counts.get("cpus-per-gpu", 0) * cards,
+        counts.get("mincpus", 0),
+    )
+    return Layout(nodes, tasks, cpus, megabytes_for(asked, cpus, cards), cards)
+
+
+def megabytes_for(asked: Resources, cpus: int, gpus: int) -> int:
+    return sum(
+        asked.counts.get(name, 0) * times for name, times in zip(_MEMORY, (1, cpus, gpus), strict=True)
+    )
+
+
+def _share(amount: int, parts: int) -> int:
+    return -(-amount // parts)
