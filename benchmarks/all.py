@@ -28,6 +28,7 @@ FILES = (
     "cancelling",
     "watching",
     "listing",
+    "sweeps",
     "dashboard",
     "many_machines",
     "allocation",

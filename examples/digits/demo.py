@@ -1,10 +1,9 @@
-"""Runs a sweep of training jobs on a throw-away pool, and leaves nothing behind."""
+"""Runs a grid of training tasks on a throw-away pool, prints their results, and leaves nothing behind."""
 
 import contextlib
-import itertools
 import json
+import math
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -16,9 +15,10 @@ from pathlib import Path
 import hirsel
 
 TRAIN = Path(__file__).resolve().with_name("train.py")
-SWEEP = list(itertools.product((8, 16, 64, 256), (0.001, 0.01)))
+GRID = {"hidden": (8, 16, 64, 256), "rate": (0.001, 0.01)}
+TASKS = math.prod(map(len, GRID.values()))
 SHARE = 0.4
-"""Two jobs fit on a card, with room to spare for a desktop."""
+"""Two tasks fit on a card, with room to spare for a desktop."""
 MOST_CARDS = 2
 """Few enough that some of the sweep must wait."""
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -105,49 +105,38 @@ def choose_cards(folder: Path) -> list[str]:
     return ["--simulate", f"t4:{MOST_CARDS}"]
 
 
-def submit(pool: hirsel.Pool, hidden: int, rate: float) -> hirsel.Job:
-    words = [sys.executable, TRAIN, "--hidden", hidden, "--rate", rate]
-    return pool.submit(words, gpu=SHARE, name=f"hidden{hidden}-rate{rate}")
-
-
-def report(job: hirsel.Job) -> float | None:
-    """Prints a row for a job that has ended, and returns the accuracy in its log."""
-    info = job.show()
-    found = re.search(r"^accuracy (\S+)$", job.logs(), re.MULTILINE) if info.state == "succeeded" else None
-    if not found:
-        print(f"{job.id:<4}{info.name:<21}{info.state}: {info.reason or 'it printed no accuracy'}")
-        print(info.last_lines, file=sys.stderr)
-        return None
-    card, waited = info.ranks[0]["gpus"][0]["index"], info.started_at - info.submitted_at
-    accuracy = float(found[1])
-    print(f"{job.id:<4}{info.name:<21}{card:<6}{f'{waited:.1f}s':<8}{accuracy:.1%}")
-    return accuracy
+def show(*commands: list[str]) -> None:
+    """Prints each command with its output. All are run first, so that they show nearly one moment."""
+    for words, text in [(words, command(*words)) for words in commands]:
+        print(f"\n$ hirsel {' '.join(words)}\n{text}", end="")
 
 
 def sweep(pool: hirsel.Pool, interruption: Interruption) -> int:
-    print(f"Submitting {len(SWEEP)} jobs that learn handwritten digits, each with --gpu {SHARE}.")
+    options = ["--name", "digits", "--gpu", str(SHARE)]
+    for name, values in GRID.items():
+        options += ["--grid", f"{name}={','.join(map(str, values))}"]
+    arguments = ["--hidden", "{hidden}", "--rate", "{rate}"]
+    print(f"Submitting one job of {TASKS} tasks that learn handwritten digits, each on {SHARE} of a card.")
     print("The pool leases each its share of a card, but scikit-learn computes on the CPU.")
     print("train_torch.py, beside this demo, is the version that computes on the card.")
-    jobs = [submit(pool, hidden, rate) for hidden, rate in SWEEP]
-    while jobs[0].show().state == "queued":
+    print("\n$ hirsel submit", *options, "python train.py", *arguments)
+    job = pool.job(command("submit", *options, sys.executable, str(TRAIN), *arguments).strip())
+    while job.show().state == "queued":
         interruption.pause()
-    views = {view: command(view) for view in ("jobs", "status")}
-    for view, text in views.items():
-        print(f"\n$ hirsel {view}\n{text}", end="")
+    show(["jobs", "digits"], ["status"])
 
-    print(f"\n{'ID':<4}{'NAME':<21}{'CARD':<6}{'WAITED':<8}ACCURACY")
-    accuracies = {}
-    for job in jobs:
-        interruption.check()
-        while job.show().state in ("queued", "running"):
-            interruption.pause()
-        if (accuracy := report(job)) is not None:
-            accuracies[job.show().name] = accuracy
-    if failed := len(jobs) - len(accuracies):
-        print(f"\n{failed} of {len(jobs)} jobs failed.", file=sys.stderr)
+    while job.show().state in ("queued", "running"):
+        interruption.pause()
+    interruption.check()
+    if (ended := job.show()).state != "succeeded":
+        print(f"\nThe sweep {ended.state}: {ended.reason}", file=sys.stderr)
+        for task in job.tasks("failed")[:1]:
+            print(task.last_lines, file=sys.stderr)
         return 1
-    best = max(accuracies, key=accuracies.__getitem__)
-    print(f"\nBest: {best}, with {accuracies[best]:.1%} of the held-out digits right.")
+    show(["results", "digits", "--sort", "accuracy", "--descending"])
+    best = job.results("accuracy", descending=True)[0]
+    parameters = " ".join(f"{name}={value}" for name, value in best["parameters"].items())
+    print(f"\nBest: {parameters}, with {best['values']['accuracy']:.1%} of the held-out digits right.")
     return 0
 
 
@@ -157,8 +146,8 @@ def main() -> int:
     with private_home() as folder:
         options = choose_cards(folder)
         interruption.check()
-        # With a CPU for every job, it is the cards that they wait for.
-        with running_pool("--name", "demo", "--cpus", str(len(SWEEP)), *options) as pool:
+        # With a CPU for every task, it is the cards that they wait for.
+        with running_pool("--name", "demo", "--cpus", str(TASKS), *options) as pool:
             interruption.check()
             status = sweep(pool, interruption)
     print("The pool is down, and its folder is deleted.")

@@ -1,10 +1,12 @@
-"""Trains a small neural network on scikit-learn's handwritten digits, on the CPU, and prints its accuracy."""
+"""Trains a small neural network on scikit-learn's handwritten digits, on the CPU, and reports its score."""
 
 import argparse
 
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
+
+import hirsel
 
 
 def main() -> None:
@@ -20,7 +22,10 @@ def main() -> None:
     for epoch in range(1, args.epochs + 1):
         model.partial_fit(train_x, train_y, classes=range(10))
         print(f"epoch {epoch} loss {model.loss_:.4f}")
-    print(f"accuracy {model.score(test_x, test_y):.4f}")
+        hirsel.report(loss=model.loss_)
+    accuracy = model.score(test_x, test_y)
+    print(f"accuracy {accuracy:.4f}")
+    hirsel.report(accuracy=accuracy)
 
 
 if __name__ == "__main__":

@@ -90,6 +90,7 @@ def test_a_rank_runs_in_its_image_as_any_rank_does(alice, registry, runtime, tea
     data.chmod(0o777)
     (data / "x").write_text("mounted\n")
     script = """
+        echo '{"inside": 1}' >> "$HIRSEL_RESULTS"
         cat /version /data/x -; echo "$FROM_IMAGE|$ODD|$CUDA_VISIBLE_DEVICES|$CDI_CARD|$PYTHONPATH"
         touch /data/y 2>/dev/null && echo writable; test -e /usr/bin/podman && echo host
         touch ~/a /tmp/b made; mkdir -p "$HIRSEL_CHECKPOINT_DIR"; touch "$HIRSEL_CHECKPOINT_DIR/saved"; exit 7
@@ -105,7 +106,7 @@ def test_a_rank_runs_in_its_image_as_any_rank_does(alice, registry, runtime, tea
     assert f"is pulling {IMAGE}" in done.stderr
     assert job["image"]["digest"] == digest and f"{IMAGE}@{digest}" in alice.hirsel("show", 1).stdout
     assert (alice.folder / "made").stat().st_uid == UIDS["alice"]
-    assert Path(job["checkpoint_dir"], "saved").exists()
+    assert Path(job["checkpoint_dir"], "saved").exists() and job["results"] == {"inside": 1}
 
     # A tag that moves does not move a job, and a node pulls an image once.
     script = "cat /version; until [ -e moved ]; do sleep 0.1; done"

@@ -9,7 +9,7 @@ from rigs.nvml import FakeNvml
 from rigs.pools import PYTHON, eventually, tagged
 
 GIB = 2**30
-ROW = re.compile(r"^\d+ +hidden\S+ +(\d+) +([\d.]+)s +([\d.]+)%$", re.MULTILINE)
+ROW = re.compile(r"^1\.\d +succeeded +(\d+) +([\d.]+) +\S+ +([\d.]+) +\S+s\b", re.MULTILINE)
 
 
 class Demo:
@@ -67,11 +67,12 @@ def test_the_demo_trains_a_sweep_on_shared_simulated_cards(demo):
     text = demo.finish(0)
 
     assert "2 SIMULATED cards" in text
-    cards, waits, accuracies = zip(*ROW.findall(text), strict=True)
-    assert len(cards) == 8
-    assert sorted(cards[:4]) == ["0", "0", "1", "1"]
-    assert re.search(r"queued .* needs 0.4 of a card", text) and float(waits[-1]) > 0
-    assert min(map(float, accuracies)) > 70 and max(map(float, accuracies)) > 95
+    rows = ROW.findall(text)
+    accuracies = [float(accuracy) for _, _, accuracy in rows]
+    assert len({(hidden, rate) for hidden, rate, _ in rows}) == 8
+    assert re.search(r"hidden=256 rate=0.01 +queued .* needs 0.4 of a card", text)
+    assert accuracies == sorted(accuracies, reverse=True) and accuracies[0] > 0.95 and accuracies[-1] > 0.7
+    assert f"Best: hidden={rows[0][0]} rate={rows[0][1]}," in text
 
 
 @pytest.mark.parametrize(
@@ -93,8 +94,8 @@ def test_the_demo_takes_the_real_cards_that_have_room(demo, tmp_path):
     del demo.home.env["CUDA_VISIBLE_DEVICES"]
     demo.start(**nvml.env)
 
-    text = demo.read_until("ID  NAME") + demo.read_until("ID  NAME")
-    demo.interrupt(signal.SIGINT)
+    text = demo.read_until("$ hirsel status")
+    text += demo.interrupt(signal.SIGINT)
 
     assert "on 1 of this machine's real GPUs" in text
     assert "Idle" in text and "Busy" not in text and "simulated" not in text.lower()

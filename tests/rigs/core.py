@@ -357,10 +357,10 @@ def _check_store_agrees(pool):
 
 
 def _lasting(task):
-    """Leave out what is stored late on purpose: utilisation, and ports that keepers would say again."""
+    """Leave out what is stored late on purpose: utilisation, and what keepers would say again."""
     if not task.under_way:
         return task
     attempt = replace(task.attempt, utilization_sum=0.0, utilization_samples=0)
     if not attempt.released:
         attempt.ranks = [replace(rank, port=None) for rank in attempt.ranks]
-    return replace(task, attempts=[*task.attempts[:-1], attempt])
+    return replace(task, attempts=[*task.attempts[:-1], attempt], results=None)

@@ -38,7 +38,7 @@ def test_a_grid_shows_each_tasks_parameters_and_results_everywhere(home):
     assert heading.split()[:6] == ["ID", "STATE", "lr", "seed", "loss", "TIME"]
     assert best.split()[:5] == [f"{job}.1", "failed", "0.5", "2", "1"]
     table = list(csv.DictReader(io.StringIO(home.hirsel("results", job, "--csv").stdout)))
-    assert (table[3]["lr"], table[3]["loss"]) == ("1e-1", "0.2")
+    assert [table[3][name] for name in ("id", "lr", "loss", "index")] == [f"{job}.3", "1e-1", "0.2", "3"]
     assert "lr=1e-1 seed=2" in home.hirsel("jobs", job).stdout
     shown = home.hirsel("show", f"{job}.3").stdout
     assert "sys.exit(2 == 2)' 1e-1" in shown and "seed=2" in shown and "loss=0.2" in shown
@@ -62,12 +62,16 @@ def test_the_table_has_every_task_of_a_long_sweep_and_the_lowest_ranks_values(ho
     gang = home.submit("-n", "2", "sh", "-c", late + report('"loss": $RANK, "own$RANK": true'))
     long = home.submit("--after", gang, "--grid", "a=0-10001", "echo", "{a}")
     home.hirsel("cancel", f"{long}.5")
+    wide = home.submit("--after", gang, "--grid", "a=" + "x" * 60_000, "--grid", "b=1-300", "echo", "{a}{b}")
 
     with hirsel.connect(home.path, start=False) as pool:
         rows = pool.job(long).results()
         assert [row["parameters"]["a"] for row in rows] == list(map(str, range(10_002)))
         assert [row["state"] for row in rows[4:7]] == ["queued", "cancelled", "queued"]
+        assert pool.request("GET", f"/v1/jobs/{wide}/results")["next"] == 199  # ended by its size
+        assert [row["index"] for row in pool.job(wide).results()] == list(range(300))
         pool.job(long).cancel()
+        pool.job(wide).cancel()
         eventually(lambda: pool.job(gang).results()[0]["values"])
         gate.open()
         assert pool.job(gang).wait().results == {"loss": 0, "own0": True, "own1": True}

@@ -27,9 +27,7 @@ def submitted(*words, **options):
 
 
 def arguments(job, index):
-    sweep = job.command.sweep
-    row = job.lines[grids.row_of(sweep, index)] if job.lines else b""
-    parameters = dict(zip(sweep.names, grids.values_of(sweep, index, row), strict=True))
+    parameters = grids.Parameters(job.command.sweep, lambda at: job.lines[at], bytes).of(index)
     return [word.decode() for word in job.command.arguments(index, None, parameters)[1:]]
 
 

@@ -140,7 +140,7 @@ def test_a_long_file_is_followed_through_a_half_line_and_a_rewrite(path):
 
 
 def table(*rows):
-    rest = dict.fromkeys(("peak_ram_bytes", "peak_gpu_memory_bytes"))
+    rest = dict.fromkeys(("peak_ram_bytes", "peak_gpu_memory_bytes", "index"))
     return [
         {"id": f"1.{at}", "state": "failed", "parameters": given, "values": got, "run_seconds": -at} | rest
         for at, (given, got) in enumerate(rows)

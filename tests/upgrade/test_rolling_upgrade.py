@@ -119,7 +119,7 @@ def test_only_an_option_that_an_old_keeper_cannot_honour_keeps_a_job_from_it(
     assert "unknown option 'signal'" in home.refused("submit", *timed)
     restart(home)
 
-    job = home.submit(*timed)
+    job, grid = home.submit(*timed), home.submit("--grid", "a=1", "echo", "{a}")
 
     assert home.hirsel("run", "sh", "-c", "echo $PPID").stdout == f"{keeper_of(home)}\n"
     assert "--signal needs a keeper of a newer release" in home.show(job)["reason"]
@@ -127,6 +127,7 @@ def test_only_an_option_that_an_old_keeper_cannot_honour_keeps_a_job_from_it(
     eventually(lambda: home.logs(held) == "ready\nheard\n")
     gate.open()
     assert home.ended(job)["reason"] == "was killed by SIGUSR1"
+    assert home.ended(grid)["state"] == "succeeded" and home.logs(f"{grid}.0") == "1\n"
 
 
 def _digest(install):

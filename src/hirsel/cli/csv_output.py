@@ -13,7 +13,7 @@ from hirsel.model.text import printable
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
-class _Numeral(float):
+class Numeral(float):
     """A numeral is a number that is written out just as it was typed."""
 
     def __init__(self, text: str) -> None:
@@ -25,7 +25,7 @@ class _Numeral(float):
 
 def number_or_text(text: str) -> float | str:
     """Let `0.01` or `1e-3` be a number. `007` and a long id stay text, as a spreadsheet would drop digits."""
-    return _Numeral(text) if _NUMBER.fullmatch(text) else text
+    return Numeral(text) if _NUMBER.fullmatch(text) else text
 
 
 def show_csv(heading: Row, rows: Iterable[Row]) -> None:

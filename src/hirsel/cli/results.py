@@ -36,7 +36,9 @@ def results(id: str, sort: str | None, descending: bool, as_csv: bool, as_json: 
         raise click.UsageError("choose one of --csv and --json")
     rows = find_job(the_pool(), id).results(sort, descending=descending)
     if as_json:  # a row to a line, since indenting would take longer than all the rest
-        write(1, ("[\n" + ",\n".join(map(json.JSONEncoder().encode, rows)) + "\n]\n").encode())
+        write(
+            1, json.dumps(rows, check_circular=False).replace('}, {"id": ', '},\n {"id": ').encode() + b"\n"
+        )
     elif as_csv:
         _show_csv(rows)
     else:
@@ -49,11 +51,14 @@ def results(id: str, sort: str | None, descending: bool, as_csv: bool, as_json: 
 
 
 def _show_csv(rows: Sequence[Row]) -> None:
-    from hirsel.cli.csv_output import number_or_text, show_csv
+    """Print the table with each task's index too, since a spreadsheet reads the ids 1.1 and 1.10 alike."""
+    from hirsel.cli.csv_output import Numeral, number_or_text, show_csv
 
-    columns, parameter = columns_of(rows), cache(number_or_text)
-    cells = (map(parameter, x.cells(rows)) if x.group == "parameters" else x.cells(rows) for x in columns)
-    show_csv([column.heading for column in columns], zip(*cells, strict=True))
+    columns = [*columns_of(rows), Column("index", None, "index")]
+    parameter = cache(lambda text: None if text is None else number_or_text(text))
+    cells = (map(parameter, x.cells(rows)) if x.group == "parameters" else x.cells(rows) for x in columns[1:])
+    ids = map(Numeral, columns[0].cells(rows))
+    show_csv([column.heading for column in columns], zip(ids, *cells, strict=True))
 
 
 def _show_text(rows: Sequence[Row]) -> None:

@@ -52,7 +52,7 @@ def fetch_results(line: Line, id: str, sort: str | None = None, descending: bool
 def columns_of(rows: Sequence[Row]) -> list[Column]:
     """List the columns. One whose name is already taken is headed as in `values.lr`."""
     columns = [Column(name, None, name) for name in _BEFORE]
-    taken = {*_BEFORE, *_AFTER}
+    taken = {*_BEFORE, *_AFTER, "index"}
     for group in ("parameters", "values"):
         for key in dict.fromkeys(chain.from_iterable(row[group] for row in rows)):
             heading = key

@@ -8,6 +8,7 @@ import hmac
 import logging
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 from tornado.iostream import IOStream
@@ -31,6 +32,7 @@ from hirsel.home.users import users_base
 from hirsel.model.checkpoint_keys import FRESH
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.grids import Parameters
 from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.messages import Ended, Order, Start, Started, Stored
@@ -232,8 +234,9 @@ class Controller:
                 task.line = self.store.line(order.job, task.index)
             if sweep := order.command.sweep:
                 order.command = replace(order.command, sweep=None)
+                parameters = Parameters(sweep, partial(self.store.line, order.job), bytes)
                 for task in order.tasks:
-                    task.parameters = self.store.parameters(order.job, sweep, task.index)
+                    task.parameters = parameters.of(task.index)
             order.takes_results = True
             if order.job in self.store.unstartable:
                 order.command = replace(order.command, argv=DAMAGED_COMMAND.argv)

@@ -55,7 +55,7 @@ class Caller(NamedTuple):
 
 
 class Document(NamedTuple):
-    """An answer that is not JSON."""
+    """An answer that is not JSON, or is already encoded."""
 
     content_type: str
     body: bytes

@@ -9,37 +9,36 @@ from collections.abc import Iterator
 import msgspec
 
 from hirsel.controller.controller import Controller
-from hirsel.controller.views.jobs import View
-from hirsel.controller.views.sweeps import parameter_names, result_row
+from hirsel.controller.views.sweeps import ResultRows
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.options import check_names
 from hirsel.model.records import Job, Task
-from hirsel.transport.http_server import Call
+from hirsel.transport.http_server import Call, Document
 
 _PAGE = 10_000
-_PAGE_SIZE = 8 * 2**20
-"""A page ends once its rows hold about this many characters."""
+_PAGE_BYTES = 8 * 2**20
+"""A page ends with the batch of rows that takes it past this."""
 _BATCH = 100
 
 
-async def results(controller: Controller, call: Call) -> View:
+async def results(controller: Controller, call: Call) -> Document:
+    """Encode the rows as they are made, which both measures the page and is what makes a long one quick."""
     check_names(call.fields, ("after", "limit"))
-    after, limit = call.integer("after", -1), call.integer("limit", _PAGE, 1, _PAGE)
+    after, left = call.integer("after", -1), call.integer("limit", _PAGE, 1, _PAGE)
     job, one = controller.resolve(parse_ref(call.target))
-    command, now = controller.store.command(job.id), controller.clock.now()
     tasks = _tasks(controller, job, after) if one is None else iter([one] if one.index > after else [])
-    rows, size = list[View](), 0
-    while size < _PAGE_SIZE and (batch := list(itertools.islice(tasks, min(_BATCH, limit - len(rows))))):
-        rows += (made := [result_row(controller, job, command, task, now) for task in batch])
-        size += len(msgspec.json.encode(made))
-        after = batch[-1].index
-    return {
+    rows, encoded = ResultRows(controller, job), bytearray()
+    while len(encoded) < _PAGE_BYTES and (batch := list(itertools.islice(tasks, min(_BATCH, left)))):
+        encoded += b"," + msgspec.json.encode(list(map(rows.of, batch)))[1:-1]
+        after, left = batch[-1].index, left - len(batch)
+    page = {
         "total": job.size if one is None else 1,
-        "parameters": list(parameter_names(command)),
-        "results": rows,
+        "parameters": rows.parameter_names,
+        "results": msgspec.Raw(b"[%s]" % encoded[1:]),
         "next": None if next(tasks, None) is None else after,
     }
+    return Document("application/json", msgspec.json.encode(page))
 
 
 def _tasks(controller: Controller, job: Job, after: int) -> Iterator[Task]:
@@ -48,7 +47,7 @@ def _tasks(controller: Controller, job: Job, after: int) -> Iterator[Task]:
 
     def recorded(after: int) -> Iterator[Task]:
         while batch := controller.store.tasks(job.id, None, after, _BATCH):
-            yield from (live.get(task.index, task) for task in batch)
+            yield from [live.get(task.index, task) for task in batch] if live else batch
             after = batch[-1].index
 
     fresh = (Task(job=job.id, index=index) for index in array_indices.each(job.fresh, after))

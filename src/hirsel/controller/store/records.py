@@ -19,8 +19,7 @@ from hirsel.controller.store.clock import PoolClock
 from hirsel.controller.store.database import Database
 from hirsel.model.errors import StoreFailed
 from hirsel.model.external_leases import ExternalLease
-from hirsel.model.jobs import grids
-from hirsel.model.jobs.spec import Command, Sweep
+from hirsel.model.jobs.spec import Command
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.offerings import Offering
 from hirsel.model.quotas import Quota
@@ -206,11 +205,6 @@ class Store:
 
     def line(self, job: int, index: int) -> bytes:
         return self._lines(job, index - index % _LINES_IN_A_ROW)[index % _LINES_IN_A_ROW]
-
-    def parameters(self, job: int, sweep: Sweep, index: int) -> dict[str, bytes]:
-        """Return a task's parameters. The rows of `--each-row` are stored as lines."""
-        row = self.line(job, grids.row_of(sweep, index)) if sweep.columns else b""
-        return dict(zip(sweep.names, grids.values_of(sweep, index, row), strict=False))
 
     def _read_lines(self, job: int, first: int) -> list[bytes]:
         source = "lines WHERE job = ? AND first = ?"

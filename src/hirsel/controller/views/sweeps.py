@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.live_usage import readings_of
 from hirsel.model.jobs import grids
-from hirsel.model.jobs.spec import Command
+from hirsel.model.jobs.spec import Command, Sweep
 from hirsel.model.records import Job, Task
 from hirsel.model.text import readable
 
@@ -17,7 +18,7 @@ def sweep_view(controller: Controller, job: Job, command: Command, task: Task | 
     view: dict[str, Any] = {}
     if task is None:
         if sweep := command.sweep:
-            rows = grids.row_of(sweep, job.size)
+            rows = job.size // grids.combinations(sweep.axes)
             view["sweep"] = [{"name": name, "count": rows, "values": None} for name in sweep.columns]
             view["sweep"] += [
                 {"name": x.name, "count": x.size, "values": grids.describe(x)} for x in sweep.axes
@@ -25,7 +26,8 @@ def sweep_view(controller: Controller, job: Job, command: Command, task: Task | 
         return view
     if job.spec.array is not None:
         line = controller.store.line(job.id, task.index) if command.each_line else None
-        parameters = controller.store.parameters(job.id, command.sweep, task.index) if command.sweep else {}
+        row = partial(controller.store.line, job.id)
+        parameters = grids.Parameters(command.sweep, row, bytes).of(task.index) if command.sweep else {}
         view["arguments"] = list(map(readable, command.arguments(task.index, line, parameters)))
         if command.sweep:
             view["parameters"] = {name: readable(value) for name, value in parameters.items()}
@@ -34,37 +36,44 @@ def sweep_view(controller: Controller, job: Job, command: Command, task: Task | 
     return view
 
 
-def parameter_names(command: Command) -> tuple[str, ...]:
-    return command.sweep.names if command.sweep else ("line",) if command.each_line else ()
+class ResultRows:
+    """This makes the rows of one job's table. A task's time and peaks are those of its latest attempt."""
 
+    def __init__(self, controller: Controller, job: Job) -> None:
+        command = controller.store.command(job.id)
+        sweep = command.sweep or Sweep(("line",) if command.each_line else ())
+        self.parameter_names = sweep.names
+        self._parameters = grids.Parameters(sweep, partial(controller.store.line, job.id), readable)
+        self._view, self._now, self._is_array = (
+            controller.view,
+            controller.clock.now(),
+            job.spec.array is not None,
+        )
 
-def result_row(controller: Controller, job: Job, command: Command, task: Task, now: float) -> dict[str, Any]:
-    """Return one task's row. Its time and its peaks are those of its latest attempt, as in its own view."""
-    parameters: dict[str, bytes] = {}
-    if command.sweep:
-        parameters = controller.store.parameters(job.id, command.sweep, task.index)
-    elif command.each_line:
-        parameters = {"line": controller.store.line(job.id, task.index)}
-    seconds = warning = None
-    ram = gpu = 0
-    if task.attempts and task.state != "queued":
-        attempt = task.attempts[-1]
-        warning = attempt.warnings.get("results")
-        if attempt.started_at is not None:
-            seconds = round(max(0.0, (attempt.ended_at or now) - attempt.started_at), 3)
-        for rank in attempt.ranks:
-            gpu = max(gpu, rank.peak_gpu_bytes or 0)
-            ram = max(ram, (rank.exit and rank.exit.peak_ram_bytes) or 0)
-        if attempt.ended_at is None:
-            ram = max([ram, *(use.peak_ram_bytes for use in readings_of(controller.view, attempt).values())])
-    return {
-        "id": str(job.id) if job.spec.array is None else f"{job.id}.{task.index}",
-        "state": task.state,
-        "attempt": len(task.attempts),
-        "parameters": {name: readable(value) for name, value in parameters.items()},
-        "values": task.results.values if task.results else {},
-        "run_seconds": seconds,
-        "peak_ram_bytes": ram or None,
-        "peak_gpu_memory_bytes": gpu or None,
-        "warning": warning,
-    }
+    def of(self, task: Task) -> dict[str, Any]:
+        seconds = warning = None
+        ram = gpu = 0
+        if task.attempts and task.state != "queued":
+            attempt = task.attempts[-1]
+            warning = attempt.warnings.get("results")
+            if attempt.started_at is not None:
+                seconds = max(0, int(((attempt.ended_at or self._now) - attempt.started_at) * 1000)) / 1000
+            for rank in attempt.ranks:
+                if rank.peak_gpu_bytes:
+                    gpu = max(gpu, rank.peak_gpu_bytes)
+                if rank.exit and rank.exit.peak_ram_bytes:
+                    ram = max(ram, rank.exit.peak_ram_bytes)
+            if attempt.ended_at is None:
+                ram = max([ram, *(use.peak_ram_bytes for use in readings_of(self._view, attempt).values())])
+        return {
+            "id": f"{task.job}.{task.index}" if self._is_array else str(task.job),
+            "index": task.index if self._is_array else None,
+            "state": task.state,
+            "attempt": len(task.attempts),
+            "parameters": self._parameters.of(task.index),
+            "values": task.results.values if task.results else {},
+            "run_seconds": seconds,
+            "peak_ram_bytes": ram or None,
+            "peak_gpu_memory_bytes": gpu or None,
+            "warning": warning,
+        }

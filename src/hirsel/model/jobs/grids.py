@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import Generic, TypeVar
 
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.spec import Axis, Span, Sweep
 from hirsel.model.text import quoted, readable
 
+T = TypeVar("T")
 _RANGE = re.compile(rb"(-?[0-9]{1,15})-(-?[0-9]{1,15})(?::([0-9]{1,15}))?")
 _QUOTED = re.compile(rb'\s*"((?:[^"]|"")*+)"\s*(?=,|\Z)')
 _PUNCTUATION = re.compile(rb"[][(){},]")
@@ -92,19 +94,30 @@ def combinations(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def row_of(sweep: Sweep, index: int) -> int:
-    """Return which row of `--each-row` a task has."""
-    return index // combinations(sweep.axes)
+class Parameters(Generic[T]):
+    """This finds the parameters of a sweep's tasks, of which the last varies fastest.
 
+    `row` gives a row of `--each-row` by its number. Each value is passed through `convert`.
+    """
 
-def values_of(sweep: Sweep, index: int, row: bytes) -> list[bytes]:
-    """Return a task's values in the order of `sweep.names`. The last of them varies fastest."""
-    values = []
-    for axis in reversed(sweep.axes):
-        index, at = divmod(index, axis.size)
-        values.append(_value(axis, at))
-    cells = row.split(b"\0") if sweep.columns else []
-    return cells + [b""] * (len(sweep.columns) - len(cells)) + values[::-1]  # a damaged row has no cells
+    def __init__(self, sweep: Sweep, row: Callable[[int], bytes], convert: Callable[[bytes], T]) -> None:
+        self._columns, self._row, self._convert = sweep.columns, row, convert
+        self._combinations = stride = combinations(sweep.axes)
+        self._axes: list[tuple[Axis, int, dict[int, T]]] = []
+        """Each axis has how many tasks in a row share a value of it, and the values found so far."""
+        for axis in sweep.axes:
+            self._axes.append((axis, stride := stride // axis.size, {}))
+
+    def of(self, index: int) -> dict[str, T]:
+        found: dict[str, T] = {}
+        if self._columns:  # a row that is damaged has too few cells
+            cells = self._row(index // self._combinations).split(b"\0")
+            found = dict(zip(self._columns, map(self._convert, cells), strict=False))
+        for axis, stride, known in self._axes:
+            if (at := index // stride % axis.size) not in known:
+                known[at] = self._convert(_value(axis, at))
+            found[axis.name] = known[at]
+        return found
 
 
 def _value(axis: Axis, at: int) -> bytes:

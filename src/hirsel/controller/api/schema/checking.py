@@ -8,9 +8,12 @@ from typing import Any
 import msgspec
 
 from hirsel.controller.api.schema.lookup import type_named
+from hirsel.transport.http_server import Document
 
 
 def check_answer(value: Any, kind: str) -> None:
+    if isinstance(value, Document):
+        value = msgspec.json.decode(value.body)
     if unknown := sorted(set(_left_out(value, msgspec.convert(value, type_named(kind))))):
         raise TypeError(f"{kind} does not declare {', '.join(unknown)}")
 

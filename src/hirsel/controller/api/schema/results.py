@@ -12,6 +12,7 @@ class Result(TypedDict):
     """One task. Its time and its peaks are those of its latest attempt."""
 
     id: Id
+    index: int | None
     state: State
     attempt: int
     parameters: Annotated[dict[str, str], Meta(description="As the task was given them.")]
