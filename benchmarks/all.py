@@ -35,6 +35,7 @@ FILES = (
     "checkpoints",
     "recovery",
     "device_plugin",
+    "gpu_auto",
     "mig",
     "packing",
 )

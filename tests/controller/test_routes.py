@@ -63,6 +63,7 @@ LEFT_OUT = {"commit", "dirty", "snapshot", "clean_env", "notify", "image", "anno
 LEFT_OUT |= {"sweep", "parameters", "arguments", "results"}
 """Optional fields that only a job's owner is given."""
 LEFT_OUT |= {"last_error"}
+LEFT_OUT |= {"auto_share", "advice"}
 
 
 def test_every_field_of_the_release_is_either_listed_or_given_empty():

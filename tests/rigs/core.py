@@ -17,6 +17,7 @@ from hirsel.model.jobs.options import build_spec, parse_gpu, update_spec
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.messages import Ended, Hello, Reading, Ready, Start, Started
 from hirsel.model.offerings import Offering
+from hirsel.model.programs import Program
 from hirsel.model.records import Exit, Job, Maintenance, Node, NodeInfo, Task
 from hirsel.model.reservations import Reservation
 from hirsel.model.units import GIB, MIB
@@ -88,7 +89,7 @@ class CheckedPool:
         self.core = SchedulerCore()
         self.jobs, self.tasks, self.nodes, self.last_ticket = {}, {}, {}, 0
         self.loans, self.offerings, self.reservations = {}, {}, {}
-        self.last_reservation = 0
+        self.last_reservation, self.programs = 0, {}
         self.hellos = {}
 
     def handle(self, event):
@@ -110,6 +111,7 @@ class CheckedPool:
             (self.loans, changes.loans, ExternalLease),
             (self.offerings, changes.offerings, Offering),
             (self.reservations, changes.reservations, Reservation),
+            (self.programs, changes.programs, Program),
         ):
             for key, record in changed.items():
                 stored.pop(key, None)
@@ -129,6 +131,7 @@ class CheckedPool:
             [_copy(loan, ExternalLease) for loan in self.loans.values()],
             self.offerings.values(),
             booked=self.reservations.values(),
+            programs=[_copy(program, Program) for program in self.programs.values()],
         )
         check(self)
 

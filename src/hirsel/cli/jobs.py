@@ -154,7 +154,9 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
         yield f"rank {rank['rank']}", f"on {rank['node']} with {job_text.holding(rank)}{pid}"
         yield from (("output", path) for path in rank["log_files"])
     usage = job.get("usage") or {}
-    yield "GPU use", job_text.gpu_usage(usage)
+    if auto := job.get("auto_share"):
+        yield from (("GPU share", f"{auto['share']}: {auto['reason']}"), ("program", auto["program"]))
+    yield from (("GPU use", job_text.gpu_usage(usage)), ("advice", job.get("advice")))
     yield "uses now", live_usage.in_words(job.get("live"))
     yield "peak RAM", usage.get("peak_ram_bytes") and format_size(usage["peak_ram_bytes"])
     yield from (("warning", warning) for warning in job.get("warnings", ()))

@@ -62,6 +62,8 @@ class Transcript:
             self._say("\n".join([job_text.ending(job), *culprit, *used, *job_text.retry_hint(job)]))
         elif used and self._narrate:
             self._say(f"job {job['id']} succeeded; {used[0]}")
+        if self._narrate and (advice := job.get("advice")):
+            self._say(advice)
 
     def _report_start(self, name: str, job: View, attempt: View | None) -> None:
         if attempt and attempt["started_at"] is not None:

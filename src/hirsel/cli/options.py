@@ -54,7 +54,7 @@ changeable_options = _together(
     click.option(
         "--gpu",
         metavar="SPEC",
-        help="For each rank: cards (2), a fraction (0.5), a size (10GB) or an offering.",
+        help="For each rank: cards (2), a fraction (0.5), a size (10GB), auto or an offering.",
     ),
     click.option("--isolated", is_flag=True, help="Meet a size only with a MIG instance, never a share."),
     click.option("--gpu-model", metavar="MODELS", multiple=True, help="Only these cards, as in a100,h100."),

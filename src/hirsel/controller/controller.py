@@ -109,8 +109,10 @@ class Controller:
         quotas = (*self.store.quotas(), *self.settings.quotas)
         team = Team(policy, quotas, self.store.hours(now - 8 * policy.half_life), now, self.store.users())
         last_ticket = int(self.store.number("last_ticket"))
-        booked = self.store.reservations()
-        return SchedulerCore(nodes, jobs, tasks, last_ticket, loans, offerings, team, previous, booked)
+        booked, programs = self.store.reservations(), self.store.programs()
+        return SchedulerCore(
+            nodes, jobs, tasks, last_ticket, loans, offerings, team, previous, booked, programs
+        )
 
     def apply(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""

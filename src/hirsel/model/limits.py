@@ -44,6 +44,11 @@ MAX_HELD_TASKS = 10_000
 """This counts the tasks of one array that are held one by one."""
 MAX_KEEPER_LOSSES = 5
 """Attempts of one task in a row that lose their keeper early; at that count, it is taken to be the cause."""
+MAX_ENLARGEMENTS = 3
+"""Times that one task with --gpu auto runs again with a larger share."""
+MAX_PROGRAMS = 200
+"""Programs of one user that --gpu auto remembers. The least recently run is forgotten first."""
+MAX_PROGRAM_RUNS = 64
 MAX_PRIORITY = 1_000_000_000
 MAX_OFFERINGS = 1_000
 """This counts only named offerings."""

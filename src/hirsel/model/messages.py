@@ -76,6 +76,8 @@ class Start(Message, tag="Start", kw_only=True):
     """A batch job is told the names of all its nodes."""
     attached: bool = False
     """Its submitter reads its output, so none of that is cut before it has been read."""
+    auto_share: bool = False
+    """Its peak is learnt from, so frameworks are not to preallocate, and its output is searched."""
     image_digest: str | None = None
     """The job's image is pinned to this, once any node has looked its tag up."""
     takes_results: bool = False

@@ -215,6 +215,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How many of its processes the kernel killed for lack of memory, where that is known."""
     at_memory_max: bool = False
     """It was its own `--mem` that it lacked memory under, and not the node's RAM."""
+    gpu_oom: str | None = None
+    """The words in which it said that GPU memory ran out. Empty if it did not; `None` if nobody looked."""
     aborted: bool = False
     """It called `MPI_Abort`, and `at` is when."""
     warning: str | None = None
@@ -275,6 +277,8 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     progress: Progress | None = None
     commits: tuple[tuple[float, int], ...] = ()
     """The time and the step of the latest checkpoints that the pool heard of."""
+    share_reason: str | None = None
+    """Why `--gpu auto` gave it this share."""
     utilization_sum: float = 0.0
     utilization_samples: int = 0
     warnings: dict[str, str] = {}
@@ -315,6 +319,10 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     """How many of its attempts in a row lost their keeper soon after they started."""
     refusals: dict[str, str] = {}
     """The nodes that could not start it since it last ran, each with the cause."""
+    least_gpu_bytes: int = 0
+    """With `--gpu auto`, the share that its own attempts have shown it to need."""
+    outgrown_bytes: int = 0
+    enlargements: int = 0
     from_zero: bool = False
     """It was last requeued with no checkpoint reported."""
     cancelling: bool = False
@@ -365,6 +373,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     """The nodes that could not start a task of it, each with the latest cause."""
     commits: tuple[str, ...] = ()
     """The first few git commits at which an array's tasks started."""
+    gpu_fit: tuple[int, int] | None = None
+    """With a fixed share: the one that would have done for its tasks so far, and the least that they held."""
     cancel_reason: str | None = None
     started_at: float | None = None
     ended_at: float | None = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
+from hirsel.model.programs import Program
 from hirsel.model.quotas import Policy, Quota
 from hirsel.model.records import Job, Node, Task
 from hirsel.model.reservations import Reservation
@@ -18,6 +19,7 @@ from hirsel.scheduling.dispatch.cycle import dispatch
 from hirsel.scheduling.leases import acquire, transitions
 from hirsel.scheduling.lifecycle import (
     adoption,
+    auto_shares,
     avoidance,
     holding,
     idle_usage,
@@ -33,6 +35,7 @@ from hirsel.scheduling.policy import offerings, quotas
 from hirsel.scheduling.resources.allocation import Allocation
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.pool_state import Changes, OpenJob, PoolState
+from hirsel.scheduling.state.programs import Programs
 
 _HANDLERS: dict[type, Callable[[PoolState, Any], None]] = {
     events.Submitted: job_requests.on_submitted,
@@ -100,6 +103,7 @@ class SchedulerCore:
         team: Team | None = None,
         previous: PoolState | None = None,
         booked: Iterable[Reservation] = (),
+        programs: Iterable[Program] = (),
     ) -> None:
         """Load the stored nodes, and the unfinished jobs and tasks. Every node starts out lost.
 
@@ -125,6 +129,7 @@ class SchedulerCore:
         for external in loans:
             state.ledger.put_lease(external)
         state.offerings = {offering.name: offering for offering in offerings}
+        state.programs = Programs(programs)
         for job in jobs:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
@@ -148,15 +153,23 @@ class SchedulerCore:
         for entry in state.jobs.values():
             state.update_queue(entry)
             avoidance.resume(state, entry)
+            auto_shares.follow(state, entry)
 
     def handle(self, event: events.Event, now: float) -> list[tuple[str, Order]]:
         """Apply an event, and return orders by node. Store `take_changes()` before sending them."""
-        state = self.state
+        state, changes = self.state, self.state.changes
         state.now = now
         _HANDLERS[type(event)](state, event)
         due = timers.advance(state, ticked=isinstance(event, events.Ticked))
+        if state.programs.bounds and (
+            changes.nodes or changes.quotas or changes.reservations or changes.users
+        ):
+            auto_shares.review_bounds(state)
+        due |= auto_shares.resize(state)
         if state.ledger.take_dirty() or due or not isinstance(event, _ROUTINE):
             state.plan = dispatch(state)
+            while auto_shares.resize(state):
+                state.plan = dispatch(state)
             state.ledger.take_dirty()  # the pass has allowed for its own changes
             self._reasons.clear()
             self._blockers.clear()

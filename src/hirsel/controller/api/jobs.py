@@ -21,8 +21,9 @@ from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
 from hirsel.model.jobs.notify import DEFAULT_EVENTS
 from hirsel.model.jobs.options import update_spec
+from hirsel.model.jobs.program_names import program_name
 from hirsel.model.jobs.signals import check_timed_signal
-from hirsel.model.jobs.spec import JobSpec
+from hirsel.model.jobs.spec import AUTO, Command, JobSpec
 from hirsel.model.jobs.submission import Submission, parse_submission
 from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.records import Job, State, Task
@@ -84,12 +85,18 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
         event = events.Submitted(
             job_id, caller.name, spec, _outcomes(controller, spec, True), submission.held
         )
+        event.program = _program(spec, submission.command)
         controller.apply_and_commit(event, (job_id, submission))
         if spec.tied:
             controller.tethers[job_id] = None
     spec, argv = submission.spec, submission.command.argv
     warnings = [] if spec.launcher or spec.batch else launcher_warnings(argv, spec.needs)
     return {"id": str(job_id), "warnings": [*warnings, *submission.warnings]}
+
+
+def _program(spec: JobSpec, command: Command) -> str:
+    is_wanted = spec.needs.gpu and spec.needs.gpu.offering == AUTO
+    return program_name(command, spec.annotations.get("slurm.script")) if is_wanted else ""
 
 
 def _check_mpi(controller: Controller, spec: JobSpec) -> None:
@@ -212,7 +219,8 @@ async def update(controller: Controller, call: Call) -> View:
     if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
         spec = _within_rules(controller, spec, call.caller, new=False)
     binding = [name for name, value in call.fields.items() if value is not None and _binds(call, job)]
-    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding))
+    program = _program(spec, controller.store.command(job.id))
+    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding, program))
     return await show(controller, call)
 
 

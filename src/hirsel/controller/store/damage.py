@@ -11,6 +11,7 @@ from hirsel.controller.store.migrations import VERSION
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs.spec import Command, JobSpec
 from hirsel.model.offerings import Offering
+from hirsel.model.programs import Program
 from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Node, NodeInfo, Task
 from hirsel.model.reservations import Reservation
@@ -33,6 +34,7 @@ _CHECKED: tuple[tuple[str, str, str, Any], ...] = (
     ("quota", "quotas", "id", Quota),
     ("user", "users", "id", UserRecord),
     ("reservation", "reservations", "id", Reservation),
+    ("program", "programs", "id", Program),
     ("audit entry", "audit", "id", dict[str, Any]),
 )
 """Each is what a record describes, its table, the column that names it, and its type."""

@@ -65,6 +65,7 @@ CREATE TABLE audit (
     id INTEGER PRIMARY KEY AUTOINCREMENT, at REAL NOT NULL, user TEXT NOT NULL, route TEXT NOT NULL,
     number INTEGER NOT NULL, target TEXT, record BLOB NOT NULL, UNIQUE (user, route, number)
 );
+CREATE TABLE programs (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE reservations (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE steps (
     job INTEGER, ticket INTEGER, number INTEGER, running INTEGER NOT NULL, record BLOB NOT NULL,

@@ -22,6 +22,7 @@ from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs.spec import Command
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.offerings import Offering
+from hirsel.model.programs import Program
 from hirsel.model.quotas import Quota
 from hirsel.model.records import Job, Node, State, Task
 from hirsel.model.reservations import Reservation
@@ -96,6 +97,7 @@ class Store:
             _put(sql, "quotas", changes.quotas)
             notifications.insert(sql, outgoing)
             _put(sql, "users", changes.users)
+            _put(sql, "programs", changes.programs)
             for hour, user, tally in changes.usage:
                 sql.execute(
                     "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (hour, user) DO UPDATE SET "
@@ -119,6 +121,9 @@ class Store:
 
     def offerings(self) -> list[Offering]:
         return self._read(Offering, "offerings")
+
+    def programs(self) -> list[Program]:
+        return self._read(Program, "programs")
 
     def quotas(self) -> list[Quota]:
         return self._read(Quota, "quotas")

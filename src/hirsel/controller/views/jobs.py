@@ -8,6 +8,7 @@ from typing import Any
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.damage import DAMAGED
+from hirsel.controller.views.auto_shares import share_view
 from hirsel.controller.views.code import code_view, code_warnings, commit_of
 from hirsel.controller.views.live_usage import live_view, readings_of
 from hirsel.controller.views.sweeps import sweep_view
@@ -50,6 +51,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         "cwd": readable(command.cwd),
         **code_view(command),
         **sweep_view(controller, job, command, task),
+        **share_view(controller.view, job, task),
         "held": job.held or (job.restored and job.ended_at is None),
         "request": _request(job.spec),
         "estimated_start": estimated_start(controller.view, job.id),
@@ -106,9 +108,9 @@ def task_counts(controller: Controller, job: Job) -> dict[State, int]:
 
 
 def _request(spec: JobSpec) -> View:
-    needs, gpu = spec.needs, spec.needs.gpu
+    needs, gpu = spec.needs, spec.auto.usual if spec.auto else spec.needs.gpu
     return {
-        "gpu": gpu and gpu.describe(),
+        "gpu": gpu and "auto: " * bool(spec.auto) + gpu.describe(),
         "gpu_cards": gpu.cards if gpu and gpu.whole else None,
         "gpu_memory_bytes": gpu and gpu.memory_bytes,
         "gpu_fraction": gpu.millionths / MILLION if gpu and gpu.millionths else None,

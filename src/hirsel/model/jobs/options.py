@@ -19,6 +19,7 @@ from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.notify import parse_events
 from hirsel.model.jobs.signals import parse_timed_signal
 from hirsel.model.jobs.spec import (
+    AUTO,
     MILLION,
     WHOLE_CARD_OFFERING,
     GpuRequest,
@@ -100,6 +101,10 @@ def update_spec(spec: JobSpec, options: Mapping[str, Any]) -> JobSpec:
     given = {name: value for name, value in options.items() if value is not None}
     if not given:
         raise BadRequest("nothing to update; give an option such as --time or --priority")
+    if spec.auto and not given.keys().isdisjoint(("gpu", "isolated", "device_policy")):
+        asked = GpuRequest(offering=AUTO, isolated=spec.auto.usual.isolated)
+        spec = _with_options(replace(spec, needs=replace(spec.needs, gpu=asked)), given)
+        return spec if spec.needs.gpu and spec.needs.gpu.offering == AUTO else replace(spec, auto=None)
     return _with_options(spec, given)
 
 

@@ -20,6 +20,7 @@ WHOLE_CARD_OFFERING = "gpu"
 PASSTHROUGH_OFFERING = "passthrough"
 PLACEHOLDER = re.compile(rb"(?<!\$)\{[^{}]+\}")
 """With a dollar sign before it, a name in braces is the shell's."""
+AUTO = "auto"
 
 
 class GpuRequest(Struct, frozen=True, omit_defaults=True):
@@ -80,6 +81,16 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
         return f"{size} on {'one card' if self.cards == 1 else f'each of {self.cards} cards'}"
 
 
+class AutoShare(Struct, frozen=True, omit_defaults=True):
+    """The pool sizes this job's GPU request from the runs of `program`, and rewrites it as it learns."""
+
+    program: str
+    usual: GpuRequest = GpuRequest()
+    """This is for each task that has not been seen to need more."""
+    reason: str = ""
+    learnt: bool = False
+
+
 class KeeperNeed(Struct, frozen=True, omit_defaults=True):
     """A job names `option`, which only a keeper of this revision or a later one can honour."""
 
@@ -137,6 +148,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     name: str
     needs: ResourceRequest = ResourceRequest()
+    auto: AutoShare | None = None
     time_limit: float | None = None
     endless: bool = False
     """It asked for no time limit, so the pool's default is not for it."""

@@ -125,6 +125,7 @@ class Rank:
             warning=self.warning,
             progress=self.progress,
             last_lines=self.output.last_lines() if code else b"",
+            gpu_oom=self.output.out_of_gpu_memory() if code and self.start.auto_share else None,
             log_sizes=self.output.sizes if self.output.closed else None,
             unwritten=self.output.unwritten,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),

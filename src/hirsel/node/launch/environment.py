@@ -74,6 +74,8 @@ def rank_setups(
                 defaults |= {"ACCELERATE_USE_CPU": "true", "PL_TRAINER_DEVICES": str(len(start.places))}
         fraction, caps = devices.framework_caps(place.leases, base)
         defaults |= caps
+        if start.auto_share:  # or these frameworks' peaks would be whatever they were allowed
+            defaults |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
         env = base | {name.encode(): value.encode() for name, value in added.items()}
         for name, value in defaults.items():
             add_default(env, name.encode(), value.encode())

@@ -217,6 +217,8 @@ class _Pass:
     def _unplanned(self, entry: OpenJob) -> int:
         """Count the job's tasks that could start, and have no placement coming."""
         tasks = entry.unplaced
+        if entry.next_share and entry.next_share.large_task is not None:
+            tasks = min(tasks, 1)
         if (limit := entry.job.spec.max_parallel) is not None:
             tasks = min(tasks, limit - len(entry.grants) - entry.preparing)
         return tasks - self._planned[entry.job.id]

@@ -31,6 +31,8 @@ def prefill(state: PoolState, entry: OpenJob) -> None:
     # After a crash nobody knows whether a prefilled task had begun, which --no-requeue cannot bear.
     if spec.array is None or entry.pace is None or not spec.requeue or not entry.has_tasks_to_give:
         return
+    if entry.next_share and entry.next_share.large_task is not None:
+        return
     if spec.max_parallel is not None and len(entry.grants) > spec.max_parallel:
         return
     waiting_per_grant = (entry.job.unfinished - len(entry.live)) // max(1, len(entry.grants))
@@ -39,7 +41,7 @@ def prefill(state: PoolState, entry: OpenJob) -> None:
         if len(grant.tickets) > (depth + 1) // 2 or not _can_prefill(state, grant, spec.needs):
             continue
         tasks: list[Task] = []
-        while len(grant.tickets) <= depth and entry.has_tasks_to_give:
+        while len(grant.tickets) <= depth and entry.has_tasks_to_give and not entry.awaits_resizing:
             tasks.append(_new_attempt(state, entry, grant, ahead=True))
         if tasks:
             order_start(state, entry.job, tasks)
@@ -73,6 +75,7 @@ def _new_attempt(state: PoolState, entry: OpenJob, grant: JobAllocation, ahead: 
         ranks=[Rank(place=place, keeper=state.nodes[place.node].keeper or "") for place in grant.places],
         ahead=ahead,
         released=len(grant.places) == 1 or job.spec.launcher,
+        share_reason=entry.next_share.reason if entry.next_share else None,
     )
     for rank in attempt.ranks[1:] if job.spec.launcher else ():
         rank.vacant, rank.exit = True, Exit(at=state.now, code=0)

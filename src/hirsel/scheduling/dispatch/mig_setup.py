@@ -76,4 +76,5 @@ def _is_still_wanted(state: PoolState, entry: OpenJob, preparation: JobAllocatio
         or not state.calendar.allows(spec, preparation.places, state.now)
     ):
         return False
-    return entry.job.id in state.queue and spec.needs == preparation.needs and not entry.throttled
+    has_a_task = not entry.throttled and not entry.awaits_resizing
+    return entry.job.id in state.queue and spec.needs == preparation.needs and has_a_task

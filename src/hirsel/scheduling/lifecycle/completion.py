@@ -8,7 +8,7 @@ from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
-from hirsel.scheduling.lifecycle import avoidance
+from hirsel.scheduling.lifecycle import auto_shares, avoidance, gpu_peaks
 from hirsel.scheduling.lifecycle.exit_status import Outcome, judge
 from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED, count_keeper_loss
 from hirsel.scheduling.lifecycle.retries import has_checkpoint, retries_of, saved_a_later_step
@@ -43,6 +43,8 @@ def end_attempt(state: PoolState, task: Task) -> None:
         result = _at_time_limit(task, result)
     if result.kind == "failed" and (problem := _sick_card(state, task)):
         result = result._replace(kind="fault", reason=f"{result.reason}, and {problem}")
+    if spec.needs.gpu:
+        result = gpu_peaks.on_attempt_ended(state, entry.job, task, result)
     ended_at = max(rank.exit.at for rank in attempt.ranks if rank.exit)
     attempt.ended_at = max(ended_at, attempt.started_at or entry.job.submitted_at)
     attempt.reason, attempt.exit_code, attempt.failed_rank = result.reason, result.exit_code, result.rank
@@ -63,7 +65,7 @@ def end_attempt(state: PoolState, task: Task) -> None:
         if result.kind == "failed":
             avoidance.prefer_another_node(state, entry, task)
         if attempt.started_at is not None:
-            task.from_zero = result.kind == "fault" and not has_checkpoint(task)
+            task.from_zero = result.kind == "fault" and not result.outgrown and not has_checkpoint(task)
         _queue_again(state, entry, task)
     else:
         outcome, reason = _final(task, result, again, spec.requeue)
@@ -179,6 +181,7 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
         if job.spec.needs.avoid:
             job.spec = replace(job.spec, needs=replace(job.spec.needs, avoid=()))
         del state.jobs[job.id]
+        auto_shares.follow(state, entry, job.spec)
         state.totals.jobs[outcome] += 1
         note_end(state, job)
         for other in job.awaiting:

@@ -28,6 +28,8 @@ class Outcome(NamedTuple):
     planned: bool = False
     refused: bool = False
     """A node could not start its rank."""
+    outgrown: bool = False
+    """It needs a larger share than `--gpu auto` gave it."""
 
 
 def is_clean(exit: Exit) -> bool:

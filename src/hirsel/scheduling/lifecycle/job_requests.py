@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Retime
 from hirsel.model.records import Job, State, StopRequest
-from hirsel.scheduling.lifecycle import completion
+from hirsel.scheduling.lifecycle import auto_shares, completion
 from hirsel.scheduling.policy import admin_decisions
 from hirsel.scheduling.policy.admission import refuse_the_impossible, refuse_unknown_exclusions
 from hirsel.scheduling.policy.offerings import with_offering
@@ -23,7 +24,7 @@ from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:
-    spec = with_offering(state, event.spec)
+    spec = _with_gpu_by_name(state, event.user, event.spec, event.program)
     refuse_unknown_exclusions(state, spec.needs)
     refuse_the_impossible(state, spec.needs)
     refuse_beyond_quota(state, event.user, spec)
@@ -34,6 +35,7 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     job.held = event.held
     state.packer.learn(spec.needs, job.size)
     entry = state.jobs[job.id] = OpenJob(job)
+    auto_shares.follow(state, entry)
     if reason := _failed_dependency(job, event.outcomes):
         completion.cancel_waiting(state, entry, reason)
     _await_dependencies(state, job)
@@ -70,7 +72,9 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
     entry = state.jobs.get(event.job.id) or OpenJob(event.job)
     old, new = entry.job.spec, event.spec
     if new.needs.gpu != old.needs.gpu:
-        new = with_offering(state, new)
+        new = _with_gpu_by_name(state, entry.job.user, new, event.program)
+    elif new.auto and (new.needs, new.preemptible) != (old.needs, old.preemptible):
+        new = auto_shares.sized(state, entry.job.user, new, event.program)
     if new.needs.exclude != old.needs.exclude:
         refuse_unknown_exclusions(state, new.needs)
     decisions = admin_decisions.after_update(entry.job, new, event)
@@ -82,6 +86,7 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
         refuse_unfair_update(state, entry, new)
     check_update(state, entry, new)
     entry.job.spec, entry.job.decisions = new, decisions
+    auto_shares.follow(state, entry, old)
     for grant in entry.grants.values():
         state.ledger.update(grant)
     recall(state, entry)
@@ -98,8 +103,9 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     decisions = admin_decisions.after_retry(job, event)
     if reason := _failed_dependency(job, event.outcomes):
         raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
-    refuse_the_impossible(state, job.spec.needs)
-    refuse_beyond_quota(state, job.user, job.spec)
+    spec = auto_shares.sized(state, job.user, job.spec, "") if job.spec.auto else job.spec
+    refuse_the_impossible(state, spec.needs)
+    refuse_beyond_quota(state, job.user, spec)
     job.decisions = decisions
     job.held |= decisions is not None and decisions.held  # ending a job and retrying it lifts no such hold
     job.spec = without_ended_reservation(state, job.spec)
@@ -108,7 +114,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     for task in event.tasks:
         completion.count_finished(job, task.state, -1)
         task.state, task.reason, task.ended_at = "queued", None, None
-        task.failures = task.requeues = task.keeper_losses = 0
+        task.failures = task.requeues = task.keeper_losses = task.enlargements = 0
         entry.queue_again(task)
         state.save_task(task)
     if event.skipped is None:
@@ -125,6 +131,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
         state.jobs[job.id] = entry
         job.ended_at, job.restored = None, False
         _await_dependencies(state, job)
+    auto_shares.follow(state, entry)
     completion.settle(state, entry, state.now)
 
 
@@ -139,6 +146,12 @@ def on_users_changed(state: PoolState, event: events.UsersChanged) -> None:
             if entry.job.user in changed:
                 recall(state, entry)
                 state.update_queue(entry)
+
+
+def _with_gpu_by_name(state: PoolState, user: str, spec: JobSpec, program: str) -> JobSpec:
+    if auto_shares.asks_for_auto(state, spec):
+        return auto_shares.sized(state, user, spec, program)
+    return with_offering(state, spec)
 
 
 def _failed_dependency(job: Job, outcomes: Mapping[int, State]) -> str | None:

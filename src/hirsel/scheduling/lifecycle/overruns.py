@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hirsel.model.gpus.cards import NOT_ENFORCED
 from hirsel.model.gpus.memory_caps import limit_bytes
-from hirsel.model.records import DeviceAssignment, StopRequest, Task
+from hirsel.model.records import Attempt, DeviceAssignment, StopRequest, Task
 from hirsel.model.units import format_apart
 from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -76,6 +76,12 @@ def _check_attribution(state: PoolState, node: NodeLedger, task: Task, account: 
             state.save_task(task)
     elif state.now - since.setdefault(subject, state.now) >= _UNATTRIBUTED_SECONDS:
         warn(state, task, subject, f"{NOT_ENFORCED} on card {card.index} on {node.name}: {why}")
+
+
+def why_unattributed(attempt: Attempt) -> str | None:
+    """Return the cause that the attempt has been warned of, if its use of a share cannot be measured."""
+    texts = (text for subject, text in attempt.warnings.items() if subject.endswith(" unattributed"))
+    return next((text.partition(": ")[2] for text in texts), None)
 
 
 def _check_share(

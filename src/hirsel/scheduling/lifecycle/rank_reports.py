@@ -22,6 +22,7 @@ from hirsel.model.messages import (
 )
 from hirsel.model.records import Attempt, Exit, Progress, StopRequest, Task
 from hirsel.scheduling.leases.transitions import on_lease_reports
+from hirsel.scheduling.lifecycle import gpu_peaks
 from hirsel.scheduling.lifecycle.completion import end_attempt, take_back
 from hirsel.scheduling.lifecycle.exit_status import is_clean
 from hirsel.scheduling.lifecycle.idle_usage import sample
@@ -112,6 +113,7 @@ def on_reading(state: PoolState, node: NodeLedger, reading: Reading) -> None:
     on_lease_reports(state, node, reading.loans)
     on_rank_usage(state, node, reading.rank_usage)
     watch(state, node)
+    gpu_peaks.on_reading(state, node)
     sample(state, node)
 
 

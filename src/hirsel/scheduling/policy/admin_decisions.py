@@ -40,7 +40,7 @@ _AMOUNTS = {
     "mem": _Amount("RAM", lambda spec: spec.needs.memory_bytes, lambda n: format_size(int(n))),
 }
 _CHOICES: dict[str, Callable[[JobSpec], object]] = {
-    "gpu": lambda spec: spec.needs.gpu,
+    "gpu": lambda spec: bool(spec.auto) or spec.needs.gpu,
     "isolated": lambda spec: spec.needs.gpu and spec.needs.gpu.isolated,
     "gpu_model": lambda spec: spec.needs.models,
     "device_policy": lambda spec: spec.needs.device_policy,

@@ -33,6 +33,8 @@ class Submitted(Event):
     outcomes: Mapping[int, State] = field(default_factory=dict)
     """The outcomes of those dependencies that have ended."""
     held: bool = False
+    program: str = ""
+    """What it runs, if it asks for `--gpu auto`."""
 
 
 class Cancelled(Event):
@@ -60,6 +62,7 @@ class Updated(Event):
     by_admin: bool = True
     binding: Sequence[str] = ()
     """The options that an administrator has set on another user's job."""
+    program: str = ""
 
 
 class Retried(Event):

@@ -46,6 +46,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 time_limit=spec.time_limit,
                 grace=spec.grace,
                 requeue=spec.requeue,
+                auto_share=spec.auto is not None,
                 stdin=spec.stdin and first.number == 1,
                 mpi=spec.needs.mpi,
                 elastic=spec.needs.most_ranks is not None and not spec.launcher,

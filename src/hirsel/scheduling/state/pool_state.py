@@ -15,6 +15,7 @@ from hirsel.model.external_leases import ExternalLease
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
+from hirsel.model.programs import Program
 from hirsel.model.quotas import DEFAULT_USER, Policy, Quota
 from hirsel.model.records import Job, Node, Task
 from hirsel.model.reservations import Reservation
@@ -28,6 +29,7 @@ from hirsel.scheduling.state.counters import Totals
 from hirsel.scheduling.state.fair_share import Tally, User
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_ledger import PoolLedger
+from hirsel.scheduling.state.programs import NextShare, Programs
 from hirsel.scheduling.state.queue import Queue
 from hirsel.scheduling.state.roster import Roster
 
@@ -62,6 +64,7 @@ class OpenJob:
     """How many seconds its last task took, which decides how many to prefill."""
     preparing: int = 0
     node_history: NodeHistory | None = None
+    next_share: NextShare | None = None
 
     @property
     def has_tasks_to_give(self) -> bool:
@@ -83,7 +86,19 @@ class OpenJob:
 
     @property
     def can_start_more(self) -> bool:
-        return self.wants_places and not self.throttled
+        return self.wants_places and not self.throttled and not self.awaits_resizing
+
+    @property
+    def awaits_resizing(self) -> bool:
+        """With `--gpu auto`, say whether no queued task is left for which the present request is right."""
+        if (share := self.next_share) is None:
+            return False
+        if share.large_task is not None:
+            return bool(self.preparing) or share.large_task not in (self.again or ())
+        return not self.job.fresh and all(x.least_gpu_bytes > share.usual_bytes for x in self.first_again())
+
+    def first_again(self) -> list[Task]:
+        return list(islice(self.again.values(), _LOOK_AHEAD)) if self.again else []
 
     def queue_again(self, task: Task) -> None:
         if task.index in self.job.held_tasks:
@@ -97,6 +112,12 @@ class OpenJob:
         """Take the queued task with a record that is to run on this node, or none if a fresh one is."""
         if not self.again:
             return None
+        if share := self.next_share:
+            if share.large_task is not None:
+                return self.again.pop(share.large_task)
+            usual = [x.index for x in self.first_again() if x.least_gpu_bytes <= share.usual_bytes]
+            if len(usual) < min(len(self.again), _LOOK_AHEAD):
+                return self.again.pop(usual[0]) if usual else None
         for index, task in islice(self.again.items(), _LOOK_AHEAD if len(self.job.nodes) > 1 else 0):
             last = task.attempt if task.failures and task.attempts else None
             if node not in task.refusals and not (
@@ -127,6 +148,7 @@ class Changes:
     quotas: dict[str, Quota | None] = field(default_factory=dict)
     users: dict[str, UserRecord] = field(default_factory=dict)
     reservations: dict[int, Reservation | None] = field(default_factory=dict)
+    programs: dict[str, Program | None] = field(default_factory=dict)
     usage: list[tuple[int, str, Tally]] = field(default_factory=list)
     """Usage to add to the store, by hour and user."""
     notices: list[Notice] = field(default_factory=list)
@@ -207,6 +229,7 @@ class PoolState:
         """A heap of when each job stops avoiding each node."""
         self.calendar = Calendar()
         self.usage = UsageWatch()
+        self.programs = Programs()
         self.totals = Totals()
         # `dispatch` owns the result of the last pass, the ids that it gives out, and the pool's deadline.
         self.plan = Plan()
@@ -266,6 +289,8 @@ class PoolState:
 
     def save_job(self, entry: OpenJob) -> None:
         self.changes.jobs[entry.job.id] = entry.job
+        if entry.job.spec.auto and entry.again:
+            self.programs.due.add(entry.job.id)
         self.update_queue(entry)
 
     def update_queue(self, entry: OpenJob) -> None:
@@ -290,6 +315,7 @@ class PoolState:
         self.ledger.detach(grant, attempt.ticket)
         if not grant.tickets:
             del entry.grants[grant.id]
+        self.programs.steady_since.pop(attempt.ticket, None)
         self.usage.busy_at.pop(attempt.ticket, None)
         self.usage.suspect_since.pop(attempt.ticket, None)
         for node in grant.by_node if attempt.warnings else ():  # it was charged for memory beyond its share

@@ -133,6 +133,14 @@ class Blockers(TypedDict):
     text: str
 
 
+class AutoShare(TypedDict):
+    """What `--gpu auto` chose for a task, or for the next tasks of an array."""
+
+    program: Annotated[str, Meta(description="The program from whose runs it learns.")]
+    share: Annotated[str, Meta(description="In words.")]
+    reason: str
+
+
 class Notify(TypedDict):
     """A job's notifications. Of each URL, only its scheme is ever shown."""
 
@@ -198,6 +206,8 @@ class Job(TypedDict):
     snapshot: NotRequired[Snapshot | None]
     clean_env: NotRequired[bool]
     annotations: NotRequired[dict[str, str]]
+    auto_share: NotRequired[AutoShare]
+    advice: NotRequired[Annotated[str, Meta(description="A smaller share that would have done.")]]
     notify: NotRequired[Notify]
     image: NotRequired[Image]
     array: NotRequired[str]

@@ -83,6 +83,8 @@ class Outputs:
             return LogWriter(paths(), self._room, launch.max_log, start.attached, start.array)
 
         output = RankOutput(self.threads, self._pipes, chosen, new_log, partial(self._warn, task.ticket))
+        if start.auto_share:
+            output.keep_for_search()
         # Output that somebody waits for must not be found unwritable only once the job has run.
         if start.attached and not start.ahead and not all(chosen):
             first = [self._check_logs, *first]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hirsel.home.output_times import times_path
+from hirsel.model.gpus.out_of_memory import SEARCHED_BYTES, out_of_gpu_memory
 from hirsel.model.records import LogFile
 from hirsel.model.units import MIB
 from hirsel.node.keeper.output.files import OutputFile
@@ -61,7 +62,7 @@ class RankOutput:
         self._sources: dict[int, int] = {}
         self._read_sizes = [_PIPE, _PIPE]
         self._burst, self._burst_stream, self._burst_until = 0, 0, 0.0
-        self._last = [b"", b""]
+        self._last, self._kept = [b"", b""], _LAST_BYTES
         self._files: list[OutputFile | None] = [None, None]
         self._log: LogWriter | None = None
         self._broken: set[int] = set()
@@ -77,8 +78,15 @@ class RankOutput:
 
     def last_lines(self) -> bytes:
         """Return the end of standard error, or of standard output if there was none."""
-        last = self._last[1] or self._last[0]
+        last = (self._last[1] or self._last[0])[-_LAST_BYTES:]
         return b"\n".join(last.split(b"\n")[-_LAST_LINES - last.endswith(b"\n") :])
+
+    def keep_for_search(self) -> None:
+        self._kept = SEARCHED_BYTES
+
+    def out_of_gpu_memory(self) -> str:
+        """Return the words in which the rank said that it ran out of GPU memory, or none."""
+        return out_of_gpu_memory(b"\n".join(self._last)) or ""
 
     def open(self, umask: int, head: str, first: Sequence[Callable[[], None]]) -> None:
         """Have a thread make the calls `first` and open the chosen files, and then set `opened`."""
@@ -145,7 +153,7 @@ class RankOutput:
         if not data:
             self._close_source(stream)
             return 0
-        self._last[stream] = (self._last[stream] + data[-_LAST_BYTES:])[-_LAST_BYTES:]
+        self._last[stream] = (self._last[stream] + data[-self._kept :])[-self._kept :]
         with self._lock:
             self._queue.append((stream, time.time(), data))
             self._queued += len(data) + _COST_OF_A_READ
