@@ -12,6 +12,7 @@ import multiprocessing
 import random
 import shutil
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -178,5 +179,47 @@ def liveness() -> None:
     limit("The slowest of 10 changes to an open page, by a vGPU or a job", [max(delays)], " ms", 2000)
 
 
+def history() -> None:
+    """The controller's own sampling and storing, with the day's points already there and time sped up."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from hirsel.controller.telemetry.card_history import History
+    from hirsel.controller.telemetry.history_points import SPANS
+    from hirsel.scheduling.core import SchedulerCore
+    from hirsel.scheduling.state.events import Joined
+    from rigs.core import card, gib, node
+
+    nodes, core = size(200, 3), SchedulerCore()
+    busy = card(gib(80), used_bytes=gib(30), utilization=90, temperature_celsius=70, power_watts=301.5)
+    for number in range(nodes):
+        core.handle(Joined(node(f"{number:032x}", [busy] * 8), 300.0), 0.0)
+
+    def run(seconds: int, every: int) -> float:
+        """Return the share of a core that this takes, in all threads."""
+        began = time.process_time()
+        for _ in range(seconds // every):
+            core.state.now += every
+            kept.sample(core.state)
+            wait_for_disk()
+        return 100 * (time.process_time() - began) / seconds
+
+    def wait_for_disk() -> None:
+        if kept._storing:
+            kept._storing.result()
+
+    def day() -> float:
+        for step, length in reversed(SPANS.values()):
+            run(step * length, step)
+        return sum(path.stat().st_size for path in Path(folder).iterdir())
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(History(f"{folder}/readings.db")) as kept,
+    ):
+        first, second = day(), day()
+        shares = [run(size(300, 30), 1) for _ in range(3)]
+    limit(f"Keeping the readings of {nodes} nodes of 8 cards", shares, "% of a core", 5)
+    compare("Their file after two days", [second / 2**20], "After one", [first / 2**20], " MiB", within(1.1))
+
+
 if __name__ == "__main__":
-    main(viewers, liveness)
+    main(viewers, liveness, history)

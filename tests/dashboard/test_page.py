@@ -90,7 +90,7 @@ def test_real_use_foreign_use_idle_leases_and_sick_cards_are_told_in_words(watch
     expect(page.get_by_role("img", name=re.compile("^(Memory|Temperature|Power): "))).to_have_count(3)
     page.get_by_role("link", name="Last day").click()
     page.reload()
-    expect(page.get_by_text("24 h ago")).to_have_count(4)
+    expect(page.get_by_text("the mean of each 5m")).to_be_visible()
     go(page, "usage")
     expect(page.get_by_role("row").filter(has_text=USER)).to_contain_text("0.5")
 
@@ -182,7 +182,7 @@ def test_users_text_stays_text_and_a_huge_log_opens_at_its_end(home, open_page):
     go(page, "jobs")
     expect(page.locator('td[data-name="Name"]').last).to_have_text(HOSTILE + r"\x1b\u202e")
     go(page, "jobs/1")
-    expect(page.get_by_role("log")).to_have_text(HOSTILE + "red\\x1b]0;title\\x07\ufffd 90%")
+    expect(page.get_by_role("log")).to_have_text(HOSTILE + "red\ufffd 90%")
     expect(page.locator("dl")).to_contain_text(f"'{HOSTILE}' '\\xff'")
     assert page.locator("main img, main script").count() == 0
 

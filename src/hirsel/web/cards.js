@@ -2,10 +2,12 @@
 
 import { h } from "./dom.js";
 import { badge, href, jobLink } from "./parts.js";
-import { duration, percent, reading, size } from "./words.js";
+import { duration, moment, percent, reading, size } from "./words.js";
 
 const MOST_LISTED = 12;
 const HOLDERS = { pod: "pod ", guest: "guest " };
+
+const cardLink = (node, card) => href(`nodes/${node.name}`, { card: card.index });
 
 function holder(slice) {
   return slice.job ? `${slice.name} · ${slice.user}` : (HOLDERS[slice.holder] ?? "") + slice.name;
@@ -25,7 +27,10 @@ function part(kind, bytes, card, label, attributes, ...inside) {
   return bytes > 0 && h(`div.part.${kind}`, { title: label, style, ...attributes }, inside, h("span", label));
 }
 
+const free = (card) => card.free_bytes - card.kept_bytes;
+
 function bar(card) {
+  const waiting = card.kept_for.map((each) => each.job);
   const slices = card.slices.map((slice) =>
     part(
       slice.holder,
@@ -42,11 +47,12 @@ function bar(card) {
     slices,
     part("foreign", card.excess_bytes, card, "over lease"),
     part("foreign", card.foreign_bytes, card, "foreign"),
-    part("free", card.free_bytes, card, `${size(card.free_bytes)} free`),
+    part("kept", card.kept_bytes, card, `${size(card.kept_bytes)} kept for job ${waiting.join(", ")}`),
+    part("free", free(card), card, `${size(free(card))} free`),
   );
 }
 
-function holders(card, most) {
+function holders(node, card, most) {
   const strangers = card.processes
     .filter((each) => !each.job && !each.pod && each.user)
     .map((each) => each.user);
@@ -65,7 +71,16 @@ function holders(card, most) {
           slice.idle_seconds != null && badge("idle", `idle ${duration(slice.idle_seconds)}`),
         ),
       ),
-    more > 0 && h("li", `and ${more} more`),
+    more > 0 && h("li", h("a", { href: cardLink(node, card) }, `and ${more} more`)),
+    card.kept_for.map((each) =>
+      h(
+        "li",
+        each.memory_bytes < card.memory_bytes && `${size(each.memory_bytes)} `,
+        "kept for ",
+        jobLink(each.job, `${each.job} ${holder(each)}`),
+        ", which waits",
+      ),
+    ),
     card.foreign_bytes > 0 &&
       h(
         "li",
@@ -73,7 +88,7 @@ function holders(card, most) {
         ` ${size(card.foreign_bytes)} `,
         strangers.length > 0 && `(${[...new Set(strangers)].join(", ")})`,
       ),
-    h("li.unseen", `${size(card.free_bytes)} free`),
+    h("li.unseen", `${size(free(card))} free`),
   );
 }
 
@@ -89,14 +104,10 @@ export function cardRow(node, card, most = MOST_LISTED) {
     { class: !card.healthy && "sick", "data-card": card.uuid },
     h(
       "div.which",
-      h(
-        "a",
-        { href: href(`nodes/${node.name}`, { card: card.index }) },
-        `${card.index} · ${card.model.replace(/^NVIDIA /, "")}`,
-      ),
+      h("a", { href: cardLink(node, card) }, `${card.index} · ${card.model.replace(/^NVIDIA /, "")}`),
       h("div.quiet", tags.filter(Boolean).join(", ")),
     ),
-    h("div.slices", bar(card), holders(card, most)),
+    h("div.slices", bar(card), holders(node, card, most)),
     h(
       "div.readings",
       h("div.leased", `${size(card.leased_bytes)} / ${size(card.memory_bytes)}`, h("span.quiet", " leased")),
@@ -120,21 +131,8 @@ export function nodeHead(node, name) {
   return h(
     "div.head",
     name,
-    badge(node.state),
+    badge(node.state, node.state + (node.left_at ? ` since ${moment(node.left_at)}` : "")),
     shut && badge("closed", node.reason),
     h("span.quiet", facts.join(" · ")),
   );
 }
-
-export const legend = () =>
-  h(
-    "ul.legend",
-    { "aria-hidden": "true" },
-    [
-      ["job", "leased"],
-      ["inuse", "really used"],
-      ["unused", "idle"],
-      ["foreign", "foreign"],
-      ["free", "free"],
-    ].map(([kind, text]) => h("li", h(`span.part.${kind}`), text)),
-  );

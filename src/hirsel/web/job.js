@@ -4,8 +4,8 @@ import { get } from "./api.js";
 import { Cancelling } from "./cancel.js";
 import { h } from "./dom.js";
 import { facts, use } from "./facts.js";
-import { Log } from "./log.js";
-import { href, jobState, nodeLink, section, table, withCode } from "./parts.js";
+import { lastLines, Output } from "./output.js";
+import { jobState, nodeLink, section, table, withCode } from "./parts.js";
 import { loadTasks, taskList } from "./tasks.js";
 import { timeline } from "./timeline.js";
 import { note, sentence, size } from "./words.js";
@@ -14,25 +14,7 @@ const MOST_LISTED = 100;
 
 export function job(id, { me, refresh }) {
   const cancelling = new Cancelling(id, refresh);
-  let log;
-
-  function output(job, route) {
-    const rank = Math.min(parseInt(route.fields.rank, 10) || 0, Math.max(0, job.ranks.length - 1));
-    if (log?.rank !== rank) log = new Log(id, rank);
-    log.follow(`${job.attempt} ${job.state}`);
-    const onchange = ({ target }) => location.replace(href(route.path, { rank: target.value }));
-    const options = job.ranks.map((each) =>
-      h("option", { value: each.rank, selected: each.rank === rank }, `Rank ${each.rank}`),
-    );
-    return [
-      h(
-        "div.tools",
-        h("h2", "Output"),
-        options.length > 1 && h("select", { "aria-label": "Rank", onchange }, options),
-      ),
-      log.element,
-    ];
-  }
+  const output = new Output();
 
   return {
     title: ({ job }) => `${job.id} ${job.name}`,
@@ -49,6 +31,7 @@ export function job(id, { me, refresh }) {
           cancelling.button(job, me()),
         ),
         h("div", cancelling.status, said && h("p.hint.why", withCode(sentence(said)))),
+        h("div", lastLines(job)),
         facts(job, me()),
         h(
           "div",
@@ -57,7 +40,7 @@ export function job(id, { me, refresh }) {
             : [section("Use against request", use(job, now)), section("Timeline", timeline(job, now))],
         ),
         h("div", job.ranks.length > 0 && section("Ranks", ranks(job))),
-        !tasks && output(job, route),
+        !tasks && output.draw(job, route),
       ];
     },
   };

@@ -2,53 +2,87 @@
 
 import { post } from "./api.js";
 import { h, render, visible } from "./dom.js";
+import { Screen } from "./screen.js";
 
 const LINES = 1000;
 const BYTES = 256 * 1024;
 const MOST_READS = 4;
-const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
-/** As a terminal would leave it: without colours, and with only the last state of a progress bar. */
-const tidied = (line) => visible(line.replace(ESCAPES, "").split("\r").findLast(Boolean) ?? "");
+const textOf = (rows) => rows.map((row) => visible(row.text.trimEnd())).join("\n");
+export const asShown = (output) => textOf(new Screen().write(output).shown());
 
-/** The streams meet only in whole lines, so that a progress bar on one wipes out nothing of the other. */
+/** Each stream has a screen of its own, so that a progress bar on one wipes out nothing of the other. */
 class Transcript {
-  lines = [];
+  earlier = [];
   streams = {};
   attempt = 1;
+  writes = 0;
 
   add({ attempt, chunks }) {
     if (attempt && attempt.attempt !== this.attempt) {
-      this.lines.push(...this.unfinished(), `— attempt ${attempt.attempt} —`);
+      this.earlier = [...this.rows(), { text: `— attempt ${attempt.attempt} —` }];
       [this.attempt, this.streams] = [attempt.attempt, {}];
     }
     for (const { stream, data } of chunks) {
-      const its = (this.streams[stream] ??= { decoder: new TextDecoder(), rest: "" });
+      const its = (this.streams[stream] ??= { decoder: new TextDecoder(), screen: new Screen() });
       const bytes = Uint8Array.from(atob(data), (char) => char.charCodeAt(0));
-      const lines = (its.rest + its.decoder.decode(bytes, { stream: true })).split("\n");
-      its.rest = lines.pop().slice(-BYTES);
-      this.lines.push(...lines.slice(-LINES).map(tidied));
+      its.screen.write(its.decoder.decode(bytes, { stream: true }), ++this.writes);
     }
+    for (const { screen } of Object.values(this.streams)) screen.keep(2 * LINES, BYTES);
+  }
+
+  /** The last rows of each stream, all in the order in which they were last written to. */
+  rows() {
+    const [out, error] = ["stdout", "stderr"].map(
+      (name) => this.streams[name]?.screen.shown().slice(-LINES) ?? [],
+    );
+    const rows = [...this.earlier];
+    while (out.length && error.length) rows.push((out[0].order < error[0].order ? out : error).shift());
+    const last = [...rows, ...out, ...error].slice(-2 * LINES);
     let room = 2 * BYTES;
-    const tooEarly = this.lines.findLastIndex((line) => (room -= Math.min(line.length, BYTES)) < 0);
-    this.lines = this.lines.slice(tooEarly + 1).slice(-2 * LINES);
+    return last.slice(last.findLastIndex((row) => (room -= row.text.length) < 0) + 1);
+  }
+}
+
+/** A pane that stays at its end until its reader scrolls away. A change of its size is no such scroll. */
+class Pane {
+  following = true;
+
+  constructor() {
+    const settle = () => this.settle();
+    const names = { role: "log", "aria-live": "off", "aria-label": "Output" };
+    this.element = h("pre.log", { tabindex: 0, onscroll: settle, ...names });
+    new ResizeObserver(settle).observe(this.element);
   }
 
-  unfinished() {
-    return ["stdout", "stderr"].map((name) => tidied(this.streams[name]?.rest ?? "")).filter(Boolean);
+  settle() {
+    const { element, size } = this;
+    this.size = `${element.clientWidth} ${element.clientHeight}`;
+    if (this.size === size)
+      this.following = element.scrollHeight - element.scrollTop - element.clientHeight < 40;
+    else if (this.following) element.scrollTop = element.scrollHeight;
   }
 
-  text() {
-    return [...this.lines, ...this.unfinished()].join("\n");
+  /** Says whether the text is shown. It is not while its reader looks further up, or selects. */
+  show(text) {
+    const { element } = this;
+    this.settle();
+    const selected = !getSelection().isCollapsed && element.contains(getSelection().anchorNode);
+    if (this.following && !selected && this.text !== text) {
+      element.textContent = this.text = text;
+      element.scrollTop = element.scrollHeight;
+    }
+    return this.text === text;
   }
 }
 
 export class Log {
-  constructor(job, rank) {
-    Object.assign(this, { job, rank, cursor: null, done: null, reading: false });
-    this.pane = h("pre.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Output" });
+  /** With no `attempt`, it begins with the latest, and goes on to any that follow. */
+  constructor(job, rank, attempt) {
+    Object.assign(this, { job, rank, attempt, cursor: null, done: null, reading: false });
+    this.pane = new Pane();
     this.status = h("p.quiet", "Reading…");
-    this.element = Object.assign(h("div", this.pane, this.status), { lasting: true });
+    this.element = Object.assign(h("div", this.pane.element, this.status), { lasting: true });
   }
 
   /** `version` changes when a job that had ended may have more to say. */
@@ -65,15 +99,16 @@ export class Log {
         this.status,
         error.status === 403 ? `You may not read its output: ${error.message}.` : error.message,
       );
-      if (error.status === 403) this.pane.hidden = Boolean((this.done = version));
+      if (error.status === 403) this.pane.element.hidden = Boolean((this.done = version));
     } finally {
       this.reading = false;
     }
   }
 
   async read() {
-    const { job, rank, cursor } = this;
-    const fields = { rank, cursor, follow: true, tail: LINES, tail_bytes: BYTES };
+    const { job, rank, attempt, cursor } = this;
+    // Nested progress bars write many lines for each that is shown.
+    const fields = { rank, attempt, cursor, follow: true, tail: 10 * LINES, tail_bytes: BYTES };
     const answer = await post(`jobs/${job}/output`, fields);
     if (!cursor) this.transcript = new Transcript();
     this.transcript.add(answer);
@@ -84,23 +119,20 @@ export class Log {
     return answer;
   }
 
-  show({ problems, done }) {
-    const [pane, text] = [this.pane, this.transcript.text()];
-    const following = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40;
-    const selected = !getSelection().isCollapsed && pane.contains(getSelection().anchorNode);
-    const paused = !following || selected;
-    if (paused) this.done = null;
-    else if (this.shown !== text) {
-      pane.textContent = this.shown = text;
-      pane.scrollTop = pane.scrollHeight;
-    }
+  show({ problems, done, more }) {
+    const text = textOf(this.transcript.rows());
+    const shown = this.pane.show(text);
+    if (!shown) this.done = null;
     const usual = text
-      ? ["The end of it. ", h("code", `hirsel logs ${this.job}`), " prints all."]
+      ? [
+          more ? "Reading on. " : "The end of each stream. ",
+          h("code", `hirsel logs ${this.job}`),
+          " prints all.",
+        ]
       : `It ${done ? "printed nothing" : "has printed nothing yet"}.`;
     render(
       this.status,
-      problems.join("; ") ||
-        (paused && this.shown !== text ? "There is more. Scroll to the end to follow it." : usual),
+      problems.join("; ") || (shown ? usual : "There is more. Scroll to the end to follow it."),
     );
   }
 }

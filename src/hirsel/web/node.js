@@ -1,11 +1,12 @@
 // One node, or one of its cards, with its past readings.
 
 import { get } from "./api.js";
+import { bookings } from "./calendar.js";
 import { cardRow, nodeHead } from "./cards.js";
-import { chart } from "./charts.js";
+import { chart, chartKey } from "./charts.js";
 import { h } from "./dom.js";
-import { choices, jobLink, nodeLink, table } from "./parts.js";
-import { reading, size } from "./words.js";
+import { choices, jobLink, nodeLink, section, table, withCode } from "./parts.js";
+import { reading, sentence, size } from "./words.js";
 
 const HISTORY_LASTS = 5000;
 
@@ -23,7 +24,7 @@ export function node(name) {
       if (due) past = { span, at: performance.now(), history };
       return { node: now, history: past.history };
     },
-    draw({ node, history }, route) {
+    draw({ node, history }, route, now) {
       const one = node.gpus.filter((card) => `${card.index}` === route.fields.card);
       return [
         h(
@@ -32,10 +33,28 @@ export function node(name) {
           node.gpus.length > 0 &&
             choices(route, "span", "Period", { hour: "Last hour", day: "Last day" }, "hour"),
         ),
+        h(
+          "div",
+          node.short_disks.map((disk) => h("p.hint", withCode(sentence(disk.text)))),
+        ),
         (one.length ? one : node.gpus).map((card) => panel(node, card, history)),
+        node.gpus.length > 0 && h("p.quiet", chartKey(history)),
+        bookings(node, now),
+        node.jobs.length > 0 && section("Jobs here", jobs(node)),
       ];
     },
   };
+}
+
+function jobs(node) {
+  const rows = node.jobs.map((job) => [
+    jobLink(job.id, `${job.id} ${job.name}`),
+    job.user,
+    `${job.cpus.toFixed(2)} of ${job.leased_cpus}`,
+    size(job.ram_bytes) + (job.leased_memory_bytes ? ` of ${size(job.leased_memory_bytes)}` : ""),
+    job.processes,
+  ]);
+  return table(["Job", "User", "CPUs", "RAM", "Processes"], rows);
 }
 
 function panel(node, card, history) {
@@ -53,36 +72,37 @@ function panel(node, card, history) {
     each.job ? jobLink(each.job) : (each.pod ?? "foreign"),
     each.command,
   ]);
-  const charts = past && [
-    { title: "Utilisation", values: past.utilization, top: 100, format: (value) => reading(value, "%") },
+  const charts = [
+    { title: "Utilisation", name: "utilization", top: 100, format: (value) => reading(value, "%") },
     {
       title: "Memory",
-      values: past.used_bytes,
-      ceiling: past.leased_bytes,
+      name: "used_bytes",
+      ceiling: past?.leased_bytes,
       top: card.memory_bytes,
       format: size,
     },
-    {
-      title: "Temperature",
-      values: past.temperature_celsius,
-      top: 100,
-      format: (value) => reading(value, " °C"),
-    },
+    { title: "Temperature", name: "temperature_celsius", top: 100, format: (value) => reading(value, " °C") },
     {
       title: "Power",
-      values: past.power_watts,
+      name: "power_watts",
       top: card.power_limit_watts,
       format: (value) => reading(value, " W"),
     },
   ];
+  const drawn = ({ name, ...rest }) =>
+    chart({
+      key: `${card.uuid} ${name}`,
+      latest: card[name],
+      values: past[name],
+      peaks: past.peaks[name],
+      history,
+      ...rest,
+    });
   return h(
     "div.panel.node",
     { class: ["lost", "stopped"].includes(node.state) && "away" },
     cardRow(node, card, Infinity),
-    h(
-      "div.charts",
-      charts?.map((each) => chart({ ...each, history })),
-    ),
+    h("div.charts", past && charts.map(drawn)),
     processes.length > 0 && table(["Pid", "User", "Memory", "Holder", "Command"], processes),
     h("p.quiet", facts.filter(Boolean).join(" · ")),
   );

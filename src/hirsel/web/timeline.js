@@ -5,19 +5,34 @@ import { withCode } from "./parts.js";
 import { counted, duration, moment, number, percent } from "./words.js";
 
 const VERBS = { resumed_step: "resumed from", step: "reached", checkpoint_step: "saved" };
+const [MOST_ATTEMPTS, MOST_NODES] = [50, 8];
 
 function story(attempt, now) {
   const steps = Object.entries(VERBS).filter(([key]) => attempt[key] != null);
   const last = attempt.checkpoints.at(-1);
   const outcome = attempt.exit_code === 0 ? "succeeded" : "ended";
+  const others = attempt.nodes.length - MOST_NODES;
+  const nodes = attempt.nodes.slice(0, MOST_NODES).join(", ") + (others > 0 ? ` and ${others} more` : "");
   const parts = [
-    attempt.started_at &&
-      `${duration((attempt.ended_at ?? now) - attempt.started_at)} on ${attempt.nodes.slice(0, 8).join(", ")}`,
+    attempt.started_at && `${duration((attempt.ended_at ?? now) - attempt.started_at)} on ${nodes}`,
     steps.map(([key, verb]) => `${verb} step ${number(attempt[key])}`).join(", ") +
       (last ? ` at ${moment(last.at)}` : ""),
     attempt.reason ?? (attempt.ended_at ? outcome : "under way"),
   ];
   return withCode(parts.filter(Boolean).join("; "));
+}
+
+function checkpointKey(attempts) {
+  const sum = (count) => attempts.reduce((total, attempt) => total + count(attempt), 0);
+  const drawn = sum((attempt) => attempt.checkpoints.length);
+  const saved = sum((attempt) => Math.max(attempt.checkpoints_saved ?? 0, attempt.checkpoints.length));
+  const counts = attempts.every((attempt) => attempt.checkpoints_saved != null);
+  const missed =
+    "The pool hears of one a second at most, of only the last while it is away, and keeps 100 an attempt.";
+  let words = `${counted(drawn, "checkpoint")} shown.`;
+  if (saved > drawn) words = `this is partial: ${number(drawn)} of ${number(saved)} are shown. ${missed}`;
+  else if (!counts) words += ` That may be partial. ${missed}`;
+  return drawn > 0 && h("p.quiet", `◆ marks a checkpoint; ${words}`);
 }
 
 export function timeline(job, now) {
@@ -44,13 +59,14 @@ export function timeline(job, now) {
       ),
     );
   const began = job.attempts.find((attempt) => attempt.started_at)?.started_at ?? end;
-  const saved = job.attempts.reduce((sum, attempt) => sum + attempt.checkpoints.length, 0);
+  const attempts = job.attempts.slice(-MOST_ATTEMPTS);
+  const earlier = job.attempts.length - attempts.length;
   return h(
     "div.panel",
     h(
       "ol.timeline",
       lane("Queued", "free", start, began, `${duration(began - start)} from ${moment(start)}`),
-      job.attempts.slice(-50).map((attempt) => {
+      attempts.map((attempt) => {
         const kind = attempt.ended_at && attempt.exit_code !== 0 ? "foreign" : "job";
         const to = attempt.ended_at ?? end;
         return lane(
@@ -63,6 +79,8 @@ export function timeline(job, now) {
         );
       }),
     ),
-    saved > 0 && h("p.quiet", `◆ marks a checkpoint; ${counted(saved, "checkpoint")} shown.`),
+    earlier > 0 &&
+      h("p.quiet", h("code", `hirsel show ${job.id}`), ` also lists ${counted(earlier, "earlier attempt")}.`),
+    checkpointKey(attempts),
   );
 }
