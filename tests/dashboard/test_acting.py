@@ -61,8 +61,9 @@ def test_a_shared_url_outlasts_signing_in_and_an_old_link_signs_nobody_out(home,
     home.hirsel("run", "--name", "shared", "false", status=1)
     link = home.json("dashboard")["url"]
     address = link.partition("#")[0]
-    first = open_page(f"{address}#/jobs/1")
+    first = open_page(f"{address}#/jobs/1", viewport={"width": 360, "height": 700})
     expect(first.get_by_role("alert")).to_contain_text("You are not signed in")
+    assert first.evaluate("document.documentElement.scrollWidth") <= 360
     first.goto(f"{address}#key=old")
     expect(first.get_by_role("alert")).to_contain_text("That link is out of date. You are not signed in")
 

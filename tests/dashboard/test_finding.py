@@ -35,6 +35,10 @@ def test_idle_alerts_are_grouped_cut_lists_lead_to_the_rest_and_ids_are_found(wa
     expect(alerts.get_by_role("listitem")).to_have_count(9)
     expect(alerts).to_contain_text(f"20 tasks of job 1 (Sweep, {USER}) have left 20 GiB unused for at least")
 
+    looks = "parts => parts.map(getComputedStyle).map(style => style.border + style.background)"
+    swatches = page.locator(".legend .part").evaluate_all(looks)
+    assert len(set(swatches)) == len(swatches) and page.locator(".legend .guest").count() == 1
+
     find = page.get_by_role("searchbox")
     for text in (f" {lease.lower()} ", "1.19", f"SWEEP  {USER[1:].upper()}"):
         find.fill("1.20")
@@ -115,7 +119,10 @@ def test_paging_is_near_for_the_keyboard_and_back_returns_to_the_place(home, ope
     page = open_page(home.json("dashboard")["url"])
     pager = page.get_by_role("navigation", name="Pages")
 
-    for view, first, last in (("jobs", "1 to 50", "51 to 100 of 100"),):
+    for view, first, last in (
+        ("jobs", "1 to 50", "51 to 100 of 100"),
+        ("jobs/2", "1 to 100", "101 to 200 of 200"),
+    ):
         go(page, view)
         expect(pager).to_contain_text(first)
         for _ in range(12):

@@ -31,7 +31,7 @@ export const calendar = () => ({
   title: () => "Calendar",
   every: 5000,
   load: () => get("reservations"),
-  draw({ reservations, maintenance }, route, now) {
+  draw({ reservations, maintenance = [] }, route, now) {
     const span = Object.hasOwn(SPANS, route.fields.span) ? SPANS[route.fields.span] : SPANS.week;
     const names = Object.fromEntries(Object.entries(SPANS).map(([key, { name }]) => [key, name]));
     const entries = [...maintenance.map((each) => drain(each, now)), ...reservations.map(reservation)];
