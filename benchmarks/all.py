@@ -32,6 +32,7 @@ FILES = (
     "dashboard",
     "many_machines",
     "allocation",
+    "slurm_commands",
     "checkpoints",
     "recovery",
     "device_plugin",

@@ -38,6 +38,7 @@ SchedulerParameters=batch_sched_delay=0,bf_interval=1,sched_min_interval=0,sched
 DefMemPerCPU=250
 GresTypes=gpu,nic
 KillWait=10
+MaxJobCount=20000
 MessageTimeout=60
 ReturnToService=2
 MailProg=/bin/true

@@ -83,7 +83,7 @@ _JOB_ROUTES = (
     ),
     _post(_JOB + "/retry", "jobs.retry", OWNER, "Run a job again", "Retried", "Retrying"),
     _post(_JOB + "/requeue", "jobs.requeue", OWNER, "Stop a job and queue it again", "Job", "Requeuing"),
-    _post(_JOB + "/update", "jobs.update", OWNER, "Change a job", "Job", "Changes"),
+    _post(_JOB + "/update", "jobs.update", OWNER, "Change a job", "Job", "Updating"),
     _post(_JOB + "/hold", "jobs.hold", OWNER, "Keep a job from starting", "Job"),
     _post(_JOB + "/resume", "jobs.resume", OWNER, "Let a held job start", "Job"),
     _relayed_post(

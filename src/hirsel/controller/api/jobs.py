@@ -24,7 +24,7 @@ from hirsel.model.jobs.options import update_spec
 from hirsel.model.jobs.program_names import program_name
 from hirsel.model.jobs.signals import check_timed_signal
 from hirsel.model.jobs.spec import AUTO, Command, JobSpec
-from hirsel.model.jobs.submission import Submission, parse_submission
+from hirsel.model.jobs.submission import Submission, parse_annotations, parse_submission
 from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.records import Job, State, Task
 from hirsel.model.times import with_begin_parsed
@@ -211,7 +211,14 @@ async def requeue(controller: Controller, call: Call) -> View:
 
 async def update(controller: Controller, call: Call) -> View:
     job = _whole_job(controller, call)
-    spec = update_spec(job.spec, with_begin_parsed(call.fields, controller.clock.now()))
+    spec, options = job.spec, dict(call.fields)
+    if (annotations := options.pop("annotations", None)) is not None:
+        if not isinstance(annotations, dict):
+            raise BadRequest("annotations must be an object")
+        kept = {key: value for key, value in (spec.annotations | annotations).items() if value != ""}
+        spec = replace(spec, annotations=parse_annotations(kept))
+    if options or annotations is None:
+        spec = update_spec(spec, with_begin_parsed(options, controller.clock.now()))
     if spec.needs.reservation != job.spec.needs.reservation:
         check_may_use(controller, spec, job.user)
     if call.fields.get("priority") is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from signal import SIGKILL
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,6 +12,7 @@ from hirsel.controller.api.channels import RankOf, ask, open_channel, own_task, 
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.steps import StepStore
 from hirsel.controller.views.jobs import View
+from hirsel.controller.views.steps import step_views
 from hirsel.model import channels as c
 from hirsel.model.errors import BadRequest, Conflict, NotFound, Unavailable
 from hirsel.model.jobs.job_ids import parse_ref
@@ -20,7 +20,7 @@ from hirsel.model.jobs.options import check_names
 from hirsel.model.jobs.rlimits import parse_limits
 from hirsel.model.jobs.signals import parse_signal
 from hirsel.model.jobs.submission import parse_path, parse_program, parse_terminal, parse_variables
-from hirsel.model.records import Attempt, DeviceAssignment, Task
+from hirsel.model.records import DeviceAssignment, Task
 from hirsel.model.steps import Step, StepRequest, channel_name
 from hirsel.scheduling.placement.step_layout import lay_out
 from hirsel.transport.http_server import Call
@@ -108,9 +108,10 @@ async def end_step(controller: Controller, task: Task, step: Step) -> None:
 
 
 async def steps(controller: Controller, call: Call) -> View:
-    task, store = _task(controller, call), StepStore(controller.store.database)
-    found = ((attempt, store.of_attempt(task.job, attempt.ticket)) for attempt in task.attempts)
-    return {"steps": [_view(controller, attempt, step) for attempt, its in found for step in its]}
+    task = _task(controller, call)
+    return {
+        "steps": [step for attempt in task.attempts for step in step_views(controller, task.job, attempt)]
+    }
 
 
 async def signal(controller: Controller, call: Call) -> View:
@@ -164,30 +165,3 @@ def _process(task: dict[str, Any], slices: tuple[DeviceAssignment, ...]) -> c.Pr
     input, output, error = (parse_path(task.get(name), name) for name in ("input", "output", "error"))
     own = tuple(slices[card] for card in cards)
     return c.Process(parse_variables(task), own, (input, output, error), parse_terminal(task.get("terminal")))
-
-
-def _view(controller: Controller, attempt: Attempt, step: Step) -> View:
-    """Describe a step. One whose end nobody told was killed with its job."""
-    ended_at = step.ended_at or attempt.ended_at
-    killed = step.exit_code is None or step.signal is not None
-    nodes = controller.pool.state.nodes
-    return {
-        "number": step.number,
-        "name": step.name,
-        "attempt": attempt.number,
-        "nodes": [nodes[attempt.ranks[part.rank].place.node].name for part in step.parts],
-        "tasks": sum(part.tasks for part in step.parts),
-        "cpus": sum(part.cpus for part in step.parts),
-        "gpus": sum(len(part.cards) for part in step.parts),
-        "state": "running"
-        if ended_at is None
-        else "cancelled"
-        if killed
-        else "failed"
-        if step.exit_code
-        else "succeeded",
-        "started_at": step.started_at,
-        "ended_at": ended_at,
-        "exit_code": step.exit_code,
-        "signal": SIGKILL if ended_at and step.exit_code is None else step.signal,
-    }

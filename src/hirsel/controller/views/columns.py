@@ -8,6 +8,7 @@ from typing import Any
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import cpus
 from hirsel.controller.views.rows import Row
+from hirsel.controller.views.steps import step_views
 from hirsel.model.jobs.array_indices import format_runs
 from hirsel.model.records import Attempt, Exit, Placement
 from hirsel.model.text import readable
@@ -82,6 +83,7 @@ _SHARED: dict[str, Column] = {
     "job": lambda _, row: row.job.id,
     "index": lambda _, row: row.task.index if row.task and row.job.spec.array else None,
     "indices": lambda _, row: row.runs and format_runs(row.runs),
+    "last_index": lambda _, row: (runs := row.job.spec.array) and range(*runs[-1])[-1],
     "name": lambda _, row: row.job.spec.name,
     "user": lambda _, row: row.job.user,
     "state": lambda _, row: row.state,
@@ -116,9 +118,11 @@ _SHARED: dict[str, Column] = {
     "requeue": lambda _, row: row.job.spec.requeue,
     "awaits_success": lambda _, row: [other for other in row.job.spec.after if other in row.job.awaiting],
     "awaits_end": lambda _, row: [other for other in row.job.spec.after_any if other in row.job.awaiting],
+    "after_failure": lambda _, row: list(row.job.spec.after_failure),
 }
 _OWN: dict[str, Column] = {
     "reason": _reason,
+    "steps": lambda controller, row: (x := _attempt(row)) and step_views(controller, row.job.id, x),
     "cwd": lambda controller, row: readable(controller.store.command(row.job.id).cwd),
     "command": lambda controller, row: [readable(x) for x in controller.store.command(row.job.id).argv],
 }

@@ -34,6 +34,8 @@ def pool_status(controller: Controller) -> View:
     return heading(controller) | {
         "nodes": [node_view(controller, node) for node in nodes],
         "offerings": offering_views(state),
+        "default_time": controller.settings.default_time,
+        "max_time": controller.settings.max_time,
     }
 
 

@@ -1,6 +1,6 @@
 """This module finds the rows of the compact listing, which `views/columns.py` then fills in.
 
-A row is one task, or all those tasks of an array that are alike because they have never been given out.
+A row is one task, or all those tasks of an array that are alike because they have never started.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import NotFound
-from hirsel.model.jobs.array_indices import Runs, runs_of
+from hirsel.model.jobs.array_indices import Runs
 from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.records import Job, State, Task
 from hirsel.scheduling.state.pool_state import OpenJob
@@ -124,13 +124,24 @@ def _ended_since(ended_at: float | None, since: float | None) -> bool:
 
 def _unrecorded_and_unfinished(job: Job, entry: OpenJob | None, since: float | None) -> Iterator[Row]:
     if job.skipped and _ended_since(job.ended_at, since):
-        yield Row(job, "cancelled", runs=job.skipped)
+        yield Row(job, "cancelled", runs=_joined(job.skipped))
     if entry is None:
         return
-    for task in entry.live.values():
-        yield Row(job, task.state, task)
-    for held, tasks, fresh in ((False, entry.again or {}, job.fresh), (True, entry.held, [])):
-        untried = [index for index, task in tasks.items() if not task.attempts] if job.spec.array else []
-        yield from (Row(job, "queued", x, held=held) for x in tasks.values() if x.attempts or not untried)
-        if runs := sorted([*fresh, *runs_of(sorted(untried))]):
-            yield Row(job, "queued", runs=runs, held=held)
+    untried: dict[bool, Runs] = {False: list(job.fresh), True: []}
+    for task in (*entry.live.values(), *(entry.again or {}).values(), *entry.held.values()):
+        held = task.index in job.held_tasks
+        if job.spec.array and all(attempt.phase == "prefilled" for attempt in task.attempts):
+            untried[held].append((task.index, task.index + 1, 1))
+        else:
+            yield Row(job, task.state, task, held=held)
+    yield from (Row(job, "queued", runs=_joined(runs), held=held) for held, runs in untried.items() if runs)
+
+
+def _joined(runs: Runs) -> Runs:
+    """Join neighbouring indices. No new step is found among them, since submitit cannot read one."""
+    joined: Runs = []
+    for start, stop, step in sorted(runs):
+        if joined and joined[-1][1:] == (start, 1) and step == 1:
+            start = joined.pop()[0]
+        joined.append((start, stop, step))
+    return joined

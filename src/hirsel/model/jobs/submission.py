@@ -90,7 +90,7 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
     if "annotations" in body:
-        spec = replace(spec, annotations=_annotations(_typed(body, "annotations", dict, {})))
+        spec = replace(spec, annotations=parse_annotations(_typed(body, "annotations", dict, {})))
     if "batch" in body:
         from hirsel.model.batch.submission import with_batch
 
@@ -127,7 +127,7 @@ def _batch_fields(given: dict[str, Any]) -> dict[str, Any]:
     return fields | {"variables": _environment(tuple(_typed(given, "variables", dict, {}).items()))}
 
 
-def _annotations(given: dict[str, Any]) -> dict[str, str]:
+def parse_annotations(given: dict[str, Any]) -> dict[str, str]:
     texts = {
         readable(_bytes(key, "an annotation's key")): readable(_bytes(value, f"the annotation {quoted(key)}"))
         for key, value in given.items()

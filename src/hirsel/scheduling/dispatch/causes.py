@@ -25,7 +25,7 @@ def waiting_cause(state: PoolState, job: Job, task_is_held: bool) -> Waiting:
         return "held_by_admin" if job.decisions and job.decisions.held else "held"
     if job.awaiting:
         return "dependency"
-    if job.id not in state.queue:
+    if (spec.begin or spec.needs.reservation) and state.calendar.not_before(spec) > state.now:
         return "begin" if spec.begin and spec.begin > state.now else "reservation"
     if spec.max_parallel is not None and state.jobs[job.id].throttled:
         return "max_parallel"

@@ -263,6 +263,12 @@ class Changes(TypedDict, total=False):
     reservation: str
 
 
+class Updating(Changes, total=False):
+    annotations: Annotated[
+        dict[str, str], Meta(description="Added to the job's own. Empty text removes one.")
+    ]
+
+
 class Options(Changes, total=False):
     """The options of `hirsel submit`."""
 

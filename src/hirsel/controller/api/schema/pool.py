@@ -184,6 +184,8 @@ class Heading(TypedDict):
 class Status(Heading):
     nodes: list[Node]
     offerings: list[Offering]
+    default_time: float | None
+    max_time: float | None
 
 
 class Totals(TypedDict):
