@@ -1,9 +1,11 @@
 """Agents, controllers, machines and networks fail. No job ends needlessly, or runs twice at once."""
 
+import contextlib
 import glob
 import os
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -156,6 +158,25 @@ def test_a_keeper_freezes_by_itself_and_thaws_an_attempt_that_is_still_current(l
     eventually(lambda: not job.frozen_on("b"))
     gate.open()
     job.succeeds(attempts=1)
+
+
+def test_a_worker_in_a_session_of_its_own_dies_with_the_agent_and_the_keeper(lab):
+    a, _ = lab.pool("ab", "--cpus", "1", requeue_after=4)
+    job = a.submit("--on", "b", "sh", "-c", "setsid sleep 600 & wait")
+    leader = psutil.Process(lab.running(job)["ranks"][0]["pid"])
+    (worker,), keeper = eventually(leader.children), leader.ppid()
+
+    def armed_sockets():
+        with contextlib.suppress(OSError):  # a descriptor was closed meanwhile
+            texts = [path.read_text() for path in Path(f"/proc/{keeper}/fdinfo").iterdir()]
+            return sum(bool(int(text.split()[3], 8) & os.O_ASYNC) for text in texts)
+
+    eventually(lambda: armed_sockets() == 4)
+    kill(lab.nodes()["b"]["agent_pid"])
+    assert alive(worker.pid)
+    kill(keeper)
+
+    eventually(lambda: not alive(worker.pid) and not alive(leader.pid))
 
 
 @pytest.mark.parametrize("break_", ["pause", "restart"])

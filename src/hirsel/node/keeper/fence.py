@@ -14,21 +14,28 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.launch.protocol import clock
 
 _TIMER_ABSTIME = 1
+_SHORTEST_GAP, _LONGEST_GAP = 1.0, 30.0
+"""A rank's process groups are looked up after a tenth of its age, within these bounds."""
+_MOST_GROUPS = 64
+"""No more of one rank's groups are guarded, since each takes two of the keeper's descriptors."""
 
 
 class Fence:
     """The fence holds the time at which ranks must be frozen, and the kernel's guards behind that."""
 
-    def __init__(self) -> None:
-        self._at = math.inf
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._at = driver, math.inf
         self._alarm: _Alarm | None = None
-        self._tripwires: dict[Rank, tuple[socket.socket, socket.socket]] = {}
+        self._tripwires: dict[Rank, dict[int, tuple[socket.socket, socket.socket]]] = {}
+        """This holds a tripwire for each process group of each rank."""
+        self._looked_at = -math.inf
 
     @property
     def reached(self) -> bool:
@@ -37,22 +44,54 @@ class Fence:
     def next_deadline(self) -> float:
         return math.inf if self.reached else self._at
 
-    def move(self, at: float, running: Iterable[Rank]) -> None:
+    def move(self, at: float, running: Sequence[Rank]) -> None:
         """Set the deadline. The controller's own node has none, as its ranks are never written off."""
         self._at, self._alarm = at, self._alarm or _Alarm()
         self._alarm.set(at)
         for rank in running:
             self.guard(rank)
+        now = clock()
+        settled = [rank for rank in self._tripwires if now - rank.began >= _SHORTEST_GAP]
+        youngest = now - max((rank.began for rank in settled), default=-math.inf)
+        if settled and now - self._looked_at >= min(max(_SHORTEST_GAP, youngest / 10), _LONGEST_GAP):
+            self._looked_at = now
+            for rank, pids in self._driver.processes(settled, running).items():
+                self._guard_groups(rank, {rank.leader.pid, *_groups_of(pids)})
 
     def guard(self, rank: Rank) -> None:
         if self._at < math.inf and rank.start.requeue and rank not in self._tripwires:
-            with contextlib.suppress(OSError):  # its process group has gone already
-                self._tripwires[rank] = tripwire(rank.leader.pid)
+            self._guard_groups(rank, {rank.leader.pid})
+
+    def _guard_groups(self, rank: Rank, groups: Collection[int]) -> None:
+        """Guard just these groups. Launchers such as torchrun give each worker a group of its own."""
+        guarded = self._tripwires.setdefault(rank, {})
+        for group in [group for group in guarded if group not in groups]:
+            _disarm(guarded.pop(group))
+        for group in sorted(groups):
+            if group not in guarded and len(guarded) < _MOST_GROUPS:
+                with contextlib.suppress(OSError):  # it has gone already
+                    guarded[group] = tripwire(group)
 
     def release(self, rank: Rank) -> None:
-        """Drop a rank's tripwire. All of its processes have gone, so the signal finds nobody."""
-        for end in self._tripwires.pop(rank, ()):
-            end.close()
+        for ends in self._tripwires.pop(rank, {}).values():
+            _disarm(ends)
+
+
+def _groups_of(pids: Iterable[int]) -> Iterator[int]:
+    """Yield these processes' groups, but never the keeper's, which a child shares until it has its own."""
+    own = os.getpgrp()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if (group := os.getpgid(pid)) > 1 and group != own:
+                yield group
+
+
+def _disarm(ends: tuple[socket.socket, socket.socket]) -> None:
+    """Close a tripwire without its signal."""
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETFL, 0)
+    for end in ends:
+        end.close()
 
 
 def tripwire(group: int) -> tuple[socket.socket, socket.socket]:

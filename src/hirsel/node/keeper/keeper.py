@@ -107,7 +107,7 @@ class Keeper:
         """This holds the rendezvous port of each allocation."""
         self._advisory_leases: dict[int, list[socket.socket]] = {}
         """This holds each allocation's advisory leases."""
-        self._fence = Fence()
+        self._fence = Fence(driver)
 
     @property
     def idle(self) -> bool:
