@@ -122,3 +122,19 @@ def test_a_script_that_forgets_down_leaves_nothing(cluster, mpi_program):
     hosts_of_one_world(cluster.finish(cluster.sbatch(script, "--exclusive")), 2)
 
     assert cluster.home.show("2")["state"] == "queued"
+
+
+def test_the_real_commands_are_called_though_hirsels_come_first(cluster, mpi_program):
+    script = f"""
+        hirsel slurm install bin; export PATH=$PWD/bin:$PATH
+        hirsel run --mpi -n 6 {mpi_program()} > world
+        srun -N1 -n1 --overlap printenv SLURM_CLUSTER_NAME > real
+        sbatch -W -N2 -o ours --wrap 'echo $SLURM_CLUSTER_NAME $SLURM_JOB_NODELIST; hirsel jobs > listed'
+        hirsel down
+    """
+    cluster.finish(cluster.sbatch(script, "--exclusive"))
+
+    read = {name: (cluster.home.folder / name).read_text() for name in ("world", "real", "ours", "listed")}
+    assert set(hosts_of_one_world(read["world"], 6)) == {"small", "large"}
+    assert (read["real"], read["ours"]) == ("test\n", "hirsel large,small\n")
+    assert "wrap" in read["listed"]

@@ -57,10 +57,10 @@ def test_the_script_is_copied_and_runs_once_on_the_first_of_its_nodes(pool, sbat
     assert [(rank["cpus"], rank["memory_bytes"]) for rank in view["ranks"]] == [(4, 2**30)] * 2
     assert view["annotations"]["slurm.script"] == str(tmp_path / "job.sh")
     output = tmp_path / f"slurm-{job}.out"
-    seen, first = variables_in(output), view["ranks"][0]["node"]
+    seen = variables_in(output)
     assert output.read_text().count("ZERO=") == 1 and seen["ZERO"].endswith("/slurm_script")
-    assert (seen["ONE"], seen["SLURMD_NODENAME"], seen["SLURM_JOB_ID"]) == ("-n {index}", first, job)
-    assert seen["SLURM_JOB_NODELIST"] == ("n[1-2]" if first == "n1" else "n[2,1]")
+    assert (seen["ONE"], seen["SLURMD_NODENAME"], seen["SLURM_JOB_ID"]) == ("-n {index}", "n1", job)
+    assert seen["SLURM_JOB_NODELIST"] == "n[1-2]"
     assert not seen.keys() & {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "SLURM_RESTART_COUNT"}
     assert f"SLURM_JOB_ID={job}\n" in pool.logs(job, "--rank", "0")
 
@@ -160,3 +160,19 @@ def test_install_replaces_only_its_own_files(home, tmp_path):
     (folder / "srun").write_text("mine")
     assert "is not Hirsel's" in home.refused("slurm", "install", folder)
     assert (folder / "srun").read_text() == "mine"
+
+
+def test_a_timed_signal_with_b_reaches_the_script_alone(pool, sbatch):
+    sbatch("trap 'exit 0' WINCH; while :; do sleep 0.05; done", "-W", "-N2", "-t1", "--signal=B:WINCH@57")
+
+
+def test_in_a_shared_pool_the_script_runs_as_its_user_and_others_do_not_see_its_paths(team):
+    team.start()
+    team.join("b")
+    alice, bob = team.user("alice"), team.user("bob")
+    inner = "sbatch -Q -W -o inner --wrap 'id -un'"
+    alice.hirsel(
+        "slurm", "sbatch", "-W", "-N2", "-oout", "--wrap", f"echo $SLURM_JOB_USER $SLURM_NODELIST; {inner}"
+    )
+    assert [text_of(alice.folder / name) for name in ("out", "inner")] == ["alice a,b", "alice"]
+    assert "annotations" in alice.show("1") and "annotations" not in bob.show("1")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hirsel.model.limits import MAX_SCRIPT_BYTES
 from hirsel.model.text import quoted
-from hirsel.slurm_commands.errors import SlurmError, note
+from hirsel.slurm_commands.errors import SlurmError, UsageError, note
 from hirsel.slurm_commands.flags import Flags, Given
 
 _PIECE = re.compile(r"""(\s+)|(#.*)|\\(.?)|"((?:\\.|[^"\\])*)"|'([^']*)'|([^\s#\\"']+)|(["'])""", re.ASCII)
@@ -40,7 +40,7 @@ def read_directives(script: str, flags: Flags) -> Given:
     if stray and stray[0].lower() in ("hetjob", "packjob"):
         raise SlurmError(f"#SBATCH {stray[0]} is not supported: submit each part as a job of its own")
     if stray:
-        raise SlurmError(f"Invalid directive found in batch script: {quoted(stray[0])}")
+        raise UsageError(f"Invalid directive found in batch script: {quoted(stray[0])}")
     return given
 
 

@@ -17,6 +17,10 @@ class SlurmError(Exception):
         self.status = status
 
 
+class UsageError(SlurmError):
+    """A flag is unknown or malformed. The commands that ask for a job then exit with 255."""
+
+
 def speak_as(command: str) -> None:
     global _command
     _command = command

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hirsel.model.text import quoted
-from hirsel.slurm_commands.errors import SlurmError
+from hirsel.slurm_commands.errors import UsageError
 
 Given = list[tuple[str, str | None]]
 """Flags in the order given, each by its first long name, and with its value if it has one."""
@@ -60,27 +60,27 @@ class Flags:
         typed, equals, value = word[2:].partition("=")
         flag = self.long.get(typed) or self._abbreviated(typed, word)
         if equals and not flag.takes_value:
-            raise SlurmError(f"option '--{flag.name}' doesn't allow an argument")
+            raise UsageError(f"option '--{flag.name}' doesn't allow an argument")
         if flag.needs_value and not equals:
             if not rest:
-                raise SlurmError(f"option '--{flag.name}' requires an argument")
+                raise UsageError(f"option '--{flag.name}' requires an argument")
             return flag.name, rest.popleft()
         return flag.name, value if equals else None
 
     def _abbreviated(self, typed: str, word: str) -> Flag:
         found = {flag for spelling, flag in self.long.items() if typed and spelling.startswith(typed)}
         if not found:
-            raise SlurmError(f"unrecognized option {quoted(word)}")
+            raise UsageError(f"unrecognized option {quoted(word)}")
         if len(found) > 1:
             names = " ".join(sorted(f"'--{flag.name}'" for flag in found))
-            raise SlurmError(f"option {quoted(word)} is ambiguous; possibilities: {names}")
+            raise UsageError(f"option {quoted(word)} is ambiguous; possibilities: {names}")
         return found.pop()
 
     def _short(self, word: str, rest: deque[str]) -> Given:
         given: Given = []
         for after, letter in enumerate(word[1:], 2):
             if (flag := self.short.get(letter)) is None:
-                raise SlurmError(f"invalid option -- {quoted(letter)}")
+                raise UsageError(f"invalid option -- {quoted(letter)}")
             if not flag.takes_value:
                 given.append((flag.name, None))
             elif word[after:] or not flag.needs_value:
@@ -88,5 +88,5 @@ class Flags:
             elif rest:
                 return [*given, (flag.name, rest.popleft())]
             else:
-                raise SlurmError(f"option requires an argument -- {quoted(letter)}")
+                raise UsageError(f"option requires an argument -- {quoted(letter)}")
         return given

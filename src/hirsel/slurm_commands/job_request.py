@@ -14,7 +14,7 @@ from hirsel.client.submission import submission
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.signals import parse_signal
 from hirsel.model.text import quoted
-from hirsel.slurm_commands.errors import SlurmError, note
+from hirsel.slurm_commands.errors import SlurmError, UsageError, note
 from hirsel.slurm_commands.exports import exports
 from hirsel.slurm_commands.gres import GpuKind, kind_of
 from hirsel.slurm_commands.job_flags import check_flags
@@ -27,6 +27,7 @@ from hirsel.slurm_commands.units import parse_begin, parse_count, parse_time
 _MIB = 2**20
 _DEFAULTS_KEPT = ("time", "grace", "priority", "preemptible", "exclude", "notify", "notify_on")
 """Of `[job]` in the config, only these apply. The rest would change what a script means."""
+_NEVER_FITS = re.compile("can n?ever (hold|be met)")
 _AS_TYPED = ("account", "qos", "comment", "wckey", "constraint", "dependency", "gres", "nice", "open-mode")
 _VARIABLES = {
     "account": "JOB_ACCOUNT",
@@ -58,10 +59,13 @@ def job_request(
     kind = kind_of(asked.gpus.type, lambda: [x["name"] for x in _ask(line, "/v1/offerings")["offerings"]])
     layout = choose_layout(asked, lambda one: len(choice.fitting(one, kind)) >= one.nodes, len(choice.named))
     where = choice.options(layout.nodes)
-    if options.get("exclusive"):
-        raise SlurmError(f"--exclusive={options['exclusive']} is not supported; write --exclusive alone")
-    if "exclusive" in options or asked.counts.get("mem") == 0:
-        layout, names = _whole_nodes(layout, asked, choice, kind, "exclusive" in options)
+    if (scope := options.get("exclusive")) in ("user", "mcs"):
+        note(f"--exclusive={scope} is ignored: other users' jobs may have the rest of the node")
+    elif scope not in (None, "exclusive", "topo"):
+        raise UsageError(f"Invalid --exclusive specification {quoted(scope)}")
+    exclusive = "exclusive" in options and scope not in ("user", "mcs")
+    if exclusive or asked.counts.get("mem") == 0:
+        layout, names = _whole_nodes(layout, asked, choice, kind, exclusive)
         where |= {"on": names} if names else {}
     exported = exports(options)
     body = submission(argv, options.get("chdir"), None, {}, chosen_env=exported.variables)
@@ -72,6 +76,7 @@ def job_request(
     job |= {"gpu": kind.gpu, "gpu_model": kind.model} if layout.gpus else {}
     job |= {"clean_env": True} if exported.onto_login else {}
     batch: dict[str, Any] = {"tasks": layout.tasks, "gpus": layout.gpus or 1}
+    batch["cpus_per_task"] = asked.counts.get("cpus-per-task", 1)
     batch["variables"] = _variables(options, asked, layout, name, choice.partition)
     if options.get("signal"):
         job["signal"], batch["signal_steps"] = _timed_signal(options["signal"] or "", job.get("time"))
@@ -100,7 +105,8 @@ def submit(line: Line, body: dict[str, Any], failure: str) -> str:
     except BadRequest as error:
         if re.match("unknown option '(batch|annotations|held)'", str(error)):
             raise SlurmError(f"{failure}: the pool's controller is of an earlier release") from None
-        raise SlurmError(f"{failure}: {error}") from None
+        too_large = "Requested node configuration is not available: " * bool(_NEVER_FITS.search(str(error)))
+        raise SlurmError(f"{failure}: {too_large}{error}") from None
     for warning in warnings:
         note(f"warning: {warning}")
     return id
@@ -162,8 +168,12 @@ def _rules(options: Mapping[str, str | None]) -> dict[str, Any]:
 def _timed_signal(text: str, limit: object) -> tuple[str, bool]:
     """Return Hirsel's `--signal`, and whether it is for the steps rather than for the script."""
     if not (match := re.fullmatch(r"(?i)(?:([RB]{1,2}):)?(\w+)(?:@([0-9]{1,5}))?", text.strip())):
-        raise SlurmError(f"Invalid --signal specification {quoted(text)}; write it like B:USR1@60")
-    number, seconds, whom = parse_signal(match[2]), max(1, int(match[3] or 60)), (match[1] or "").upper()
+        raise UsageError(f"Invalid --signal specification {quoted(text)}; write it like B:USR1@60")
+    try:
+        number = parse_signal(match[2])
+    except BadRequest as error:
+        raise UsageError(f"Invalid --signal specification: {error}") from None
+    seconds, whom = max(1, int(match[3] or 60)), (match[1] or "").upper()
     if "R" in whom:
         note("R: in --signal is ignored: a job does not run into a reservation")
     if isinstance(limit, int) and seconds >= limit:
@@ -189,8 +199,8 @@ def _variables(
     values |= {flag.upper().replace("-", "_"): n for flag, n in asked.counts.items() if "-per-" in flag}
     if layout.tasks:
         values |= dict.fromkeys(("NTASKS", "NPROCS"), layout.tasks)
-    if "mem" in asked.counts:
-        values["MEM_PER_NODE"] = layout.megabytes
+    if asked.counts.get("mem"):
+        values["MEM_PER_NODE"] = asked.counts["mem"]
     if asked.overcommit:
         values["OVERCOMMIT"] = 1
     return {f"SLURM_{variable}": str(value) for variable, value in values.items()}
@@ -208,4 +218,6 @@ def _annotations(
     values |= asked.counts | {"gpus-per-task": asked.gpus.per_task, "gpus": layout.gpus * layout.nodes}
     values |= {"command": command, "partition": partition, "nodes": layout.nodes, "ntasks": layout.tasks}
     values |= {"workdir": cwd, "submit-host": os.uname().nodename, "overcommit": int(asked.overcommit)}
+    if asked.gpus.per_task and "cpus-per-gpu" in asked.counts:
+        values["cpus-per-task"] = asked.gpus.per_task * asked.counts["cpus-per-gpu"]
     return {f"slurm.{key.replace('-', '_')}": str(value) for key, value in values.items() if value}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hirsel.model.text import quoted
-from hirsel.slurm_commands.errors import SlurmError, note
+from hirsel.slurm_commands.errors import UsageError, note
 
 _EVENTS = {
     "NONE": (),
@@ -30,7 +30,7 @@ def mail_options(options: Mapping[str, str | None], url: str | None, default: ob
         return {}
     types = list(dict.fromkeys((options["mail-type"] or "").upper().split(",")))
     if not any(each in (*_EVENTS, *_NO_SUCH_EVENT) for each in types):
-        raise SlurmError(f"Invalid --mail-type specification {quoted(options['mail-type'])}")
+        raise UsageError(f"Invalid --mail-type specification {quoted(options['mail-type'])}")
     if (
         not (events := sorted({event for each in types for event in _EVENTS.get(each, ())}))
         and "NONE" in types

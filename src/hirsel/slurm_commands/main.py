@@ -26,7 +26,8 @@ def run(name: str, argv: list[str]) -> int:
         return status
     except errors.SlurmError as error:
         errors.say(f"error: {error}")
-        return error.status
+        asks_for_a_job = name in ("sbatch", "salloc", "srun")
+        return 255 if asks_for_a_job and isinstance(error, errors.UsageError) else error.status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hirsel.model.limits import MAX_RANKS
 from hirsel.model.text import quoted
-from hirsel.slurm_commands.errors import SlurmError, note
+from hirsel.slurm_commands.errors import SlurmError, UsageError, note
 from hirsel.slurm_commands.gres import Gpus, read_gpus
 from hirsel.slurm_commands.units import parse_count, parse_memory
 
@@ -64,10 +65,10 @@ def read_resources(options: Mapping[str, str | None]) -> Resources:
 
 
 def _node_range(text: str) -> tuple[int, int]:
-    least, dash, most = text.partition("-")
-    span = parse_count(least, "--nodes"), parse_count(most if dash else least, "--nodes")
-    if not span[0] <= span[1] or span[0] > MAX_RANKS:
-        raise SlurmError(f"Invalid node count specification {quoted(text)}")
+    match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text.strip())
+    span = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 0 < span[0] <= min(span[1], MAX_RANKS):
+        raise UsageError(f"Invalid node count specification {quoted(text)}")
     return span[0], min(span[1], MAX_RANKS)
 
 

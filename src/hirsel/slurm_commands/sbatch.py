@@ -13,7 +13,7 @@ from hirsel.model.limits import MAX_SCRIPT_BYTES
 from hirsel.model.text import counted, quoted
 from hirsel.slurm_commands import connection
 from hirsel.slurm_commands.directives import checked_script, note_late_directive, read_directives
-from hirsel.slurm_commands.errors import SlurmError, note, say
+from hirsel.slurm_commands.errors import SlurmError, UsageError, note, say
 from hirsel.slurm_commands.flags import Flags
 from hirsel.slurm_commands.job_flags import JOB_FLAGS, Options, from_variables, merged, usage
 from hirsel.slurm_commands.job_request import Request, job_request, submit
@@ -91,7 +91,7 @@ def _add_batch_flags(body: dict[str, Any], options: Options, script: str, path: 
         job["no_requeue"] = True
     if mode := options.get("open-mode"):
         if mode[0].lower() not in "at":
-            raise SlurmError(f"Invalid --open-mode specification {quoted(mode)}; write append or truncate")
+            raise UsageError(f"Invalid --open-mode specification {quoted(mode)}; write append or truncate")
         batch["open_mode"] = "append" if mode[0].lower() == "a" else "truncate"
     if limits := options.get("propagate"):
         body["limits"] = _propagated(body["limits"], limits.lower().split(","))

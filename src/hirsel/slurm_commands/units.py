@@ -6,7 +6,7 @@ import re
 import time
 
 from hirsel.model.text import quoted
-from hirsel.slurm_commands.errors import SlurmError
+from hirsel.slurm_commands.errors import SlurmError, UsageError
 
 _NUMBER = "([0-9]{1,9})"
 _UNIT_SECONDS = {"": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
@@ -25,7 +25,7 @@ def parse_time(text: str, flag: str = "--time") -> int | None:
     if text.strip().lower() in ("-1", "infinite", "unlimited"):
         return None
     if not (match := re.fullmatch(rf"(?:{_NUMBER}-)?{_NUMBER}(?::{_NUMBER})?(?::{_NUMBER})?", text.strip())):
-        raise SlurmError(
+        raise UsageError(
             f"Invalid {flag} specification {quoted(text)}; write minutes, H:MM:SS or DAYS-H[:MM[:SS]]"
         )
     days, *fields = match.groups()
@@ -37,7 +37,7 @@ def parse_time(text: str, flag: str = "--time") -> int | None:
 def parse_memory(text: str, flag: str) -> int:
     """Return a size in Slurm's megabytes, which are MiB."""
     if not (match := re.fullmatch(r"([0-9]{1,15})(?:([kmgt])b?)?", text.strip().lower())):
-        raise SlurmError(
+        raise UsageError(
             f"Invalid {flag} specification {quoted(text)}; write a whole number, and perhaps K, M, G or T"
         )
     kilobytes = int(match[1]) << 10 * "kmgt".index(match[2] or "m")
@@ -74,7 +74,7 @@ def parse_begin(text: str, flag: str = "--begin", now: float | None = None) -> f
             day or today, datetime.time(hour, int(found[2] or 0), int(found[3] or 0))
         )
     except ValueError:
-        raise SlurmError(
+        raise UsageError(
             f"Invalid {flag} specification {quoted(text)}; write it like now+1hour, 16:00 or 2026-03-06T09:00"
         ) from None
     return (wall + datetime.timedelta(day is None and wall.timestamp() < now)).timestamp()

@@ -45,6 +45,12 @@ def _check_count(count: int, whole: str) -> None:
         raise BadRequest(f"{quoted(whole)} names more than {MAX_HOSTS:,} hosts, which is the limit")
 
 
+def sort_key(name: str) -> tuple[str, int]:
+    """Order names as Slurm does, with `gpu2` before `gpu10`."""
+    match = _NUMBERED.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, -1)
+
+
 def compress(names: Iterable[str]) -> str:
     """Write names as a list. Their order is kept, since the first is where a batch script runs."""
     entries: list[str] = []

@@ -42,6 +42,7 @@ def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple
         raise BadRequest("a batch job takes none of --mpi, --launcher, --image, --each-line and --grid")
     if batch.tasks is not None and batch.tasks < needs.ranks:
         raise BadRequest(f"a batch job on {needs.ranks} nodes needs at least as many tasks")
+    parse_integer(batch.cpus_per_task, "cpus_per_task", 1, 10**9)
     if spec.array and spec.array[-1][1] > MAX_ARRAY_SIZE:
         raise BadRequest(f"the indices of a batch job's array must be below {MAX_ARRAY_SIZE:,}")
     gpu = needs.gpu and replace(needs.gpu, cards=needs.gpu.cards * gpus)

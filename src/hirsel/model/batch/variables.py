@@ -32,8 +32,14 @@ def repeated(counts: Iterable[int]) -> str:
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
 
 
-def placement_variables(nodes: Sequence[str], cpus: int, tasks: int | None) -> dict[str, str]:
-    """Return the variables of a job on these nodes, with that many CPUs on each."""
+def placement_variables(
+    nodes: Sequence[str], cpus: int, tasks: int | None, cpus_per_task: int = 1
+) -> dict[str, str]:
+    """Return the variables of a job on these nodes, with that many CPUs on each.
+
+    With no count of tasks, `SLURM_TASKS_PER_NODE` says how many would fit, which `mpirun` takes as its slots.
+    """
+    tasks = tasks or max(1, cpus // cpus_per_task) * len(nodes)
     names, count = compress(nodes), str(len(nodes))
     return {
         "SLURM_JOB_NODELIST": names,

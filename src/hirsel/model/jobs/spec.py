@@ -256,6 +256,7 @@ class Batch(Struct, frozen=True, omit_defaults=True):
     """Those of Slurm's variables that were known at submission."""
     tasks: int | None = None
     """How many tasks `srun` starts on all nodes together, if not one on each."""
+    cpus_per_task: int = 1
     output: bytes | None = None
     """This, `error` and `input` are file names with Slurm's patterns."""
     error: bytes | None = None

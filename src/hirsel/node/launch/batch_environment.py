@@ -19,7 +19,7 @@ def in_batch_job(
     assert start.command is not None and start.command.batch is not None
     batch, (place,) = start.command.batch, start.places.values()
     cpus = max(1, place.millicpus // 1000)
-    added = placement_variables(start.node_names, cpus, batch.tasks) | {
+    added = placement_variables(start.node_names, cpus, batch.tasks, batch.cpus_per_task) | {
         "SLURM_CPUS_ON_NODE": str(cpus),
         "SLURM_NODEID": str(start.node_rank),
         "SLURM_NODE_ALIASES": "(null)",

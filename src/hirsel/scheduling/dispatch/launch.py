@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hirsel.model.batch.hostlists import sort_key
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Attempt, Exit, Placement, Rank, Task
@@ -18,6 +19,8 @@ MAX_PREFILL = 64
 
 def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], backfilled: bool = False) -> None:
     job = entry.job
+    if job.spec.batch:  # scripts expect Slurm's order of nodes
+        places = sorted(places, key=lambda place: sort_key(state.nodes[place.node].name))
     grant = Allocation(state.last_ticket + 1, job, "granted", places, job.spec.needs, state.now)
     grant.backfilled = backfilled
     state.ledger.add(grant)

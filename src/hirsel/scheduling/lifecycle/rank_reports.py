@@ -205,12 +205,18 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
         state.changes.jobs[entry.job.id] = entry.job  # which frees nothing, so no pass is due
 
 
+def _only_held_its_node(attempt: Attempt, exit: Exit) -> bool:
+    """Say whether this exit of a batch job's later rank leaves the outcome to the script."""
+    script = attempt.ranks[0].exit
+    return bool((exit.halt and exit.halt.cause == "peer") or (script and is_clean(script)))
+
+
 def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
     attempt = task.attempt
     if attempt.ranks[number].exit is not None:
         return
     spec = state.jobs[task.job].job.spec
-    if spec.batch and number and exit.halt and exit.halt.cause == "peer":  # it only held its node
+    if spec.batch and number and _only_held_its_node(attempt, exit):
         exit = replace(exit, code=0, signal=None, halt=None)
     attempt.ranks[number].exit = exit
     if exit.progress:

@@ -304,6 +304,7 @@ class Batch(TypedDict, total=False):
     script: Annotated[str, Meta(description="Its text, which is run in place of the command's first word.")]
     variables: dict[str, str]
     tasks: int | None
+    cpus_per_task: int
     gpus: Annotated[int, Meta(description="Each node gets the option `gpu` this many times.")]
     output: Annotated[str | None, Meta(examples=["slurm-%j.out"])]
     error: str | None
