@@ -62,6 +62,7 @@ def test_a_new_field_is_hidden_until_it_is_listed(kind, part, monkeypatch):
 LEFT_OUT = {"commit", "dirty", "snapshot", "clean_env", "notify", "image", "annotations"}
 LEFT_OUT |= {"sweep", "parameters", "arguments", "results"}
 """Optional fields that only a job's owner is given."""
+LEFT_OUT |= {"port", "server"}
 LEFT_OUT |= {"last_error"}
 LEFT_OUT |= {"auto_share", "advice"}
 

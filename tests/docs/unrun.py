@@ -15,6 +15,7 @@ UNRUN = {
     r"examples/trainers/": "they are slow, and tests/examples/test_trainers.py runs both without --gpu",
     r"^python submit.py": "they are slow, and tests/examples/test_federated.py runs both",
     r"--image ": "they would pull from public registries; tests/containers runs images from its own",
+    r"hirsel forward |\{port\}|HIRSEL_PORT": "they run until stopped; tests/servers runs servers of its own",
     r"vllm serve": "it needs vLLM and a real card",
     r"accelerate launch --multi_gpu": "it needs real cards",
     r"--launcher .* (mpiexec -f|srun) ": "they need MPICH's launcher as `mpiexec`, or an allocation",

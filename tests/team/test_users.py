@@ -68,7 +68,15 @@ def test_every_route_as_the_jobs_user_as_another_and_with_no_credentials(team):
     harmless = [call for call in routes if call[1] != "/v1/down"]
     refused = [x for x, got in statuses(team.user("admin"), SOCKET, harmless).items() if got in (401, 403)]
     reaching_in = ("exec", "steps", "steps/start", "steps/end", "channel/read", "channel/write")
-    only_the_owners = ("code", "files", *reaching_in, "channel/control", "channel/close")
+    only_the_owners = (
+        "code",
+        "files",
+        "forward",
+        "forward/connect",
+        *reaching_in,
+        "channel/control",
+        "channel/close",
+    )
     assert {path for _, path in refused} <= {f"/v1/jobs/1/{each}" for each in only_the_owners}
     assert root.node()["state"] == "up"
 

@@ -70,6 +70,7 @@ _BY_COMMAND: dict[str, Callable[[], _Choices]] = {
     **dict.fromkeys(
         ("wait", "attach", "cancel", "signal", "update", "hold", "resume"), partial(_jobs, "unfinished")
     ),
+    "forward": partial(_jobs, "unfinished"),
     "node": _nodes,
     "offerings": _offerings,
     "release": _leases,

@@ -138,6 +138,10 @@ def _facts(job: View) -> Iterator[tuple[str, object]]:
         pinned = image["digest"] and image["digest"] not in image["name"]
         yield "image", image["name"] + (f"@{image['digest']}" if pinned else "")
         yield from (("mount", f"{x['host']}:{x['inside']}" + ":ro" * x["read_only"]) for x in image["mounts"])
+    if server := job.get("server"):
+        yield "port", f"{server['address']} on {server['node']}; `hirsel forward {job['id']}` brings it here"
+    elif "port" in job:
+        yield "port", f"{job['port'] or 'a free one'}, while it runs"
     if notify := job.get("notify"):
         yield "notify", f"{', '.join(notify['services'])} on {', '.join(notify['events'])}"
         yield from (("", problem) for problem in notify["problems"])

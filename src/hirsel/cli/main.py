@@ -20,6 +20,7 @@ _SECTIONS: dict[str, dict[str, tuple[str, ...]]] = {
         "submit": ("run", "submit", "attach", "logs"),
         "terminal": ("shell",),
         "execute": ("exec",),
+        "forward": ("forward",),
         "fetch": ("fetch",),
     },
     "Follow and control them": {

@@ -132,6 +132,9 @@ job_options = _together(
     click.option(
         "--signal", metavar="SIGNAL@DURATION", help="Send it that long before the time limit, as in USR1@5m."
     ),
+    click.option(
+        "--port", metavar="[N]", help="A port for its server, in HIRSEL_PORT and {port}: N, or any."
+    ),
     click.option("--notify", metavar="URL", multiple=True, help="Tell this Apprise URL of it, or none."),
     click.option(
         "--notify-on",

@@ -16,6 +16,8 @@ from hirsel.model.text import quoted
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
+    from hirsel.client.forwarding import Forward
+
 
 def path_of(id: str) -> str:
     return f"/v1/jobs/{parse_ref(id)}"
@@ -155,6 +157,12 @@ class Job:
         from hirsel.client.fetch import fetch
 
         return fetch(self._line, self.id, None if folder is None else os.fspath(folder), overwrite)
+
+    def forward(self, local_port: int | None = None, *, timeout: float | None = None) -> Forward:
+        """Bring its `port` to this machine, as `hirsel forward` does, until the result is closed."""
+        from hirsel.client.forwarding import Forward
+
+        return Forward(self._line, self.id, local_port, timeout)
 
     def restore_code(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Write its snapshot into a new folder, as `hirsel fetch --code` does."""

@@ -29,7 +29,7 @@ class PoolAdaptive(Adaptive):
 
     cluster: PoolCluster
 
-    async def scale_up(self, n: int) -> None:
+    async def scale_up(self, n: int) -> None:  # type: ignore[override]
         self.cluster._grow_to(min(n, MOST_WORKERS))
 
 

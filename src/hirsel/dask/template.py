@@ -18,7 +18,8 @@ _NOT_FOR_WORKERS = {
     "each worker is a job of its own": ("array", "each_line", "each_row", "grid", "max_parallel"),
     "a worker that ends is replaced, and its calls run again": ("retries", "stall_after", "resume_from"),
 }
-_DEFAULTS = {"name": "dask-worker", "notify": "none"}
+_NO_DEFAULTS = (("notify", "notify_on"), ("port",), ("stall_after",))
+"""The config's defaults for these are meant for a user's own programs, and not for each passing worker."""
 _MOST_THREADS = 4096
 
 
@@ -33,11 +34,12 @@ class Template:
             if refused := given.keys() & names:
                 raise BadRequest(f"{min(refused)}= cannot be given to Dask's workers: {why}")
         cwd, env, added = (given.pop(name, None) for name in ("cwd", "env", "extra_env"))
-        chosen = _DEFAULTS | given | {"ranks": 1, "retries": 0, "env": _as_words(added)}
-        if "notify_on" in given and "notify" not in given:
-            del chosen["notify"]
+        chosen = {"name": "dask-worker"} | given | {"ranks": 1, "retries": 0, "env": _as_words(added)}
         self._body = submission(["python"], cwd, None, chosen, chosen_env=env)
         options = self._body["options"]
+        for names in _NO_DEFAULTS:
+            for name in names if given.keys().isdisjoint(names) else ():
+                options.pop(name, None)
         needs = parse_submission(self._body).spec.needs
         self.gpu = options.get("gpu")
         self._memory_bytes = needs.memory_bytes

@@ -176,7 +176,9 @@ class WorkerJobs:
 
     async def _show(self, job: WorkerJob) -> dict[str, Any]:
         try:
-            return await asyncio.to_thread(self._line.persist, "GET", path_of(job.id), None, time.monotonic())
+            return dict(
+                await asyncio.to_thread(self._line.persist, "GET", path_of(job.id), None, time.monotonic())
+            )
         except NotFound:
             return {"state": "cancelled", "reason": "it was deleted", "attempts": [], "last_lines": ""}
 

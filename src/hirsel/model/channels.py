@@ -48,9 +48,7 @@ class Execute(ChannelRequest, tag="Execute", kw_only=True):
 
 
 class Connect(ChannelRequest, tag="Connect"):
-    """Open the channel, to a TCP port of the rank's node."""
-
-    port: int
+    """Open the channel, to the rank's own port."""
 
 
 class Read(ChannelRequest, tag="Read"):

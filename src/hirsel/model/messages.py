@@ -70,6 +70,8 @@ class Start(Message, tag="Start", kw_only=True):
     """It is written for several ranks, even if it has only one this time."""
     stall_after: float | None = None
     signal: tuple[int, float] | None = None
+    port: int | None = None
+    """This is the port of `--port`, or 0 for any that is free."""
     hosts: list[tuple[str, list[str]]] | None = None
     """Only a launcher is started, and is told this: every rank's host, and the UUIDs of its slices."""
     node_names: tuple[str, ...] = ()
@@ -431,6 +433,7 @@ class Started(Message, tag="Started"):
     booted_at: float | None = None
     """This is when the node booted, by the clock that gave `at`. It moves only when that clock jumps."""
     commit: str | None = None
+    port: int | None = None
 
 
 class Ended(Message, tag="Ended"):

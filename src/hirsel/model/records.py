@@ -240,6 +240,8 @@ class Rank(Struct, kw_only=True, omit_defaults=True):
     port: int | None = None
     """Set once its node has found that it can start."""
     pmi_port: int | None = None
+    server_port: int | None = None
+    """What it got for `--port`."""
     pulling: str | None = None
     """What its node last said of the image that it waits for."""
     vacant: bool = False

@@ -13,7 +13,7 @@ COPIES_REVISION = 1
 SWEEP_REVISION = 1
 """From this revision on, a keeper knows `--grid`, `--each-row` and HIRSEL_RESULTS."""
 CHANNELS_REVISION = 1
-"""From this revision on, a node knows channels, on which `hirsel exec` and steps stand."""
+"""From this revision on, a node knows channels, on which `hirsel exec`, `--port` and steps stand."""
 SNAPSHOT_REVISION = 1
 """From this revision on, a node knows `--snapshot` and `--clean-env`."""
 BATCH_REVISION = 1

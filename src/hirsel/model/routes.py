@@ -107,6 +107,10 @@ _JOB_ROUTES = (
         _CHANNEL + "/control", "channels.control", OWNER, "Signal or resize", "Nothing", "Controlling"
     ),
     _data_post(_CHANNEL + "/close", "channels.close", OWNER, "Close a channel", "Nothing", "OfChannel"),
+    _online_post(_JOB + "/forward", "forwarding.begin", OWNER, "Ask to reach a job's port", "Forwarding"),
+    _data_post(
+        _JOB + "/forward/connect", "forwarding.connect", OWNER, "Connect to its port", "Opened", "Connecting"
+    ),
     _get(_JOB + "/steps", "steps.steps", OWNER, "List the steps of a job", "Steps"),
     _online_post(
         _JOB + "/steps/signal", "steps.signal", OWNER, "Signal steps", "StepsSignalled", "SignallingSteps"

@@ -11,6 +11,7 @@ from hirsel.controller.store.damage import DAMAGED
 from hirsel.controller.views.auto_shares import share_view
 from hirsel.controller.views.code import code_view, code_warnings, commit_of
 from hirsel.controller.views.live_usage import live_view, readings_of
+from hirsel.controller.views.servers import server_view
 from hirsel.controller.views.sweeps import sweep_view
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.containers import digest_in
@@ -67,6 +68,8 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
                 for x in container.mounts
             ],
         }
+    if job.spec.port is not None:
+        view |= {"port": job.spec.port, "server": task and server_view(controller, task)}
     if command.notify:
         view["notify"] = {
             "services": [service_of(url) for url in command.notify],

@@ -27,7 +27,7 @@ from hirsel.model.jobs.spec import (
     KeeperNeed,
     ResourceRequest,
 )
-from hirsel.model.revisions import IMAGES_REVISION, SIGNALS_REVISION, SNAPSHOT_REVISION
+from hirsel.model.revisions import CHANNELS_REVISION, IMAGES_REVISION, SIGNALS_REVISION, SNAPSHOT_REVISION
 from hirsel.model.text import quoted
 from hirsel.model.units import MIB, parse_cpus, parse_duration, parse_integer, parse_size
 
@@ -47,7 +47,7 @@ OPTIONS: tuple[str, ...] = (
     "notify",
     "notify_on",
 )
-OPTIONS += ("image", "mount", "grid")
+OPTIONS += ("port", "image", "mount", "grid")
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 
@@ -89,6 +89,9 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
     if "signal" in given:
         needs = replace(spec.needs, keeper=KeeperNeed("--signal", SIGNALS_REVISION))
         spec = replace(spec, needs=needs, signal=parse_timed_signal(given["signal"]))
+    if "port" in given and (port := _port(given["port"])) is not None:
+        needs = replace(spec.needs, keeper=KeeperNeed("--port", CHANNELS_REVISION))
+        spec = replace(spec, needs=needs, port=port)
     if wants_container(given):
         needs = replace(spec.needs, container=True, keeper=KeeperNeed("--image", IMAGES_REVISION))
         spec = replace(spec, needs=needs)
@@ -231,6 +234,14 @@ def _reservation(value: object) -> int | None:
     from hirsel.model.reservations import parse_reservation_id
 
     return None if str(value).strip().lower() == "none" else parse_reservation_id(value)
+
+
+def _port(value: object) -> int | None:
+    """Parse a port's number, or true or `any` for a free one, or false or `none`."""
+    text = str(value).strip().lower()
+    if text in ("false", "none"):
+        return None
+    return 0 if text in ("true", "any", "0") else parse_integer(value, "--port", 1, 65535)
 
 
 def _stall_after(value: object) -> float:

@@ -160,6 +160,8 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stall_after: float | None = None
     signal: tuple[int, float] | None = None
     """A signal for each rank's first process, and how many seconds before the time limit it is sent."""
+    port: int | None = None
+    """The TCP port of its server, or 0 for any that is free."""
     requeue: bool = True
     requeue_at_limit: bool = False
     priority: int = 0

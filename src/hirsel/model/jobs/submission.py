@@ -87,6 +87,8 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
         need = KeeperNeed("--grid" if swept.sweep.axes else "--each-row", SWEEP_REVISION)
         spec = replace(spec, array=[(0, swept.tasks, 1)], needs=replace(spec.needs, keeper=need))
         lines, warnings = swept.rows, swept.check(command, spec.launcher, _PATTERN_FIELDS)
+    if spec.port and spec.array is not None and spec.max_parallel != 1:
+        raise BadRequest(f"tasks that run at once cannot all have port {spec.port}; give --port no number")
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))
     spec = replace(spec, attached=attached, stdin=stdin and spec.array is None, tied=tied)
     if "annotations" in body:

@@ -448,6 +448,7 @@ class Keeper:
             started = m.Started(ticket, number, pid, time.time(), output.chosen_logs)
             started.tagged = bool(start.command and start.command.tag)
             started.booted_at, started.commit = booted_at(), waiting.commit.commit
+            started.port = rank.port.number if rank.port else None
             self._journal.add(Began(started, birth, cgroup.path if cgroup else None))
             self._report(started, start.grant, START_DELAY)
             if number == 0 and start.world_size > 1 and not (start.command and start.command.batch):
@@ -472,6 +473,8 @@ class Keeper:
 
     def _ended(self, rank: Rank) -> None:
         self._fence.release(rank)
+        if rank.port:
+            rank.port.release()
         if rank.stdin:
             rank.stdin.close()
             if answer := rank.stdin.flow():

@@ -14,6 +14,7 @@ from hirsel.node.keeper.cgroups import Cgroup
 from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.processes import send_signal
 from hirsel.node.keeper.savers import SaveInProgress
+from hirsel.node.keeper.server_ports import ServerPort
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.launch.protocol import RankSetup
 
@@ -68,6 +69,7 @@ class Rank:
     """Its end is not reported before this."""
     program: bytes = b""
     cores: tuple[int, ...] = ()
+    port: ServerPort | None = None
     aborted_at: float | None = None
     abort_status: int | None = None
     """It counts in place of the exit status, as the rank may be stopped before it can exit."""

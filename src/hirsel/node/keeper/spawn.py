@@ -21,6 +21,7 @@ from hirsel.node.keeper.output.files import create_private
 from hirsel.node.keeper.output.rank_output import RankOutput
 from hirsel.node.keeper.programs import CannotStart, arguments
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.server_ports import take_port
 from hirsel.node.keeper.sessions import Duplicate, Open
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.terminal import Terminal
@@ -89,6 +90,9 @@ class Spawner:
         cores = (
             _free_cores(setup.cores, start.places[number].millicpus // 1000, running) if setup.cores else ()
         )
+        if port := None if start.port is None else take_port(start.port, number):
+            env[b"HIRSEL_PORT"] = b"%d" % port.number
+            argv = filled_in(argv, {b"{port}": env[b"HIRSEL_PORT"]})
         umask = os.umask(command.umask)
         try:
             redirections: list[Open | Duplicate]
@@ -125,6 +129,8 @@ class Spawner:
         except BaseException:
             if stdin:
                 stdin.close()
+            if port:
+                port.release()
             raise
         finally:
             os.umask(umask)
@@ -141,6 +147,7 @@ class Spawner:
             stdin=stdin,
             program=program,
             cores=cores,
+            port=port,
             results_file=env[b"HIRSEL_RESULTS"],
             setup=setup,
             progress_file=env.get(b"HIRSEL_PROGRESS"),

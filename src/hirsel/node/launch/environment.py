@@ -24,7 +24,7 @@ _LISTED = b"HIRSEL_ADDED"
 """This variable lists the defaults that were added, so that a job submitted from this one gets its own."""
 _NEVER_INHERITED = frozenset(
     (_LISTED, b"HIRSEL_PROGRESS", b"HIRSEL_RESUME_FROM", b"HIRSEL_GPU_CAP", b"HIRSEL_GPU_CAP_FRACTION")
-) | {b"HIRSEL_RESULTS"}
+) | {b"HIRSEL_PORT", b"HIRSEL_RESULTS"}
 
 
 def rank_setups(

@@ -192,7 +192,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
         if job.spec.array is not None and commit not in job.commits and len(job.commits) < _GIT_COMMITS_KEPT:
             job.commits += (commit,)
             state.changes.jobs[job.id] = job
-    rank.pulling = None
+    rank.pulling, rank.server_port = None, report.port
     at = max(report.at, entry.job.submitted_at)
     attempt.started_at = min(at, attempt.started_at or at)
     if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):

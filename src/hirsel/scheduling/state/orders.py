@@ -52,6 +52,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 elastic=spec.needs.most_ranks is not None and not spec.launcher,
                 stall_after=spec.stall_after,
                 signal=spec.signal,
+                port=spec.port,
                 hosts=hosts,
                 node_names=names,
                 attached=spec.attached,

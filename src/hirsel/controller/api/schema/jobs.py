@@ -180,6 +180,22 @@ class Parameter(TypedDict):
     values: Annotated[str | None, Meta(description="The first few, in words. Null for a column.")]
 
 
+class Server(TypedDict):
+    """Where rank 0 of a job with a port runs."""
+
+    node: str
+    address: Annotated[str, Meta(examples=["10.0.0.2:15342"])]
+    port: int
+
+
+class Forwarding(TypedDict):
+    server: Server | None
+
+
+class Connecting(TypedDict, total=False):
+    token: Annotated[str, Meta(description="With the same one, a second call makes no second connection.")]
+
+
 class Job(TypedDict):
     """A job, a task, or a whole array. Only an array has `tasks`, and only the others have `attempts`."""
 
@@ -210,6 +226,8 @@ class Job(TypedDict):
     advice: NotRequired[Annotated[str, Meta(description="A smaller share that would have done.")]]
     notify: NotRequired[Notify]
     image: NotRequired[Image]
+    port: NotRequired[Annotated[int, Meta(description="The port that it asked for, or 0 for any.")]]
+    server: NotRequired[Annotated[Server | None, Meta(description="Null unless it is running.")]]
     array: NotRequired[str]
     tasks: NotRequired[dict[str, int]]
     failed_tasks: NotRequired[str]
@@ -290,6 +308,7 @@ class Options(Changes, total=False):
     stall_after: Duration
     signal: Annotated[str, Meta(examples=["USR1@5m"])]
     resume_from: Id
+    port: Annotated[bool | int | str, Meta(description="A port for its server, or true for a free one.")]
     image: Annotated[str, Meta(description="A name in a registry, or the path of a SIF file or a folder.")]
     mount: Annotated[str | list[str], Meta(examples=["/data:/data:ro"])]
     notify: Annotated[str | list[str], Meta(description="Apprise URLs.")]

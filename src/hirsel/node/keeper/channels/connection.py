@@ -1,4 +1,4 @@
-"""This module holds the channel that leads to a TCP port of the keeper's own node."""
+"""This module holds the channel that leads to the port of a rank's server."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import os
 import socket
 from collections.abc import Callable
 
-from hirsel.model.channels import Answer, Connect, Event
+from hirsel.model.channels import Answer, Event
 from hirsel.node.keeper.channels.channel import Channel
 from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.server_ports import NoServer, server_address
 from hirsel.node.keeper.stdin import Stdin
 
 
@@ -27,13 +28,16 @@ class _Sender(Stdin):
 class Connection(Channel):
     """This channel is a connection that the keeper makes, and so that the job's user makes."""
 
-    def __init__(self, rank: Rank, poller: Poller, request: Connect) -> None:
+    def __init__(self, rank: Rank, poller: Poller) -> None:
         super().__init__(rank, poller)
-        self._port = request.port
-        self._connecting: socket.socket | None = socket.socket()
+        if rank.port is None:
+            raise NoServer("it has no port")
+        self._port = rank.port.number
+        family, host = server_address(self._port)
+        self._connecting: socket.socket | None = socket.socket(family)
         self._connecting.setblocking(False)
         self._connecting.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connecting.connect_ex(("127.0.0.1", request.port))
+        self._connecting.connect_ex((host, self._port))
         self._sinks.append(_Sender(os.dup(self._connecting.fileno())))
         poller.set(self._connecting.fileno(), self._on_connect, read=False, write=True)
 

@@ -17,6 +17,7 @@ from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.joining import StillStarting
 from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.server_ports import NoServer
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.protocol import clock
 
@@ -103,13 +104,15 @@ class Channels:
             return c.Answer(f"a rank may have {MOST_CHANNELS:,} commands and connections at once")
         try:
             if isinstance(request, c.Connect):
-                self.open[key] = Connection(rank, self._poller, request)
+                self.open[key] = Connection(rank, self._poller)
             else:
                 execution = Execution(rank, self._poller, self._supervisor, self._driver)
                 execution.start(request)
                 self.open[key] = execution
         except StillStarting as error:
             return c.Answer(str(error), again=True)
+        except NoServer as error:
+            return c.Answer(str(error))
         except OSError as error:
             return c.Answer(error.strerror)
         return c.Answer()
