@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from hirsel.model.jobs.program_names import program_name
-from hirsel.model.jobs.spec import Command, Container
+from hirsel.model.jobs.spec import Batch, Command, Container
 
 
 def name(line, cwd="/p", **fields):
@@ -52,6 +52,21 @@ def test_what_only_starts_a_script_is_no_part_of_its_name(line):
 )
 def test_other_programs(line, expected):
     assert name(line) == expected
+
+
+def test_a_batch_script_is_known_by_what_it_runs():
+    script = b"""#!/bin/bash -l
+#SBATCH --job-name=it's-%d
+module load cuda
+cd "$SLURM_SUBMIT_DIR"
+if [ ! -d data ]; then cp -r /data/set%d data; fi
+for seed in 1 2; do
+    srun --ntasks 1 python -u \\
+        train.py --seed $seed
+done
+"""
+    assert {name(f"job{n}.sh", batch=Batch(script % (n, n))) for n in (1, 2)} == {"/p/train.py"}
+    assert name("/p/fit.py", batch=Batch(b"#!/usr/bin/env python\nimport os")) == "/p/fit.py"
 
 
 def test_programs_that_differ():

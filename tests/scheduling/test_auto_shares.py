@@ -17,9 +17,10 @@ from hirsel.model.units import GIB
 from hirsel.scheduling.lifecycle import gpu_peaks
 from hirsel.scheduling.state import events
 from rigs.core import card, gib, mib, node, pool_of, started_tasks, submitted
+from rigs.cutting import CuttingPool
 
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-GENEROUS = pytest.approx(gib(80) * 2 / 3, rel=0.001)
+GENEROUS = pytest.approx(gib(80) * 0.67, rel=0.001)
 
 
 def one_card():
@@ -220,6 +221,23 @@ def test_mig_instances_are_met_by_size():
     assert lease(pool, 2).profile == "1g.10gb"
     run_out(pool, 2)
     assert lease(pool, 2).profile == "2g.20gb"
+
+
+def test_instances_that_are_made_on_demand_follow_the_size_of_each_task():
+    pool = CuttingPool(n1="a100-80gb+mig")
+    job = pool.submit(gpu="auto", array="0-11")
+    assert lease(pool, job).profile == "7g.80gb"
+    pool.run(job)
+    process = replace(pool.process(job, gib(4)), instance=lease(pool, job).uuid)
+    pool.report("n1", Reading(Survey((replace(pool.cards["n1/0"], processes=(process,)),))))
+    pool.tell("n1")
+    pool.complete(job)
+    assert [lease(pool, job, index).profile for index in range(1, 8)] == ["1g.10gb"] * 7
+    run_out(pool, job, 1)
+    pool.settle()
+    while pool.core.state.jobs:
+        pool.complete(job, next(iter(pool.core.state.tickets.values())).index)
+    assert pool.jobs[job].succeeded == 12 and held(pool, job, 1) > gib(19)
 
 
 def test_no_share_is_beyond_a_quota_even_one_that_is_set_later():

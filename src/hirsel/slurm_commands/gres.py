@@ -73,7 +73,7 @@ def kind_of(type: str | None, offerings: Callable[[], Collection[str]]) -> GpuKi
     """Read a type as a size, a fraction, a MIG profile (perhaps after a model), an offering, or a model."""
     if type is None:
         return GpuKind()
-    if _SIZE_OR_FRACTION.fullmatch(type):
+    if type == "auto" or _SIZE_OR_FRACTION.fullmatch(type):
         return GpuKind(type)
     if match := _PROFILE.fullmatch(type):
         return GpuKind(match[2], match[1])

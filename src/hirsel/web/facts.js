@@ -57,6 +57,8 @@ export function facts(job, me) {
     ]
       .filter(Boolean)
       .join(", "),
+    "GPU share": job.auto_share && `${job.auto_share.share}: ${job.auto_share.reason}`,
+    Advice: job.advice,
     "Uses now":
       job.tasks && job.live && `${size(job.live.ram_bytes)} of RAM, ${job.live.cpus.toFixed(2)} CPUs`,
     Submitted: moment(job.submitted_at),

@@ -95,8 +95,7 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
 
 
 def _program(spec: JobSpec, command: Command) -> str:
-    is_wanted = spec.needs.gpu and spec.needs.gpu.offering == AUTO
-    return program_name(command, spec.annotations.get("slurm.script")) if is_wanted else ""
+    return program_name(command) if spec.needs.gpu and spec.needs.gpu.offering == AUTO else ""
 
 
 def _check_mpi(controller: Controller, spec: JobSpec) -> None:

@@ -18,9 +18,10 @@ _MESSAGES = b"|".join(
         rb"\btorch\.(?:cuda\.)?OutOfMemoryError\b",
         # XLA, under JAX. Its CPU backend says "Out of memory allocating N bytes" instead.
         rb"(?:RESOURCE_EXHAUSTED|Resource exhausted): [^\n]{0,200}?"
-        rb"(?:Out of memory while trying to allocate|Failed to allocate request for)",
+        rb"(?:Out of memory(?! allocating)|Failed to allocate request for)",
         # TensorFlow. Its allocator also warns "with freed_by_count" of shortages that are not failures.
-        rb"OOM when allocating tensor[^\n]{0,200}?(?:device:GPU|GPU_[0-9]+_bfc)",
+        rb"OOM when allocating tensor"
+        rb"(?![^\n]{0,300}?(?:device:CPU|allocator (?:cpu|mklcpu|gpu_host|cuda_host)))",
         rb"Allocator \(GPU_[0-9]+_bfc\) ran out of memory trying to allocate [^\n]{0,24}\(rounded to",
         # CuPy
         rb"\bcupy\.cuda\.memory\.OutOfMemoryError\b",

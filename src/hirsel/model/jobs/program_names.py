@@ -10,7 +10,8 @@ import hashlib
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import dropwhile
 
 from hirsel.model.jobs.spec import Command
 from hirsel.model.text import readable
@@ -28,13 +29,21 @@ _FILLER = r"run|launch|activate|[0-9.,-]+[smhd]?|\w+=.*|.*\.sif"
 """Between a starter and its program stand subcommands, amounts, variables and images."""
 _NO_VALUE = r"--|-[uBEIOPSsqvxeli]+|--(?:no[-_].*|frozen|locked|quiet|standalone|unbuffered|nv|.*=.*)"
 _SCRIPT = r".*\.(?:py|sh|bash|jl|R|ipynb)"
-_MOST_WORDS, _MOST_CHARACTERS, _MOST_DEPTH, _LONGEST_NAME = 256, 16_384, 3, 400
+_MOST_WORDS, _MOST_CHARACTERS, _MOST_COMMANDS, _MOST_IN_A_LINE, _MOST_DEPTH = 256, 32_768, 1000, 1000, 3
+"""No more of a command is looked at."""
+_LONGEST_NAME = 400
 
 
-def program_name(command: Command, script: str | None = None) -> str:
-    """Name the command's program. `script` is the file that a batch job's script was read from."""
-    words = [readable(word[:_MOST_CHARACTERS]) for word in command.argv[:_MOST_WORDS]]
-    name = script or _program(words, readable(command.cwd), 0)
+def program_name(command: Command) -> str:
+    """Name the command's program. A batch script in a shell's language is known by what it runs.
+
+    Tools write such scripts by the hundred, each under a new name.
+    """
+    folder, script = readable(command.cwd), command.batch and command.batch.script
+    if script and re.match(rf"#!.*[/ ]{_SHELL}\b", text := _start_of(script)):
+        name = _in_shell(text, folder, 1)
+    else:
+        name = _program([_start_of(word) for word in command.argv[:_MOST_WORDS]], folder, 0)
     if command.container:
         image = re.sub(r"(:[^/@]*)?(@.*)?$", "", readable(command.container.image), count=1)
         name = f"{name} (image {image})"
@@ -46,7 +55,7 @@ def _program(words: Sequence[str], folder: str, depth: int) -> str:
     for word in words:
         before, option = option, ""
         if re.fullmatch("-[a-zA-Z]*c", before) and re.fullmatch(_SHELL, starter) and depth < _MOST_DEPTH:
-            return " and ".join(dict.fromkeys(_in_shell(word, folder, depth + 1))) or _inline(word, folder)
+            return _in_shell(word, folder, depth + 1)
         if re.fullmatch("-[a-zA-Z]*c", before) and re.fullmatch(_PYTHON, starter):
             return _inline(word, folder)
         is_module = re.fullmatch("-[uB]*m|--module", before) and re.fullmatch(_TAKES_A_MODULE, starter)
@@ -66,19 +75,28 @@ def _program(words: Sequence[str], folder: str, depth: int) -> str:
     return f"{posixpath.basename(words[0])} in {folder}"
 
 
-def _in_shell(text: str, folder: str, depth: int) -> Iterator[str]:
-    """Yield the programs of a shell's command line, less the commands that only prepare for them."""
-    for line in re.split(r"&&|[;|\n]", text.replace("\\\n", " ")):
+def _in_shell(text: str, folder: str, depth: int) -> str:
+    """Name the programs in a shell's text. Where it runs any script, its other commands only prepare."""
+    scripts, others = [], []
+    for line in re.split(r"&&|[;|\n]", text.replace("\\\n", " "))[:_MOST_COMMANDS]:
         try:
-            words = shlex.split(line, comments=True)
+            words = shlex.split(line[:_MOST_IN_A_LINE], comments=True)
         except ValueError:  # a separator stood within quotes
-            words = line.split()
+            words = line[:_MOST_IN_A_LINE].split()
+        words = list(dropwhile(lambda word: "=" in word or word in ("if", "then", "else", "do"), words))
         if len(words) > 1 and words[0] == "cd":
-            folder = posixpath.normpath(posixpath.join(folder, words[1]))
-        elif all("=" in word for word in words) or words[1:2] == ["activate"]:
+            folder = folder if "$" in words[1] else posixpath.normpath(posixpath.join(folder, words[1]))
+        elif not words or re.fullmatch(_SETUP, words[0]) or words[1:2] == ["activate"]:
             continue
-        elif not re.fullmatch(_SETUP, words[0]):
-            yield _program(words, folder, depth)
+        elif "/" in words[0] or re.fullmatch(f"{_STARTER}|{_SCRIPT}", words[0]):
+            scripts.append(_program(words, folder, depth))
+        else:
+            others.append(_program(words, folder, depth))
+    return " and ".join(dict.fromkeys(scripts or others)) or _inline(text, folder)
+
+
+def _start_of(text: bytes) -> str:
+    return readable(text[:_MOST_CHARACTERS])
 
 
 def _inline(code: str, folder: str) -> str:

@@ -15,7 +15,7 @@ from hirsel.scheduling.resources.feasibility import is_wanted
 from hirsel.scheduling.state.pool_state import PoolState
 from hirsel.scheduling.state.programs import Bounds, BoundsKey
 
-GENEROUS = 2 / 3
+GENEROUS = 0.67
 """A program that is not yet known gets this part of a card. The rest is for tasks that are sized by it."""
 LEAST_BYTES = _STEP = 256 * MIB
 _NEARLY_ALL = 0.9
@@ -72,7 +72,7 @@ def _within(state: PoolState, key: BoundsKey, capacities: list[Capacity]) -> Bou
         everywhere = models == {card.model for card in cards}
         whole = GpuRequest(models=() if everywhere else tuple(sorted(models)))
         largest = whole if can_start(whole) else largest
-    if cards and can_start(fraction := GpuRequest(millionths=int(MILLION * GENEROUS))):
+    if cards and can_start(fraction := GpuRequest(millionths=round(MILLION * GENEROUS))):
         return Bounds(largest, most, fraction, min(fraction.bytes_on(card.memory_bytes) for card in cards))
     size = int(most * GENEROUS) if most in exact else most
     return Bounds(largest, most, sized(size), size)

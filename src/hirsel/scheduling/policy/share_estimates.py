@@ -51,7 +51,8 @@ def estimate(runs: Sequence[Run], previous: int | None = None) -> Estimate | Non
     """Return the share for the next task, or `None` if the runs say nothing. `previous` is the last one."""
     # A task that still runs may not have reached its peak, so it cannot speak for a smaller share.
     ended = max((run.peak_bytes for run in runs if run.state == "succeeded"), default=0)
-    if not (runs := [run for run in runs if run.state != "running" or run.peak_bytes > ended]):
+    runs = [run for run in runs if run.state != "running" or run.peak_bytes > ended or run.outgrown_bytes]
+    if not runs:
         return None
     if all(run.at_cap or run.state == "outgrown" for run in runs) and (greedy := _for_greedy(runs)):
         return greedy
