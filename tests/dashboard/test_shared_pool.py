@@ -13,9 +13,8 @@ def test_a_user_follows_a_gang_on_two_nodes_of_which_one_is_lost(team, open_page
     root = team.start("--simulate", "t4:3")
     other = team.join("b", "--simulate", "t4")
     alice, bob = team.user("alice"), team.user("bob")
-    gang = alice.submit(
-        "--nodes", "2", "-n", "2", "--gpu", "1", "--mem", "1GB", "--name", "gang", "sh", "-c", SCRIPT
-    )
+    asked = ("--nodes", "2", "-n", "2", "--gpu", "1", "--mem", "1GB", "--port", "7788")
+    gang = alice.submit(*asked, "--name", "gang", "sh", "-c", SCRIPT)
     alice.until(gang, "running")
     theirs = bob.submit("--gpu", "1", "--name", "fit", "sh", "-c", "echo secret; sleep 600")
     root.hirsel(
@@ -57,9 +56,10 @@ def test_a_user_follows_a_gang_on_two_nodes_of_which_one_is_lost(team, open_page
     expect(page.locator('td[data-name="Node"]')).to_have_count(2)
     assert sorted(page.locator('td[data-name="Node"]').all_text_contents()) == ["a", "b"]
     expect(page.locator('[data-tile="RAM now"]')).to_contain_text(
-        re.compile(r"[\d.]+ [KM]iB.*of 2 GiB, in 2 ranks")
+        re.compile(r"[\d.]+ [KM]iB.*of 2 GiB for 2 ranks")
     )
     expect(page.locator('[data-tile="CPUs now"] .value')).to_have_text(re.compile(r"\d\.\d\d"))
+    expect(page.locator("dl")).to_contain_text(re.compile(f":7788 on [ab]; hirsel forward {gang}"))
     page.get_by_label("Rank", exact=True).select_option("1")
     expect(page.get_by_role("log")).to_have_text("rank 1 of alice")
 

@@ -102,7 +102,7 @@ export function use(job, now) {
   const cpus = usage?.cpu_seconds != null && ran >= 1 ? usage.cpu_seconds / ran / job.ranks.length : null;
   const sum = (key) => job.ranks.reduce((total, rank) => total + rank[key], 0);
   const [allCpus, allRam] = [Number(sum("cpus").toFixed(3)), sum("memory_bytes")];
-  const ranks = job.ranks.length > 1 ? `, in ${job.ranks.length} ranks` : "";
+  const ranks = job.ranks.length > 1 ? ` for ${job.ranks.length} ranks` : "";
   const held = usage?.gpu_memory_bytes;
   return h(
     "div.tiles",
