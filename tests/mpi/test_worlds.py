@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hirsel.model.mpi import WAITS_IN_INIT
 from rigs.mpi import COMPILERS, daemons, hosts_of_one_world
 from rigs.needs import need
 from rigs.nvml import FakeNvml
@@ -113,6 +114,29 @@ def test_worlds_of_one_are_never_silent(pool, mpi_program, gate):
 
     for quiet in (["-n", "2", "true"], [mpi_program()], ["--mpi", mpi_program()]):
         assert "warning" not in pool.hirsel("run", *quiet).stderr
+
+
+def test_a_wait_in_mpi_init_is_told_and_can_be_limited(pool, mpi_program, new_gate):
+    peer, end = new_gate(), new_gate()
+    late = f'[ "$RANK" = 0 ] || until [ -e {peer.path} ]; do sleep 0.1; done; exec "$0" wait {end.path}'
+
+    def submit(kind, limit, retries):
+        options = ("--mpi", "-n", "2", "--cpus", "0.1", "--stall-after", limit, "--retries", retries)
+        return pool.submit(*options, "sh", "-c", late, mpi_program(kind))
+
+    limited = [submit(kind, "1s", 0) for kind in COMPILERS]
+    patient = [submit(kind, "8s", 100) for kind in ("openmpi5", "mpich")]
+    for job in limited:
+        assert "stalled for 1s in MPI_Init" in pool.ended(job)["reason"]
+    for job in patient:
+        eventually(lambda job=job: WAITS_IN_INIT in pool.show(job)["warnings"])
+
+    peer.open()
+    for job in patient:
+        eventually(lambda job=job: "0 of 2" in pool.logs(job))
+        eventually(lambda job=job: WAITS_IN_INIT not in pool.show(job)["warnings"])
+    end.open()
+    assert [pool.ended(job)["state"] for job in patient] == ["succeeded"] * 2
 
 
 def test_with_no_prrte_it_says_what_to_install(home, tmp_path):

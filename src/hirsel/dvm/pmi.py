@@ -1,8 +1,9 @@
 """This is a server for PMI-1, which MPICH and the libraries built on it speak in place of PMIx.
 
 Ranks find it through `PMI_PORT`. A rank's `PMI_ID` is the job's secret plus its number. Run as
-`python -m hirsel.dvm.pmi`, it has the listening socket as its standard input, and prints a line
-for the first rank that leaves without finalizing, and one with the code for the first that calls `MPI_Abort`.
+`python -m hirsel.dvm.pmi`, it has the listening socket as its standard input, and prints a line when
+all ranks have first met, one for the first rank that leaves without finalizing, and one with the code for the
+first that calls `MPI_Abort`.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ class World:
     def __init__(self, secret: int, ranks_by_node: Sequence[int]) -> None:
         self.abort: tuple[int, int] | None = None
         """This holds the first rank to call `MPI_Abort`, and its code."""
+        self.met = asyncio.Event()
+        """This is set once all ranks have passed a barrier, the first of which is in `MPI_Init`."""
         self._secret, self._size = secret, sum(ranks_by_node)
         self._at_barrier: set[int] = set()
         self._finalized: set[int] = set()
@@ -59,6 +62,7 @@ class World:
                 if len(self._at_barrier) < self._size:
                     return []
                 self._at_barrier.clear()
+                self.met.set()
                 return [(each, "cmd=barrier_out") for each in range(self._size)]
             case "finalize":
                 self._finalized.add(rank)
@@ -129,6 +133,8 @@ async def serve(listener: socket.socket, world: World, on_desertion: Callable[[]
 
 async def _main() -> None:
     world = World(int(os.environ["PMI_ID"]), list(map(int, sys.argv[1:])))
+    meeting = asyncio.create_task(world.met.wait())
+    meeting.add_done_callback(lambda _: os.write(1, b"met\n"))
     os.write(1, b"%d %d\n" % await serve(socket.socket(fileno=0), world, lambda: os.write(1, b"deserted\n")))
     await asyncio.Event().wait()  # the keeper ends this process, after the ranks
 

@@ -7,6 +7,10 @@ NEVER_JOINED = (
     "its ranks did not join one MPI world, so any that called MPI ran as a world of one; "
     "build it with Open MPI or MPICH, pass the PMIX_ and PMI_ variables on to it, or use --launcher"
 )
+WAITS_IN_INIT = (
+    "its ranks wait in MPI_Init: see that every rank calls it, and that the nodes can reach each other; "
+    "--stall-after limits this wait"
+)
 
 PLACEHOLDER_FOLDER = "HIRSEL_PLACEHOLDERS"
 _PLACEHOLDER = (

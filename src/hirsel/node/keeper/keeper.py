@@ -28,6 +28,7 @@ from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.fence import Fence
 from hirsel.node.keeper.journal import Began, Journal
 from hirsel.node.keeper.mpi.detection import MpiDetector
+from hirsel.node.keeper.mpi.init_watch import check_init_waits
 from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
 from hirsel.node.keeper.output.outputs import Outputs
 from hirsel.node.keeper.output.rank_output import RankOutput
@@ -272,6 +273,8 @@ class Keeper:
         self._images.step(one.launch.start for one in self._waiting())
         self._worlds.step(self._tickets() if self._worlds.by_ticket else ())
         for warning in self._mpi_detector.step(self.supervisor.running):
+            self._report(warning)
+        for warning in check_init_waits(self._worlds, self.supervisor):
             self._report(warning)
         for warning in self._rendezvous.step(self.supervisor.running):
             self._report(warning)

@@ -13,6 +13,7 @@ from hirsel.node.keeper import processes
 from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.sessions import Duplicate, start_session
 from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.launch.protocol import clock
 
 
 class PmiHost:
@@ -20,6 +21,8 @@ class PmiHost:
 
     def __init__(self, supervisor: Supervisor, poller: Poller, mark: int, other_nodes: bool) -> None:
         self.used = False
+        self.initializing_since: float | None = None
+        """This is set from the first rank's call until all have passed the barrier of `MPI_Init`."""
         self._supervisor, self._poller, self._mark = supervisor, poller, mark
         self._listener = socket.create_server(("" if other_nodes else "127.0.0.1", 0), backlog=4096)
         self.port: int = self._listener.getsockname()[1]
@@ -49,7 +52,7 @@ class PmiHost:
 
     def _start(self) -> None:
         self._poller.forget(self._listener.fileno())
-        self.used = True
+        self.used, self.initializing_since = True, clock()
         words = [sys.executable, "-P", "-m", "hirsel.dvm.pmi", *map(str, self._ranks_by_node)]
         command = [os.fsencode(word) for word in words]
         env = os.environb | {b"PMI_ID": b"%d" % self._secret, processes.MARK_VARIABLE: b"%d" % self._mark}
@@ -66,7 +69,7 @@ class PmiHost:
 
     def _gone(self) -> None:
         """Shut the port, so that ranks that call now are refused, and fail."""
-        self._pid = None
+        self._pid = self.initializing_since = None
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
 
@@ -78,5 +81,7 @@ class PmiHost:
             for words in map(bytes.split, lines):
                 if len(words) == 2:
                     self._on_abort(*map(int, words))
+                elif words == [b"met"]:
+                    self.initializing_since = None
                 else:
                     self._on_desertion()

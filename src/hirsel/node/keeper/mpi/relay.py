@@ -1,7 +1,7 @@
 """A relay stands between one rank and its DVM's daemon, and passes on every byte.
 
-From there the keeper sees whether the rank ever joined its world, and when it called `MPI_Abort`. It also
-keeps the rank from hearing that the daemon has hung up, on which it would exit with no time to save.
+From there the keeper sees whether the rank joined its world, waits in `MPI_Init` or called `MPI_Abort`. It
+also keeps the rank from hearing that the daemon has hung up, on which it would exit with no time to save.
 """
 
 from __future__ import annotations
@@ -13,16 +13,21 @@ import time
 
 from hirsel.model.mpi import status_of_abort
 from hirsel.node.keeper.poller import Poller
+from hirsel.node.launch.protocol import clock
 
 _URI = re.compile(rb"(.*;tcp4://)([0-9.]+):([0-9]+)")
-_ABORT = b"\0\0\0\0\x02\x01\x02"
-"""This is the padding that ends a PMIx header, and how an abort request begins, from PMIx 4 on."""
+_ABORT, _FENCE = b"\0\0\0\0\x02\x01\x02", b"\0\0\0\0\x02\x03\x02"
+"""Each is the padding that ends a PMIx header, and how that request begins, from PMIx 4 on."""
 _CHUNK = 2**18
 
 
 def is_abort(data: bytes) -> bool:
-    """Say whether the data ends in an abort request. Its caller awaits an answer, so nothing follows it."""
-    at = data.rfind(_ABORT)
+    return _ends_in(data, _ABORT)
+
+
+def _ends_in(data: bytes, request: bytes) -> bool:
+    """Say whether the data ends in such a request. Its caller awaits an answer, so nothing follows it."""
+    at = data.rfind(request)
     return at >= 12 and int.from_bytes(data[at - 4 : at], "big") == len(data) - at - 4
 
 
@@ -41,6 +46,9 @@ class Relay:
 
     def __init__(self, poller: Poller) -> None:
         self.used = False
+        self.initializing_since: float | None = None
+        """This is set while the rank's first fence, which is that of `MPI_Init`, has had no answer."""
+        self._has_fenced = False
         self.aborted_at: float | None = None
         self.abort_status: int | None = None
         self._poller = poller
@@ -68,6 +76,15 @@ class Relay:
             self._poller.forget(self._listener.fileno())
             self._listener.close()
             self._listener = None
+
+    def _saw(self, data: bytes, from_rank: bool) -> None:
+        if not from_rank:
+            self.initializing_since = None
+        elif is_abort(data):
+            self.aborted_at = self.aborted_at or time.time()
+            self.abort_status = status_of_abort(abort_code(data))
+        elif not self._has_fenced and _ends_in(data, _FENCE):
+            self._has_fenced, self.initializing_since = True, clock()
 
     def _accept(self) -> None:
         assert self._listener is not None
@@ -116,9 +133,7 @@ class _Pair:
                 if not (data := source.recv(_CHUNK)):
                     return False
                 self._unsent[sink] = data
-                if source is self._rank and is_abort(data):
-                    self._relay.aborted_at = self._relay.aborted_at or time.time()
-                    self._relay.abort_status = status_of_abort(abort_code(data))
+                self._relay._saw(data, from_rank=source is self._rank)
             if not (sink is self._daemon and self._daemon_gone):
                 self._unsent[sink] = self._unsent[sink][sink.send(self._unsent[sink]) :]
         except BlockingIOError:

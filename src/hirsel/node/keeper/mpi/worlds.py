@@ -63,6 +63,12 @@ class World:
         """
         return self.pmi is None or self.pmi.used or any(relay.used for relay in self.relays.values())
 
+    @property
+    def initializing_since(self) -> float | None:
+        """Say since when a rank has been waiting in `MPI_Init`, if one is."""
+        parts: list[Relay | PmiHost] = [*self.relays.values(), *filter(None, [self.pmi])]
+        return min(filter(None, (part.initializing_since for part in parts)), default=None)
+
 
 class Worlds:
     """This class owns the world of each MPI attempt here, and the daemons that wire them."""
