@@ -78,7 +78,7 @@ def submit(line):
         ("-N2 -n1", 1, 1, 1, 0, 0),
         ("-n8 -c2 --mem-per-cpu=10", 1, 8, 16, 160, 0),
         ("-n20", 2, 20, 10, 0, 0),
-        ("-n5 --ntasks-per-node=2", 3, 5, 2, 0, 0),
+        ("-n5 --ntasks-per-node=2 --mem=9", 3, 5, 2, 9, 0),
         ("-N1-3 -n24", 2, 24, 12, 0, 0),
         ("-n100 -O", 1, 100, 1, 0, 0),
         ("-G8", 2, None, 1, 0, 4),
@@ -96,6 +96,18 @@ def test_what_a_job_holds_on_each_node(submit, flags, nodes, tasks, cpus, megaby
     needs = job.spec.needs
     assert (needs.ranks, job.command.batch.tasks) == (nodes, tasks)
     assert (needs.millicpus, needs.memory_bytes) == (cpus * 1000, megabytes * MIB)
+    assert (needs.gpu.cards if needs.gpu else 0) == gpus
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes", "ranks", "cpus", "gpus"),
+    [("-N2 -n3 -c2 --gpus-per-task=1", 2, 3, 2, 1), ("-n5 -G5", 2, 5, 1, 1), ("-n20 -c2", None, 20, 2, 0)],
+)
+def test_tasks_that_do_not_divide_among_like_nodes_are_placed_one_by_one(
+    submit, flags, nodes, ranks, cpus, gpus
+):
+    needs = submit(flags).spec.needs
+    assert (needs.nodes, needs.ranks, needs.millicpus) == (nodes, ranks, cpus * 1000)
     assert (needs.gpu.cards if needs.gpu else 0) == gpus
 
 

@@ -1,6 +1,5 @@
 """`sbatch` and `salloc` on a real pool of two nodes, as `hirsel slurm install` writes them."""
 
-import os
 import signal
 import subprocess
 
@@ -8,24 +7,17 @@ import pytest
 
 from hirsel.model.batch.ids import numeric_id
 from hirsel.slurm_commands import COMMANDS
-from rigs.pools import Gate, Home, alive, end_tagged, eventually, text_of
+from rigs.batch import batch_pool
+from rigs.pools import Gate, alive, eventually, text_of
 
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
-    top, tag = tmp_path_factory.mktemp("batch"), os.urandom(8).hex()
-    first, second = Home(top / "a", tag), Home(top / "b", tag)
-    try:
-        first.hirsel("slurm", "install", top / "bin")
-        first.env["PATH"] = f"{top / 'bin'}:{first.env['PATH']}"
-        first.configure('[slurm]\npartitions = { small = "n2" }\n')
-        size = ("--cpus", "4", "--mem", "4GB")
-        first.hirsel("up", "--listen", "127.0.0.1:0", "--name", "n1", *size, "--simulate", "a100-80gb:2")
-        second.hirsel("join", first.hirsel("invite").stdout.split()[-1], "--name", "n2", *size)
-        yield first
-    finally:
-        end_tagged(tag)
-    assert "Traceback" not in first.log() + second.log()
+    config, size = '[slurm]\npartitions = { small = "n2" }\n', "--cpus 4 --mem 4GB"
+    with batch_pool(
+        tmp_path_factory.mktemp("batch"), config, n1=f"{size} --simulate a100-80gb:2", n2=size
+    ) as pool:
+        yield pool
 
 
 @pytest.fixture
@@ -176,3 +168,13 @@ def test_in_a_shared_pool_the_script_runs_as_its_user_and_others_do_not_see_its_
     )
     assert [text_of(alice.folder / name) for name in ("out", "inner")] == ["alice a,b", "alice"]
     assert "annotations" in alice.show("1") and "annotations" not in bob.show("1")
+
+
+def test_the_output_of_a_job_that_is_stopped_ends_with_why(pool, sbatch, tmp_path):
+    job = sbatch("echo ready; exec sleep 600", "-oout", "-w", "n2")
+    text_of(tmp_path / "out")
+    pool.hirsel("cancel", job)
+    pool.ended(job)
+    assert (
+        (tmp_path / "out").read_text().startswith(f"ready\nhirsel: error: *** JOB {job} ON n2 CANCELLED AT ")
+    )

@@ -15,6 +15,8 @@ SCRIPTS = [
     "#SBATCH --nodes 2 --tasks-per-node=2 -c1 -w large,spare --gres=gpu:2 --mem=512mb -t 5:30",
     "#SBATCH -n2 -w large --gpus-per-task=1 --mem-per-cpu=100 -A lab --export=ALL,KEPT=b",
     "#SBATCH -N2 -n1 -x small,spare -G1 --cpus-per-gpu=2 --mem-per-gpu=100 -D sub",
+    "#SBATCH -n8",
+    "#SBATCH -N2 -n3 -w small,spare -m cyclic",
     "#SBATCH -w large --exclusive --mem=0",
     "#SBATCH -w small -a 2-6:2%1 -o %x.%3a.%u.%N.%n.%t.%%.out -e none",
     "#SBATCH -w small -J 'a b'#c -c4\n#SBATCH --part all -o ~$X\"%x\".out\n\n# note\n"

@@ -122,5 +122,7 @@ def test_file_names():
 
 
 def test_counts_by_node():
-    assert variables.repeated(variables.task_counts(3, 5)) == "2(x2),1"
-    assert variables.task_counts(2, None) == [1, 1]
+    assert variables.repeated(variables.task_counts([2, 2, 2], 5)) == "2(x2),1"
+    assert variables.task_counts([2, 8, 4], 6, 2) == [1, 3, 2]
+    assert variables.task_counts([1, 1], 5) == [3, 2]
+    assert variables.task_counts([4, 6], None, 2) == [2, 3]

@@ -74,8 +74,8 @@ class Start(Message, tag="Start", kw_only=True):
     """This is the port of `--port`, or 0 for any that is free."""
     hosts: list[tuple[str, list[str]]] | None = None
     """Only a launcher is started, and is told this: every rank's host, and the UUIDs of its slices."""
-    node_names: tuple[str, ...] = ()
-    """A batch job is told the names of all its nodes."""
+    node_cpus: dict[str, int] = {}
+    """A batch job is told all its nodes, by name and in order, each with the CPUs that it holds there."""
     attached: bool = False
     """Its submitter reads its output, so none of that is cut before it has been read."""
     auto_share: bool = False

@@ -51,7 +51,8 @@ def allocated(
             threading.Thread(target=_hold_tether, args=(line, held), daemon=True).start()
         held.job = _await_start(line, held.id, command, "quiet" in options, patience)
         nodes = [rank["node"] for rank in held.job["ranks"]]
-        placement = placement_variables(nodes, layout.cpus, layout.tasks, body["batch"]["cpus_per_task"])
+        cpus = [max(1, int(rank["cpus"])) for rank in held.job["ranks"]]
+        placement = placement_variables(nodes, cpus, layout.tasks, body["batch"]["cpus_per_task"])
         held.variables = body["batch"]["variables"] | placement
         held.variables |= identity_variables(int(held.id), None, 1)
         yield held

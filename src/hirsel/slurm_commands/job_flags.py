@@ -13,10 +13,10 @@ Options = dict[str, str | None]
 
 _HONOURED = """
     A|account= b|begin= D|chdir|workdir= comment= C|constraint= cpus-per-gpu= c|cpus-per-task= d|dependency=
-    x|exclude= exclusive=? G|gpus= gpus-per-node= gpus-per-task= gres= H|hold J|job-name= mail-type=
-    mail-user= mem= mem-per-cpu= mem-per-gpu= mincpus= nice=? F|nodefile= w|nodelist= N|nodes= n|ntasks=
-    ntasks-per-gpu= ntasks-per-node|tasks-per-node= O|overcommit p|partition= priority= q|qos= Q|quiet
-    reservation= signal= t|time= use-min-nodes v|verbose wckey=
+    m|distribution= x|exclude= exclusive=? G|gpus= gpus-per-node= gpus-per-task= gres= H|hold J|job-name=
+    mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= mincpus= nice=? F|nodefile= w|nodelist= N|nodes=
+    n|ntasks= ntasks-per-gpu= ntasks-per-node|tasks-per-node= O|overcommit p|partition= priority= q|qos=
+    Q|quiet reservation= signal= t|time= use-min-nodes v|verbose wckey=
 """
 _HARMLESS = {
     "Hirsel does not choose or bind by the layout of a node's hardware": """
@@ -24,7 +24,7 @@ _HARMLESS = {
         ntasks-per-core= ntasks-per-socket= sockets-per-node= thread-spec= threads-per-core= tres-bind=
     """,
     "Hirsel chooses among the nodes that fit by its own rules": """
-        contiguous m|distribution= network= prefer= segment= spread-job switches= use-max-nodes
+        contiguous network= prefer= segment= spread-job switches= use-max-nodes
     """,
     "Hirsel changes no setting of the hardware": "cpu-freq= delay-boot= gpu-freq= power=",
     "the job gets its whole --time": "time-min=",
@@ -96,11 +96,8 @@ def check_flags(options: Mapping[str, str | None]) -> None:
     """Refuse a flag that would change the result and cannot be honoured, and note each harmless one."""
     for reason, name in _among(_REFUSED, options):
         raise SlurmError(f"--{name} is not supported: {reason}")
-    distribution = (options.get("distribution") or "block").lower().replace("*", "block")
-    if distribution.startswith("arbitrary"):
-        raise SlurmError(
-            "--distribution=arbitrary is not supported: name the nodes of each step with srun -w"
-        )
+    if (order := (options.get("distribution") or "").lower()).startswith(("arbitrary", "plane")):
+        raise SlurmError(f"--distribution={order} is not supported: choose block or cyclic")
     for reason, name in _among(_HARMLESS, options):
         note(f"--{name} is ignored: {reason}")
 

@@ -28,7 +28,18 @@ _MIB = 2**20
 _DEFAULTS_KEPT = ("time", "grace", "priority", "preemptible", "exclude", "notify", "notify_on")
 """Of `[job]` in the config, only these apply. The rest would change what a script means."""
 _NEVER_FITS = re.compile("can n?ever (hold|be met)")
-_AS_TYPED = ("account", "qos", "comment", "wckey", "constraint", "dependency", "gres", "nice", "open-mode")
+_AS_TYPED: tuple[str, ...] = (
+    "account",
+    "qos",
+    "comment",
+    "wckey",
+    "constraint",
+    "dependency",
+    "gres",
+    "nice",
+    "open-mode",
+)
+_AS_TYPED += ("distribution",)
 _VARIABLES = {
     "account": "JOB_ACCOUNT",
     "qos": "JOB_QOS",
@@ -39,6 +50,7 @@ _VARIABLES = {
     "gpus-per-node": "GPUS_PER_NODE",
     "gpus-per-task": "GPUS_PER_TASK",
     "export": "EXPORT_ENV",
+    "distribution": "DISTRIBUTION",
 }
 
 
@@ -57,13 +69,14 @@ def job_request(
     site, asked, name = read_site(), read_resources(options), options.get("job-name") or name
     choice = NodeChoice(options, site, lambda: _ask(line, "/v1/status")["nodes"])
     kind = kind_of(asked.gpus.type, lambda: [x["name"] for x in _ask(line, "/v1/offerings")["offerings"]])
-    layout = choose_layout(asked, lambda one: len(choice.fitting(one, kind)) >= one.nodes, len(choice.named))
-    where = choice.options(layout.nodes)
     if (scope := options.get("exclusive")) in ("user", "mcs"):
         note(f"--exclusive={scope} is ignored: other users' jobs may have the rest of the node")
     elif scope not in (None, "exclusive", "topo"):
         raise UsageError(f"Invalid --exclusive specification {quoted(scope)}")
     exclusive = "exclusive" in options and scope not in ("user", "mcs")
+    divisible = kind.gpu == "1" and not exclusive
+    layout = choose_layout(asked, lambda one: choice.has_room(one, kind), len(choice.named), divisible)
+    where = choice.options(layout.nodes)
     if exclusive or asked.counts.get("mem") == 0:
         layout, names = _whole_nodes(layout, asked, choice, kind, exclusive)
         where |= {"on": names} if names else {}
@@ -73,6 +86,7 @@ def job_request(
     job |= where | _rules(options) | mail_options(options, site.mail, job.get("notify"))
     job |= {"name": name, "cpus": layout.cpus, "mem": layout.megabytes * _MIB, "retries": 0}
     job |= {"nodes": layout.nodes} if layout.nodes > 1 else {}
+    job |= {"ranks": layout.tasks} if layout.by_task else {}
     job |= {"gpu": kind.gpu, "gpu_model": kind.model} if layout.gpus else {}
     job |= {"clean_env": True} if exported.onto_login else {}
     batch: dict[str, Any] = {"tasks": layout.tasks, "gpus": layout.gpus or 1}
@@ -215,7 +229,7 @@ def _annotations(
     cwd: str,
 ) -> dict[str, str]:
     values: dict[str, object] = {flag: options.get(flag) for flag in _AS_TYPED}
-    values |= asked.counts | {"gpus-per-task": asked.gpus.per_task, "gpus": layout.gpus * layout.nodes}
+    values |= asked.counts | {"gpus-per-task": asked.gpus.per_task, "gpus": layout.gpus * layout.ranks}
     values |= {"command": command, "partition": partition, "nodes": layout.nodes, "ntasks": layout.tasks}
     values |= {"workdir": cwd, "submit-host": os.uname().nodename, "overcommit": int(asked.overcommit)}
     if asked.gpus.per_task and "cpus-per-gpu" in asked.counts:

@@ -77,6 +77,19 @@ class NodeChoice:
             )
         return options | {"on": [node["name"] for node in self.allowed]} if limits else options
 
+    def has_room(self, layout: Layout, kind: GpuKind) -> bool:
+        """Say whether the job would fit if the pool were empty."""
+        nodes = self.fitting(layout, kind)
+        if not layout.by_task or len(nodes) < layout.nodes:
+            return len(nodes) >= layout.nodes
+
+        def tasks_on(node: Node) -> int:
+            has = node["cpus"], node["memory_bytes"] // _MIB, len(whole_cards(node, kind.model))
+            needs = layout.cpus, layout.megabytes, layout.gpus
+            return min(int(amount // each) for amount, each in zip(has, needs, strict=True) if each)
+
+        return sum(map(tasks_on, nodes)) >= layout.ranks
+
     def fitting(self, layout: Layout, kind: GpuKind) -> list[Node]:
         """Return the nodes that are large enough. Only the pool can say how many MIG instances fit."""
         return [

@@ -17,14 +17,20 @@ _MEMORY = ("mem", "mem-per-cpu", "mem-per-gpu")
 
 
 class Layout(NamedTuple):
-    """A job holds the same CPUs, megabytes and GPUs on each of its nodes."""
+    """A job holds these CPUs, megabytes and GPUs on each of its nodes, or else for each of its tasks."""
 
     nodes: int
+    """With `by_task`, 0 leaves the number to the pool."""
     tasks: int | None
     """Without this, `srun` starts one task on each node."""
     cpus: int
     megabytes: int
     gpus: int
+    by_task: bool = False
+
+    @property
+    def ranks(self) -> int:
+        return (self.tasks or 1) if self.by_task else self.nodes
 
 
 class Resources(NamedTuple):
@@ -72,19 +78,37 @@ def _node_range(text: str) -> tuple[int, int]:
     return span[0], min(span[1], MAX_RANKS)
 
 
-def choose_layout(asked: Resources, fits: Callable[[Layout], bool], named: int = 0) -> Layout:
+def choose_layout(
+    asked: Resources, fits: Callable[[Layout], bool], named: int = 0, divisible: bool = True
+) -> Layout:
     """Return the layout on the fewest nodes that `fits`, or else on the fewest, for the pool to refuse.
 
     `named` is the number of nodes in `--nodelist`. Where the flags leave no choice, `fits` is not called.
+    A job that is `divisible` is laid out by task where holding the same on each node would not do.
     """
     counts = _node_counts(asked, named)
-    layouts = (_layout_on(asked, nodes) for nodes in counts)
     fewest = _layout_on(asked, counts[0])
-    layout = fewest if len(counts) == 1 else next(filter(fits, layouts), fewest)
+    even = fewest if len(counts) == 1 else next(filter(fits, (_layout_on(asked, n) for n in counts)), None)
+    layout = even or fewest
+    if divisible and (by_task := _by_task(asked, layout.nodes)):
+        if even and (by_task.tasks or 0) % even.nodes:
+            return by_task
+        if not even and not asked.nodes and "ntasks-per-node" not in asked.counts:
+            return by_task._replace(nodes=0)
     wanted = asked.gpus.total or (asked.gpus.per_task or 0) * (layout.tasks or 0)
     if not asked.gpus.per_node and 0 < wanted < layout.gpus * layout.nodes:
         note(f"the job holds {layout.gpus * layout.nodes} GPUs for the {wanted} asked, as many on each node")
     return layout
+
+
+def _by_task(asked: Resources, nodes: int) -> Layout | None:
+    """Return the job as its tasks' amounts, unless it asks for something on each node."""
+    gpus, tasks = asked.gpus, _fixed_tasks(asked)
+    if not tasks or asked.overcommit or gpus.per_node or (gpus.total or 0) % tasks:
+        return None
+    if asked.counts.keys() & {"mem", "mincpus"}:
+        return None
+    return _layout_on(asked, tasks)._replace(nodes=nodes, by_task=True)
 
 
 def _node_counts(asked: Resources, named: int) -> range:

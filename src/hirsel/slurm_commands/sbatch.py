@@ -125,20 +125,21 @@ def _propagated(limits: dict[str, Any], names: list[str]) -> dict[str, Any]:
 
 
 def _in_words(request: Request) -> str:
-    nodes, tasks, cpus, megabytes, gpus = request.layout
+    nodes, tasks, cpus, megabytes, gpus, by_task = request.layout
     each = [
         counted(cpus, "CPU"),
         *[f"{megabytes} MB"] * bool(megabytes),
         *[counted(gpus, "GPU")] * bool(gpus),
     ]
-    return f"{counted(tasks or nodes, 'task')} on {counted(nodes, 'node')}, each node with {', '.join(each)}"
+    where, unit = f" on {counted(nodes, 'node')}" * bool(nodes), "task" if by_task else "node"
+    return f"{counted(tasks or nodes, 'task')}{where}, each {unit} with {', '.join(each)}"
 
 
 def _test(request: Request) -> int:
     from hirsel.model.jobs.submission import parse_submission
 
     parse_submission(request.body)
-    if len(request.choice.fitting(request.layout, request.kind)) < request.layout.nodes:
+    if not request.choice.has_room(request.layout, request.kind):
         raise SlurmError(f"Requested node configuration is not available: {_in_words(request)}")
     say(f"the pool has room for {_in_words(request)}; nothing was submitted")
     return 0
@@ -150,5 +151,7 @@ def _await_status(line: Line, id: str) -> int:
     if not last["unsuccessful"]:
         return 0
     failed = line.pages(f"/v1/jobs/{id}/tasks", {"state": "failed"})
-    own = (task for task in failed if "exited with status" in (task["reason"] or ""))
-    return max((int(task["exit_code"]) for task in own), default=1)
+    if own := [int(task["exit_code"]) for task in failed if "exited with status" in (task["reason"] or "")]:
+        return max(own)
+    say(f"job {id} did not succeed: {last['unsuccessful_jobs'][0]['reason']}")
+    return 1

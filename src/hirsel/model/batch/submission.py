@@ -12,7 +12,7 @@ from hirsel.model import limits
 from hirsel.model.batch.ids import MAX_ARRAY_SIZE
 from hirsel.model.batch.programs import interpreter_of
 from hirsel.model.errors import BadRequest
-from hirsel.model.jobs.options import check_names
+from hirsel.model.jobs.options import check_joinable, check_names
 from hirsel.model.jobs.spec import Batch, Command, JobSpec, KeeperNeed
 from hirsel.model.revisions import BATCH_REVISION
 from hirsel.model.units import parse_integer
@@ -36,12 +36,13 @@ def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple
         raise BadRequest("a batch script begins with #! and the path of its interpreter")
     if len(batch.script or b"") > limits.MAX_SCRIPT_BYTES:
         raise BadRequest(f"a batch script may have {limits.MAX_SCRIPT_BYTES:,} bytes at most")
-    if needs.ranks != (needs.nodes or 1) or needs.most_ranks or needs.each_node:
-        raise BadRequest("a batch job has one rank on each of a fixed number of nodes")
+    if needs.most_ranks or needs.each_node:
+        raise BadRequest("a batch job has a fixed number of ranks")
+    check_joinable(needs)
     if needs.mpi or spec.launcher or command.container or command.each_line or command.sweep:
         raise BadRequest("a batch job takes none of --mpi, --launcher, --image, --each-line and --grid")
     if batch.tasks is not None and batch.tasks < needs.ranks:
-        raise BadRequest(f"a batch job on {needs.ranks} nodes needs at least as many tasks")
+        raise BadRequest(f"a batch job of {needs.ranks} ranks needs at least as many tasks")
     parse_integer(batch.cpus_per_task, "cpus_per_task", 1, 10**9)
     if spec.array and spec.array[-1][1] > MAX_ARRAY_SIZE:
         raise BadRequest(f"the indices of a batch job's array must be below {MAX_ARRAY_SIZE:,}")

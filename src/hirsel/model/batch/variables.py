@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
@@ -20,10 +21,18 @@ def without_job_variables(env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     return {name: value for name, value in env.items() if not _OF_A_JOB.fullmatch(name)}
 
 
-def task_counts(nodes: int, tasks: int | None) -> list[int]:
-    """Return how many tasks each node has. Without a count of tasks, it is one."""
-    each, extra = divmod(tasks or nodes, nodes)
-    return [each + 1] * extra + [each] * (nodes - extra)
+def task_counts(cpus: Sequence[int], tasks: int | None, cpus_per_task: int = 1) -> list[int]:
+    """Deal tasks to nodes with these CPUs, as evenly as they fit. With no count, say how many would fit."""
+    room = [max(1, each // cpus_per_task) for each in cpus]
+    if tasks is None:
+        return room
+    if tasks > sum(room):  # --overcommit
+        room = [tasks] * len(room)
+    level = bisect_right(range(max(room) + 1), tasks, key=lambda n: sum(min(n, each) for each in room)) - 1
+    counts = [min(level, each) for each in room]
+    for at in [at for at, each in enumerate(room) if each > level][: tasks - sum(counts)]:
+        counts[at] += 1
+    return counts
 
 
 def repeated(counts: Iterable[int]) -> str:
@@ -33,21 +42,18 @@ def repeated(counts: Iterable[int]) -> str:
 
 
 def placement_variables(
-    nodes: Sequence[str], cpus: int, tasks: int | None, cpus_per_task: int = 1
+    nodes: Sequence[str], cpus: int | Sequence[int], tasks: int | None, cpus_per_task: int = 1
 ) -> dict[str, str]:
-    """Return the variables of a job on these nodes, with that many CPUs on each.
-
-    With no count of tasks, `SLURM_TASKS_PER_NODE` says how many would fit, which `mpirun` takes as its slots.
-    """
-    tasks = tasks or max(1, cpus // cpus_per_task) * len(nodes)
+    """Return the variables of a job on these nodes. `cpus` is what each has, or what all have alike."""
     names, count = compress(nodes), str(len(nodes))
+    cpus = [cpus] * len(nodes) if isinstance(cpus, int) else cpus
     return {
         "SLURM_JOB_NODELIST": names,
         "SLURM_NODELIST": names,
         "SLURM_JOB_NUM_NODES": count,
         "SLURM_NNODES": count,
-        "SLURM_JOB_CPUS_PER_NODE": repeated([cpus] * len(nodes)),
-        "SLURM_TASKS_PER_NODE": repeated(task_counts(len(nodes), tasks)),
+        "SLURM_JOB_CPUS_PER_NODE": repeated(cpus),
+        "SLURM_TASKS_PER_NODE": repeated(task_counts(cpus, tasks, cpus_per_task)),
     }
 
 

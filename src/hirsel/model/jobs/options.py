@@ -136,6 +136,8 @@ def _with_options(spec: JobSpec, given: Mapping[str, Any]) -> JobSpec:
     if "max_parallel" in given:
         most = limits.MAX_ARRAY_LENGTH
         changes["max_parallel"] = parse_integer(given["max_parallel"], "--max-parallel", 1, most)
+    if spec.batch:
+        check_joinable(changes["needs"])
     return replace(spec, **changes)
 
 
@@ -178,6 +180,12 @@ def _with_rank_options(needs: ResourceRequest, given: Mapping[str, Any]) -> Reso
     if needs.gpu and not needs.gpu.offering:
         check_sharing(needs)
     return needs
+
+
+def check_joinable(needs: ResourceRequest) -> None:
+    """A batch job's ranks on one node become one, which the counts of slices and offerings cannot follow."""
+    if needs.ranks != (needs.nodes or 1) and needs.gpu and (needs.gpu.offering or not needs.gpu.whole):
+        raise BadRequest("a batch job with several ranks on a node can have only whole cards")
 
 
 def check_sharing(needs: ResourceRequest) -> None:

@@ -186,7 +186,7 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     notify_on: tuple[str, ...] = ()
     """The events that its owner is told of."""
     batch: bool = False
-    """It has one rank on each node. Those after rank 0 only hold their nodes, and end when it does."""
+    """Its ranks on a node start as one. Those after rank 0 only hold their nodes, and end when it does."""
     annotations: dict[str, str] = {}
     """Text that a client keeps with the job. The pool gives it no meaning."""
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import time
 
 from hirsel.home.layout import Home
 from hirsel.model.batch.file_names import fill
+from hirsel.model.batch.ids import numeric_id
 from hirsel.model.batch.variables import identity_variables
 from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.spec import Batch
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper.output.files import create_private
 from hirsel.node.keeper.programs import CannotStart, shown
+from hirsel.node.keeper.rank import Rank
 
 
 def script_path(home: Home, start: Start) -> str:
@@ -70,3 +73,15 @@ def add_variables(env: dict[bytes, bytes], home: Home, start: Start, task: TaskO
     own = identity_variables(start.job, task.index if start.array else None, task.attempt)
     env |= {name.encode(): value.encode() for name, value in own.items()}
     env[b"HIRSEL_SLURM_POOL"] = os.fsencode(home.reached_at)
+
+
+def stop_line(rank: Rank) -> bytes | None:
+    """Return the last line for the output of a script that the pool stopped, in the words of Slurm's."""
+    batch, halt = rank.start.command and rank.start.command.batch, rank.halt
+    if not (batch and batch.script and halt) or rank.key[1]:
+        return None
+    task = next(task for task in rank.start.tasks if task.ticket == rank.key[0])
+    job = numeric_id(rank.start.job, task.index if rank.start.array else None)
+    where = f"JOB {job} ON {next(iter(rank.start.node_cpus))}"
+    when = time.strftime("%Y-%m-%dT%H:%M:%S") + " DUE TO TIME LIMIT" * (halt.cause == "time")
+    return f"hirsel: error: *** {where} CANCELLED AT {when} *** {halt.reason}\n".encode(errors="replace")

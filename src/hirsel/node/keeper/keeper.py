@@ -20,6 +20,7 @@ from hirsel.model.records import Exit, StopRequest
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.text import printable
 from hirsel.node.keeper import nccl
+from hirsel.node.keeper.batch import stop_line
 from hirsel.node.keeper.channels.table import Channels
 from hirsel.node.keeper.commits import CommitReading, Commits
 from hirsel.node.keeper.containers.driver import ContainerDriver
@@ -485,6 +486,8 @@ class Keeper:
         self._worlds.rank_ended(rank)
         self._rendezvous.rank_ended(rank)
         read_final_progress(rank)
+        if line := stop_line(rank):
+            rank.output.add_line(line)
         self.outputs.finish(rank, followed=rank.start.grant in self._queues)
 
     def _report_end(self, rank: Rank) -> None:

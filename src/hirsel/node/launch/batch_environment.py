@@ -18,9 +18,9 @@ def in_batch_job(
     """Return `env` with the variables that all tasks on this grant share. The keeper adds each one's ids."""
     assert start.command is not None and start.command.batch is not None
     batch, (place,) = start.command.batch, start.places.values()
-    cpus = max(1, place.millicpus // 1000)
-    added = placement_variables(start.node_names, cpus, batch.tasks, batch.cpus_per_task) | {
-        "SLURM_CPUS_ON_NODE": str(cpus),
+    names, cpus = list(start.node_cpus), list(start.node_cpus.values())
+    added = placement_variables(names, cpus, batch.tasks, batch.cpus_per_task) | {
+        "SLURM_CPUS_ON_NODE": str(cpus[start.node_rank]),
         "SLURM_NODEID": str(start.node_rank),
         "SLURM_NODE_ALIASES": "(null)",
         "SLURM_PRIO_PROCESS": str(start.command.niceness or 0),
@@ -44,5 +44,6 @@ def in_batch_job(
 def likely_processes(start: Start) -> int:
     """Return how many processes are likely to share the node's CPUs: one for each task, or for each card."""
     assert start.command is not None and start.command.batch is not None
-    (place,) = start.places.values()
-    return max(task_counts(start.node_count, start.command.batch.tasks)[0], len(place.leases))
+    batch, (place,) = start.command.batch, start.places.values()
+    tasks = task_counts(list(start.node_cpus.values()), batch.tasks or start.node_count, batch.cpus_per_task)
+    return max(tasks[start.node_rank], len(place.leases))

@@ -19,14 +19,27 @@ MAX_PREFILL = 64
 
 def start(state: PoolState, entry: OpenJob, places: Sequence[Placement], backfilled: bool = False) -> None:
     job = entry.job
-    if job.spec.batch:  # scripts expect Slurm's order of nodes
-        places = sorted(places, key=lambda place: sort_key(state.nodes[place.node].name))
+    if job.spec.batch:
+        places = _one_on_each_node(state, places)
     grant = Allocation(state.last_ticket + 1, job, "granted", places, job.spec.needs, state.now)
     grant.backfilled = backfilled
     state.ledger.add(grant)
     job.nodes.update(place.node for place in places)
     order_start(state, job, [_new_attempt(state, entry, grant, ahead=False)])
     state.save_job(entry)
+
+
+def _one_on_each_node(state: PoolState, places: Sequence[Placement]) -> list[Placement]:
+    """Join a batch job's placements on each node into one. As in Slurm, the first has the most tasks."""
+    joined: dict[str, Placement] = {}
+    for place in places:
+        if earlier := joined.get(place.node):
+            millicpus, memory = earlier.millicpus + place.millicpus, earlier.memory_bytes + place.memory_bytes
+            place = Placement(place.node, millicpus, memory, earlier.leases + place.leases)
+        joined[place.node] = place
+    return sorted(
+        joined.values(), key=lambda place: (-place.millicpus, sort_key(state.nodes[place.node].name))
+    )
 
 
 def prefill(state: PoolState, entry: OpenJob) -> None:

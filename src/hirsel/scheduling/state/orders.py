@@ -29,7 +29,8 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
     first, spec = tasks[0].attempt, job.spec
     nodes = nodes_of(first)
     hosts = [_host(state, rank.place) for rank in first.ranks] if spec.launcher else None
-    names = tuple(state.nodes[node].name for node in nodes) if spec.batch else ()
+    held = (rank.place for rank in first.ranks if spec.batch)
+    node_cpus = {state.nodes[place.node].name: max(1, place.millicpus // 1000) for place in held}
     for node_rank, node in enumerate(nodes[:1] if spec.launcher else nodes):
         if only in (None, node):
             start = Start(
@@ -54,7 +55,7 @@ def order_start(state: PoolState, job: Job, tasks: Sequence[Task], only: str | N
                 signal=spec.signal,
                 port=spec.port,
                 hosts=hosts,
-                node_names=names,
+                node_cpus=node_cpus,
                 attached=spec.attached,
                 image_digest=job.image_digest,
             )

@@ -318,13 +318,13 @@ class Options(Changes, total=False):
 
 
 class Batch(TypedDict, total=False):
-    """This makes a batch job, as `sbatch` submits them. It has one rank on each node."""
+    """This makes a batch job, as `sbatch` submits them. Its ranks on one node are joined into one."""
 
     script: Annotated[str, Meta(description="Its text, which is run in place of the command's first word.")]
     variables: dict[str, str]
     tasks: int | None
     cpus_per_task: int
-    gpus: Annotated[int, Meta(description="Each node gets the option `gpu` this many times.")]
+    gpus: Annotated[int, Meta(description="Each rank gets the option `gpu` this many times.")]
     output: Annotated[str | None, Meta(examples=["slurm-%j.out"])]
     error: str | None
     input: str | None

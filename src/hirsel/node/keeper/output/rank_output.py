@@ -110,6 +110,13 @@ class RankOutput:
                 left -= size
             self._close_source(stream)
 
+    def add_line(self, line: bytes) -> None:
+        """Put a line of the pool's own on standard error, after all that the rank wrote."""
+        self.drain()
+        with self._lock:
+            self._queue.append((self.streams - 1, time.time(), line))
+            self._queued += len(line) + _COST_OF_A_READ
+
     def finish(self) -> None:
         """Read what is left, now that the rank has gone or will never start, and have the files closed."""
         if self._ending:
