@@ -26,6 +26,8 @@ class Line:
         self.location = Location(pool)
         self.on_notice: Callable[[str], None] = lambda text: None
         """This is called when the controller is lost, and when it is found again."""
+        self.within_job = False
+        """Then `persist` only waits for the controller, since one that it started would end with the job."""
         self._idle: list[Connection] = []
         self._pid = os.getpid()
         self._found = False
@@ -133,9 +135,9 @@ class Line:
             try:
                 answer = self.request(method, path, body)
             except Unavailable as error:
-                fate = self.location.fate() if isinstance(error, NotRunning) else None
+                fate = self.location.fate() if isinstance(error, NotRunning) and not self.within_job else None
                 late = deadline is not None and time.monotonic() > deadline
-                if fate != "crashed" and (fate == "down" or late or not self._found):
+                if fate != "crashed" and (fate == "down" or late or not (self._found or self.within_job)):
                     raise
                 if not lost:
                     self.on_notice("lost the controller; jobs run on, and this waits for it")

@@ -7,7 +7,7 @@ import contextlib
 import hmac
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -37,6 +37,7 @@ from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
+from hirsel.model.steps import Step
 from hirsel.scheduling.core import SchedulerCore, Team
 from hirsel.scheduling.state.events import DeadlineSet, Event, Reported, Tallied
 from hirsel.scheduling.state.pool_state import Changes, Notice, PoolState, PoolView
@@ -74,6 +75,8 @@ class Controller:
         self.store_problem: str | None = None
         self.backup_problem: str | None = None
         self.after_commit: Callable[[], None] = lambda: None
+        self.wire_step: Callable[[Step, list[tuple[str, int]]], Awaitable[None]] | None = None
+        """This joins a step's tasks into an MPI world, given how many each node has."""
         self.clock = PoolClock(store.database)
         """The time of day, which does not jump. Use it in place of `time.time`."""
         self.continuity = Continuity(home, store)

@@ -45,6 +45,11 @@ class Execute(ChannelRequest, tag="Execute", kw_only=True):
     limits: SoftLimits = ()
     step: bool = False
     """The processes are tasks of a step, so they get its signals and leave nothing behind."""
+    truncate: bool = False
+    """The files for their output are emptied first."""
+    threads: int | None = None
+    """This is OMP_NUM_THREADS for a step's tasks, unless the user has set that."""
+    first_mpi_rank: int = 0
 
 
 class Connect(ChannelRequest, tag="Connect"):
@@ -108,3 +113,4 @@ class Answer(Struct, omit_defaults=True):
     offset: int | None = None
     """This is how much input has been taken, or `None` if no more will be."""
     signalled: int = 0
+    pmi_port: int | None = None

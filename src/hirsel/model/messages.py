@@ -371,6 +371,8 @@ class AskChannel(Message, tag="AskChannel"):
     name: str
     request: channels.Request
     user: str | None = None
+    go: Go | None = None
+    """This says how the tasks that it starts are joined into an MPI world."""
 
 
 class Ready(Message, tag="Ready"):

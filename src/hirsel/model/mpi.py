@@ -12,6 +12,8 @@ WAITS_IN_INIT = (
     "--stall-after limits this wait"
 )
 
+OF_A_STEP = 0
+"""The placeholders of a step's tasks have this in place of a ticket, and are known by their secret."""
 PLACEHOLDER_FOLDER = "HIRSEL_PLACEHOLDERS"
 _PLACEHOLDER = (
     f'trap "exit 0" USR1; cd "${PLACEHOLDER_FOLDER}" && '

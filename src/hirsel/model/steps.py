@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from hirsel.model.limits import MAX_NAME_LENGTH, MAX_RANKS
+from hirsel.model.records import Wiring
 
 _Count = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 _Amount = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -34,6 +35,8 @@ class StepRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     memory_per_cpu: _Amount = 0
     overlap: bool = False
     """It neither waits for other steps nor makes them wait."""
+    mpi: bool = False
+    """Its tasks are joined into one MPI world."""
 
 
 class StepPart(Struct, frozen=True):
@@ -57,6 +60,9 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     token: str
     parts: list[StepPart]
     overlap: bool = False
+    wiring: Wiring | None = None
+    pmi_port: int | None = None
+    """This is known once the tasks of an MPI step's first part have started."""
     started_at: float
     ended_at: float | None = None
     exit_code: int | None = None

@@ -189,6 +189,8 @@ class Agent:
                 assert self._last is not None
                 cards = {card.uuid: card for card in self._last.survey.cards}
                 show_cards(request.processes, cards, self._reconciler.probe.vendors)
+                if order.go:
+                    order.go.interface = _interface_with(order.go.own_address)
                 return order
             case m.Pulse():
                 self._beat_every = min(2.0, order.freeze_after / 5)

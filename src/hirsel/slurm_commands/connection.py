@@ -9,7 +9,9 @@ from hirsel.client.line import Line
 
 def line() -> Line:
     """Return a line that is not yet connected. Within a batch job, it leads to the job's own pool."""
-    return Line(os.environ.get("HIRSEL_SLURM_POOL"))
+    made = Line(os.environ.get("HIRSEL_SLURM_POOL"))
+    made.within_job = {"HIRSEL_SLURM_POOL", "HIRSEL_JOB_ID"} <= os.environ.keys()
+    return made
 
 
 def connect(start: bool = False) -> Line:

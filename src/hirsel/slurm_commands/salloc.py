@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
 
 def _run(line: Line, held: Held, command: list[str], folder: str | None, on_revoke: int | None) -> int:
     try:
-        child = subprocess.Popen(command, cwd=folder, env=_environment(line, held), close_fds=False)
+        child = subprocess.Popen(command, cwd=folder, env=environment_in(line, held), close_fds=False)
     except OSError as error:
         say(f'error: Unable to exec command "{command[0]}": {error.strerror}')
         return 1
@@ -78,7 +78,8 @@ def _run(line: Line, held: Held, command: list[str], folder: str | None, on_revo
     return status if status >= 0 else 128 - status
 
 
-def _environment(line: Line, held: Held) -> dict[bytes, bytes]:
+def environment_in(line: Line, held: Held) -> dict[bytes, bytes]:
+    """Return this process's variables, as they are for a command that uses the allocation."""
     env = without_job_variables(submitters_environment())
     env = {name: value for name, value in env.items() if not STEP_VARIABLES.fullmatch(name)}
     added = held.variables | {"HIRSEL_SLURM_PYTHON": sys.executable}

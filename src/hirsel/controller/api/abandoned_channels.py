@@ -6,6 +6,8 @@ import asyncio
 import contextlib
 from collections import Counter
 
+from msgspec.structs import replace
+
 from hirsel.controller.api.channels import RankOf, ask
 from hirsel.controller.api.steps import end_step
 from hirsel.controller.controller import Controller
@@ -30,23 +32,26 @@ async def close_abandoned_channels(controller: Controller) -> None:
         BackgroundTasks(),
     )
     for step in store.all_running():
-        if step.ticket in controller.pool.state.tickets:
-            clients.setdefault((step.ticket, channel_name(step.number)), None)
+        clients.setdefault((step.ticket, channel_name(step.number)), None)
     absences = Counter[tuple[int, str]]()
     while True:
         await asyncio.sleep(1)
-        earlier, absences = absences, Counter()
+        earlier, absences, ended = absences, Counter(), set()
         for key, stream in list(clients.items()):
             if stream and not stream.closed():
                 continue
             if (task := controller.pool.state.tickets.get(key[0])) is None:
                 del clients[key]
+                ended.add(key[0])
             elif all(rank.place.node in controller.sessions.by_node for rank in task.attempt.ranks):
                 absences[key] = earlier[key] + 1
                 timeout = _STEP_TIMEOUT if key[1].startswith("step") else _COMMAND_TIMEOUT
                 if absences[key] >= (timeout if stream else _RESTART_TIMEOUT):
                     del clients[key]
                     background.start(_close(controller, store, task, key[1]))
+        if ended and (steps := [step for step in store.all_running() if step.ticket in ended]):
+            with contextlib.suppress(HirselError):
+                store.save(*(replace(step, ended_at=controller.clock.now()) for step in steps))
 
 
 async def _close(controller: Controller, store: StepStore, task: Task, name: str) -> None:

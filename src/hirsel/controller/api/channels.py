@@ -10,6 +10,7 @@ import base64
 import contextlib
 import os
 import re
+import time
 from typing import NamedTuple
 
 from hirsel.controller.controller import Controller
@@ -21,7 +22,7 @@ from hirsel.model.jobs.options import check_names
 from hirsel.model.jobs.signals import parse_signal
 from hirsel.model.jobs.submission import parse_path, parse_program, parse_terminal
 from hirsel.model.limits import MAX_RANKS
-from hirsel.model.messages import AskChannel
+from hirsel.model.messages import AskChannel, Go
 from hirsel.model.records import Attempt, Task
 from hirsel.model.revisions import CHANNELS_REVISION
 from hirsel.model.text import counted, printable, quoted
@@ -77,27 +78,32 @@ def running_rank(controller: Controller, call: Call, number: int) -> RankOf:
 
 
 async def open_channel(
-    controller: Controller, call: Call, rank: RankOf, request: c.Execute | c.Connect, name: str | None = None
+    controller: Controller, call: Call, rank: RankOf, request: c.Execute | c.Connect
 ) -> View:
     """Open a channel. The call's `token` names it, so that sending the call twice opens one."""
     if not re.fullmatch(r"\w*", token := call.text("token", 64), re.ASCII):
         raise BadRequest("token must be letters and digits")
-    name = name or "c" + (token or os.urandom(8).hex())
+    return (await open_named(controller, call, rank, "c" + (token or os.urandom(8).hex()), request))[0]
+
+
+async def open_named(
+    controller: Controller, call: Call, rank: RankOf, name: str, request: c.Request, go: Go | None = None
+) -> tuple[View, c.Answer]:
+    """Open a channel once its rank has started. Return what the client is told, and the keeper's answer."""
     controller.channel_clients[rank.attempt.ticket, name] = call.stream
-    deadline = asyncio.get_running_loop().time() + _OPEN_TIMEOUT
+    deadline, pause = time.monotonic() + _OPEN_TIMEOUT, _PAUSE / 20
     while True:
         answer = c.Answer("the rank has not started", again=True)
-        if (rank := running_rank_again(controller, rank)).attempt.ranks[rank.number].pid is not None:
-            answer = await _ask_within(controller, rank, name, request, _OPEN_TIMEOUT) or c.Answer(
-                "its node does not answer"
-            )
-        if not answer.again or asyncio.get_running_loop().time() > deadline:
+        if (rank := _looked_up_anew(controller, rank)).attempt.ranks[rank.number].pid is not None:
+            told = await _ask_within(controller, rank, name, request, _OPEN_TIMEOUT, go)
+            answer = told or c.Answer("its node does not answer")
+        if not answer.again or time.monotonic() > deadline:
             _check(answer, call, rank)
-            return {"channel": f"{rank.attempt.ticket}-{rank.number}-{name}"}
-        await asyncio.sleep(_PAUSE)
+            return {"channel": f"{rank.attempt.ticket}-{rank.number}-{name}"}, answer
+        await asyncio.sleep(pause := min(2 * pause, _PAUSE))
 
 
-def running_rank_again(controller: Controller, rank: RankOf) -> RankOf:
+def _looked_up_anew(controller: Controller, rank: RankOf) -> RankOf:
     """Look a rank up anew, since records are replaced when the controller reloads them."""
     if (task := controller.pool.state.tickets.get(rank.attempt.ticket)) is None:
         raise Conflict(f"job {rank.task.job} is no longer running")
@@ -160,27 +166,29 @@ async def close(controller: Controller, call: Call) -> View:
     return {}
 
 
-async def ask(controller: Controller, rank: RankOf, name: str, request: c.Request) -> c.Answer:
+async def ask(
+    controller: Controller, rank: RankOf, name: str, request: c.Request, go: Go | None = None
+) -> c.Answer:
     """Send a request once. A node of an earlier release is sent none, as it would drop its link."""
     if controller.pool.state.nodes[rank.node].record.info.revision < CHANNELS_REVISION:
         return c.Answer("its node runs an earlier release of Hirsel")
     user = controller.store.command(rank.task.job).user
     told = await controller.sessions.ask(
-        rank.node, lambda n: AskChannel(n, rank.attempt.ticket, rank.number, name, request, user)
+        rank.node, lambda n: AskChannel(n, rank.attempt.ticket, rank.number, name, request, user, go)
     )
     answer: c.Answer = told.answer
     return answer
 
 
 async def _ask_within(
-    controller: Controller, rank: RankOf, name: str, request: c.Request, seconds: float
+    controller: Controller, rank: RankOf, name: str, request: c.Request, seconds: float, go: Go | None = None
 ) -> c.Answer | None:
     """Repeat a request while its node is away. Return `None` if there is no answer in time."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while True:
                 try:
-                    return await ask(controller, rank, name, request)
+                    return await ask(controller, rank, name, request, go)
                 except Unavailable:
                     if rank.attempt.ticket not in controller.pool.state.tickets:
                         return c.Answer("its node was lost")

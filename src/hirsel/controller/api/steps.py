@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 
-from hirsel.controller.api.channels import RankOf, ask, open_channel, own_task, running_rank
+from hirsel.controller.api.channels import RankOf, ask, open_named, own_task, running_rank
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.steps import StepStore
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.steps import step_views
 from hirsel.model import channels as c
-from hirsel.model.errors import BadRequest, Conflict, NotFound, Unavailable
+from hirsel.model.errors import BadRequest, Conflict, Denied, HirselError, NotFound, Unavailable
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.options import check_names
 from hirsel.model.jobs.rlimits import parse_limits
 from hirsel.model.jobs.signals import parse_signal
 from hirsel.model.jobs.submission import parse_path, parse_program, parse_terminal, parse_variables
-from hirsel.model.records import DeviceAssignment, Task
+from hirsel.model.messages import Go
+from hirsel.model.mpi import MPI_IS_OFF, how_to_get_prrte
+from hirsel.model.records import DeviceAssignment, Rank, Task
 from hirsel.model.steps import Step, StepRequest, channel_name
 from hirsel.scheduling.placement.step_layout import lay_out
+from hirsel.scheduling.state.orders import addresses_of
 from hirsel.transport.http_server import Call
 
 MOST_STEPS = 100_000
@@ -59,7 +63,35 @@ async def create(controller: Controller, call: Call) -> View:
             return {"step": None}
         await controller.wait_for_change(task.job, left)
     controller.channel_clients[step.ticket, channel_name(step.number)] = call.stream
-    return {"step": step.number, "parts": msgspec.to_builtins(step.parts)}
+    if request.mpi and not step.wiring:
+        await _wire(controller, task, step)
+    addresses = _addresses(controller, attempt.ranks)
+    return {"step": step.number, "parts": msgspec.to_builtins(step.parts), "addresses": addresses}
+
+
+async def _wire(controller: Controller, task: Task, step: Step) -> None:
+    layout = [(task.attempt.ranks[part.rank].place.node, part.tasks) for part in step.parts]
+    try:
+        if not (controller.allows_mpi and controller.wire_step):
+            raise Denied(MPI_IS_OFF)
+        for info in (
+            controller.pool.state.nodes[node].record.info for node in (controller.own_node, *dict(layout))
+        ):
+            if not info.prrte:
+                raise Conflict(f"node {info.name} has no PRRTE; {how_to_get_prrte(info.installs_prrte)}")
+        if len(dict(layout)) < len(layout):
+            raise Conflict("an MPI step needs a job with one rank on each node")
+        await controller.wire_step(step, layout)
+    except HirselError:
+        await end_step(controller, task, step)
+        raise
+
+
+def _addresses(controller: Controller, ranks: Sequence[Rank]) -> list[str]:
+    """Return the address at which the others reach each of these ranks."""
+    infos = {rank.place.node: controller.pool.state.nodes[rank.place.node].record.info for rank in ranks}
+    by_node = dict(zip(infos, addresses_of([*infos.values()]), strict=True))
+    return [by_node[rank.place.node] for rank in ranks]
 
 
 async def start(controller: Controller, call: Call) -> View:
@@ -69,7 +101,7 @@ async def start(controller: Controller, call: Call) -> View:
         _running_step(controller, rank.task, call),
         _converted(call.fields.get("tasks"), list[dict[str, Any]]),
     )
-    if not any(part.rank == rank.number and part.tasks == len(tasks) for part in step.parts):
+    if not (part := next((x for x in step.parts if (x.rank, x.tasks) == (rank.number, len(tasks))), None)):
         raise BadRequest(f"step {step.number} does not have {len(tasks)} tasks on rank {rank.number}")
     argv, env = parse_program(call.fields)
     request = c.Execute(
@@ -80,8 +112,21 @@ async def start(controller: Controller, call: Call) -> View:
         umask=call.integer("umask", 0o022, 0, 0o777),
         limits=parse_limits(_converted(call.fields.get("limits", {}), dict[str, Any])),
         step=True,
+        truncate=not call.flag("append"),
+        threads=max(1, part.cpus // max(part.tasks, len(part.cards))),
+        first_mpi_rank=sum(each.tasks for each in step.parts if each.rank < part.rank),
     )
-    return await open_channel(controller, call, rank, request, channel_name(step.number))
+    go = None
+    if step.wiring:
+        addresses = _addresses(controller, [rank.attempt.ranks[each.rank] for each in step.parts])
+        own, counts = addresses[step.parts.index(part)], [each.tasks for each in step.parts]
+        go = Go(step.ticket, addresses[0], 0, own, ranks_by_node=counts)
+        go.wiring, go.pmi_port = step.wiring, step.pmi_port
+    opened, answer = await open_named(controller, call, rank, channel_name(step.number), request, go)
+    if answer.pmi_port and not step.pmi_port:
+        step.pmi_port = answer.pmi_port
+        StepStore(controller.store.database).save(step)
+    return opened
 
 
 async def end(controller: Controller, call: Call) -> View:

@@ -11,17 +11,20 @@ import shutil
 import time
 
 from hirsel.controller.controller import Controller
+from hirsel.controller.store.steps import StepStore
 from hirsel.dvm.dvm import Dvm
 from hirsel.dvm.manager import DvmManager
 from hirsel.dvm.pmi import new_secret
 from hirsel.dvm.prrte import DvmError
+from hirsel.dvm.slots import Layout
 from hirsel.home.disks import shortage
 from hirsel.home.files import read_json, remove_file, write_json
 from hirsel.home.users import make_passable
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
-from hirsel.model.mpi import placeholder
+from hirsel.model.mpi import OF_A_STEP, placeholder
 from hirsel.model.records import Task, Wiring
+from hirsel.model.steps import Step
 from hirsel.scheduling.lifecycle.rank_reports import awaits_wiring
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import layout_of, nodes_of
@@ -35,9 +38,16 @@ def user_sites(controller: Controller) -> str:
     return os.path.join(controller.users_folder, ".dvm")
 
 
+def _tasks_with_steps_on(controller: Controller, dvm: str) -> list[Task]:
+    steps, tickets = StepStore(controller.store.database).all_running(), controller.pool.state.tickets
+    return [tickets[x.ticket] for x in steps if x.wiring and x.wiring.dvm == dvm and x.ticket in tickets]
+
+
 def may_be_in_use(controller: Controller, dvm: str) -> bool:
     """Say whether ranks run on a DVM, or may, since an attempt that the store missed could be on any."""
     state, is_restored = controller.pool.state, bool(controller.continuity.generation)
+    if _tasks_with_steps_on(controller, dvm):
+        return True
     for task in state.tickets.values():
         if wiring := task.attempt.wiring:
             if wiring.dvm == dvm:
@@ -191,17 +201,31 @@ class PoolSite:
         attempt, secret = task.attempt, new_secret()
         layout = layout_of(attempt)
         async with self.plugin.private(dict(layout)) if alone else self.plugin.shared(dict(layout)) as dvm:
-            if dvm.name not in self._needed:
-                if not os.path.exists(self._record(dvm.name)):
-                    write_json(self._record(dvm.name), {"hosts": dvm.hosts, "shared": not alone})
-                self._needed.add(dvm.name)
-                self._controller.order(self._controller.own_node, m.NeedDaemon(dvm.name, True))
+            self._note_need(dvm, alone)
             await dvm.spawn(placeholder(attempt.ticket, secret), layout)
             self._controller.apply(events.Wired(attempt.ticket, Wiring(dvm.name, secret)))
 
+    async def wire_step(self, step: Step, layout: Layout) -> None:
+        """Start a placeholder for each task of a step, and store how the tasks find them."""
+        self._adopting = self._adopting or asyncio.create_task(self._adopt())
+        await asyncio.shield(self._adopting)
+        async with self.plugin.shared(dict(layout)) as dvm:
+            self._note_need(dvm, alone=False)
+            await dvm.spawn(placeholder(OF_A_STEP, secret := new_secret()), layout)
+            step.wiring = Wiring(dvm.name, secret)
+            StepStore(self._controller.store.database).save(step)
+
+    def _note_need(self, dvm: Dvm, alone: bool) -> None:
+        if dvm.name not in self._needed:
+            if not os.path.exists(self._record(dvm.name)):
+                write_json(self._record(dvm.name), {"hosts": dvm.hosts, "shared": not alone})
+            self._needed.add(dvm.name)
+            self._controller.order(self._controller.own_node, m.NeedDaemon(dvm.name, True))
+
     def _tasks_on(self, dvm: str) -> list[Task]:
         tasks = self._controller.pool.state.tickets.values()
-        return [task for task in tasks if task.attempt.wiring and task.attempt.wiring.dvm == dvm]
+        wired = [task for task in tasks if task.attempt.wiring and task.attempt.wiring.dvm == dvm]
+        return wired + _tasks_with_steps_on(self._controller, dvm)
 
     def _record(self, dvm: str) -> str:
         """Return the path of the DVM's record. It lies beside the DVM's folder, which may be a user's."""

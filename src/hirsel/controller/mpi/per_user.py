@@ -10,8 +10,10 @@ from distributed import Scheduler
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.mpi.dvm_site import PoolSite, may_be_in_use, user_sites
+from hirsel.dvm.slots import Layout
 from hirsel.model import messages as m
 from hirsel.model.mpi import MPI_IS_OFF
+from hirsel.model.steps import Step
 from hirsel.scheduling.state import events
 
 
@@ -25,7 +27,7 @@ class Sites:
         self._scheduler: Scheduler | None = None
         self._unrecorded: set[tuple[str, str]] = set()
         """The node and the DVM of each daemon that no site has a record of, as after the home was lost."""
-        controller.after_commit = self._after_commit
+        controller.after_commit, controller.wire_step = self._after_commit, self._wire_step
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -58,6 +60,9 @@ class Sites:
             self._sites[user] = PoolSite(self._controller, user)
             self._sites[user].plugin.begin(self._scheduler)
         return self._sites[user]
+
+    async def _wire_step(self, step: Step, layout: Layout) -> None:
+        await self._site_of(self._controller.store.command(step.job).user).wire_step(step, layout)
 
     def _after_commit(self) -> None:
         self._stop_unrecorded()

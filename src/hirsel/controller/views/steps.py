@@ -18,7 +18,7 @@ def step_views(controller: Controller, job: int, attempt: Attempt) -> list[View]
 
 def _view(controller: Controller, attempt: Attempt, step: Step) -> View:
     """Describe a step. One whose end nobody told was killed with its job."""
-    ended_at = step.ended_at or attempt.ended_at
+    ended_at = min(filter(None, (step.ended_at, attempt.ended_at)), default=None)
     killed = step.exit_code is None or step.signal is not None
     nodes = controller.pool.state.nodes
     return {

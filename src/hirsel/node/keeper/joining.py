@@ -35,6 +35,8 @@ class Joiner(NamedTuple):
     conditions: Conditions
     streams: tuple[int, int, int]
     terminal: bool
+    pid_variable: bytes | None = None
+    """This variable is given its own pid."""
     beside: int | None = None
     """It enters the namespaces and the root folder of this process."""
 
@@ -81,6 +83,8 @@ def _become(joiner: Joiner, cgroup: Cgroup | None, news: int) -> NoReturn:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         os.umask(joiner.umask)
         os.putenv(b"PATH", joiner.env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin"))
+        if joiner.pid_variable:
+            joiner.env[joiner.pid_variable] = b"%d" % os.getpid()
         execvpe, argv = _libc.execvpe, c_strings(joiner.argv)
         env = c_strings([*map(b"=".join, joiner.env.items())])
         for change in joiner.conditions.limits:

@@ -98,7 +98,7 @@ class Keeper:
         self._images = Images(home, self.poller, self._report)
         self._worlds = Worlds(self.supervisor, self.poller, mark_base, self._report)
         self.daemons = self._worlds.daemons
-        self._channels = Channels(self.supervisor, driver, self.poller, self._report)
+        self._channels = Channels(self.supervisor, driver, self._worlds, self.poller, self._report)
         self._mpi_detector = MpiDetector(self._worlds, driver)
         self._rendezvous = RendezvousWatch(driver)
         self._progress, self._results = ProgressWatch(self.supervisor), ResultsWatch()

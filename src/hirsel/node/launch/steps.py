@@ -24,11 +24,15 @@ def show_cards(processes: Iterable[Process], cards: Mapping[str, Card], vendors:
             process.env |= {name.encode(): value.encode() for name, value in variables.items()}
 
 
-def step_environment(given: Mapping[bytes, bytes], ranks: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+def step_environment(
+    given: Mapping[bytes, bytes], ranks: Mapping[bytes, bytes], threads: int | None
+) -> dict[bytes, bytes]:
     """Return a step's variables with Hirsel's own for this rank, and not for the one that started it."""
     chosen, (others, defaults) = split_defaults(given)[0], split_defaults(ranks)
     env = {name: value for name, value in chosen.items() if name != b"HIRSEL_PROGRESS"}
     env |= {name: value for name, value in others.items() if name.startswith(b"HIRSEL_")}
+    if threads:
+        defaults[b"OMP_NUM_THREADS"] = b"%d" % threads
     for name, value in defaults.items():
         add_default(env, name, value)
     return env

@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from hirsel.model.messages import Go, Recall, Start, Stop, TaskOrder
-from hirsel.model.records import Attempt, Job, Placement, StopRequest, Task
+from hirsel.model.records import Attempt, Job, NodeInfo, Placement, StopRequest, Task
 from hirsel.scheduling.state.notices import note_trouble
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
@@ -73,11 +73,16 @@ def release(state: PoolState, task: Task) -> None:
     order_go(state, task.attempt)
 
 
-def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> None:
-    infos = [state.nodes[node].record.info for node in nodes_of(attempt)]
+def addresses_of(infos: Sequence[NodeInfo]) -> list[str]:
+    """Return the addresses at which these nodes reach one another."""
     # The controller's own node is reached at the address by which the others reach the controller.
     here = next((info.controller_address for info in infos if info.controller_address), LOOPBACK)
-    addresses = [info.address or here for info in infos] if len(infos) > 1 else [LOOPBACK]
+    return [info.address or here for info in infos] if len(infos) > 1 else [LOOPBACK]
+
+
+def order_go(state: PoolState, attempt: Attempt, only: str | None = None) -> None:
+    infos = [state.nodes[node].record.info for node in nodes_of(attempt)]
+    addresses = addresses_of(infos)
     port = attempt.ranks[0].port
     assert port is not None
     for info, address in zip(infos, addresses, strict=True):

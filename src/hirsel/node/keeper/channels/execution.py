@@ -22,6 +22,7 @@ from hirsel.node.keeper.conditions import conditions_for
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.fence import tripwire
 from hirsel.node.keeper.joining import Joiner, StillStarting
+from hirsel.node.keeper.mpi.step_world import StepWorld
 from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.programs import CannotStart, shown
 from hirsel.node.keeper.rank import Rank
@@ -35,6 +36,7 @@ _LINGER = 1.0
 """After a process has exited, those that share its output have this long to finish writing."""
 _LAST_READS = 16
 """This many reads empty the largest pipe."""
+_OWN_FILES = (b"/proc/", b"/dev/fd/", b"/dev/std")
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
@@ -64,15 +66,27 @@ class Execution(Channel):
         self._children: list[_Child] = []
         self._mark = os.urandom(8).hex().encode()
         self._is_step = False
+        self._world: StepWorld | None = None
         self._kill_at = math.inf
 
-    def start(self, request: Execute) -> None:
-        self._is_step, own = request.step, self.rank.setup.env
-        env = step_environment(request.env, own) if request.step else own | request.env
+    @property
+    def pmi_port(self) -> int | None:
+        return self._world.go.pmi_port if self._world else None
+
+    def start(self, request: Execute, world: StepWorld | None = None) -> None:
+        self._is_step, self._world, own = request.step, world, self.rank.setup.env
+        env = step_environment(request.env, own, request.threads) if request.step else own | request.env
+        envs = [env | process.env | {_MARK_VARIABLE: self._mark} for process in request.processes]
+        if world:
+            world.wire(envs)
+        for path in {path for x in request.processes for path in x.files[1:] if path and request.truncate}:
+            with contextlib.suppress(OSError):  # opening it will say what is wrong
+                if not path.startswith(_OWN_FILES):
+                    os.truncate(path, 0)
         for number, process in enumerate(request.processes):
             child = _Child(number, terminal=process.terminal is not None)
             try:
-                self._start(child, request, process, env | process.env | {_MARK_VARIABLE: self._mark})
+                self._start(child, request, process, envs[number])
             except StillStarting:
                 self.close()
                 raise
@@ -106,6 +120,7 @@ class Execution(Channel):
                 conditions=conditions_for(request.limits or command.limits, command.niceness),
                 streams=(streams[0], streams[1], streams[2]),
                 terminal=child.terminal,
+                pid_variable=b"SLURM_TASK_PID" if request.step else None,
             )
             child.pid = self._driver.join(self.rank, joiner, self._supervisor.running)
         self._children.append(child)
@@ -147,10 +162,11 @@ class Execution(Channel):
         return len(pids)
 
     def next_deadline(self) -> float:
-        return min([self._kill_at, *(child.over_at for child in self._children)])
+        look_at = self._world.look_at if self._world else math.inf
+        return min([self._kill_at, look_at, *(child.over_at for child in self._children)])
 
     def step(self, answer: Callable[[int, Answer], None]) -> None:
-        if self._kill_at <= clock():
+        if self._kill_at <= clock() or (self._world and self._world.has_just_broken()):
             self._kill_at = math.inf
             self._kill()
         for child in list(self._children):
@@ -163,6 +179,8 @@ class Execution(Channel):
             self.finished, self._kill_at = True, math.inf
             if self._is_step:
                 self._kill()
+            if self._world:
+                self._world.close()
         super().step(answer)
 
     def close(self) -> None:
@@ -174,6 +192,8 @@ class Execution(Channel):
     def _on_exit(self, child: _Child, wait_status: int) -> None:
         child.wait_status, child.over_at = wait_status, clock() + _LINGER
         self.rank.step_tasks.discard(child.pid)
+        if self._world:
+            self._world.task_ended(child.number, wait_status)
 
     def _end(self, child: _Child, wait_status: int) -> None:
         for descriptor in self._sources_of(child):
@@ -181,6 +201,8 @@ class Execution(Channel):
         self._drop_streams_of(child)
         self._children.remove(child)
         code = os.waitstatus_to_exitcode(wait_status)
+        if self._world and self._world.abort_status is not None:
+            code = self._world.abort_status
         self._add(
             Event(child.number, code=code)
             if code >= 0
@@ -220,6 +242,8 @@ class Execution(Channel):
 
 def _open_file(path: bytes, stream: int, umask: int) -> int:
     """Open a standard stream's file. A FIFO with nobody at its other end must not hold the keeper up."""
+    if path.startswith(_OWN_FILES):
+        raise CannotStart(1, f"cannot open {shown(path)}, which would be the keeper's own")
     before = os.umask(umask)
     try:
         descriptor = os.open(

@@ -9,12 +9,14 @@ import socket
 from collections.abc import Callable, Iterable
 
 from hirsel.model import channels as c
-from hirsel.model.messages import AskChannel, ChannelTold
+from hirsel.model.messages import AskChannel, ChannelTold, Go
 from hirsel.node.keeper.channels.channel import Channel
 from hirsel.node.keeper.channels.connection import Connection
 from hirsel.node.keeper.channels.execution import Execution
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.joining import StillStarting
+from hirsel.node.keeper.mpi.step_world import StepWorld
+from hirsel.node.keeper.mpi.worlds import Unwired, Worlds
 from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.server_ports import NoServer
@@ -32,10 +34,16 @@ class Channels:
     """This table holds each open channel, by its ticket, its rank and its name."""
 
     def __init__(
-        self, supervisor: Supervisor, driver: Driver, poller: Poller, report: Callable[[ChannelTold], None]
+        self,
+        supervisor: Supervisor,
+        driver: Driver,
+        worlds: Worlds,
+        poller: Poller,
+        report: Callable[[ChannelTold], None],
     ) -> None:
         self.open: dict[_Key, Channel] = {}
         self._supervisor, self._driver, self._poller, self._report = supervisor, driver, poller, report
+        self._worlds = worlds
         self._closing: list[Channel] = []
         self._expiries: dict[_Key, float] = {}
         self._tripwires: dict[Rank, dict[int, tuple[socket.socket, socket.socket]]] = {}
@@ -46,7 +54,9 @@ class Channels:
         channel, answer = self.open.get(key), c.Answer()
         match request:
             case c.Execute() | c.Connect():
-                answer = answer if channel else self._open(key, request)
+                answer = answer if channel else self._open(key, request, order.go)
+                if isinstance(opened := self.open.get(key), Execution):
+                    answer.pmi_port = opened.pmi_port
             case c.Close():
                 self._close(key)
             case _ if channel is None:
@@ -94,7 +104,7 @@ class Channels:
     def _answer(self, call: int, answer: c.Answer) -> None:
         self._report(ChannelTold(call, answer))
 
-    def _open(self, key: _Key, request: c.Execute | c.Connect) -> c.Answer:
+    def _open(self, key: _Key, request: c.Execute | c.Connect, go: Go | None) -> c.Answer:
         rank = next((rank for rank in self._supervisor.of_ticket(key[0]) if rank.key[1] == key[1]), None)
         if rank is None or rank.status:
             return c.Answer(c.RANK_HAS_ENDED)
@@ -107,11 +117,11 @@ class Channels:
                 self.open[key] = Connection(rank, self._poller)
             else:
                 execution = Execution(rank, self._poller, self._supervisor, self._driver)
-                execution.start(request)
+                execution.start(request, StepWorld(self._worlds, rank.start, go, request) if go else None)
                 self.open[key] = execution
         except StillStarting as error:
             return c.Answer(str(error), again=True)
-        except NoServer as error:
+        except (NoServer, Unwired) as error:
             return c.Answer(str(error))
         except OSError as error:
             return c.Answer(error.strerror)

@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 import shutil
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from hirsel.dvm.wiring import DESERTED, rank_defaults, wiring_of
 from hirsel.model import messages as m
-from hirsel.model.mpi import NEVER_JOINED
+from hirsel.model.mpi import NEVER_JOINED, OF_A_STEP
 from hirsel.model.records import StopRequest
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.mpi.daemons import Daemons, Scratch
@@ -24,7 +24,7 @@ from hirsel.node.keeper.processes import Process
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.supervisor import Supervisor
 from hirsel.node.launch.environment import add_default
-from hirsel.node.launch.protocol import Launch, clock
+from hirsel.node.launch.protocol import Launch, RankSetup, clock
 
 _PLACEHOLDER_TIMEOUT = 30.0
 _POLL_INTERVAL = 1.0
@@ -77,15 +77,20 @@ class Worlds:
         self, supervisor: Supervisor, poller: Poller, mark_base: int, tell: Callable[[m.DaemonEnded], None]
     ) -> None:
         self.by_ticket: dict[int, World] = {}
+        self.unclaimed: dict[tuple[int, int], tuple[Process, float]] = {}
+        """These placeholders wait for a step's tasks. They are keyed by secret and rank, and expire."""
         self._supervisor, self._poller, self._mark, self._tell = supervisor, poller, mark_base, tell
         self._scratch = Scratch(mark_base)
         self.daemons = Daemons(supervisor, poller, self._scratch, mark_base)
         self.daemons.on_placeholder, self.daemons.on_end = self._on_placeholder, self._on_daemon_end
 
     def open(self, start: m.Start, ticket: int) -> None:
+        self.by_ticket[ticket] = self.new_world(start)
+
+    def new_world(self, start: m.Start) -> World:
         first = start.node_rank == 0
         pmi = PmiHost(self._supervisor, self._poller, self._mark, start.node_count > 1) if first else None
-        self.by_ticket[ticket] = World(start, pmi)
+        return World(start, pmi)
 
     def pmi_port(self, ticket: int) -> int | None:
         world = self.by_ticket.get(ticket)
@@ -108,7 +113,7 @@ class Worlds:
                 raise Unwired("the MPI runtime (the DVM) did not start its placeholders")
             return False
         try:
-            self._wire(world, go, go.wiring.secret, launch)
+            self.add_variables(world, go, go.wiring.secret, launch.setups)
         except OSError as error:
             raise Unwired(f"its MPI ranks could not be wired: {error.strerror}") from None
         world.look_at = clock() + _POLL_INTERVAL
@@ -121,13 +126,13 @@ class Worlds:
             )
         return True
 
-    def _wire(self, world: World, go: m.Go, secret: int, launch: Launch) -> None:
+    def add_variables(self, world: World, go: m.Go, secret: int, setups: Mapping[int, RankSetup]) -> None:
         # Open MPI names its segments by host, so two nodes on one host would share them; and it leaks them.
         world.shared_memory = self._scratch.make(in_memory=True)
         defaults = rank_defaults()
         for transport in (b"sm", b"vader"):
             defaults[b"OMPI_MCA_btl_%s_backing_directory" % transport] = world.shared_memory.encode()
-        for rank, setup in launch.setups.items():
+        for rank, setup in setups.items():
             wiring = wiring_of(processes.environment_of(world.placeholders[secret, rank].pid))
             if b"PMIX_RANK" not in wiring:
                 raise Unwired(_DIED)
@@ -156,7 +161,7 @@ class Worlds:
             rank.warning = NEVER_JOINED
         relay.close()
         for key in [key for key in world.placeholders if key[1] == number]:
-            _end_placeholder(world.placeholders.pop(key))
+            end_placeholder(world.placeholders.pop(key))
 
     def next_deadline(self) -> float:
         return min((self.daemons.next_deadline(), *(world.look_at for world in self.by_ticket.values())))
@@ -164,9 +169,11 @@ class Worlds:
     def step(self, tickets: Collection[int]) -> None:
         """Do what is due. `tickets` are those that still wait or run here."""
         self.daemons.step()
+        for key in [key for key, (_, expires_at) in self.unclaimed.items() if expires_at <= clock()]:
+            end_placeholder(self.unclaimed.pop(key)[0])
         for ticket, world in list(self.by_ticket.items()):
             if ticket not in tickets:
-                self._close(self.by_ticket.pop(ticket))
+                self.close(self.by_ticket.pop(ticket))
             elif world.look_at <= clock():
                 self._look_at(ticket, world)
 
@@ -179,14 +186,14 @@ class Worlds:
         secret = world.go.wiring.secret if world.go and world.go.wiring else None
         own = (found for key, found in world.placeholders.items() if key[0] == secret)
         world.look_at = clock() + _POLL_INTERVAL
-        if world.relays and not all(map(_is_alive, own)):
+        if world.relays and not all(map(is_alive, own)):
             world.break_up()
 
-    def _close(self, world: World) -> None:
+    def close(self, world: World) -> None:
         for relay in world.relays.values():
             relay.close()
         for placeholder in world.placeholders.values():
-            _end_placeholder(placeholder)
+            end_placeholder(placeholder)
         if world.pmi:
             world.pmi.close()
         if world.shared_memory:
@@ -194,10 +201,12 @@ class Worlds:
 
     def _on_placeholder(self, ticket: int, secret: int, rank: int, pid: int) -> None:
         if found := processes.process(pid):
-            if world := self.by_ticket.get(ticket):
+            if ticket == OF_A_STEP:
+                self.unclaimed[secret, rank] = found, clock() + 4 * _PLACEHOLDER_TIMEOUT
+            elif world := self.by_ticket.get(ticket):
                 world.placeholders[secret, rank] = found
             else:
-                _end_placeholder(found)
+                end_placeholder(found)
 
     def _on_daemon_end(self, news: m.DaemonEnded) -> None:
         for ticket, world in self.by_ticket.items():
@@ -218,11 +227,11 @@ class Worlds:
             self._supervisor.stop(ranks, halt)
 
 
-def _is_alive(placeholder: Process) -> bool:
+def is_alive(placeholder: Process) -> bool:
     now = processes.process(placeholder.pid)
     return now is not None and now.birth == placeholder.birth and not now.dead
 
 
-def _end_placeholder(placeholder: Process) -> None:
-    if _is_alive(placeholder):
+def end_placeholder(placeholder: Process) -> None:
+    if is_alive(placeholder):
         processes.send_signal([placeholder.pid], signal.SIGUSR1)
