@@ -79,6 +79,7 @@ def test_a_kept_card_a_range_of_sizes_and_a_lost_node_are_told_in_full(home, new
     assert before - 20 < home.node("second")["left_at"] < time.time()
     status = home.hirsel("status").stdout
     assert "second  lost since 2" in status and "kept for job 2 wide" in status
+    assert "79.2 GiB of what is free is kept for waiting jobs" in status
 
 
 def test_the_timeline_dates_a_checkpoint_that_it_heard_of_late_and_counts_those_it_missed(

@@ -39,6 +39,8 @@ def summary(pool: View, width: int) -> Iterator[Line]:
             (f"{_size(totals['free_bytes'])} free", "bold"),
             (f" of {_size(totals['memory_bytes'])}; {rest}", ""),
         ]
+        if kept := totals.get("kept_bytes"):
+            yield [(f"{_size(kept)} of what is free is kept for waiting jobs", "cyan")]
     if allocation := pool["allocation"]:
         left = allocation["ends_at"] and format_duration(max(0.0, allocation["ends_at"] - pool["now"]))
         yield [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -12,6 +13,11 @@ from hirsel.scheduling.lifecycle.ram_usage import requested_ram
 
 _PEER_LOST = (14, 75)
 """Open MPI aborts a rank with these when a peer dies, at times before that death has been seen."""
+_CONNECTION_LOST = re.compile(
+    rb"gloo.*Connection (closed|reset) by peer|ncclRemoteError|remote process exited or there was a network"
+)
+"""PyTorch raises this in a rank whose peer has left the group, which may take longer to exit than it does."""
+_EXCEPTION = re.compile(rb"^(\[rank\d+\]: ?)?[\w.]*(Error|Exception)\b", re.MULTILINE)
 
 
 OutcomeKind = Literal["succeeded", "failed", "stopped", "fault", "cancelled"]
@@ -40,6 +46,15 @@ def _lost_a_peer(exit: Exit) -> bool:
     return exit.aborted and exit.code in _PEER_LOST
 
 
+def _cause_of_lost_connection(exits: list[tuple[Exit, int]]) -> tuple[Exit, int] | None:
+    """Return a rank that failed of something else: by itself, or else with an exception before its stop."""
+    others = [(exit, at) for exit, at in exits if not _CONNECTION_LOST.search(exit.last_lines)]
+    raised = (
+        x for x in others if x[0].halt and x[0].halt.cause == "peer" and _EXCEPTION.search(x[0].last_lines)
+    )
+    return next((x for x in others if not x[0].halt), None) or next(raised, None)
+
+
 def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Outcome:
     exits = [
         (rank.exit, at) for at, rank in enumerate(attempt.ranks) if rank.exit and not is_clean(rank.exit)
@@ -60,6 +75,13 @@ def judge(attempt: Attempt, name_of: Callable[[str], str]) -> Outcome:
     if _lost_a_peer(exit):  # the peer may still have been exiting when it was told to stop
         crashed = ((e, at) for e, at in exits if e.code and e.signal not in (signal.SIGTERM, signal.SIGKILL))
         exit, at = next(crashed, (exit, at))
+    elif not exit.halt and _CONNECTION_LOST.search(exit.last_lines):
+        code, witness = exit.code, at
+        exit, at = _cause_of_lost_connection(exits) or (exit, at)
+        if exit.halt:  # so its own status is only that of being stopped
+            first = f"rank {at} on {name_of(attempt.ranks[at].place.node)} failed first"
+            then = f"rank {witness} then lost its connection"
+            return Outcome("failed", f"{first}: it raised an exception, and {then}", code, at)
     if aborted := (exit.halt and exit.halt.aborted) or (exit.aborted and not exit.halt and (at, exit.code)):
         at, code = aborted
         if not code:
