@@ -109,7 +109,9 @@ class ClusterScheduler(_WithoutHttp, Scheduler):
     async def evict(self, name: str) -> None:
         """Drop the worker of this name, if there is one, so that its tasks run elsewhere."""
         if address := self.aliases.get(name):
+            stream = self.stream_comms[address]
             await self.remove_worker(address, stimulus_id=f"evict-{time.time()}")
+            stream.abort()  # a silent node would never close it
 
     def excuse(self, name: str) -> None:
         """Stop counting a worker's loss against its tasks, which Dask would give up on at the fourth."""
