@@ -118,14 +118,47 @@ def test_a_near_miss_is_left_alone_with_a_warning(typed, name):
         ("${lr}", {"grid": "lr=1"}, "no argument has {lr}, so no task is given that; ${lr} belongs to the"),
         ("x", {"each_row": [{"a": 1, "b": 2}]}, "no argument has {a}, {b}"),
         ("{lr}", {"grid": "lr=1", "env": "LR={lr}"}, "{lr} is replaced only in the command"),
-        ("{lr}", {"each_row": [{"lr": "0,1"}]}, "write it with a decimal point"),
-        ("{lr}", {"each_row": [{"lr": "1"}, {"lr": "Total"}]}, "a row of totals"),
+        ("{lr}", {"grid": "lr=1", "name": "run-{lr}"}, "{lr} is replaced only in the command"),
+        *(("{a}", {"grid": f"a={x}"}, f"the one value '{x}'") for x in ("1 2", "0:5", "{0..3}", "0.1-0.5")),
+        *(
+            ("{a}", {"each_row": [{"a": 1}, {"a": x}]}, "for {a}, as it is; if that is a number")
+            for x in ("0,1", "1,00E-04", "1,000,000", "10\u202f000", "1'000.5", "1.000.000", "1.234,5", "5 %")
+        ),
+        *(("{a}", {"each_row": [{"a": x}]}, "a formula's error") for x in ("#N/A", "#DIV/0!", "#WERT!")),
+        ("{a}", {"each_row": [{"a": "GB"}, {"a": 1}, {"a": 2}]}, "'GB', looks like a row of units"),
+        ("{a}", {"each_row": [{"a": 1}, {"a": 2}, {"a": "Source: lab"}]}, "a row of notes"),
+        *(("{a}", {"each_row": [{"a": 1}, {"a": x}]}, "a row of totals") for x in ("Total", "Summe", "合計")),
     ],
 )
 def test_what_is_likely_a_mistake_gets_a_warning(word, options, warning):
     (found,) = submitted(word, **options).warnings
 
     assert warning in found
+
+
+@pytest.mark.parametrize(
+    ("word", "options"),
+    [
+        ("{a}", {"each_row": [{"a": x, "unused": "0,1"} for x in ("192.168.100.200", "#fff", "1.000")]}),
+        ("{a}", {"each_row": [{"a": x} for x in ("None", 5, 10, "auto")]}),
+        ("{a}", {"grid": "a=2026-01-31"}),
+        ("{port}", {"grid": "port=1"}),
+        ("{port}{ports}", {"grid": "ports=1", "port": 0}),
+    ],
+)
+def test_what_is_likely_meant_gets_no_warning(word, options):
+    assert submitted(word, **options).warnings == ()
+
+
+def test_a_parameter_cannot_take_the_place_of_the_jobs_port():
+    with pytest.raises(BadRequest, match="Hirsel's own port"):
+        submitted("{port}", grid="port=1", port=0)
+
+
+def test_a_tensor_in_a_grid_is_its_number():
+    torch = pytest.importorskip("torch")
+
+    assert tasks("{a}", grid={"a": torch.tensor([0.5, 2])}) == [["0.5"], ["2.0"]]
 
 
 @pytest.mark.parametrize(
@@ -172,6 +205,7 @@ SAVED = {
     "title": ("Runs for March,,\n,,\n" + CLEAN + ",,\n\n").encode(),
     "spaces": 'model , learning rate, note\n vit, 0.1 , "a, b; c"\nzoë,1e-3,\n'.encode(),
     "empty columns": 'model,learning rate,note,,\nvit,0.1,"a, b; c",,\nzoë,1e-3,,,\n'.encode(),
+    "wrapped": CLEAN.replace("learning rate", '"learning\xa0\nrate"').encode(),
     "pandas": ',model,learning rate,note\n0,vit,0.1,"a, b; c"\n1,zoë,1e-3,\n'.encode(),
 }
 
@@ -205,6 +239,11 @@ def test_a_bad_row_is_named(tmp_path, data, problem):
 
     with pytest.raises(BadRequest, match=problem):
         submitted("{a}", each_row=str(path))
+
+
+def test_a_workbook_is_told_to_be_saved_as_csv():
+    with pytest.raises(BadRequest, match="save its sheet as CSV"):
+        submitted("{a}", each_row="Runs.XLSX")
 
 
 def test_too_many_rows_are_refused(tmp_path, monkeypatch):

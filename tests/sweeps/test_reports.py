@@ -2,9 +2,14 @@
 
 import csv
 import io
+import json
 import os
 import subprocess
 import sys
+from argparse import Namespace
+from collections import namedtuple
+from dataclasses import make_dataclass
+from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
 
@@ -70,6 +75,52 @@ def test_numpys_scalars_are_numbers_and_an_array_costs_only_itself(path):
     assert values == {"a": 0.5, "b": 3, "c": 1.0} and "'curve' was not kept" in problem
 
 
+def test_whatever_has_names_is_a_dict_and_a_bad_value_costs_only_itself(path):
+    numpy = pytest.importorskip("numpy")
+    scores = make_dataclass("Scores", ["f1", "took"])(numpy.longdouble(0.5), timedelta(minutes=1))
+    loop = {"x": 1}
+    loop["again"] = loop
+
+    hirsel.report(scores, recall={numpy.int64(3): 0.25, (1, 2): 1}, loop=loop)
+    hirsel.report(args=Namespace(lr=0.1), test=namedtuple("Test", "p")(2))
+
+    values, problem = read(path)
+    assert values == (
+        {"f1": 0.5, "took": 60, "recall.3": 0.25, "recall.(1, 2)": 1, "loop.x": 1}
+        | {"args.lr": 0.1, "test.p": 2}
+    )
+    assert "'loop.again' was not kept" in problem
+
+
+@pytest.mark.parametrize("unnamed", [0.0, "loss", [1, 2], type("Tensor", (), {"__bool__": None})()])
+def test_a_value_with_no_name_only_warns(path, unnamed):
+    with pytest.warns(RuntimeWarning, match="has no names"):
+        hirsel.report(unnamed)
+
+
+def test_numbers_are_read_as_printf_and_bc_write_them(path):
+    line = rb'{"a": .5, "b": -.25, "c": -nan, "d": inf, "e": -Inf, "f": 1.5, "nan": "\" inf .5"}'
+
+    assert read(path, line) == (
+        {"a": 0.5, "b": -0.25, "c": "NaN", "d": "Infinity", "e": "-Infinity", "f": 1.5, "nan": '" inf .5'},
+        None,
+    )
+
+
+def test_reports_with_no_newline_are_seen_while_the_task_runs(path):
+    file = ResultsFile(os.fsencode(path))
+    path.write_bytes(b'{"step": 1}{"step": 2}')
+
+    assert file.read(final=False) and file.snapshot().values == {"step": 2}
+
+
+def test_one_long_object_may_be_written_over(path):
+    file = ResultsFile(os.fsencode(path))
+    for step in (1, 10):
+        path.write_text(json.dumps({"step": step, "curve": [0.5] * 20_000}, indent=2) + "\n")
+        assert file.read(final=False) and file.snapshot().values == {"step": step}
+
+
 def test_a_report_that_cannot_be_written_only_warns(path):
     path.mkdir()
 
@@ -84,13 +135,15 @@ def test_a_report_that_cannot_be_written_only_warns(path):
         b'\xef\xbb\xbf{"a": 0}\r\n\r\n  {"a": 1, "b": "\xc3\xa9"}',
         b'{"a": 1}\r{"b": "\\u00e9"}\r',
         b'{\n  "a": 1,\n  "b": "\xc3\xa9"\n}\n',
+        b'{\n  "a": 1\n}\n{\r\n\t"b": 0\r\n}{\n  "b": "\xc3\xa9"\n}',
+        b'{"a": 0}{"a": 1} {"b": "\xc3\xa9"}',
     ],
 )
 def test_the_file_reads_alike_however_it_was_written(path, data):
     assert read(path, data) == ({"a": 1, "b": "é"}, None)
 
 
-@pytest.mark.parametrize("bad", [b"loss=1", b"[1]", b'{"a": .5}', b'{"a": "\xff"}', b'{"a":' * 99999])
+@pytest.mark.parametrize("bad", [b"loss=1", b"[1]", b'{"a": 1} x', b'{"a": "\xff"}', b'{"a":' * 99999])
 @pytest.mark.parametrize("times", [1, 3])
 def test_a_bad_line_costs_only_itself_and_is_quoted(path, bad, times):
     values, problem = read(path, b'{"x": 1}\n' + (bad + b"\n") * times + b'{"y": 2}\n')
@@ -156,6 +209,7 @@ def table(*rows):
         ("lr", False, [2, 1, 0, 4, 3]),
         ("time", False, [4, 3, 2, 1, 0]),
         ("id", True, [4, 3, 2, 1, 0]),
+        ("index", True, [4, 3, 2, 1, 0]),
     ],
 )
 def test_numbers_sort_as_numbers_and_rows_with_none_come_last(sort, descending, order):

@@ -67,7 +67,7 @@ def sorted_rows(rows: list[Row], sort: str, descending: bool) -> list[Row]:
     """Sort numbers as numbers, then text, with the rows that have no value or NaN last either way."""
     columns = columns_of(rows)
     names = {SHORT_NAMES[column.key]: column for column in columns[-len(_AFTER) :]}
-    names |= {column.heading: column for column in columns}
+    names |= {"index": columns[0]} | {column.heading: column for column in columns}
     names = {name.casefold(): column for name, column in names.items()} | names
     names = {f"{column.group}.{column.key}": column for column in columns if column.group} | names
     if sort not in names and sort.startswith("-"):

@@ -27,7 +27,7 @@ def grid_words(grid: Mapping[Any, Any], text: Text) -> list[str]:
             listed = f"{values[0]}-{values[-1]}:{values.step}"
         elif isinstance(values, str | bytes) or not isinstance(values, Iterable):
             listed = text(values)
-        elif literals := [text(value).replace('"', '""') for value in islice(values, MAX_COMMAND_BYTES)]:
+        elif literals := [_cell(x, text).replace('"', '""') for x in islice(values, MAX_COMMAND_BYTES)]:
             listed = ",".join(f'"{literal}"' for literal in literals)
         else:
             raise BadRequest(f"the grid has no values for {quoted(name)}")
@@ -51,4 +51,9 @@ def table_of(each_row: object, words: Sequence[str], text: Text) -> list[list[st
     for at, row in enumerate(rows):
         if odd := row.keys() ^ rows[0].keys():
             raise BadRequest(f"only one of each_row[0] and each_row[{at}] has {quoted(min(map(str, odd)))}")
-    return [list(map(text, names)), *([text(row[name]) for name in names] for row in rows)]
+    return [list(map(text, names)), *([_cell(row[name], text) for name in names] for row in rows)]
+
+
+def _cell(value: object, text: Text) -> str:
+    """Write a value. `format` gives a tensor's number, where `str` would give `tensor(0.5000)`."""
+    return text(format(value) if hasattr(value, "__float__") else value)

@@ -17,6 +17,7 @@ from hirsel.model.text import counted, quoted
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 20
 """A title or notes may come before the header, if it is among this many first rows."""
+_WORKBOOKS = (".xlsx", ".xlsm", ".ods", ".numbers")
 
 
 def records(path: str, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -34,13 +35,15 @@ def records(path: str, text: str, delimiter: str, strict: bool) -> Iterator[tupl
 
 def read_table(path: str, wanted: Collection[str]) -> list[list[str]]:
     """Return the header and the rows for `--each-row`. The names in `wanted` tell the header from a title."""
+    if path.lower().endswith(_WORKBOOKS):
+        raise BadRequest(f"{path} is a workbook; save its sheet as CSV UTF-8")
     text = read_text(path, MAX_ROWS_BYTES)
     if stray := re.search("[\udc80-\udcff]", text):
         line = text.count("\n", 0, stray.start()) + 1
         raise BadRequest(f"{path}, row {line}: it is not UTF-8; save the file as CSV UTF-8")
     delimiter, header_line, header = _find_header(path, text, {_folded(name) for name in wanted})
     named = [at for at, name in enumerate(header) if name]
-    table = [[header[at] for at in named]]
+    table = [[" ".join(header[at].split()) for at in named]]  # a heading may be wrapped within its cell
     for name, times in Counter(table[0]).items():
         if times > 1:
             raise BadRequest(f"{path}, row {header_line}: there are two columns called {quoted(name)}")

@@ -86,7 +86,7 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     if swept:
         need = KeeperNeed("--grid" if swept.sweep.axes else "--each-row", SWEEP_REVISION)
         spec = replace(spec, array=[(0, swept.tasks, 1)], needs=replace(spec.needs, keeper=need))
-        lines, warnings = swept.rows, swept.check(command, spec.launcher, _PATTERN_FIELDS)
+        lines, warnings = swept.rows, swept.check(command, spec, _PATTERN_FIELDS)
     if spec.port and spec.array is not None and spec.max_parallel != 1:
         raise BadRequest(f"tasks that run at once cannot all have port {spec.port}; give --port no number")
     stdin, attached, tied = (_typed(body, name, bool, False) for name in ("stdin", "attached", "tied"))

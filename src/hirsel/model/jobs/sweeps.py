@@ -12,14 +12,17 @@ from typing import NamedTuple
 from hirsel.model import limits
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs import grids
-from hirsel.model.jobs.spec import PLACEHOLDER, Command, Sweep
+from hirsel.model.jobs.row_warnings import row_warnings
+from hirsel.model.jobs.spec import PLACEHOLDER, Command, JobSpec, Sweep
 from hirsel.model.text import first_of, quoted, readable
 from hirsel.model.units import format_size
 
 _MOST_COMPARED = 50
 """This many of a command's unknown placeholders are compared with the parameters' names."""
-_DECIMAL_COMMA = re.compile(rb"(?:\A|\0)(-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?)(?:\0|\Z)")
-_TOTALS = re.compile(rb"(grand )?totals?:?(?:\0|\Z)", re.IGNORECASE)
+_LIKE_SEVERAL = re.compile(
+    r"[-0-9.e]++(?<=[0-9])([ :;]+-?[0-9][-0-9.e]*+)+|\{?-?[0-9]+\.\.[0-9]+\}?|[0-9]*\.[0-9]+-[0-9.]+"
+)
+"""This is a list or a range as other tools write it."""
 
 
 class ParsedSweep(NamedTuple):
@@ -28,11 +31,19 @@ class ParsedSweep(NamedTuple):
     sweep: Sweep
     rows: list[bytes] | None
     tasks: int
+    table: Sequence[Sequence[bytes]]
+    """These are the header and the rows as they were given."""
 
-    def check(self, command: Command, launcher: bool, pattern_fields: Sequence[str]) -> tuple[str, ...]:
+    def check(self, command: Command, spec: JobSpec, pattern_fields: Sequence[str]) -> tuple[str, ...]:
         """Refuse a command that is ambiguous, and return the warnings for any other."""
-        _check_unambiguous(command, launcher, pattern_fields)
-        return *_placeholder_warnings(command), *_row_warnings(self.rows or ())
+        own = ["{index}", *["{hostfile}", "{ranks}"] * spec.launcher, *["{port}"] * (spec.port is not None)]
+        _check_unambiguous(command, own, pattern_fields)
+        used = _placeholders((*command.argv, *_patterns(command)))
+        return (
+            *_placeholder_warnings(command, own, spec.name),
+            *_axis_warnings(self.sweep),
+            *row_warnings(self.sweep.columns, self.table[1:], used),
+        )
 
 
 def parse_sweep(grid: Sequence[bytes], table: Sequence[Sequence[bytes]] | None) -> ParsedSweep:
@@ -54,7 +65,7 @@ def parse_sweep(grid: Sequence[bytes], table: Sequence[Sequence[bytes]] | None) 
     if (tasks := grids.combinations(sweep.axes) * (len(rows) if rows else 1)) > limits.MAX_ARRAY_LENGTH:
         many = f"{tasks:,}" if tasks < 10**18 else "too many"
         raise BadRequest(f"--grid makes {many} tasks; the limit is {limits.MAX_ARRAY_LENGTH:,}")
-    return ParsedSweep(sweep, rows, tasks)
+    return ParsedSweep(sweep, rows, tasks, table or ())
 
 
 def _rows(table: Sequence[Sequence[bytes]]) -> list[bytes]:
@@ -72,10 +83,9 @@ def _rows(table: Sequence[Sequence[bytes]]) -> list[bytes]:
     return [b"\0".join(cells) for cells in table[1:]]
 
 
-def _check_unambiguous(command: Command, launcher: bool, pattern_fields: Sequence[str]) -> None:
+def _check_unambiguous(command: Command, own: Sequence[str], pattern_fields: Sequence[str]) -> None:
     """Refuse a placeholder that names both a parameter and something of Hirsel's own."""
     assert command.sweep is not None
-    own = ("{index}", "{hostfile}", "{ranks}") if launcher else ("{index}",)
     for words, fields in ((command.argv, own), (_patterns(command), pattern_fields)):
         for name in _placeholders(words):
             if f"{{{name}}}" in fields and name in command.sweep.names:
@@ -84,12 +94,13 @@ def _check_unambiguous(command: Command, launcher: bool, pattern_fields: Sequenc
                 )
 
 
-def _placeholder_warnings(command: Command) -> list[str]:
+def _placeholder_warnings(command: Command, own: Sequence[str], job_name: str) -> list[str]:
     """Say where the sweep is likely not what its submitter meant."""
     assert command.sweep is not None
     sweep, used = command.sweep, _placeholders((*command.argv, *_patterns(command)))
     names, warnings, meant = sweep.names, [], set(used)
-    for name in islice((name for name in _placeholders(command.argv) if name not in names), _MOST_COMPARED):
+    unknown = (name for name in _placeholders(command.argv) if name not in names and f"{{{name}}}" not in own)
+    for name in islice(unknown, _MOST_COMPARED):
         if near := _near_miss(name, names):
             meant.add(near)
             warnings.append(f"{{{name}}} names no parameter, and is left as it is; did you mean {{{near}}}?")
@@ -102,7 +113,7 @@ def _placeholder_warnings(command: Command) -> list[str]:
             + (f"; ${{{shells[0]}}} belongs to the shell, and is left alone" if shells else "")
         )
     elsewhere = _placeholders((*command.env.values(), command.cwd, command.checkpoint_dir or b""))
-    if stray := next((name for name in names if name in elsewhere), None):
+    if stray := next((name for name in names if name in elsewhere or f"{{{name}}}" in job_name), None):
         warnings.append(
             f"{{{stray}}} is replaced only in the command, --output and --error; "
             f"for a variable, begin the command with `env NAME={{{stray}}}`"
@@ -110,14 +121,13 @@ def _placeholder_warnings(command: Command) -> list[str]:
     return warnings
 
 
-def _row_warnings(rows: Sequence[bytes]) -> Iterator[str]:
-    if found := next(filter(None, (_DECIMAL_COMMA.search(row) for row in rows if b"," in row)), None):
-        yield (
-            f"--each-row has the value {quoted(found[1].decode())}, which its task is given as it is; "
-            "if that is a number, write it with a decimal point and no commas"
-        )
-    if rows and _TOTALS.match(rows[-1]):
-        yield "the last row of --each-row looks like a row of totals, and is run as a task like the others"
+def _axis_warnings(sweep: Sweep) -> Iterator[str]:
+    for axis in sweep.axes:
+        if axis.size == 1 and _LIKE_SEVERAL.fullmatch(value := grids.describe(axis)):
+            yield (
+                f"--grid gives {axis.name} the one value {quoted(value)}; "
+                "for several, write a list such as 0.1,0.2 or a range of whole numbers such as 0-4"
+            )
 
 
 def _patterns(command: Command) -> list[bytes]:
@@ -132,7 +142,7 @@ def _near_miss(placeholder: str, names: Sequence[str]) -> str | None:
     """Find the name that differs only in case, punctuation, a format such as `:.3f`, or a letter or two."""
     by_letters = {_letters(name): name for name in names}
     letters = _letters(placeholder.partition(":")[0])
-    if placeholder == "index" or not 0 < len(letters) <= limits.MAX_RESULT_NAME:
+    if not 0 < len(letters) <= limits.MAX_RESULT_NAME:
         return None
     near = difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.75)
     near += (each for each in by_letters if len(each) == len(letters) and sorted(each) == sorted(letters))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
 import stat
 
 import msgspec
@@ -20,6 +22,11 @@ _SMALL = 2**16
 _MOST_BAD_LINES = 1000
 """After this many a reading skips to its last lines, as each costs far more than a good one."""
 _decode = msgspec.json.Decoder(dict[str, object]).decode
+_decode_first = json.JSONDecoder().raw_decode
+_LINE = re.compile(rb"\{\r?\n(?:[ \t].*+\n)*+\}|[^\r\n]+")
+"""An object that is indented over several lines, as jq prints one, counts as one line."""
+_ODD_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*+"?|(-?nan\b)|(inf(?:inity)?\b)|(?<![0-9])(\.)', re.IGNORECASE)
+"""This finds numbers as printf, awk and bc write them, and texts so that those are passed over."""
 
 
 class ResultsFile:
@@ -37,7 +44,7 @@ class ResultsFile:
         return Results(dict(self._values), self._problem)
 
     def read(self, final: bool) -> bool:
-        """Take in what is new, and say whether that changed anything. A final reading needs no newline."""
+        """Take in what is new, and say whether that changed anything. Half a line is left for later."""
         before = self.snapshot()
         try:
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
@@ -71,16 +78,18 @@ class ResultsFile:
                 "so only the first and the last of those lines were read"
             )
         data = os.pread(descriptor, size - self._offset, self._offset)
-        if size <= _SMALL and (whole := _parse(data)) is not None:  # one object, perhaps over several lines
-            self._note(take_values(self._values, whole.items()))
+        # A file that is one object is not passed, since the next may be written over it.
+        if self._offset == 0 and b"}\n{" not in data and len(whole := _parse(data)) == 1:
+            self._note(take_values(self._values, whole[0].items()))
             return
-        data = data if final else data[: data.rfind(b"\n") + 1]
+        if not final and not _parse(data[(end := data.rfind(b"\n") + 1) :]):
+            data = data[:end]
         self._offset += len(data)
         self._take(data)
 
     def _take(self, data: bytes) -> None:
         latest: dict[str, object] = {}
-        lines = list(filter(None, map(bytes.strip, data.splitlines())))
+        lines = list(filter(None, map(bytes.strip, _LINE.findall(data))))
         if not self._gather(lines, latest):
             self._gather(lines[-_MOST_BAD_LINES:], latest)
         self._note(take_values(self._values, latest.items()))
@@ -89,8 +98,9 @@ class ResultsFile:
         """Merge the lines into `latest`, and say whether few enough were bad that all were read."""
         bad = 0
         for line in lines:
-            if (values := _parse(line)) is not None:
-                _merge(latest, values)
+            if objects := _parse(line):
+                for values in objects:
+                    _merge(latest, values)
             elif (bad := bad + 1) == 1:
                 self._note(
                     "a line of $HIRSEL_RESULTS was skipped, as it is not one JSON object in UTF-8: "
@@ -113,12 +123,28 @@ def _merge(latest: dict[str, object], values: dict[str, object], depth: int = 0)
             latest[name] = value
 
 
-def _parse(line: bytes) -> dict[str, object] | None:
+def _parse(line: bytes) -> list[dict[str, object]]:
+    """Return a line's objects, or none if it holds anything else. `json.dump` puts nothing between two."""
     try:
-        try:
-            return _decode(line)
-        except msgspec.DecodeError:  # as for NaN, which is no JSON but which most languages write
-            value = json.loads(line.decode("utf-8-sig"))
+        return [_decode(line)]
     except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+        return _parse_loosely(line)
+
+
+def _parse_loosely(line: bytes) -> list[dict[str, object]]:
+    objects: list[dict[str, object]] = []
+    at = 0
+    with contextlib.suppress(ValueError, RecursionError):
+        text = _ODD_NUMBER.sub(_respelt, line.decode("utf-8-sig")).strip()
+        while text.startswith("{", at):
+            values, at = _decode_first(text, at)
+            objects.append(values)
+            while text[at : at + 1].isspace():
+                at += 1
+        if at == len(text):
+            return objects
+    return []
+
+
+def _respelt(found: re.Match[str]) -> str:
+    return (found[0], "NaN", "Infinity", "0.")[found.lastindex or 0]
