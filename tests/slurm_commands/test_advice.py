@@ -4,7 +4,7 @@ import click
 import pytest
 
 from hirsel.cli.main import cli
-from hirsel.cli.submit import _warn_of_directives
+from hirsel.cli.submit import _warn_of_directives, _warn_of_patterns
 
 
 def complaint(*words):
@@ -48,3 +48,9 @@ def test_directives_that_would_not_be_read_are_warned_of(tmp_path, capfd, comman
     (tmp_path / "plain.sh").write_text("#!/bin/sh\n##SBATCH -N2\n")
     _warn_of_directives(tuple(command.split()), str(tmp_path))
     assert ("`hirsel slurm sbatch " in capfd.readouterr().err) == warned
+
+
+def test_a_pattern_of_slurms_is_warned_of(capfd):
+    _warn_of_patterns({"output": "100%-{job}.log", "error": "%x-%j.err"})
+    (warning,) = capfd.readouterr().err.splitlines()
+    assert "%x in --error" in warning and "{name}" in warning

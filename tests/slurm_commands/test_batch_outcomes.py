@@ -1,11 +1,14 @@
 """How the scheduler judges a batch job, whose ranks after the first only hold their nodes."""
 
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
 from hirsel.model.messages import Stop
 from hirsel.model.records import StopRequest
 from hirsel.scheduling.state import events
+from hirsel.slurm_commands import srun
 from rigs.core import node, pool_of, sent, submitted
 
 
@@ -38,3 +41,9 @@ def test_a_fault_while_the_script_runs_requeues_it(pool):
     pool.end(1, rank=1, code=None, halt=StopRequest("fault", "its keeper was lost"))
     pool.end(1, rank=0, code=143, signal=15)
     assert len(pool.task(1).attempts) == 2
+
+
+def test_srun_waits_for_a_job_whose_start_is_not_yet_known():
+    answers = [{"state": state, "ranks": [{}]} for state in ("queued", "running")]
+    line = SimpleNamespace(persist=lambda method, path: answers.pop(0))
+    assert srun._running_job(line, "1")["state"] == "running"

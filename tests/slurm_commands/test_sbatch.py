@@ -154,8 +154,12 @@ def test_install_replaces_only_its_own_files(home, tmp_path):
     assert (folder / "srun").read_text() == "mine"
 
 
-def test_a_timed_signal_with_b_reaches_the_script_alone(pool, sbatch):
-    sbatch("trap 'exit 0' WINCH; while :; do sleep 0.05; done", "-W", "-N2", "-t1", "--signal=B:WINCH@57")
+def test_a_timed_signal_with_b_reaches_the_script_alone(pool, sbatch, tmp_path):
+    text = "trap 'exit 0' USR1; echo ready; while :; do sleep 0.05; done"
+    job = sbatch(text, "-N2", "-oout", "-t10", "--signal=B:USR1@120")
+    text_of(tmp_path / "out")
+    pool.hirsel("update", job, "--time", "121s")
+    assert pool.ended(job)["state"] == "succeeded"
 
 
 def test_in_a_shared_pool_the_script_runs_as_its_user_and_others_do_not_see_its_paths(team):
@@ -178,3 +182,18 @@ def test_the_output_of_a_job_that_is_stopped_ends_with_why(pool, sbatch, tmp_pat
     assert (
         (tmp_path / "out").read_text().startswith(f"ready\nhirsel: error: *** JOB {job} ON n2 CANCELLED AT ")
     )
+
+
+def test_srun_follows_the_jobs_uneven_layout_and_its_distribution(sbatch, tmp_path):
+    sbatch("srun sh -c 'echo $SLURM_PROCID:$SLURM_NODEID' | sort | xargs", "-W", "-oout", "-n5", "-mcyclic")
+    assert text_of(tmp_path / "out") == "0:0 1:1 2:0 3:1 4:0"
+
+
+def test_a_timed_signal_without_b_reaches_the_steps_on_every_node_and_not_the_script(pool, sbatch, tmp_path):
+    task = "trap 'echo task; exit' WINCH; echo ready; while :; do sleep 0.05; done"
+    text = f'trap "echo script" WINCH; srun sh -c "{task}"'
+    job = sbatch(text, "-N2", "-oout", "-t10", "--signal=WINCH@120")
+    eventually(lambda: text_of(tmp_path / "out").count("ready") == 2)
+    pool.hirsel("update", job, "--time", "121s")
+    assert pool.ended(job)["state"] == "succeeded"
+    assert text_of(tmp_path / "out").split() == ["ready", "ready", "task", "task"]

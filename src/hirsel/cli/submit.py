@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from typing import Any
 
 import click
@@ -20,6 +21,7 @@ from hirsel.client.submission import submission, submitters_environment
 
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "python", "python3")
+_FIELDS = "{job}, {index}, {name} or {node}"
 _HEADER_BYTES = 2**14
 _rank_option = click.option("--rank", type=click.IntRange(0), help="Only this rank's output, with no prefix.")
 _tail_option = click.option(
@@ -39,6 +41,12 @@ def _warn_of_directives(command: tuple[str, ...], folder: str) -> None:
                     f"warning: {script} has #SBATCH lines, which this command does not read; "
                     f"`hirsel slurm sbatch {script}` does"
                 )
+
+
+def _warn_of_patterns(options: dict[str, Any]) -> None:
+    for name in ("output", "error"):
+        if found := re.search(r"%[0-9]*[jJAaxN]", options[name] or ""):
+            say(f"warning: {found[0]} in --{name} is Slurm's and stays as it is; write {_FIELDS}")
 
 
 def reach(line: Line, body: dict[str, Any]) -> None:
@@ -76,6 +84,7 @@ def run(
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
     _warn_of_directives(command, body["cwd"])
+    _warn_of_patterns(options)
     is_array = body["lines"] is not None or "rows" in body or body["options"].keys() & {"array", "grid"}
     feeds = not no_stdin and not is_array and has_input()
     reach(pool.line, body)
@@ -100,6 +109,7 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     pool = the_pool()
     body = submission(command, None, submitters_environment(), given(options))
     _warn_of_directives(command, body["cwd"])
+    _warn_of_patterns(options)
     reach(pool.line, body)
     id, warnings = pool.line.submit(body)
     for warning in warnings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 from hirsel.client.jobs import path_of
@@ -39,6 +40,8 @@ def main(argv: list[str]) -> int:
     if id := options.get("jobid") or os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID"):
         flags.check_within_job(of_job)
         job = _running_job(line := connection.line(), id)
+        if order := job.get("annotations", {}).get("slurm.distribution"):
+            own.setdefault("distribution", order)
         return Step(line, job, of_job | own, command, _environment_in(job)).run()
     return _in_new_job(of_job, own, command)
 
@@ -60,7 +63,11 @@ def _check(own: Options) -> None:
 
 def _running_job(line: Line, id: str) -> dict[str, Any]:
     try:
-        job: dict[str, Any] = line.persist("GET", path_of(str(parse_id(id))))
+        job: dict[str, Any] = line.persist("GET", path := path_of(str(parse_id(id))))
+        # A script may get here before the controller has heard that all of the job's ranks have started.
+        while job["state"] == "queued" and job["ranks"]:
+            time.sleep(0.02)
+            job = line.persist("GET", path)
     except BadRequest as error:
         raise SlurmError(f"Unable to confirm allocation for job {id}: {error}") from None
     if job["state"] != "running" or not job.get("ranks"):
@@ -75,9 +82,8 @@ def _environment_in(job: dict[str, Any]) -> dict[str, str]:
     identity = identity_variables(*parse_ref(job["id"]), job["attempt"])
     if env.get("SLURM_JOB_ID") != identity["SLURM_JOB_ID"]:
         env = {name: value for name, value in env.items() if not name.startswith(("SLURM_", "SLURMD_"))}
-    placed = placement_variables(
-        [rank["node"] for rank in job["ranks"]], max(1, int(job["ranks"][0]["cpus"])), None
-    )
+    cpus = [max(1, int(rank["cpus"])) for rank in job["ranks"]]
+    placed = placement_variables([rank["node"] for rank in job["ranks"]], cpus, None)
     lasting = ("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURM_JOB_CPUS_PER_NODE", "SLURM_JOB_NUM_NODES")
     return {name: placed[name] for name in lasting} | {"SLURM_JOB_NAME": job["name"]} | env | identity
 
