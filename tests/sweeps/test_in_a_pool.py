@@ -108,6 +108,26 @@ def test_results_outlast_restarts_and_retries_and_go_with_their_job(new_home, ne
     assert values(elsewhere, job) == [{"step": 4, "first": 1}]
 
 
+def test_what_is_reported_while_a_nodes_agent_is_down_arrives_when_it_is_back(lab, new_gate):
+    a, b = lab.pool("ab", "--cpus", "2")
+    first, second = new_gate(), new_gate()
+    steps = report('"step": 1'), first.shell, report('"step": 2'), "touch reported{ends}"
+    script = "; ".join((*steps, f"[ {{ends}} = 1 ] || {{ {second.shell}; }}"))
+    job = a.submit("--on", "b", "--grid", "ends=0-1", "sh", "-c", script)
+    eventually(lambda: values(a, job) == [{"step": 1}] * 2)
+
+    kill(lab.nodes()["b"]["agent_pid"])
+    lab.until_nodes(b="lost")
+    first.open()
+    eventually(lambda: len(list(a.folder.glob("reported*"))) == 2)
+    eventually(lambda: len(list(b.path.glob("hosts/*/progress/*.results"))) == 1)
+    b.hirsel("join", lab.invitation)
+
+    eventually(lambda: values(a, job) == [{"step": 2}] * 2)
+    second.open()
+    assert a.ended(job)["state"] == "succeeded"
+
+
 def test_a_users_results_come_from_another_machine_and_are_hers_alone(team):
     root = team.start()
     team.join("b")

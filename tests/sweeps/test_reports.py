@@ -143,7 +143,9 @@ def test_the_file_reads_alike_however_it_was_written(path, data):
     assert read(path, data) == ({"a": 1, "b": "é"}, None)
 
 
-@pytest.mark.parametrize("bad", [b"loss=1", b"[1]", b'{"a": 1} x', b'{"a": "\xff"}', b'{"a":' * 99999])
+@pytest.mark.parametrize(
+    "bad", [b"loss=1", b"[1]", b'{"a": 1} x', b'{"a":1}' * 40_000, b'{"a": "\xff"}', b'{"a":' * 99999]
+)
 @pytest.mark.parametrize("times", [1, 3])
 def test_a_bad_line_costs_only_itself_and_is_quoted(path, bad, times):
     values, problem = read(path, b'{"x": 1}\n' + (bad + b"\n") * times + b'{"y": 2}\n')

@@ -21,6 +21,8 @@ _SMALL = 2**16
 """A file no larger is read from its start whenever it has changed, so a program may also rewrite it."""
 _MOST_BAD_LINES = 1000
 """After this many a reading skips to its last lines, as each costs far more than a good one."""
+_MOST_LOOSE = 2**18
+"""A longer line must be strict JSON, as anything else takes far longer to read."""
 _decode = msgspec.json.Decoder(dict[str, object]).decode
 _decode_first = json.JSONDecoder().raw_decode
 _LINE = re.compile(rb"\{\r?\n(?:[ \t].*+\n)*+\}|[^\r\n]+")
@@ -128,7 +130,7 @@ def _parse(line: bytes) -> list[dict[str, object]]:
     try:
         return [_decode(line)]
     except (ValueError, RecursionError):
-        return _parse_loosely(line)
+        return _parse_loosely(line) if len(line) <= _MOST_LOOSE else []
 
 
 def _parse_loosely(line: bytes) -> list[dict[str, object]]:
