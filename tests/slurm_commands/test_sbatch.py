@@ -109,6 +109,7 @@ def test_gpus_by_model_and_by_size_and_a_partition(pool, sbatch, tmp_path):
     assert text_of(tmp_path / "out") == "2 0,1"
     shares = pool.ended(sbatch("true", "--gres=gpu:10GB:2"))
     assert [gpu["memory_bytes"] for gpu in shares["ranks"][0]["gpus"]] == [10 * 2**30] * 2
+    assert pool.ended(sbatch("./train", "--gres=gpu:auto:1"))["auto_share"]["program"].endswith("/train")
     pool.hirsel("offering", "add", "slice", "--gpu", "5GB")
     assert len(pool.ended(sbatch("true", "-G", "slice:2", "-N1"))["ranks"][0]["gpus"]) == 2
     assert pool.ended(sbatch("true", env={"SBATCH_PARTITION": "small"}))["ranks"][0]["node"] == "n2"
