@@ -60,6 +60,33 @@ def test_cancel_takes_ranges_and_refuses_a_name_of_several_jobs(home):
     assert ids(home) == [first, "5"]
 
 
+def test_whatever_takes_an_id_takes_a_name_and_whatever_takes_several_a_range(home, gate):
+    def acted(*words):
+        return [job["id"] for job in home.json(*words)]
+
+    home.submit("--name", "prepare", "sh", "-c", gate.shell)
+    home.submit("--after", "prepare", "--name", "v1.0-1", "false")
+    third = home.submit("--after-any", "1-2,last", "--resume-from", "prepare", "--name", "v1", "true")
+    assert home.show(third)["request"]["after_any"] == ["1", "2"]
+    assert "names 2 jobs" in home.refused("wait", "v1*")
+    assert acted("hold", "v1.0-1") == ["2"]
+    assert (acted("hold", "2-9"), acted("resume", "2-9")) == (["3", "2"], ["2", "3"])
+    home.submit("--after", "1", "--array", "0-3", "true")
+    assert acted("cancel", "last.1-2") == ["4.2", "4.1"]
+    assert "is a range, and only one job" in home.refused("exec", "1-2", "true")
+    assert "no job of yours that has ended" in home.refused("prune", "1-4")
+    gate.open()
+
+    assert "job 2 failed" in home.hirsel("wait", "1-4", status=1).stderr
+    assert acted("results", "2-4", "--descending") == ["4.3", "4.2", "4.1", "4.0", "3", "2"]
+    assert acted("results", "4.1-2") == ["4.1", "4.2"]
+    assert "job prepare has no checkpoint" in home.hirsel("checkpoint", "ls", "prepare").stderr
+    assert home.json("prune", "last")["pruned"] == 1
+    assert acted("retry", "1-3") == ["2"]
+    assert "--name is empty" in home.refused("jobs", "--name", "")
+    assert "choose one of" in home.refused("jobs", "--failed", "--state", "running")
+
+
 def test_a_controller_that_would_ignore_a_filter_is_not_believed(tmp_path, monkeypatch):
     monkeypatch.setattr(Line, "request", lambda *_: {"jobs": [{"id": "1"}], "next": None})
 

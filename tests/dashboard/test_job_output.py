@@ -58,6 +58,7 @@ for epoch in tqdm(range(3), "outer", mininterval=0, bar_format="{desc} {n}"):
 
     # However the bytes are divided between answers.
     screens = [*SCREENS, ("gone\n\x1b[H\x1b[2Jfresh\n", ["fresh"]), ("a\x1b7\nb\x1b8c", ["ac", "b"])]
+    screens.append(("🚀🚀 up\rabc", ["abc  up"]))
     shown = page.evaluate(
         """async (outputs) => {
             const { Screen } = await import("./screen.js");

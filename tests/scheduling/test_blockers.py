@@ -54,3 +54,12 @@ def test_nobody_is_named_where_no_end_would_help():
 
     pool.read(*{"n1/0", "n1/1"} - set(pool.cards_of(1)), problem="it fell off the bus")
     assert said(pool, 2) is None
+
+
+def test_a_listing_is_told_of_only_its_first_twenty_different_requests():
+    shares = [{"gpu": f"{size}MB"} for size in (*range(1000, 4000, 100), 1000)]
+    pool, asked = pool_with([node(cards=[gib(16)])], {"gpu": "1"}, *shares), set()
+
+    told = [job for job in range(2, 33) if pool.core.who_blocks(job, None, asked)]
+    assert told == [*range(2, 22), 32]
+    assert said(pool, 31) == "job 1"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import time
 from typing import TYPE_CHECKING
 
@@ -33,13 +32,13 @@ def _amount(done: int, total: int) -> str:
 def checkpoint() -> None:
     """List, verify and export checkpoints.
 
-    DIR is a run's checkpoint folder, or one checkpoint in it. Where no folder has that name, it may be the id
-    of a job or a task, whose checkpoints are then read from the nodes that hold them.
+    DIR is a run's checkpoint folder, or one checkpoint in it. Where no folder has that name, it may be a
+    job's id or name, a task's id, or `last`. The checkpoints are then read from the nodes that hold them.
     """
 
 
 def _is_job(folder: str) -> bool:
-    return re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?", folder) is not None and not os.path.isdir(folder)
+    return folder != "" and os.sep not in folder and not os.path.isdir(folder)
 
 
 def _none_in(folder: str) -> str:

@@ -7,6 +7,7 @@ import errno
 from typing import Any
 
 from hirsel.checkpoint.storage.sources import Folder, Source
+from hirsel.cli.job_names import find_job
 from hirsel.cli.options import the_pool
 from hirsel.cli.printing import say
 from hirsel.client.jobs import path_of
@@ -44,9 +45,10 @@ class NodeFolder:
         raise OSError(errno.EROFS, "it is only being inspected")
 
 
-def sources_of(job: str) -> list[Source]:
+def sources_of(word: str) -> list[Source]:
     """Return each disk's copy. One that this machine can open is read directly."""
     pool = the_pool()
+    job = find_job(pool, word).id
     nodes = pool.request("GET", path_of(job) + "/checkpoints")["nodes"]
     local, here = Folder(pool.job(job).show()["checkpoint_dir"]), dict[str, int]()
     with contextlib.suppress(OSError):

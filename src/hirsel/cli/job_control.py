@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from hirsel.cli.help_text import JobCommand
-from hirsel.cli.job_names import expand_range, find_job
+from hirsel.cli.job_names import UNFINISHED, expand_range, find_job
 from hirsel.cli.options import changeable_options, given, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_outcome, write
 from hirsel.client.jobs import Job, JobInfo
@@ -19,6 +19,16 @@ from hirsel.model.errors import BadRequest, Denied
 from hirsel.model.text import counted, first_of, printable, quoted
 
 _ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+
+
+def _expanded(words: Iterable[str], states: tuple[str, ...] = UNFINISHED, order: int = 1) -> list[str]:
+    """Replace each range with its ids. An `order` of -1 puts the newest first, so that none starts."""
+    pool, ids = the_pool(), []
+    for word in words:
+        if not (found := expand_range(pool, word, states)):
+            say(f"nothing in {word} is {' or '.join(states)}")
+        ids += found[::order]
+    return ids
 
 
 def _for_each(ids: Iterable[str], act: Callable[[Job], JobInfo], as_json: bool) -> int:
@@ -58,9 +68,8 @@ def cancel(
     """
     if bool(ids) == (everything or bool(users)):
         raise click.UsageError("name the jobs to cancel, or pass --all or --user")
-    pool = the_pool()
     if ids:
-        names = [id for word in ids for id in expand_range(pool, word)]
+        names = _expanded(ids, order=-1)
     elif (found := _unfinished(users, ask=not (users or yes) and os.isatty(0))) is not None:
         names = found
     else:
@@ -117,7 +126,10 @@ def signal(id: str, name: str, as_json: bool) -> None:
 @click.option("--cancelled", is_flag=True, help="Only the tasks that were cancelled.")
 @reporting
 def retry(ids: tuple[str, ...], failed: bool, cancelled: bool, as_json: bool) -> int:
-    """Run jobs again, under the same ids."""
+    """Run jobs again, under the same ids.
+
+    A range such as 3-7 means those in it that failed or were cancelled.
+    """
 
     def act(job: Job) -> JobInfo:
         after = job.retry(failed=failed, cancelled=cancelled)
@@ -125,7 +137,7 @@ def retry(ids: tuple[str, ...], failed: bool, cancelled: bool, as_json: bool) ->
         say(f"queued {what} {job.id} again" if after.retried else f"job {job.id} has nothing to run again")
         return after
 
-    return _for_each(ids, act, as_json)
+    return _for_each(_expanded(ids, ("failed", "cancelled")), act, as_json)
 
 
 @click.command(cls=JobCommand)
@@ -137,7 +149,7 @@ def update(ids: tuple[str, ...], as_json: bool, **options: Any) -> int:
 
     A new time limit or grace time applies at once; new needs apply from the next attempt.
     """
-    return _for_each(ids, lambda job: job.update(**given(options)), as_json)
+    return _for_each(_expanded(ids), lambda job: job.update(**given(options)), as_json)
 
 
 @click.command()
@@ -145,7 +157,7 @@ def update(ids: tuple[str, ...], as_json: bool, **options: Any) -> int:
 @reporting
 def hold(ids: tuple[str, ...], as_json: bool) -> int:
     """Keep jobs or tasks from starting. What already runs goes on."""
-    return _for_each(ids, Job.hold, as_json)
+    return _for_each(_expanded(ids, order=-1), Job.hold, as_json)
 
 
 @click.command()
@@ -160,4 +172,4 @@ def resume(ids: tuple[str, ...], restored: bool, as_json: bool) -> int:
         answer = the_pool().request("POST", "/v1/restored/resume")
         show_outcome(as_json, answer, f"resumed {counted(len(answer['resumed']), 'job')}")
         return 0
-    return _for_each(ids, Job.resume, as_json)
+    return _for_each(_expanded(ids), Job.resume, as_json)

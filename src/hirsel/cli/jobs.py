@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from hirsel.cli import job_text, live_usage
-from hirsel.cli.job_names import find_job
+from hirsel.cli.job_names import find_ids, find_job
 from hirsel.cli.job_text import View
 from hirsel.cli.options import given, pool_time, reporting, the_pool
 from hirsel.cli.printing import cut, say, show_json, show_json_list, show_lines, table
@@ -41,8 +41,12 @@ def jobs(
     id: str | None, everything: bool, failed: bool, state: str | None, as_json: bool, **filters: str | None
 ) -> None:
     """List jobs, or the tasks of the array ID."""
+    if failed and state and state.lower() != "failed":
+        raise click.UsageError("choose one of --failed and --state")
     state = "failed" if failed else state and state.lower()
     pool, chosen = the_pool(), given(filters)
+    if empty := [name for name, value in chosen.items() if not value.strip()]:
+        raise click.UsageError(f"--{empty[0]} is empty")
     if id:
         listed = list_jobs(pool.line, chosen | {"state": state}, find_job(pool, id).id)
     else:
@@ -186,7 +190,7 @@ def wait(ids: tuple[str, ...], everything: bool, timeout: str | None, as_json: b
     if bool(ids) == everything:
         raise click.UsageError("name the jobs to wait for, or pass --all")
     pool, limit = the_pool(), None if timeout is None else parse_duration(timeout, "--timeout")
-    ids, watched = tuple(find_job(pool, id).id for id in ids), os.isatty(2)
+    ids, watched = tuple(find_ids(pool, ids)), os.isatty(2)
     reports = pool.line.progress(None if everything else list(ids), limit, 0.25 if watched else LONG_POLL)
     try:
         for report in _with_bar(reports) if watched else reports:

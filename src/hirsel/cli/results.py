@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
-from hirsel.cli.job_names import find_job
+from hirsel.cli.job_names import ANY_STATE, expand_range, find_job
 from hirsel.cli.job_text import format_value
 from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import say, show_lines, width_of, write
-from hirsel.client.results import SHORT_NAMES, Column, Row, columns_of
+from hirsel.client.results import SHORT_NAMES, Column, Row, columns_of, sorted_rows
+from hirsel.model.errors import NotFound
 from hirsel.model.text import counted, printable
 from hirsel.model.units import format_duration, format_size
 
@@ -29,12 +30,16 @@ _MOST_WARNINGS = 5
 def results(id: str, sort: str | None, descending: bool, as_csv: bool, as_json: bool) -> None:
     """Show each task's parameters and what it reported.
 
-    ID may also be the job's name, or `last`. A task reports with hirsel.report(loss=0.2), or by appending
-    a JSON object as one line to the file $HIRSEL_RESULTS.
+    ID may also be the job's name, `last`, or a range such as 3-7. A task reports with
+    hirsel.report(loss=0.2), or by appending a JSON object as one line to the file $HIRSEL_RESULTS.
     """
     if as_csv and as_json:
         raise click.UsageError("choose one of --csv and --json")
-    rows = find_job(the_pool(), id).results(sort, descending=descending)
+    pool = the_pool()
+    if not (words := expand_range(pool, id, ANY_STATE)):
+        raise NotFound(f"the range {id} has no job of yours")
+    rows = [row for word in words for row in find_job(pool, word).results()]
+    rows = sorted_rows(rows, sort, descending) if sort is not None else rows[::-1] if descending else rows
     if as_json:  # a row to a line, since indenting would take longer than all the rest
         write(
             1, json.dumps(rows, check_circular=False).replace('}, {"id": ', '},\n {"id": ').encode() + b"\n"

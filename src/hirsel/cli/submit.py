@@ -11,7 +11,7 @@ import click
 
 from hirsel.cli.attach import Attachment
 from hirsel.cli.help_text import JobCommand
-from hirsel.cli.job_names import find_job
+from hirsel.cli.job_names import find_job, with_job_ids
 from hirsel.cli.log_output import JsonTranscript, Transcript
 from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
@@ -82,7 +82,7 @@ def run(
     kills it. A hang-up only detaches. A pool is started if none runs.
     """
     pool = the_pool()
-    body = submission(command, None, submitters_environment(), given(options))
+    body = submission(command, None, submitters_environment(), with_job_ids(pool, given(options)))
     _warn_of_directives(command, body["cwd"])
     _warn_of_patterns(options)
     is_array = body["lines"] is not None or "rows" in body or body["options"].keys() & {"array", "grid"}
@@ -107,7 +107,7 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     Once the id is printed, the job is on disk. A pool is started if none runs.
     """
     pool = the_pool()
-    body = submission(command, None, submitters_environment(), given(options))
+    body = submission(command, None, submitters_environment(), with_job_ids(pool, given(options)))
     _warn_of_directives(command, body["cwd"])
     _warn_of_patterns(options)
     reach(pool.line, body)

@@ -11,7 +11,16 @@ _TOKEN = re.compile(
     r"|(?P<control>[\x00-\x1f\x7f])"
     r"|(?P<text>[^\x00-\x1f\x7f]+)"
 )
-_ERROR = re.compile(r"(?i)(error|exception|fatal|failed)\b[:!]")
+_RANK = re.compile(r"^\[rank[0-9]+\]: ?")
+_ASIDE = re.compile(
+    r"(?m)^Exception ignored .*\n(?:Traceback .*\n(?: .*\n)*)?(?:.*\n)?"  # as Python exits
+    r"|^(?:\S+:[0-9]+: \w*Warning: |\[W[0-9 ]).*\n(?: .*\n)?"  # Python's warnings, and PyTorch's
+)
+_ERROR = re.compile(
+    r'(?m)^ +File ".*", line [0-9].*\n(?: .*\n)*[\w.<>]+(?=: |$)'  # what a traceback ends with
+    r"|\w(?:Error|Exception):"
+    r"|(?i:error|exception|fatal|failed)[:!](?!\s*(?:[0-9]*\.[0-9]|0\b))"  # and not `test error: 0.2`
+)
 _FURTHEST = 200
 """The cursor moves no further than this at once, so that a few bytes cannot make a long text."""
 
@@ -39,5 +48,9 @@ def screen_lines(output: str) -> list[str]:
 
 def last_error(output: str) -> str | None:
     """Return the last line that names an error, since advice and warnings often follow, or else the last."""
-    lines = [line.strip() for line in reversed(screen_lines(output)) if any(map(str.isalnum, line))]
-    return next(filter(_ERROR.search, lines), lines[0] if lines else None)
+    text = "".join(f"{_RANK.sub('', line)}\n" for line in screen_lines(output) if any(map(str.isalnum, line)))
+    text = _ASIDE.sub("", text) or text
+    if not (ends := [match.end() for match in _ERROR.finditer(text)]):
+        return text.split("\n")[-2].strip() if text else None
+    line, following, *_ = text[text.rfind("\n", 0, ends[-1]) + 1 :].split("\n")
+    return f"{line.strip()} {following.strip()}".rstrip() if line.endswith(":") else line.strip()

@@ -190,8 +190,11 @@ class SchedulerCore:
         entry = self.state.jobs[job_id]
         return explain.why_task_is_held(entry, index) or explain.why_waiting(self.state, entry, self._reasons)
 
-    def who_blocks(self, job_id: int, index: int | None = None) -> Blockers | None:
+    def who_blocks(
+        self, job_id: int, index: int | None = None, asked: explain.Asked | None = None
+    ) -> Blockers | None:
         """Return the jobs whose end would make room for that task."""
         entry = self.state.jobs[job_id]
         held = explain.why_task_is_held(entry, index)
-        return None if held else explain.who_blocks(self.state, entry, self._blockers)
+        asked = set() if asked is None else asked
+        return None if held else explain.who_blocks(self.state, entry, self._blockers, asked)

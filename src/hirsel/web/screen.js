@@ -54,7 +54,11 @@ export class Screen {
   put(text) {
     const [row, { column }] = [this.rows[this.row], this];
     if (column === row.text.length) row.text += text;
-    else row.text = row.text.padEnd(column).slice(0, column) + text + row.text.slice(column + text.length);
+    else {
+      const [before, after] = [row.text.padEnd(column).slice(0, column), row.text.slice(column + text.length)];
+      // An emoji is two units long and two columns wide, and what is left of a half-covered one is a blank.
+      row.text = before.replace(/[\ud800-\udbff]$/, " ") + text + after.replace(/^[\udc00-\udfff]/, " ");
+    }
     row.order = this.order;
     this.column += text.length;
   }

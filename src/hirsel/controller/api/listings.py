@@ -10,7 +10,7 @@ from typing import NamedTuple, Self, cast, get_args
 
 from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
-from hirsel.controller.views.jobs import View, view_of
+from hirsel.controller.views.jobs import View, view_of, views_of
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.limits import MAX_PAGE_OFFSET
@@ -67,7 +67,7 @@ async def jobs(controller: Controller, call: Call) -> View:
             return filters.node_fits(unfinished[job.id].live.values())
         return not filters.node or filters.node in job.nodes
 
-    views = [view_of(controller, job) for job in page if on_the_node(job)]
+    views = views_of(controller, ((job, None) for job in page if on_the_node(job)))
     return {
         "jobs": [view for view in views if state in (None, view["state"])],
         "next": page[-1].id if len(page) == _PAGE else None,

@@ -8,7 +8,7 @@ from typing import get_args
 from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
 from hirsel.controller.telemetry.history_points import SPANS
-from hirsel.controller.views.jobs import View, view_of
+from hirsel.controller.views.jobs import View, views_of
 from hirsel.controller.views.nodes import node_view
 from hirsel.controller.views.overview import overview as overview_view
 from hirsel.controller.views.search import Order, Search, Wanted
@@ -33,7 +33,7 @@ async def search(controller: Controller, call: Call) -> View:
         *_page(call, 50),
     )
     total, found = search_jobs(controller, query)
-    jobs = [view_of(controller, job, task) for job, task in found]
+    jobs = views_of(controller, found)
     return {"now": controller.clock.now(), "total": total, "jobs": jobs}
 
 

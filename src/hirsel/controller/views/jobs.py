@@ -21,7 +21,7 @@ from hirsel.model.jobs.spec import MILLION, JobSpec
 from hirsel.model.records import Attempt, DeviceAssignment, Job, Progress, Rank, State, Task, card_of
 from hirsel.model.screen import last_error
 from hirsel.model.text import counted, readable
-from hirsel.scheduling.dispatch.explain import attempt_status, estimated_start
+from hirsel.scheduling.dispatch.explain import Asked, attempt_status, estimated_start
 from hirsel.scheduling.lifecycle.job_warnings import array_warnings, task_warnings
 from hirsel.scheduling.lifecycle.retries import latest_saved
 from hirsel.scheduling.resources.ledger import NodeLedger
@@ -30,7 +30,13 @@ View = dict[str, Any]
 _MOST_FAILED_LISTED = 1000
 
 
-def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
+def views_of(controller: Controller, rows: Iterable[tuple[Job, Task | None]]) -> list[View]:
+    """Return the views for a listing, which shares one limit on the search for blockers."""
+    asked: Asked = set()
+    return [view_of(controller, job, task, asked) for job, task in rows]
+
+
+def view_of(controller: Controller, job: Job, task: Task | None = None, asked: Asked | None = None) -> View:
     """Return the view of one task, or else of the whole job."""
     if task is None and job.spec.array is None:
         task = controller.task(job, 0)
@@ -77,7 +83,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
             "problems": controller.outbox.problems(job.id, command.user, command.notify),
         }
     if task is None:
-        view |= _array(controller, job)
+        view |= _array(controller, job, asked)
         view["warnings"] += code_warnings(controller, job, command, None)
         return view
     if job.spec.array is not None:
@@ -87,7 +93,7 @@ def view_of(controller: Controller, job: Job, task: Task | None = None) -> View:
         view["line"] = readable(controller.store.line(job.id, task.index))
     folder = command.checkpoints(job.id, None if job.spec.array is None else task.index)
     view["checkpoint_dir"] = os.path.join(controller.checkpoints_of(command.user), readable(folder))
-    view |= _task(controller, job, task)
+    view |= _task(controller, job, task, asked)
     view["warnings"] += task_warnings(controller.view, job, task) + code_warnings(
         controller, job, command, task
     )
@@ -156,7 +162,7 @@ def cpus(millicpus: int) -> float:
     return millicpus / 1000 if millicpus % 1000 else millicpus // 1000
 
 
-def _array(controller: Controller, job: Job) -> View:
+def _array(controller: Controller, job: Job, asked: Asked | None) -> View:
     entry = controller.view.jobs.get(job.id)
     failed = controller.store.failed_indices(job.id, _MOST_FAILED_LISTED) if job.failed else []
     view: View = {
@@ -183,13 +189,13 @@ def _array(controller: Controller, job: Job) -> View:
     elif job.outcome == "cancelled":
         view["reason"] = job.cancel_reason or f"{job.cancelled:,} of its tasks were cancelled"
     elif entry and (entry.has_tasks_to_give or entry.held):
-        view |= _waiting(controller, job)
+        view |= _waiting(controller, job, None, asked)
     elif entry and view["state"] == "queued":
         view["reason"] = attempt_status(controller.view, next(iter(entry.live.values())))
     return view
 
 
-def _task(controller: Controller, job: Job, task: Task) -> View:
+def _task(controller: Controller, job: Job, task: Task, asked: Asked | None) -> View:
     view: View = {
         "state": task.state,
         "reason": task.reason,
@@ -207,15 +213,15 @@ def _task(controller: Controller, job: Job, task: Task) -> View:
         view["reason"] = attempt_status(controller.view, task)
         view["live"] = live_view(readings_of(controller.view, task.attempt).values())
     elif task.state == "queued":
-        return view | _waiting(controller, job, task.index)
+        return view | _waiting(controller, job, task.index, asked)
     view |= attempt_view(controller, task.attempt) if task.attempts else {}
     if task.state == "failed":
         view["last_error"] = last_error(view["last_lines"])
     return view
 
 
-def _waiting(controller: Controller, job: Job, index: int | None = None) -> View:
-    blockers = controller.pool.who_blocks(job.id, index)
+def _waiting(controller: Controller, job: Job, index: int | None, asked: Asked | None) -> View:
+    blockers = controller.pool.who_blocks(job.id, index, asked)
     return {
         "reason": controller.pool.why_waiting(job.id, index),
         "blocked_by": blockers and blockers._asdict(),

@@ -25,6 +25,10 @@ ReasonCache = dict[tuple[ResourceRequest, int, Restriction] | tuple[ResourceRequ
 They last until the next pass.
 """
 BlockerCache = dict[tuple[ResourceRequest, Restriction], Blockers | None]
+Asked = set[tuple[ResourceRequest, Restriction]]
+"""The different requests whose blockers one listing has asked for so far."""
+_MOST_ASKED = 20
+"""Each takes up to some 60 forecasts over all nodes, while the controller does nothing else."""
 
 
 def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
@@ -70,12 +74,19 @@ def why_task_is_held(entry: OpenJob, index: int | None) -> str | None:
     )
 
 
-def who_blocks(state: PoolState, entry: OpenJob, cache: BlockerCache) -> Blockers | None:
-    """Return the jobs whose end would make room for this one, if room is what it waits for."""
+def who_blocks(state: PoolState, entry: OpenJob, cache: BlockerCache, asked: Asked) -> Blockers | None:
+    """Return the jobs whose end would make room for this one, if room is what it waits for.
+
+    A listing passes the same `asked` for all its rows, and is told only of its first few different requests.
+    """
     job, needs = entry.job, entry.job.spec.needs
     if _why_not_tried(state, entry) or _limit_on(state, job) or _making_way(state, job.id):
         return None
-    if (key := (needs, state.calendar.restriction(length_of(job.spec), state.now))) not in cache:
+    key = needs, state.calendar.restriction(length_of(job.spec), state.now)
+    if key not in asked and len(asked) >= _MOST_ASKED:
+        return None
+    asked.add(key)
+    if key not in cache:
         cache[key] = blockers_of(state, *key)
     return cache[key]
 
