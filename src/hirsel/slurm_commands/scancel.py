@@ -44,7 +44,8 @@ class Target(NamedTuple):
     name: str
     command: str | None
     """Which of Slurm's commands submitted it, if one did."""
-    only_queued: bool = False
+    waits: bool = False
+    """It is a task that is queued, or an array that has such tasks."""
 
     def __str__(self) -> str:
         return display_id(*self.ref) + (f".{self.step}" if self.step else "")
@@ -120,8 +121,8 @@ def _targets(
                     running[Target(Ref(job, index) if by_element or step else ref, step, name, command)] = (
                         None
                     )
-                elif (ends and not step) or (ref.task == index and not indices):
-                    waiting[Target(ref, step, name, command, only_queued=bool(states))] = None
+                elif (ends and not step) or (ref.task == index and not indices and named):
+                    waiting[Target(ref, step, name, command, waits=True)] = None
     return list(dict.fromkeys([*reversed(waiting), *running])), [
         each for each in named if each.ref not in found
     ]
@@ -145,7 +146,9 @@ def _act(line: Line, options: Options, target: Target, number: int | None) -> No
     elif target.step == "extern":
         raise NotFound("a job has no extern step")
     elif ends:
-        post("cancel", grace=None if number is None else 0, only_queued=target.only_queued)
+        post("cancel", grace=None if number is None else 0, only_queued=target.waits and "state" in options)
+    elif target.waits:
+        raise Conflict("Job is pending execution")
     elif target.command is None:  # it has no script and no steps, so its ranks stand for both
         post("signal", signal=number)
     else:
@@ -153,4 +156,6 @@ def _act(line: Line, options: Options, target: Target, number: int | None) -> No
         if to_script and target.command == "sbatch":
             post("signal", signal=number)
         if "full" in options or not to_script:
-            post("steps/signal", signal=number)
+            heard = post("steps/signal", signal=number)["signalled"]
+            if not heard and not to_script and "quiet" not in options:
+                say(f"job {target} has no running step to signal; --batch signals its script")

@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
     if options.printed_help(_USAGE):
         return 0
     options.refuse(_REFUSED)
-    options.ignore("details", "federation", "future", "sibling", "verbose")
+    options.ignore("federation", "future", "sibling", "verbose")
     options.check_clusters()
     if not options.words:
         raise SlurmError("there is no interactive mode; name a command, as in `scontrol show job`")
@@ -105,7 +105,9 @@ def _show(words: list[str], options: Options) -> int:
         print_lines(records.config_lines())
     else:
         found = (
-            _jobs(name, entity == "steps") if entity.startswith(("job", "step")) else _places(entity, name)
+            _jobs(name, entity == "steps", "details" in options)
+            if entity.startswith(("job", "step"))
+            else _places(entity, name)
         )
         print_lines(
             [" ".join(each) if "oneliner" in options else "\n   ".join(each) + "\n" for each in found]
@@ -131,21 +133,17 @@ def _hosts(entity: str, text: str | None) -> list[str]:
     return [hostlists.compress(names)]
 
 
-def _jobs(text: str | None, of_steps: bool) -> list[records.Record]:
+def _jobs(text: str | None, of_steps: bool, details: bool) -> list[records.Record]:
     named = set(parse_ids(split_list(text or "")))
-    values = records.STEP_VALUES if of_steps else records.JOB_VALUES
+    values: tuple[str, ...] = records.STEP_VALUES if of_steps else records.JOB_VALUES
+    values += ("rank_nodes", "rank_holdings") * details
     table = fetch(
         existing_pool(),
         (*values, *(steps.NEEDED if of_steps else ())),
         jobs=[str(each.ref) for each in named],
         ended_since=None if of_steps else time.time() - MIN_JOB_AGE,
     )
-    table = table.rows_at(table.order())
-    if of_steps:
-        table = steps.with_steps(table).where("state", ("running",))
-        table = table.where(
-            lambda job, index, step: step is not None and steps.is_named(named, job, index, step)
-        )
+    table = steps.running_steps(table, named) if of_steps else table.rows_at(table.order())
     if not len(table):
         if named:
             raise SlurmError("slurm_load_jobs error: Invalid job id specified")
@@ -156,18 +154,14 @@ def _jobs(text: str | None, of_steps: bool) -> list[records.Record]:
 def _places(entity: str, text: str | None) -> list[records.Record]:
     from hirsel.slurm_commands.reports.nodes import read_cluster
 
-    cluster = read_cluster(connect(start=True))
-    if entity.startswith("node"):
-        noun, known = "Node", {node.name: records.node_record(node) for node in cluster.nodes}
-    else:
-        noun, known = (
-            "Partition",
-            {name: records.partition_record(cluster, name) for name in cluster.partitions},
-        )
-    names = hostlists.expand(text) if text else list(known)
-    if missing := [name for name in names if name not in known]:
-        raise SlurmError(f"{noun} {missing[0]} not found")
-    return [known[name] for name in names]
+    names = hostlists.expand(text or "")
+    if entity.startswith("partition"):
+        cluster = read_cluster(connect(start=True), names)
+        return [records.partition_record(cluster, name) for name in names or cluster.partitions]
+    nodes = {node.name: node for node in read_cluster(connect(start=True)).nodes}
+    if missing := [name for name in names if name not in nodes]:
+        raise SlurmError(f"Node {missing[0]} not found")
+    return [records.node_record(nodes[name]) for name in names or nodes]
 
 
 def _update(words: list[str]) -> int:

@@ -181,7 +181,7 @@ def _format(options: Options) -> Format[Value]:
 
 
 def _report(line: Line, options: Options, layout: Format[Value]) -> list[str]:
-    cluster = read_cluster(line)
+    cluster = read_cluster(line, options.listed("partition"))
     fields = [cell.field for cell in layout.cells]
     groups = _groups(cluster, options, fields)
     if "sort" in options or "Node" in options:

@@ -6,6 +6,7 @@ import contextlib
 import time
 
 from hirsel.client.line import Line
+from hirsel.model.batch import hostlists
 from hirsel.model.errors import NotFound
 from hirsel.slurm_commands.errors import SlurmError
 from hirsel.slurm_commands.flags import Flags
@@ -23,7 +24,7 @@ from hirsel.slurm_commands.reports.options import (
 )
 from hirsel.slurm_commands.reports.queue_fields import JOB_FIELDS, SORT_KEYS, STEP_FIELDS
 from hirsel.slurm_commands.reports.states import MIN_JOB_AGE, UNFINISHED, parse_states
-from hirsel.slurm_commands.reports.table import Table, Value, existing_pool, fetch
+from hirsel.slurm_commands.reports.table import Value, existing_pool, fetch
 from hirsel.slurm_commands.site import CLUSTER_NAME
 
 FLAGS = Flags(
@@ -72,6 +73,10 @@ def main(argv: list[str]) -> int:
     if options.words:
         raise SlurmError(f"Unrecognized option: {options.words[0]}")
     named, layout, line = parse_ids(listed), _format(options), existing_pool()
+    if line and (nodes := hostlists.expand(options.get("nodelist") or "")):
+        known = {node["name"] for node in line.request("GET", "/v1/status")["nodes"]}
+        if unknown := [name for name in nodes if name not in known]:
+            raise SlurmError(f"Invalid node name {unknown[0]}")
     options.repeat(lambda: print_lines(_report(line, options, named, layout)))
     return 0
 
@@ -105,7 +110,7 @@ def _report(line: Line | None, options: Options, named: list[Named], layout: For
         raise SlurmError("slurm_load_jobs error: Invalid job id specified")
     table = filtered(table, filters)
     if "steps" in options:
-        table = _running_steps(table, set(named))
+        table = steps.running_steps(table, set(named))
     elif "array" in options:
         table = table.unfolded()
     order, header = table.order(*keys), "noheader" not in options
@@ -114,11 +119,6 @@ def _report(line: Line | None, options: Options, named: list[Named], layout: For
         "long" in options or "iterate" in options
     )
     return above * header + lines[:header] + [lines[header + at] for at in order]
-
-
-def _running_steps(table: Table, named: set[Named]) -> Table:
-    table = steps.with_steps(table).where("state", ("running",))
-    return table.where(lambda job, index, step: step is not None and steps.is_named(named, job, index, step))
 
 
 def _is_known(line: Line | None, job: int) -> bool:

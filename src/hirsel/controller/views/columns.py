@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hirsel.controller.controller import Controller
-from hirsel.controller.views.jobs import cpus
+from hirsel.controller.views.jobs import cpus, slice_view
 from hirsel.controller.views.rows import Row
 from hirsel.controller.views.steps import step_views
 from hirsel.model.jobs.array_indices import format_runs
@@ -75,6 +75,21 @@ def _rank_nodes(controller: Controller, row: Row) -> list[str] | None:
     return [controller.view.nodes[rank.place.node].name for rank in attempt.ranks] if attempt else None
 
 
+def _rank_holdings(controller: Controller, row: Row) -> list[dict[str, Any]] | None:
+    """Return each rank's RAM, and the indices of its cards."""
+    if (attempt := _attempt(row)) is None:
+        return None
+    return [
+        {
+            "memory_bytes": place.memory_bytes,
+            "cards": [
+                slice_view(lease, controller.view.nodes[place.node])["index"] for lease in place.leases
+            ],
+        }
+        for place in (rank.place for rank in attempt.ranks)
+    ]
+
+
 def _estimated_start(controller: Controller, row: Row) -> float | None:
     return estimated_start(controller.view, row.job.id) if row.state == "queued" else None
 
@@ -96,6 +111,7 @@ _SHARED: dict[str, Column] = {
     "exit_code": _of_attempt(lambda attempt: attempt.exit_code),
     "signal": _of_attempt(_signal),
     "rank_nodes": _rank_nodes,
+    "rank_holdings": _rank_holdings,
     "held_millicpus": _held(lambda place: place.millicpus),
     "held_memory_bytes": _held(lambda place: place.memory_bytes),
     "held_gpus": _held(lambda place: len(place.leases)),

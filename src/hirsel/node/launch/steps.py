@@ -12,6 +12,12 @@ from hirsel.model.records import Placement
 from hirsel.node.launch.devices import RankDevices
 from hirsel.node.launch.environment import add_default, split_defaults
 
+_OF_THE_JOB = [
+    b"SLURM_" + name
+    for name in b"JOB_NAME JOB_PARTITION JOB_NODELIST NODELIST JOB_USER JOB_UID JOB_GID".split()
+]
+"""Slurm gives a step these even if `srun` lacks them, as it does under Snakemake."""
+
 
 def show_cards(processes: Iterable[Process], cards: Mapping[str, Card], vendors: Iterable[Vendor]) -> None:
     """Give each process that has cards of its own the variables of a lone rank that holds them."""
@@ -31,6 +37,7 @@ def step_environment(
     chosen, (others, defaults) = split_defaults(given)[0], split_defaults(ranks)
     env = {name: value for name, value in chosen.items() if name != b"HIRSEL_PROGRESS"}
     env |= {name: value for name, value in others.items() if name.startswith(b"HIRSEL_")}
+    env = {name: others[name] for name in _OF_THE_JOB if name in others} | env
     if threads:
         defaults[b"OMP_NUM_THREADS"] = b"%d" % threads
     for name, value in defaults.items():

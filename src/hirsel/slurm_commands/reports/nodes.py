@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hirsel.client.line import Line
@@ -69,9 +70,10 @@ class Cluster(NamedTuple):
     max_time: float | None
 
 
-def read_cluster(line: Line) -> Cluster:
+def read_cluster(line: Line, named: Iterable[str] = ()) -> Cluster:
+    """Describe the pool. A partition that is `named` but not mapped has every node, as for `sbatch`."""
     status, site = line.request("GET", "/v1/status"), read_site()
-    partitions = {site.default_partition: (), **site.partitions}
+    partitions = {**dict.fromkeys((site.default_partition, *named), ()), **site.partitions}
     nodes = [_node(node, site, partitions) for node in status["nodes"]]
     return Cluster(
         nodes, list(partitions), site.default_partition, status.get("default_time"), status.get("max_time")

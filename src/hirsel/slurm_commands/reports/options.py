@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from hirsel.client.line import Line
-from hirsel.home.users import own_name
 from hirsel.model.batch.ids import parse_id
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import Ref
@@ -133,7 +132,7 @@ def user_names(words: Iterable[str]) -> list[str]:
 
 def caller(line: Line | None) -> str:
     """Return the pool's name for this user, which with a token need not be this machine's."""
-    return str(line.request("GET", "/v1/me")["user"]) if line else own_name()
+    return str(line.request("GET", "/v1/me")["user"]) if line else ""
 
 
 def print_lines(lines: list[str]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from hirsel.model.batch import hostlists
+from hirsel.model.jobs.array_indices import format_runs, runs_of
 from hirsel.slurm_commands import VERSION
 from hirsel.slurm_commands.reports.states import MIN_JOB_AGE
 from hirsel.slurm_commands.reports.table import Table
@@ -75,6 +76,7 @@ def job_record(job: dict[str, Any]) -> Record:
         f"CPUs/Task={job['cpus_per_task']} ReqB:S:C:T=0:0:*:*",
         f"TRES={job['allocated_tres'] or job['requested_tres']}",
         f"Socks/Node=* NtasksPerN:B:S:C={job['slurm_ntasks_per_node'] or 0}:0:*:* CoreSpec=*",
+        *_details(job),
         f"MinCPUsNode={_least_cpus(job)} MinMemory{memory_of}={job['least_memory']} MinTmpDiskNode=0",
         f"Features={job['slurm_constraint'] or _NULL} DelayBoot=00:00:00",
         job["reservation"] and f"Reservation={job['reservation']}",
@@ -91,6 +93,17 @@ def job_record(job: dict[str, Any]) -> Record:
         job["slurm_gpus_per_task"] and f"TresPerTask=gres:gpu:{job['slurm_gpus_per_task']}",
     ]
     return [line for line in lines if line]
+
+
+def _details(job: dict[str, Any]) -> Iterator[str]:
+    """Yield what each rank holds, if `--details` has asked for that."""
+    if holdings := job.get("rank_holdings"):
+        cards = sum(len(each["cards"]) for each in holdings)
+        yield f"JOB_GRES={f'gpu:{cards}' if cards else _NULL}"
+        for node, each in zip(job["rank_nodes"], holdings, strict=True):
+            indices = format_runs(runs_of(sorted(index for index in each["cards"] if index is not None)))
+            gres = f"gpu:{len(each['cards'])}(IDX:{indices})" if each["cards"] else ""
+            yield f"  Nodes={node} CPU_IDs=N/A Mem={each['memory_bytes'] // MIB} GRES={gres}"
 
 
 def _least_cpus(job: dict[str, Any]) -> int:

@@ -24,6 +24,13 @@ def with_steps(table: Table) -> Table:
     return Table(columns)
 
 
+def running_steps(table: Table, named: Collection[Named]) -> Table:
+    """Return the running steps of these jobs, with each script after its other steps, as in Slurm."""
+    table = with_steps(table).where("state", ("running",))
+    table = table.where(lambda job, index, step: step is not None and is_named(named, job, index, step))
+    return table.rows_at(table.order(("job", False), ("index", False), (lambda step: step == "batch", False)))
+
+
 def is_named(named: Collection[Named], job: int, index: int | None, step: str | None) -> bool:
     """Say whether a row is wanted. A job's own row is, unless only steps of it are named."""
     forms = (Named(Ref(job, task), each) for task in (index, None) for each in (step, None))
