@@ -90,7 +90,7 @@ def find_ids(pool: InnerPool, words: Iterable[str], states: tuple[str, ...] = AN
         if not (found := expand_range(pool, word, states)):
             raise NotFound(f"the range {word} has no job of yours" + " that has ended" * (states == ENDED))
         ids += [find_job(pool, each, only=True).id for each in found]
-    return list(dict.fromkeys(ids))
+    return ids
 
 
 def with_job_ids(pool: InnerPool, options: dict[str, Any]) -> dict[str, Any]:

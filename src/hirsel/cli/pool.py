@@ -85,7 +85,7 @@ def prune(
     if ids and older_than is not None:
         raise click.UsageError("name the jobs or pass --older-than, not both")
     pool, answers = the_pool(), []
-    paths = list(map(path_of, find_ids(pool, ids, ENDED)))
+    paths = list(dict.fromkeys(map(path_of, find_ids(pool, ids, ENDED))))
     for path in paths if paths[1:] else ():  # so that a mistake among several deletes nothing
         if "index" in (job := pool.request("GET", path)) or job["ended_at"] is None:
             paths = [path]
