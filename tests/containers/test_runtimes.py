@@ -83,6 +83,23 @@ def pause_process(user):
 
 
 @both
+def test_exec_enters_the_ranks_own_container(alice, registry, runtime):
+    registry.push("tools:1", {"/version": "one"})
+    job = alice.submit("--image", IMAGE, "sh", "-c", "echo private > /tmp/note; touch ready; exec sleep 600")
+    eventually((alice.folder / "ready").exists)
+    line = "cat /version /tmp/note; echo $FROM_IMAGE $HIRSEL_JOB_ID $PWD; pidof sleep | wc -w; exit 3"
+    done = alice.hirsel("exec", job, "sh", "-c", line, status=3)
+    assert done.stdout == f"oneprivate\nyes {job} {alice.folder}\n1\n"
+    assert "cannot run podman" in alice.refused("exec", job, "podman", status=127)
+    shell = alice.start("exec", job, "--tty", stdin=subprocess.PIPE)
+    shell.stdin.write("[ -t 0 ] && echo $((6 * 7))\n"), shell.stdin.flush()
+    assert any("42" in line for line in shell.stdout)
+    alice.hirsel("cancel", job)
+    assert alice.ended(job)["state"] == "cancelled" and shell.wait(60)
+    assert_nothing_is_left(alice, runtime)
+
+
+@both
 def test_a_rank_runs_in_its_image_as_any_rank_does(alice, registry, runtime, team):
     digest = registry.push("tools:1", {"/version": "one"})
     data = team.folder / 'da,ta "1"'

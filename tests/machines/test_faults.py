@@ -143,10 +143,14 @@ def test_a_keeper_freezes_by_itself_and_thaws_an_attempt_that_is_still_current(l
     a, b = lab.pool("ab", "--cpus", "2", requeue_after=4)
     job = Recorded(lab, gate, "--each-node")
     agent = lab.nodes()["b"]["agent_pid"]
+    rank = next(each["rank"] for each in lab.show(job.id)["ranks"] if each["node"] == "b")
+    client = a.start("exec", job.id, "--rank", rank, "sh", "-c", "echo $$; exec sleep 600")
+    job.pids["exec"] = int(client.stdout.readline())
+    client.send_signal(signal.SIGSTOP)  # or it would start the controller again
 
     kill(a.controller_pid())
     kill(agent)
-    eventually(lambda: job.frozen_on("b"))
+    eventually(lambda: job.frozen_on("b") and job.frozen_on("exec"))
 
     assert not job.frozen_on("a")
     os.kill(job.pids["b"], signal.SIGCONT)
@@ -155,9 +159,10 @@ def test_a_keeper_freezes_by_itself_and_thaws_an_attempt_that_is_still_current(l
     assert "trying again" in "".join(service.stderr.readline() for _ in range(2))
     assert job.frozen_on("b")
     a.hirsel("up")
-    eventually(lambda: not job.frozen_on("b"))
+    eventually(lambda: not job.frozen_on("b") and not job.frozen_on("exec"))
     gate.open()
     job.succeeds(attempts=1)
+    assert not alive(job.pids["exec"])
 
 
 def test_a_worker_in_a_session_of_its_own_dies_with_the_agent_and_the_keeper(lab):

@@ -161,3 +161,14 @@ def test_it_outlives_the_controller_and_dies_with_the_keeper(home):
     eventually(lambda: not alive(pid) and not alive(sleeper))
     daemon.resume()
     assert client.wait(60) == 2 and "keeper has died" in client.stderr.read()
+
+
+def test_in_a_shared_pool_only_the_owner_enters_and_as_themselves(team):
+    root = team.start()
+    team.join("b")
+    alice = team.user("alice")
+    job = alice.submit("--on", "b", "sleep", "600", cwd="/")
+    alice.until(job, "running")
+    assert alice.hirsel("exec", job, "sh", "-c", "id -un; hostname").stdout == "alice\nb\n"
+    for other in (team.user("bob"), team.user("admin"), root):
+        assert "belongs to alice" in other.refused("exec", job, "true")

@@ -92,6 +92,7 @@ def test_nothing_ends_and_all_that_was_stored_works(tmp_path, new_home, gate, re
         check_the_pool_works()
         if home is a:
             assert "node b runs an earlier release" in a.refused("signal", running[2], "CONT")
+            assert "node b runs an earlier release" in a.refused("exec", running[1], "true")
 
     a.hirsel("cancel", running.pop())
     gate.open()
@@ -117,7 +118,9 @@ def test_only_an_option_that_an_old_keeper_cannot_honour_keeps_a_job_from_it(
     install.upgrade(built_wheel)
     timed = ("--time", "10m", "--signal", "USR1@599s", "sleep", "600")
     assert "unknown option 'signal'" in home.refused("submit", *timed)
+    assert "controller is of an earlier release" in home.refused("exec", held, "true")
     restart(home)
+    assert "started by an earlier release" in home.refused("exec", held, "true")
 
     job, grid = home.submit(*timed), home.submit("--grid", "a=1", "echo", "{a}")
 

@@ -231,7 +231,7 @@ _INTERNAL = (
     _get(_JOB + "/checkpoints", "inspection.holders", OWNER),
     _get(_JOB + "/checkpoints/read", "inspection.read", OWNER),
     _data_post(_JOB + "/steps", "steps.create", OWNER),
-    _online_post(_JOB + "/steps/start", "steps.start", OWNER),
+    _data_post(_JOB + "/steps/start", "steps.start", OWNER),
     _data_post(_JOB + "/steps/end", "steps.end", OWNER),
     _get("/v1/snapshots", "snapshots.stored", USER),
     _reading_post("/v1/snapshots/missing", "snapshots.missing", USER),

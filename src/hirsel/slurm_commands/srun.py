@@ -16,7 +16,7 @@ from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.text import quoted
 from hirsel.slurm_commands import connection
 from hirsel.slurm_commands.errors import SlurmError, note
-from hirsel.slurm_commands.job_flags import Options, from_variables, usage
+from hirsel.slurm_commands.job_flags import Options, from_variables
 from hirsel.slurm_commands.steps import flags, tasks
 from hirsel.slurm_commands.steps.request import wants_mpi
 from hirsel.slurm_commands.steps.step import Step, rules_of
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     typed, command = flags.FLAGS.parse(argv, interspersed=False)
     options = flags.options_in(os.environ) | dict(typed)
     if "help" in options or "usage" in options:
-        print(usage("srun [FLAGS] COMMAND [ARGUMENTS]", flags.OWN))
+        print(flags.help_text())
         return 0
     if options.get("mpi") == "list":
         print("MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from hirsel.slurm_commands.errors import SlurmError, note
 from hirsel.slurm_commands.flags import Flags
-from hirsel.slurm_commands.job_flags import JOB_FLAGS, Options, check_flags
+from hirsel.slurm_commands.job_flags import JOB_FLAGS, Options, check_flags, usage
 
 OWN = """
     m|distribution= e|error= exact export= external-launcher gpu-bind= h|help I|immediate=? i|input= jobid=
@@ -60,6 +60,22 @@ _SWITCHES = {
     "SLURM_OVERCOMMIT": "overcommit",
     "SLURM_DISABLE_STATUS": "disable-status",
 }
+
+
+def help_text() -> str:
+    import textwrap
+
+    def listed(table: dict[str, str]) -> str:
+        return " ".join(
+            sorted(f"--{flag.name}" for flag in set(Flags(" ".join(table.values())).long.values()))
+        )
+
+    own = (
+        f"Of srun's own, ignored with a note: {listed(_HARMLESS)}",
+        f"Of srun's own, refused: {listed(_REFUSED)}",
+    )
+    wrapped = (textwrap.fill(text, 100, subsequent_indent="  ", break_on_hyphens=False) for text in own)
+    return "\n\n".join((usage("srun [FLAGS] COMMAND [ARGUMENTS]", OWN), *wrapped))
 
 
 def options_in(env: Mapping[str, str]) -> Options:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hirsel.model.batch.hostlists import expand
@@ -80,6 +80,18 @@ def step_request(options: Options, defaults: Counts, nodes: Sequence[str], name:
         "overlap": bool(options.keys() & {"overlap", "external-launcher"}),
         "mpi": wants_mpi(options) and tasks > 1,
     }
+
+
+def check_gpu_type(options: Options, described: Iterable[str]) -> None:
+    """Refuse a type that is not the job's. `described` are its own flags for GPUs, and its cards' models."""
+    if (wanted := read_gpus(options).type) and not any(_plain(wanted) in _plain(x) for x in described):
+        raise SlurmError(
+            f"Invalid generic resource (gres) specification: the job has no GPU of type {quoted(wanted)}"
+        )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def wants_mpi(options: Options) -> bool:

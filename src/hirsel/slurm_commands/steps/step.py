@@ -24,7 +24,7 @@ from hirsel.slurm_commands.errors import SlurmError, note
 from hirsel.slurm_commands.job_flags import Options
 from hirsel.slurm_commands.steps import tasks
 from hirsel.slurm_commands.steps.following import Follower, Rules
-from hirsel.slurm_commands.steps.request import job_defaults, step_request
+from hirsel.slurm_commands.steps.request import check_gpu_type, job_defaults, step_request
 from hirsel.slurm_commands.steps.streams import Streams
 from hirsel.slurm_commands.units import parse_count, parse_time
 
@@ -62,6 +62,9 @@ class Step:
         annotations, names = job.get("annotations", {}), [rank["node"] for rank in job["ranks"]]
         defaults = job_defaults(env, annotations)
         self._request = request = step_request(options, defaults, names, os.path.basename(command[0]))
+        typed = (env.get(f"SLURM_GPUS{each}", "") for each in ("", "_PER_NODE", "_PER_TASK"))
+        models = (gpu["model"] or "" for rank in job["ranks"] for gpu in rank["gpus"])
+        check_gpu_type(options, [annotations.get("slurm.gres", ""), *typed, *models])
         sharers = int(options.get("ntasks-per-gpu") or defaults.get("ntasks-per-gpu", 0))
         self._binding = tasks.binding_of(options, request["gpus_per_task"], sharers)
         self._distribution = tasks.distribution_of(options, request["mpi"])

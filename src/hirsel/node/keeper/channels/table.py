@@ -27,6 +27,8 @@ MOST_CHANNELS = 1024
 """One rank may have this many open."""
 _KEPT_FOR = 600.0
 """What a channel holds can be read for this long after its rank has ended, or after it was last read."""
+_START_SKEW = 2.0
+"""The ranks of a gang start, and so reach their time limit, within this many seconds."""
 _Key = tuple[int, int, str]
 
 
@@ -72,9 +74,7 @@ class Channels:
             case c.Resize():
                 channel.resize(request.size)
             case c.SendSignal():
-                had_it = (
-                    request.passed_on and request.number == signal.SIGTERM and channel.rank.kill_at < math.inf
-                )
+                had_it = request.passed_on and request.number == signal.SIGTERM and _is_stopping(channel.rank)
                 if not had_it and channel.rank.frozen_at is None:
                     answer.signalled = channel.signal(request.number)
         self._answer(order.call, answer)
@@ -89,6 +89,8 @@ class Channels:
         return min((*(each.next_deadline() for each in channels), *self._expiries.values()), default=math.inf)
 
     def step(self, ended: Iterable[Rank]) -> None:
+        if not (self.open or self._closing or self._tripwires):
+            return
         for rank in ended:
             self._expiries |= {key: clock() + _KEPT_FOR for key in self.open if key[:2] == rank.key}
             _release(self._tripwires.pop(rank, {}).values())
@@ -139,6 +141,11 @@ class Channels:
         _release([guarded.pop(group) for group in list(guarded) if not (running and _has_members(group))])
         if guarded:
             self._tripwires[execution.rank] = guarded
+
+
+def _is_stopping(rank: Rank) -> bool:
+    """Say whether the rank has had SIGTERM or is about to, as when its gang has run out of time."""
+    return bool(rank.halt) or rank.kill_at < math.inf or rank.times_out_at < clock() + _START_SKEW
 
 
 def _release(tripwires: Iterable[tuple[socket.socket, socket.socket]]) -> None:
