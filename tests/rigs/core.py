@@ -22,6 +22,7 @@ from hirsel.model.records import Exit, Job, Maintenance, Node, NodeInfo, Task
 from hirsel.model.reservations import Reservation
 from hirsel.model.units import GIB, MIB
 from hirsel.scheduling.core import SchedulerCore
+from hirsel.scheduling.lifecycle.conditions import subjects
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import nodes_of
 
@@ -95,6 +96,7 @@ class CheckedPool:
     def handle(self, event):
         if isinstance(event, events.Submitted):
             event.outcomes = self._outcomes(event.spec)
+            event.states = self._states(event.spec)
         try:
             orders = self.core.handle(event, self.now)
         except HirselError:
@@ -185,7 +187,11 @@ class CheckedPool:
         record = self._record(job)
         tasks = [_copy(t, Task) for t in self.tasks.values() if t.job == job and t.state in states]
         skipped = None if "cancelled" in states else []
-        return self.handle(events.Retried(record, tasks, skipped, self._outcomes(record.spec)))
+        return self.handle(
+            events.Retried(
+                record, tasks, skipped, self._outcomes(record.spec), states=self._states(record.spec)
+            )
+        )
 
     def report(self, name, *reports):
         return self.handle(events.Reported(name, reports))
@@ -238,6 +244,17 @@ class CheckedPool:
     def _record(self, job):
         entry = self.core.state.jobs.get(job)
         return entry.job if entry else _copy(self.jobs[job], Job)
+
+    def _states(self, spec):
+        states = {}
+        for ref in subjects(spec):
+            if (job := self.jobs.get(ref.job)) and ref.task is None:
+                states[ref] = job.outcome or "queued"
+            elif ref in self.tasks:
+                states[ref] = self.tasks[ref].state
+            elif job and array_indices.contains(job.spec.array, ref.task):
+                states[ref] = "cancelled" if array_indices.contains(job.skipped, ref.task) else "queued"
+        return states
 
     def _outcomes(self, spec):
         outcomes = {other: self.jobs[other].outcome for other in spec.after + spec.after_any}

@@ -103,6 +103,20 @@ def test_dependencies(pool, sbatch, tmp_path):
     assert states == ["cancelled", "succeeded", "succeeded", "cancelled"]
 
 
+def test_dependencies_on_elements_on_a_start_and_on_one_of_several(pool, sbatch, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    first = sbatch(f"case $SLURM_ARRAY_TASK_ID in 2) exit 1;; 3) {gate.shell};; esac", "-a", "1-3")
+    second = sbatch("true", "-a", "1-3", "-d", f"aftercorr:{first}")
+    kinds = f"afterok:{first}_1", f"after:{first}", f"afterok:{first}?afternotok:{first}_2"
+    early = [sbatch("true", "-d", kind) for kind in kinds]
+    last = sbatch("true", "-d", f"afterok:{numeric_id(int(first), 3)}")
+    states = [pool.ended(job)["state"] for job in (*early, f"{second}.1", f"{second}.2")]
+    assert states == ["succeeded"] * 4 + ["cancelled"]
+    assert {pool.show(job)["reason"] for job in (last, second)} == {f"waits for job {first}.3 to succeed"}
+    gate.open()
+    assert [pool.ended(job)["state"] for job in (last, f"{second}.3")] == ["succeeded"] * 2
+
+
 def test_gpus_by_model_and_by_size_and_a_partition(pool, sbatch, tmp_path):
     whole = pool.ended(sbatch("echo $SLURM_GPUS_ON_NODE $SLURM_JOB_GPUS", "--gres=gpu:a100:2", "-o", "out"))
     assert [gpu["kind"] for gpu in whole["ranks"][0]["gpus"]] == ["whole"] * 2

@@ -40,6 +40,8 @@ MAX_REQUEUES = 100
 """Faults of the pool that one task survives; past that, the task is likely their cause."""
 MAX_REQUEUED_ATTEMPTS = 10_000
 """A task that has had this many attempts cannot be requeued on request, as its record holds them all."""
+MAX_TASK_DEPENDENCIES = 20_000
+"""This counts the tasks of an array, times the arrays that it follows task by task."""
 MAX_HELD_TASKS = 10_000
 """This counts the tasks of one array that are held one by one."""
 MAX_KEEPER_LOSSES = 5

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from hirsel.model.gpus.cards import Card
 from hirsel.model.jobs.array_indices import Runs
-from hirsel.model.jobs.spec import JobSpec
+from hirsel.model.jobs.spec import Condition, JobSpec
 from hirsel.model.units import MIB
 from hirsel.model.users import AdminDecisions
 
@@ -330,6 +330,8 @@ class Task(Struct, kw_only=True, omit_defaults=True):
     cancelling: bool = False
     requeuing: str | None = None
     """Why it goes back in the queue once its attempt has ended, however that ends."""
+    unmet: tuple[Condition, ...] = ()
+    """What it still waits for, of its job's `after_each`."""
     results: TaskResults | None = None
     reason: str | None = None
     ended_at: float | None = None
@@ -359,6 +361,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     failed: int = 0
     cancelled: int = 0
     awaiting: set[int] = set()
+    unmet: tuple[Condition, ...] = ()
     image_digest: str | None = None
     """The digest that its image's tag had when a node first looked it up."""
     held: bool = False
@@ -380,6 +383,10 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     cancel_reason: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
+
+    @property
+    def waits_for_others(self) -> bool:
+        return bool(self.awaiting or self.unmet)
 
     @property
     def unfinished(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from hirsel.model.external_leases import ExternalLease
+from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.programs import Program
@@ -21,6 +22,7 @@ from hirsel.scheduling.lifecycle import (
     adoption,
     auto_shares,
     avoidance,
+    conditions,
     holding,
     idle_usage,
     job_requests,
@@ -134,11 +136,13 @@ class SchedulerCore:
             state.jobs[job.id] = OpenJob(job)
             for other in job.awaiting:
                 state.dependents.setdefault(other, set()).add(job.id)
+            state.watch(job.unmet, Ref(job.id))
         owners: dict[int, int] = {}
         for task in sorted(tasks, key=lambda task: task.attempt.ticket if task.under_way else 0):
             entry = state.jobs[task.job]
             if not task.under_way:
                 entry.queue_again(task)
+                state.watch(task.unmet, Ref(task.job, task.index))
                 continue
             attempt = task.attempt
             if owners.setdefault(attempt.grant, task.job) != task.job:
@@ -161,6 +165,9 @@ class SchedulerCore:
         state.now = now
         _HANDLERS[type(event)](state, event)
         due = timers.advance(state, ticked=isinstance(event, events.Ticked))
+        if state.news:
+            conditions.review(state)
+            due = True
         if state.programs.bounds and (
             changes.nodes or changes.quotas or changes.reservations or changes.users
         ):

@@ -94,13 +94,12 @@ def job_request(
     batch["variables"] = _variables(options, asked, layout, name, choice.partition)
     if options.get("signal"):
         job["signal"], batch["signal_steps"] = _timed_signal(options["signal"] or "", job.get("time"))
+    body |= {"options": {key: value for key, value in job.items() if value is not None}, "batch": batch}
     if dependency := options.get("dependency"):
-        from hirsel.slurm_commands.dependencies import dependency_options
+        from hirsel.slurm_commands.dependencies import add_dependencies
 
         line.reach(start=True)
-        job |= dependency_options(dependency, line, name, user_name())
-        batch["after_failure"] = list(map(int, job.pop("after_failure", ())))
-    body |= {"options": {key: value for key, value in job.items() if value is not None}, "batch": batch}
+        add_dependencies(body, dependency, line, user_name(), bool(options.get("array")))
     body["annotations"] = _annotations(command, options, asked, layout, choice.partition, body["cwd"])
     return Request(body | {"held": "hold" in options}, layout, choice, kind)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Awaitable, Iterable, Sequence
 
@@ -29,6 +30,7 @@ from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.records import Job, State, Task
 from hirsel.model.times import with_begin_parsed
 from hirsel.model.units import format_duration
+from hirsel.scheduling.lifecycle.conditions import subjects
 from hirsel.scheduling.lifecycle.retries import has_checkpoint
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call, Caller
@@ -86,6 +88,7 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
             job_id, caller.name, spec, _outcomes(controller, spec, True), submission.held
         )
         event.program = _program(spec, submission.command)
+        event.states = _states(controller, spec)
         controller.apply_and_commit(event, (job_id, submission))
         if spec.tied:
             controller.tethers[job_id] = None
@@ -152,6 +155,19 @@ def _outcomes(controller: Controller, spec: JobSpec, must_exist: bool) -> dict[i
     return {job.id: job.outcome for job in others if job and job.outcome}
 
 
+def _states(controller: Controller, spec: JobSpec) -> dict[Ref, State]:
+    """Return the state of each job and task that the job's conditions name, and that exists."""
+    states: dict[Ref, State] = {}
+    jobs: dict[int, Job] = {}
+    for ref in subjects(spec):
+        with contextlib.suppress(NotFound):
+            job = jobs[ref.job] = jobs.get(ref.job) or controller.job(ref.job)
+            states[ref] = (
+                (job.outcome or "queued") if ref.task is None else controller.task(job, ref.task).state
+            )
+    return states
+
+
 async def show(controller: Controller, call: Call) -> View:
     return view_of(controller, *controller.resolve(parse_ref(call.target)))
 
@@ -193,9 +209,8 @@ def _retrying(
     _check_open(controller)
     _check_mpi(controller, job.spec)
     user_lookup.refresh(controller, [job.user])
-    return events.Retried(
-        job, tasks, skipped, _outcomes(controller, job.spec, False), call.caller.admin
-    ), count
+    outcomes, states = _outcomes(controller, job.spec, False), _states(controller, job.spec)
+    return events.Retried(job, tasks, skipped, outcomes, call.caller.admin, states), count
 
 
 async def requeue(controller: Controller, call: Call) -> View:

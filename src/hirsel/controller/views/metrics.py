@@ -106,7 +106,7 @@ def _jobs(state: PoolView) -> Iterator[Metric]:
         tasks.add_metric((each,), count)
     jobs = (entry.job for entry in state.jobs.values())
     since = min(
-        (j.submitted_at for j in jobs if not (j.started_at or j.held or j.restored or j.awaiting)),
+        (j.submitted_at for j in jobs if not (j.started_at or j.held or j.restored or j.waits_for_others)),
         default=now,
     )
     longest = GaugeMetricFamily("hirsel_longest_wait_seconds", "Of the jobs that wait for room.", now - since)

@@ -12,15 +12,17 @@ from hirsel.model import limits
 from hirsel.model.batch.ids import MAX_ARRAY_SIZE
 from hirsel.model.batch.programs import interpreter_of
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.options import check_joinable, check_names
-from hirsel.model.jobs.spec import Batch, Command, JobSpec, KeeperNeed
+from hirsel.model.jobs.spec import Batch, Command, Condition, JobSpec, KeeperNeed
 from hirsel.model.revisions import BATCH_REVISION
 from hirsel.model.units import parse_integer
 
-_FIELDS = (*Batch.__struct_fields__, "gpus", "after_failure")
+_FIELDS = (*Batch.__struct_fields__, "gpus", "after_failure", "after_each", "conditions", "any_condition")
 _JobIds = Annotated[
     tuple[Annotated[int, Meta(ge=0, lt=10**18)], ...], Meta(max_length=limits.MAX_LIST_LENGTH)
 ]
+_Conditions = Annotated[tuple[Condition, ...], Meta(max_length=limits.MAX_LIST_LENGTH)]
 
 
 def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple[JobSpec, Command]:
@@ -28,7 +30,7 @@ def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple
     check_names(fields, _FIELDS)
     needs, gpus = spec.needs, parse_integer(fields.pop("gpus", 1), "gpus", 1, limits.MAX_OFFERING_COUNT)
     try:
-        failures = msgspec.convert(fields.pop("after_failure", ()), _JobIds)
+        spec = _with_dependencies(spec, fields)
         batch = msgspec.convert(fields, Batch)
     except msgspec.ValidationError as error:
         raise BadRequest(f"batch: {error}") from None
@@ -48,5 +50,25 @@ def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple
         raise BadRequest(f"the indices of a batch job's array must be below {MAX_ARRAY_SIZE:,}")
     gpu = needs.gpu and replace(needs.gpu, cards=needs.gpu.cards * gpus)
     needs = replace(needs, gpu=gpu, keeper=KeeperNeed("sbatch", BATCH_REVISION))
-    spec = replace(spec, after_any=tuple(dict.fromkeys(spec.after_any + failures)), after_failure=failures)
     return replace(spec, needs=needs, batch=True), replace(command, batch=batch)
+
+
+def _with_dependencies(spec: JobSpec, fields: dict[str, Any]) -> JobSpec:
+    failures = msgspec.convert(fields.pop("after_failure", ()), _JobIds)
+    arrays = tuple(dict.fromkeys(msgspec.convert(fields.pop("after_each", ()), _JobIds)))
+    conditions = msgspec.convert(fields.pop("conditions", ()), _Conditions)
+    if not all(0 <= number < 10**18 for x in conditions for number in (x.job, x.task or 0, x.delay)):
+        raise BadRequest("batch: a condition's job, task and delay must be from 0 to below 10^18")
+    if arrays and not 0 < len(arrays) * array_indices.count(spec.array or []) <= limits.MAX_TASK_DEPENDENCIES:
+        raise BadRequest(
+            "only an array can follow others task by task, as with aftercorr, and its tasks may wait for "
+            f"{limits.MAX_TASK_DEPENDENCIES:,} others at most; afterok waits for a whole array"
+        )
+    return replace(
+        spec,
+        after_any=tuple(dict.fromkeys(spec.after_any + failures)),
+        after_failure=failures,
+        after_each=arrays,
+        conditions=conditions,
+        any_condition=msgspec.convert(fields.pop("any_condition", False), bool),
+    )

@@ -143,6 +143,17 @@ class ResourceRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, cac
         return "cuda-preferred" if self.gpu_optional else "cuda-required"
 
 
+class Condition(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """This is something that another job, or one task of it, must do before a job may start."""
+
+    job: int
+    task: int | None = None
+    event: Literal["start", "end", "succeed", "fail"] = "succeed"
+    """An array starts when all its tasks have. To be cancelled counts as to start, to end and to fail."""
+    delay: float = 0.0
+    """So many seconds must then pass."""
+
+
 class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A spec is what the scheduler knows of a job."""
 
@@ -169,6 +180,11 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     after_any: tuple[int, ...] = ()
     after_failure: tuple[int, ...] = ()
     """It is cancelled if one of these succeeds. They are among `after_any`."""
+    conditions: tuple[Condition, ...] = ()
+    any_condition: bool = False
+    """One of its conditions is enough."""
+    after_each: tuple[int, ...] = ()
+    """Each of its tasks waits for the task of the same index in these arrays to succeed."""
     array: Runs | None = None
     max_parallel: int | None = None
     preemptible: bool = False

@@ -23,7 +23,7 @@ def waiting_cause(state: PoolState, job: Job, task_is_held: bool) -> Waiting:
         return "held_by_admin"
     if job.held or task_is_held:
         return "held_by_admin" if job.decisions and job.decisions.held else "held"
-    if job.awaiting:
+    if job.waits_for_others or (spec.after_each and not state.jobs[job.id].has_tasks_to_give):
         return "dependency"
     if (spec.begin or spec.needs.reservation) and state.calendar.not_before(spec) > state.now:
         return "begin" if spec.begin and spec.begin > state.now else "reservation"

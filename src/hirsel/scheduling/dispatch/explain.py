@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from hirsel.model.jobs.spec import ResourceRequest
+from hirsel.model.jobs.job_ids import Ref
+from hirsel.model.jobs.spec import Condition, ResourceRequest
 from hirsel.model.records import Job, Task
 from hirsel.scheduling.dispatch.blockers import Blockers, blockers_of
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
@@ -66,12 +67,24 @@ def why_waiting(state: PoolState, entry: OpenJob, cache: ReasonCache) -> str:
 
 
 def why_task_is_held(entry: OpenJob, index: int | None) -> str | None:
-    """Say so if this task is held by itself, or without an index, if every queued task is."""
-    if index is None and entry.held and not entry.has_tasks_to_give:
-        return f"its queued tasks are held; `hirsel resume {entry.job.id}` lets them start"
-    return (
-        f"it is held; `hirsel resume {entry.job.id}.{index}` lets it start" if index in entry.held else None
-    )
+    """Say so if this task is held or waits by itself, or without an index, if every queued task does."""
+    job = entry.job
+    if index is None:
+        task = None if entry.has_tasks_to_give else next(iter(entry.held.values()), None)
+    else:
+        task = entry.held.get(index)
+    if task is None:
+        return None
+    if task.index not in job.held_tasks:
+        return None if job.held or job.restored else _waits_for(task.unmet, False)
+    if index is None:
+        return f"its queued tasks are held; `hirsel resume {job.id}` lets them start"
+    return f"it is held; `hirsel resume {job.id}.{index}` lets it start"
+
+
+def _waits_for(unmet: tuple[Condition, ...], any_one: bool) -> str:
+    more = f", {'or' if any_one else 'and'} for {len(unmet) - 1} more" if len(unmet) > 1 else ""
+    return f"waits for job {Ref(unmet[0].job, unmet[0].task)} to {unmet[0].event}{more}"
 
 
 def who_blocks(state: PoolState, entry: OpenJob, cache: BlockerCache, asked: Asked) -> Blockers | None:
@@ -115,6 +128,8 @@ def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
         first = min(job.awaiting)
         more = f", and for {len(job.awaiting) - 1} more" if len(job.awaiting) > 1 else ""
         return f"waits for job {first} to {'succeed' if first in job.spec.after else 'end'}{more}"
+    if job.unmet:
+        return _waits_for(job.unmet, job.spec.any_condition)
     if reason := why_deferred(state, job.spec) or why_closed(state) or too_late(state, job.spec):
         return reason
     if entry.preparing:

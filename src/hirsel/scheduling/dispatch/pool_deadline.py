@@ -45,7 +45,7 @@ def has_job_to_come(state: PoolState) -> bool:
     """Return whether a job waits only for its `--begin` or its reservation, and the pool lasts until then."""
     for entry in () if why_closed(state) else state.jobs.values():
         job = entry.job
-        kept_back = job.held or job.restored or job.awaiting or job.user in state.roster.obstacles
+        kept_back = job.held or job.restored or job.waits_for_others or job.user in state.roster.obstacles
         wait = state.calendar.not_before(job.spec) - state.now
         if wait > 0 and not kept_back and not too_late(state, job.spec, wait):
             return True

@@ -185,6 +185,7 @@ def _enter(
     for rank in ranks[1:] if job.spec.launcher else ():
         rank.vacant, rank.exit = True, Exit(at=state.now, code=0)
     task.attempts.append(Attempt(number=number, ticket=unknown.ticket, grant=order.grant, ranks=ranks))
+    task.unmet = ()
     _mark_released(task.attempt)
     places = [rank.place for rank in ranks]
     if (grant := state.nodes[places[0].node].holdings.get(order.grant)) is None:

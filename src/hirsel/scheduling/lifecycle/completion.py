@@ -5,6 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.limits import MAX_REQUEUES
 from hirsel.model.records import Job, State, Task
@@ -129,7 +130,8 @@ def finish_task(
     state: PoolState, entry: OpenJob, task: Task, outcome: State, reason: str | None, at: float
 ) -> None:
     task.state, task.reason, task.ended_at, task.cancelling = outcome, reason, at, False
-    task.requeuing = None
+    task.requeuing, task.unmet = None, ()
+    state.announce(task.job, task.index, outcome)
     entry.job.held_tasks.discard(task.index)
     if task.refusals:
         task.refusals = {}
@@ -151,6 +153,10 @@ def cancel_waiting(state: PoolState, entry: OpenJob, reason: str) -> None:
     job = entry.job
     job.cancel_reason = reason
     job.cancelled += array_indices.count(job.fresh)
+    if job.id in state.watched_jobs:
+        for index in array_indices.each(job.fresh):
+            if Ref(job.id, index) in state.watchers:
+                state.announce(job.id, index, "cancelled")
     array_indices.merge(job.skipped, job.fresh)
     job.fresh = []
     for task in (*(entry.again or {}).values(), *entry.held.values()):
@@ -160,12 +166,14 @@ def cancel_waiting(state: PoolState, entry: OpenJob, reason: str) -> None:
 
 def broken_dependency(spec: JobSpec, other: int, outcome: State) -> str | None:
     """Say why a job can never start now that `other` has ended so, if that is the case."""
+    broken = other in (spec.after_failure if outcome == "succeeded" else spec.after)
+    return why_not_followed(Ref(other), outcome) if broken else None
+
+
+def why_not_followed(other: Ref, outcome: State) -> str:
     if outcome == "succeeded":
-        return (
-            f"job {other}, whose failure it was to follow, succeeded" if other in spec.after_failure else None
-        )
-    ending = "failed" if outcome == "failed" else "was cancelled"
-    return f"job {other}, which it was to follow, {ending}" if other in spec.after else None
+        return f"job {other}, whose failure it was to follow, succeeded"
+    return f"job {other}, which it was to follow, {'failed' if outcome == 'failed' else 'was cancelled'}"
 
 
 def settle(state: PoolState, entry: OpenJob, at: float) -> None:
@@ -186,7 +194,9 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
         note_end(state, job)
         for other in job.awaiting:
             state.dependents.get(other, set()).discard(job.id)
-        job.awaiting = set()
+        job.awaiting, job.unmet = set(), ()
+        state.announce(job.id, None, outcome)
+        state.watched_jobs.discard(job.id)
         for dependent_id in sorted(state.dependents.pop(job.id, ())):
             dependent = state.jobs[dependent_id]
             dependent.job.awaiting.discard(job.id)

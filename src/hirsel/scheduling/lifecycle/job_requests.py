@@ -11,7 +11,7 @@ from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Retime
 from hirsel.model.records import Job, State, StopRequest
-from hirsel.scheduling.lifecycle import auto_shares, completion
+from hirsel.scheduling.lifecycle import auto_shares, completion, conditions
 from hirsel.scheduling.policy import admin_decisions
 from hirsel.scheduling.policy.admission import refuse_the_impossible, refuse_unknown_exclusions
 from hirsel.scheduling.policy.offerings import with_offering
@@ -39,6 +39,10 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     if reason := _failed_dependency(job, event.outcomes):
         completion.cancel_waiting(state, entry, reason)
     _await_dependencies(state, job)
+    if spec.conditions and job.unfinished:
+        conditions.await_conditions(state, entry, event.states)
+    if spec.after_each:
+        conditions.await_counterparts(state, entry, list(array_indices.each(job.fresh)), event.states)
     completion.settle(state, entry, state.now)
 
 
@@ -60,6 +64,7 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
         array_indices.merge(job.skipped, [(index, index + 1, 1)])
         job.cancelled += 1
         job.cancel_reason = event.reason
+        state.announce(job.id, index, "cancelled")
     for task in entry.live.values():
         if index in (None, task.index) and not (event.only_queued and task.state == "running"):
             task.cancelling, task.reason = True, event.reason
@@ -101,7 +106,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     entry = state.jobs.get(event.job.id) or OpenJob(event.job)
     job = entry.job
     decisions = admin_decisions.after_retry(job, event)
-    if reason := _failed_dependency(job, event.outcomes):
+    if reason := _failed_dependency(job, event.outcomes) or conditions.why_impossible(job.spec, event.states):
         raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
     spec = auto_shares.sized(state, job.user, job.spec, "") if job.spec.auto else job.spec
     refuse_the_impossible(state, spec.needs)
@@ -131,6 +136,10 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
         state.jobs[job.id] = entry
         job.ended_at, job.restored = None, False
         _await_dependencies(state, job)
+        conditions.await_conditions(state, entry, event.states)
+    if job.spec.after_each:
+        indices = [*(task.index for task in event.tasks), *array_indices.each(sorted(revived))]
+        conditions.await_counterparts(state, entry, indices, event.states)
     auto_shares.follow(state, entry)
     completion.settle(state, entry, state.now)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import dataclass_transform
 
 from hirsel.model.external_leases import ExternalLease, HolderKind
+from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Hello, Reading, Report
 from hirsel.model.offerings import Offering
@@ -35,6 +36,8 @@ class Submitted(Event):
     held: bool = False
     program: str = ""
     """What it runs, if it asks for `--gpu auto`."""
+    states: Mapping[Ref, State] = field(default_factory=dict)
+    """The states of the jobs and tasks that its conditions name."""
 
 
 class Cancelled(Event):
@@ -73,6 +76,7 @@ class Retried(Event):
     """Tasks to run that were cancelled before they had a record; `None` for all of them."""
     outcomes: Mapping[int, State] = field(default_factory=dict)
     by_admin: bool = True
+    states: Mapping[Ref, State] = field(default_factory=dict)
 
 
 class Requeued(Event):

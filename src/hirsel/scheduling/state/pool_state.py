@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -12,12 +12,13 @@ from typing import NamedTuple, Protocol
 from sortedcontainers import SortedDict
 
 from hirsel.model.external_leases import ExternalLease
-from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.model.jobs.job_ids import Ref
+from hirsel.model.jobs.spec import Condition, GpuRequest, ResourceRequest
 from hirsel.model.messages import Order
 from hirsel.model.offerings import Offering
 from hirsel.model.programs import Program
 from hirsel.model.quotas import DEFAULT_USER, Policy, Quota
-from hirsel.model.records import Job, Node, Task
+from hirsel.model.records import Job, Node, State, Task
 from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.placement.packer import Packer
@@ -58,7 +59,7 @@ class OpenJob:
     again: SortedDict[int, Task] | None = None
     """Queued tasks that have a record, by index."""
     held: dict[int, Task] = field(default_factory=dict)
-    """Queued tasks that are held one by one, by index. They are not in `again`."""
+    """Queued tasks that are held one by one or wait for other tasks, by index. They are not in `again`."""
     grants: dict[int, JobAllocation] = field(default_factory=dict)
     pace: float | None = None
     """How many seconds its last task took, which decides how many to prefill."""
@@ -101,7 +102,7 @@ class OpenJob:
         return list(islice(self.again.values(), _LOOK_AHEAD)) if self.again else []
 
     def queue_again(self, task: Task) -> None:
-        if task.index in self.job.held_tasks:
+        if task.unmet or task.index in self.job.held_tasks:
             self.held[task.index] = task
             return
         if self.again is None:
@@ -224,6 +225,11 @@ class PoolState:
         self.jobs: dict[int, OpenJob] = {}
         self.tickets: dict[int, Task] = {}
         self.dependents: dict[int, set[int]] = {}
+        self.watchers: dict[Ref, set[Ref]] = {}
+        """By job or task, the jobs and tasks that have had a condition on it."""
+        self.watched_jobs: set[int] = set()
+        self.news: deque[tuple[Ref, State]] = deque()
+        """What has become of watched jobs and their tasks during this event."""
         self.queue = Queue()
         self.avoidances: list[tuple[float, int, str]] = []
         """A heap of when each job stops avoiding each node."""
@@ -293,11 +299,20 @@ class PoolState:
             self.programs.due.add(entry.job.id)
         self.update_queue(entry)
 
+    def watch(self, conditions: Iterable[Condition], watcher: Ref) -> None:
+        for each in conditions:
+            self.watchers.setdefault(Ref(each.job, each.task), set()).add(watcher)
+            self.watched_jobs.add(each.job)
+
+    def announce(self, job: int, index: int | None, reached: State) -> None:
+        if job in self.watched_jobs:
+            self.news.append((Ref(job, index), reached))
+
     def update_queue(self, entry: OpenJob) -> None:
         job = entry.job
         if job.user in self.roster.obstacles or self.calendar.defers(job, self.now):
             self.queue.discard(job.id)
-        elif entry.has_tasks_to_give and not job.held and not job.restored and not job.awaiting:
+        elif entry.has_tasks_to_give and not job.held and not job.restored and not job.waits_for_others:
             self.queue.put(job, running=bool(entry.grants))
         else:
             self.queue.discard(job.id)

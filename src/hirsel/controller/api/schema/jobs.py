@@ -317,6 +317,15 @@ class Options(Changes, total=False):
     clean_env: Annotated[bool, Meta(description="Add `env` to the node's login environment.")]
 
 
+class Condition(TypedDict):
+    """This is what another job, or one task of it, must do first, and how many seconds must then pass."""
+
+    job: int
+    task: NotRequired[int | None]
+    event: NotRequired[Literal["start", "end", "succeed", "fail"]]
+    delay: NotRequired[float]
+
+
 class Batch(TypedDict, total=False):
     """This makes a batch job, as `sbatch` submits them. Its ranks on one node are joined into one."""
 
@@ -331,6 +340,9 @@ class Batch(TypedDict, total=False):
     open_mode: Literal["append", "truncate"] | None
     signal_steps: bool
     after_failure: Annotated[list[int], Meta(description="Jobs that must first end without success.")]
+    after_each: Annotated[list[int], Meta(description="Arrays whose task of each index must first succeed.")]
+    conditions: list[Condition]
+    any_condition: Annotated[bool, Meta(description="One of the conditions is enough.")]
 
 
 class Submission(TypedDict):
