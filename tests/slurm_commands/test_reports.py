@@ -62,6 +62,7 @@ def test_sacct_lists_jobs_and_steps_as_slurm_does(sh):
     failed = sh.sbatch("srun true; exit 3", "-J train -A root -w n1")
     cancelled = sh.sbatch("sleep 600", "-J wrap -A root")
     sh.until(f"squeue -h -t all -j {failed},{cancelled} -o%t", "F R")
+    eventually(lambda: sh.home.show(cancelled)["live"])  # so that its RAM is known
     sh(f"scancel {cancelled}")
     sh.until("squeue -h", "")
 
@@ -85,10 +86,10 @@ def test_sacct_lists_jobs_and_steps_as_slurm_does(sh):
         == f"{cancelled:12} {by:>20} \n"
     )
     assert sh(f"sacct -j {failed} -n -X -o nodelist%-256") == f"{'n1':256} \n"
-    assert sh(f"sacct -j {failed}.0 -npo jobid,ntasks --delimiter ,") == f"{failed}.0,1,\n"
+    assert sh(f"sacct -j {failed}.0 -npo jobid,ntasks,totalcpu --delimiter ,") == f"{failed}.0,1,,\n"
     assert sh(f"sacct -j {failed},{cancelled} -s f -XnPo jobid,derived") == f"{failed}|0:0\n"
     assert not sh(f"sacct -j {failed} -n -E now-1hour") and not sh("sacct -n -s failed")
-    assert int(sh(f"sacct -j {failed}.batch -nPo maxrss --noconvert").strip().removesuffix("K")) > 100
+    assert int(sh(f"sacct -j {cancelled}.batch -nPo maxrss --noconvert").strip().removesuffix("K")) > 100
     assert "invalid option" in sh.refused(f"sacct -nu {USER} -o Account%256 | tail -1")
 
 

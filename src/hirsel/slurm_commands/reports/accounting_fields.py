@@ -41,6 +41,11 @@ def _peak(peak_ram_bytes: int | None, step: str | None) -> MeasuredBytes | str:
     return MeasuredBytes(peak_ram_bytes) if peak_ram_bytes and step else ""
 
 
+def _total_cpu(cpu_seconds: float | None, step: str | None) -> str:
+    """The pool measures a job as a whole, so nothing is known of one step of `srun`."""
+    return cpu_time(cpu_seconds) if step in (None, "batch") else ""
+
+
 def _start(started_at: float | None, state: str) -> str:
     return timestamp(started_at, "Unknown" if state == "queued" else "None")
 
@@ -107,7 +112,7 @@ FIELDS = (
     _F("Suspended", 10, lambda: duration(0)),
     _F("Timelimit", 10, lambda time: duration(time), False),
     _F("TimelimitRaw", 12, lambda time: "UNLIMITED" if time is None else int(-(-time // 60)), False),
-    _F("TotalCPU", 10, lambda cpu_seconds: cpu_time(cpu_seconds)),
+    _F("TotalCPU", 10, _total_cpu),
     _F("UID", 6, lambda user: account_of(user)[0], False),
     _F("User", 9, "user", False),
     _F("WCKey", 10, lambda slurm_wckey: slurm_wckey or "", False),
