@@ -10,6 +10,9 @@ allowance for its context, and with whole cards. No GPU is involved, so the task
   stops it. Either way all its work is lost.
 - Alone, a task keeps 5% to 25% of a card's compute busy. Tasks that together want more than all of it slow
   down in proportion, and each further task on a card costs all of them another 2%.
+
+That much compute fills a card at about seven tasks, so a share that is somewhat too large costs little. The
+other sweeps therefore have compute to spare, which is the worst case: every unused byte delays them.
 """
 
 import math
@@ -24,7 +27,10 @@ from msgspec.structs import replace
 
 from hirsel.model.gpus.cards import Card, GpuProcess, Survey
 from hirsel.model.gpus.memory_caps import allowance_bytes, cap_bytes
+from hirsel.model.jobs.factors import factors_of
 from hirsel.model.jobs.options import build_spec
+from hirsel.model.jobs.spec import AutoShare
+from hirsel.model.jobs.sweeps import parse_sweep
 from hirsel.model.messages import Ended, Hello, Reading, Start, Started, Stop
 from hirsel.model.records import Exit, NodeInfo
 from hirsel.model.units import GIB, MIB
@@ -42,17 +48,41 @@ class Sweep(NamedTuple):
     compute: tuple[float, float] = (0.05, 0.25)
     greedy: bool = False
     """Its framework takes all that its cap allows, whatever it needs."""
+    grid: str = ""
+    """The words of its `--grid`, if it is not a plain array."""
+
+
+SPARE = (0.01, 0.05)
+"""With so little compute for each task, memory alone decides how soon a sweep ends."""
+_SLOW, _FAST = f"batch=1-5 seed=1-{TASKS // 5}", f"seed=1-{TASKS // 5} batch=1-5"
+_TWO = f"depth=1-5 batch=1-2 augment=1-{TASKS // 10}"
+
+
+def _rising(dice: random.Random, at: int) -> float:
+    return (2, 3, 5, 9, 16)[5 * at // TASKS] * dice.uniform(0.97, 1.03)
+
+
+def _falling(dice: random.Random, at: int) -> float:
+    return _rising(dice, TASKS - 1 - at)
 
 
 OTHERS = {
+    "3 to 9 GiB at random": Sweep(),
+    "3 to 9 GiB by the last parameter of a grid": Sweep(lambda _, at: 3 + 1.5 * (at % 5), grid=_FAST),
+    "3 to 9 GiB by two parameters of a grid": Sweep(
+        lambda _, at: (3 + 0.75 * (5 * at // TASKS)) * (1, 1.5)[10 * at // TASKS % 2], grid=_TWO
+    ),
+    "3 to 9 GiB at random, in a grid": Sweep(grid=_TWO),
     "all of 6 GiB": Sweep(lambda dice, _: 6),
-    "4 GiB, and one in 30 of 30 GiB": Sweep(lambda dice, _: 30 if dice.random() < 1 / 30 else 4),
-    "4 GiB, and one in 4 of 20 GiB": Sweep(lambda dice, _: 20 if dice.random() < 1 / 4 else 4),
-    "a grid that rises from 2 to 16 GiB": Sweep(lambda _, at: 2 << (4 * at // TASKS)),
-    "a grid that falls from 16 to 2 GiB": Sweep(lambda _, at: 16 >> (4 * at // TASKS)),
+    "all of 6 GiB, in a grid": Sweep(lambda dice, _: 6, grid=_TWO),
+    "4 GiB, and one in 30 at random of 30 GiB": Sweep(lambda dice, _: 30 if dice.random() < 1 / 30 else 4),
+    "4 GiB, and one in 4 at random of 20 GiB": Sweep(lambda dice, _: 20 if dice.random() < 1 / 4 else 4),
+    "4 GiB, and 20 GiB for one value of five": Sweep(lambda _, at: 20 if at % 5 == 4 else 4, grid=_FAST),
+    "a plain array that rises from 2 to 16 GiB": Sweep(_rising),
+    "a grid that rises from 2 to 16 GiB": Sweep(_rising, grid=_SLOW),
+    "a grid that falls from 16 to 2 GiB": Sweep(_falling, grid=_SLOW),
     "log-normal about 5 GiB": Sweep(lambda dice, _: min(60, dice.lognormvariate(math.log(5), 0.5))),
-    "3 to 9 GiB, by a framework that takes its whole cap": Sweep(greedy=True),
-    "3 to 9 GiB, with compute to spare": Sweep(compute=(0.01, 0.05)),
+    "3 to 9 GiB at random, by a framework that takes its whole cap": Sweep(greedy=True),
 }
 
 
@@ -94,6 +124,8 @@ class Replay:
             sweep.greedy,
             sweep.greedy or seed % 2 == 0,
         )
+        grid = parse_sweep(sweep.grid.encode().split(), None).sweep
+        self.auto = AutoShare("train.py", factors=factors_of(grid, TASKS, bytes))
         self.pool, self.now = SchedulerCore(), 0.0
         self.running: dict[int, Running] = {}
         self.repeated: set[int] = set()
@@ -114,7 +146,7 @@ class Replay:
         assert set(+self.pool.state.totals.jobs) == {"succeeded"}, "a task has failed"
 
     def submit(self, job: int, **options: str) -> None:
-        self.tell(events.Submitted(job, "user", build_spec(options, "train.py")))
+        self.tell(events.Submitted(job, "user", build_spec(options, "train.py"), auto=self.auto))
 
     def tell(self, event: events.Event) -> None:
         reports: list[Started | Ended] = []
@@ -194,11 +226,12 @@ def sweep() -> None:
 
 
 def other_sweeps() -> None:
-    for name, other in OTHERS.items():
+    for name, sizes in OTHERS.items():
+        other = sizes._replace(compute=SPARE)
         auto, hindsight = (
             [Replay(other, seed, gpu) for seed in range(OTHER_SEEDS)] for gpu in ("auto", "hindsight")
         )
-        measure = f"`--gpu auto` on {name}, with {median(run_twice(auto)):.1f}% run twice"
+        measure = f"`--gpu auto` with compute to spare, on {name}; {median(run_twice(auto)):.1f}% run twice"
         compare(measure, minutes(auto), "hindsight", minutes(hindsight), " min", NO_TARGET)
 
 

@@ -10,6 +10,9 @@ from hirsel.model.errors import BadRequest
 from hirsel.model.gpus.cards import GpuProcess, Survey
 from hirsel.model.gpus.memory_caps import cap_bytes
 from hirsel.model.gpus.partitions import MigInstance
+from hirsel.model.jobs.factors import factors_of
+from hirsel.model.jobs.spec import AutoShare
+from hirsel.model.jobs.sweeps import parse_sweep
 from hirsel.model.messages import Reading
 from hirsel.model.offerings import parse_offering
 from hirsel.model.quotas import Quota
@@ -27,9 +30,13 @@ def one_card():
     return pool_of(node(cards=[gib(80)]))
 
 
-def submit(pool, job, program="train.py", **options):
+def submit(pool, job, program="train.py", grid="", **options):
+    factors = ()
+    if grid:
+        parsed = parse_sweep(grid.encode().split(), None)
+        factors, options["array"] = factors_of(parsed.sweep, parsed.tasks, bytes), f"0-{parsed.tasks - 1}"
     event = submitted(job, **{"gpu": "auto"} | options)
-    event.program = program
+    event.auto = AutoShare(program, factors=factors)
     return pool.handle(event)
 
 
@@ -344,13 +351,87 @@ def test_a_fixed_share_that_was_hardly_used_says_what_would_have_done(gpu, peaks
     assert shown(pool, 1).get("advice", "").partition(";")[0] == advice
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_every_task_of_mixed_sweeps_succeeds_within_four_attempts(seed):
+def running(pool, job):
+    return sorted(pool.core.state.jobs[job].live)
+
+
+def test_tasks_are_sized_by_the_parameter_that_decides_even_after_a_restart():
+    pool = pool_of(node(cards=[gib(80)], cpus=1))
+    submit(pool, 1, grid="seed=1-3 optimizer=a,b model=s,m,l")
+    for index in range(12):
+        while held(pool, 1, index) < (peak := gib((2, 4, 20)[index % 3])) + GIB:
+            run_out(pool, 1, index)
+        if index == 11:
+            pool.restart()
+            pool.rejoin("n1", tickets=[pool.ticket(1, index)])
+        finish(pool, 1, index, peak)
+    assert shown(pool, 1, 12)["auto_share"]["reason"].startswith("by the tasks with the same model, ")
+    for index, peak in ((12, 2), (13, 4), (14, 20)):
+        assert gib(peak + 0.8) < held(pool, 1, index) < gib(peak * 1.2 + 1)
+        finish(pool, 1, index, gib(peak))
+
+
+def test_only_the_first_task_with_a_new_value_finds_that_it_needs_more():
+    pool = taught(one_card(), gib(2))
+    submit(pool, 2, grid="batch=8,64 seed=0-7", cpus=0.1)
+    assert running(pool, 2) == [0] and "to measure task 0, the first with its" in pool.why_waiting(2)
+    for _ in range(2):
+        use(pool, {(2, 0): gib(2)})
+        pool.now += 16
+    assert running(pool, 2) == list(range(9))
+    run_out(pool, 2, 8)
+    assert running(pool, 2) == list(range(9))
+    for _ in range(2):
+        use(pool, {(2, 8): gib(6)})
+        pool.now += 16
+    assert held(pool, 2, 9) > gib(7)
+
+
+def test_a_first_task_that_is_never_measured_or_is_cancelled_holds_nothing_up_for_long():
+    pool = taught(one_card(), gib(2))
+    submit(pool, 2, grid="batch=8,64 seed=0-7", cpus=0.1)
+    pool.handle(events.Cancelled(2, 8, "cancelled"))
+    pool.now += 121
+    use(pool, {})
+    assert running(pool, 2) == [index for index in range(16) if index != 8]
+
+
+def test_with_no_requeue_the_first_task_with_each_value_gets_a_whole_card():
+    pool = taught(pool_of(node(cards=[gib(80)] * 2)), gib(2))
+    submit(pool, 2, grid="batch=8,64 seed=0-7", cpus=0.1, no_requeue=True)
+    finish(pool, 2, 0, gib(2))
+    assert [lease(pool, 2, index).kind for index in (0, 1, 7, 8)] == ["whole", "share", "share", "whole"]
+
+
+def test_the_columns_of_a_sheet_are_factors_unless_they_cannot_predict():
+    table = [line.split(b",") for line in b"model,name,lr,data s,a,1,x l,b,2,x l,c,1,x s,d,2,x".split()]
+    parsed = parse_sweep([], table)
+    (model,) = factors_of(parsed.sweep, parsed.tasks, parsed.rows.__getitem__)
+    assert (model.name, [model.first_like(index) for index in range(4)]) == ("model", [0, 1, 1, 0])
+
+
+def test_a_grid_gets_instances_that_are_made_on_demand():
+    pool = CuttingPool(n1="a100-80gb+mig")
+    submit(pool, 1, grid="batch=8,64 seed=0-7")
+    pool.settle()
+    while pool.core.state.jobs:
+        pool.run(1, index := next(iter(pool.core.state.tickets.values())).index)
+        uuid, ticket = lease(pool, 1, index).uuid, pool.ticket(1, index)
+        process = GpuProcess(pid=9, memory_bytes=gib(4), user="ada", ticket=ticket, rank=0, instance=uuid)
+        pool.report("n1", Reading(Survey((replace(pool.cards["n1/0"], processes=(process,)),))))
+        pool.tell("n1")
+        pool.complete(1, index)
+    assert pool.jobs[1].succeeded == 16 and lease(pool, 1, 15).profile == "1g.10gb"
+
+
+@pytest.mark.parametrize("grid", ["", "batch=1-2 depth=1-8"])
+@pytest.mark.parametrize("seed", range(4))
+def test_every_task_of_mixed_sweeps_succeeds_within_four_attempts(seed, grid):
     dice = random.Random(seed)
     pool = pool_of(node(cards=[card(gib(24)), card(gib(80), "A100")], cpus=8))
-    needs = {(job, at): dice.choice([2, 2, 2, 5, 20, 75]) * GIB for job in (1, 2, 3) for at in range(8)}
+    needs = {(job, at): dice.choice([2, 2, 2, 5, 20, 75]) * GIB for job in (1, 2, 3) for at in range(16)}
     for job in (1, 2, 3):
-        submit(pool, job, array="0-7", time=dice.choice([None, "1h"]), preemptible=job == 1)
+        submit(pool, job, array="0-7", grid=grid, time=dice.choice([None, "1h"]), preemptible=job == 1)
     while pool.core.state.jobs:
         task = dice.choice(list(pool.core.state.tickets.values()))
         key = task.job, task.index

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -18,13 +19,14 @@ from hirsel.home.disks import shortage
 from hirsel.home.job_folders import new_tag
 from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound, StoreFailed, Unavailable
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.factors import factors_of
 from hirsel.model.jobs.job_ids import Ref, parse_ref
 from hirsel.model.jobs.launchers import launcher_warnings
 from hirsel.model.jobs.notify import DEFAULT_EVENTS
 from hirsel.model.jobs.options import update_spec
 from hirsel.model.jobs.program_names import program_name
 from hirsel.model.jobs.signals import check_timed_signal
-from hirsel.model.jobs.spec import AUTO, Command, JobSpec
+from hirsel.model.jobs.spec import AUTO, AutoShare, Command, JobSpec
 from hirsel.model.jobs.submission import Submission, parse_annotations, parse_submission
 from hirsel.model.mpi import MPI_IS_OFF
 from hirsel.model.records import Job, State, Task
@@ -87,8 +89,8 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
         event = events.Submitted(
             job_id, caller.name, spec, _outcomes(controller, spec, True), submission.held
         )
-        event.program = _program(spec, submission.command)
         event.states = _states(controller, spec)
+        event.auto = _auto_share(spec, submission.command, (submission.lines or []).__getitem__)
         controller.apply_and_commit(event, (job_id, submission))
         if spec.tied:
             controller.tethers[job_id] = None
@@ -97,8 +99,12 @@ def _accept(controller: Controller, submission: Submission, caller: Caller) -> V
     return {"id": str(job_id), "warnings": [*warnings, *submission.warnings]}
 
 
-def _program(spec: JobSpec, command: Command) -> str:
-    return program_name(command) if spec.needs.gpu and spec.needs.gpu.offering == AUTO else ""
+def _auto_share(spec: JobSpec, command: Command, row: Callable[[int], bytes]) -> AutoShare | None:
+    if not spec.needs.gpu or spec.needs.gpu.offering != AUTO:
+        return None
+    tasks = array_indices.count(spec.array or [])
+    factors = factors_of(command.sweep, tasks, row) if command.sweep else ()
+    return AutoShare(program_name(command), factors=factors)
 
 
 def _check_mpi(controller: Controller, spec: JobSpec) -> None:
@@ -240,8 +246,8 @@ async def update(controller: Controller, call: Call) -> View:
     if (spec.time_limit, spec.grace) != (job.spec.time_limit, job.spec.grace):
         spec = _within_rules(controller, spec, call.caller, new=False)
     binding = [name for name, value in call.fields.items() if value is not None and _binds(call, job)]
-    program = _program(spec, controller.store.command(job.id))
-    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding, program))
+    auto = _auto_share(spec, controller.store.command(job.id), partial(controller.store.line, job.id))
+    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding, auto))
     return await show(controller, call)
 
 

@@ -40,4 +40,6 @@ def _chosen(state: PoolView, job: Job, task: Task | None) -> tuple[str, str]:
     entry = state.jobs.get(job.id)
     if task and entry and entry.next_share and task.least_gpu_bytes > entry.next_share.usual_bytes:
         return format_size(task.least_gpu_bytes), why_larger(task)
+    if task and entry and entry.sweep_runs and job.fresh and task.index != job.fresh[0][0]:
+        return "not chosen yet", "it may depend on this task's parameters"
     return usual, job.spec.auto.reason

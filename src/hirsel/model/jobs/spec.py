@@ -81,14 +81,33 @@ class GpuRequest(Struct, frozen=True, omit_defaults=True):
         return f"{size} on {'one card' if self.cards == 1 else f'each of {self.cards} cards'}"
 
 
+class Factor(Struct, frozen=True, array_like=True):
+    """A factor is a parameter of a sweep, reduced to which tasks have the same value of it."""
+
+    name: str
+    stride: int
+    """So many tasks in a row have one value."""
+    codes: bytes
+    """These number the value of each such row of tasks, and then repeat."""
+    values: int
+
+    def value_of(self, index: int) -> int:
+        return self.codes[index // self.stride % len(self.codes)]
+
+    def first_like(self, index: int) -> int:
+        """Return the index of the first task with this task's value."""
+        return self.codes.index(self.value_of(index)) * self.stride
+
+
 class AutoShare(Struct, frozen=True, omit_defaults=True):
     """The pool sizes this job's GPU request from the runs of `program`, and rewrites it as it learns."""
 
     program: str
     usual: GpuRequest = GpuRequest()
-    """This is for each task that has not been seen to need more."""
+    """This is for the next task, unless that has been seen to need more."""
     reason: str = ""
     learnt: bool = False
+    factors: tuple[Factor, ...] = ()
 
 
 class KeeperNeed(Struct, frozen=True, omit_defaults=True):

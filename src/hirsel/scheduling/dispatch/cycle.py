@@ -219,6 +219,8 @@ class _Pass:
         tasks = entry.unplaced
         if entry.next_share and entry.next_share.large_task is not None:
             tasks = min(tasks, 1)
+        elif entry.next_share and entry.sweep_runs and entry.job.fresh:
+            tasks = int(min(tasks, max(1, entry.next_share.fresh_below - entry.job.fresh[0][0])))
         if (limit := entry.job.spec.max_parallel) is not None:
             tasks = min(tasks, limit - len(entry.grants) - entry.preparing)
         return tasks - self._planned[entry.job.id]

@@ -134,6 +134,8 @@ def _why_not_tried(state: PoolState, entry: OpenJob) -> str | None:
         return reason
     if entry.preparing:
         return "its MIG instance is being made"
+    if entry.next_share and entry.next_share.wait and entry.awaits_resizing:
+        return entry.next_share.wait
     return f"at most {job.spec.max_parallel} of its tasks may run at once" if entry.throttled else None
 
 

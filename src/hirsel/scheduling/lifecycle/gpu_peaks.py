@@ -14,10 +14,12 @@ from hirsel.model.units import GIB, format_size
 from hirsel.scheduling.lifecycle.auto_shares import program_estimate
 from hirsel.scheduling.lifecycle.exit_status import Outcome
 from hirsel.scheduling.lifecycle.overruns import why_unattributed
+from hirsel.scheduling.policy import sweep_sizes
 from hirsel.scheduling.policy.share_bounds import bounds_of
 from hirsel.scheduling.policy.share_estimates import enough_for, estimate, rounded
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.programs import Estimate
 
 STEADY_SECONDS = 15.0
 """A running task is learnt from once its peak has not risen by much for this long."""
@@ -43,6 +45,12 @@ def on_reading(state: PoolState, node: NodeLedger) -> None:
             wait = STEADY_SECONDS if run.peak_bytes > run.allowance_bytes else _CONTEXT_ONLY_SECONDS
             if _is_news(_program(state, job).runs, run, state.now - since >= wait):
                 _record(state, job, task, run)
+            if (sweep := state.jobs[job.id].sweep_runs) and state.now - since >= wait:
+                known = sweep.runs.get(run.index)
+                if run.index not in sweep.steady or not known or run.peak_bytes > known.peak_bytes * _RISE:
+                    sweep.steady.add(run.index)
+                    state.programs.due.add(job.id)
+                    sweep_sizes.note(state.jobs[job.id], run)
 
 
 def _is_news(runs: list[Run], run: Run, steady: bool) -> bool:
@@ -63,6 +71,8 @@ def on_attempt_ended(state: PoolState, job: Job, task: Task, result: Outcome) ->
             _note_fixed_use(state, job, task)
         return result
     state.programs.due.add(job.id)
+    if sweep := state.jobs[job.id].sweep_runs:
+        sweep.steady.discard(task.index)
     if (run := _run_of(state, task, "succeeded")) is None:
         return result
     if reason := _why_outgrown(task.attempt, result):
@@ -71,6 +81,9 @@ def on_attempt_ended(state: PoolState, job: Job, task: Task, result: Outcome) ->
     if result.kind != "succeeded":
         if run.peak_bytes and not run.at_cap:
             task.least_gpu_bytes = max(task.least_gpu_bytes, enough_for(run))
+        if sweep:  # the next fresh task may be of a smaller kind
+            like = sweep_sizes.estimate_for(sweep, task.index, Estimate(0, ""))
+            task.least_gpu_bytes = max(task.least_gpu_bytes, like.size)
     elif task.outgrown_bytes or (run.peak_bytes and not why):
         _record(state, job, task, run)
     else:
@@ -144,6 +157,10 @@ def _record(state: PoolState, job: Job, task: Task, run: Run | None) -> None:
     others = [each for each in program.runs if (each.job, each.index) != (task.job, task.index)]
     program.runs, program.unmeasured = [*others, run][-MAX_PROGRAM_RUNS:] if run else others, None
     _save(state, program)
+    if run:
+        sweep_sizes.note(state.jobs[job.id], run)
+    elif sweep := state.jobs[job.id].sweep_runs:
+        sweep.runs.pop(task.index, None)
     after = programs.estimates[key] = estimate(program.runs, before.size if before else None)
     programs.due.add(job.id)
     if (before and (before.size, before.trial)) != (after and (after.size, after.trial)):

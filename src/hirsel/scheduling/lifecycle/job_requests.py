@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.spec import JobSpec
+from hirsel.model.jobs.spec import AutoShare, JobSpec
 from hirsel.model.messages import Retime
 from hirsel.model.records import Job, State, StopRequest
 from hirsel.scheduling.lifecycle import auto_shares, completion, conditions
@@ -24,7 +24,7 @@ from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
 def on_submitted(state: PoolState, event: events.Submitted) -> None:
-    spec = _with_gpu_by_name(state, event.user, event.spec, event.program)
+    spec = _with_gpu_by_name(state, event.user, event.spec, event.auto)
     refuse_unknown_exclusions(state, spec.needs)
     refuse_the_impossible(state, spec.needs)
     refuse_beyond_quota(state, event.user, spec)
@@ -77,9 +77,9 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
     entry = state.jobs.get(event.job.id) or OpenJob(event.job)
     old, new = entry.job.spec, event.spec
     if new.needs.gpu != old.needs.gpu:
-        new = _with_gpu_by_name(state, entry.job.user, new, event.program)
+        new = _with_gpu_by_name(state, entry.job.user, new, event.auto)
     elif new.auto and (new.needs, new.preemptible) != (old.needs, old.preemptible):
-        new = auto_shares.sized(state, entry.job.user, new, event.program)
+        new = auto_shares.sized(state, entry.job.user, new, event.auto)
     if new.needs.exclude != old.needs.exclude:
         refuse_unknown_exclusions(state, new.needs)
     decisions = admin_decisions.after_update(entry.job, new, event)
@@ -108,7 +108,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     decisions = admin_decisions.after_retry(job, event)
     if reason := _failed_dependency(job, event.outcomes) or conditions.why_impossible(job.spec, event.states):
         raise Conflict(f"job {job.id} cannot run again yet: {reason}; retry that one first")
-    spec = auto_shares.sized(state, job.user, job.spec, "") if job.spec.auto else job.spec
+    spec = auto_shares.sized(state, job.user, job.spec, None) if job.spec.auto else job.spec
     refuse_the_impossible(state, spec.needs)
     refuse_beyond_quota(state, job.user, spec)
     job.decisions = decisions
@@ -157,9 +157,9 @@ def on_users_changed(state: PoolState, event: events.UsersChanged) -> None:
                 state.update_queue(entry)
 
 
-def _with_gpu_by_name(state: PoolState, user: str, spec: JobSpec, program: str) -> JobSpec:
+def _with_gpu_by_name(state: PoolState, user: str, spec: JobSpec, auto: AutoShare | None) -> JobSpec:
     if auto_shares.asks_for_auto(state, spec):
-        return auto_shares.sized(state, user, spec, program)
+        return auto_shares.sized(state, user, spec, auto)
     return with_offering(state, spec)
 
 

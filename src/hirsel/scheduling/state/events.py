@@ -8,7 +8,7 @@ from typing import dataclass_transform
 
 from hirsel.model.external_leases import ExternalLease, HolderKind
 from hirsel.model.jobs.job_ids import Ref
-from hirsel.model.jobs.spec import JobSpec
+from hirsel.model.jobs.spec import AutoShare, JobSpec
 from hirsel.model.messages import Hello, Reading, Report
 from hirsel.model.offerings import Offering
 from hirsel.model.pods import PodUse
@@ -34,10 +34,10 @@ class Submitted(Event):
     outcomes: Mapping[int, State] = field(default_factory=dict)
     """The outcomes of those dependencies that have ended."""
     held: bool = False
-    program: str = ""
-    """What it runs, if it asks for `--gpu auto`."""
     states: Mapping[Ref, State] = field(default_factory=dict)
     """The states of the jobs and tasks that its conditions name."""
+    auto: AutoShare | None = None
+    """What it runs and what it sweeps over, if it asks for `--gpu auto`."""
 
 
 class Cancelled(Event):
@@ -65,7 +65,7 @@ class Updated(Event):
     by_admin: bool = True
     binding: Sequence[str] = ()
     """The options that an administrator has set on another user's job."""
-    program: str = ""
+    auto: AutoShare | None = None
 
 
 class Retried(Event):

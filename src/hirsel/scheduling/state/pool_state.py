@@ -30,7 +30,7 @@ from hirsel.scheduling.state.counters import Totals
 from hirsel.scheduling.state.fair_share import Tally, User
 from hirsel.scheduling.state.plan import Plan
 from hirsel.scheduling.state.pool_ledger import PoolLedger
-from hirsel.scheduling.state.programs import NextShare, Programs
+from hirsel.scheduling.state.programs import NextShare, Programs, SweepRuns
 from hirsel.scheduling.state.queue import Queue
 from hirsel.scheduling.state.roster import Roster
 
@@ -66,6 +66,7 @@ class OpenJob:
     preparing: int = 0
     node_history: NodeHistory | None = None
     next_share: NextShare | None = None
+    sweep_runs: SweepRuns | None = None
 
     @property
     def has_tasks_to_give(self) -> bool:
@@ -96,7 +97,12 @@ class OpenJob:
             return False
         if share.large_task is not None:
             return bool(self.preparing) or share.large_task not in (self.again or ())
-        return not self.job.fresh and all(x.least_gpu_bytes > share.usual_bytes for x in self.first_again())
+        if self.job.fresh and not self._holds_back_fresh(share):
+            return False
+        return all(x.least_gpu_bytes > share.usual_bytes for x in self.first_again())
+
+    def _holds_back_fresh(self, share: NextShare) -> bool:
+        return bool(self.job.fresh) and self.job.fresh[0][0] + self.preparing >= share.fresh_below
 
     def first_again(self) -> list[Task]:
         return list(islice(self.again.values(), _LOOK_AHEAD)) if self.again else []
@@ -117,7 +123,7 @@ class OpenJob:
             if share.large_task is not None:
                 return self.again.pop(share.large_task)
             usual = [x.index for x in self.first_again() if x.least_gpu_bytes <= share.usual_bytes]
-            if len(usual) < min(len(self.again), _LOOK_AHEAD):
+            if len(usual) < min(len(self.again), _LOOK_AHEAD) or self._holds_back_fresh(share):
                 return self.again.pop(usual[0]) if usual else None
         for index, task in islice(self.again.items(), _LOOK_AHEAD if len(self.job.nodes) > 1 else 0):
             last = task.attempt if task.failures and task.attempts else None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
-from hirsel.model.programs import Program, program_key
+from hirsel.model.jobs.spec import Factor, GpuRequest, ResourceRequest
+from hirsel.model.programs import Program, Run, program_key
 
 
 class Estimate(NamedTuple):
@@ -45,6 +46,22 @@ class NextShare:
     """A task that needs more than this is a large one, and gets a request of its own."""
     large_task: int | None
     reason: str
+    fresh_below: float = math.inf
+    """Of the tasks that have never run, it is for those with a lower index."""
+    wait: str | None = None
+    """This says why the first of those may not start yet, if that is so."""
+
+
+@dataclass(slots=True)
+class SweepRuns:
+    """These are the latest runs of one sweep, by index. Unlike a program's, they include all steady tasks."""
+
+    factors: tuple[Factor, ...]
+    runs: dict[int, Run]
+    steady: set[int] = field(default_factory=set)
+    """The indices of those tasks whose present attempts have reached a steady peak."""
+    deciding: tuple[Factor, ...] | None = None
+    """The factors that explain their sizes, or `None` if that has yet to be worked out."""
 
 
 class Programs:
@@ -58,6 +75,8 @@ class Programs:
         """By program, the unfinished jobs that have `--gpu auto`."""
         self.due: set[int] = set()
         """The jobs whose request is to be looked at before the next pass."""
+        self.sweeps: set[int] = set()
+        """Those of the jobs whose tasks may be sized by their parameters."""
         self.steady_since: dict[int, tuple[int, float]] = {}
         """By ticket, its peak when that last rose by much, and when."""
 
@@ -67,6 +86,7 @@ class Programs:
 
     def remove_job(self, key: str, job: int) -> None:
         self.due.discard(job)
+        self.sweeps.discard(job)
         self.jobs.get(key, set()).discard(job)
         if not self.jobs.get(key):
             self.jobs.pop(key, None)
