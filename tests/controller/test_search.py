@@ -37,6 +37,7 @@ def test_pages_in_any_order_hold_each_matching_job_once(home):
             "3",
             "",
         )
+        assert (found(text=" SSE \t stra"), found(text="stra b")) == ("14", "")
         assert [found(state=state) for state in ("unfinished", "queued", "running", "failed")] == [
             "45",
             "45",

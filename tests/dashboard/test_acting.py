@@ -40,6 +40,8 @@ def test_cancelling_waits_for_an_answer_from_the_user_and_then_from_the_pool(hom
     expect(status).to_have_text("The pool has cancelled it.")
     expect(page.locator(".head .badge")).to_contain_text("cancelled")
     expect(status).to_be_focused()
+    home.hirsel("retry", job)
+    expect(status).to_be_empty()
 
     go(page, f"jobs/{other}")
     button.click()

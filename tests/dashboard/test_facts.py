@@ -17,6 +17,7 @@ REPORT = """case {lr} in
     0.1) loss=10;; 1e-2) loss=2;; 0.001) loss=6;; 1e-4) loss='"NaN"';; *) exit 1;;
 esac
 echo '{"loss": '$loss', "constructor": "<b>'{lr}'</b>"}' >> "$HIRSEL_RESULTS"
+echo '{"lr": 0.9000{index}, "seed": 1844674407370955161{index}}' >> "$HIRSEL_RESULTS"
 """
 
 
@@ -31,6 +32,7 @@ def test_a_sweeps_results_are_sorted_and_plotted(home, open_page):
     expect(losses).to_have_text(["10", "2", "6", "NaN", MISSING])
     expect(page.locator('td[data-name="constructor"]').last).to_have_text(MISSING)
     expect(page.locator('td[data-name="constructor"]').first).to_have_text("<b>0.1</b>")
+    expect(page.locator('td[data-name="seed"]').nth(1)).to_have_text("18446744073709551611")
     for name, cells, order in (
         ("loss", losses, ["2", "6", "10", "NaN", MISSING]),
         ("loss", losses, ["10", "6", "2", "NaN", MISSING]),
@@ -43,6 +45,8 @@ def test_a_sweeps_results_are_sorted_and_plotted(home, open_page):
     places = dots.evaluate_all("dots => dots.map(dot => [dot.style.left, dot.style.bottom])")
     assert places == [["100%", "100%"], ["50%", "0%"], ["0%", "50%"]]
     expect(page.locator(".plotted")).to_contain_text("The axis of lr is logarithmic. Not drawn")
+    page.get_by_label("Value", exact=True).select_option(label="values.lr")
+    expect(page.locator(".scatter .bottom")).to_have_text(["0.9", "0.90001", "0.90002", "0.90003"])
     page.get_by_label("Value", exact=True).select_option(label="Time")
     expect(page.get_by_role("img", name="Time against lr, for 5 tasks").locator(".hollow")).to_have_count(1)
     assert sum("/results" in url for url in page.asked if "/v1/" in url) == 1
@@ -54,6 +58,22 @@ def test_a_sweeps_results_are_sorted_and_plotted(home, open_page):
     page.locator(f'.dot[href$="{job}.1"]').click()
     expect(page.locator("dl")).to_contain_text("Parameterslr=1e-2")
     expect(page.locator("dl")).to_contain_text("loss=2")
+
+
+def test_a_jobs_port_is_shown_and_a_lone_backtick_stays(home, open_page):
+    home.hirsel("up", "--cpus", "1", "--name", "gpu-1")
+    running = home.until(home.submit("--port", "sleep", "600"), "running")
+    waiting = home.submit("--port", "8000", "sleep", "600")
+    home.hirsel("node", "drain", "gpu-1", "--reason", "Ada`s <b>fan</b>")
+    page = open_page(home.json("dashboard")["url"])
+
+    expect(page.get_by_role("region", name="Needs a look")).to_contain_text("Ada`s <b>fan</b>")
+    go(page, f"jobs/{running['id']}")
+    expect(page.locator("dl")).to_contain_text(
+        f"Port{running['server']['address']} on gpu-1; hirsel forward 1"
+    )
+    go(page, f"jobs/{waiting}")
+    expect(page.locator("dl")).to_contain_text("Port8000, while it runs")
 
 
 @pytest.fixture

@@ -44,13 +44,20 @@ let skew = 0;
 /** The browser's own clock may be wrong. */
 export const poolTime = () => Date.now() / 1000 + skew;
 
+/** A whole number that a float would round, such as a 64-bit seed, keeps its digits as text. */
+function parse(text) {
+  const exact = (_, value, { source } = {}) =>
+    /^-?\d+$/.test(source) && `${value}` !== source ? source : value;
+  return JSON.parse(text, /: ?-?\d{16}/.test(text) ? exact : null);
+}
+
 async function call(path, options, timeout = TIMEOUT_MS) {
   const tried = offered;
   let response, answer;
   try {
     const headers = { "X-Hirsel-Key": tried ?? shared("") ?? key ?? "", "Content-Type": "application/json" };
     response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(timeout) });
-    answer = await response.json();
+    answer = parse(await response.text());
   } catch (error) {
     throw new Refusal(
       0,

@@ -28,6 +28,8 @@ export class Cancelling {
     const open = isUnfinished(job);
     if (!open && this.dialog?.open)
       this.dismiss(`It has ${job.state === "cancelled" ? "been cancelled" : job.state} meanwhile.`);
+    if (this.ended && open) Object.assign(this, { said: "", unanswered: false }); // it was retried
+    this.ended = !open;
     if (this.unanswered)
       this.say(
         open

@@ -43,12 +43,7 @@ export function facts(job, me) {
     Commit: job.commit && [h("code", job.commit.slice(0, 12)), job.dirty && ", with uncommitted changes"],
     Snapshot: job.snapshot && [h("code", job.snapshot.id.slice(0, 12)), " of ", h("code", job.snapshot.root)],
     Image: job.image && image(job.image),
-    Port: job.server && [
-      h("code", job.server.address),
-      ` on ${job.server.node}; `,
-      h("code", `hirsel forward ${job.id}`),
-      " brings it to your machine",
-    ],
+    Port: job.port != null && port(job),
     "Asked for": [
       ...each,
       request.preemptible && "preemptible",
@@ -81,6 +76,16 @@ function pairs(values) {
   const shown = (value) => (typeof value === "number" ? figure(value, 6) : value);
   const each = Object.entries(values).map(([name, value]) => `${name}=${shown(value)}`);
   return h("code", shortened(each.join("  "), LONGEST_COMMAND));
+}
+
+function port({ id, port, server, tasks }) {
+  if (!server) return `${port || "any that is free"}, ${tasks ? "for each task while it" : "while it"} runs`;
+  return [
+    h("code", server.address),
+    ` on ${server.node}; `,
+    h("code", `hirsel forward ${id}`),
+    " brings it to your machine",
+  ];
 }
 
 function image({ name, digest, mounts }) {

@@ -68,9 +68,13 @@ export const jobs = () => ({
 });
 
 const elsewhere = (text) =>
-  /^l\d+$/i.test(text) && [
+  /^[lr]\d+$/i.test(text) && [
     " ",
-    h("a", { href: href("", { find: text }) }, `Find lease ${text.toUpperCase()}`),
+    h(
+      "a",
+      { href: href("", { find: text }) },
+      `Find ${/^l/i.test(text) ? "lease" : "reservation"} ${text.toUpperCase()}`,
+    ),
   ];
 
 function columns(route) {

@@ -52,7 +52,9 @@ export const hint = (text, ...commands) =>
 export const more = (count, noun, target) =>
   count > 0 &&
   h("p.quiet", h(target ? "a" : "span", { href: target }, `And ${counted(count, `more ${noun}`)}`));
-export const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+/** Words between backticks are code. Any other backtick, as in what a user wrote, stays. */
+export const withCode = (text) =>
+  text.split(/(?<!\w)`([^`]+)`(?!\w)/).map((part, at) => (at % 2 ? h("code", part) : part));
 
 export const tile = (label, value, ...more) =>
   h("div.tile", { "data-tile": label }, h("div.label", label), h("div.value", value), h("div.quiet", more));

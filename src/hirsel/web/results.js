@@ -83,10 +83,14 @@ export function results(id) {
   };
 }
 
+/** A column whose name is already taken is headed as in `values.lr`, as the command does. */
 function columnsOf(parameters, names) {
+  const taken = new Set(["Task", "State", "Time", "Peak GPU memory", "Peak RAM"]);
+  const heading = (kind, name) =>
+    taken.has(name) ? heading(kind, `${kind}.${name}`) : (taken.add(name), name);
   const own = (kind, name, shown) => ({
     kind,
-    name,
+    name: heading(kind, name),
     key: `${kind}.${name}`,
     of: (row) => (Object.hasOwn(row[kind], name) ? row[kind][name] : null),
     text: (value) => shortened(shown(value), 200),
@@ -157,8 +161,8 @@ function plot(rows, columns, route) {
       "select",
       {
         "aria-label": label,
-        onchange: ({ target }) =>
-          location.replace(href(route.path, { ...here().fields, [field]: target.value })),
+        onchange: ({ target: { selectedIndex } }) =>
+          location.replace(href(route.path, { ...here().fields, [field]: options[selectedIndex].key })),
       },
       options.map((each) => h("option", { value: each.key, selected: each === chosen }, each.name)),
     );
@@ -166,6 +170,6 @@ function plot(rows, columns, route) {
   return h(
     "div.panel.plotted",
     h("div.head", select("Value", "y", ys, y), "against", select("Parameter", "x", xs, x)),
-    scatter(points, { x: x.name, y: y.name, format: y.kind === "measured" ? y.text : figure }),
+    scatter(points, { x: x.name, y: y.name, format: y.kind === "measured" ? y.text : null }),
   );
 }

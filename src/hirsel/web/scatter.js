@@ -14,31 +14,40 @@ export function asNumber(value) {
   return typeof value === "string" && NUMBER.test(value) && !isNaN(value) ? Number(value) : null;
 }
 
+/** Writes numbers with the fewest digits that tell them apart. */
+function apart(values) {
+  const count = new Set(values).size;
+  for (let digits = 4; ; digits++) {
+    const written = (value) =>
+      Math.abs(value) < 1e8 ? figure(value, digits) : Number(value.toPrecision(digits)).toExponential();
+    if (digits === 17 || new Set(values.map(written)).size === count) return written;
+  }
+}
+
 /** `place` takes a value to between 0 and 1. */
-function numberAxis(values, format) {
+function numberAxis(values, format = null) {
   const distinct = [...new Set(values)].sort((one, other) => one - other);
   const log = distinct[0] > 0 && distinct.at(-1) / distinct[0] >= LOG_FROM * 0.999;
   const [scale, back] = log ? [Math.log10, (each) => 10 ** each] : [Number, Number];
   const [low, high] = [scale(distinct[0]), scale(distinct.at(-1))];
-  const even = [0, 0.25, 0.5, 0.75, 1].map((part) => back(low + part * (high - low)));
-  const place = (value) => (high > low ? (scale(value) - low) / (high - low) : 0.5);
-  const ticks = (distinct.length <= 6 ? distinct : even).map((each) => ({
-    at: place(each),
-    text: format(each),
-  }));
-  return { log, place, ticks };
+  const even = [0, 0.25, 0.5, 0.75, 1].map((part) => back(low * (1 - part) + high * part));
+  // Halves do not overflow.
+  const place = (value) => (high > low ? (scale(value) / 2 - low / 2) / (high / 2 - low / 2) : 0.5);
+  const marked = distinct.length <= 6 ? distinct : even;
+  const written = format ?? apart(marked);
+  return { log, place, ticks: marked.map((each) => ({ at: place(each), text: written(each) })) };
 }
 
 function textAxis(values) {
   const places = new Map([...new Set(values)].map((value, at) => [value, at]));
   const place = (value) => (places.get(value) + 0.5) / places.size;
-  return { place, ticks: [...places.keys()].map((value) => ({ at: place(value), text: value })) };
+  return { place, ticks: [...places.keys()].map((value) => ({ at: place(value), text: value || '""' })) };
 }
 
 function labels({ ticks }, side) {
   let last = -1;
-  const apart = ticks.filter(({ at }) => at - last >= LABEL_GAP && ((last = at), true));
-  return apart.map(({ at, text }) => h(`span.${side}`, { style: { [side]: `${100 * at}%` } }, text));
+  const spaced = ticks.filter(({ at }) => at - last >= LABEL_GAP && ((last = at), true));
+  return spaced.map(({ at, text }) => h(`span.${side}`, { style: { [side]: `${100 * at}%` } }, text));
 }
 
 /** Each of `all` has an `id`, a `state`, any `x`, and a number or null as `y`. */
@@ -47,7 +56,7 @@ export function scatter(all, names) {
   if (!known.length) return h("p.quiet", "No task has both.");
   const numeric = known.every(({ x }) => Number.isFinite(asNumber(x)));
   const xs = known.map(({ x }) => (numeric ? asNumber(x) : String(x)));
-  const across = numeric ? numberAxis(xs, figure) : textAxis(xs);
+  const across = numeric ? numberAxis(xs) : textAxis(xs);
   const up = numberAxis(
     known.map(({ y }) => y),
     names.format,
@@ -57,7 +66,8 @@ export function scatter(all, names) {
     const [left, bottom] = [across.place(xs[at]), up.place(y)].map(
       (part) => `${Math.round(250 * part) / 2.5}%`,
     );
-    const title = `${id} (${state}): ${names.x} ${shortened(String(x), 80)}, ${names.y} ${names.format(y)}`;
+    const value = names.format?.(y) ?? figure(y, 6);
+    const title = `${id} (${state}): ${names.x} ${shortened(String(x), 80)}, ${names.y} ${value}`;
     const attributes = { href: href(`jobs/${id}`), tabindex: -1, title, style: { left, bottom } };
     dots.set(`${left} ${bottom}`, { ...attributes, class: state !== "succeeded" && "hollow" });
   });

@@ -2,36 +2,57 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.recovery import unknown_ranks
-from hirsel.controller.views.slices import slices_by_card
+from hirsel.controller.views.slices import holder_id, lease_slices
 from hirsel.model.dates import format_time
 from hirsel.model.text import counted
 from hirsel.model.units import format_duration, format_size
-from hirsel.scheduling.lifecycle.idle_usage import idle_slices
+from hirsel.scheduling.lifecycle.idle_usage import idle_seconds, idle_slices
+from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.state.pool_state import PoolView
+
+_GRAVEST_FIRST = ("lost", "unhealthy", "unknown", "disk", "closed", "planned")
 
 
 class _Idle(NamedTuple):
     """An idle slice, and where it is."""
 
     node: NodeLedger
-    card: int
-    slice: View
+    card_uuid: str
+    memory_bytes: int
+    seconds: int
 
 
-def alerts_of(controller: Controller, nodes: Sequence[NodeLedger]) -> list[View]:
-    """Return all alerts. The idle slices of one job, array or other holder make one alert."""
-    by_holder: dict[tuple[str, str], list[_Idle]] = {}
+def alerts_of(controller: Controller, nodes: Sequence[NodeLedger], most: int) -> tuple[int, list[View]]:
+    """Return how many alerts there are, and the first few. All idle slices of one holder make one alert."""
+    state = controller.view
+    troubles = sorted(chain(*map(_troubles, nodes)), key=lambda alert: _GRAVEST_FIRST.index(alert["kind"]))
+    jobs: defaultdict[int, list[tuple[NodeLedger, JobAllocation]]] = defaultdict(list)
+    others: defaultdict[str, list[_Idle]] = defaultdict(list)
     for node in nodes:
-        for idle in _idle_on(controller, node):
-            name = (idle.slice["job"] or "").partition(".")[0] or idle.slice["name"]
-            by_holder.setdefault((idle.slice["holder"], name), []).append(idle)
-    return [*(alert for node in nodes for alert in _troubles(node)), *map(_idle_alert, by_holder.values())]
+        if not (holders := {holder for holder, _ in idle_slices(state, node)}):
+            continue
+        for grant in node.holdings.values():
+            if str(grant.id) in holders:
+                jobs[grant.holder.id].append((node, grant))
+        for uuid, each in lease_slices(state, node, controller.pods.on(node.id)) if node.loans else ():
+            if each["idle_seconds"] is not None:
+                who = f"{each['holder']} {each['name']}".removeprefix("other ")
+                others[who].append(_Idle(node, uuid, each["memory_bytes"], each["idle_seconds"]))
+    alerts = chain(
+        troubles,
+        (_idle_job(state, grants) for grants in jobs.values()),
+        (_idle_alert(f"{who} has", slices) for who, slices in others.items()),
+    )
+    return len(troubles) + len(jobs) + len(others), list(islice(alerts, most))
 
 
 def _alert(kind: str, node: NodeLedger, card: int | None, text: str, job: str | None = None) -> View:
@@ -60,27 +81,28 @@ def _troubles(node: NodeLedger) -> Iterator[View]:
             yield _alert("unhealthy", node, card.index, card.problem)
 
 
-def _idle_on(controller: Controller, node: NodeLedger) -> Iterator[_Idle]:
-    if idle_slices(controller.view, node):
-        slices = slices_by_card(controller.view, node, controller.pods.on(node.id))
-        for card in node.record.cards:
-            idle = (each for each in slices[card.uuid] if each["idle_seconds"] is not None)
-            yield from (_Idle(node, card.index, each) for each in idle)
-
-
-def _idle_alert(group: list[_Idle]) -> View:
-    node, card, first = group[0]
-    job, tasks = first["job"], len({each.slice["job"] for each in group})
-    who = f"{first['holder']} {first['name']} has".removeprefix("other ")
+def _idle_job(state: PoolView, grants: list[tuple[NodeLedger, JobAllocation]]) -> View:
+    slices = [
+        _Idle(node, device.card_uuid, device.memory_bytes, seconds)
+        for node, grant in grants
+        for device in grant.devices_on(node.id)
+        if (seconds := idle_seconds(state, node, str(grant.id), device)) is not None
+    ]
+    first, tasks = grants[0][1], len({grant.id for _, grant in grants})
+    job = first.holder
+    whose = f"({job.spec.name}, {job.user})"
     if tasks > 1:
-        job = job.partition(".")[0]
-        who = f"{tasks:,} tasks of job {job} ({first['name']}, {first['user']}) have"
-    elif job:
-        who = f"job {job} ({first['name']}, {first['user']}) has"
-    size = format_size(sum(each.slice["memory_bytes"] for each in group))
-    span = format_duration(min(each.slice["idle_seconds"] for each in group))
-    text = f"{who} left {size} unused for {'at least ' * (len(group) > 1)}{span}"
-    if others := len({each.node.id for each in group}) - 1:
+        return _idle_alert(f"{tasks:,} tasks of job {job.id} {whose} have", slices, str(job.id))
+    id = holder_id(state, first)
+    return _idle_alert(f"job {id} {whose} has", slices, id)
+
+
+def _idle_alert(who_has: str, slices: list[_Idle], job: str | None = None) -> View:
+    node, uuid, _, _ = slices[0]
+    size = format_size(sum(each.memory_bytes for each in slices))
+    span = format_duration(min(each.seconds for each in slices))
+    text = f"{who_has} left {size} unused for {'at least ' * (len(slices) > 1)}{span}"
+    if others := len({each.node.id for each in slices}) - 1:
         text += f", here and on {counted(others, 'other node')}"
-    one_card = not others and all(each.card == card for each in group)
-    return _alert("idle", node, card if one_card else None, text, job)
+    card = node.card(uuid) if not others and all(each.card_uuid == uuid for each in slices) else None
+    return _alert("idle", node, card.index if card else None, text, job)

@@ -68,7 +68,7 @@ def _nodes(state: PoolView, nodes: list[NodeLedger]) -> Iterator[Metric]:
     for node in nodes:
         for each in ("up", "draining", "lost", "stopped"):
             states.add_metric((node.name, each), node.state == each)
-        idle.add_metric((node.name,), idle_slices(state, node))
+        idle.add_metric((node.name,), len(idle_slices(state, node)))
     yield from (states, idle)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from itertools import chain, islice
 
 from hirsel.controller.controller import Controller
@@ -10,6 +9,7 @@ from hirsel.controller.views.alerts import alerts_of
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.controller.views.leases import offering_views
 from hirsel.controller.views.nodes import heading, node_view
+from hirsel.controller.views.reservations import next_reservation
 from hirsel.controller.views.slices import free_bytes, kept_bytes, slices_by_card
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolView
@@ -22,15 +22,15 @@ def overview(controller: Controller, find: str, offset: int, limit: int, most_al
     nodes = sorted(state.members(), key=lambda node: node.name)
     words = find.casefold().split()
     found = [node for node in nodes if not words or _mentions(controller, node, words)]
-    alerts = alerts_of(controller, nodes)
+    alerts_found, alerts = alerts_of(controller, nodes, most_alerts)
     return heading(controller) | {
         "now": controller.clock.now(),
         "totals": _totals(nodes) | {"kept_bytes": _kept(state)},
         "offerings": offering_views(state, by_node=False),
-        "alerts": alerts[:most_alerts],
-        "more_alerts": len(alerts) > most_alerts,
-        "alerts_found": len(alerts),
-        "waiting_found": sum(entry.has_tasks_to_give for entry in state.jobs.values()),
+        "alerts": alerts,
+        "more_alerts": alerts_found > most_alerts,
+        "alerts_found": alerts_found,
+        "waiting_found": len([x for x in state.jobs.values() if x.has_tasks_to_give]),
         "waiting": [view_of(controller, controller.job(job)) for job in _first_waiting(controller)],
         "nodes_found": len(found),
         "nodes": [node_view(controller, node) for node in found[offset : offset + limit]],
@@ -38,23 +38,32 @@ def overview(controller: Controller, find: str, offset: int, limit: int, most_al
 
 
 def _totals(nodes: list[NodeLedger]) -> View:
-    sums: Counter[str] = Counter()
+    cards = simulated = unhealthy = memory = leased = used = foreign = free = 0
     for node in nodes:
-        up = node.keeper is not None
-        sums["nodes_lost"] += node.state == "lost"
         for account in node.accounts():
             card = account.card
-            sums["cards"] += 1
-            sums["cards_simulated"] += card.simulated
-            sums["cards_unhealthy"] += not card.healthy
-            sums["memory_bytes"] += card.memory_bytes
-            sums["leased_bytes"] += account.leased_bytes
-            sums["foreign_bytes"] += up and account.foreign_bytes
-            sums["used_bytes"] += up and (card.used_bytes or 0)
-            sums["free_bytes"] += free_bytes(node, account)
-    counts = ("nodes_lost", "cards", "cards_simulated", "cards_unhealthy")
-    sizes = ("memory_bytes", "leased_bytes", "used_bytes", "foreign_bytes", "free_bytes")
-    return {"nodes": len(nodes)} | {key: sums[key] for key in (*counts, *sizes)}
+            cards += 1
+            simulated += card.simulated
+            unhealthy += not card.healthy
+            memory += card.memory_bytes
+            leased += account.leased_bytes
+            if node.keeper is not None:
+                used += card.used_bytes or 0
+                foreign += account.foreign_bytes
+            if account.leased_bytes < card.memory_bytes:
+                free += free_bytes(node, account)
+    return {
+        "nodes": len(nodes),
+        "nodes_lost": sum(node.state == "lost" for node in nodes),
+        "cards": cards,
+        "cards_simulated": simulated,
+        "cards_unhealthy": unhealthy,
+        "memory_bytes": memory,
+        "leased_bytes": leased,
+        "used_bytes": used,
+        "foreign_bytes": foreign,
+        "free_bytes": free,
+    }
 
 
 def _kept(state: PoolView) -> int:
@@ -73,6 +82,7 @@ def _mentions(controller: Controller, node: NodeLedger, words: list[str]) -> boo
     for each in chain(*slices_by_card(state, node, controller.pods.on(node.id)).values()):
         text += f"\n{each['name']}\n{each['user'] or ''}".casefold()
         ids += [each["job"], each["job"].partition(".")[0]] if each["job"] else []
+    ids += [booked["id"] for card in cards if (booked := next_reservation(state, node, card.uuid))]
     folded = {id.casefold() for id in ids}
     return all(word in text or word in folded for word in words)
 

@@ -28,7 +28,7 @@ class Search(NamedTuple):
     """The filters, order and page of a search for jobs."""
 
     text: str
-    """Part of a name in folded case, or the whole id of a job or a task."""
+    """Words in folded case that are each part of a name, or the whole id of a job or a task."""
     user: str
     user_part: str
     """Part of a user's name, in folded case."""
@@ -80,14 +80,18 @@ def _is_running(entry: OpenJob) -> bool:
     return entry.live[0].state == "running"
 
 
+def _has_words(name: str, words: list[str]) -> bool:
+    return all(map(name.casefold().__contains__, words))
+
+
 def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
     if query.state not in (None, "unfinished", "queued", "running"):
         return []
     entries, text, now = list(controller.view.jobs.values()), query.text, controller.clock.now()
     if query.user or query.user_part:
         entries = [each for each in entries if query.takes_user(each.job.user)]
-    if text:
-        entries = [x for x in entries if text in x.job.spec.name.casefold() or text == str(x.job.id)]
+    if words := text.split():
+        entries = [x for x in entries if text == str(x.job.id) or _has_words(x.job.spec.name, words)]
     if query.state == "running":
         entries = [each for each in entries if _is_running(each)]
     elif query.state == "queued":  # with the arrays that run, but have tasks that wait
@@ -103,14 +107,16 @@ def _unfinished(controller: Controller, query: Search) -> list[tuple[Any, int]]:
 
 
 def _finished(controller: Controller, query: Search, limit: int) -> tuple[int, list[tuple[Any, int]]]:
+    words = {f"word{at}": word for at, word in enumerate(query.text.split())}
+    named = " AND ".join(f"instr(folded_name, :{key})" for key in words)
     tests = {
         "outcome = :state": query.state,
         "user = :user": query.user,
         "instr(lower(user), :user_part)": query.user_part,
-        "(instr(folded_name, :text) OR CAST(id AS TEXT) = :text)": query.text,
+        f"({named} OR CAST(id AS TEXT) = :text)": query.text,
     }
     wanted = [test for test, value in tests.items() if value]
-    values = query._asdict() | {"limit": limit}
+    values = query._asdict() | words | {"limit": limit}
     sql, way = controller.store.database.sql, "DESC" if query.descending else "ASC"
     where, column = " AND ".join(["outcome IS NOT NULL", *wanted]), _COLUMNS[query.order]
     if wanted:

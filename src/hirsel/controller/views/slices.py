@@ -12,6 +12,7 @@ from hirsel.model.pods import PodUse
 from hirsel.model.records import DeviceAssignment, card_of
 from hirsel.scheduling.lifecycle.idle_usage import idle_seconds
 from hirsel.scheduling.policy.offerings import taken_without_lease
+from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.card_usage import CardAccount, card_capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolView
@@ -19,7 +20,7 @@ from hirsel.scheduling.state.pool_state import PoolView
 
 def slices_by_card(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
     found: dict[str, list[View]] = {card.uuid: [] for card in node.record.cards}
-    for uuid, view in (*_of_jobs(state, node), *_of_leases(state, node, pods), *_of_outsiders(node)):
+    for uuid, view in (*_of_jobs(state, node), *lease_slices(state, node, pods), *_of_outsiders(node)):
         found[uuid].append(view)
     return found
 
@@ -52,6 +53,12 @@ def kept_bytes(state: PoolView, node: NodeLedger, account: CardAccount) -> int:
     return kept and min(kept, free_bytes(node, account))
 
 
+def holder_id(state: PoolView, allocation: JobAllocation) -> str:
+    """Return the id of the job, or of the array's task that runs on the allocation now."""
+    job, tickets = allocation.holder, allocation.tickets
+    return f"{job.id}.{state.tickets[min(tickets)].index}" if tickets and job.spec.array else str(job.id)
+
+
 def _slice(lease: DeviceAssignment, holder: str, name: str, /, **known: object) -> View:
     unknown = dict.fromkeys(("used_bytes", "user", "job", "rank", "lease", "idle_seconds"))
     sizes = {"kind": lease.kind, "profile": lease.profile, "memory_bytes": lease.memory_bytes}
@@ -65,7 +72,7 @@ def _of_jobs(state: PoolView, node: NodeLedger) -> Iterator[tuple[str, View]]:
         if (job.id not in state.jobs and allocation.state != "unknown") or not allocation.devices_on(node.id):
             continue
         grant = allocation.id if allocation.state == "granted" else None
-        ref = f"{job.id}.{state.tickets[min(tickets)].index}" if tickets and job.spec.array else str(job.id)
+        ref = holder_id(state, allocation)
         for rank, place in enumerate(allocation.places):
             for lease in place.leases if place.node == node.id else ():
                 if account := accounts.get(lease.card_uuid):
@@ -85,7 +92,8 @@ def _used_by(card: Card, tickets: set[int], rank: int) -> int | None:
     return 0 if card.used_bytes == 0 or (card.processes and traced) else None
 
 
-def _of_leases(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
+def lease_slices(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> Iterator[tuple[str, View]]:
+    """Yield the slices of guests, pods and other holders that are no jobs, each after its card's UUID."""
     kubernetes: dict[tuple[str, str | None], list[tuple[ExternalLease, DeviceAssignment]]] = {}
     for external in node.loans.values():
         for lease in external.leases:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from hirsel.model.external_leases import ExternalLease
@@ -62,16 +63,23 @@ def sample(state: PoolState, node: NodeLedger) -> None:
 def idle_seconds(state: PoolView, node: NodeLedger, holder: str, lease: DeviceAssignment) -> int | None:
     """Return how long a holder's slice has sat idle, if that is long enough to point out."""
     since = state.usage.idle_since.get(node.id, {}).get((holder, lease.uuid))
-    return round(state.usage.read_at[node.id] - since) if since and _is_notable(state, node, since) else None
+    if since is None or since > _notable_until(state, node):
+        return None
+    return round(state.usage.read_at[node.id] - since)
 
 
-def idle_slices(state: PoolView, node: NodeLedger) -> int:
-    return sum(_is_notable(state, node, since) for since in state.usage.idle_since.get(node.id, {}).values())
+def idle_slices(state: PoolView, node: NodeLedger) -> list[tuple[str, str]]:
+    """Return the holder and the device of each slice that has sat idle long enough to point out."""
+    if not (slices := state.usage.idle_since.get(node.id)):
+        return []
+    latest = _notable_until(state, node)
+    return [key for key, since in slices.items() if since <= latest]
 
 
-def _is_notable(state: PoolView, node: NodeLedger, since: float) -> bool:
+def _notable_until(state: PoolView, node: NodeLedger) -> float:
+    """Return the latest time at which a slice that is pointed out can have become idle."""
     least = min(_NOTABLY_IDLE, state.policy.idle_warn or _NOTABLY_IDLE)
-    return node.keeper is not None and state.usage.read_at[node.id] - since >= least
+    return -math.inf if node.keeper is None else state.usage.read_at[node.id] - least
 
 
 def _idle_leases(node: NodeLedger) -> Iterator[tuple[ExternalLease, DeviceAssignment]]:

@@ -409,7 +409,7 @@ class Jobs(TypedDict):
 
 
 class Searching(PageOptions, total=False):
-    text: Annotated[str, Meta(description="Part of a name in any letter case, or a job's or task's id.")]
+    text: Annotated[str, Meta(description="Parts of a name in any letter case, or a job's or task's id.")]
     user: str
     user_part: Annotated[str, Meta(description="Part of a user's name, in any letter case.")]
     state: Wanted
