@@ -86,6 +86,13 @@ def test_a_released_store_opens_whole_and_its_work_goes_on(home, kept):
         pool.job(ids["held"]).resume()
         assert pool.job(ids["held"]).wait(60).state == "succeeded"
         assert pool.job(f"{ids['held']}.1").logs() == "two words\n"
+        if "held sweep" in ids:
+            pool.job(ids["held sweep"]).resume()
+            assert pool.job(ids["held sweep"]).wait(60).state == "succeeded"
+            losses = [row["values"]["loss"] for row in home.json("results", ids["held sweep"])]
+            assert losses == [8.1, 8.2, 64.1, 64.2]
+            steps = home.hirsel("slurm", "sacct", "-j", ids["batch"], "-nPo", "JobName,State").stdout
+            assert steps.split() == ["batch|COMPLETED", "batch|COMPLETED", "true|COMPLETED"]
         assert int(pool.submit(["true"]).id) == len(ids) + 1
     bearer = {"HIRSEL_POOL": str(home.path), "HIRSEL_TOKEN": record["token"]}
     home.hirsel("jobs", env=bearer)

@@ -84,11 +84,19 @@ def fill_the_pool():
     )
     saving = ("--mpi", "-n", "2", "--checkpoint-dir", f"{STAGE}/checkpoint", "python", f"{STAGE}/sample.py")
     hirsel("wait", submit("saved", *saving))
+    (STAGE / "rows.csv").write_text("model,width\nsmall,8\nlarge,64\n")
+    report = """echo '{"loss": {width}.{seed}}' >> $HIRSEL_RESULTS"""
+    sweep = ("--gpu", "auto", "--each-row", f"{STAGE}/rows.csv", "--grid", "seed=1-2", "sh", "-c", report)
+    hirsel("wait", submit("sweep", *sweep))
+    hirsel(
+        "slurm", "sbatch", "--wait", "-J", "batch", "-o", "/dev/null", "--comment=kept", "--wrap=srun true"
+    )
     until_again = "test $HIRSEL_ATTEMPT = 2 || { echo started; exec sleep 600; }"
     running = submit("running", "--gpu", "1", "sh", "-c", until_again)
     submit("queued", "--after", running, "--priority", "5", "sh", "-c", "echo $GREETING")
     held = submit("held", "--after", running, "--each-line", f"{STAGE}/lines", "echo", "{line}")
     hirsel("hold", held)
+    hirsel("hold", submit("held sweep", "--after", running, "--port", *sweep))
     hirsel("cancel", submit("cancelled", "--after", running, "true"))
     while not hirsel("logs", running):
         time.sleep(0.1)
@@ -104,6 +112,7 @@ def what_it_says():
     questions = ["jobs --all", "offerings", "leases", "quota list", "token list", "usage --since 3650d"]
     for job in json.loads(hirsel("jobs", "--all", "--json")):
         questions += [f"show {job['id']}", *([f"jobs {job['id']} --all"] if "tasks" in job else [])]
+        questions += [f"results {job['id']}"] * (job["name"] == "sweep")
     return {words: json.loads(hirsel(*words.split(), "--json")) for words in questions}
 
 
