@@ -25,7 +25,7 @@ from hirsel.model.jobs import options
 from hirsel.slurm_commands import site
 
 LISTING = Path(__file__).with_name("public_surface.json")
-MODULES = ("hirsel", "hirsel.checkpoint", "hirsel.devices", "hirsel.dvm")
+MODULES = ("hirsel", "hirsel.checkpoint", "hirsel.dask", "hirsel.devices", "hirsel.dvm")
 PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__next__")
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

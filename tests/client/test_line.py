@@ -4,6 +4,8 @@ import itertools
 import json
 import socketserver
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -46,3 +48,21 @@ def test_a_pool_that_never_finishes_moving_is_unavailable(pool_that_answers, mon
 
     with pytest.raises(hirsel.Unavailable, match="starting in allocation 7"):
         pool_that_answers(itertools.repeat(MOVED)).status()
+
+
+def test_threads_that_lose_the_controller_together_start_it_one_at_a_time(tmp_path, monkeypatch):
+    inside, seen = [], []
+
+    def launch(*_):
+        inside.append(1)
+        time.sleep(0.01)
+        seen.append(len(inside))
+        inside.pop()
+
+    monkeypatch.delenv("HIRSEL_TOKEN", raising=False)
+    monkeypatch.setattr(line, "launch", launch)
+    shared = line.Line(tmp_path)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: shared._launch(), range(8)))
+
+    assert seen == [1] * 8

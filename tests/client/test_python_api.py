@@ -33,7 +33,8 @@ def test_the_interfaces_own_example(pool):
 
 
 def test_options_take_pythons_own_values(pool, home):
-    first = pool.submit(["printenv", "ONLY"], env={"ONLY": 5, "PATH": "/usr/bin:/bin"}, gpu=0.5, mem=2**20)
+    env, added = {"ONLY": 5, "PATH": "/usr/bin:/bin", "AT": "old"}, {"AT": home.folder}
+    first = pool.submit(["printenv", "ONLY", "AT"], env=env, extra_env=added, gpu=0.5, mem=2**20)
     sweep = pool.submit(
         ["echo", "{index}", 0.1, home.folder],
         array=range(0, 6, 2),
@@ -41,10 +42,15 @@ def test_options_take_pythons_own_values(pool, home):
         time=datetime.timedelta(minutes=1),
         output=home.folder / "{index}.log",
     )
-    lines = pool.submit(["echo", "{line}"], each_line=["a b", "c"], after_any=[first, sweep])
+    lines = pool.submit(
+        ["sh", "-c", 'echo "$0$END"', "{line}"],
+        each_line=["a b", "c"],
+        after_any=[first, sweep],
+        extra_env=["END=!"],
+    )
 
     assert [job.state for job in pool.wait([first, sweep, lines])] == ["succeeded"] * 3
-    assert (first.logs(), lines.logs()) == ("5\n", "a b\nc\n")
+    assert (first.logs(), lines.logs()) == (f"5\n{home.folder}\n", "a b!\nc!\n")
     assert (home.folder / "4.log").read_text() == f"4 0.1 {home.folder}\n"
     assert [task.id for task in sweep.tasks()] == ["2.0", "2.2", "2.4"]
 

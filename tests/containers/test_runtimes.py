@@ -257,3 +257,38 @@ def test_mpi_ranks_in_images_are_one_world(alice, registry, runtime, mpi_program
     program = shutil.copy(mpi_program(), alice.folder)
     options = "--image", IMAGE, *python_mounts(), "-n", "2", "--mpi", "--time", "40s"
     assert hosts_of_one_world(alice.hirsel("run", *options, program).stdout, 2) == ["a", "a"]
+
+
+CLIENT = """
+import json, os, socket, sys, hirsel, beside
+
+with hirsel.connect() as pool, pool.executor(max_workers=1, port=True, **json.loads(sys.argv[1])) as executor:
+    print(executor.submit(lambda: open("/version").read()).result(), executor.submit(beside.listen).result())
+    with pool.job(1).forward() as local, socket.create_connection(("127.0.0.1", local.port)) as connection:
+        executor.submit(beside.answer)
+        print(connection.recv(9).decode())
+"""
+BESIDE = """
+import os, socket
+
+def listen():
+    global server
+    server = socket.create_server(("127.0.0.1", int(os.environ["HIRSEL_PORT"])))
+    return "listens"
+
+def answer():
+    server.accept()[0].sendall(b"answers")
+"""
+
+
+@both
+def test_a_function_runs_in_an_image_and_its_port_is_forwarded(alice, registry, runtime):
+    registry.push("tools:1", {"/version": "one"})
+    (alice.folder / "beside.py").write_text(BESIDE)
+    mounts = [each.removeprefix("--mount=") for each in python_mounts()]
+
+    done = alice.execute(
+        PYTHON, "-c", CLIENT, json.dumps({"image": IMAGE, "mount": mounts, "python": PYTHON})
+    )
+
+    assert done.stdout == "one listens\nanswers\n" and alice.show(1)["state"] == "succeeded"

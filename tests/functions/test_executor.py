@@ -1,6 +1,7 @@
 """`pool.executor()` is held to what users of `concurrent.futures` rely on."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import threading
 import time
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, as_completed, wait
 
+import dask
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -111,6 +113,14 @@ class TestOneWorker:
         assert not wait(futures, timeout=60).not_done
         assert {path.name for path in tmp_path.iterdir()} == ran
 
+    def test_a_call_may_use_dask_and_its_caller_may_fork(self, executor):
+        assert executor.submit(lambda: dask.delayed(abs)(-1).compute()).result(60) == 1
+
+        child = multiprocessing.get_context("fork").Process(target=int, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+
     def test_a_callback_may_submit_and_asyncio_may_await(self, executor):
         chained = []
         executor.submit(abs, -1).add_done_callback(
@@ -156,12 +166,12 @@ def test_a_preempted_call_is_made_again_and_is_not_blamed(pool, gate):
         assert future.result(60) and beginnings(gate) == 3
 
 
-def test_a_call_that_kills_its_workers_fails_alone(pool):
-    with pool.executor(max_workers=1) as executor:
+def test_a_call_that_kills_its_workers_fails_alone_and_the_next_worker_is_initialized(pool):
+    with pool.executor(max_workers=1, initializer=os.putenv, initargs=("READY", "yes")) as executor:
         executor._cluster.scheduler.allowed_failures = 0
-        fatal, next_one = executor.submit(os._exit, 9), executor.submit(abs, -1)
+        fatal, next_one = executor.submit(os._exit, 9), executor.submit(subprocess.getoutput, "echo $READY")
 
-        assert "hirsel show" in fatal.exception(60).__notes__[0] and next_one.result(60) == 1
+        assert "hirsel show" in fatal.exception(60).__notes__[0] and next_one.result(60) == "yes"
 
 
 def test_workers_that_can_never_start_give_an_error(pool, tmp_path):
@@ -171,6 +181,8 @@ def test_workers_that_can_never_start_give_an_error(pool, tmp_path):
         ({"gpus": 1}, "did you mean gpu"),
         ({"ranks": 2}, "one process"),
         ({"gpu": "auto"}, "size"),
+        ({"n_workers": 2}, "max_workers"),
+        ({"extra_env": {"A=B": 1}}, "variable's name"),
     ]:
         with pytest.raises(hirsel.BadRequest, match=said):
             pool.executor(**options)
@@ -185,23 +197,29 @@ def test_workers_that_can_never_start_give_an_error(pool, tmp_path):
 
 
 SCRIPT = """
-import time, hirsel, beside
+import sys, time, hirsel, beside
 from dataclasses import dataclass
 
 @dataclass
 class Score:
     value: int
 
-calls = []
+calls, loaded, model = [], [], None
+
+def load(size):
+    global model
+    model = size * beside.FACTOR
+    loaded.append(sys.argv[1])
 
 def score(x):
     calls.append(x)
     time.sleep(0.1)
-    return Score(beside.FACTOR * len(calls))
+    return Score(model * len(calls) * len(loaded))
 
-executor = hirsel.connect().executor(max_workers=1)
+executor = hirsel.connect().executor(max_workers=1, initializer=load, initargs=[3])
+assert executor.submit(lambda inner: inner(), lambda: (model, loaded)).result() == (21, ["word"])
 executor.submit(score, 1)
-executor.submit(score, 1).add_done_callback(lambda done: print(done.result() == Score(14)))
+executor.submit(score, 1).add_done_callback(lambda done: print(done.result() == Score(42)))
 """
 
 
@@ -209,7 +227,7 @@ def test_a_script_needs_no_guard_and_no_shutdown_and_prints_nothing_of_dasks(run
     (tmp_path / "beside.py").write_text("FACTOR = 7")
     (tmp_path / "script.py").write_text(SCRIPT)
 
-    done = running_home.execute(PYTHON, tmp_path / "script.py")
+    done = running_home.execute(PYTHON, tmp_path / "script.py", "word")
 
     assert (done.stdout, done.stderr) == ("True\n", "") and not pool.jobs()
 

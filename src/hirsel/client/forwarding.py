@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from hirsel.client.channels import CHUNK, Channel
+from hirsel.client.down_watch import DownWatch
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line
 from hirsel.home.port_claims import claim
@@ -40,16 +41,17 @@ class Forward:
     ) -> None:
         wanted = None if local_port is None else parse_integer(local_port, "the local port", 0, 65535)
         self._line, self._job, self._on_problem = line, job, on_problem
-        self.server = _begin(line, job) or self._await_start(timeout)
-        shared = line.request("GET", "/v1/me")["shared"]
+        self._down_watch = DownWatch(line)
+        try:
+            self.server = _begin(line, job) or self._await_start(timeout)
+            shared = line.request("GET", "/v1/me")["shared"]
+            self._listener, self._claim = (
+                _listen_like(self.server["port"]) if wanted is None else _listen(wanted)
+            )
+        except BaseException:
+            self._down_watch.close()
+            raise
         self._room = threading.Semaphore(MOST_IN_A_SHARED_POOL if shared else MOST_CONNECTIONS)
-        if wanted is not None:
-            self._listener, self._claim = _listen(wanted)
-        else:
-            try:  # with the job's own number, the links that its server prints work here too
-                self._listener, self._claim = _listen(self.server["port"])
-            except BadRequest:
-                self._listener, self._claim = _listen(0)
         self.port: int = self._listener.getsockname()[1]
         self.url = f"http://{HOST}:{self.port}"
         self._open: set[socket.socket] = set()
@@ -71,6 +73,7 @@ class Forward:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        self._down_watch.close()
         if self._claim:
             self._claim.close()
 
@@ -150,6 +153,14 @@ def _begin(line: Line, job: str) -> dict[str, Any] | None:
             raise Conflict("the pool's controller is of an earlier release, which has no --port") from None
         raise
     return server
+
+
+def _listen_like(port: int) -> tuple[socket.socket, socket.socket | None]:
+    """Prefer the job's own number, with which the links that its server prints work here too."""
+    try:
+        return _listen(port)
+    except BadRequest:
+        return _listen(0)
 
 
 def _listen(port: int) -> tuple[socket.socket, socket.socket | None]:

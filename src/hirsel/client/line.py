@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from _thread import allocate_lock
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,16 +29,24 @@ class Line:
         """This is called when the controller is lost, and when it is found again."""
         self.within_job = False
         """Then `persist` only waits for the controller, since one that it started would end with the job."""
+        self.told_of_down = False
+        """A `DownWatch` sets this once the controller has said that it goes down for good."""
         self._idle: list[Connection] = []
-        self._pid = os.getpid()
+        self._pid, self._launching = os.getpid(), allocate_lock()
         self._found = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Line, (self.location.spelled(),)
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        while connection := self._take_idle():
+            connection.close()
+
+    def _take_idle(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
 
     def submit(self, body: dict[str, Any]) -> tuple[str, list[str]]:
         """Return the new job's id, and warnings. The body's token makes it safe to send again."""
@@ -101,8 +110,9 @@ class Line:
 
     def _launch(self) -> None:
         assert self.location.home is not None
-        self.close()
-        launch(self.location.home, {})
+        with self._launching:  # or each of a forward's threads would start a process of its own
+            self.close()
+            launch(self.location.home, {})
 
     def request(
         self, method: str, path: str, body: Any = None, timeout: float | None = REQUEST_TIMEOUT
@@ -135,6 +145,8 @@ class Line:
             try:
                 answer = self.request(method, path, body)
             except Unavailable as error:
+                if self.told_of_down:
+                    raise Unavailable("the pool was brought down with `hirsel down`") from None
                 fate = self.location.fate() if isinstance(error, NotRunning) and not self.within_job else None
                 late = deadline is not None and time.monotonic() > deadline
                 if fate != "crashed" and (fate == "down" or late or not (self._found or self.within_job)):
@@ -152,12 +164,8 @@ class Line:
 
     def _connection(self) -> Connection:
         if self._pid != os.getpid():  # those are the parent's
-            self._pid, self._idle = os.getpid(), []
-        while True:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                break
+            self._pid, self._idle, self._launching = os.getpid(), [], allocate_lock()
+        while connection := self._take_idle():
             if not connection.broken:
                 return connection
             connection.close()

@@ -48,10 +48,14 @@ class Pool(Leasing):
         *,
         cwd: Word | None = None,
         env: Mapping[Any, Any] | None = None,
+        extra_env: Mapping[Any, Any] | Iterable[str] | None = None,
         **options: Any,
     ) -> Job:
-        """Queue a job. `options` are those of `hirsel submit`; `env` replaces this process's environment."""
-        id, warnings = self._line.submit(submission(command, cwd, None, options, chosen_env=env))
+        """Queue a job. `options` are those of `hirsel submit`.
+
+        `env` replaces this process's environment, and `extra_env` adds to either, as `--env` does.
+        """
+        id, warnings = self._line.submit(submission(command, cwd, None, options, env, extra_env))
         if warnings:
             from warnings import warn
 

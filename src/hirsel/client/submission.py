@@ -23,8 +23,12 @@ def submission(
     env: Mapping[Any, Any] | None,
     options: Mapping[str, Any],
     chosen_env: Mapping[Any, Any] | None = None,
+    extra_env: object = None,
 ) -> dict[str, Any]:
-    """`env` is the submitter's environment, which `clean_env` drops. `chosen_env` is sent in its place."""
+    """`env` is the submitter's environment, which `clean_env` drops. `chosen_env` is sent in its place.
+
+    `extra_env` outranks both, and the config's variables.
+    """
     if isinstance(command, str | bytes) or not isinstance(command, Iterable):
         raise BadRequest('the command must be a list of words, as in ["python", "train.py"]')
     words, table = [_text(word) for word in command], {}
@@ -52,10 +56,11 @@ def submission(
 
         given = containers.with_paths(given, folder)
         env = containers.inherited(_own_environment() if env is None else _texts(env), given)
+    variables = _environment(env, given.pop("env", None), chosen_env, given.get("clean_env") is True)
     return {
         "command": words,
         "cwd": _text(folder),
-        "env": _environment(env, given.pop("env", None), chosen_env, given.get("clean_env") is True),
+        "env": variables if extra_env is None else variables | _added(extra_env),
         "commit": commit_of(os.fsencode(folder)) or (None if os.path.isdir(folder) else ""),
         "umask": _umask(),
         "limits": own_soft_limits(),
@@ -84,10 +89,15 @@ def _environment(
     """Return the variables to send. With `clean`, those of the submitter stay behind."""
     variables = {} if clean or chosen is not None else _own_environment() if env is None else _texts(env)
     if added is not None:
-        from hirsel.model.jobs.code import parse_variables
-
-        variables |= _texts(parse_variables(added))
+        variables |= _added(added)
     return variables | _texts(chosen) if chosen else variables
+
+
+def _added(variables: object) -> dict[str, str]:
+    """Parse a mapping, or words such as `--env` takes."""
+    from hirsel.model.jobs.code import parse_variables
+
+    return _texts(variables if isinstance(variables, Mapping) else parse_variables(variables))
 
 
 def _texts(variables: Mapping[Any, Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ Dask would take some arguments for its own, hang on a result that cannot be pick
 from __future__ import annotations
 
 import pickle
+import sys
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
@@ -14,6 +15,10 @@ from types import FunctionType
 from typing import Any
 
 import cloudpickle
+from distributed import WorkerPlugin
+
+from hirsel.dask.initializer import Initializer
+from hirsel.dask.internals import outside_dask
 
 Packed = tuple[bytes, bool]
 """This is a pickled callable, and whether it is a plain function."""
@@ -23,24 +28,50 @@ class RemoteTraceback(Exception):
     """This is the cause of an exception from a worker, and shows where it was raised there."""
 
 
-def pack_function(function: Callable[..., Any]) -> Packed:
-    return cloudpickle.dumps(function), isinstance(function, FunctionType)
+class Setup(WorkerPlugin):
+    """Dask sends this to each worker once, before any call."""
+
+    initializer: Initializer | None = None
+    """On a worker, the class has that of the one executor that it serves."""
+
+    def __init__(self, initializer: Initializer | None) -> None:
+        self._initializer, self._argv = initializer, list(sys.argv)
+
+    def setup(self, worker: object) -> None:
+        Setup.initializer, sys.argv = self._initializer, self._argv
 
 
-def pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    packed: bytes = cloudpickle.dumps((args, kwargs))
+def pack_function(function: Callable[..., Any], anchor: FunctionType | None) -> Packed:
+    return cloudpickle.dumps((function, anchor)), isinstance(function, FunctionType)
+
+
+def pack_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], anchor: FunctionType | None) -> bytes:
+    packed: bytes = cloudpickle.dumps(((args, kwargs), anchor))
     return packed
 
 
-_load_once = lru_cache(maxsize=8)(pickle.loads)
+def _load(packed: bytes) -> Any:
+    value, anchor = pickle.loads(packed)
+    if Setup.initializer:
+        Setup.initializer.share_with(anchor)
+    return value
+
+
+_load_once = lru_cache(maxsize=8)(_load)
 """A script's function is pickled with its globals. Keeping it keeps what it has stored in those."""
 
 
 def run(function: bytes, is_plain: bool, arguments: bytes) -> bytes:
     """Make a call on a worker, and return its outcome."""
+    return outside_dask(_run, function, is_plain, arguments)
+
+
+def _run(function: bytes, is_plain: bool, arguments: bytes) -> bytes:
     try:
-        args, kwargs = pickle.loads(arguments)
-        result = (_load_once if is_plain else pickle.loads)(function)(*args, **kwargs)
+        if Setup.initializer:
+            Setup.initializer.run_once()
+        args, kwargs = _load(arguments)
+        result = (_load_once if is_plain else _load)(function)(*args, **kwargs)
         packed: bytes = cloudpickle.dumps((result, None))
     except BaseException as error:
         packed = _pack_error(error)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from distributed import Adaptive
 
+from hirsel.client.down_watch import DownWatch
 from hirsel.client.line import Line
 from hirsel.client.pool import Pool, connect
 from hirsel.dask import at_exit
@@ -84,6 +85,7 @@ class PoolCluster(Cluster):
 
     async def _start(self) -> None:
         self._stack.callback(self._line.close)
+        self._stack.callback(DownWatch(self._line).close)
         self._stack.enter_context(only_warnings())
         hosts = [f"[{host}]" if ":" in host else host for host in self._hosts]
         self.scheduler = ClusterScheduler(host=hosts, security=self.security)

@@ -6,15 +6,19 @@ import contextlib
 import ipaddress
 import json
 import socket
+import sys
 from typing import Any, NamedTuple
 
 import psutil
 from distributed import Security
 
+from hirsel import __version__
 from hirsel.model.addresses import parse_address
+from hirsel.model.errors import HirselError
 
 VARIABLE = "HIRSEL_DASK_CLUSTER"
 """A job's environment is hidden from other users, as its arguments are not, so the key travels here."""
+_VERSIONS = f"Python {sys.version_info.major}.{sys.version_info.minor} and Hirsel {__version__}"
 
 
 class Contact(NamedTuple):
@@ -29,11 +33,15 @@ class Contact(NamedTuple):
     memory_bytes: int
 
     def as_text(self) -> str:
-        return json.dumps(self._asdict())
+        return json.dumps(self._asdict() | {"versions": _VERSIONS})
 
     @classmethod
     def from_text(cls, text: str) -> Contact:
-        return cls(**json.loads(text))
+        """Refuse a caller with other versions, whose pickled functions could crash this Python."""
+        fields = json.loads(text)
+        if (theirs := fields.pop("versions")) != _VERSIONS:
+            raise HirselError(f"this worker has {_VERSIONS}, but needs the caller's: {theirs}")
+        return cls(**fields)
 
 
 def security_of(certificate: str, key: str) -> Security:

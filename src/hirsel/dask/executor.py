@@ -17,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from types import TracebackType
@@ -28,6 +29,9 @@ from distributed import Client, KilledWorker
 from hirsel.client.pool import Pool
 from hirsel.dask import at_exit, calls
 from hirsel.dask.cluster import MOST_WORKERS, PoolAdaptive, PoolCluster
+from hirsel.dask.initializer import Initializer, anchor_for
+from hirsel.dask.template import MOST_THREADS
+from hirsel.model.errors import BadRequest
 from hirsel.model.units import parse_duration, parse_integer
 
 P = ParamSpec("P")
@@ -52,13 +56,16 @@ class _OnePerCall(PoolAdaptive):
         super().__init__(cluster, **kwargs)
 
     async def target(self) -> int:
-        return self._demand()
+        """Never ask for fewer workers than are busy, since a dismissed one would lose its calls."""
+        busy = sum(bool(worker.processing) for worker in self.cluster.scheduler.workers.values())
+        return max(self._demand(), busy)
 
 
 class PoolExecutor(Executor):
     """This runs calls on up to `max_workers` workers, each of which is a job with these `options`.
 
-    A worker makes one call at a time, and gives its slice back after `idle_timeout` without one.
+    A worker makes one call at a time, and gives its slice back after `idle_timeout` without one. It calls
+    `initializer(*initargs)` before its first call.
     """
 
     def __init__(
@@ -68,20 +75,33 @@ class PoolExecutor(Executor):
         max_workers: int | None = None,
         idle_timeout: str | float = "30s",
         threads: int = 1,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
         **options: Any,
     ) -> None:
         most = parse_integer(8 if max_workers is None else max_workers, "max_workers", 1, MOST_WORKERS)
         patience = max(1, math.ceil(parse_duration(idle_timeout, "idle_timeout") / _ADAPT_EVERY))
+        threads = parse_integer(threads, "threads", 1, MOST_THREADS)
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if initializer is None and initargs:
+            raise TypeError("initargs needs an initializer")
+        self._anchor = None if initializer is None else anchor_for(initializer)
+        setup = calls.Setup(None if initializer is None else Initializer(initializer, initargs))
         self._calls: dict[str, _Call] = {}
         """This holds each call whose future is not done."""
         self._unsent: list[tuple[_Call, calls.Packed, bytes]] = []
         self._numbers, self._lock, self._shut = itertools.count(), threading.RLock(), False
         self._outcomes: queue.SimpleQueue[tuple[_Call, bytes | BaseException] | None] = queue.SimpleQueue()
         self._closed = threading.Event()
-        # With one worker from the start, a request that could never fit is refused here.
-        self._cluster = PoolCluster(pool, n_workers=1, threads=threads, asynchronous=False, **options)
-        self._cluster.scheduler.start_tasks_singly(self._may_start)
-        self._client = Client(self._cluster, set_as_default=False)
+        with ExitStack() as stack:
+            self._cluster = stack.enter_context(PoolCluster(pool, threads=threads, **_checked(options)))
+            self._cluster.scheduler.start_tasks_singly(self._may_start)
+            self._client = Client(self._cluster, set_as_default=False)
+            stack.callback(self._client.close)
+            self._client.register_plugin(setup)
+            self._cluster.scale(1)  # so that a request that could never fit is refused here
+            self._stack = stack.pop_all()
         self._loop: Any = self._client.loop
         self._cluster.adapt(
             _OnePerCall,
@@ -168,8 +188,8 @@ class PoolExecutor(Executor):
             call = _Call(f"call-{next(self._numbers)}")
             futures.append(call.future)
             try:
-                function = function or calls.pack_function(fn)
-                packed.append((call, function, calls.pack_arguments(args, kwargs)))
+                function = function or calls.pack_function(fn, self._anchor)
+                packed.append((call, function, calls.pack_arguments(args, kwargs, self._anchor)))
             except Exception as error:
                 call.future.set_exception(error)
         with self._lock:
@@ -256,11 +276,16 @@ class PoolExecutor(Executor):
                 del item
         finally:
             try:
-                self._client.close()
-                self._cluster.close()
+                self._stack.close()
             finally:
                 at_exit.closers.pop(self, None)
                 self._closed.set()
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    if names := options.keys() & {"n_workers", "asynchronous"}:
+        raise BadRequest(f"{min(names)}= is for a PoolCluster; an executor takes max_workers=")
+    return options
 
 
 def _set_outcome(future: Future[Any], outcome: bytes | BaseException) -> None:

@@ -6,8 +6,10 @@ fails when one of those disappears.
 
 from __future__ import annotations
 
+import contextvars
 import logging
 import pickle
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,9 +22,9 @@ from distributed.core import Status
 from distributed.deploy import Cluster
 from distributed.node import ServerNode
 from distributed.scheduler import TaskState
-from distributed.utils import silence_logging_cmgr
+from distributed.utils import silence_logging_cmgr, thread_state
 
-__all__ = ["Cluster", "ClusterScheduler", "ClusterWorker", "Status", "only_warnings"]
+__all__ = ["Cluster", "ClusterScheduler", "ClusterWorker", "Status", "only_warnings", "outside_dask"]
 
 _CONNECT_TIMEOUT = 20
 _LONG_QUEUE, _GATHER_DELAY = 16, 0.1
@@ -32,6 +34,27 @@ _LONG_QUEUE, _GATHER_DELAY = 16, 0.1
 def only_warnings() -> AbstractContextManager[None]:
     """Keep Dask's chatter from the caller's terminal, as its `LocalCluster` does."""
     return silence_logging_cmgr(logging.WARNING)
+
+
+class _OwnContext(threading.local):
+    def __init__(self) -> None:
+        self.context = contextvars.Context()
+
+
+_own = _OwnContext()
+
+
+def outside_dask(function: Callable[..., bytes], *args: Any) -> bytes:
+    """Call a function that cannot tell that it is a task, so that its own Dask graphs are computed here.
+
+    By its version, Dask marks a task in a context variable or in the thread's state.
+    """
+    hidden = dict(vars(thread_state))
+    vars(thread_state).clear()
+    try:
+        return _own.context.run(function, *args)
+    finally:
+        vars(thread_state).update(hidden)
 
 
 class _WithoutHttp(ServerNode):

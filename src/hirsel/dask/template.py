@@ -20,7 +20,7 @@ _NOT_FOR_WORKERS = {
 }
 _NO_DEFAULTS = (("notify", "notify_on"), ("port",), ("stall_after",))
 """The config's defaults for these are meant for a user's own programs, and not for each passing worker."""
-_MOST_THREADS = 4096
+MOST_THREADS = 4096
 
 
 class Template:
@@ -34,8 +34,8 @@ class Template:
             if refused := given.keys() & names:
                 raise BadRequest(f"{min(refused)}= cannot be given to Dask's workers: {why}")
         cwd, env, added = (given.pop(name, None) for name in ("cwd", "env", "extra_env"))
-        chosen = {"name": "dask-worker"} | given | {"ranks": 1, "retries": 0, "env": _as_words(added)}
-        self._body = submission(["python"], cwd, None, chosen, chosen_env=env)
+        chosen = {"name": "dask-worker"} | given | {"ranks": 1, "retries": 0}
+        self._body = submission(["python"], cwd, None, chosen, env, added)
         options = self._body["options"]
         for names in _NO_DEFAULTS:
             for name in names if given.keys().isdisjoint(names) else ():
@@ -45,7 +45,7 @@ class Template:
         self._memory_bytes = needs.memory_bytes
         # Two calls at once would each expect the whole of the worker's share.
         usual = 1 if needs.gpu else max(1, needs.millicpus // 1000)
-        self._threads = usual if threads is None else parse_integer(threads, "threads", 1, _MOST_THREADS)
+        self._threads = usual if threads is None else parse_integer(threads, "threads", 1, MOST_THREADS)
         self._python = os.fspath(python or ("python" if needs.container else sys.executable))
         self._path = _import_path(self._body["cwd"], bool(options.get("snapshot")), python or needs.container)
 
@@ -63,17 +63,15 @@ class Template:
         return self._body | {"command": command, "tied": True, "token": os.urandom(16).hex()}
 
 
-def _as_words(variables: object) -> object:
-    return (
-        [f"{name}={value}" for name, value in variables.items()]
-        if isinstance(variables, Mapping)
-        else variables
-    )
-
-
 def _import_path(cwd: str, in_snapshot: bool, other_python: object) -> list[str]:
     """Return where a worker looks for modules. Another Python keeps its own library and packages."""
     path = [os.path.abspath(entry) for entry in sys.path]
-    own = [entry for entry in path if not entry.startswith((sys.prefix + os.sep, sys.base_prefix + os.sep))]
+    own = [entry for entry in path if not _is_installed(entry)]
     copied = [os.path.relpath(entry, cwd) for entry in own] if in_snapshot else []
     return copied + (own if other_python else path)
+
+
+def _is_installed(entry: str) -> bool:
+    """Say whether a folder holds this Python's library or packages, and not a project under its prefix."""
+    library = os.path.join(sys.base_prefix, sys.platlibdir, "python")
+    return entry.startswith(library) or not {"site-packages", "dist-packages"}.isdisjoint(entry.split(os.sep))

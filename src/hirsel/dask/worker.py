@@ -69,11 +69,11 @@ async def serve(name: str, contact: Contact, scratch: str) -> None:
 
 
 def main() -> None:
-    contact = Contact.from_text(os.environ.pop(VARIABLE))
-    sys.path[:] = dict.fromkeys([*map(os.path.abspath, contact.path), *sys.path])
     dask.config.set(_CONFIG)
     scratch, status = tempfile.mkdtemp(prefix="hirsel-dask-"), 1
     try:
+        contact = Contact.from_text(os.environ.pop(VARIABLE))
+        sys.path[:] = dict.fromkeys([*map(os.path.abspath, contact.path), *sys.path])
         with only_warnings():
             asyncio.new_event_loop().run_until_complete(serve(sys.argv[1], contact, scratch))
         status = 0

@@ -14,6 +14,7 @@ from typing import Any
 from hirsel.client.http import Connection
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line
+from hirsel.client.location import NotRunning
 from hirsel.dask.internals import ClusterScheduler
 from hirsel.dask.template import Template
 from hirsel.model.errors import Conflict, HirselError, NotFound, Unavailable
@@ -132,7 +133,7 @@ class WorkerJobs:
             try:
                 await self._step()
             except Unavailable as error:
-                if self._line.location.fate() == "down":
+                if self._is_down(error):
                     self._leaving.clear()
                     self._give_up(WorkerStartError(f"the workers' pool is down: {error}"))
             except HirselError as error:
@@ -151,6 +152,11 @@ class WorkerJobs:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(max(_SHORTEST_GAP, min([_TICK, *due]))):
                     await self._changed.wait()
+
+    def _is_down(self, error: Unavailable) -> bool:
+        """Only the controller's own home says so. That of a joined node never has a controller."""
+        in_its_home = isinstance(error, NotRunning) and self._line.location.fate() == "down"
+        return in_its_home or self._line.told_of_down
 
     async def _step(self) -> None:
         await self._hold_tether()
