@@ -28,9 +28,11 @@ def queued(*names, **options):
     return restored(pool)
 
 
-def rejoin(pool, name, ticket=LOST, number=1, rank=0, ranks=1, code=None, known=True):
+def rejoin(pool, name, ticket=LOST, number=1, rank=0, ranks=1, code=None, known=True, batch=False):
     """The node is back with one rank, which runs unless it has a `code`."""
-    order = Ordered(1, "job", ticket, [(ticket, 0, number)], {rank: Placement(name, 1000)}, ranks)
+    order = Ordered(
+        1, "job", ticket, [(ticket, 0, number)], {rank: Placement(name, 1000)}, ranks, batch=batch
+    )
     reports = [Started(ticket, rank, 100, pool.now)]
     reports += [] if code is None else [Ended(ticket, rank, Exit(at=pool.now, code=code))]
     hello = pool.hellos[name]
@@ -67,6 +69,19 @@ def test_a_gang_is_adopted_once_its_last_node_is_back_and_holds_its_places_until
     assert pool.nodes_of(1) == ["a", "b"] and pool.task(1).state == "running" and not sent(orders, Stop)
     pool.end(1)
     assert pool.task(1).state == "succeeded"
+
+
+@pytest.mark.parametrize(("names", "code"), [("ab", None), ("ab", 0), ("ba", 3)])
+def test_the_idle_ranks_of_an_unknown_batch_job_are_stopped_when_its_script_has_ended(names, code):
+    pool, orders = restored(pool_of(node("a"), node("b"))), []
+    for name in names:
+        rank = "ab".index(name)
+        orders += rejoin(pool, name, rank=rank, ranks=2, code=None if rank else code, known=False, batch=True)
+    if code is None:
+        assert not sent(orders, Stop)
+        orders = pool.report("a", Ended(LOST, 0, Exit(at=pool.now, code=0)))
+
+    assert [(name, order.ticket) for name, order in sent(orders, Stop)] == [("b", LOST)]
 
 
 def test_the_part_of_a_gang_that_never_started_is_withdrawn():

@@ -89,6 +89,8 @@ def submit(line):
         ("-w a[1-2]", 2, None, 1, 0, 0),
         ("--exclusive --mem=0", 1, None, 16, 16 * 8192, 4),
         ("--exclusive -w c1", 1, None, 8, 0, 0),
+        ("--exclusive -N3", 3, None, 8, 0, 0),
+        ("-N2 --gpus-per-task=2", 2, 2, 1, 0, 2),
     ],
 )
 def test_what_a_job_holds_on_each_node(submit, flags, nodes, tasks, cpus, megabytes, gpus):
@@ -162,6 +164,28 @@ def test_variables_beat_directives_and_flags_beat_both(submit, monkeypatch):
     assert spec.needs.memory_bytes == 7 * MIB
 
 
+@pytest.mark.parametrize(
+    ("text", "indices", "at_once", "step"),
+    [
+        ("[1-3]", [1, 2, 3], None, 1),
+        ("[1-3]%2", [1, 2, 3], 2, 1),
+        ("[1-5:2%2]", [1, 3, 5], 2, 2),
+        ("[1,3,5]", [1, 3, 5], None, 1),
+        ("1-2%10,9,", [1, 2, 9], 10, 1),
+        ("1-2%0", [1, 2], None, 1),
+        ("1-2%", [1, 2], None, 1),
+    ],
+)
+def test_slurms_spellings_of_an_array(submit, text, indices, at_once, step):
+    job = submit(f"-a {text}")
+    assert ([n for run in job.spec.array for n in range(*run)], job.spec.max_parallel) == (indices, at_once)
+    assert job.command.batch.variables[b"SLURM_ARRAY_TASK_STEP"] == b"%d" % step
+
+
+def test_a_time_to_begin_that_is_past_is_no_wait(submit):
+    assert submit("--begin=2020-01-01").spec.begin is None
+
+
 def test_pbs_lines(submit):
     header = "#PBS -N old -l nodes=2:ppn=3,walltime=1:30:00 -j oe\n#SBATCH -J new"
     job = submit(header=header)
@@ -215,7 +239,10 @@ def test_a_harmless_flag_gets_one_note(submit, capsys, flag):
         ("-N3 -w a1", "--nodelist"),
         ("-w gone", "no node gone"),
         ("-N1 -n8 --ntasks-per-node=2", "contradict"),
-        ("-N3 --exclusive", "--exclusive"),
+        ("-G1 --gres=gpu:2", "--gpus"),
+        ("-n1 --gpus-per-task=1 -G2", "--ntasks"),
+        ("-m nope", "--distribution"),
+        ("-a 1-3%x", "array"),
         ("-d singleton?afterok:2", "--dependency"),
         ("-d afterok:1:", "dependency problem"),
         ("-a 10000000", "array"),

@@ -1,13 +1,16 @@
 """`sbatch` and `salloc` on a real pool of two nodes, as `hirsel slurm install` writes them."""
 
+import os
 import signal
 import subprocess
 
 import pytest
 
 from hirsel.model.batch.ids import numeric_id
+from hirsel.model.batch.programs import COMMANDS_FOLDER
 from hirsel.slurm_commands import COMMANDS
 from rigs.batch import batch_pool
+from rigs.mailboxes import mail_server
 from rigs.pools import Gate, alive, eventually, text_of
 
 
@@ -115,6 +118,40 @@ def test_dependencies_on_elements_on_a_start_and_on_one_of_several(pool, sbatch,
     assert {pool.show(job)["reason"] for job in (last, second)} == {f"waits for job {first}.3 to succeed"}
     gate.open()
     assert [pool.ended(job)["state"] for job in (last, f"{second}.3")] == ["succeeded"] * 2
+
+
+@pytest.mark.parametrize("shell", ["/bin/bash -l", "/usr/bin/env -S bash --login -e", "/bin/sh -el"])
+def test_a_login_shell_keeps_our_commands_whatever_its_profile_does_to_the_path(pool, tmp_path, shell):
+    (tmp_path / ".profile").write_text("PATH=/usr/bin:/bin\nmodule() { echo loaded; }\n")
+    text = 'module; command -v srun; echo "${0##*/} $# $1 $TMPDIR $(($$ - SLURM_TASK_PID))"; exit 3'
+    (tmp_path / "job.sh").write_text(f"#!{shell}\n{text}\n")
+    env = {"HOME": str(tmp_path), "TMPDIR": None, "SLURM_TASK_PID": "1"}
+    pool.execute("sbatch", "-W", "-o", "out", "job.sh", "a b", cwd=tmp_path, env=env, status=3)
+    lines = (tmp_path / "out").read_text().splitlines()
+    assert lines[-3:] == ["loaded", f"{COMMANDS_FOLDER}/srun", "slurm_script 1 a b /tmp 0"]
+
+
+def test_exported_functions_reach_the_script_and_its_steps_and_an_update_reaches_its_variables(
+    pool, sbatch, tmp_path
+):
+    env = {"BASH_FUNC_module%%": '() { echo "$@"; }', "HOSTNAME": "login"}
+    text = 'module $HOSTNAME $SLURM_JOB_NAME $SLURM_MEM_PER_NODE; srun bash -c "module step"'
+    job = sbatch(text, "-H", "--mem=100", "-o", "out", env=env)
+    pool.hirsel("update", job, "--name", "new", "--mem", "1GiB")
+    pool.hirsel("resume", job)
+    pool.ended(job)
+    assert (tmp_path / "out").read_text() == f"{os.uname().nodename} new 1024\nstep\n"
+
+
+def test_mail_reaches_the_address_of_the_script(pool, sbatch, tmp_path):
+    (tmp_path / "hirsel").mkdir()
+    with mail_server() as (url, mails):
+        config = f'[slurm]\nmail = "{url.replace("ada@example.org", "{address}")}"\n'
+        (tmp_path / "hirsel/config.toml").write_text(config)
+        flags = "--mail-type=FAIL", "--mail-user=bo+runs@example.org"
+        job = sbatch("false", *flags, env={"XDG_CONFIG_HOME": str(tmp_path)})
+        (mail,) = eventually(lambda: mails)
+    assert (mail["To"], mail["Subject"]) == ("bo+runs@example.org", f"Hirsel job {job} (job.sh) failed")
 
 
 def test_gpus_by_model_and_by_size_and_a_partition(pool, sbatch, tmp_path):

@@ -16,6 +16,7 @@ SCRIPTS = [
     "#SBATCH -n2 -w large --gpus-per-task=1 --mem-per-cpu=100 -A lab --export=ALL,KEPT=b",
     "#SBATCH -N2 -n1 -x small,spare -G1 --cpus-per-gpu=2 --mem-per-gpu=100 -D sub",
     "#SBATCH -n8",
+    "#SBATCH -N2 --gpus-per-task=2 -a [1,3,5]%2 --begin=2020-01-01 --wait-all-nodes=1",
     "#SBATCH -N2 -n3 -w small,spare -m cyclic",
     "#SBATCH -w large --exclusive --mem=0",
     "#SBATCH -w small -a 2-6:2%1 -o %x.%3a.%u.%N.%n.%t.%%.out -e none",

@@ -102,6 +102,7 @@ class Ordered(Message, tag="Ordered"):
     grace: float = 60.0
     tag: str = ""
     user: str | None = None
+    batch: bool = False
 
     @classmethod
     def of(cls, start: Start) -> Ordered:
@@ -119,6 +120,7 @@ class Ordered(Message, tag="Ordered"):
             start.array,
             start.grace,
             *identity,
+            start.command.batch is not None,
         )
 
 

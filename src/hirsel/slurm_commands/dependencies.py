@@ -26,7 +26,7 @@ def add_dependencies(body: dict[str, Any], text: str, line: Line, user: str, arr
     conditions = []
     for kind, id, minutes in _entries(text):
         if kind == "singleton":
-            _follow_namesakes(options, line, user, array)
+            _follow_namesakes(options, line, user)
             continue
         if (job := _job(line, id)) is None:
             if any_one:
@@ -66,14 +66,12 @@ def _entries(text: str) -> Iterator[tuple[str, str, int]]:
             raise SlurmError(f"Job dependency problem: {quoted(entry)} is not like afterok:ID or singleton")
 
 
-def _follow_namesakes(options: dict[str, Any], line: Line, user: str, array: bool) -> None:
-    """Wait for the user's unfinished jobs of this name. An array's elements share it, so they take turns."""
+def _follow_namesakes(options: dict[str, Any], line: Line, user: str) -> None:
+    """Wait for the user's unfinished jobs of this name."""
     name = options["name"]
     alike = line.pages("/v1/jobs", {"name": name, "user": user})
     if ids := [job["id"] for job in alike if job["name"] == name]:
         options.setdefault("after_any", []).extend(ids)
-    if array:
-        options["max_parallel"] = 1
 
 
 def _job(line: Line, id: str) -> dict[str, Any] | None:

@@ -11,10 +11,12 @@ from hirsel.model.text import quoted_path
 from hirsel.slurm.real_commands import OUR_MARK, is_ours
 from hirsel.slurm_commands import COMMANDS
 
-_SCRIPT = """#!/bin/sh
+_SCRIPT = """#!{shell}
 # One of Slurm's commands, as Hirsel gives it. `hirsel slurm install` wrote this file.
-exec {python} -P -m {package} {name} "$@"
+{prologue}exec {python} -P -m {package} {name} "$@"
 """
+_PASS_ON_THE_ENVIRONMENT = ("sbatch", "srun", "salloc")
+"""Debian's `sh` drops exported functions, such as `module`. Bash keeps them, and `-p` skips BASH_ENV."""
 
 
 def install(folder: str) -> list[str]:
@@ -28,7 +30,11 @@ def install(folder: str) -> list[str]:
     try:
         for name, path in paths.items():
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            text = _SCRIPT.format(python=shlex.quote(sys.executable), package=OUR_MARK, name=name)
+            shell, prologue = (
+                ("/bin/bash -p", "set +p\n") if name in _PASS_ON_THE_ENVIRONMENT else ("/bin/sh", "")
+            )
+            python = shlex.quote(sys.executable)
+            text = _SCRIPT.format(shell=shell, prologue=prologue, python=python, package=OUR_MARK, name=name)
             draft = f"{path}.{os.getpid()}"
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777), "wb") as file:
                 file.write(os.fsencode(text))

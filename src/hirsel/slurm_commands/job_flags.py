@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 
-from hirsel.slurm_commands.errors import SlurmError, note
+from hirsel.model.text import quoted
+from hirsel.slurm_commands.errors import SlurmError, UsageError, note
 from hirsel.slurm_commands.flags import Flags, Given
 
 Options = dict[str, str | None]
@@ -16,7 +17,7 @@ _HONOURED = """
     m|distribution= x|exclude= exclusive=? G|gpus= gpus-per-node= gpus-per-task= gres= H|hold J|job-name=
     mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= mincpus= nice=? F|nodefile= w|nodelist= N|nodes=
     n|ntasks= ntasks-per-gpu= ntasks-per-node|tasks-per-node= O|overcommit p|partition= priority= q|qos=
-    Q|quiet reservation= signal= t|time= use-min-nodes v|verbose wckey=
+    Q|quiet reservation= signal= t|time= use-min-nodes v|verbose wait-all-nodes= wckey=
 """
 _HARMLESS = {
     "Hirsel does not choose or bind by the layout of a node's hardware": """
@@ -33,7 +34,7 @@ _HARMLESS = {
     "a job that loses a node is stopped as a whole": "k|no-kill=?",
     "there is one pool": "cluster-constraint= M|clusters|cluster=",
     "Hirsel keeps no such records": "acctg-freq= extra= mcs-label= profile=",
-    "Hirsel has no such setting": "oom-kill-step=? stepmgr wait-all-nodes=",
+    "Hirsel has no such setting": "oom-kill-step=? stepmgr",
 }
 _REFUSED = {
     "Hirsel has no burst buffers": "bb= bbf=",
@@ -98,6 +99,8 @@ def check_flags(options: Mapping[str, str | None]) -> None:
         raise SlurmError(f"--{name} is not supported: {reason}")
     if (order := (options.get("distribution") or "").lower()).startswith(("arbitrary", "plane")):
         raise SlurmError(f"--distribution={order} is not supported: choose block or cyclic")
+    if not order.startswith(("block", "cyclic", "*", "pack", "nopack")) and order:
+        raise UsageError(f"Invalid --distribution specification {quoted(order)}; choose block or cyclic")
     for reason, name in _among(_HARMLESS, options):
         note(f"--{name} is ignored: {reason}")
 

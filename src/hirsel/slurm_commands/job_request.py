@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import re
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -71,7 +72,7 @@ def job_request(
     kind = kind_of(asked.gpus.type, lambda: [x["name"] for x in _ask(line, "/v1/offerings")["offerings"]])
     if (scope := options.get("exclusive")) in ("user", "mcs"):
         note(f"--exclusive={scope} is ignored: other users' jobs may have the rest of the node")
-    elif scope not in (None, "exclusive", "topo"):
+    elif scope not in (None, "", "exclusive", "topo"):
         raise UsageError(f"Invalid --exclusive specification {quoted(scope)}")
     exclusive = "exclusive" in options and scope not in ("user", "mcs")
     divisible = kind.gpu == "1" and not exclusive
@@ -143,6 +144,7 @@ def _whole_nodes(
     """Return a layout with all of a node's CPUs or RAM, and the nodes that it fills, unless it fills all.
 
     A job holds the same on each node, so it is kept to nodes of one size: that of which there are the most.
+    If those are too few, it takes the largest nodes, and holds on each what the least of them has.
     """
     fitting, all_memory = choice.fitting(layout, kind), asked.counts.get("mem") == 0
     takes_cards = exclusive and not any(count is not None for count in asked.gpus[1:])
@@ -153,8 +155,14 @@ def _whole_nodes(
         return layout, []
     (cpus, cards), nodes = max(alike.items(), key=lambda each: (len(each[1]), each[0]))
     if len(nodes) < layout.nodes <= len(fitting):
-        raise SlurmError(
-            f"--exclusive is not supported on unlike nodes, and no {layout.nodes} nodes are alike"
+        sizes = [
+            size for size in sorted(alike, key=lambda size: size[::-1], reverse=True) for _ in alike[size]
+        ]
+        cpus, cards = map(min, zip(*sizes[: layout.nodes], strict=True))
+        nodes = [node for size in alike if size[0] >= cpus and size[1] >= cards for node in alike[size]]
+        note(
+            f"--exclusive: no {layout.nodes} nodes are alike, so the job holds {cpus} CPUs on each, and "
+            "other jobs may have the rest of a larger one"
         )
     layout = layout._replace(cpus=cpus or layout.cpus, gpus=cards or layout.gpus)
     least = min(node["memory_bytes"] for node in nodes) // _MIB
@@ -167,8 +175,8 @@ def _rules(options: Mapping[str, str | None]) -> dict[str, Any]:
     rules: dict[str, Any] = {}
     if "time" in options:
         rules["time"] = parse_time(options["time"] or "") or "none"
-    if begin := options.get("begin"):
-        rules["begin"] = parse_begin(begin)
+    if options.get("begin") and (begin := parse_begin(options["begin"] or "")) > time.time():
+        rules["begin"] = begin
     if reservation := options.get("reservation"):
         rules["reservation"] = reservation
     if "priority" in options or "nice" in options:

@@ -54,10 +54,15 @@ def read_resources(options: Mapping[str, str | None]) -> Resources:
         raise SlurmError("--cpus-per-gpu is mutually exclusive with --cpus-per-task")
     if "ntasks-per-gpu" in counts and gpus.per_task:
         raise SlurmError("--ntasks-per-gpu is mutually exclusive with --gpus-per-task")
+    nodes = _node_range(options["nodes"] or "") if "nodes" in options else None
     if gpus.per_task and not (gpus.total or gpus.per_node or counts.keys() & {"ntasks", "ntasks-per-node"}):
-        raise SlurmError(
-            "--gpus-per-task needs a count of tasks or GPUs: --ntasks, --ntasks-per-node or --gpus"
-        )
+        if not nodes:
+            raise SlurmError("--gpus-per-task needs a count of tasks, nodes or GPUs: -n, -N or --gpus")
+        counts["ntasks"] = nodes[0]
+    if gpus.total and gpus.total < (gpus.per_node or 0):
+        raise SlurmError("--gpus is for the whole job, so it cannot be less than --gres or --gpus-per-node")
+    if gpus.total and gpus.per_task and counts.get("ntasks") not in (None, gpus.total // gpus.per_task):
+        raise SlurmError("--gpus and --gpus-per-task make another number of tasks than --ntasks")
     if "ntasks-per-gpu" in counts and not (gpus.total or gpus.per_node):
         if "ntasks" not in counts:
             raise SlurmError("--ntasks-per-gpu needs a count of tasks or GPUs: --ntasks, --gpus or --gres")
@@ -66,7 +71,6 @@ def read_resources(options: Mapping[str, str | None]) -> Resources:
         if name in counts and not (gpus.total or gpus.per_node or gpus.per_task):
             note(f"--{name} is ignored: the job asks for no GPU")
             del counts[name]
-    nodes = _node_range(options["nodes"] or "") if "nodes" in options else None
     return Resources(nodes, counts, gpus, "overcommit" in options)
 
 

@@ -8,16 +8,15 @@ from typing import Any
 
 from hirsel.client.line import Line
 from hirsel.model.errors import BadRequest
-from hirsel.model.jobs import array_indices
 from hirsel.model.limits import MAX_SCRIPT_BYTES
 from hirsel.model.text import counted, quoted
 from hirsel.slurm_commands import connection
+from hirsel.slurm_commands.arrays import read_array
 from hirsel.slurm_commands.directives import checked_script, note_late_directive, read_directives
 from hirsel.slurm_commands.errors import SlurmError, UsageError, note, say
 from hirsel.slurm_commands.flags import Flags
 from hirsel.slurm_commands.job_flags import JOB_FLAGS, Options, from_variables, merged, usage
 from hirsel.slurm_commands.job_request import Request, job_request, submit
-from hirsel.slurm_commands.site import MAX_ARRAY_SIZE
 
 _OWN = """
     a|array= e|error= export= export-file= get-user-env=? h|help ignore-pbs i|input= kill-on-invalid-dep=
@@ -80,13 +79,17 @@ def _read_script(words: list[str], options: Options) -> tuple[str, str | None, s
 def _add_batch_flags(body: dict[str, Any], options: Options, script: str, path: str | None) -> None:
     """Add what `sbatch` has and the commands that only allocate do not."""
     batch, job, annotations = body["batch"], body["options"], body["annotations"]
+    batch["variables"]["ENVIRONMENT"] = "BATCH"
     if "batch" in options:
         raise SlurmError("--batch is not supported: the script runs on the first node; see --constraint")
     if (options.get("kill-on-invalid-dep") or "yes").lower() != "yes":
         note("--kill-on-invalid-dep is ignored: a job whose dependency can never be met is cancelled")
     if array := options.get("array"):
-        job["array"] = array
-        batch["variables"] |= _array_variables(array)
+        try:
+            job["array"], variables = read_array(array)
+        except BadRequest as error:
+            raise SlurmError(f"{_FAILED}: Invalid job array specification: {error}") from None
+        batch["variables"] |= variables
     if "no-requeue" in options:
         job["no_requeue"] = True
     if mode := options.get("open-mode"):
@@ -104,18 +107,6 @@ def _add_batch_flags(body: dict[str, Any], options: Options, script: str, path: 
     batch |= files | {"script": script}
     annotations |= {f"slurm.{stream}": os.path.join(body["cwd"], name) for stream, name in files.items()}
     annotations |= {"slurm.script": path} if path else {}
-
-
-def _array_variables(text: str) -> dict[str, str]:
-    try:
-        runs, _ = array_indices.parse_array(text)
-    except BadRequest as error:
-        raise SlurmError(f"{_FAILED}: Invalid job array specification: {error}") from None
-    if (last := range(*runs[-1])[-1]) >= MAX_ARRAY_SIZE:
-        raise SlurmError(f"{_FAILED}: Invalid job array specification: indices end at {MAX_ARRAY_SIZE - 1:,}")
-    values = {"COUNT": array_indices.count(runs), "MIN": runs[0][0], "MAX": last}
-    values["STEP"] = runs[0][2] if len(runs) == 1 else 1
-    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()}
 
 
 def _propagated(limits: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from hirsel.model.batch.ids import numeric_id
 
 _OF_A_JOB = re.compile(
     rb"SLURM_(JOB\w*|ARRAY_\w+|RESTART_COUNT|(CPUS|MEM|TRES)_\w+|GPUS\w*|OVERLAP|OVERCOMMIT|HIRSEL_\w+)"
-    rb"|SLURMD_NODENAME|HIRSEL_SLURM_\w+"
+    rb"|SLURM_TASK_PID|SLURMD_NODENAME|HIRSEL_SLURM_\w+"
 )
 
 

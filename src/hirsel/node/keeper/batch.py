@@ -12,7 +12,7 @@ from hirsel.model.batch.file_names import fill
 from hirsel.model.batch.ids import numeric_id
 from hirsel.model.batch.variables import identity_variables
 from hirsel.model.jobs.folders import job_folder
-from hirsel.model.jobs.spec import Batch
+from hirsel.model.jobs.spec import Batch, Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper.output.files import create_private
 from hirsel.node.keeper.programs import CannotStart, shown
@@ -73,6 +73,12 @@ def add_variables(env: dict[bytes, bytes], home: Home, start: Start, task: TaskO
     own = identity_variables(start.job, task.index if start.array else None, task.attempt)
     env |= {name.encode(): value.encode() for name, value in own.items()}
     env[b"HIRSEL_SLURM_POOL"] = os.fsencode(home.reached_at)
+
+
+def pid_variable(command: Command) -> bytes | None:
+    """Only a script that names its pid's variable gets it, since it then has to start by a slower fork."""
+    named = command.batch and b"SLURM_TASK_PID" in (command.batch.script or b"")
+    return b"SLURM_TASK_PID" if named else None
 
 
 def stop_line(rank: Rank) -> bytes | None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from signal import SIGKILL
 
 from hirsel.node.keeper import processes
+from hirsel.node.keeper.batch import pid_variable
 from hirsel.node.keeper.cgroups import Cgroup, cgroup_of, delegated_cgroup
 from hirsel.node.keeper.conditions import conditions_for
 from hirsel.node.keeper.driver import Execution
@@ -35,7 +36,7 @@ class ProcessDriver:
         entered = cgroup.entered(self._own_cgroup) if cgroup else contextlib.nullcontext()
         try:
             with processes.marked(mark), processes.pinned(cores), entered:
-                pid = run_program(program, argv, setup.env, redirections, conditions)
+                pid = run_program(program, argv, setup.env, redirections, conditions, pid_variable(command))
         except BaseException:
             if cgroup:
                 cgroup.remove()

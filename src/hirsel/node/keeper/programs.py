@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from hirsel.model.batch.programs import HOLDER, interpreter_of
+from hirsel.model.batch.programs import HOLDER, words_before
 from hirsel.model.jobs.spec import Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.text import printable, readable
@@ -31,7 +31,7 @@ def arguments(start: Start, task: TaskOrder) -> list[bytes]:
     if batch := start.command.batch:
         if 0 not in start.places:
             return list(map(str.encode, HOLDER))
-        return interpreter_of(batch.script) if batch.script else list(start.command.argv)
+        return words_before(batch.script) if batch.script else list(start.command.argv)
     if not start.array:
         return list(start.command.argv)
     return start.command.arguments(task.index, task.line, task.parameters)
@@ -85,9 +85,10 @@ def run_program(
     env: dict[bytes, bytes],
     redirections: Redirections,
     conditions: Conditions,
+    pid_variable: bytes | None = None,
 ) -> int:
     try:
-        return start_session(program, argv, env, redirections, conditions)
+        return start_session(program, argv, env, redirections, conditions, pid_variable=pid_variable)
     except OSError as error:
         if error.errno == errno.ENOEXEC and b"\0" not in _first_line(program):
             return run_program(b"/bin/sh", [b"/bin/sh", program, *argv[1:]], env, redirections, conditions)

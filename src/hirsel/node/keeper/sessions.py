@@ -60,14 +60,17 @@ def start_session(
     redirections: Redirections,
     conditions: Conditions = _AS_THE_KEEPER,
     blocked: tuple[int, ...] = (),
+    pid_variable: bytes | None = None,
 ) -> int:
-    """Return the pid once the program runs, or raise `OSError`. It starts with `blocked` masked."""
-    call = _Call(
-        program, c_strings(argv), c_strings([*map(b"=".join, env.items())]), redirections, conditions
-    )
-    if conditions.safe_for_keeper and (attributes := _attributes(blocked)):
+    """Return the pid once the program runs, or raise `OSError`. It starts with `blocked` masked.
+
+    `pid_variable` is given the new process's own pid, for which it has to be forked.
+    """
+    variables = [*map(b"=".join, env.items())]
+    call = _Call(program, c_strings(argv), c_strings(variables), redirections, conditions)
+    if conditions.safe_for_keeper and not pid_variable and (attributes := _attributes(blocked)):
         return _spawn(call, attributes)
-    return _fork(call, blocked)
+    return _fork(call, blocked, variables, pid_variable)
 
 
 def c_strings(words: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
@@ -119,12 +122,14 @@ def _spawn(call: _Call, attributes: object) -> int:
     return pid.value
 
 
-def _fork(call: _Call, blocked: tuple[int, ...]) -> int:
+def _fork(call: _Call, blocked: tuple[int, ...], variables: list[bytes], pid_variable: bytes | None) -> int:
     """Start the program by forking. That is slower, but can set conditions in the new process itself."""
     reader, writer = os.pipe()
     with open(reader, "rb") as failures:
         try:
             if (pid := os.fork()) == 0:
+                if pid_variable:
+                    call = call._replace(env=c_strings([*variables, b"%s=%d" % (pid_variable, os.getpid())]))
                 _become(call, blocked, writer)
         finally:
             os.close(writer)

@@ -27,9 +27,13 @@ def in_batch_job(
         "SLURM_TOPOLOGY_ADDR": node,
         "SLURM_TOPOLOGY_ADDR_PATTERN": "node",
         "SLURMD_NODENAME": node,
+        "SLURM_JOB_NAME": start.name,
+        "HOSTNAME": os.uname().nodename,
         "HIRSEL_SLURM_PYTHON": sys.executable,
     }
     added |= dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS"), "0")
+    if b"SLURM_MEM_PER_NODE" in batch.variables:  # this and the name may have been updated
+        added["SLURM_MEM_PER_NODE"] = str(place.memory_bytes >> 20)
     if place.leases:
         held = (cards.get(lease.card_uuid) for lease in place.leases)
         added["SLURM_JOB_GPUS"] = ",".join(str(card.index) for card in held if card)
@@ -38,6 +42,8 @@ def in_batch_job(
     ours = os.fsencode(COMMANDS_FOLDER)
     path = b":".join([ours, *(folder for folder in folders if folder != ours)])
     encoded = {name.encode(): os.fsencode(value) for name, value in added.items()}
+    # Scripts write `rm -r $TMPDIR/*`, since Slurm never leaves it empty.
+    encoded[b"TMPDIR"] = env.get(b"TMPDIR") or b"/tmp"
     return without_job_variables(env) | batch.variables | encoded | {b"PATH": path}
 
 

@@ -15,7 +15,7 @@ from hirsel.model.jobs.spec import JobSpec
 from hirsel.model.messages import Ended, Reading, Ready, Report, Returned, Started, Stop
 from hirsel.model.records import Attempt, Exit, Job, Placement, Rank, StopRequest, Task
 from hirsel.scheduling.lifecycle.completion import take_back
-from hirsel.scheduling.lifecycle.rank_reports import end_rank, on_reports
+from hirsel.scheduling.lifecycle.rank_reports import end_rank, on_reports, script_ended
 from hirsel.scheduling.resources.allocation import Allocation
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
@@ -55,13 +55,14 @@ def catch_up(state: PoolState, node: NodeLedger, event: events.Joined) -> None:
         node.unknown[ticket] = attempt
         if attempt.of_open_job and _adopt(state, attempt):
             continue
+        _stop_holders(state, attempt, state.nodes.values() if 0 in attempt.ended else [node])
         if attempt.live:
             _hold(node, attempt, hello.reading)
         elif not (attempt.of_open_job and attempt.order and attempt.order.ranks > 1):
             del node.unknown[ticket]
 
 
-def follow(node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
+def follow(state: PoolState, node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
     """Free what was held for the unknown attempts that have now ended."""
     for report in reports:
         if isinstance(report, Started | Ended | Returned) and (attempt := node.unknown.get(report.ticket)):
@@ -69,6 +70,8 @@ def follow(node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
                 _forget(node, report.ticket)
                 continue
             attempt.note(report)
+            if isinstance(report, Ended) and report.rank == 0:
+                _stop_holders(state, attempt, state.nodes.values())
             if not attempt.running:
                 _forget(node, report.ticket)
                 if attempt.of_open_job:  # the other nodes of its gang may yet report
@@ -86,6 +89,17 @@ def on_restored_resumed(state: PoolState, event: events.RestoredResumed) -> None
         if entry.job.restored:
             entry.job.restored = False
             state.save_job(entry)
+
+
+def _stop_holders(state: PoolState, attempt: UnknownAttempt, nodes: Iterable[NodeLedger]) -> None:
+    """Stop a batch job's ranks on these nodes once its script has ended. They never end by themselves."""
+    if not (attempt.order and attempt.order.batch and attempt.order.ranks > 1):
+        return
+    if 0 in attempt.ended:
+        state.ended_scripts.add(attempt.ticket)
+    for node in nodes if attempt.ticket in state.ended_scripts else ():
+        if (part := node.unknown.get(attempt.ticket)) and part.live and 0 not in part.ended:
+            state.order(node.id, Stop(attempt.ticket, script_ended(attempt.order.grace)))
 
 
 def _hold(node: NodeLedger, attempt: UnknownAttempt, reading: Reading) -> None:

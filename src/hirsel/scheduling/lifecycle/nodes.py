@@ -87,7 +87,7 @@ def on_reported(state: PoolState, event: events.Reported) -> None:
                 node.clearing.discard(report.ticket)
                 node.invalidate()
     if node.unknown:
-        adoption.follow(node, event.reports)
+        adoption.follow(state, node, event.reports)
     on_reports(state, node, event.reports)
 
 

@@ -206,6 +206,10 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
         state.changes.jobs[entry.job.id] = entry.job  # which frees nothing, so no pass is due
 
 
+def script_ended(grace: float) -> StopRequest:
+    return StopRequest("peer", "its script has ended", min(grace, _STEPS_GRACE))
+
+
 def _only_held_its_node(attempt: Attempt, exit: Exit) -> bool:
     """Say whether this exit of a batch job's later rank leaves the outcome to the script."""
     script = attempt.ranks[0].exit
@@ -228,7 +232,7 @@ def end_rank(state: PoolState, task: Task, number: int, exit: Exit) -> None:
     if all(rank.exit for rank in attempt.ranks):
         end_attempt(state, task)
     elif spec.batch and number == 0 and is_clean(exit):
-        order_stop(state, task, StopRequest("peer", "its script has ended", min(spec.grace, _STEPS_GRACE)))
+        order_stop(state, task, script_ended(spec.grace))
     elif not is_clean(exit):
         grace = spec.grace
         halt = StopRequest("peer", f"rank {number} {'called MPI_Abort' if exit.aborted else 'failed'}", grace)

@@ -236,6 +236,8 @@ class PoolState:
         self.watched_jobs: set[int] = set()
         self.news: deque[tuple[Ref, State]] = deque()
         """What has become of watched jobs and their tasks during this event."""
+        self.ended_scripts: set[int] = set()
+        """The tickets of batch jobs on several nodes that the store does not know, whose script has ended."""
         self.queue = Queue()
         self.avoidances: list[tuple[float, int, str]] = []
         """A heap of when each job stops avoiding each node."""
