@@ -51,7 +51,7 @@ def test_an_upgraded_store_sorts_retried_jobs_by_their_last_attempt():
     sql.create_function("field", -1, lambda *_: None)
     sql.create_function("casefold", 1, str.casefold)
     sql.executescript("".join(_MIGRATIONS[:4]))
-    retried = msgpack.encode({"attempts": [{"started_at": 1.0}, {"started_at": 8.0}]})
+    retried = msgpack.encode({"attempts": [{"started_at": 1.0}, {"started_at": 4.0, "ended_at": 6.0}]})
     for id, (spec, task) in enumerate([({}, retried), ({"array": [[0, 2, 1]]}, retried), ({}, b"\xc1")]):
         row = id, msgpack.encode({"spec": spec})
         sql.execute("INSERT INTO jobs VALUES (?, 'failed', 9, 0, 0, 1, 0, ?, 'ada', 'fit', 1)", row)
@@ -59,5 +59,9 @@ def test_an_upgraded_store_sorts_retried_jobs_by_their_last_attempt():
 
     migrate(sql, 4)
 
-    assert sql.execute("SELECT started_at FROM jobs ORDER BY id").fetchall() == [(8,), (1,), (1,)]
+    assert sql.execute("SELECT started_at, run_seconds FROM jobs ORDER BY id").fetchall() == [
+        (1, 2),
+        (1, 8),
+        (1, 8),
+    ]
     sql.close()

@@ -43,7 +43,7 @@ def test_a_store_of_the_first_format_is_brought_up_to_date(home):
     with contextlib.closing(sqlite3.connect(home.path / "pool.db")) as store:
         for name in re.findall(r"CREATE TABLE (\w+)", "".join(_MIGRATIONS[1:])):
             store.execute(f"DROP TABLE {name}")
-        for column in ("user", "folded_name", "started_at"):
+        for column in ("user", "folded_name", "started_at", "run_seconds"):
             store.execute(f"ALTER TABLE jobs DROP COLUMN {column}")
         store.execute("PRAGMA user_version = 1")
 

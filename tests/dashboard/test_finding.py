@@ -2,10 +2,12 @@
 
 import getpass
 import re
+import time
 
 from playwright.sync_api import expect
 
 import hirsel
+from hirsel.model.units import format_duration
 from rigs.browser import go
 from rigs.pools import eventually
 
@@ -107,6 +109,26 @@ def test_the_time_column_is_in_order_with_retried_jobs_and_the_box_follows_back(
     expect(box).to_have_value("")
     page.go_forward()
     expect(box).to_have_value("nobody")
+
+
+def test_the_wait_before_a_cancel_is_not_part_of_the_time(home, open_page):
+    home.hirsel("up", "--cpus", "1")
+    with hirsel.connect(home.path) as pool:
+        (failed := pool.submit(["false"])).wait()
+        home.until((other := pool.submit(SLEEP)).id, "running")
+        failed.retry()
+        (attempt,) = failed.show()["attempts"]
+        ran = attempt["ended_at"] - attempt["started_at"]
+        page = open_page(home.json("dashboard")["url"])
+        eventually(lambda: time.time() > other.show()["started_at"] + ran + 1.5)
+        failed.cancel()
+        other.cancel()
+        other.wait()
+
+    go(page, "jobs?sort=time")
+    expect(column(page, "Id")).to_have_text(["1", "2"])
+    expect(column(page, "Time").first).to_have_text(f"{round(ran)}s")
+    assert re.search(rf"run time +{format_duration(ran)}\n", home.hirsel("show", "1").stdout)
 
 
 def test_paging_is_near_for_the_keyboard_and_back_returns_to_the_place(home, open_page):

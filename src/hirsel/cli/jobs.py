@@ -107,7 +107,8 @@ def _row(job: View) -> tuple[object, ...]:
 def _run_time(job: View) -> str | None:
     if job["started_at"] is None:
         return None
-    return format_duration((job["ended_at"] or pool_time()) - job["started_at"])
+    last = (job.get("attempts") or [job])[-1]  # a job that is cancelled in the queue ends after its attempt
+    return format_duration((last["ended_at"] or job["ended_at"] or pool_time()) - job["started_at"])
 
 
 @click.command()

@@ -9,6 +9,7 @@ import {
   figure,
   moment,
   reading,
+  runSeconds,
   runTime,
   shellWords,
   shortened,
@@ -100,7 +101,7 @@ function image({ name, digest, mounts }) {
 
 export function use(job, now) {
   const { request, usage, live } = job;
-  const ran = job.started_at ? (job.ended_at ?? now) - job.started_at : 0;
+  const ran = runSeconds(job, now);
   const against = (label, value, part, whole, text) =>
     tile(label, value, whole > 0 && meter(part ?? 0, whole), text);
   // In less than a second, starting the process outweighs the job.

@@ -52,8 +52,10 @@ export function moment(at) {
   return (DAY.format(date) === DAY.format() ? "" : `${DAY.format(date)}, `) + CLOCK.format(date);
 }
 
-export const runTime = (job, now) =>
-  job.started_at ? duration((job.ended_at ?? now) - job.started_at) : "–";
+/** A job that is cancelled while it waits for another attempt ends long after its last one. */
+export const runSeconds = (job, now) =>
+  job.started_at ? (job.attempts?.at(-1)?.ended_at ?? job.ended_at ?? now) - job.started_at : 0;
+export const runTime = (job, now) => (job.started_at ? duration(runSeconds(job, now)) : "–");
 export const tally = (tasks) =>
   Object.entries(tasks)
     .map(([state, count]) => `${number(count)} ${state}`)

@@ -55,8 +55,9 @@ UPDATE jobs SET user = field(record, 'user'), started_at = field(record, 'starte
     folded_name = casefold(field(record, 'spec', 'name'));
 """
 _VERSION_5 = """
-UPDATE jobs SET started_at = last_start(
-    CAST(record AS BLOB), (SELECT CAST(record AS BLOB) FROM tasks WHERE job = jobs.id), started_at
+ALTER TABLE jobs ADD COLUMN run_seconds REAL;
+UPDATE jobs SET run_seconds = last_run(
+    CAST(record AS BLOB), (SELECT CAST(record AS BLOB) FROM tasks WHERE job = jobs.id), ended_at - started_at
 ) WHERE outcome IS NOT NULL;
 CREATE TABLE gaps (counter TEXT, first INTEGER, last INTEGER NOT NULL, PRIMARY KEY (counter, first));
 CREATE TABLE notifications (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
@@ -86,17 +87,18 @@ def _field(record: bytes, *path: str) -> Any:
     return value
 
 
-def _last_start(job: bytes, task: bytes, otherwise: float | None) -> Any:
-    """Return when the last attempt of a job that is no array began. Its records may be damaged."""
+def _last_run(job: bytes, task: bytes, otherwise: float | None) -> Any:
+    """Return how long the last attempt of a job that is no array ran. Its records may be damaged."""
     with contextlib.suppress(DecodeError, ValueError, TypeError, AttributeError, LookupError, RecursionError):
         if _field(job, "spec", "array") is None:
-            return _field(task, "attempts")[-1].get("started_at")
+            last = _field(task, "attempts")[-1]
+            return last["ended_at"] - last["started_at"] if last.get("started_at") else None
     return otherwise
 
 
 def migrate(sql: sqlite3.Connection, version: int) -> None:
     """Take a store from `version` to the present one, in one transaction."""
     sql.create_function("field", -1, _field)
-    sql.create_function("last_start", 3, _last_start)
+    sql.create_function("last_run", 3, _last_run)
     sql.create_function("casefold", 1, str.casefold)
     sql.executescript(f"BEGIN; {''.join(_MIGRATIONS[version:])} PRAGMA user_version = {VERSION}; COMMIT;")

@@ -325,14 +325,18 @@ def _tasks_in(state: State | None) -> str:
 
 
 def _put_jobs(sql: sqlite3.Connection, jobs: Iterable[Job], tasks: Mapping[tuple[int, int], Task]) -> None:
-    """Write jobs. Searches sort by the time of a job's last attempt, whose task is saved as the job ends."""
     for job in jobs:
         task = tasks.get((job.id, 0)) if job.spec.array is None else None
-        started_at = task.attempt.started_at if task and task.attempts else job.started_at
         ending = job.outcome, job.ended_at, job.spec.attached, job.succeeded, job.failed, job.cancelled
-        searched = job.user, job.spec.name.casefold(), started_at
+        searched = job.user, job.spec.name.casefold(), job.started_at, _run_seconds(job, task)
         row = job.id, *ending, _encode(job), *searched
-        sql.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        sql.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def _run_seconds(job: Job, task: Task | None) -> float | None:
+    """Return how long an ended array ran, or the last attempt of a job, whose task is saved as it ends."""
+    run = task.attempt if task and task.attempts else job
+    return run.ended_at - run.started_at if job.ended_at and run.ended_at and run.started_at else None
 
 
 def _put(sql: sqlite3.Connection, table: str, records: Mapping[Any, object | None]) -> None:

@@ -11,6 +11,7 @@ from hirsel.controller.views.leases import offering_views
 from hirsel.controller.views.nodes import heading, node_view
 from hirsel.controller.views.reservations import next_reservation
 from hirsel.controller.views.slices import free_bytes, kept_bytes, slices_by_card
+from hirsel.scheduling.resources.card_usage import CardAccount
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolView
 
@@ -50,8 +51,8 @@ def _totals(nodes: list[NodeLedger]) -> View:
             if node.keeper is not None:
                 used += card.used_bytes or 0
                 foreign += account.foreign_bytes
-            if account.leased_bytes < card.memory_bytes:
-                free += free_bytes(node, account)
+        for account in _with_room(node):
+            free += free_bytes(node, account)
     return {
         "nodes": len(nodes),
         "nodes_lost": sum(node.state == "lost" for node in nodes),
@@ -68,7 +69,11 @@ def _totals(nodes: list[NodeLedger]) -> View:
 
 def _kept(state: PoolView) -> int:
     held = (state.nodes[id] for id in {id for hold in state.plan.holds for id in hold.by_node})
-    return sum(kept_bytes(state, node, account) for node in held for account in node.accounts())
+    return sum(kept_bytes(state, node, account) for node in held for account in _with_room(node))
+
+
+def _with_room(node: NodeLedger) -> list[CardAccount]:
+    return [each for each in node.accounts() if each.leased_bytes < each.card.memory_bytes]
 
 
 def _mentions(controller: Controller, node: NodeLedger, words: list[str]) -> bool:

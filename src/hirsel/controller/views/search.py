@@ -20,7 +20,7 @@ _COLUMNS: dict[Order, str] = {
     "name": "folded_name",
     "user": "user",
     "state": "CASE outcome WHEN 'failed' THEN 2 WHEN 'cancelled' THEN 3 ELSE 4 END",
-    "time": "coalesce(ended_at - started_at, -1)",
+    "time": "coalesce(run_seconds, -1)",
 }
 
 
