@@ -8,7 +8,9 @@ import hirsel
 from hirsel.dask import WorkerStartError
 
 
-def test_a_joined_node_waits_through_a_restart_and_all_stop_waiting_at_down(home, new_home, monkeypatch):
+def test_an_executor_on_a_joined_node_and_a_forward_with_a_token_stop_waiting_at_down(
+    home, new_home, monkeypatch
+):
     home.hirsel("up", "--cpus", "1", "--listen", "127.0.0.1:0")
     token = home.hirsel("token", "create").stdout.strip()
     (joined := new_home()).hirsel("join", home.hirsel("invite").stdout.strip(), "--name", "b", "--cpus", "1")

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -31,12 +32,22 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(home):
+def pool(home):
+    with mock.patch.dict(os.environ, home.env, clear=True), hirsel.connect(home.path) as pool:
+        yield pool
+
+
+def server_of(job):
+    return eventually(lambda: job.show().server)
+
+
+@pytest.fixture(scope="module")
+def served(home, pool):
     """A job, and the local port that leads to its server."""
     job = home.submit("--name", "web", "--port", PYTHON, SERVER, "127.0.0.1", "{port}")
     forward = home.start("forward", "web")
     port = urlsplit(forward.stdout.readline().strip()).port
-    eventually(lambda: "listening" in home.logs(job))
+    eventually(lambda: "listening" in pool.job(job).logs())
     yield job, port
     forward.send_signal(signal.SIGINT)
     assert "Traceback" not in forward.communicate(timeout=60)[1] and forward.returncode == 130
@@ -98,15 +109,15 @@ connection.sendall(b"%d" % len(connection.makefile("rb").read()))
 """
 
 
-def test_it_waits_for_the_job_and_the_server_passes_on_half_a_close_and_ends_with_the_job(home, new_gate):
+def test_it_waits_for_the_job_and_the_server_passes_on_half_a_close_and_ends_with_the_job(
+    home, pool, new_gate
+):
     first, listen = new_gate(), new_gate()
-    before = home.submit("--port", *first.command)
-    number = home.until(before, "running")["server"]["port"]
-    job = home.submit(
-        "--after", before, "--port", number, "--env", f"GATE={listen.path}", PYTHON, "-c", COUNTER
-    )
-    assert "is not free" in home.ended(home.submit("--port", number, "true"))["reason"]
-    forward = home.start("forward", job)
+    before = pool.submit(first.command, port=True)
+    number = server_of(before)["port"]
+    job = pool.submit([PYTHON, "-c", COUNTER], after=before, port=number, extra_env={"GATE": listen.path})
+    assert "is not free" in pool.submit(["true"], port=number).wait(60).reason
+    forward = home.start("forward", job.id)
     assert "waits" in forward.stderr.readline()
     first.open()
     address = "127.0.0.1", urlsplit(forward.stdout.readline().strip()).port
@@ -114,7 +125,7 @@ def test_it_waits_for_the_job_and_the_server_passes_on_half_a_close_and_ends_wit
     with pytest.raises(ConnectionResetError), socket.create_connection(address, 60) as early:
         early.recv(1)
     listen.open()
-    eventually(lambda: "listening" in home.logs(job))
+    eventually(lambda: "listening" in job.logs())
     with socket.create_connection(address, 60) as connection:
         connection.sendall(b"x" * 70_000)
         connection.shutdown(socket.SHUT_WR)
@@ -124,20 +135,21 @@ def test_it_waits_for_the_job_and_the_server_passes_on_half_a_close_and_ends_wit
     assert (
         forward.returncode == 0 and f"nothing listens on its port, {number}" in said and "succeeded" in said
     )
-    assert home.show(job)["server"] is None and "has ended" in home.refused("forward", job)
+    assert job.show().server is None and "has ended" in home.refused("forward", job.id)
 
 
-def test_each_task_has_its_own_port_and_other_jobs_have_none(home, served, gate):
-    plain = home.submit(
-        "sh", "-c", f'echo "${{HIRSEL_PORT-none}}" {{port}}; {gate.shell}', env={"HIRSEL_PORT": "1"}
-    )
-    array = home.submit("--port", "--array", "0-1", *gate.command)
-    ports = {home.until(f"{array}.{index}", "running")["server"]["port"] for index in (0, 1)}
+def test_each_task_has_its_own_port_and_other_jobs_have_none(pool, gate):
+    script = f'echo "${{HIRSEL_PORT-none}}" {{port}}; {gate.shell}'
+    plain = pool.submit(["sh", "-c", script], extra_env={"HIRSEL_PORT": "1"})
+    array = pool.submit(gate.command, port=True, array="0-1")
+    ports = {server_of(pool.job(f"{array.id}.{index}"))["port"] for index in (0, 1)}
 
-    assert len(ports) == 2 and "name one of its tasks" in home.refused("forward", array)
-    assert "has no port" in home.refused("forward", plain) and "server" not in home.show(plain)
+    assert len(ports) == 2 and "server" not in plain.show()
+    for job, said in ((array, "name one of its tasks"), (plain, "has no port")):
+        with pytest.raises(hirsel.BadRequest, match=said):
+            job.forward()
     gate.open()
-    assert home.ended(plain) and home.logs(plain) == "none {port}\n"
+    assert plain.wait(60) and plain.logs() == "none {port}\n"
 
 
 def test_python_forwards_too_and_cannot_name_the_far_port(home, served):
