@@ -170,6 +170,15 @@ def test_other_failures_are_final(options, exit, reason):
     assert pool.task(2).state == "failed" and pool.task(2).reason.endswith(reason)
 
 
+def test_a_success_that_ran_out_of_memory_is_warned_of_and_enlarges_later_tasks():
+    pool = taught(one_card())
+    submit(pool, 2)
+    finish(pool, 2, peak=gib(1), gpu_oom="CUDA out of memory")
+    assert pool.task(2).state == "succeeded" and "`set -e`" in pool.task(2).attempt.warnings["gpu_oom"]
+    submit(pool, 3)
+    assert held(pool, 3) >= 1.5 * held(pool, 2)
+
+
 def test_a_crash_teaches_nothing_and_no_requeue_begins_with_a_whole_card():
     pool = one_card()
     submit(pool, 1)

@@ -168,6 +168,17 @@ def test_gpus_by_model_and_by_size_and_a_partition(pool, sbatch, tmp_path):
     assert refused.startswith("sbatch: error: Batch job submission failed: ")
 
 
+def test_a_step_that_runs_out_of_an_auto_share_is_noticed_in_a_file_of_its_own(pool, sbatch, tmp_path):
+    once = "[ -e $0.ran ] || { touch $0.ran; echo CUDA out of memory >&2; exit 1; }"
+    for name in "abc":
+        (tmp_path / f"{name}.sh").write_text(once)
+    for step in ("-o opened-by-srun sh a.sh", "-o opened-on-the-node-%t sh b.sh"):
+        done = pool.ended(sbatch(f"srun {step}", "--gres=gpu:auto:1"))
+        assert done["state"] == "succeeded" and "out of GPU memory" in done["attempts"][0]["reason"]
+    hidden = pool.ended(sbatch("sh c.sh; echo done", "--gres=gpu:auto:1"))
+    assert hidden["attempt"] == 1 and "printed that GPU memory ran out" in hidden["warnings"][0]
+
+
 def test_export_none_leaves_the_environment_behind_and_the_job_still_reaches_its_pool(pool, sbatch, tmp_path):
     inner = "sbatch -Q -W -o inner --wrap 'echo $SLURM_JOB_NAME ${SLURM_CPUS_PER_TASK-one}'"
     sbatch(f'echo "$A|$B|$C"; {inner}', "-W", "-c2", "-oout", "--export=B,C=3", env={"A": "1", "B": "2"})

@@ -83,6 +83,8 @@ class Rank:
     setup: RankSetup = field(default_factory=lambda: RankSetup({}))
     step_tasks: set[int] = field(default_factory=set)
     """These are the pids of the tasks of steps that run within it."""
+    step_gpu_oom: str | None = None
+    """In these words one of them failed for lack of GPU memory."""
 
     def signal_steps(self, number: int) -> None:
         send_signal(self.step_tasks, number)
@@ -127,7 +129,7 @@ class Rank:
             warning=self.warning,
             progress=self.progress,
             last_lines=self.output.last_lines() if code else b"",
-            gpu_oom=self.output.out_of_gpu_memory() if code and self.start.auto_share else None,
+            gpu_oom=(self.step_gpu_oom or self.output.out_of_gpu_memory()) if self.start.auto_share else None,
             log_sizes=self.output.sizes if self.output.closed else None,
             unwritten=self.output.unwritten,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),

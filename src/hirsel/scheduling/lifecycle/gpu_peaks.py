@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal
 
+from msgspec.structs import replace
+
 from hirsel.model.gpus.memory_caps import allowance_bytes, cap_bytes, limit_bytes
 from hirsel.model.gpus.out_of_memory import out_of_gpu_memory
 from hirsel.model.limits import MAX_ENLARGEMENTS, MAX_PROGRAM_RUNS, MAX_PROGRAMS
@@ -13,7 +15,7 @@ from hirsel.model.records import Attempt, Job, Task, card_of
 from hirsel.model.units import GIB, format_size
 from hirsel.scheduling.lifecycle.auto_shares import program_estimate
 from hirsel.scheduling.lifecycle.exit_status import Outcome
-from hirsel.scheduling.lifecycle.overruns import why_unattributed
+from hirsel.scheduling.lifecycle.overruns import warn, why_unattributed
 from hirsel.scheduling.policy import sweep_sizes
 from hirsel.scheduling.policy.share_bounds import bounds_of
 from hirsel.scheduling.policy.share_estimates import enough_for, estimate, rounded
@@ -84,11 +86,33 @@ def on_attempt_ended(state: PoolState, job: Job, task: Task, result: Outcome) ->
         if sweep:  # the next fresh task may be of a smaller kind
             like = sweep_sizes.estimate_for(sweep, task.index, Estimate(0, ""))
             task.least_gpu_bytes = max(task.least_gpu_bytes, like.size)
+    elif words := next((x.exit.gpu_oom for x in task.attempt.ranks if x.exit and x.exit.gpu_oom), None):
+        _note_hidden_shortage(state, job, task, run, words)
     elif task.outgrown_bytes or (run.peak_bytes and not why):
         _record(state, job, task, run)
     else:
         _note_unmeasured(state, job, f"its use cannot be attributed: {why}" if why else _UNSEEN)
     return result
+
+
+def _note_hidden_shortage(state: PoolState, job: Job, task: Task, run: Run, words: str) -> None:
+    """Deal with a success whose output says that GPU memory ran out, as a script's last `echo` can cause."""
+    warn(
+        state,
+        task,
+        "gpu_oom",
+        f"it printed that GPU memory ran out ({words}), but exited with status 0, so it was not run again; "
+        "if a script hid the failure, begin that with `set -e`",
+    )
+    bounds = bounds_of(state, job.user, job.spec)
+    if bounds and not _had_the_most(task, run.held_bytes, bounds.largest_bytes):
+        _record(state, job, task, replace(run, state="outgrown", outgrown_bytes=run.held_bytes))
+    else:
+        _record(state, job, task, None)
+
+
+def _had_the_most(task: Task, held: int, most: int) -> bool:
+    return held >= most or (held >= most * 0.9 and task.attempt.ranks[0].place.leases[0].kind == "whole")
 
 
 def _why_outgrown(attempt: Attempt, result: Outcome) -> str | None:
@@ -107,7 +131,7 @@ def _why_outgrown(attempt: Attempt, result: Outcome) -> str | None:
 def _enlarge(state: PoolState, job: Job, task: Task, result: Outcome, held: int) -> Outcome:
     bounds = bounds_of(state, job.user, job.spec)
     most = bounds.largest_bytes if bounds else held
-    if held >= most or (held >= most * 0.9 and task.attempt.ranks[0].place.leases[0].kind == "whole"):
+    if _had_the_most(task, held, most):
         _record(state, job, task, None)  # no share would have done, so it says nothing of the others
         return result._replace(reason=f"{result.reason}; {format_size(held)} is the most that it can get")
     task.outgrown_bytes = max(task.outgrown_bytes, held)

@@ -16,7 +16,7 @@ from hirsel.scheduling.state.programs import Estimate, SweepRuns
 
 PROBE_SECONDS = 120.0
 """The tasks with one value of a parameter wait no longer than this for the first of them to be measured."""
-_PROBED_VALUES, _PROBED_TASKS = 8, 8
+_PROBED_VALUES, _PROBED_TASKS = 8, 3
 """That is worth it for a parameter with at most so many values, and at least so many tasks for each."""
 _NOISE = 0.1
 """Sizes that differ by about this part need no parameter to explain them."""

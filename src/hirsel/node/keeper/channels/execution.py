@@ -12,10 +12,12 @@ import signal
 import socket
 import termios
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 
 from hirsel.model.channels import Answer, Event, Execute, Process
+from hirsel.model.gpus.out_of_memory import SEARCHED_BYTES, out_of_gpu_memory
 from hirsel.node.keeper import processes
 from hirsel.node.keeper.channels.channel import Channel
 from hirsel.node.keeper.conditions import conditions_for
@@ -50,6 +52,8 @@ class _Child:
     terminal: bool = False
     wait_status: int | None = None
     over_at: float = math.inf
+    files: dict[bytes, int] = field(default_factory=dict)
+    """With `--gpu auto`, these are a step's output files, each with its size before the task began."""
 
 
 class Execution(Channel):
@@ -68,6 +72,19 @@ class Execution(Channel):
         self._is_step = False
         self._world: StepWorld | None = None
         self._kill_at = math.inf
+        self._tails: dict[tuple[int, int], bytes] = {}
+        """By process and stream, the last output of a step that is searched."""
+
+    @property
+    def _is_searched(self) -> bool:
+        """Say whether to look for a lack of GPU memory here, as a step's output may bypass its rank's."""
+        return self._is_step and self.rank.start.auto_share
+
+    def _add(self, event: Event) -> None:
+        super()._add(event)
+        if event.data and self._is_searched:
+            key = event.process, event.stream
+            self._tails[key] = (self._tails.get(key, b"") + event.data)[-SEARCHED_BYTES:]
 
     @property
     def pmi_port(self) -> int | None:
@@ -107,6 +124,8 @@ class Execution(Channel):
                     continue
                 if path is not None:
                     streams.append(_open_file(path, stream, umask))
+                    if stream and self._is_searched:
+                        child.files[path] = os.fstat(streams[-1]).st_size
                 elif process.terminal:
                     streams.append(self._open_terminal(child, process.terminal))
                 else:
@@ -200,6 +219,10 @@ class Execution(Channel):
             all(self._take(descriptor) for _ in range(_LAST_READS))
         self._drop_streams_of(child)
         self._children.remove(child)
+        tails = [self._tails.pop((child.number, stream), b"") for stream in (1, 2)]
+        if wait_status and self._is_searched and not self.rank.step_gpu_oom:
+            tails += starmap(_end_of, child.files.items())
+            self.rank.step_gpu_oom = out_of_gpu_memory(b"\n".join(tails))
         code = os.waitstatus_to_exitcode(wait_status)
         if self._world and self._world.abort_status is not None:
             code = self._world.abort_status
@@ -238,6 +261,16 @@ class Execution(Channel):
         while self.tripwires:
             for end in self.tripwires.popitem()[1]:
                 end.close()
+
+
+def _end_of(path: bytes, since: int) -> bytes:
+    """Return the last of what a regular file has gained since it had this size."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                file.seek(max(since, os.fstat(file.fileno()).st_size - SEARCHED_BYTES))
+                return file.read(SEARCHED_BYTES)
+    return b""
 
 
 def _open_file(path: bytes, stream: int, umask: int) -> int:
