@@ -18,10 +18,11 @@ def main():
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--gap", type=float, default=1.2, help="mean seconds between two faults")
+    parser.add_argument("--shared", action="store_true", help="use a shared pool with three users")
     options = parser.parse_args()
     folder, began = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")), time.monotonic()
     print(f"the record and the logs are in {folder}, which is kept if a check fails", flush=True)
-    soak = Soak(folder, options.seed)
+    soak = Soak(folder, options.seed, shared=options.shared)
     evidence = soak.run(plan(options.faults, options.seed, options.gap))
     for name, value in (
         figures(evidence, soak.struck) | {"seconds": round(time.monotonic() - began)}

@@ -4,24 +4,37 @@ import contextlib
 import itertools
 import os
 import random
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import psutil
 from checkpoint.folders import flip, generations
+from soak.judge import TRAINERS, Restore
+
+from hirsel.model.errors import HirselError
+from rigs.pools import alive, eventually
+
+_DAY = 86400
+_JUMPS = (400 * _DAY, -400 * _DAY, 40 * _DAY, 7200, -7200)
 
 
 class Faults:
-    def __init__(self, bed):
-        self._bed = bed
+    def __init__(self, bed, record):
+        self._bed, self._record = bed, record
         self._cuts = itertools.count()
         self._ailing = set()
         """Disks that are full, cards that are lost, and hosts that are kept from starting."""
         self._damaged = set()
+        self._backup = None
+        """When the backup to go back to is old enough, and the last job that it surely has."""
 
     def strike(self, fault):
         dice, (verb, _, what) = random.Random(fault.seed), fault.kind.partition(" ")
-        names = "a" if what == "controller" else "bc" if what.startswith(("agent", "host")) else "abc"
+        names = (
+            "a" if what.startswith("controller") else "bc" if what.startswith(("agent", "host")) else "abc"
+        )
         for name in dice.sample(names, len(names)):
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
                 if undo := getattr(self, f"_{verb}")(self._bed.machines[name], what, dice):
@@ -51,6 +64,54 @@ class Faults:
             else _nothing
         )
 
+    def _reboot(self, machine, what, dice):
+        """Nothing measures the time across the controller's reboot, so its clock must then be right."""
+        if machine.name in self._ailing or (what == "controller" and self._bed.clocks.offset("a")):
+            return None
+        self._ailing.add(machine.name)
+        machine.may_start.clear()
+        machine.reboot()
+        return lambda: (self._ailing.discard(machine.name), machine.may_start.set())
+
+    def _shift(self, machine, what, dice):
+        clocks = self._bed.clocks
+        if clocks.offset(machine.name) or (machine.name == "a" and not self._answers(machine)):
+            return None
+        clocks.shift(machine.name, dice.choice(_JUMPS))
+        return lambda: clocks.shift(machine.name, 0)
+
+    def _answers(self, head):
+        daemons = head.processes("daemon")
+        return daemons and daemons[0].status() != psutil.STATUS_STOPPED and self._bed.nodes_up()
+
+    def _restore(self, machine, what, dice):
+        """The first call makes a backup. One some seconds later kills the controller, and goes back to it."""
+        bed, path = self._bed, self._bed.folder / "backup.zip"
+        if self._backup and time.monotonic() < self._backup[0]:
+            return None
+        busy = machine.name in self._ailing or bed.restoring.is_set() or bed.clocks.offset("a")
+        if busy or (machine.disk / "filling").exists() or not self._answers(machine):
+            return None
+        try:
+            with bed.api() as pool:
+                jobs = pool.jobs(all=True)
+                if not self._backup:
+                    path.write_bytes(pool.request("POST", "/v1/backup", timeout=10))
+                    last = max(int(job.id) for job in jobs)
+                    self._backup = time.monotonic() + dice.uniform(2, 10), last
+                    return None
+        except HirselError:
+            return None
+        daemons, undo = machine.processes("daemon"), self._kill(machine, "controller", dice)
+        eventually(lambda: not any(alive(daemon.pid) for daemon in daemons))
+        bed.restoring.set()
+        report = machine.home.json("restore", path)
+        shutil.rmtree(machine.host.seen_here(report["kept"]))
+        forgotten, self._backup = range(self._backup[1] + 1, int(report["next_job"])), None
+        succeeded = {job.name for job in jobs if job.state == "succeeded"}
+        bed.restores.append(Restore(self._record.length(), succeeded, forgotten))
+        return undo
+
     def _pause(self, machine, what, dice):
         victims = self._victims(machine, what, dice)
         if not victims or any(victim.status() == psutil.STATUS_STOPPED for victim in victims):
@@ -66,7 +127,7 @@ class Faults:
         return lambda: network.heal(name)
 
     def _fill(self, machine, what, dice):
-        if (filling := machine.disk / "filling").exists():
+        if (filling := dice.choice(machine.disks) / "filling").exists():
             return None
         with contextlib.suppress(OSError), filling.open("wb", buffering=0) as file:
             while True:
@@ -81,9 +142,7 @@ class Faults:
 
     def _damage(self, machine, what, dice):
         """A running job's newest checkpoint, which it then needs. It is always left an older one."""
-        for rank in machine.processes("rank"):
-            folder = machine.host.seen_here(rank.environ().get("HIRSEL_CHECKPOINT_DIR", "/nowhere"))
-            whole = [each for each in generations(folder) if (each / "manifest.json").exists()]
+        for rank, folder, whole in _checkpoints(machine):
             if len(whole) < 2 or folder.name in self._damaged:
                 continue
             self._damaged.add(folder.name)
@@ -92,6 +151,21 @@ class Faults:
             _send(rank, signal.SIGKILL)
             return _nothing
         return None
+
+    def _interrupt(self, machine, what, dice):
+        """A trainer is stopped or killed once it has a checkpoint, which chance alone would seldom do."""
+        for rank, _, whole in _checkpoints(machine):
+            if whole and TRAINERS.intersection(rank.cmdline()):
+                _send(rank, dice.choice((signal.SIGKILL, signal.SIGTERM)))
+                return _nothing
+        return None
+
+
+def _checkpoints(machine):
+    """Each rank, with its checkpoint folder and the whole checkpoints there."""
+    for rank in machine.processes("rank"):
+        folder = machine.host.seen_here(rank.environ().get("HIRSEL_CHECKPOINT_DIR", "/nowhere"))
+        yield rank, folder, [each for each in generations(folder) if (each / "manifest.json").exists()]
 
 
 def _nothing():

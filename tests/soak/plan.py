@@ -26,8 +26,16 @@ WEIGHTS = {
     "fill disk": 3,
     "lose card": 5,
     "damage checkpoint": 3,
+    "reboot controller": 0.5,
+    "reboot host": 1,
+    "restore controller": 0.5,
+    "shift controller's clock": 1,
+    "shift host's clock": 2,
+    "interrupt trainer": 0.5,
 }
+BASIC_FAULTS = tuple(WEIGHTS)[: tuple(WEIGHTS).index("reboot controller")]
 RESTARTS = ("kill controller", "kill agent", "kill keeper", "kill agent and keeper", "kill host")
+RESTARTS += ("reboot controller", "reboot host", "restore controller")
 LONG = 3.0 * REQUEUE_AFTER
 """Long enough for a node to be found silent, and then for its jobs to be requeued."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Life:
-    """One rank's process, or one lease. `first` and `last` are line numbers."""
+    """A rank, a command within one, a lease or a reservation. `first` and `last` are line numbers."""
 
     job: str
     attempt: str
@@ -25,11 +25,16 @@ class Record:
     def __init__(self, path):
         self.path = path
         path.touch()
+        path.chmod(0o666)
 
     def say(self, who, did, **facts):
         file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
         os.write(file, json.dumps({"who": who, "did": did, **facts}).encode() + b"\n")
         os.close(file)
+
+    def length(self):
+        with self.path.open("rb") as lines:
+            return sum(1 for _ in lines)
 
     def lives(self):
         with self.path.open() as lines:
@@ -43,5 +48,7 @@ def lives_in(lines):
             place = {key: line[key] for key in ("rank", "ranks", "slices") if key in line}
             lives[line["who"]] = Life(line["job"], line["attempt"], number, number, **place)
         life = lives[line["who"]]
-        life.last, life.intents[line["did"]] = number, line
+        life.intents[line["did"]] = line
+        if line["did"] != "heard":  # which a command's caller says, some time after its end
+            life.last = number
     return list(lives.values())

@@ -2,18 +2,20 @@
 
 import contextlib
 import json
+import subprocess
 import time
 from collections import defaultdict
 
 import psutil
 from soak import remains
 from soak.faults import Faults
-from soak.judge import Evidence
+from soak.judge import TRAINERS, Evidence, runs_in
 from soak.record import Record
 from soak.testbed import HOSTS, Testbed
-from soak.workload import Workload
+from soak.workload import TRAINING_STEPS, WORK, Workload
 
 from hirsel.model.errors import HirselError
+from rigs.pools import PYTHON
 
 _SAMPLE_EVERY = 5.0
 
@@ -21,10 +23,10 @@ _SAMPLE_EVERY = 5.0
 class Soak:
     """`folder` must have a short path, for the sockets in it. `patience` bounds each wait for the pool."""
 
-    def __init__(self, folder, seed, env=None, patience=240):
+    def __init__(self, folder, seed, env=None, patience=240, shared=False, work=WORK):
         self._folder, self._patience = folder, patience
-        self._bed, self._record = Testbed(folder, env or {}), Record(folder / "record")
-        self._workload = Workload(self._bed, self._record, seed)
+        self._bed, self._record = Testbed(folder, env or {}, shared), Record(folder / "record")
+        self._workload = Workload(self._bed, self._record, seed, work)
         self._memory, self._sampled_at = defaultdict(list), 0.0
         self.struck = []
 
@@ -42,7 +44,7 @@ class Soak:
             assert not self._workload.errors, self._workload.errors
             self._finish(self._workload.whole_cards)
             self._sample()
-            unsuccessful = self._unsuccessful()
+            account = self._account()
             left = self._once_none(lambda: remains.in_an_idle_pool(bed))
             for machine in bed.machines.values():  # the controller first, which stops the DVM
                 machine.retire()
@@ -53,12 +55,21 @@ class Soak:
             ending.callback(remains.clear_scratch, lives)
             cards = {m.cards[0].uuid: m.cards[0].total_bytes for m in bed.machines.values()}
             logs = {name: machine.log() for name, machine in bed.machines.items()}
-            accepted = self._workload.accepted
-            return Evidence(lives, accepted, cards, left, dict(self._memory), unsuccessful, logs)
+        accepted, memory = self._workload.accepted, dict(self._memory)
+        weights = {kind: self._unbroken(kind) for kind in TRAINERS & {job.kind for job in accepted.values()}}
+        return Evidence(
+            lives, accepted, cards, left, memory, logs=logs, restores=bed.restores, weights=weights, **account
+        )
+
+    def _unbroken(self, kind):
+        command = [PYTHON, self._bed.programs / "training.py", kind, str(TRAINING_STEPS)]
+        done = subprocess.run(command, cwd=self._folder, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()[-1]
 
     def _strike(self, faults):
         """A fault that finds no victim waits for one, while those after it go ahead."""
-        harm, coming, due, undoing = Faults(self._bed), list(faults), [], []
+        harm, coming, due, undoing = Faults(self._bed, self._record), list(faults), [], []
         struck_at = next_at = time.monotonic()
         with (self._folder / "faults.log").open("w", buffering=1) as log:
             while undoing or ((coming or due) and time.monotonic() - struck_at < self._patience):
@@ -87,12 +98,13 @@ class Soak:
                         self._memory[f"{role} on {name}"].append(process.memory_info().rss)
 
     def _finish(self, submit):
-        with self._bed.api() as pool:
-            submit(pool)
+        submit()
         self._until(self._drained)
 
     def _drained(self):
         with contextlib.suppress(HirselError), self._bed.api() as pool:
+            for name in HOSTS if self._bed.restores else ():  # a gang that lacks a rank may never end
+                pool.request("POST", f"/v1/nodes/{name}/end-unknown", {})
             return not pool.jobs()
         return False
 
@@ -106,12 +118,26 @@ class Soak:
         self._until(lambda: not any(find().values()), self._patience / 6)
         return find()
 
-    def _unsuccessful(self):
+    def _account(self):
+        """What the pool says of the jobs."""
         with self._bed.api() as pool:
-            jobs = [pool.job(job.id).show() for job in pool.jobs(all=True) if job.state != "succeeded"]
-            (self._folder / "pool.json").write_text(json.dumps({"jobs": jobs, **pool.status()}, indent=1))
-        return {job.name: f"{job.state}: {job.reason}" for job in jobs}
+            listed = pool.jobs(all=True)
+            good = [job for job in listed if job.state == "succeeded"]
+            bad = [pool.job(job.id).show() for job in listed if job.state != "succeeded"]
+            (self._folder / "pool.json").write_text(json.dumps({"jobs": bad, **pool.status()}, indent=1))
+            floods = (job for job in good if job.name.startswith("flood-"))
+            return {
+                "unsuccessful": {job.name: f"{job.state}: {job.reason}" for job in bad},
+                "times": {job.name: list(filter(None, (job.started_at, job.ended_at))) for job in good},
+                "outputs": {job.name: runs_in(_log(pool.job(job.id))) for job in floods},
+            }
 
     def _keep_logs(self):
         for name, machine in self._bed.machines.items():
             (self._folder / f"{name}.log").write_text(machine.log())
+
+
+def _log(job):
+    """Both streams in one text, as the notices of dropped output are in the second."""
+    chunks = [chunk for answer in job.output() for chunk in answer["chunks"]]
+    return b"".join(b"\n" * (chunk["stream"] != "stdout") + chunk["data"] for chunk in chunks).decode()

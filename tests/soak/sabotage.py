@@ -1,6 +1,6 @@
 """`python -m soak.sabotage [CHECK...]`, as root in tests/: shows that each check of the soak can fail.
 
-Each runs a short soak on a copy of the source that has one defect.
+Each runs a short soak on a copy of the source that has one defect. `CHECK+CHECK` plants several in one.
 """
 
 import shutil
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from soak.judge import judge
 from soak.plan import plan
 from soak.runner import Soak
+from soak.workload import BASIC_WORK
 
 import hirsel
 
@@ -21,6 +22,11 @@ class Defect(NamedTuple):
     file: str
     edits: dict
     faults: tuple = ("kill rank",)
+    work: tuple = ()
+    """What it needs besides `BASIC_WORK`."""
+    shared: bool = False
+    count: int = 4
+    patience: int = 40
 
 
 DEFECTS = {
@@ -46,6 +52,58 @@ DEFECTS = {
         "checkpoint/loading/fetch.py",
         {"checksum(block.into) == block.checksum": "True"},
         ("damage checkpoint",),
+    ),
+    "weights": Defect(
+        "a trainer's random generators are not restored",
+        "checkpoint/trainers/run.py",
+        {"        _set_generators(self._generators)\n": ""},
+        ("interrupt trainer",),
+        ("lightning",),
+        count=1,
+        patience=150,
+    ),
+    "user": Defect(
+        "an agent gives every user's jobs to its own keeper",
+        "node/keeper_router.py",
+        {"self._keeper_of(message.start.command.user if message.start.command else None)": "self._own"},
+        shared=True,
+    ),
+    "repeat": Defect(
+        "a restored pool ignores what the nodes remember",
+        "scheduling/lifecycle/adoption.py",
+        {"    if not event.history and not event.unknown:": "    if True:"},
+        ("restore controller",),
+        count=2,
+    ),
+    "clock": Defect(
+        "the pool's clock jumps with its machine's",
+        "controller/store/clock.py",
+        {"return machines if abs(machines - own) <= TOLERANCE else own": "return machines"},
+        ("shift controller's clock",),
+    ),
+    "output": Defect(
+        "a keeper passes on only the first 60,000 bytes of a read",
+        "node/keeper/output/rank_output.py",
+        {"(stream, time.time(), data)": "(stream, time.time(), data := data[:60_000])"},
+        work=("flood",),
+    ),
+    "snapshot": Defect(
+        "a job with a snapshot starts in the original folder",
+        "node/files/preparation.py",
+        {"    if command.snapshot is None:": "    if True:"},
+        work=("snapshot",),
+    ),
+    "step": Defect(
+        "a channel keeps an event that has been read",
+        "node/keeper/channels/channel.py",
+        {"while self._cursor < cursor and": "while self._cursor < cursor - (len(self._events) == 2) and"},
+        work=("exec", "steps"),
+    ),
+    "booking": Defect(
+        "no job keeps off a booked card",
+        "scheduling/state/calendar.py",
+        {"        if not (own or first or cards or nodes):": "        if True:"},
+        work=("booking",),
     ),
     "process": Defect(
         "a rank has ended when its first process has",
@@ -99,23 +157,33 @@ def with_defect(package, defect):
     return text
 
 
-def complaints_with(defect):
+def complaints_with(defects):
     with tempfile.TemporaryDirectory(prefix="soak-", dir="/tmp") as name:
         package = Path(shutil.copytree(Path(hirsel.__file__).parent, Path(name, "src/hirsel")))
-        (package / defect.file).write_text(with_defect(package, defect))
-        soak = Soak(Path(name), seed=1, env={"PYTHONPATH": str(package.parent)}, patience=40)
-        return judge(soak.run(plan(4, seed=1, gap=5, kinds=defect.faults)))
+        for defect in defects:
+            (package / defect.file).write_text(with_defect(package, defect))
+        work = BASIC_WORK + tuple(kind for defect in defects for kind in defect.work)
+        harms = dict.fromkeys((defect.count, defect.faults) for defect in defects)
+        plans = [plan(count, seed=1, gap=5, kinds=kinds) for count, kinds in harms]
+        env, shared = {"PYTHONPATH": str(package.parent)}, any(defect.shared for defect in defects)
+        patience = max(defect.patience for defect in defects)
+        soak = Soak(Path(name), seed=1, env=env, patience=patience, shared=shared, work=work)
+        return judge(soak.run([fault for each in plans for fault in each]))
 
 
-def main(checks):
-    if unknown := set(checks) - DEFECTS.keys():
+def main(words):
+    groups = [word.split("+") for word in words or DEFECTS]
+    if unknown := {check for group in groups for check in group} - DEFECTS.keys():
         sys.exit(f"there is no check {', '.join(sorted(unknown))}; choose among {', '.join(DEFECTS)}")
     missed = 0
-    for check in checks or DEFECTS:
-        complaints = complaints_with(DEFECTS[check])
-        missed += check not in complaints
-        outcome = f"caught: {complaints[check][0]}" if check in complaints else "NOT CAUGHT"
-        print(f"{check} ({DEFECTS[check].what}) {outcome}; all that failed: {list(complaints)}", flush=True)
+    for group in groups:
+        complaints = complaints_with([DEFECTS[check] for check in group])
+        for check in group:
+            missed += check not in complaints
+            outcome = f"caught: {complaints[check][0]}" if check in complaints else "NOT CAUGHT"
+            print(
+                f"{check} ({DEFECTS[check].what}) {outcome}; all that failed: {list(complaints)}", flush=True
+            )
     return int(missed > 0)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from soak.judge import CELLS, LEFTOVERS, MIB, Evidence, judge
+from soak.judge import CELLS, LEFTOVERS, MIB, Accepted, Evidence, Restore, judge, runs_in
 from soak.plan import LONG, RESTARTS, WEIGHTS, plan
 from soak.record import lives_in
 from soak.sabotage import DEFECTS, with_defect
@@ -29,7 +29,7 @@ def failed_checks(*lines, **evidence):
 
 
 def test_a_job_is_lost_unless_every_rank_of_one_attempt_finished():
-    accepted = {"j": ("gang", 1)}
+    accepted = {"j": Accepted("gang", 1)}
     first = [began("a", ranks=2), began("b", rank=1, ranks=2), finished("a")]
     second = [began("c", attempt=2, ranks=2), began("d", attempt=2, rank=1, ranks=2), finished("d")]
 
@@ -72,9 +72,68 @@ def test_a_result_is_right_to_the_last_bit():
     def ending(error):
         ranks = [began("a", ranks=2), began("b", rank=1, ranks=2)]
         results = [finished("a", sum(cells[:9])), finished("b", sum(cells[9:]) + error)]
-        return failed_checks(*ranks, *results, accepted={"j": ("checkpointing-mpi", 50)})
+        return failed_checks(*ranks, *results, accepted={"j": Accepted("checkpointing-mpi", 50)})
 
     assert (ending(0), ending(1)) == ([], ["result"])
+
+
+def test_a_trainer_ends_with_the_weights_of_an_unbroken_run():
+    evidence = {"accepted": {"j": Accepted("lightning", 1)}, "weights": {"lightning": "ab"}}
+
+    assert failed_checks(began("a"), finished("a", "ab"), **evidence) == []
+    assert failed_checks(began("a"), finished("a", "ac"), **evidence) == ["weights"]
+
+
+def test_a_job_runs_as_its_user_with_the_code_that_was_submitted():
+    accepted = {"j": Accepted("snapshot", 1, user="bob", code="ab")}
+
+    assert failed_checks(began("a", user="bob"), finished("a", "ab"), accepted=accepted) == []
+    assert failed_checks(began("a", user="root"), finished("a", "ab"), accepted=accepted) == ["user"]
+    assert failed_checks(began("a", user="bob"), finished("a", "ac"), accepted=accepted) == ["snapshot"]
+
+
+def test_a_restore_may_lose_only_later_jobs_and_repeats_none_that_had_succeeded():
+    restores, lines = [Restore(2, {"j"}, range(5, 9))], [began("a", "j.3"), finished("a")]
+
+    assert failed_checks(*lines, restores=restores, accepted={"k": Accepted("serial", 1, id=5)}) == []
+    assert failed_checks(*lines, restores=restores, accepted={"k": Accepted("serial", 1, id=4)}) == ["lost"]
+    assert failed_checks(*lines, began("b", "j.3"), restores=restores) == ["repeat"]
+
+
+def test_the_pools_times_do_not_jump():
+    assert failed_checks(began("a", at=10_000), times={"j": (9999, 10_060)}) == []
+    assert failed_checks(began("a", at=10_000), times={"j": (2799, 10_060)}) == ["clock"]
+
+
+@pytest.mark.parametrize(
+    ("kept", "sound"),
+    [("0123", True), ("0-3", True), ("-3", True), ("013", False), ("012", False), ("012-23", False)],
+)
+def test_a_log_may_lack_only_what_it_says_was_dropped(kept, sound):
+    who, notice = "a" * 12, "hirsel: 1 KiB of standard output were dropped here"
+    log = "\n".join(notice if each == "-" else f"{who} {each} {'.' * 200}" for each in kept)
+
+    assert failed_checks(began(who), finished(who, 4), outputs={"j": runs_in(log)}) == ["output"] * (
+        not sound
+    )
+
+
+@pytest.mark.parametrize("stream", ["input", "output"])
+def test_a_command_and_its_caller_agree_on_its_streams(stream):
+    left = {"who": "a", "did": "left", "input": "i", "output": "o"}
+
+    assert failed_checks(began("a"), left, left | {"did": "heard"}) == []
+    assert failed_checks(began("a"), left, left | {"did": "heard", stream: "x"}) == ["step"]
+
+
+@pytest.mark.parametrize(
+    ("job", "card", "sound"), [("j", "x", True), ("k", "y", True), ("j", "y", False), ("k", "x", False)]
+)
+def test_a_booked_card_is_for_the_reservations_job_alone(job, card, sound):
+    booking, start = began("r", "booking-1", card="x", own="j"), began("a", job, slices={card: 1})
+
+    assert failed_checks(booking, start, ran("r")) == ["booking"] * (not sound)
+    assert failed_checks(booking, ran("r"), start) == []
 
 
 @pytest.mark.parametrize("kind", LEFTOVERS)

@@ -1,17 +1,22 @@
-"""The pool's users: one keeps jobs of every kind in it, and others take leases and give them back."""
+"""The pool's users: one thread keeps jobs of every kind in it, and others do what `actions` has."""
 
 import contextlib
+import hashlib
 import itertools
 import random
+import shlex
+import subprocess
 import threading
 import time
 from collections import Counter
-from pathlib import Path
+from functools import partial
+
+from soak import actions
+from soak.judge import TRAINERS, Accepted
 
 from hirsel.model.errors import HirselError
-from rigs.pools import PYTHON
+from rigs.pools import HIRSEL, PYTHON
 
-PROGRAM = Path(__file__).with_name("programs") / "job.py"
 PROFILES = ("1g.5gb", "1g.5gb", "2g.10gb", "3g.20gb", "4g.20gb")
 VGPU_TYPES = ("nvidia-358", "nvidia-358", "nvidia-359")
 AT_ONCE = {
@@ -24,7 +29,15 @@ AT_ONCE = {
     "mpi": 2,
     "checkpointing": 1,
     "checkpointing-mpi": 1,
+    "flood": 1,
+    "snapshot": 1,
+    "steps": 1,
+    "lightning": 1,
+    "huggingface": 1,
 }
+WORK = (*AT_ONCE, "exec", "booking")
+BASIC_WORK = WORK[: WORK.index("flood")]
+TRAINING_STEPS = 100
 _ARRAY = range(6)
 _BURST = 40
 
@@ -43,108 +56,142 @@ def _draw(kind, dice):
         "mpi": (choice((5, 30)), {"mpi": True, "ranks": 3, "nodes": choice((2, 3))}),
         "checkpointing": (choice((60, 100)), {}),
         "checkpointing-mpi": (choice((60, 100)), {"mpi": True, "own_dvm": choice((False, True))} | shape),
+        "flood": (choice((11, 41)), {}),
+        "snapshot": (choice((20, 50)), {}),
+        "steps": (choice((20, 50, 150)), {}),
+        **dict.fromkeys(TRAINERS, (TRAINING_STEPS, {})),
     }[kind]
 
 
 class Workload:
-    def __init__(self, bed, record, seed):
-        self._bed, self._record, self._seed = bed, record, seed
+    """`work` is a part of `WORK`. Very short jobs and leases are always there."""
+
+    def __init__(self, bed, record, seed, work):
+        self.bed, self.record, self._seed, self._work = bed, record, seed, work
+        self._kinds = [kind for kind in AT_ONCE if kind in work]
         self.accepted, self.errors = {}, []
-        self._numbers, self._stopping = itertools.count(1), threading.Event()
+        self.numbers, self.stopping = itertools.count(1), threading.Event()
         self._threads = []
 
-    def submit(self, pool, kind, steps, **options):
-        name, light = f"{kind}-{next(self._numbers)}", "mpi" not in kind and "checkpointing" not in kind
-        env = self._env() | {"SOAK_MACHINES": self._bed.folder, "SOAK_SUBMITTED_AT": time.monotonic()}
+    def command(self, name, kind, steps):
+        light = "mpi" not in kind and "checkpointing" not in kind and kind not in TRAINERS
+        program = self.bed.programs / "job.py"
+        return [PYTHON, "-IS" if light else "-P", *map(str, (program, self.record.path, name, kind, steps))]
+
+    def submit(self, user, kind, steps, **options):
+        """Returns the job's name."""
+        name, code = f"{kind}-{next(self.numbers)}", None
+        command, home = self.command(name, kind, steps), self.bed.users[user]
+        env = {"SOAK_MACHINES": str(self.bed.folder), "SOAK_SUBMITTED_AT": str(time.monotonic())}
         env |= {"OMPI_MCA_mpi_yield_when_idle": "1"}
-        command = [PYTHON, "-IS" if light else "-P", PROGRAM, self._record.path, name, kind, steps]
-        job = pool.submit(command, cwd="/", env=env, name=name, retries=1000, grace=2, **options)
+        if kind == "snapshot":
+            project, code = _edit_project(home.folder / "project", name)
+            words = "submit", "--snapshot", "--name", name, "--retries", 1000, "--grace", "2s", "--", *command
+            id = _id_from(home, *words, cwd=project, env=env)
+            (project / "edited").write_text("the user has gone on working")
+        elif kind == "steps":
+            step = shlex.join([HIRSEL, "slurm", "srun", "--kill-on-bad-exit", *command])
+            words = "slurm", "sbatch", "--parsable", "-J", name, "-N2", "-n3", "-o", "/dev/stdout"
+            id = _id_from(home, *words, "--wrap", f"until {step}; do sleep 2; done", env=env)
+        else:
+            with self.bed.api(user) as pool:
+                options |= {"cwd": home.folder, "env": self._env(user) | env, "name": name}
+                id = pool.submit(command, retries=1000, grace=2, **options).id
         for task in [f"{name}.{index}" for index in options.get("array", ())] or [name]:
-            self.accepted[task] = kind, steps
-        return job
+            self.accepted[task] = Accepted(kind, steps, int(id), user, code)
+        return name
 
-    def _submit_burst(self, pool, dice):
+    def _submit_burst(self, user, dice):
         """They are alike, so that they follow one another on a place. A few are not as short as they seem."""
-        options = {"name": "short-jobs", "retries": 1000, "on": dice.choice(list(self._bed.machines))}
+        options = {"name": "short-jobs", "retries": 1000, "on": dice.choice(list(self.bed.machines))}
         options |= dice.choice(({"cpus": 4}, {"gpu": "8GB"}))
-        for _ in range(_BURST):
-            name, seconds = f"short-{next(self._numbers)}", 0.5 if dice.random() < 0.03 else 0
-            command = ["sh", PROGRAM.with_name("short.sh"), self._record.path, name, seconds]
-            pool.submit(command, cwd="/", env=self._env(), **options)
-            self.accepted[name] = "short", 0
+        with self.bed.api(user) as pool:
+            for _ in range(_BURST):
+                name, seconds = f"short-{next(self.numbers)}", 0.5 if dice.random() < 0.03 else 0
+                command = ["sh", self.bed.programs / "short.sh", self.record.path, name, seconds]
+                job = pool.submit(command, cwd="/", env=self._env(user), **options)
+                self.accepted[name] = Accepted("short", 0, int(job.id), user)
 
-    def _env(self):
-        home = self._bed.machines["a"].home
-        return {key: value for key, value in home.env.items() if value and key != "HIRSEL_HOME"}
+    def _env(self, user):
+        return {key: value for key, value in self.bed.users[user].env.items() if value}
 
-    def one_of_each(self, pool):
-        dice = random.Random(self._seed)
-        return [self.submit(pool, kind, 2, **_draw(kind, dice)[1]) for kind in AT_ONCE]
+    def one_of_each(self):
+        """But for the trainers, which cost much and are nothing new to the pool."""
+        dice, users = random.Random(self._seed), itertools.cycle(self.bed.users)
+        for kind in (kind for kind in self._kinds if kind not in TRAINERS):
+            self.submit(next(users), kind, 2, **_draw(kind, dice)[1])
 
-    def whole_cards(self, pool):
+    def whole_cards(self):
         """These run only if every slice has come back."""
-        cards = itertools.product(self._bed.machines, ("1", "7g.40gb"))
-        return [self.submit(pool, "serial", 0, on=node, gpu=gpu) for node, gpu in cards]
+        for node, gpu in itertools.product(self.bed.machines, ("1", "7g.40gb")):
+            self.submit(next(iter(self.bed.users)), "serial", 0, on=node, gpu=gpu)
 
     def start(self):
-        users = [
-            (self._keep_submitting, None),
-            *((self._keep_leasing, x) for x in (PROFILES, *[VGPU_TYPES] * 2)),
+        works = [
+            Workload._keep_submitting,
+            *(partial(actions.lease, offerings=each) for each in (PROFILES, VGPU_TYPES, VGPU_TYPES)),
+            *(
+                work
+                for name, work in (("exec", actions.enter), ("booking", actions.book))
+                if name in self._work
+            ),
         ]
-        for number, (work, choices) in enumerate(users):
-            dice = random.Random(f"{self._seed} {number}")
-            self._threads.append(
-                threading.Thread(target=self._as_user, args=(work, dice, choices), daemon=True)
+        self._threads = [
+            threading.Thread(
+                target=self._repeat, args=(work, random.Random(f"{self._seed} {at}")), daemon=True
             )
-            self._threads[-1].start()
+            for at, work in enumerate(works)
+        ]
+        for thread in self._threads:
+            thread.start()
+        threading.Thread(target=actions.resume_after_restores, args=(self.bed,), daemon=True).start()
 
     def stop(self):
-        self._stopping.set()
-        (self._bed.folder / "calm").touch()
+        self.stopping.set()
+        (self.bed.folder / "calm").touch()
 
     @property
     def busy(self):
-        return any(thread.is_alive() for thread in self._threads)
+        return self.bed.restoring.is_set() or any(thread.is_alive() for thread in self._threads)
 
-    def _as_user(self, work, dice, choices):
+    def _repeat(self, work, dice):
         try:
-            with self._bed.api() as pool:
-                while not self._stopping.wait(0.5):
+            with self.bed.api() as pool:
+                while not self.stopping.wait(0.5):
                     with contextlib.suppress(HirselError):
-                        work(pool, dice, choices)
+                        work(self, pool, dice)
         except Exception as error:
             self.errors.append(error)
 
-    def _keep_submitting(self, pool, dice, _):
+    def _keep_submitting(self, pool, dice):
         unfinished = Counter(job.name.rpartition("-")[0] for job in pool.jobs())
-        for kind, wanted in AT_ONCE.items():
-            if unfinished[kind] < wanted and not self._stopping.is_set():
+        users = list(self.bed.users)
+        for kind in dice.sample(self._kinds, len(self._kinds)):
+            running = sum(unfinished[each] for each in (TRAINERS if kind in TRAINERS else [kind]))
+            if running < AT_ONCE[kind] and not self.stopping.is_set():
                 steps, options = _draw(kind, dice)
-                self.submit(pool, kind, steps, **options)
+                self.submit(dice.choice(users), kind, steps, **options)
+                unfinished[kind] += 1
         if not unfinished["short"] and dice.random() < 0.05:
-            self._submit_burst(pool, dice)
+            self._submit_burst(dice.choice(users), dice)
 
-    def _keep_leasing(self, pool, dice, offerings):
-        token = f"lease-{next(self._numbers)}"
-        try:
-            self._hold(pool.lease(dice.choice(offerings), token=token), token, dice.choice((2, 10, 30)))
-        finally:
-            self._give_back(pool, token)
 
-    def _hold(self, lease, token, looks):
-        machine, (gpu,) = self._bed.machines[lease["node"]], lease["gpus"]
-        device = gpu["pci_address"] or gpu["uuid"]
-        self._record.say(token, "began", job=token, attempt=lease["id"], slices={device: gpu["memory_bytes"]})
-        for _ in range(looks):
-            self._record.say(token, "ran" if device in machine.devices() else "missed", device=device)
-            self._stopping.wait(0.2)
+def _edit_project(folder, name):
+    """One file is as in the last snapshot, so that a node may copy it from there, and the other is new."""
+    folder.mkdir(exist_ok=True)
+    contents = {"fixed": random.Random(0).randbytes(100_000), "edited": name.ljust(20).encode() * 1000}
+    for file, data in contents.items():
+        (folder / file).write_bytes(data)
+    return folder, hashlib.sha256(b"".join(contents.values())).hexdigest()
 
-    def _give_back(self, pool, token):
-        """A request that met an error may have been granted all the same."""
-        while True:
-            with contextlib.suppress(HirselError):
-                if not (ours := [each for each in pool.leases() if each["token"] == token]):
-                    return
-                pool.release(ours[0]["id"])
-            if self._bed.closed.wait(0.5):
-                return
+
+def _id_from(home, *words, **options):
+    """A command that fails has submitted nothing that the user knows of."""
+    try:
+        done = home.hirsel(*words, status=None, **options)
+    except subprocess.TimeoutExpired as error:
+        raise HirselError(str(error)) from None
+    assert "Traceback" not in done.stderr, done.stderr
+    if done.returncode:
+        raise HirselError(done.stderr)
+    return done.stdout.strip()

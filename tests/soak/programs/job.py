@@ -1,7 +1,9 @@
 """job.py RECORD NAME KIND STEPS: every job of the soak. A rank that runs at all says so in the record."""
 
+import hashlib
 import json
 import os
+import pwd
 import signal
 import sys
 import threading
@@ -11,6 +13,13 @@ record, name, kind, steps = *sys.argv[1:4], int(sys.argv[4])
 STEP, PATIENCE, CELLS = 0.1, 30, 8192
 env, who = os.environ, os.urandom(6).hex()
 rank, ranks = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
+attempt = f"{env['HIRSEL_JOB_ID']}#{env['HIRSEL_ATTEMPT']}"
+if kind == "steps":  # its script runs one step after another until one succeeds
+    rank, ranks = int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"])
+    attempt += f".{env['SLURM_STEP_ID']}"
+elif kind == "exec":  # it is one more process of the attempt, and holds nothing of its own
+    who = rank = sys.argv[5]
+    env["HIRSEL_GPU_UUIDS"] = env["HIRSEL_GPU_MEMORY"] = ""
 uuids = [uuid for uuid in env["HIRSEL_GPU_UUIDS"].split(",") if uuid]
 file = os.open(record, os.O_WRONLY | os.O_APPEND)
 
@@ -47,6 +56,47 @@ def stubborn():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.posix_spawnp("sleep", ["sleep", "86400"], env, setsid=True)
     idle()
+
+
+def flood():
+    """It writes 4 MB of numbered lines at full speed in every tenth step, and returns their count."""
+    count, dots = 0, "." * 200
+    for step in range(steps):
+        if step % 10 == 0:
+            sys.stdout.write("".join(f"{who} {number} {dots}\n" for number in range(count, count + 20_000)))
+            count += 20_000
+        time.sleep(STEP)
+    sys.stdout.flush()
+    return count
+
+
+def snapshot():
+    idle()
+    with open("fixed", "rb") as fixed, open("edited", "rb") as edited:
+        return hashlib.sha256(fixed.read() + edited.read()).hexdigest()
+
+
+def command():
+    """It is run by `exec`, and says what it read and wrote."""
+    given, written = sys.stdin.buffer.read(), hashlib.sha256()
+    for _ in range(steps):
+        sys.stdout.buffer.write(data := os.urandom(20_000))
+        sys.stdout.flush()
+        written.update(data)
+        time.sleep(STEP)
+    say("left", input=hashlib.sha256(given).hexdigest(), output=written.hexdigest())
+    sys.exit()
+
+
+def trainer():
+    sys.path.append(os.path.dirname(__file__))
+    import training
+
+    from hirsel.checkpoint import resumable
+
+    return training.train(
+        kind, steps, STEP, lambda trainer: resumable(trainer, every=8, keep=4, timeout=PATIENCE)
+    )
 
 
 def total_of(world, mine):
@@ -102,7 +152,8 @@ def checkpointing():
 say(
     "began",
     job=f"{name}.{env['HIRSEL_ARRAY_INDEX']}" if "HIRSEL_ARRAY_INDEX" in env else name,
-    attempt=f"{env['HIRSEL_JOB_ID']}#{env['HIRSEL_ATTEMPT']}",
+    attempt=attempt,
+    user=pwd.getpwuid(os.getuid()).pw_name,
     rank=rank,
     ranks=ranks,
     slices=dict(zip(uuids, map(int, filter(None, env["HIRSEL_GPU_MEMORY"].split(","))), strict=True)),
@@ -111,5 +162,6 @@ say(
     at=time.time(),
 )
 threading.Thread(target=beat, daemon=True).start()
-work = {each.__name__: each for each in (lasting, stubborn, mpi, checkpointing)}
+work = {each.__name__: each for each in (lasting, stubborn, mpi, checkpointing, flood, snapshot)}
+work |= {"exec": command, "lightning": trainer, "huggingface": trainer}
 say("finished", result=work.get(kind.removesuffix("-mpi"), idle)())
