@@ -153,6 +153,8 @@ def test_in_a_shared_pool_it_has_tls_and_only_its_users_rights_and_ends_with_the
     for path in ("/v1/overview", "/v1/search", "/v1/jobs/1"):
         assert '"user":"alice"' in (answer := call(path)) and "secret" not in answer, path
     assert call("/v1/jobs/1/cancel", "POST")[:3] == call("/v1/jobs/1/output", "POST")[:3] == "403"
+    for verb in ("exec", "forward", "steps", "steps/start", "channel/read"):
+        assert call(f"/v1/jobs/{own}/{verb}", "POST")[:3] in ("403", "404", "405"), verb
     assert call(f"/v1/jobs/{own}/cancel", "POST")[:3] == "200"
 
     assert all(alive(each["pid"]) for each in dashboards)

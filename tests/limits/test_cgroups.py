@@ -88,6 +88,10 @@ def test_under_stop_the_kernel_kills_the_whole_rank_at_its_request(enforced):
     assert enforced["ended"] == []
 
 
+def test_a_command_that_enters_a_rank_is_held_to_its_request(enforced):
+    assert enforced["entered"]["oom_kills"] and enforced["entered"]["at_memory_max"]
+
+
 def test_ranks_are_beside_a_service_so_that_it_can_be_started_again(enforced):
     assert enforced["within"]["path"].startswith(f"{TOP}/system.slice/hirsel-jobs-")
 

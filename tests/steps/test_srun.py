@@ -200,6 +200,57 @@ def test_a_step_outlives_the_controller_and_gets_one_sigterm_with_its_job(cluste
     assert cluster.lab.ended(job).state == "cancelled" and out.read_text().count("term") == 2
 
 
+def test_a_stopped_job_saves_in_its_step_and_its_script_goes_no_further(cluster, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, time\n"
+        "from hirsel.checkpoint import Checkpointer\n"
+        "class State:\n"
+        "    def load_state_dict(self, _): pass\n"
+        "    def state_dict(self):\n"
+        "        while os.path.exists('ready') and os.path.exists('/proc/' + os.environ['SCRIPT']):\n"
+        "            time.sleep(0.02)\n"
+        "        return {}\n"
+        "with Checkpointer({'state': State()}, every='1h') as checkpoints:\n"
+        "    for step in checkpoints.steps(10**9):\n"
+        "        open('ready', 'w').close(), time.sleep(0.02)\n"
+    )
+    script = "SCRIPT=$$ HIRSEL_CHECKPOINT_DIR=$PWD/own srun python train.py; touch finished"
+    job = cluster.start(tmp_path, script)
+    eventually((tmp_path / "ready").exists)
+    cluster.head.hirsel("cancel", "--grace", "30s", job)
+    assert cluster.lab.ended(job).state == "cancelled" and not (tmp_path / "finished").exists()
+    out = (tmp_path / "out").read_text()
+    assert any((tmp_path / "own").iterdir()) and "stopping on SIGTERM" in out and "could not" not in out, out
+
+
+def test_a_share_caps_a_task_and_grows_when_its_file_says_that_it_ran_out(cluster, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.10.0'")
+    (tmp_path / "train.py").write_text(
+        "import os, sys\n"
+        "if os.environ['HIRSEL_ATTEMPT'] == '2': sys.exit(3)\n"
+        "print(os.environ['PYTORCH_CUDA_ALLOC_CONF'], os.environ['HIRSEL_GPU_CAP_FRACTION'])\n"
+        "sys.exit('CUDA out of memory')\n"
+    )
+    script = "srun -o task.%t python train.py"
+    job = cluster.lab.ended(cluster.start(tmp_path, script, "--gres=gpu:auto"))
+    assert (job.state, job.attempt, job.exit_code) == ("failed", 2, 3), (tmp_path / "out").read_text()
+    option, fraction = (tmp_path / "task.0").read_text().split()[:2]
+    assert option == f"per_process_memory_fraction:{float(fraction):g}"
+
+
+def test_sigterm_to_srun_ends_a_task_that_ignores_it(cluster, tmp_path):
+    script = """srun sh -c 'trap "echo term" TERM; echo > ready; while :; do sleep 0.05; done' &
+until [ -e go ]; do sleep 0.05; done; kill $!; wait $!; echo "= $?"
+"""
+    job = cluster.start(tmp_path, script)
+    cluster.head.hirsel("update", job, "--grace", "1s")
+    text_of(tmp_path / "ready")
+    (tmp_path / "go").touch()
+    assert cluster.lab.ended(job).state == "succeeded"
+    assert (tmp_path / "out").read_text().endswith("= 137\n")
+
+
 def test_a_step_can_be_signalled_and_leaves_nothing(cluster, tmp_path, gate):
     script = f"srun -N1 -n1 -w b sh -c 'setsid sleep 600 & echo $! > pid; wait'; echo $?; {gate.shell}"
     job = cluster.start(tmp_path, script, "-N2")

@@ -53,7 +53,9 @@ class Channel:
         while True:
             answer = self._line.persist("POST", self._path + "read", body)
             for event in answer["events"]:
-                yield Event(**event | {"data": binascii.a2b_base64(event.get("data", ""))})
+                # The controller may since have been upgraded, and have more to say.
+                known = {name: event[name] for name in Event._fields if name in event}
+                yield Event(**known | {"data": binascii.a2b_base64(event.get("data", ""))})
             if answer["done"]:
                 return
             body["cursor"] = answer["cursor"]

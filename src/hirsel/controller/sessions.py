@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +46,8 @@ class Sessions:
 
     def __init__(self) -> None:
         self.by_node: dict[str, Session] = {}
-        self._calls = itertools.count(1)
+        self._calls = itertools.count(1 + int.from_bytes(os.urandom(6)))
+        """A keeper may still answer an earlier controller's call, whose number must not come again."""
 
     def send(self, orders: Iterable[tuple[str, m.Order]]) -> None:
         batches: dict[str, list[m.Order]] = {}

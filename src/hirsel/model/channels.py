@@ -31,6 +31,8 @@ class Process(Struct, omit_defaults=True):
     """A standard stream that is named here is that file, and does not pass through the channel."""
     terminal: tuple[int, int] | None = None
     """Its standard streams are a terminal of so many rows and columns."""
+    cap_fraction: float | None = None
+    """PyTorch is held to this part of each of its cards."""
 
 
 class Execute(ChannelRequest, tag="Execute", kw_only=True):

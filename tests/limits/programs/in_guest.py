@@ -15,6 +15,7 @@ import msgspec
 from hirsel.home.layout import Home
 from hirsel.home.prepare import make_folders, make_socket_folder, node_id
 from hirsel.model import messages as m
+from hirsel.model.channels import Close, Execute, Process
 from hirsel.model.jobs.spec import Command
 from hirsel.model.records import NodeInfo, Placement, StopRequest
 from hirsel.model.units import GIB, MIB
@@ -122,6 +123,11 @@ async def stop():
         seen = {"within": node.settings(within), "without": node.settings(without)}
         seen["over"] = await node.exit(await node.start(["sh", "-c", "tail /dev/zero; sleep 600"], mib=40))
         seen["killed"] = await node.exit(await node.start(["sh", "-c", "kill -9 $$"], mib=40))
+        entered = await node.start(SLEEP, 40)
+        hog = Execute(argv=(b"tail", b"/dev/zero"), processes=[Process()])
+        node.keepers.send([m.AskChannel(1, entered, 0, "hog", hog, None, None)])
+        seen["entered"] = await node.exit(entered)
+        node.keepers.send([m.AskChannel(2, entered, 0, "hog", Close(), None, None)])
         if unit := os.environ.get("UNIT"):  # as systemd does when it starts the service again
             Path(unit, "cgroup.procs").write_text("0")
         return seen | {"ended": sorted(node.exits.keys() & {within, without})}

@@ -43,7 +43,9 @@ async def close_abandoned_channels(controller: Controller) -> None:
             if (task := controller.pool.state.tickets.get(key[0])) is None:
                 del clients[key]
                 ended.add(key[0])
-            elif all(rank.place.node in controller.sessions.by_node for rank in task.attempt.ranks):
+            elif not all(rank.place.node in controller.sessions.by_node for rank in task.attempt.ranks):
+                clients[key] = None  # the client may be on that node, and be slow to come back
+            else:
                 absences[key] = earlier[key] + 1
                 timeout = _STEP_TIMEOUT if key[1].startswith("step") else _COMMAND_TIMEOUT
                 if absences[key] >= (timeout if stream else _RESTART_TIMEOUT):
@@ -56,10 +58,12 @@ async def close_abandoned_channels(controller: Controller) -> None:
 
 async def _close(controller: Controller, store: StepStore, task: Task, name: str) -> None:
     attempt = task.attempt
-    with contextlib.suppress(HirselError):
+    try:
         for step in store.running(task.job, attempt.ticket):
             if channel_name(step.number) == name:
                 await end_step(controller, task, step)
                 return
         ranks = (RankOf(task, attempt, number) for number in range(len(attempt.ranks)))
         await asyncio.gather(*(ask(controller, rank, name, Close()) for rank in ranks))
+    except HirselError:  # as on a full disk. Other steps may be waiting for this one, so it is tried again
+        controller.channel_clients.setdefault((attempt.ticket, name), None)

@@ -96,8 +96,10 @@ async def open_named(
         answer = c.Answer("the rank has not started", again=True)
         if (rank := _looked_up_anew(controller, rank)).attempt.ranks[rank.number].pid is not None:
             told = await _ask_within(controller, rank, name, request, _OPEN_TIMEOUT, go)
-            answer = told or c.Answer("its node does not answer")
+            answer = told or c.Answer("its node does not answer", again=True)
         if not answer.again or time.monotonic() > deadline:
+            if answer.again and isinstance(request, c.Execute) and request.step:
+                raise Unavailable(answer.refusal)  # `srun` asks again, for as long as its job runs
             _check(answer, call, rank)
             return {"channel": f"{rank.attempt.ticket}-{rank.number}-{name}"}, answer
         await asyncio.sleep(pause := min(2 * pause, _PAUSE))

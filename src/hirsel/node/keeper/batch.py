@@ -17,6 +17,7 @@ from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper.output.files import create_private
 from hirsel.node.keeper.programs import CannotStart, shown
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.launch.steps import POOLS_CHECKPOINTS
 
 
 def script_path(home: Home, start: Start) -> str:
@@ -73,6 +74,7 @@ def add_variables(env: dict[bytes, bytes], home: Home, start: Start, task: TaskO
     own = identity_variables(start.job, task.index if start.array else None, task.attempt)
     env |= {name.encode(): value.encode() for name, value in own.items()}
     env[b"HIRSEL_SLURM_POOL"] = os.fsencode(home.reached_at)
+    env[POOLS_CHECKPOINTS] = env[b"HIRSEL_CHECKPOINT_DIR"]
 
 
 def pid_variable(command: Command) -> bytes | None:

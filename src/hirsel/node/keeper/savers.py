@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from hirsel.home.files import lock_holder
 from hirsel.node.keeper import processes
+from hirsel.node.keeper.reading import read_start
 
 _POLL_INTERVAL = 0.05
 _EXIT_TIMEOUT = 3.0
@@ -53,9 +54,10 @@ class Savers:
         if container_lock:  # a container ends with its first process, so a shell is spared too
             return SaveInProgress(savers, savers, family - savers, now, now + _POLL_INTERVAL, container_lock)
         # A shell that ran a saver would otherwise go on to its next command as soon as the saver exits.
+        # A step's tasks are the keeper's children, so their shell is found through its `srun`.
         shells = {
             ancestor
-            for saver in savers
+            for saver in savers | set(filter(_is_srun, family))
             for ancestor in _ancestors(saver, family)
             if processes.name_of(ancestor) in _SHELLS
         }
@@ -74,6 +76,10 @@ class Savers:
                 return lock_holder(container_lock, processes.own_pid(pid)) == pid
             return lock_holder(self._lock_path, pid) == pid
         return False
+
+
+def _is_srun(pid: int) -> bool:
+    return b"\0hirsel.slurm_commands\0srun\0" in read_start(f"/proc/{pid}/cmdline", 8192)
 
 
 def _nearest_ancestor(pid: int, skipped: set[int]) -> int:

@@ -68,7 +68,7 @@ class Step:
         sharers = int(options.get("ntasks-per-gpu") or defaults.get("ntasks-per-gpu", 0))
         self._binding = tasks.binding_of(options, request["gpus_per_task"], sharers)
         self._distribution = tasks.distribution_of(options, request["mpi"])
-        self._rules = rules_of(options)._replace(mpi=request["mpi"])
+        self._rules = rules_of(options)._replace(mpi=request["mpi"], on_a_share="HIRSEL_GPU_CAP" in env)
         mode = options.get("open-mode") or env.get("SLURM_OPEN_MODE") or annotations.get("slurm.open_mode")
         self._append = mode.lower().startswith("a") if mode else job["attempt"] > 1
         self._cwd = os.path.abspath(options.get("chdir") or ".")

@@ -59,6 +59,9 @@ class Channel:
         """Signal its processes, and count them."""
         return 0
 
+    def give_grace(self) -> None:
+        """Hear that its client was told to end, and has passed that on."""
+
     def next_deadline(self) -> float:
         return math.inf
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shutil
 import signal
 import socket
 import termios
@@ -30,6 +31,7 @@ from hirsel.node.keeper.programs import CannotStart, shown
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.supervisor import LEFTOVER_GRACE, Supervisor
+from hirsel.node.keeper.torch_cap import cap_torch
 from hirsel.node.launch.protocol import clock
 from hirsel.node.launch.steps import step_environment
 
@@ -69,7 +71,7 @@ class Execution(Channel):
         self._supervisor, self._driver = supervisor, driver
         self._children: list[_Child] = []
         self._mark = os.urandom(8).hex().encode()
-        self._is_step = False
+        self.is_step = False
         self._world: StepWorld | None = None
         self._kill_at = math.inf
         self._tails: dict[tuple[int, int], bytes] = {}
@@ -91,7 +93,7 @@ class Execution(Channel):
         return self._world.go.pmi_port if self._world else None
 
     def start(self, request: Execute, world: StepWorld | None = None) -> None:
-        self._is_step, self._world, own = request.step, world, self.rank.setup.env
+        self.is_step, self._world, own = request.step, world, self.rank.setup.env
         env = step_environment(request.env, own, request.threads) if request.step else own | request.env
         envs = [env | process.env | {_MARK_VARIABLE: self._mark} for process in request.processes]
         if world:
@@ -116,6 +118,12 @@ class Execution(Channel):
         command = self.rank.start.command
         assert command is not None
         umask = command.umask if request.umask is None else request.umask
+        cwd = os.path.join(command.cwd, request.cwd) if request.cwd else command.cwd
+        if process.cap_fraction and not self.rank.setup.container:
+            name, folders = request.argv[0], env.get(b"PATH", b"").split(b":")
+            searched = b":".join(os.path.join(cwd, folder) for folder in folders)
+            if program := name if b"/" in name else shutil.which(name, path=searched):
+                cap_torch(env, program, cwd, process.cap_fraction)
         with contextlib.ExitStack() as far_ends:
             streams: list[int] = []
             for stream, path in enumerate(process.files):
@@ -134,7 +142,7 @@ class Execution(Channel):
             joiner = Joiner(
                 argv=request.argv,
                 env=env,
-                cwd=os.path.join(command.cwd, request.cwd) if request.cwd else command.cwd,
+                cwd=cwd,
                 umask=umask,
                 conditions=conditions_for(request.limits or command.limits, command.niceness),
                 streams=(streams[0], streams[1], streams[2]),
@@ -144,7 +152,7 @@ class Execution(Channel):
             child.pid = self._driver.join(self.rank, joiner, self._supervisor.running)
         self._children.append(child)
         self._supervisor.on_status[child.pid] = partial(self._on_exit, child)
-        if self._is_step:
+        if self.is_step:
             self.rank.step_tasks.add(child.pid)
         with contextlib.suppress(OSError):  # it has gone already
             self.tripwires[child.pid] = tripwire(child.pid)
@@ -177,8 +185,13 @@ class Execution(Channel):
         if number == signal.SIGKILL:
             self._kill()
         else:
-            processes.send_signal(pids if self._is_step else [-pid for pid in pids], number)
+            processes.send_signal(pids if self.is_step else [-pid for pid in pids], number)
         return len(pids)
+
+    def give_grace(self) -> None:
+        """Kill a step after the job's grace time. Scripts count on SIGTERM to `srun` to end it."""
+        if self.is_step and self._children:
+            self._kill_at = min(self._kill_at, clock() + self.rank.grace)
 
     def next_deadline(self) -> float:
         look_at = self._world.look_at if self._world else math.inf
@@ -196,7 +209,7 @@ class Execution(Channel):
                 self._drop_streams_of(child)
         if not (self._children or self.finished):
             self.finished, self._kill_at = True, math.inf
-            if self._is_step:
+            if self.is_step:
                 self._kill()
             if self._world:
                 self._world.close()
@@ -205,7 +218,7 @@ class Execution(Channel):
     def close(self) -> None:
         """Kill a step. Hang up on a command, and kill it if it stays."""
         self._drop_streams()
-        if self._children and self.signal(signal.SIGKILL if self._is_step else signal.SIGHUP):
+        if self._children and self.signal(signal.SIGKILL if self.is_step else signal.SIGHUP):
             self._kill_at = min(self._kill_at, clock() + LEFTOVER_GRACE)
 
     def _on_exit(self, child: _Child, wait_status: int) -> None:

@@ -26,7 +26,10 @@ from hirsel.node.launch.protocol import clock
 MOST_CHANNELS = 1024
 """One rank may have this many open."""
 _KEPT_FOR = 600.0
-"""What a channel holds can be read for this long after its rank has ended, or after it was last read."""
+"""What a channel holds can be read for this long after its rank has ended, or after it was last read.
+
+A client also has this long to come back once the node has a new link.
+"""
 _START_SKEW = 2.0
 """The ranks of a gang start, and so reach their time limit, within this many seconds."""
 _Key = tuple[int, int, str]
@@ -64,7 +67,7 @@ class Channels:
             case _ if channel is None:
                 answer.refusal = "its node no longer has the channel, as when the job's keeper has died"
             case c.Read():
-                if key in self._expiries:
+                if self._expiries.pop(key, None) and channel.rank not in self._supervisor.running:
                     self._expiries[key] = clock() + _KEPT_FOR
                 channel.read(order.call, request.cursor)
                 return
@@ -77,12 +80,19 @@ class Channels:
                 had_it = request.passed_on and request.number == signal.SIGTERM and _is_stopping(channel.rank)
                 if not had_it and channel.rank.frozen_at is None:
                     answer.signalled = channel.signal(request.number)
+                    if request.passed_on and request.number == signal.SIGTERM:
+                        channel.give_grace()
         self._answer(order.call, answer)
 
     def forget_calls(self) -> None:
-        """Answer no call of an earlier link, since its number may mean another on this one."""
-        for channel in self.open.values():
+        """Answer no call of an earlier link, and close each channel whose client does not come back.
+
+        A new controller knows of steps, which it ends itself, but of no other channel until it is read.
+        """
+        for key, channel in self.open.items():
             channel.reading = channel.writing = None
+            if not (isinstance(channel, Execution) and channel.is_step):
+                self._expiries[key] = clock() + _KEPT_FOR
 
     def next_deadline(self) -> float:
         channels = (*self.open.values(), *self._closing)
