@@ -67,6 +67,18 @@ def test_an_array_tells_of_its_first_preemption_alone():
     assert pool.jobs[1].notified == ("preempt",)
 
 
+def test_a_requeue_that_was_asked_for_is_not_called_a_preemption():
+    pool, notices = listening()
+    pool.handle(submitted(1, notify=URL))
+    pool.run(1, 0)
+
+    pool.handle(events.Requeued(1, reason="it was requeued by ada"))
+
+    (notice,) = notices
+    title, body, _ = message_of(notice, notice.task, str)
+    assert title.endswith("was requeued") and "requeued by ada" in body
+
+
 def test_an_idle_warning_is_told_once():
     pool, notices = listening()
     pool.core.state.policy = Policy(idle_warn=10)

@@ -93,6 +93,14 @@ def test_sacct_lists_jobs_and_steps_as_slurm_does(sh):
     assert "invalid option" in sh.refused(f"sacct -nu {USER} -o Account%256 | tail -1")
 
 
+def test_sacct_writes_a_killed_script_and_resources_as_slurm_does(sh):
+    job = sh.sbatch("kill -9 $$", "--gres gpu:1 --mem 1G")
+
+    sh.until(f"sacct -nPj {job} -o state,exitcode", "FAILED|0:9 CANCELLED|0:9")
+    long = sh(f"sacct -XnPlj {job}").split("|")
+    assert (len(long), long[23], long[40]) == (54, "FAILED", "cpu=1,gres/gpu=1,mem=1G,node=1")
+
+
 def test_an_array_folds_its_waiting_elements_and_each_can_be_named(sh):
     job = sh.sbatch('[ "$SLURM_ARRAY_TASK_ID" = 0 ] || sleep 600', "--array 0-9%1")
     sh.until(f"squeue -h -j {job} -o '%i %r'", f"{job}_[2-9%1] JobArrayTaskLimit {job}_1 None")
@@ -126,6 +134,27 @@ def test_a_job_requeues_itself_and_can_be_requeued_held_once_it_has_ended(sh):
     sh.until(state, "CD None 2")
     said = [line for line in (sh.folder / "out").read_text().splitlines() if "requeued by" not in line]
     assert said == ["run 0", "0", "run 1", "0", "run 2", "0"]
+
+
+def test_what_a_job_waits_for_is_shown_and_can_be_replaced(sh):
+    first, array = sh.sbatch("true", "-H"), sh.sbatch("true", "-H -a 0-1")
+    job = sh.sbatch("true", f"-d afterok:{first},after:{array}_1+5")
+    follower = sh.sbatch("true", f"-a 0-1 -d aftercorr:{array}")
+    update, waits = f"scontrol update JobId={job} Dependency=", f"squeue -h -o %E -j {job}"
+    assert sh(waits) == f"afterok:{first}(unfulfilled),after:{array}_1+5(unfulfilled)\n"
+    assert sh(f"squeue -h -o %E -j {follower}") == f"aftercorr:{array}_*(unfulfilled)\n"
+    assert "wait for itself" in sh.refused(f"scontrol update JobId={first} Dependency=afterany:{job}")
+
+    sh(f"{update}afternotok:{array}_0?afterok:{array}_1")
+    sh(f"scancel {first} {follower}")
+    assert "could then never start" in sh.refused(f"{update}afterok:{first}")
+    assert sh(waits) == f"afternotok:{array}_0(unfulfilled)?afterok:{array}_1(unfulfilled)\n"
+    sh(f"{update}afterany:{array}")
+    sh(f"scancel {array}_0")
+    assert sh(waits) == f"afterany:{array}(unfulfilled)\n"
+    assert sh("sacct -XnP -o JobID -s PENDING") == f"{array}_1\n{job}\n"
+    sh(update)
+    sh.until(f"sacct -XnP -o State -j {job}", "COMPLETED")
 
 
 def test_a_signal_goes_to_the_steps_or_to_the_script_and_one_step_can_be_ended(sh):
@@ -205,7 +234,7 @@ def test_every_field_can_be_printed_for_every_kind_of_job(sh):
         ("sacct -o JobID,Colour", 'Invalid field requested: "Colour"'),
         ("scancel --name=", "--name is empty"),
         ("scontrol suspend 1", "suspend is not supported"),
-        ("scontrol update JobId=1 Dependency=afterok:2", "not supported: dependency=afterok:2"),
+        ("scontrol update JobId=1 NumNodes=2", "not supported: numnodes=2"),
         ("scontrol update NodeName=n1 State=DOWN", "State=down is not supported"),
         ("scontrol show node n9", "Node n9 not found"),
     ],

@@ -20,6 +20,8 @@ _SUMMARIES = {
     "scancel": "Cancel jobs, or signal them.",
     "sinfo": "List partitions and nodes.",
     "scontrol": "Show, hold, release, requeue or update a job.",
+    "sacctmgr": "Tell a program that asks that any account is accepted.",
+    "sshare": "Tell a program that asks that no account has a share.",
 }
 
 

@@ -14,6 +14,7 @@ from hirsel.model.batch.ids import display_id
 from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound
 from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.limits import MAX_ARRAY_LENGTH, MAX_PRIORITY
+from hirsel.slurm_commands.dependencies import add_dependencies
 from hirsel.slurm_commands.errors import SlurmError, say
 from hirsel.slurm_commands.reports.options import caller, parse_ids, split_list
 from hirsel.slurm_commands.reports.table import fetch
@@ -79,8 +80,9 @@ def set_hold(line: Line, refs: list[Ref], held: bool) -> int:
 
 def update(line: Line, refs: list[Ref], settings: dict[str, str]) -> int:
     """Apply `Key=value` settings, whose keys are in lower case."""
+    known = (*_OPTIONS, *_ANNOTATIONS, "partition", "dependency")
     for key in settings:
-        if key.rstrip("+-") != "timelimit" and key not in (*_OPTIONS, *_ANNOTATIONS, "partition"):
+        if key.rstrip("+-") != "timelimit" and key not in known:
             raise SlurmError(f"Update of this parameter is not supported: {key}={settings[key]}")
     if not settings:
         raise SlurmError("No changes specified")
@@ -89,26 +91,40 @@ def update(line: Line, refs: list[Ref], settings: dict[str, str]) -> int:
         job = line.request("GET", f"/v1/jobs/{ref}")
         if job["state"] not in ("queued", "running"):
             raise SlurmError("Job has already finished")
-        line.request("POST", f"/v1/jobs/{ref}/update", _changes(job, settings))
+        line.request("POST", f"/v1/jobs/{ref}/update", _changes(line, job, settings))
 
     return for_each(refs, change)
 
 
-def _changes(job: Job, settings: dict[str, str]) -> dict[str, Any]:
+def _changes(line: Line, job: Job, settings: dict[str, str]) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     annotations = {
         f"slurm.{key}": value
         for key, value in settings.items()
-        if key in (*_ANNOTATIONS, "partition", "nice")
+        if key in (*_ANNOTATIONS, "partition", "nice", "dependency")
     }
     for key, value in settings.items():
         if key.startswith("timelimit"):
             changes["time"] = _time_limit(job, key.removeprefix("timelimit") + value)
         elif key == "partition":
             changes |= _partition(job, value)
+        elif key == "dependency":
+            changes["dependencies"] = _dependencies(line, job, value)
         elif key in _OPTIONS:
             changes |= _OPTIONS[key](value)
     return changes | ({"annotations": annotations} if annotations else {})
+
+
+def _dependencies(line: Line, job: Job, text: str) -> dict[str, Any]:
+    """Write each wait of a `--dependency` as a condition, which is the form that an update takes."""
+    if re.search("(?i)singleton|aftercorr", text):
+        raise SlurmError("singleton and aftercorr can be given only at submission")
+    body: dict[str, Any] = {"options": {}, "batch": {}}
+    add_dependencies(body, text, line, job["user"], False)
+    waits = body["options"] | body["batch"]
+    events = {"after": "succeed", "after_any": "end", "after_failure": "fail"}
+    whole = [{"job": int(id), "event": event} for key, event in events.items() for id in waits.get(key, ())]
+    return {"conditions": whole + waits.get("conditions", []), "any_condition": "?" in text}
 
 
 def _time_limit(job: Job, text: str) -> float | str:

@@ -16,7 +16,7 @@ from hirsel.slurm_commands.reports.accounting_fields import FIELDS, AccountingFi
 from hirsel.slurm_commands.reports.filters import filtered, read_filters
 from hirsel.slurm_commands.reports.formats import MAX_WIDTH
 from hirsel.slurm_commands.reports.options import Options, caller, parse_ids, print_lines, user_names
-from hirsel.slurm_commands.reports.states import parse_states
+from hirsel.slurm_commands.reports.states import UNFINISHED, parse_states
 from hirsel.slurm_commands.reports.table import Table, Value, existing_pool, fetch
 from hirsel.slurm_commands.units import parse_begin
 
@@ -41,8 +41,13 @@ _REFUSED = {
 _DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _PRESETS = {
     "brief": "JobID,State,ExitCode",
-    "long": "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,State,"
-    "ExitCode,ReqMem,ReqTRES,AllocTRES",
+    "long": "JobID,JobIDRaw,JobName,Partition,MaxVMSize,MaxVMSizeNode,MaxVMSizeTask,AveVMSize,MaxRSS,"
+    "MaxRSSNode,MaxRSSTask,AveRSS,MaxPages,MaxPagesNode,MaxPagesTask,AvePages,MinCPU,MinCPUNode,MinCPUTask,"
+    "AveCPU,NTasks,AllocCPUS,Elapsed,State,ExitCode,AveCPUFreq,ReqCPUFreqMin,ReqCPUFreqMax,ReqCPUFreqGov,"
+    "ReqMem,ConsumedEnergy,MaxDiskRead,MaxDiskReadNode,MaxDiskReadTask,AveDiskRead,MaxDiskWrite,"
+    "MaxDiskWriteNode,MaxDiskWriteTask,AveDiskWrite,ReqTRES,AllocTRES,TRESUsageInAve,TRESUsageInMax,"
+    "TRESUsageInMaxNode,TRESUsageInMaxTask,TRESUsageInMin,TRESUsageInMinNode,TRESUsageInMinTask,"
+    "TRESUsageInTot,TRESUsageOutMax,TRESUsageOutMaxNode,TRESUsageOutMaxTask,TRESUsageOutAve,TRESUsageOutTot",
 }
 _FILTERS = {
     "accounts": "slurm_account",
@@ -63,6 +68,8 @@ class Window(NamedTuple):
     def holds(
         self, state: str, submitted_at: float, started_at: float | None, ended_at: float | None
     ) -> bool:
+        if ended_at is None and state not in UNFINISHED:  # as for elements that were cancelled as they waited
+            ended_at = submitted_at
         end = math.inf if ended_at is None else ended_at
         spans = {"PENDING": (submitted_at, started_at or end), "RUNNING": (started_at or math.inf, end)}
         spans.setdefault(state, (end, end) if ended_at else (submitted_at, end))
@@ -108,7 +115,8 @@ def _fields(options: Options) -> list[AccountingField]:
             raise SlurmError(f'Invalid field requested: "{item}"')
         fields += [field._replace(width=int(width or 0) or field.width) for field in found]
     if unmeasured := [field.name for field in fields if field.value is None]:
-        note(f"the pool does not record {', '.join(unmeasured)}, which stays empty")
+        more = f" and {len(unmeasured) - 5} more" * (len(unmeasured) > 5)
+        note(f"these stay empty, since the pool does not record them: {', '.join(unmeasured[:5])}{more}")
     return fields
 
 

@@ -17,6 +17,7 @@ from hirsel.controller.views.disks import full_disk_refusal
 from hirsel.controller.views.jobs import View, view_of
 from hirsel.home.disks import shortage
 from hirsel.home.job_folders import new_tag
+from hirsel.model.batch.submission import with_only_conditions
 from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound, StoreFailed, Unavailable
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.factors import factors_of
@@ -237,7 +238,11 @@ async def update(controller: Controller, call: Call) -> View:
             raise BadRequest("annotations must be an object")
         kept = {key: value for key, value in (spec.annotations | annotations).items() if value != ""}
         spec = replace(spec, annotations=parse_annotations(kept))
-    if options or annotations is None:
+    states = None
+    if (dependencies := options.pop("dependencies", None)) is not None:
+        spec = with_only_conditions(spec, dependencies)
+        states = _states(controller, spec)
+    if options or (annotations is None and dependencies is None):
         spec = update_spec(spec, with_begin_parsed(options, controller.clock.now()))
     if spec.needs.reservation != job.spec.needs.reservation:
         check_may_use(controller, spec, job.user)
@@ -247,7 +252,7 @@ async def update(controller: Controller, call: Call) -> View:
         spec = _within_rules(controller, spec, call.caller, new=False)
     binding = [name for name, value in call.fields.items() if value is not None and _binds(call, job)]
     auto = _auto_share(spec, controller.store.command(job.id), partial(controller.store.line, job.id))
-    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding, auto))
+    controller.apply_and_commit(events.Updated(job, spec, call.caller.admin, binding, auto, states))
     return await show(controller, call)
 
 

@@ -38,7 +38,8 @@ def message_of(notice: Notice, task: Task | None, name_of: Callable[[str], str])
         lines.append("It goes back in the queue." if job.spec.requeue else "It has --no-requeue.")
     if job.spec.array is not None:
         lines.append("You will not be told of the array's other tasks.")
-    return _message(f"{subject} {'is idle' if notice.event == 'idle' else 'was preempted'}", job, lines)
+    stopped = "was requeued" if task.requeuing else "was preempted"
+    return _message(f"{subject} {'is idle' if notice.event == 'idle' else stopped}", job, lines)
 
 
 def _message(title: str, job: Job, lines: list[str], level: str = "warning") -> Message:

@@ -135,6 +135,9 @@ _SHARED: dict[str, Column] = {
     "awaits_success": lambda _, row: [other for other in row.job.spec.after if other in row.job.awaiting],
     "awaits_end": lambda _, row: [other for other in row.job.spec.after_any if other in row.job.awaiting],
     "after_failure": lambda _, row: list(row.job.spec.after_failure),
+    "unmet": lambda _, row: [[x.event, x.job, x.task, x.delay] for x in row.job.unmet],
+    "any_condition": lambda _, row: row.job.spec.any_condition,
+    "after_each": lambda _, row: list(row.job.spec.after_each),
 }
 _OWN: dict[str, Column] = {
     "reason": _reason,

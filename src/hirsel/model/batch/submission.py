@@ -53,6 +53,18 @@ def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple
     return replace(spec, needs=needs, batch=True), replace(command, batch=batch)
 
 
+def with_only_conditions(spec: JobSpec, fields: object) -> JobSpec:
+    """Return the job after an update's `dependencies`, which replace whatever it waited for."""
+    if not isinstance(fields, dict):
+        raise BadRequest("dependencies must be an object")
+    check_names(fields, ("conditions", "any_condition"))
+    try:
+        new = _with_dependencies(replace(spec, after=(), after_any=()), dict(fields))
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"dependencies: {error}") from None
+    return replace(new, after_each=spec.after_each)
+
+
 def _with_dependencies(spec: JobSpec, fields: dict[str, Any]) -> JobSpec:
     failures = msgspec.convert(fields.pop("after_failure", ()), _JobIds)
     arrays = tuple(dict.fromkeys(msgspec.convert(fields.pop("after_each", ()), _JobIds)))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.spec import Condition, JobSpec
@@ -51,6 +52,33 @@ def await_conditions(state: PoolState, entry: OpenJob, states: States) -> None:
         job.unmet = ()
     _review_job(state, entry, known)
     state.watch(job.unmet, Ref(job.id))
+
+
+def check_replacement(state: PoolState, entry: OpenJob, new: JobSpec, states: States) -> None:
+    """Refuse new conditions for a job that no longer waits, and those that could never be met."""
+    id = entry.job.id
+    if entry.live or id not in state.jobs:
+        raise Conflict(f"job {id} has started, so it can wait for no other")
+    if new.after_each:
+        raise Conflict(f"job {id} follows another task by task, which cannot be changed")
+    if reason := why_impossible(new, states):
+        raise Conflict(f"job {id} could then never start: {reason}")
+    seen, ahead = set[int](), {each.job for each in new.conditions}
+    while ahead:
+        if (other := ahead.pop()) == id:
+            raise Conflict(f"job {id} would then wait for itself")
+        seen.add(other)
+        if other in state.jobs:
+            job = state.jobs[other].job
+            ahead |= {*job.awaiting, *job.spec.after_each, *(each.job for each in job.unmet)} - seen
+
+
+def replace_waits(state: PoolState, entry: OpenJob, states: States) -> None:
+    """Make a job wait for its spec's conditions, and no longer for anything else."""
+    for other in entry.job.awaiting:
+        state.dependents[other].discard(entry.job.id)
+    entry.job.awaiting = set()
+    await_conditions(state, entry, states)
 
 
 def await_counterparts(state: PoolState, entry: OpenJob, indices: Iterable[int], states: States) -> None:

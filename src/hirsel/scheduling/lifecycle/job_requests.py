@@ -90,7 +90,11 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
     if not event.by_admin:
         refuse_unfair_update(state, entry, new)
     check_update(state, entry, new)
+    if event.states is not None:
+        conditions.check_replacement(state, entry, new, event.states)
     entry.job.spec, entry.job.decisions = new, decisions
+    if event.states is not None:
+        conditions.replace_waits(state, entry, event.states)
     auto_shares.follow(state, entry, old)
     for grant in entry.grants.values():
         state.ledger.update(grant)

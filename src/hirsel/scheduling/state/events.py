@@ -66,6 +66,8 @@ class Updated(Event):
     binding: Sequence[str] = ()
     """The options that an administrator has set on another user's job."""
     auto: AutoShare | None = None
+    states: Mapping[Ref, State] | None = None
+    """If it replaces what the job waits for, the states of the jobs and tasks that its conditions name."""
 
 
 class Retried(Event):

@@ -33,8 +33,14 @@ class MeasuredBytes(Bytes):
 
 
 def _worst_step(steps: list[dict[str, Any]] | None) -> str:
-    worst = max(steps or [{}], key=lambda step: step.get("exit_code") or 0)
+    """As in Slurm, a step that was cancelled does not count."""
+    counted = [step for step in steps or () if step["state"] != "cancelled"]
+    worst = max(counted or [{}], key=lambda step: step.get("exit_code") or 0)
     return exit_pair(worst.get("exit_code"), worst.get("signal"))
+
+
+def _by_name(tres: str) -> str:
+    return ",".join(sorted(tres.split(",")))
 
 
 def _peak(peak_ram_bytes: int | None, step: str | None) -> MeasuredBytes | str:
@@ -53,22 +59,27 @@ def _start(started_at: float | None, state: str) -> str:
 _F = AccountingField
 _UNMEASURED = {
     10: "AveCPU AveCPUFreq AvePages AveRSS AveVMSize MaxVMSize MinCPU MinCPUNode MinCPUTask MaxRSSNode "
-    "MaxRSSTask SystemCPU UserCPU ReqCPUFreq",
-    8: "MaxPages",
-    12: "MaxDiskRead MaxDiskWrite MaxPagesNode",
+    "MaxRSSTask SystemCPU UserCPU ReqCPUFreq DBIndex ResvCPU ResvCPURAW WCKeyID",
+    6: "QOSRAW",
+    7: "AssocID",
+    8: "MaxPages ReservationId",
+    9: "Layout",
+    12: "MaxDiskRead MaxDiskWrite MaxPagesNode McsLabel",
     13: "ReqCPUFreqMin ReqCPUFreqMax ReqCPUFreqGov",
     14: "AveDiskRead AveDiskWrite ConsumedEnergy MaxPagesTask MaxVMSizeNode MaxVMSizeTask TRESUsageInAve "
     "TRESUsageInMax TRESUsageInMin TRESUsageInTot",
     15: "AdminComment MaxDiskReadNode MaxDiskReadTask SystemComment TRESUsageOutAve TRESUsageOutMax "
-    "TRESUsageOutTot",
-    17: "ConsumedEnergyRaw MaxDiskWriteNode MaxDiskWriteTask",
-    19: "Flags",
+    "TRESUsageOutMin TRESUsageOutTot",
+    16: "BlockID MaxDiskWriteNode MaxDiskWriteTask",
+    17: "ConsumedEnergyRaw",
+    18: "TRESUsageInMaxNode TRESUsageInMaxTask TRESUsageInMinNode TRESUsageInMinTask",
+    19: "Container Flags TRESUsageOutMaxNode TRESUsageOutMaxTask TRESUsageOutMinNode TRESUsageOutMinTask",
 }
 FIELDS = (
     _F("Account", 10, lambda slurm_account: slurm_account or ""),
     _F("AllocCPUS", 10, "cpu_count"),
     _F("AllocNodes", 10, "node_count"),
-    _F("AllocTRES", 10, "allocated_tres"),
+    _F("AllocTRES", 10, lambda allocated_tres: _by_name(allocated_tres)),
     _F("Cluster", 10, lambda: CLUSTER_NAME),
     _F("Comment", 14, lambda slurm_comment: slurm_comment or "", False),
     _F("Constraints", 19, lambda slurm_constraint: slurm_constraint or "", False),
@@ -95,10 +106,10 @@ FIELDS = (
     _F("Priority", 10, "queue_priority", False),
     _F("QOS", 10, lambda slurm_qos: slurm_qos or "normal", False),
     _F("Reason", 22, "reason_code", False),
-    _F("ReqCPUS", 8, "requested_cpus"),
+    _F("ReqCPUS", 8, lambda requested_cpus, cpu_count, step: cpu_count if step else requested_cpus),
     _F("ReqMem", 10, lambda requested_memory: Bytes(requested_memory), False),
-    _F("ReqNodes", 8, lambda nodes: nodes or 1),
-    _F("ReqTRES", 10, "requested_tres", False),
+    _F("ReqNodes", 8, lambda nodes, node_count, step: node_count if step else nodes or 1),
+    _F("ReqTRES", 10, lambda requested_tres: _by_name(requested_tres), False),
     _F("Reservation", 20, lambda reservation: reservation or "", False),
     _F("Reserved", 10, lambda time_waited: duration(time_waited), False),
     _F("Restarts", 8, "restarts", False),
@@ -111,7 +122,7 @@ FIELDS = (
     _F("SubmitLine", 20, None),
     _F("Suspended", 10, lambda: duration(0)),
     _F("Timelimit", 10, lambda time: duration(time), False),
-    _F("TimelimitRaw", 12, lambda time: "UNLIMITED" if time is None else int(-(-time // 60)), False),
+    _F("TimelimitRaw", 10, lambda time: "UNLIMITED" if time is None else int(-(-time // 60)), False),
     _F("TotalCPU", 10, _total_cpu),
     _F("UID", 6, lambda user: account_of(user)[0], False),
     _F("User", 9, "user", False),

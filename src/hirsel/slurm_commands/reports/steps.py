@@ -7,9 +7,10 @@ from typing import Any
 
 from hirsel.model.jobs.job_ids import Ref
 from hirsel.slurm_commands.reports.options import Named
+from hirsel.slurm_commands.reports.states import FAILURES
 from hirsel.slurm_commands.reports.table import Table
 
-NEEDED = ("steps", "slurm_command", "rank_nodes", "started_at", "state", "cause", "held_millicpus")
+NEEDED = ("steps", "slurm_command", "rank_nodes", "started_at", "state", "cause", "held_millicpus", "signal")
 """A table must have these columns to be given its steps."""
 _SHARED_BY_NODES = ("held_millicpus", "held_memory_bytes", "held_gpus")
 
@@ -48,7 +49,8 @@ def _steps_of(table: Table, at: int) -> Iterator[dict[str, Any]]:
             name: table[name][at] * first // len(nodes) for name in _SHARED_BY_NODES if name in table.columns
         }
         script = {"step": "batch", "name": "batch", "rank_nodes": nodes[:1], "slurm_ntasks": "1"} | held
-        stopped = table["cause"][at] in ("time_limit", "preempted")
+        cause, killed = table["cause"][at], table["state"][at] == "failed" and table["signal"][at]
+        stopped = cause in ("time_limit", "preempted") or (killed and cause not in FAILURES)
         yield script | ({"state": "cancelled", "cause": None} if stopped else {})
     for step in table["steps"][at] or ():
         yield {

@@ -11,13 +11,14 @@ import os
 from functools import cache
 
 from hirsel.model.batch import file_names, hostlists
-from hirsel.model.batch.ids import numeric_id
+from hirsel.model.batch.ids import display_id, numeric_id
 from hirsel.model.limits import MAX_PRIORITY
 from hirsel.slurm_commands.reports import text
 from hirsel.slurm_commands.reports.states import CODES, FAILURES, REASONS
 from hirsel.slurm_commands.site import read_site
 
 _site = cache(read_site)
+_DEPENDENCIES = {"start": "after", "end": "afterany", "succeed": "afterok", "fail": "afternotok"}
 
 
 def index_text(index: int | None, indices: str | None, max_parallel: int | None) -> str | None:
@@ -197,10 +198,23 @@ def queue_priority(priority: int, cause: str | None) -> int:
     return 0 if cause == "held" or cause == "held_by_admin" else priority + MAX_PRIORITY + 1
 
 
-def dependency(awaits_success: list[int], awaits_end: list[int], after_failure: list[int]) -> str:
-    kinds = dict.fromkeys(awaits_success, "afterok")
-    kinds |= {other: "afternotok" if other in after_failure else "afterany" for other in awaits_end}
-    return ",".join(f"{kind}:{other}(unfulfilled)" for other, kind in kinds.items()) or "(null)"
+def dependency(
+    awaits_success: list[int],
+    awaits_end: list[int],
+    after_failure: list[int],
+    unmet: list[tuple[str, int, int | None, float]],
+    any_condition: bool,
+    after_each: list[int],
+    cause: str | None,
+) -> str:
+    waits = [f"afterok:{other}" for other in awaits_success]
+    waits += (f"{'afternotok' if other in after_failure else 'afterany'}:{other}" for other in awaits_end)
+    waits += (
+        f"{_DEPENDENCIES[event]}:{display_id(job, task)}" + f"+{math.ceil(delay / 60)}" * bool(delay)
+        for event, job, task, delay in unmet
+    )
+    waits += (f"aftercorr:{other}_*" for other in after_each if cause == "dependency")
+    return ("?" if any_condition else ",").join(f"{each}(unfulfilled)" for each in waits) or "(null)"
 
 
 def restarts(attempts: int, state: str, cause: str | None) -> int:

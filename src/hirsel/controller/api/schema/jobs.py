@@ -281,7 +281,24 @@ class Changes(TypedDict, total=False):
     reservation: str
 
 
+class Condition(TypedDict):
+    """This is what another job, or one task of it, must do first, and how many seconds must then pass."""
+
+    job: int
+    task: NotRequired[int | None]
+    event: NotRequired[Literal["start", "end", "succeed", "fail"]]
+    delay: NotRequired[float]
+
+
+class Dependencies(TypedDict, total=False):
+    """These replace all that a queued job waits for."""
+
+    conditions: list[Condition]
+    any_condition: Annotated[bool, Meta(description="One of the conditions is enough.")]
+
+
 class Updating(Changes, total=False):
+    dependencies: Dependencies
     annotations: Annotated[
         dict[str, str], Meta(description="Added to the job's own. Empty text removes one.")
     ]
@@ -315,15 +332,6 @@ class Options(Changes, total=False):
     notify_on: Words
     snapshot: Annotated[bool, Meta(description="Run in the stored snapshot that the submission names.")]
     clean_env: Annotated[bool, Meta(description="Add `env` to the node's login environment.")]
-
-
-class Condition(TypedDict):
-    """This is what another job, or one task of it, must do first, and how many seconds must then pass."""
-
-    job: int
-    task: NotRequired[int | None]
-    event: NotRequired[Literal["start", "end", "succeed", "fail"]]
-    delay: NotRequired[float]
 
 
 class Batch(TypedDict, total=False):
