@@ -80,7 +80,7 @@ class Execution(Channel):
     @property
     def _is_searched(self) -> bool:
         """Say whether to look for a lack of GPU memory here, as a step's output may bypass its rank's."""
-        return self._is_step and self.rank.start.auto_share
+        return self.is_step and self.rank.start.auto_share
 
     def _add(self, event: Event) -> None:
         super()._add(event)
