@@ -154,6 +154,11 @@ def test_mail_reaches_the_address_of_the_script(pool, sbatch, tmp_path):
     assert (mail["To"], mail["Subject"]) == ("bo+runs@example.org", f"Hirsel job {job} (job.sh) failed")
 
 
+def test_a_missing_folder_is_answered_with_sbatchs_own_flags(pool, sbatch):
+    reason = pool.ended(sbatch("true", "-D", "gone"))["reason"]
+    assert "--chdir" in reason and "--snapshot" not in reason
+
+
 def test_gpus_by_model_and_by_size_and_a_partition(pool, sbatch, tmp_path):
     whole = pool.ended(sbatch("echo $SLURM_GPUS_ON_NODE $SLURM_JOB_GPUS", "--gres=gpu:a100:2", "-o", "out"))
     assert [gpu["kind"] for gpu in whole["ranks"][0]["gpus"]] == ["whole"] * 2

@@ -71,6 +71,8 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
 
 def _remedies(command: Command) -> str:
     """Name the options for a node that lacks the submitter's folder or programs."""
+    if command.batch:
+        return "; a batch job needs its folder (--chdir) and programs on its nodes, which --nodelist chooses"
     if command.snapshot:
         files = "--snapshot brings nothing that is ignored or outside the project"
     else:
