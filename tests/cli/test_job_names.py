@@ -6,7 +6,7 @@ import pytest
 
 import hirsel
 from hirsel.cli import submit
-from hirsel.cli.help_text import JobCommand
+from hirsel.cli.options import JobCommand
 from hirsel.client.line import Line
 from hirsel.home.users import own_name
 from rigs.pools import HIRSEL

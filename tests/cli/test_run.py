@@ -202,3 +202,12 @@ def test_jobs_that_run_together_get_different_ports(home, gate):
     ports = [{line.split()[-1] for line in home.logs(job).splitlines()} for job in jobs]
 
     assert [len(own) for own in ports] == [1] * 4 and len(set().union(*ports)) == 4
+
+
+def test_a_plain_run_loads_only_the_modules_of_the_command_line_that_it_uses(home):
+    home.hirsel("up")
+
+    said = home.hirsel("run", "-q", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    loaded = {line.partition(" hirsel.cli.")[2] for line in said.splitlines()} - {""}
+
+    assert loaded == {"attach", "job_text", "log_output", "main", "options", "printing", "stdin"}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import click
 
 _SECTIONS = {
@@ -43,47 +41,17 @@ def command_meant_by(word: str) -> str | None:
     return next((advice for words, advice in _OTHER_NAMES.items() if word.lower() in words.split()), None)
 
 
-class JobCommand(click.Command):
-    """This is a command that takes job options. Its help groups them by topic, the everyday ones first."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, self._with_port_value(args) if "--port" in args else args)
-        except click.NoSuchOption as error:
-            from hirsel.cli.slurm_advice import advice_for
-
-            if advice := advice_for(error.option_name):
-                raise click.UsageError(advice) from None
-            raise
-
-    def _with_port_value(self, args: list[str]) -> list[str]:
-        """Give a bare `--port` a value, or click would take the job's program for its number."""
-        options = [each for each in self.params if isinstance(each, click.Option)]
-        valued = {flag for each in options if not each.is_flag for flag in each.opts}
-        args, at = list(args), 0
-        while at < len(args) and (word := args[at]).startswith("-") and word != "--":
-            if word == "--port" and not re.fullmatch(
-                r"[0-9][0-9.:]*|any|none", "".join(args[at + 1 : at + 2])
-            ):
-                args[at] = "--port=any"
-            elif word.startswith("--"):
-                at += word in valued
-            else:  # as in `-qn 2`, and not `-n2`
-                at += f"-{word[-1]}" in valued
-            at += 1
-        return args
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
-        records = {each.name: record for each in options if (record := each.get_help_record(ctx))}
-        sections = {
-            title: [records.pop(name) for name in names.split() if name in records]
-            for title, names in _SECTIONS.items()
-        }
-        for title, rows in (sections | {_REST: list(records.values())}).items():
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows)
+def write_options_by_topic(ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    options = [each for each in ctx.command.get_params(ctx) if isinstance(each, click.Option)]
+    records = {each.name: record for each in options if (record := each.get_help_record(ctx))}
+    sections = {
+        title: [records.pop(name) for name in names.split() if name in records]
+        for title, names in _SECTIONS.items()
+    }
+    for title, rows in (sections | {_REST: list(records.values())}).items():
+        if rows:
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 @click.command()

@@ -10,9 +10,8 @@ from typing import Any
 
 import click
 
-from hirsel.cli.help_text import JobCommand
 from hirsel.cli.job_names import UNFINISHED, expand_range, find_job
-from hirsel.cli.options import changeable_options, given, reporting, the_pool
+from hirsel.cli.options import JobCommand, changeable_options, given, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_outcome, write
 from hirsel.client.jobs import Job, JobInfo
 from hirsel.model.errors import BadRequest, Denied

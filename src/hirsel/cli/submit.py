@@ -10,13 +10,12 @@ from typing import Any
 import click
 
 from hirsel.cli.attach import Attachment
-from hirsel.cli.help_text import JobCommand
-from hirsel.cli.job_names import find_job, with_job_ids
 from hirsel.cli.log_output import JsonTranscript, Transcript
-from hirsel.cli.options import given, job_options, pool_option, reporting, the_pool
+from hirsel.cli.options import JobCommand, given, job_options, pool_option, reporting, the_pool
 from hirsel.cli.printing import say, show_json, show_lines
 from hirsel.cli.stdin import has_input
 from hirsel.client.line import Line
+from hirsel.client.pool import InnerPool
 from hirsel.client.submission import submission, submitters_environment
 
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
@@ -45,8 +44,21 @@ def _warn_of_directives(command: tuple[str, ...], folder: str) -> None:
 
 def _warn_of_patterns(options: dict[str, Any]) -> None:
     for name in ("output", "error"):
-        if found := re.search(r"%[0-9]*[jJAaxN]", options[name] or ""):
+        if options[name] and (found := re.search(r"%[0-9]*[jJAaxN]", options[name])):
             say(f"warning: {found[0]} in --{name} is Slurm's and stays as it is; write {_FIELDS}")
+
+
+def _new_job(pool: InnerPool, command: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """Return the request that submits the job, and warn of whatever in it only Slurm would understand."""
+    typed = given(options)
+    if typed.keys() & {"after", "after_any", "resume_from"}:
+        from hirsel.cli.job_names import with_job_ids
+
+        typed = with_job_ids(pool, typed)
+    body = submission(command, None, submitters_environment(), typed)
+    _warn_of_directives(command, body["cwd"])
+    _warn_of_patterns(options)
+    return body
 
 
 def reach(line: Line, body: dict[str, Any]) -> None:
@@ -82,9 +94,7 @@ def run(
     kills it. A hang-up only detaches. A pool is started if none runs.
     """
     pool = the_pool()
-    body = submission(command, None, submitters_environment(), with_job_ids(pool, given(options)))
-    _warn_of_directives(command, body["cwd"])
-    _warn_of_patterns(options)
+    body = _new_job(pool, command, options)
     is_array = body["lines"] is not None or "rows" in body or body["options"].keys() & {"array", "grid"}
     feeds = not no_stdin and not is_array and has_input()
     reach(pool.line, body)
@@ -107,9 +117,7 @@ def submit(command: tuple[str, ...], as_json: bool, **options: Any) -> None:
     Once the id is printed, the job is on disk. A pool is started if none runs.
     """
     pool = the_pool()
-    body = submission(command, None, submitters_environment(), with_job_ids(pool, given(options)))
-    _warn_of_directives(command, body["cwd"])
-    _warn_of_patterns(options)
+    body = _new_job(pool, command, options)
     reach(pool.line, body)
     id, warnings = pool.line.submit(body)
     for warning in warnings:
@@ -130,6 +138,8 @@ def attach(id: str, rank: int | None, tail: int | None) -> int:
 
     ID may also be the job's name, or `last`. Ctrl-C only detaches; `hirsel cancel` ends the job.
     """
+    from hirsel.cli.job_names import find_job
+
     pool = the_pool()
     attachment = Attachment(pool.line, Transcript(rank, narrate=True), owns=False)
     return attachment.follow(find_job(pool, id), False, rank=rank, tail=tail, latest=True)
@@ -149,6 +159,7 @@ def logs(id: str, follow: bool, as_json: bool, **choices: Any) -> int:
     ID may also be the job's name, or `last`. Its standard output goes to standard output, and its
     standard error to standard error.
     """
+    from hirsel.cli.job_names import find_job
     from hirsel.client.timestamps import Timestamps
 
     times = Timestamps()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hirsel.client.jobs import path_of
-from hirsel.client.line import LONG_POLL, Line
+from hirsel.client.line import LONG_POLL, Line, is_unknown_route
 from hirsel.model.errors import Conflict, HirselError, NotFound
 
 CHUNK = 2**19
@@ -40,7 +40,7 @@ class Channel:
         try:
             answer = line.persist("POST", f"{path_of(job)}/{verb}", fields | {"token": os.urandom(8).hex()})
         except NotFound as error:
-            if str(error).startswith("there is no route"):
+            if is_unknown_route(error):
                 raise Conflict(
                     "the pool's controller is of an earlier release, which cannot reach into a job"
                 ) from None

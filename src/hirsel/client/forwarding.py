@@ -14,7 +14,7 @@ from typing import Any, Self
 from hirsel.client.channels import CHUNK, Channel
 from hirsel.client.down_watch import DownWatch
 from hirsel.client.jobs import path_of
-from hirsel.client.line import Line
+from hirsel.client.line import Line, is_unknown_route
 from hirsel.home.port_claims import claim
 from hirsel.model.errors import BadRequest, Conflict, HirselError, NotFound
 from hirsel.model.units import parse_integer
@@ -149,7 +149,7 @@ def _begin(line: Line, job: str) -> dict[str, Any] | None:
     try:
         server: dict[str, Any] | None = line.request("POST", path_of(job) + "/forward", {})["server"]
     except NotFound as error:
-        if str(error).startswith("there is no route"):
+        if is_unknown_route(error):
             raise Conflict("the pool's controller is of an earlier release, which has no --port") from None
         raise
     return server

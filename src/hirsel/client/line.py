@@ -12,12 +12,17 @@ from hirsel.client.endpoints import OfflineEndpoint
 from hirsel.client.http import REQUEST_TIMEOUT, Connection
 from hirsel.client.launch import launch
 from hirsel.client.location import BetweenAllocations, Location, NotRunning
-from hirsel.model.errors import BadRequest, Moved, Unavailable
+from hirsel.model.errors import BadRequest, Moved, NotFound, Unavailable
 
 LONG_POLL = 15.0
 _SUBMIT_TIMEOUT = 30.0
 _FILTERS = ("user", "name", "node")
 _IMPLICIT_FIELDS = ("limits", "niceness", "commit")
+
+
+def is_unknown_route(error: NotFound) -> bool:
+    """Say whether the controller lacks the route itself, as one of an earlier release may."""
+    return str(error).startswith("there is no route")
 
 
 class Line:

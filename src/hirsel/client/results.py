@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from hirsel.client.jobs import path_of
-from hirsel.client.line import Line
+from hirsel.client.line import Line, is_unknown_route
 from hirsel.model.errors import BadRequest, NotFound, did_you_mean
 from hirsel.model.text import quoted
 
@@ -38,7 +38,7 @@ def fetch_results(line: Line, id: str, sort: str | None = None, descending: bool
         try:
             page = line.request("GET", path_of(id) + "/results", {"after": page["next"]})
         except NotFound as error:
-            if str(error).startswith("there is no route"):
+            if is_unknown_route(error):
                 raise BadRequest("the pool's controller is of an earlier release, with no results") from None
             raise
         rows += page["results"]
