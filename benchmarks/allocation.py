@@ -134,7 +134,8 @@ def soak() -> None:
             _each_ms(SOAK // 10, *ONE_BY_ONE, program)
             time.sleep(1)
             marks.append(_footprint(folder))
-    measures = f"{SOAK:,} MPI jobs in a row, of which none failed: the second half's peak", "The same"
+    half = f"in the second half of {SOAK:,} MPI jobs in a row, of which none failed"
+    measures = f"Peak memory {half}", f"Peak descriptors {half}"
     for measure, unit, column in zip(
         measures, (" MiB", " descriptors"), zip(*marks, strict=True), strict=True
     ):

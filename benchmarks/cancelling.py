@@ -49,7 +49,7 @@ def cancel() -> None:
     )
     rows = {
         f"Keeper CPU to cancel {TASKS} running tasks": plain,
-        "The same, each a shell with a child": shell,
+        f"Keeper CPU to cancel {TASKS} shells that each have a child": shell,
     }
     for measure, rounds in rows.items():
         starting, cancelling = zip(*rounds, strict=True)

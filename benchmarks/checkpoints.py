@@ -171,7 +171,9 @@ def memory(folder: Path) -> None:
         # From a small server, since a child's peak starts at its parent's.
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as apart:
             extra = apart.submit(_extra_mib, folder, count, mib).result()
-        compare(f"Extra memory to save {name}", [extra], "The state", [mib], " MiB", within(1.1))
+        compare(
+            f"Extra memory to save {mib:,} MiB in {name}", [extra], "The state", [mib], " MiB", within(1.1)
+        )
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ def at_scale(folder: Path, nodes: int) -> None:
         " ms",
         within(3),
     )
-    cost_of_viewers(folder, "in that pool", 3, 2000)
+    cost_of_viewers(folder, f"with {nodes} nodes", 3, 2000)
 
 
 def liveness() -> None:
@@ -218,7 +218,8 @@ def history() -> None:
         first, second = day(), day()
         shares = [run(size(300, 30), 1) for _ in range(3)]
     limit(f"Keeping the readings of {nodes} nodes of 8 cards", shares, "% of a core", 5)
-    compare("Their file after two days", [second / 2**20], "After one", [first / 2**20], " MiB", within(1.1))
+    measure = f"The file of {nodes} nodes' readings, after two days"
+    compare(measure, [second / 2**20], "After one", [first / 2**20], " MiB", within(1.1))
 
 
 if __name__ == "__main__":

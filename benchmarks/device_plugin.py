@@ -53,7 +53,12 @@ def measure(path: str) -> None:
         ours, theirs = interleave(5, lambda: typical(prefer) + typical(allocate), lambda: typical(empty))
     limit(f"The device plugin's list of {len(ids):,} ids", [len(listed) / 1024], " KiB", 1024)
     compare(
-        f"Preferring and allocating {UNITS} of them", ours, "An empty gRPC call", theirs, " ms", within(20)
+        f"Preferring and allocating {UNITS} of the device plugin's ids",
+        ours,
+        "An empty gRPC call",
+        theirs,
+        " ms",
+        within(20),
     )
 
 

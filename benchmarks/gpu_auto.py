@@ -222,7 +222,14 @@ def sweep() -> None:
     compare(measure, minutes(auto), "shares chosen with hindsight", minutes(hindsight), " min", within(1.25))
     compare(measure, minutes(auto[:1]), "whole cards, first seed", minutes(whole), " min", NO_TARGET)
     twice = run_twice(auto)
-    row("Tasks of that sweep that ran twice", spread(twice, "%"), "", "", "at most 5%", max(twice) <= 5)
+    row(
+        "Tasks of the modelled sweep that ran twice",
+        spread(twice, "%"),
+        "",
+        "",
+        "at most 5%",
+        max(twice) <= 5,
+    )
 
 
 def other_sweeps() -> None:

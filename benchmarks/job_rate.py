@@ -38,7 +38,7 @@ def array() -> None:
         )
     measure = f"An array of {TASKS:,} `true` jobs, two at a time"
     compare(measure, ours, "HyperQueue", theirs, " a second", at_least(3))
-    compare("The same", ours, "A bare `posix_spawn` loop", bare, " a second", at_least(0.75))
+    compare(measure, ours, "A bare `posix_spawn` loop", bare, " a second", at_least(0.75))
 
 
 def separate() -> None:

@@ -47,7 +47,9 @@ def million() -> None:
     )
     peer = f"One of {FEW:,}"
     compare(f"Accepting an array of {MANY:,}", many_ms, peer, few_ms, " ms", within(2))
-    compare("The controller's peak memory with it", many_mib, peer, few_mib, " MiB", within(2))
+    compare(
+        f"The controller's peak memory with an array of {MANY:,}", many_mib, peer, few_mib, " MiB", within(2)
+    )
 
 
 def _round(folder: Path) -> tuple[float, float, float, float]:

@@ -155,7 +155,7 @@ def different_sizes() -> None:
         idle = median(_status_ms() for _ in range(3))
         busy = _status_during_submissions(many, 1000 + waiting)
         compare(
-            f"`hirsel status` in that pool, during {BURST} submissions",
+            f"`hirsel status` with {waiting:,} different sizes waiting, during {BURST} submissions",
             [busy],
             "Idle",
             [idle],

@@ -47,8 +47,8 @@ def nodes() -> None:
             lambda: command_ms(BIN / "hirsel", "status", "--json"),
         )
         limit(f"The controller of {NODES} idle nodes of 8 cards", [percent], "% of a core", 25)
-        limit("`hirsel status` in that pool", table, " ms", 500)
-        limit("The same with `--json`", as_json, " ms", 500)
+        limit(f"`hirsel status` with {NODES} nodes", table, " ms", 500)
+        limit(f"`hirsel status --json` with {NODES} nodes", as_json, " ms", 500)
         dashboard.at_scale(folder, NODES)  # here, because such a pool takes a minute to make
 
 

@@ -187,7 +187,7 @@ def throughput() -> None:
         layouts = fixed_layouts(mix, traces)
         target = Target("above 1x", lambda ratio: ratio > 1) if len(MIXES[mix]) > 1 else NO_TARGET
         fixed = [fixed_rate(traces[seed], layout) for seed, layout in layouts.items()]
-        measure = f"The same, on {len(layouts)} of those {len(traces)} traces"
+        measure = f"{measure}, on {len(layouts)} of its {len(traces)} traces"
         compare(measure, [ours[seed] for seed in layouts], "The best fixed layout", fixed, unit, target)
 
 

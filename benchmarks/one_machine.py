@@ -17,7 +17,7 @@ def warm() -> None:
             lambda: command_ms(BIN / "hirsel", "run", "true"),
             lambda: command_ms(sys.executable, "-c", "pass"),
         )
-    compare("`hirsel run true` on a running pool", ours, "`python -c pass`", theirs, " ms", within(10))
+    compare("`hirsel run true` on a running pool", ours, "`python -c pass`", theirs, " ms", within(5))
 
 
 def cold() -> None:
@@ -42,7 +42,7 @@ def idle() -> None:
     limit(
         f"An idle pool of 4 simulated cards, all its {len(processes)} processes", [percent], "% of a core", 1
     )
-    limit("Their memory", [resident], " MiB", 150)
+    limit("The memory of an idle pool's processes", [resident], " MiB", 150)
 
 
 if __name__ == "__main__":

@@ -156,7 +156,7 @@ def queue() -> None:
         finally:
             pool("scancel", "--me", "--signal=KILL")
     compare(f"`squeue` with {JOBS:,} jobs", ours, "`hirsel --version`", version, " ms", within(3))
-    compare("The same", beside, "Slurm's `squeue`", theirs, " ms", NO_TARGET)
+    compare(f"`squeue` with {JOBS:,} jobs", beside, "Slurm's `squeue`", theirs, " ms", NO_TARGET)
 
 
 if __name__ == "__main__":

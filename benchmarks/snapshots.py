@@ -83,7 +83,7 @@ def first() -> None:
     ours, tar, memory = zip(*rounds, strict=True)
     compare(f"The first submission of {MEGABYTES} MB", ours, "`tar` and fsync", tar, " ms", within(2))
     growth = one_round(MEGABYTES * 3)[2] - max(memory)
-    limit(f"Its further RAM with {MEGABYTES * 3} MB", [max(growth, 0)], " MiB", 16)
+    limit(f"Further RAM to submit a snapshot of {MEGABYTES * 3} MB", [max(growth, 0)], " MiB", 16)
 
 
 def tasks() -> None:

@@ -34,7 +34,9 @@ def cost(processes: int, *command: str) -> list[float]:
 def watch() -> None:
     limit(f"Daemon and keeper, watching {JOBS} running jobs", cost(1, "sleep", "600"), "% of a core", 2)
     changing = cost(2, "sh", "-c", "while :; do sleep 4; done")
-    limit("The same, each a shell with a new child every 4 s", changing, "% of a core", 2)
+    limit(
+        f"Daemon and keeper, watching {JOBS} shells that start a child every 4 s", changing, "% of a core", 2
+    )
 
 
 if __name__ == "__main__":
