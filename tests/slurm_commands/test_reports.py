@@ -233,6 +233,8 @@ def test_every_field_can_be_printed_for_every_kind_of_job(sh):
         ("sacct --duplicates", "--duplicates is not supported"),
         ("sacct -o JobID,Colour", 'Invalid field requested: "Colour"'),
         ("scancel --name=", "--name is empty"),
+        ("scontrol show res", "use `hirsel reservations`"),
+        ("sacctmgr add account lab", "add is not supported"),
         ("scontrol suspend 1", "suspend is not supported"),
         ("scontrol update JobId=1 NumNodes=2", "not supported: numnodes=2"),
         ("scontrol update NodeName=n1 State=DOWN", "State=down is not supported"),

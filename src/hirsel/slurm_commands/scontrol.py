@@ -49,9 +49,9 @@ _IN_PLACE = {
     "top": "use `scontrol update JobId=ID Nice=N`",
     "create": "`hirsel reserve` books cards, and partitions are in the config",
     "delete": "`hirsel unreserve` ends a reservation, and partitions are in the config",
-    "reservations": "use `hirsel reservations`",
     "shutdown": "use `hirsel down`",
 }
+_SHOWN_ELSEWHERE = {"reservations": "use `hirsel reservations`"}
 
 
 def main(argv: list[str]) -> int:
@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
     options.check_clusters()
     if not options.words:
         raise SlurmError("there is no interactive mode; name a command, as in `scontrol show job`")
-    verb, words = _keyword(options.words[0], _VERBS, "keyword"), options.words[1:]
+    verb, words = _keyword(options.words[0], _VERBS, _IN_PLACE, "keyword"), options.words[1:]
     if verb in ("version", "help"):
         print(VERSION if verb == "version" else f"Usage: {_USAGE}")
         return 0
@@ -83,19 +83,20 @@ def main(argv: list[str]) -> int:
     return job_changes.set_hold(line, refs, held=verb != "release")
 
 
-def _keyword(word: str, known: Iterable[str], what: str) -> str:
+def _keyword(word: str, known: Iterable[str], advice: dict[str, str], what: str) -> str:
     """Return the first keyword that the word is, or is short for."""
-    for keyword in (*known, *_IN_PLACE) if len(word) >= 3 or word.lower() == "sh" else ():
+    for keyword in (*known, *advice) if len(word) >= 3 or word.lower() == "sh" else ():
         if keyword.startswith(word.lower()):
-            if keyword in _IN_PLACE:
-                raise SlurmError(f"{word} is not supported: {_IN_PLACE[keyword]}")
+            if keyword in advice:
+                raise SlurmError(f"{word} is not supported: {advice[keyword]}")
             return keyword
     raise SlurmError(f"{what} {word} is not supported; `scontrol --help` lists those that are")
 
 
 def _show(words: list[str], options: Options) -> int:
     typed, equals, attached = words[0].partition("=")
-    entity, names = _keyword(typed, _ENTITIES, "entity"), [attached] * bool(equals) + words[1:]
+    entity = _keyword(typed, _ENTITIES, _SHOWN_ELSEWHERE, "entity")
+    names = [attached] * bool(equals) + words[1:]
     if len(names) > (entity != "configuration"):
         raise SlurmError("too many arguments for keyword:show")
     name = names[0] if names else None
