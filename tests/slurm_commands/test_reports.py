@@ -3,7 +3,6 @@
 import os
 import pwd
 import shlex
-import time
 
 import pytest
 
@@ -266,7 +265,7 @@ def test_times_and_sizes_are_written_as_slurm_writes_them():
     [
         (0, 5, (), False),
         (25, 26, (), True),
-        (31, time.time(), (), False),
+        (31, 2**31, (), False),
         (12, 15, ("PENDING",), True),
         (12, 15, ("RUNNING",), False),
         (25, 25, ("RUNNING",), True),
