@@ -164,3 +164,8 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flag, capsys, monkeyp
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     assert main.run("srun", [flag, "true"]) == 1
     assert f"srun: error: {flag.partition('=')[0]}" in capsys.readouterr().err
+
+
+def test_a_heterogeneous_step_is_refused(capsys):
+    assert main.run("srun", ["-n1", "server", ":", "-n2", "client"]) == 1
+    assert "heterogeneous steps" in capsys.readouterr().err

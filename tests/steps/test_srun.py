@@ -78,6 +78,8 @@ sorted crashing srun -N1 -n1 sh -c 'ulimit -c 0; kill -SEGV $$'
 status srun -K sh -c '[ $SLURM_PROCID = 1 ] && exit 3; sleep 60'
 for wrong in -n9 -N3 -N1 --gres=gpu:3 --nodelist=small; do status srun $wrong true; done
 status srun -n1 nosuch
+printf '#!/bin/sh\necho own\n' > beside; chmod +x beside; status srun -n1 beside
+status srun --ntasks-per-node=1 printenv SLURM_NTASKS_PER_NODE
 echo old | tee f.0 > g; status srun -n2 -o f.%t -e e.%n.%2s sh -c 'echo $SLURM_PROCID; echo e >&2'
 grep . f.? e.*
 status srun -n2 -o g sh -c 'echo abc; echo e >&2'; sort g

@@ -54,8 +54,9 @@ class Channel:
             answer = self._line.persist("POST", self._path + "read", body)
             for event in answer["events"]:
                 # The controller may since have been upgraded, and have more to say.
-                known = {name: event[name] for name in Event._fields if name in event}
-                yield Event(**known | {"data": binascii.a2b_base64(event.get("data", ""))})
+                known: dict[str, Any] = {name: event[name] for name in Event._fields if name in event}
+                known["data"] = binascii.a2b_base64(event.get("data", ""))
+                yield Event(**known)
             if answer["done"]:
                 return
             body["cursor"] = answer["cursor"]

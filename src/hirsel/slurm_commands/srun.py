@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
         return 0
     if not command:
         raise SlurmError("No command given to execute.")
-    if command[0] == ":":
+    if ":" in command:
         raise SlurmError("heterogeneous steps (:) are not supported: start each part with an srun of its own")
     of_job, own = flags.split(options)
     _check(own)

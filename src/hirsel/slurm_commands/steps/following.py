@@ -14,7 +14,6 @@ from typing import NamedTuple
 from hirsel.client import console
 from hirsel.client.channels import Channel, Event
 from hirsel.model.errors import HirselError
-from hirsel.model.gpus.out_of_memory import SEARCHED_BYTES, out_of_gpu_memory
 from hirsel.slurm_commands.errors import say
 from hirsel.slurm_commands.steps.streams import Streams
 from hirsel.slurm_commands.steps.tasks import Node
@@ -36,8 +35,6 @@ class Rules(NamedTuple):
     after_first_exit: float | None = None
     on_interrupt: int | None = None
     """The first Ctrl-C sends this signal. Without one, only a second within a second sends SIGINT."""
-    on_a_share: bool = False
-    """The job's own output must then tell of a lack of GPU memory, since `--gpu auto` looks for it there."""
 
 
 class Follower:
@@ -105,10 +102,6 @@ class Follower:
             )
         if not event.exit_code:
             return
-        if rules.on_a_share and (
-            words := out_of_gpu_memory(self._streams.last_in_files(task, SEARCHED_BYTES))
-        ):
-            say(f"error: {node.name}: task {task}: {words}")
         how = signal.strsignal(event.signal) if event.signal else f"Exited with exit code {event.exit_code}"
         self._failures.setdefault((node.name, how or ""), []).append(task)
         self._tell_at = min(self._tell_at, now + _GATHER)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import socket
 import time
@@ -68,7 +69,7 @@ class Step:
         sharers = int(options.get("ntasks-per-gpu") or defaults.get("ntasks-per-gpu", 0))
         self._binding = tasks.binding_of(options, request["gpus_per_task"], sharers)
         self._distribution = tasks.distribution_of(options, request["mpi"])
-        self._rules = rules_of(options)._replace(mpi=request["mpi"], on_a_share="HIRSEL_GPU_CAP" in env)
+        self._rules = rules_of(options)._replace(mpi=request["mpi"])
         mode = options.get("open-mode") or env.get("SLURM_OPEN_MODE") or annotations.get("slurm.open_mode")
         self._append = mode.lower().startswith("a") if mode else job["attempt"] > 1
         self._cwd = os.path.abspath(options.get("chdir") or ".")
@@ -145,7 +146,12 @@ class Step:
         }
         env |= tasks.step_variables(self._options, answer["step"], nodes, self._distribution)
         env |= self._launcher_variables(answer["addresses"], port) | {"SLURM_UMASK": f"{umask:04o}"}
-        shared = {"step": answer["step"], "command": self._command, "env": env, "cwd": self._cwd}
+        shared = {
+            "step": answer["step"],
+            "command": self._found(env.get("PATH")),
+            "env": env,
+            "cwd": self._cwd,
+        }
         shared |= {"umask": umask, "limits": own_soft_limits(), "append": self._append}
         bodies: list[dict[str, Any]] = [
             shared | {"rank": x.rank, "tasks": self._tasks(x, at, streams)} for at, x in enumerate(nodes)
@@ -164,6 +170,13 @@ class Step:
         ]
         console.in_background(console.feed, fed, "pty" in self._options)
         return channels
+
+    def _found(self, path: str | None) -> Sequence[str]:
+        """Return the command. As in Slurm, a program that is not on the PATH may be in the step's folder."""
+        name, *arguments = self._command
+        if "/" in name or shutil.which(name, path=path) or not shutil.which(name, path=self._cwd):
+            return self._command
+        return [os.path.join(self._cwd, name), *arguments]
 
     def _launcher_variables(self, addresses: list[str], port: int) -> dict[str, str]:
         """Describe where `srun` runs. Away from the job's nodes, it gives the address of the first."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -35,8 +34,6 @@ class Streams:
         self._descriptors: dict[tuple[int, int], int] = {}
         self._unwritten: dict[tuple[int, int], bytes] = {}
         self._mid_line: set[tuple[int, int]] = set()
-        self._written_files: dict[int, dict[str, int]] = {}
-        """This holds each task's files of output, with where this step's part of each begins."""
 
     def files_of(self, task: int) -> dict[str, str]:
         """Return the files that a task's node opens for it. Its other streams are made ready here."""
@@ -50,27 +47,10 @@ class Streams:
             elif target.lower() == "all" or target.isdecimal():
                 self._descriptors[task, stream] = stream
             elif _BY_TASK_OR_NODE.search(target.replace("%%", "")) and not (stream and self._width):
-                files[_FLAGS[stream]] = self._noted(target, task, stream)
+                files[_FLAGS[stream]] = self._file_name(target, task)
             else:
-                self._descriptors[task, stream] = self._open(self._noted(target, task, stream), stream)
+                self._descriptors[task, stream] = self._open(self._file_name(target, task), stream)
         return files
-
-    def _noted(self, target: str, task: int, stream: int) -> str:
-        path = self._file_name(target, task)
-        if stream:
-            begins = os.path.getsize(path) if self._append and os.path.isfile(path) else 0
-            self._written_files.setdefault(task, {})[path] = begins
-        return path
-
-    def last_in_files(self, task: int, most: int) -> bytes:
-        """Return the end of what this step has put in each of a task's files that can be read here."""
-        ends = []
-        for path, begins in self._written_files.get(task, {}).items():
-            if os.path.isfile(path):
-                with contextlib.suppress(OSError), open(path, "rb") as file:
-                    file.seek(max(begins, file.seek(0, os.SEEK_END) - most))
-                    ends.append(file.read(most))
-        return b"\n".join(ends)
 
     def _open(self, path: str, stream: int) -> int:
         if path not in self._opened:

@@ -116,6 +116,8 @@ def step_variables(
     for flag in ("job-name", "cpus-per-task", "ntasks-per-node", "gpus-per-task"):
         if options.get(flag):
             values[flag.upper().replace("-", "_")] = options[flag]
+    if int(options.get("ntasks-per-node") or tasks) * len(nodes) < tasks:  # it was ignored, with a warning
+        del values["NTASKS_PER_NODE"]
     return {f"SLURM_{name}": str(value) for name, value in values.items()}
 
 

@@ -122,7 +122,7 @@ class Execution(Channel):
         if process.cap_fraction and not self.rank.setup.container:
             name, folders = request.argv[0], env.get(b"PATH", b"").split(b":")
             searched = b":".join(os.path.join(cwd, folder) for folder in folders)
-            if program := name if b"/" in name else shutil.which(name, path=searched):
+            if program := name if b"/" in name else shutil.which(name, path=os.fsdecode(searched)):
                 cap_torch(env, program, cwd, process.cap_fraction)
         with contextlib.ExitStack() as far_ends:
             streams: list[int] = []
