@@ -79,6 +79,16 @@ def test_a_requeue_that_was_asked_for_is_not_called_a_preemption():
     assert title.endswith("was requeued") and "requeued by ada" in body
 
 
+def test_the_time_that_a_job_ran_leaves_out_its_wait_between_attempts():
+    pool, notices = listening()
+    pool.handle(submitted(1, retries=1, notify=URL))
+    pool.finish(1, code=1, seconds=10)
+    pool.now += 3600
+    pool.finish(1, seconds=20)
+
+    assert message_of(notices[-1], pool.task(1), str).body.startswith("Its last attempt ran for 20s.")
+
+
 def test_an_idle_warning_is_told_once():
     pool, notices = listening()
     pool.core.state.policy = Policy(idle_warn=10)

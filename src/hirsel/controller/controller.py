@@ -4,43 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 
-from msgspec.structs import replace
 from tornado.iostream import IOStream
 
 from hirsel.config.settings import PoolSettings
+from hirsel.controller.loading import load_scheduler
+from hirsel.controller.notifications.addressing import notifications_for
 from hirsel.controller.notifications.outbox import Outbox
 from hirsel.controller.notifications.sender_client import UrlChecker
-from hirsel.controller.notifications.wording import message_of
 from hirsel.controller.sessions import Sessions
+from hirsel.controller.start_orders import complete_start
 from hirsel.controller.store.clock import PoolClock
 from hirsel.controller.store.clock_steps import move_times
 from hirsel.controller.store.continuity import Continuity
-from hirsel.controller.store.damage import DAMAGED, DAMAGED_COMMAND
-from hirsel.controller.store.notifications import Notification, NotificationStore
+from hirsel.controller.store.notifications import NotificationStore
 from hirsel.controller.store.records import Store
 from hirsel.controller.store.snapshot_stores import SnapshotStores
+from hirsel.controller.store.steps import StepStore
 from hirsel.controller.telemetry.card_history import History
 from hirsel.controller.telemetry.pod_usage import Pods
 from hirsel.home.layout import Home
 from hirsel.home.users import users_base
-from hirsel.model.checkpoint_keys import FRESH
 from hirsel.model.errors import HirselError, NotFound, StoreFailed
 from hirsel.model.jobs import array_indices
-from hirsel.model.jobs.grids import Parameters
 from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.jobs.submission import Submission
 from hirsel.model.messages import Ended, Order, Start, Started, Stored
 from hirsel.model.records import Job, Task
 from hirsel.model.steps import Step
-from hirsel.scheduling.core import SchedulerCore, Team
+from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.state.events import DeadlineSet, Event, Reported, Tallied
-from hirsel.scheduling.state.pool_state import Changes, Notice, PoolState, PoolView
+from hirsel.scheduling.state.pool_state import PoolState, PoolView
 
 logger = logging.getLogger(__name__)
 _COMMIT_DELAY = 0.01
@@ -66,6 +63,7 @@ class Controller:
         self.channel_clients: dict[tuple[int, str], IOStream | None] = {}
         """By ticket and name, the connection on which each open channel was last read."""
         self.outbox, self.url_checker = Outbox(NotificationStore(store.database)), UrlChecker()
+        self.steps = StepStore(store.database)
         self.snapshots = SnapshotStores(home.snapshots, store.database)
         self.address: str | None = None
         """Where it listens for other machines, if it does."""
@@ -93,29 +91,10 @@ class Controller:
 
     def _load(self, previous: PoolState | None = None) -> SchedulerCore:
         self.last_job = int(self.store.number("last_job"))
-        jobs, nodes = self.store.open_jobs(), self.store.nodes()
-        tasks = [task for job in jobs for task in self.store.open_tasks(job.id)]
-        for job in jobs:  # nobody knows whether a task whose record is damaged has run
-            job.restored |= job.id in self.store.damaged
-        busy = {rank.place.node for task in tasks if task.under_way for rank in task.attempt.ranks}
-        for node in nodes:
-            if ("nodes", node.info.id) in self.store.skipped:  # its ranks must not be written off at once
-                node.freeze_after = self.settings.requeue_after
-            if node.info.local and node.info.id != self.own_node:  # the home has moved to this machine
-                node.info = replace(node.info, controller_address="")
-                node.removed = node.info.id not in busy
-        gone = {node.info.id for node in nodes if node.removed}
-        loans = [external for external in self.store.loans() if external.node not in gone]
-        offerings = (*self.store.offerings(), *self.settings.offerings)
-        self.tethers = {job.id: self.tethers.get(job.id) for job in jobs if job.spec.tied}
-        policy, now = self.settings.policy, self.clock.now()
-        quotas = (*self.store.quotas(), *self.settings.quotas)
-        team = Team(policy, quotas, self.store.hours(now - 8 * policy.half_life), now, self.store.users())
-        last_ticket = int(self.store.number("last_ticket"))
-        booked, programs = self.store.reservations(), self.store.programs()
-        return SchedulerCore(
-            nodes, jobs, tasks, last_ticket, loans, offerings, team, previous, booked, programs
-        )
+        pool = load_scheduler(self.store, self.settings, self.own_node, self.clock, previous)
+        tied = (id for id, entry in pool.state.jobs.items() if entry.job.spec.tied)
+        self.tethers = {id: self.tethers.get(id) for id in tied}
+        return pool
 
     def apply(self, event: Event) -> None:
         """Apply an event, and commit it together with whatever else happens in this turn of the loop."""
@@ -176,7 +155,7 @@ class Controller:
     def _commit(self, new: tuple[int, Submission] | None = None) -> None:
         self._commit_due = self._flush_scheduled = False
         if changes := self.pool.take_changes():
-            outgoing = [each for notice in changes.notices for each in self._addressed(notice, changes, new)]
+            outgoing = notifications_for(changes, new, self.store, self.view, self.outbox)
             try:
                 self.store.save(changes, self.pool.state.last_ticket, new, outgoing)
             except StoreFailed as error:
@@ -190,25 +169,14 @@ class Controller:
             self.last_job = new[0] if new else self.last_job
             self.continuity.file.advance(self.last_job, self.pool.state.last_ticket)
         orders, self._orders = self._orders, []
-        self.sessions.send([(node, self._complete(order, new)) for node, order in orders])
+        for _, order in orders:
+            if isinstance(order, Start):
+                complete_start(order, self.store, new, with_keys=len(self.pool.state.nodes) > 1)
+        self.sessions.send(orders)
         self.after_commit()
         if changes and self._watchers:
             for job in {None, *changes.jobs, *(job for job, _ in changes.tasks)}:
                 self.wake(job)
-
-    def _addressed(
-        self, notice: Notice, changes: Changes, new: tuple[int, Submission] | None
-    ) -> list[Notification]:
-        """Return a notice's notifications, from records that may be in `changes` and not yet stored."""
-        job, task = notice.job, notice.task
-        if task is None:
-            failed = [x.index for x in changes.tasks.values() if x.job == job.id and x.state == "failed"]
-            indices = [0] if job.spec.array is None else self.store.failed_indices(job.id, 1) + failed
-            if indices and (job.failed or job.spec.array is None):
-                task = changes.tasks.get((job.id, min(indices))) or self.store.task(job.id, min(indices))
-        command = new[1].command if new and new[0] == job.id else self.store.command(job.id)
-        message = message_of(notice, task, lambda node: self.view.nodes[node].name)
-        return self.outbox.address(message, command.notify, command.user, job.id)
 
     def reload(self) -> None:
         """Go back to what is stored. The agents join again and repeat all that was not."""
@@ -226,34 +194,6 @@ class Controller:
                 self.reload()
                 if (ends_at := self.view.term.ends_at) is not None:
                     self.apply(DeadlineSet(ends_at + step.seconds))
-
-    def _complete(self, order: Order, new: tuple[int, Submission] | None) -> Order:
-        if isinstance(order, Start):
-            if new and new[0] == order.job:
-                order.command = new[1].command
-            else:
-                order.command = replace(self.store.command(order.job), env=self.store.environment(order.job))
-            if order.command.notify:
-                order.command = replace(order.command, notify=())
-            for task in order.tasks if order.command.each_line else ():
-                task.line = self.store.line(order.job, task.index)
-            if sweep := order.command.sweep:
-                order.command = replace(order.command, sweep=None)
-                parameters = Parameters(sweep, partial(self.store.line, order.job), bytes)
-                for task in order.tasks:
-                    task.parameters = parameters.of(task.index)
-            order.takes_results = True
-            if order.job in self.store.unstartable:
-                order.command = replace(order.command, argv=DAMAGED_COMMAND.argv)
-            for task in order.tasks if len(self.pool.state.nodes) > 1 else ():
-                is_fresh = task.attempt == 1 and not order.command.checkpoint_dir
-                task.key = FRESH * is_fresh + self.key_of(task.ticket)
-            # It is spelled out, since a keeper before revision 1 would name it by the id alone.
-            order.command = replace(order.command, checkpoint_dir=order.command.checkpoints(order.job, None))
-        return order
-
-    def key_of(self, ticket: int) -> str:
-        return hmac.digest(self.store.secret, b"%d" % ticket, "sha256").hex()[:32]
 
     async def wait_for_change(self, job: int | None, timeout: float) -> bool:
         """Wait until the job (or any, for `None`) changes, or else the time is up."""
@@ -309,8 +249,8 @@ class Controller:
             )
         if task := self.pool.state.changes.tasks.get((job.id, index)) or self.store.task(job.id, index):
             return task
-        if job.id in self.store.damaged and job.outcome and job.spec.array is None:
-            return Task(job=job.id, index=index, state=job.outcome, reason=DAMAGED, ended_at=job.ended_at)
+        if task := self.store.lost_task(job, index):
+            return task
         raise NotFound(f"job {job.id} has no task {index}")
 
     def lineage(self, task: Task) -> Iterator[Task]:

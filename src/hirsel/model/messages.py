@@ -602,23 +602,9 @@ DeviceOrder = ClearFault | Prepare | Lend | Look
 LinkOrder = Recount | Obey
 FileOrder = ReadLogs | ReleaseLogs | AskShards | AskTree | Forget | ListFolders | DeleteCheckpoints
 Order = LinkOrder | RankOrder | DaemonOrder | DeviceOrder | FileOrder | Pulse | Retire | Signal | SnapshotPart
-News = (
-    Hello
-    | Recounted
-    | Report
-    | Reading
-    | Beat
-    | LogsRead
-    | Folders
-    | Shards
-    | TreeTold
-    | WantSnapshot
-    | Fed
-    | ChannelTold
-    | Looked
-    | Signalled
-    | DaemonEnded
-)
+CallAnswer = LogsRead | Folders | Shards | TreeTold | Fed | Looked | Signalled | ChannelTold
+"""Each of these answers the order that had the same `call`."""
+News = Hello | Recounted | Report | Reading | Beat | WantSnapshot | DaemonEnded | CallAnswer
 
 
 class Bulletin(Struct):

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 
 class Run(Struct, frozen=True, array_like=True):
-    """A run is one task's use of GPU memory, by its hungriest rank, in its latest attempt."""
+    """A run is one task's use of GPU memory, by the rank that used most, in its latest attempt."""
 
     job: int
     index: int

@@ -397,3 +397,9 @@ class Job(Struct, kw_only=True, omit_defaults=True):
         if self.unfinished:
             return None
         return "failed" if self.failed else "cancelled" if self.cancelled else "succeeded"
+
+
+def run_seconds(job: Job, task: Task | None, now: float) -> float | None:
+    """Return how long a task's latest attempt has run, or without a task, how long its whole array has."""
+    run = task.attempt if task and task.attempts else job
+    return None if run.started_at is None else max(0.0, (run.ended_at or now) - run.started_at)

@@ -64,7 +64,7 @@ _JOB, _NODE, _CHECKPOINTS = "/v1/jobs/{job}", "/v1/nodes/{node}", "/v1/attempts/
 _CHANNEL = _JOB + "/channel"
 
 _JOB_ROUTES = (
-    _post("/v1/jobs", "jobs.submit", USER, "Submit a job", "Submitted", "Submission"),
+    _post("/v1/jobs", "submission.submit", USER, "Submit a job", "Submitted", "Submission"),
     _relayed_get("/v1/jobs", "listings.jobs", USER, "List jobs", "Jobs", "Listing"),
     _relayed_get("/v1/search", "monitoring.search", USER, "Filter and sort jobs", "Found", "Searching"),
     _relayed_get(_JOB, "jobs.show", USER, "Show a job or a task", "Job"),

@@ -157,7 +157,7 @@ class SchedulerCore:
         for entry in state.jobs.values():
             state.update_queue(entry)
             avoidance.resume(state, entry)
-            auto_shares.follow(state, entry)
+            auto_shares.update_tracking(state, entry)
 
     def handle(self, event: events.Event, now: float) -> list[tuple[str, Order]]:
         """Apply an event, and return orders by node. Store `take_changes()` before sending them."""
@@ -165,7 +165,7 @@ class SchedulerCore:
         state.now = now
         _HANDLERS[type(event)](state, event)
         due = timers.advance(state, ticked=isinstance(event, events.Ticked))
-        if state.news:
+        if state.watched_changes:
             conditions.review(state)
             due = True
         if state.programs.bounds and (

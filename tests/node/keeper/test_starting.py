@@ -93,6 +93,15 @@ def test_a_shells_own_variables_are_left_alone(home):
     assert launcher.stdout == "rh 1\n"
 
 
+def test_a_value_is_not_taken_for_one_of_the_nodes_placeholders(home):
+    value = "{port}{ranks}{hostfile}"
+    command = ("sh", "-c", '[ "$1" = "$HIRSEL_PORT" ] && echo "$2 $3"', "sh", "{port}", "{ranks}", "{line}")
+
+    done = home.hirsel("run", "--port", "any", "--launcher", "--each-line", "-", *command, input=value)
+
+    assert done.stdout == f"1 {value}\n"
+
+
 def test_a_value_that_looks_like_a_placeholder_is_not_filled_in_again():
     values = {b"{line}": b"{index}", b"{index}": b"3"}
 

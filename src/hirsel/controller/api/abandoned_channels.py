@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from hirsel.controller.api.channels import RankOf, ask
 from hirsel.controller.api.steps import end_step
 from hirsel.controller.controller import Controller
-from hirsel.controller.store.steps import StepStore
 from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.model.channels import Close
 from hirsel.model.errors import HirselError
@@ -26,11 +25,7 @@ _RESTART_TIMEOUT = 120
 
 async def close_abandoned_channels(controller: Controller) -> None:
     """Count the seconds of each client's absence, but none while a node of its job is away."""
-    store, clients, background = (
-        StepStore(controller.store.database),
-        controller.channel_clients,
-        BackgroundTasks(),
-    )
+    store, clients, background = controller.steps, controller.channel_clients, BackgroundTasks()
     for step in store.all_running():
         clients.setdefault((step.ticket, channel_name(step.number)), None)
     absences = Counter[tuple[int, str]]()
@@ -50,16 +45,16 @@ async def close_abandoned_channels(controller: Controller) -> None:
                 timeout = _STEP_TIMEOUT if key[1].startswith("step") else _COMMAND_TIMEOUT
                 if absences[key] >= (timeout if stream else _RESTART_TIMEOUT):
                     del clients[key]
-                    background.start(_close(controller, store, task, key[1]))
+                    background.start(_close(controller, task, key[1]))
         if ended and (steps := [step for step in store.all_running() if step.ticket in ended]):
             with contextlib.suppress(HirselError):
                 store.save(*(replace(step, ended_at=controller.clock.now()) for step in steps))
 
 
-async def _close(controller: Controller, store: StepStore, task: Task, name: str) -> None:
+async def _close(controller: Controller, task: Task, name: str) -> None:
     attempt = task.attempt
     try:
-        for step in store.running(task.job, attempt.ticket):
+        for step in controller.steps.running(task.job, attempt.ticket):
             if channel_name(step.number) == name:
                 await end_step(controller, task, step)
                 return

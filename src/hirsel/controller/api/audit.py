@@ -41,7 +41,7 @@ _SECRET = re.compile(r"\S*(://|hirsel(token)?1[a-z2-7]{16})\S*", re.IGNORECASE)
 
 def is_recorded(route: Route) -> bool:
     """Say whether the route's calls go in the log. A submission does not, as the job is its record."""
-    return route.method == "POST" and route.changes and route.handler != "jobs.submit"
+    return route.method == "POST" and route.changes and route.handler != "submission.submit"
 
 
 async def recorded(controller: Controller, route: Route, handler: Handler, call: Call) -> Any:

@@ -19,8 +19,8 @@ from hirsel.model import channels as c
 from hirsel.model.errors import BadRequest, Conflict, Denied, NotFound, Unavailable
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.options import check_names
+from hirsel.model.jobs.request_fields import parse_path, parse_program, parse_terminal
 from hirsel.model.jobs.signals import parse_signal
-from hirsel.model.jobs.submission import parse_path, parse_program, parse_terminal
 from hirsel.model.limits import MAX_RANKS
 from hirsel.model.messages import AskChannel, Go
 from hirsel.model.records import Attempt, Task
@@ -94,7 +94,7 @@ async def open_named(
     deadline, pause = time.monotonic() + _OPEN_TIMEOUT, _PAUSE / 20
     while True:
         answer = c.Answer("the rank has not started", again=True)
-        if (rank := _looked_up_anew(controller, rank)).attempt.ranks[rank.number].pid is not None:
+        if (rank := _current(controller, rank)).attempt.ranks[rank.number].pid is not None:
             told = await _ask_within(controller, rank, name, request, _OPEN_TIMEOUT, go)
             answer = told or c.Answer("its node does not answer", again=True)
         if not answer.again or time.monotonic() > deadline:
@@ -105,7 +105,7 @@ async def open_named(
         await asyncio.sleep(pause := min(2 * pause, _PAUSE))
 
 
-def _looked_up_anew(controller: Controller, rank: RankOf) -> RankOf:
+def _current(controller: Controller, rank: RankOf) -> RankOf:
     """Look a rank up anew, since records are replaced when the controller reloads them."""
     if (task := controller.pool.state.tickets.get(rank.attempt.ticket)) is None:
         raise Conflict(f"job {rank.task.job} is no longer running")

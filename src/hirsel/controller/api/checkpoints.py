@@ -141,7 +141,7 @@ class CheckpointHandlers:
         controller, ticket = self._controller, int(call.target)
         task = controller.pool.state.tickets.get(ticket)
         key = call.text("key", _MAX_LENGTH).removeprefix(FRESH).encode()
-        if task is None or not hmac.compare_digest(key, controller.key_of(ticket).encode()):
+        if task is None or not hmac.compare_digest(key, controller.store.key_of(ticket).encode()):
             raise Conflict("checkpoints are served only to their own job's running attempt")
         within = _path(call, "within")
         if within.startswith(b"/") or b".." in within.split(b"/"):

@@ -28,6 +28,7 @@ from hirsel.controller.api import (
     signals,
     snapshots,
     steps,
+    submission,
     usage,
     users,
     wait,
@@ -59,6 +60,7 @@ _STATELESS = (
     signals,
     snapshots,
     steps,
+    submission,
     wait,
 )
 """The handlers of these groups keep no state, so they are functions of the controller and the call."""

@@ -13,7 +13,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.job_ids import parse_ref
-from hirsel.model.jobs.submission import parse_terminal
+from hirsel.model.jobs.request_fields import parse_terminal
 from hirsel.model.messages import Feed
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call

@@ -11,16 +11,15 @@ import msgspec
 
 from hirsel.controller.api.channels import RankOf, ask, open_named, own_task, running_rank
 from hirsel.controller.controller import Controller
-from hirsel.controller.store.steps import StepStore
 from hirsel.controller.views.jobs import View
 from hirsel.controller.views.steps import step_views
 from hirsel.model import channels as c
 from hirsel.model.errors import BadRequest, Conflict, Denied, HirselError, NotFound, Unavailable
 from hirsel.model.jobs.job_ids import parse_ref
 from hirsel.model.jobs.options import check_names
+from hirsel.model.jobs.request_fields import parse_path, parse_program, parse_terminal, parse_variables
 from hirsel.model.jobs.rlimits import parse_limits
 from hirsel.model.jobs.signals import parse_signal
-from hirsel.model.jobs.submission import parse_path, parse_program, parse_terminal, parse_variables
 from hirsel.model.messages import Go
 from hirsel.model.mpi import MPI_IS_OFF, how_to_get_prrte
 from hirsel.model.records import DeviceAssignment, Rank, Task
@@ -37,7 +36,7 @@ _T = TypeVar("_T")
 async def create(controller: Controller, call: Call) -> View:
     """Give a step its number and its parts, or answer with none if it must still wait for other steps."""
     request, token = _converted(call.fields.get("request"), StepRequest), call.text("token", 64)
-    store, time_left = StepStore(controller.store.database), call.countdown()
+    store, time_left = controller.steps, call.countdown()
     while True:
         task, attempt, _ = running_rank(controller, call, 0)
         running = store.running(task.job, attempt.ticket)
@@ -97,10 +96,8 @@ def _addresses(controller: Controller, ranks: Sequence[Rank]) -> list[str]:
 async def start(controller: Controller, call: Call) -> View:
     """Start a step's tasks on one of its ranks."""
     rank = running_rank(controller, call, call.integer("rank", 0))
-    step, tasks = (
-        _running_step(controller, rank.task, call),
-        _converted(call.fields.get("tasks"), list[dict[str, Any]]),
-    )
+    step = _running_step(controller, rank.task, call)
+    tasks = _converted(call.fields.get("tasks"), list[dict[str, Any]])
     if not (part := next((x for x in step.parts if (x.rank, x.tasks) == (rank.number, len(tasks))), None)):
         raise BadRequest(f"step {step.number} does not have {len(tasks)} tasks on rank {rank.number}")
     argv, env = parse_program(call.fields)
@@ -125,7 +122,7 @@ async def start(controller: Controller, call: Call) -> View:
     opened, answer = await open_named(controller, call, rank, channel_name(step.number), request, go)
     if answer.pmi_port and not step.pmi_port:
         step.pmi_port = answer.pmi_port
-        StepStore(controller.store.database).save(step)
+        controller.steps.save(step)
     return opened
 
 
@@ -134,10 +131,8 @@ async def end(controller: Controller, call: Call) -> View:
     task = own_task(controller, call)
     with contextlib.suppress(NotFound):  # the call is repeated
         step = _running_step(controller, task, call)
-        step.exit_code, step.signal = (
-            call.integer("exit_code", 0, 0, 255),
-            call.integer("signal", 0, 0, 64) or None,
-        )
+        step.exit_code = call.integer("exit_code", 0, 0, 255)
+        step.signal = call.integer("signal", 0, 0, 64) or None
         await end_step(controller, task, step)
     return {}
 
@@ -147,7 +142,7 @@ async def end_step(controller: Controller, task: Task, step: Step) -> None:
     with contextlib.suppress(Unavailable):
         await _ask_all(controller, task, step, c.Close())
     step.ended_at = controller.clock.now()
-    StepStore(controller.store.database).save(step)
+    controller.steps.save(step)
     controller.channel_clients.pop((step.ticket, name), None)
     controller.wake(step.job)
 
@@ -165,11 +160,7 @@ async def signal(controller: Controller, call: Call) -> View:
     if call.fields.get("step") is not None:
         chosen = [_running_step(controller, task, call)]
     else:
-        chosen = (
-            StepStore(controller.store.database).running(task.job, task.attempt.ticket)
-            if task.under_way
-            else []
-        )
+        chosen = _running_steps(controller, task)
     answers = await asyncio.gather(*(_ask_all(controller, task, step, request) for step in chosen))
     return {"signalled": sum(answer.signalled for each in answers for answer in each)}
 
@@ -187,9 +178,13 @@ def _task(controller: Controller, call: Call) -> Task:
     return task
 
 
+def _running_steps(controller: Controller, task: Task) -> list[Step]:
+    return controller.steps.running(task.job, task.attempt.ticket) if task.under_way else []
+
+
 def _running_step(controller: Controller, task: Task, call: Call) -> Step:
-    number, store = call.integer("step", 0), StepStore(controller.store.database)
-    for step in store.running(task.job, task.attempt.ticket) if task.under_way else ():
+    number = call.integer("step", 0)
+    for step in _running_steps(controller, task):
         if step.number == number:
             return step
     raise NotFound(f"job {parse_ref(call.target)} has no running step {number}")

@@ -135,17 +135,7 @@ class ControllerPlugin(SchedulerPlugin):
         reports: list[m.Report | m.Reading] = []
         beat = None
         for news in bulletin.news:
-            if isinstance(
-                news,
-                m.LogsRead
-                | m.Folders
-                | m.Shards
-                | m.TreeTold
-                | m.Fed
-                | m.Looked
-                | m.Signalled
-                | m.ChannelTold,
-            ):
+            if isinstance(news, m.CallAnswer):
                 if (call := session.calls.get(news.call)) and not call.done():
                     call.set_result(news)
             elif isinstance(news, m.WantSnapshot):

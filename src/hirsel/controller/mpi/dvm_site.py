@@ -11,7 +11,6 @@ import shutil
 import time
 
 from hirsel.controller.controller import Controller
-from hirsel.controller.store.steps import StepStore
 from hirsel.dvm.dvm import Dvm
 from hirsel.dvm.manager import DvmManager
 from hirsel.dvm.pmi import new_secret
@@ -39,7 +38,7 @@ def user_sites(controller: Controller) -> str:
 
 
 def _tasks_with_steps_on(controller: Controller, dvm: str) -> list[Task]:
-    steps, tickets = StepStore(controller.store.database).all_running(), controller.pool.state.tickets
+    steps, tickets = controller.steps.all_running(), controller.pool.state.tickets
     return [tickets[x.ticket] for x in steps if x.wiring and x.wiring.dvm == dvm and x.ticket in tickets]
 
 
@@ -213,7 +212,7 @@ class PoolSite:
             self._note_need(dvm, alone=False)
             await dvm.spawn(placeholder(OF_A_STEP, secret := new_secret()), layout)
             step.wiring = Wiring(dvm.name, secret)
-            StepStore(self._controller.store.database).save(step)
+            self._controller.steps.save(step)
 
     def _note_need(self, dvm: Dvm, alone: bool) -> None:
         if dvm.name not in self._needed:

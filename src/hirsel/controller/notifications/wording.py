@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hirsel.model.records import Attempt, Job, Task
+from hirsel.model.records import Attempt, Job, Task, run_seconds
 from hirsel.model.screen import screen_lines
 from hirsel.model.text import counted, printable, readable
 from hirsel.model.units import format_duration
@@ -30,7 +30,7 @@ def message_of(notice: Notice, task: Task | None, name_of: Callable[[str], str])
         return _message(f"{subject} {verb}", job, _ending(job, task, name_of), level)
     assert task is not None
     if notice.event == "start":
-        waited = _duration(job.submitted_at, job.started_at)
+        waited = _duration((job.started_at or job.submitted_at) - job.submitted_at)
         lines = [f"It started on {_nodes(task, name_of)} after waiting {waited}."]
         return _message(f"{subject} started", job, lines, "info")
     lines = [f"{_label(job, task)} on {_nodes(task, name_of)}: {notice.reason}."]
@@ -47,7 +47,7 @@ def _message(title: str, job: Job, lines: list[str], level: str = "warning") -> 
 
 
 def _ending(job: Job, task: Task | None, name_of: Callable[[str], str]) -> list[str]:
-    lines = [f"It ran for {_duration(job.started_at, job.ended_at)}." if job.started_at else "It never ran."]
+    lines = [_how_long(job, task if job.spec.array is None else None)]
     if job.spec.array is not None:
         counts = {"succeeded": job.succeeded, "failed": job.failed, "cancelled": job.cancelled}
         tally = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
@@ -59,6 +59,15 @@ def _ending(job: Job, task: Task | None, name_of: Callable[[str], str]) -> list[
     elif reason := (task and task.reason) or job.cancel_reason:
         lines.append(f"Reason: {reason}.")
     return lines
+
+
+def _how_long(job: Job, task: Task | None) -> str:
+    """Give the time that `hirsel jobs` shows, which leaves out the waits between attempts."""
+    if job.started_at is None:
+        return "It never ran."
+    subject = "Its last attempt" if task and len(task.attempts) > 1 else "It"
+    seconds = run_seconds(job, task, job.ended_at or job.started_at)
+    return f"{subject} never ran." if seconds is None else f"{subject} ran for {_duration(seconds)}."
 
 
 def _last_lines(attempt: Attempt) -> bytes:
@@ -76,5 +85,5 @@ def _nodes(task: Task, name_of: Callable[[str], str]) -> str:
     return name_of(first) + (f" and {counted(len(others), 'other node')}" if others else "")
 
 
-def _duration(start: float, end: float | None) -> str:
-    return format_duration(round(max(0.0, (end or start) - start)))
+def _duration(seconds: float) -> str:
+    return format_duration(round(max(0.0, seconds)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import hmac
 import logging
 import secrets
 import sqlite3
@@ -24,7 +25,7 @@ from hirsel.model.jobs.submission import Submission
 from hirsel.model.offerings import Offering
 from hirsel.model.programs import Program
 from hirsel.model.quotas import Quota
-from hirsel.model.records import Job, Node, State, Task
+from hirsel.model.records import Job, Node, State, Task, run_seconds
 from hirsel.model.reservations import Reservation
 from hirsel.model.users import UserRecord
 from hirsel.scheduling.state.pool_state import Changes
@@ -60,6 +61,10 @@ class Store:
                 self.set_number("secret", secret := secrets.randbits(63))
         self.secret = b"%d" % secret
         """Each attempt's key is made from this."""
+
+    def key_of(self, ticket: int) -> str:
+        """Return the key with which an attempt asks for its checkpoints on other nodes."""
+        return hmac.digest(self.secret, b"%d" % ticket, "sha256").hex()[:32]
 
     def number(self, key: str) -> float:
         return self.database.value("SELECT value FROM meta WHERE key = ?", key) or 0
@@ -147,6 +152,14 @@ class Store:
         nodes = self._read(Node, "nodes")
         return nodes + [damage.node_in_place_of(str(id)) for table, id in self.skipped if table == "nodes"]
 
+    def unfinished(self) -> tuple[list[Job], list[Task]]:
+        """Return the unfinished jobs and their unfinished tasks. A job with a damaged record is held."""
+        jobs = self.open_jobs()
+        tasks = [task for job in jobs for task in self.open_tasks(job.id)]
+        for job in jobs:  # nobody knows whether a task whose record is damaged has run
+            job.restored |= job.id in self.damaged
+        return jobs, tasks
+
     def open_jobs(self) -> list[Job]:
         """Return the unfinished jobs. One whose record is damaged cannot go on, so it ends as failed."""
         jobs = self._read_jobs("ended_at IS NULL ORDER BY id")
@@ -186,6 +199,14 @@ class Store:
 
     def task(self, job: int, index: int) -> Task | None:
         return next(iter(self._read_tasks("tasks WHERE job = ? AND number = ?", job, index)), None)
+
+    def lost_task(self, job: Job, index: int) -> Task | None:
+        """Return a stand-in for the one task of a plain job that ended with a damaged record."""
+        if job.id in self.damaged and job.outcome and job.spec.array is None:
+            return Task(
+                job=job.id, index=index, state=job.outcome, reason=damage.DAMAGED, ended_at=job.ended_at
+            )
+        return None
 
     def tasks(self, job: int, state: State | None = None, after: int = -1, limit: int = -1) -> list[Task]:
         return self._read_tasks(_tasks_in(state), job, after, state, limit)
@@ -326,17 +347,12 @@ def _tasks_in(state: State | None) -> str:
 
 def _put_jobs(sql: sqlite3.Connection, jobs: Iterable[Job], tasks: Mapping[tuple[int, int], Task]) -> None:
     for job in jobs:
-        task = tasks.get((job.id, 0)) if job.spec.array is None else None
+        task = tasks.get((job.id, 0)) if job.spec.array is None else None  # it is saved as the job ends
         ending = job.outcome, job.ended_at, job.spec.attached, job.succeeded, job.failed, job.cancelled
-        searched = job.user, job.spec.name.casefold(), job.started_at, _run_seconds(job, task)
+        seconds = run_seconds(job, task, job.ended_at) if job.ended_at else None
+        searched = job.user, job.spec.name.casefold(), job.started_at, seconds
         row = job.id, *ending, _encode(job), *searched
         sql.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-
-
-def _run_seconds(job: Job, task: Task | None) -> float | None:
-    """Return how long an ended array ran, or the last attempt of a job, whose task is saved as it ends."""
-    run = task.attempt if task and task.attempts else job
-    return run.ended_at - run.started_at if job.ended_at and run.ended_at and run.started_at else None
 
 
 def _put(sql: sqlite3.Connection, table: str, records: Mapping[Any, object | None]) -> None:

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
-from hirsel.controller.views.recovery import unknown_ranks
-from hirsel.controller.views.slices import holder_id, lease_slices
-from hirsel.model.dates import format_time
+from hirsel.controller.views.recovery import no_answer, unknown_ranks
+from hirsel.controller.views.slices import lease_slices
 from hirsel.model.text import counted
 from hirsel.model.units import format_duration, format_size
 from hirsel.scheduling.lifecycle.idle_usage import idle_seconds, idle_slices
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.pool_state import PoolView
+from hirsel.scheduling.state.pool_state import PoolView, holder_id
 
 _GRAVEST_FIRST = ("lost", "unhealthy", "unknown", "disk", "closed", "planned")
 
@@ -64,8 +63,7 @@ def _troubles(node: NodeLedger) -> Iterator[View]:
         yield _alert("closed", node, None, "it was stopped; `hirsel up` there starts it")
         return
     if node.keeper is None:
-        since = f", and has not since {format_time(node.left_at, zone=True)}" if node.left_at else ""
-        yield _alert("lost", node, None, f"it does not answer{since}")
+        yield _alert("lost", node, None, no_answer(node))
         return
     if node.obstacle:
         yield _alert("closed", node, None, f"it {node.obstacle}")

@@ -14,10 +14,9 @@ from hirsel.controller.views.disks import disk_findings, disk_views
 from hirsel.controller.views.jobs import View, cpus
 from hirsel.controller.views.leases import guest_views, offering_views
 from hirsel.controller.views.live_usage import jobs_on
-from hirsel.controller.views.recovery import recovery_findings, unknown_ranks
+from hirsel.controller.views.recovery import no_answer, recovery_findings, unknown_ranks
 from hirsel.controller.views.reservations import maintenance_view, next_reservation
 from hirsel.controller.views.slices import free_bytes, kept_bytes, kept_for, slices_by_card
-from hirsel.model.dates import format_time
 from hirsel.model.gpus.cards import NOT_ENFORCED, Finding, GpuProcess, shares_subject
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.pods import PodUse
@@ -92,8 +91,7 @@ def _findings(controller: Controller) -> Iterator[tuple[str | None, Finding]]:
 def _node_findings(node: NodeLedger) -> Iterator[Finding]:
     if node.keeper is None:
         advice = f"Run `hirsel up` on it. If it is gone for good, `hirsel node remove {node.name}`."
-        since = f", and has not since {format_time(node.left_at, zone=True)}" if node.left_at else ""
-        yield Finding("error", "agent", f"it does not answer{since}", advice)
+        yield Finding("error", "agent", no_answer(node), advice)
         return
     yield from (*node.findings, *_unenforced(node))
     if node.record.info.prrte:

@@ -1,4 +1,4 @@
-"""These findings say what a restore, or a store that was lost, has left to be decided."""
+"""These findings say that a node is away, or what a restore or a lost store has left to be decided."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ from collections.abc import Iterator
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.store.backup_folder import BackupFolder
+from hirsel.model.dates import format_time
 from hirsel.model.gpus.cards import Finding
 from hirsel.model.jobs.folders import job_folder
 from hirsel.model.text import counted, first_of
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 _LOSS_SHOWN_FOR = 7 * 86400.0
+
+
+def no_answer(node: NodeLedger) -> str:
+    since = f", and has not since {format_time(node.left_at, zone=True)}" if node.left_at else ""
+    return f"it does not answer{since}"
 
 
 def unknown_ranks(node: NodeLedger) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from hirsel.controller.controller import Controller
 from hirsel.model.errors import BadRequest, NotFound
 from hirsel.model.jobs.job_ids import parse_ref
-from hirsel.model.records import Job, Task
+from hirsel.model.records import Job, Task, run_seconds
 from hirsel.scheduling.state.pool_state import OpenJob
 
 Order = Literal["id", "name", "user", "state", "time"]
@@ -68,10 +68,11 @@ def _task_named(controller: Controller, query: Search) -> list[tuple[Job, Task]]
 
 def _run_time(entry: OpenJob, now: float) -> float:
     """Return the time that its view shows, which is that of the present attempt unless it is an array."""
-    started_at = entry.job.started_at
-    if entry.job.spec.array is None:
-        started_at = entry.live[0].attempt.started_at if entry.live else None
-    return now - started_at if started_at else -1
+    is_array = entry.job.spec.array is not None
+    if not (is_array or entry.live):
+        return -1
+    seconds = run_seconds(entry.job, None if is_array else entry.live[0], now)
+    return -1 if seconds is None else seconds
 
 
 def _is_running(entry: OpenJob) -> bool:

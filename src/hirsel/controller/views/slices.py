@@ -12,10 +12,9 @@ from hirsel.model.pods import PodUse
 from hirsel.model.records import DeviceAssignment, card_of
 from hirsel.scheduling.lifecycle.idle_usage import idle_seconds
 from hirsel.scheduling.policy.offerings import taken_without_lease
-from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.card_usage import CardAccount, card_capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.pool_state import PoolView
+from hirsel.scheduling.state.pool_state import PoolView, holder_id
 
 
 def slices_by_card(state: PoolView, node: NodeLedger, pods: Sequence[PodUse]) -> dict[str, list[View]]:
@@ -51,12 +50,6 @@ def kept_bytes(state: PoolView, node: NodeLedger, account: CardAccount) -> int:
     """Return the part of the card's free bytes that is kept for waiting jobs."""
     kept: int = sum(each["memory_bytes"] for each in kept_for(state, node, account.card))
     return kept and min(kept, free_bytes(node, account))
-
-
-def holder_id(state: PoolView, allocation: JobAllocation) -> str:
-    """Return the id of the job, or of the array's task that runs on the allocation now."""
-    job, tickets = allocation.holder, allocation.tickets
-    return f"{job.id}.{state.tickets[min(tickets)].index}" if tickets and job.spec.array else str(job.id)
 
 
 def _slice(lease: DeviceAssignment, holder: str, name: str, /, **known: object) -> View:

@@ -9,7 +9,7 @@ from hirsel.controller.controller import Controller
 from hirsel.controller.views.live_usage import readings_of
 from hirsel.model.jobs import grids
 from hirsel.model.jobs.spec import Command, Sweep
-from hirsel.model.records import Job, Task
+from hirsel.model.records import Job, Task, run_seconds
 from hirsel.model.text import readable
 
 
@@ -44,11 +44,8 @@ class ResultRows:
         sweep = command.sweep or Sweep(("line",) if command.each_line else ())
         self.parameter_names = sweep.names
         self._parameters = grids.Parameters(sweep, partial(controller.store.line, job.id), readable)
-        self._view, self._now, self._is_array = (
-            controller.view,
-            controller.clock.now(),
-            job.spec.array is not None,
-        )
+        self._job, self._view, self._now = job, controller.view, controller.clock.now()
+        self._is_array = job.spec.array is not None
 
     def of(self, task: Task) -> dict[str, Any]:
         seconds = warning = None
@@ -56,8 +53,8 @@ class ResultRows:
         if task.attempts and task.state != "queued":
             attempt = task.attempts[-1]
             warning = attempt.warnings.get("results")
-            if attempt.started_at is not None:
-                seconds = max(0, int(((attempt.ended_at or self._now) - attempt.started_at) * 1000)) / 1000
+            if (exact := run_seconds(self._job, task, self._now)) is not None:
+                seconds = int(exact * 1000) / 1000
             for rank in attempt.ranks:
                 if rank.peak_gpu_bytes:
                     gpu = max(gpu, rank.peak_gpu_bytes)

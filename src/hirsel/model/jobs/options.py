@@ -44,10 +44,8 @@ OPTIONS: tuple[str, ...] = (
     *PATH_OPTIONS,
     *_FIXED_OPTIONS,
     *_STAGED_OPTIONS,
-    "notify",
-    "notify_on",
+    *("notify", "notify_on", "port", "image", "mount", "grid"),
 )
-OPTIONS += ("port", "image", "mount", "grid")
 
 _POLICIES = ("cuda-required", "cuda-preferred", "cpu-only")
 
@@ -183,7 +181,7 @@ def _with_rank_options(needs: ResourceRequest, given: Mapping[str, Any]) -> Reso
 
 
 def check_joinable(needs: ResourceRequest) -> None:
-    """A batch job's ranks on one node become one, which the counts of slices and offerings cannot follow."""
+    """Refuse slices and offerings for several ranks of a batch job on a node, as those ranks become one."""
     if needs.ranks != (needs.nodes or 1) and needs.gpu and (needs.gpu.offering or not needs.gpu.whole):
         raise BadRequest("a batch job with several ranks on a node can have only whole cards")
 
@@ -232,7 +230,10 @@ def _ranks(value: object) -> tuple[int, int | None]:
 
 
 def _begin(value: object) -> float:
-    """Check a time in Unix seconds. Text needs a clock, and is read by `times.with_begin_parsed`."""
+    """Check a time in Unix seconds, which `times.with_begin_parsed` has made of any text.
+
+    Text cannot be read here: that needs a clock, and the scheduler, which imports this module, may have none.
+    """
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 2**53:
         raise BadRequest(f"--begin {quoted(value)} is not a time")
     return float(value)

@@ -338,11 +338,16 @@ class Command(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`env` is added to the node's login environment."""
     batch: Batch | None = None
 
-    def arguments(self, index: int, line: bytes | None, parameters: Mapping[str, bytes]) -> list[bytes]:
-        """Return the arguments of one task of an array."""
+    def arguments(
+        self, index: int, line: bytes | None, parameters: Mapping[str, bytes], own: Mapping[bytes, bytes] = {}
+    ) -> list[bytes]:
+        """Return the arguments of one task of an array. `own` has its node's placeholders, such as `{port}`.
+
+        All are filled in at once, so that a value which looks like a placeholder stays as it is.
+        """
         values = {b"{%s}" % name.encode(): value for name, value in parameters.items()}
         values |= {b"{index}": b"%d" % index} | ({} if line is None else {b"{line}": line})
-        return filled_in(self.argv, values)
+        return filled_in(self.argv, {**values, **own})
 
     def checkpoints(self, job: int, index: int | None) -> bytes:
         folder = self.checkpoint_dir or job_folder(job, self.tag).encode()

@@ -90,9 +90,9 @@ class Spawner:
         cores = (
             _free_cores(setup.cores, start.places[number].millicpus // 1000, running) if setup.cores else ()
         )
+        own: dict[bytes, bytes] = {}
         if port := None if start.port is None else take_port(start.port, number):
-            env[b"HIRSEL_PORT"] = b"%d" % port.number
-            argv = filled_in(argv, {b"{port}": env[b"HIRSEL_PORT"]})
+            env[b"HIRSEL_PORT"] = own[b"{port}"] = b"%d" % port.number
         umask = os.umask(command.umask)
         try:
             redirections: list[Open | Duplicate]
@@ -121,7 +121,11 @@ class Spawner:
                 # Or it would use the whole allocation. Another launcher's calls of srun are its own affair.
                 if os.path.basename(program) == b"srun":
                     env |= {b"SLURM_HOSTFILE": path, b"SLURM_DISTRIBUTION": b"arbitrary"}
-                argv = filled_in(argv, {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)})
+                own |= {b"{hostfile}": path, b"{ranks}": b"%d" % len(start.hosts)}
+            if own and start.array and not command.batch:
+                argv = command.arguments(task.index, task.line, task.parameters, own)
+            elif own:
+                argv = filled_in(argv, own)
             execution = Execution(program, argv, command, setup, redirections, cores, self._mark)
             if not start.ahead:
                 output.watch()

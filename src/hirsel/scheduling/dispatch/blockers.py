@@ -15,7 +15,7 @@ from hirsel.scheduling.policy.forecast import capacity_without
 from hirsel.scheduling.resources.allocation import JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.resources.restriction import Restriction
-from hirsel.scheduling.state.pool_state import PoolState
+from hirsel.scheduling.state.pool_state import PoolState, holder_id
 
 _MOST_NAMED = 5
 _MOST_TRIED = 32
@@ -88,10 +88,7 @@ def _together(state: PoolState, forecast: _Forecast, places: Sequence[Placement]
 
 
 def _names(state: PoolState, grants: Iterable[JobAllocation]) -> list[str]:
-    return [
-        f"{x.job}.{state.tickets[min(x.tickets)].index}" if x.tickets and x.holder.spec.array else str(x.job)
-        for x in sorted(grants, key=lambda grant: (grant.job, grant.id))
-    ]
+    return [holder_id(state, x) for x in sorted(grants, key=lambda grant: (grant.job, grant.id))]
 
 
 def _in_words(names: list[str], noun: str, conjunction: str, rest: str) -> Blockers:

@@ -36,7 +36,7 @@ def sized(state: PoolState, user: str, spec: JobSpec, new: AutoShare | None) -> 
     return replace(spec, auto=auto, needs=replace(spec.needs, gpu=auto.usual))
 
 
-def follow(state: PoolState, entry: OpenJob, before: JobSpec | None = None) -> None:
+def update_tracking(state: PoolState, entry: OpenJob, before: JobSpec | None = None) -> None:
     """Begin, or cease, to size a job that has been submitted, loaded, updated or retried."""
     job = entry.job
     if before and before.auto:
@@ -54,7 +54,7 @@ def review_bounds(state: PoolState) -> None:
     """Look at every job again, if a change of nodes, quotas or reservations has moved any bounds."""
     programs, before = state.programs, state.programs.bounds
     kept = before if programs.jobs and len(before) <= _MOST_BOUNDS else ()
-    programs.bounds = {key: share_bounds.work_out(state, key) for key in kept}
+    programs.bounds = {key: share_bounds.compute_bounds(state, key) for key in kept}
     if programs.bounds != before:
         programs.due.update(*programs.jobs.values())
 

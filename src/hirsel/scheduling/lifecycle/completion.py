@@ -131,7 +131,7 @@ def finish_task(
 ) -> None:
     task.state, task.reason, task.ended_at, task.cancelling = outcome, reason, at, False
     task.requeuing, task.unmet = None, ()
-    state.announce(task.job, task.index, outcome)
+    state.note_if_watched(task.job, task.index, outcome)
     entry.job.held_tasks.discard(task.index)
     if task.refusals:
         task.refusals = {}
@@ -156,7 +156,7 @@ def cancel_waiting(state: PoolState, entry: OpenJob, reason: str) -> None:
     if job.id in state.watched_jobs:
         for index in array_indices.each(job.fresh):
             if Ref(job.id, index) in state.watchers:
-                state.announce(job.id, index, "cancelled")
+                state.note_if_watched(job.id, index, "cancelled")
     array_indices.merge(job.skipped, job.fresh)
     job.fresh = []
     for task in (*(entry.again or {}).values(), *entry.held.values()):
@@ -189,13 +189,13 @@ def settle(state: PoolState, entry: OpenJob, at: float) -> None:
         if job.spec.needs.avoid:
             job.spec = replace(job.spec, needs=replace(job.spec.needs, avoid=()))
         del state.jobs[job.id]
-        auto_shares.follow(state, entry, job.spec)
+        auto_shares.update_tracking(state, entry, job.spec)
         state.totals.jobs[outcome] += 1
         note_end(state, job)
         for other in job.awaiting:
             state.dependents.get(other, set()).discard(job.id)
         job.awaiting, job.unmet = set(), ()
-        state.announce(job.id, None, outcome)
+        state.note_if_watched(job.id, None, outcome)
         state.watched_jobs.discard(job.id)
         for dependent_id in sorted(state.dependents.pop(job.id, ())):
             dependent = state.jobs[dependent_id]

@@ -1,6 +1,7 @@
 """These functions keep a job, or single tasks of an array, waiting until its conditions are met.
 
-Handlers only note in `PoolState.news` that a watched task has started or ended, and `review` then acts on it.
+Handlers only note in `PoolState.watched_changes` that a watched task has started or ended.
+`review` then acts on those notes.
 """
 
 from __future__ import annotations
@@ -99,16 +100,16 @@ def await_counterparts(state: PoolState, entry: OpenJob, indices: Iterable[int],
 
 
 def review(state: PoolState) -> None:
-    """Release or cancel what waited for the tasks and jobs in the news, which may make more news."""
-    while state.news:
-        ref, reached = state.news.popleft()
-        _tell(state, ref, reached)
+    """Release or cancel what waited for the jobs and tasks that have changed, which may change others."""
+    while state.watched_changes:
+        ref, reached = state.watched_changes.popleft()
+        _review_watchers(state, ref, reached)
         whole = Ref(ref.job)
         if whole in state.watchers and ref.job in state.jobs and _has_all_started(state.jobs[ref.job]):
-            _tell(state, whole, "running")
+            _review_watchers(state, whole, "running")
 
 
-def _tell(state: PoolState, ref: Ref, reached: State) -> None:
+def _review_watchers(state: PoolState, ref: Ref, reached: State) -> None:
     watchers = state.watchers.get(ref, ()) if reached == "running" else state.watchers.pop(ref, ())
     for job, index in sorted(watchers, key=lambda watcher: (watcher.job, watcher.task or 0)):
         if (entry := state.jobs.get(job)) is None:

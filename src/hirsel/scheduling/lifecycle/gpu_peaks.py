@@ -45,17 +45,17 @@ def on_reading(state: PoolState, node: NodeLedger) -> None:
             if run.peak_bytes > peak * _RISE:
                 _, since = steady[attempt.ticket] = run.peak_bytes, state.now
             wait = STEADY_SECONDS if run.peak_bytes > run.allowance_bytes else _CONTEXT_ONLY_SECONDS
-            if _is_news(_program(state, job).runs, run, state.now - since >= wait):
+            if _adds_to_runs(_program(state, job).runs, run, state.now - since >= wait):
                 _record(state, job, task, run)
             if (sweep := state.jobs[job.id].sweep_runs) and state.now - since >= wait:
                 known = sweep.runs.get(run.index)
                 if run.index not in sweep.steady or not known or run.peak_bytes > known.peak_bytes * _RISE:
                     sweep.steady.add(run.index)
                     state.programs.due.add(job.id)
-                    sweep_sizes.note(state.jobs[job.id], run)
+                    sweep_sizes.add_run(state.jobs[job.id], run)
 
 
-def _is_news(runs: list[Run], run: Run, steady: bool) -> bool:
+def _adds_to_runs(runs: list[Run], run: Run, steady: bool) -> bool:
     """Say whether a running task adds to what is known. Its peak may yet rise, so it only argues for more."""
     for each in runs:
         if (each.job, each.index) == (run.job, run.index):
@@ -182,7 +182,7 @@ def _record(state: PoolState, job: Job, task: Task, run: Run | None) -> None:
     program.runs, program.unmeasured = [*others, run][-MAX_PROGRAM_RUNS:] if run else others, None
     _save(state, program)
     if run:
-        sweep_sizes.note(state.jobs[job.id], run)
+        sweep_sizes.add_run(state.jobs[job.id], run)
     elif sweep := state.jobs[job.id].sweep_runs:
         sweep.runs.pop(task.index, None)
     after = programs.estimates[key] = estimate(program.runs, before.size if before else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hirsel.model.errors import Conflict
 from hirsel.model.jobs import array_indices
+from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.limits import MAX_HELD_TASKS
 from hirsel.model.records import Job, Task
 from hirsel.scheduling.policy import admin_decisions
@@ -15,7 +16,7 @@ from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 def on_held(state: PoolState, event: events.Held) -> None:
     entry, index = state.jobs.get(event.job), event.index
     if entry is None or not (index is None or _is_unfinished(entry, index)):
-        name = event.job if index is None else f"{event.job}.{index}"
+        name = Ref(event.job, index)
         raise Conflict(f"job {name} has ended; to run it again, use `hirsel retry {name}`")
     refuse_too_many_holds(entry.job, event)
     set_hold(state, entry, event)

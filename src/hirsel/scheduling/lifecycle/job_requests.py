@@ -35,7 +35,7 @@ def on_submitted(state: PoolState, event: events.Submitted) -> None:
     job.held = event.held
     state.packer.learn(spec.needs, job.size)
     entry = state.jobs[job.id] = OpenJob(job)
-    auto_shares.follow(state, entry)
+    auto_shares.update_tracking(state, entry)
     if reason := _failed_dependency(job, event.outcomes):
         completion.cancel_waiting(state, entry, reason)
     _await_dependencies(state, job)
@@ -64,7 +64,7 @@ def on_cancelled(state: PoolState, event: events.Cancelled) -> None:
         array_indices.merge(job.skipped, [(index, index + 1, 1)])
         job.cancelled += 1
         job.cancel_reason = event.reason
-        state.announce(job.id, index, "cancelled")
+        state.note_if_watched(job.id, index, "cancelled")
     for task in entry.live.values():
         if index in (None, task.index) and not (event.only_queued and task.state == "running"):
             task.cancelling, task.reason = True, event.reason
@@ -95,7 +95,7 @@ def on_updated(state: PoolState, event: events.Updated) -> None:
     entry.job.spec, entry.job.decisions = new, decisions
     if event.states is not None:
         conditions.replace_waits(state, entry, event.states)
-    auto_shares.follow(state, entry, old)
+    auto_shares.update_tracking(state, entry, old)
     for grant in entry.grants.values():
         state.ledger.update(grant)
     recall(state, entry)
@@ -144,7 +144,7 @@ def on_retried(state: PoolState, event: events.Retried) -> None:
     if job.spec.after_each:
         indices = [*(task.index for task in event.tasks), *array_indices.each(sorted(revived))]
         conditions.await_counterparts(state, entry, indices, event.states)
-    auto_shares.follow(state, entry)
+    auto_shares.update_tracking(state, entry)
     completion.settle(state, entry, state.now)
 
 

@@ -197,7 +197,7 @@ def _on_started(state: PoolState, task: Task, report: Started) -> None:
     attempt.started_at = min(at, attempt.started_at or at)
     if all(rank.pid is not None or rank.vacant for rank in attempt.ranks):
         task.state = "running"
-        state.announce(task.job, task.index, "running")
+        state.note_if_watched(task.job, task.index, "running")
     state.save_task(task)
     if entry.job.started_at is None:
         entry.job.started_at = at

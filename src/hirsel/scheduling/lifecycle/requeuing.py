@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hirsel.model.errors import Conflict
+from hirsel.model.jobs.job_ids import Ref
 from hirsel.model.limits import MAX_REQUEUED_ATTEMPTS
 from hirsel.model.records import StopRequest, Task
 from hirsel.scheduling.lifecycle import holding, job_requests
@@ -12,7 +13,7 @@ from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 
 def on_requeued(state: PoolState, event: events.Requeued) -> None:
-    name = event.job if event.index is None else f"{event.job}.{event.index}"
+    name = Ref(event.job, event.index)
     entry = state.jobs.get(event.job)
     running = _running(entry, event.index) if entry else []
     if event.ended:
@@ -39,7 +40,7 @@ def on_requeued(state: PoolState, event: events.Requeued) -> None:
 
 
 def _running(entry: OpenJob, index: int | None) -> list[Task]:
-    """A task that is named counts even if its start has not been reported, since it may be the caller."""
+    """Return the tasks to stop. One that is named may be the caller, so it need not have reported a start."""
     if index is None:
         tasks = [task for task in entry.live.values() if task.attempt.phase != "prefilled"]
     else:

@@ -27,7 +27,7 @@ def bounds_of(state: PoolState, user: str, spec: JobSpec) -> Bounds | None:
     plain = GpuRequest(isolated=bool(spec.needs.gpu and spec.needs.gpu.isolated))
     key = BoundsKey(user, replace(spec.needs, gpu=plain, gpu_optional=False, avoid=()), spec.preemptible)
     if key not in state.programs.bounds:
-        state.programs.bounds[key] = work_out(state, key)
+        state.programs.bounds[key] = compute_bounds(state, key)
     return state.programs.bounds[key]
 
 
@@ -37,7 +37,7 @@ def request_for(bounds: Bounds, size: int) -> GpuRequest:
     return GpuRequest(memory_bytes=size, isolated=bounds.largest.isolated)
 
 
-def work_out(state: PoolState, key: BoundsKey) -> Bounds | None:
+def compute_bounds(state: PoolState, key: BoundsKey) -> Bounds | None:
     """Go by the nodes in service, or else by all, since a job may wait for a node that is drained."""
     nodes = [node for node in state.members() if is_wanted(node, key.needs)]
     own = state.calendar.own_cards(key.needs.reservation)

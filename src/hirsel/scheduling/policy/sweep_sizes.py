@@ -24,7 +24,7 @@ _PRICE_OF_A_GROUP = 3.0
 _MOST_RUNS, _MOST_AT_ONCE = 128, 64
 
 
-def note(entry: OpenJob, run: Run) -> None:
+def add_run(entry: OpenJob, run: Run) -> None:
     """Add a run to a sweep's own, in place of the task's earlier one."""
     if (sweep := entry.sweep_runs) is not None:
         sweep.runs.pop(run.index, None)

@@ -234,7 +234,7 @@ class PoolState:
         self.watchers: dict[Ref, set[Ref]] = {}
         """By job or task, the jobs and tasks that have had a condition on it."""
         self.watched_jobs: set[int] = set()
-        self.news: deque[tuple[Ref, State]] = deque()
+        self.watched_changes: deque[tuple[Ref, State]] = deque()
         """What has become of watched jobs and their tasks during this event."""
         self.ended_scripts: set[int] = set()
         """The tickets of batch jobs on several nodes that the store does not know, whose script has ended."""
@@ -312,9 +312,9 @@ class PoolState:
             self.watchers.setdefault(Ref(each.job, each.task), set()).add(watcher)
             self.watched_jobs.add(each.job)
 
-    def announce(self, job: int, index: int | None, reached: State) -> None:
+    def note_if_watched(self, job: int, index: int | None, reached: State) -> None:
         if job in self.watched_jobs:
-            self.news.append((Ref(job, index), reached))
+            self.watched_changes.append((Ref(job, index), reached))
 
     def update_queue(self, entry: OpenJob) -> None:
         job = entry.job
@@ -343,3 +343,9 @@ class PoolState:
         self.usage.suspect_since.pop(attempt.ticket, None)
         for node in grant.by_node if attempt.warnings else ():  # it was charged for memory beyond its share
             self.nodes[node].invalidate()
+
+
+def holder_id(state: PoolView, allocation: JobAllocation) -> str:
+    """Return the id of the job, or of the array's task that runs on the allocation now."""
+    job, tickets = allocation.holder, allocation.tickets
+    return f"{job.id}.{state.tickets[min(tickets)].index}" if tickets and job.spec.array else str(job.id)
