@@ -46,7 +46,8 @@ from hirsel.node.agent import Agent
 from hirsel.node.dask_plugin import AgentPlugin
 from hirsel.scheduling.state import events
 from hirsel.transport.dask_servers import make_scheduler, make_worker
-from hirsel.transport.http_server import BoundRoute, Call, admitting, bind, http_server
+from hirsel.transport.http_server import BoundRoute, Call, bind, http_server
+from hirsel.transport.unix_sockets import admitting
 
 if TYPE_CHECKING:
     from hirsel.controller.listeners.tls import TlsListener

@@ -38,7 +38,7 @@ from hirsel.node.reconciler import DeviceReconciler
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
 
-    from hirsel.transport.http_server import OnConnect
+    from hirsel.transport.unix_sockets import OnConnect
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class LocalNode:
 
     async def serve_socket(self, name: str, server: HTTPServer, on_connect: OnConnect | None = None) -> None:
         """Declare the daemon ready, and serve until the home is deleted."""
-        from hirsel.transport.http_server import owner_socket
+        from hirsel.transport.unix_sockets import owner_socket
 
         for finding in await self.reconciler.last_findings() if self.starter.foreground else ():
             if warns_of_choice(finding.level, finding.subject):  # in the background, the command says it

@@ -17,7 +17,7 @@ from hirsel.home.files import remove_file, write_file
 from hirsel.home.layout import SHARED_HOME, SHARED_SOCKET, Home
 from hirsel.home.users import name_of
 from hirsel.model.errors import BadRequest, Conflict, HirselError, Unavailable, Unidentified, body_of
-from hirsel.transport.http_server import PeerSocket
+from hirsel.transport.unix_sockets import PeerSocket
 
 _MAX_CONNECTIONS = 256
 """One user may have this many connections through a joined node."""

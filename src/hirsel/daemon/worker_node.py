@@ -27,7 +27,8 @@ from hirsel.model.text import counted, first_of
 from hirsel.node.agent import Agent
 from hirsel.node.dask_plugin import AgentPlugin
 from hirsel.transport.dask_servers import MemberSecurity, make_worker
-from hirsel.transport.http_server import Call, PeerSocket, bind, http_server
+from hirsel.transport.http_server import Call, bind, http_server
+from hirsel.transport.unix_sockets import PeerSocket
 from hirsel.trust import tls
 
 logger = logging.getLogger(__name__)
