@@ -68,10 +68,9 @@ _BY_FLAG: dict[str, Callable[[], _Choices]] = {
 _BY_COMMAND: dict[str, Callable[[], _Choices]] = {
     **dict.fromkeys(("jobs", "show", "logs", "results", "retry"), _jobs),
     **dict.fromkeys(
-        ("wait", "attach", "cancel", "signal", "exec", "update", "hold", "resume"),
+        ("wait", "attach", "cancel", "signal", "exec", "forward", "update", "hold", "resume"),
         partial(_jobs, "unfinished"),
     ),
-    "forward": partial(_jobs, "unfinished"),
     "node": _nodes,
     "offerings": _offerings,
     "release": _leases,

@@ -33,7 +33,7 @@ class Line:
         self.on_notice: Callable[[str], None] = lambda text: None
         """This is called when the controller is lost, and when it is found again."""
         self.within_job = False
-        """Then `persist` only waits for the controller, since one that it started would end with the job."""
+        """Within a job `persist` starts no controller, since one that it started would end with the job."""
         self.told_of_down = False
         """A `DownWatch` sets this once the controller has said that it goes down for good."""
         self._idle: list[Connection] = []

@@ -25,8 +25,9 @@ def submission(
     chosen_env: Mapping[Any, Any] | None = None,
     extra_env: object = None,
 ) -> dict[str, Any]:
-    """`env` is the submitter's environment, which `clean_env` drops. `chosen_env` is sent in its place.
+    """Return the body of the request that submits a job.
 
+    `env` is the submitter's environment, which `clean_env` drops. `chosen_env` is sent in its place.
     `extra_env` outranks both, and the config's variables.
     """
     if isinstance(command, str | bytes) or not isinstance(command, Iterable):

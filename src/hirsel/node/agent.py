@@ -58,7 +58,7 @@ class Agent:
         self.info = info
         self.joined = asyncio.Event()
         """This is set once the controller has first accepted the node."""
-        self._home, self._reconciler, self._keeper = home, reconciler, keeper
+        self._reconciler, self._keeper = reconciler, keeper
         self._device_orders: list[DeviceOrder] = []
         self._owners = Owners()
         self.watchdog = Watchdog(info, keeper, min(2.0, reconciler.every))

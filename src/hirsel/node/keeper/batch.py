@@ -15,13 +15,13 @@ from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.spec import Batch, Command
 from hirsel.model.messages import Start, TaskOrder
 from hirsel.node.keeper.output.files import create_private
-from hirsel.node.keeper.programs import CannotStart, shown
+from hirsel.node.keeper.programs import OWN_FILES, CannotStart, shown
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.launch.steps import POOLS_CHECKPOINTS
 
 
 def script_path(home: Home, start: Start) -> str:
-    """The copy is kept and pruned with the job's logs."""
+    """Return the path of the script's copy, which is kept and pruned with the job's logs."""
     assert start.command is not None
     return f"{home.logs}/{job_folder(start.job, start.command.tag)}/slurm_script"
 
@@ -62,7 +62,7 @@ def open_input(batch: Batch, start: Start, task: TaskOrder, env: dict[bytes, byt
     """Open the file of `--input`. A pipe or a device could be the keeper's own, or could make it wait."""
     path = file_named(batch.input or b"", batch, start, task, env)
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode) or path.startswith((b"/proc/", b"/dev/fd/", b"/dev/std")):
+        if not stat.S_ISREG(os.stat(path).st_mode) or path.startswith(OWN_FILES):
             raise CannotStart(126, f"its input, {shown(path)}, is not a plain file")
         return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
 import math
 import os
 import signal
-import socket
 import struct
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.rank import Rank
+from hirsel.node.keeper.tripwires import Tripwires
 from hirsel.node.launch.protocol import clock
 
 _TIMER_ABSTIME = 1
@@ -33,7 +32,7 @@ class Fence:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._at = driver, math.inf
         self._alarm: _Alarm | None = None
-        self._tripwires: dict[Rank, dict[int, tuple[socket.socket, socket.socket]]] = {}
+        self._tripwires: dict[Rank, Tripwires] = {}
         """This holds a tripwire for each process group of each rank."""
         self._looked_at = -math.inf
 
@@ -64,17 +63,15 @@ class Fence:
 
     def _guard_groups(self, rank: Rank, groups: Collection[int]) -> None:
         """Guard just these groups. Launchers such as torchrun give each worker a group of its own."""
-        guarded = self._tripwires.setdefault(rank, {})
-        for group in [group for group in guarded if group not in groups]:
-            _disarm(guarded.pop(group))
+        guarded = self._tripwires.setdefault(rank, Tripwires())
+        guarded.disarm(guarded.groups - groups)
         for group in sorted(groups):
-            if group not in guarded and len(guarded) < _MOST_GROUPS:
-                with contextlib.suppress(OSError):  # it has gone already
-                    guarded[group] = tripwire(group)
+            if group not in guarded.groups and len(guarded.groups) < _MOST_GROUPS:
+                guarded.add(group)
 
     def release(self, rank: Rank) -> None:
-        for ends in self._tripwires.pop(rank, {}).values():
-            _disarm(ends)
+        if guarded := self._tripwires.pop(rank, None):
+            guarded.disarm()
 
 
 def _groups_of(pids: Iterable[int]) -> Iterator[int]:
@@ -84,28 +81,6 @@ def _groups_of(pids: Iterable[int]) -> Iterator[int]:
         with contextlib.suppress(OSError):
             if (group := os.getpgid(pid)) > 1 and group != own:
                 yield group
-
-
-def _disarm(ends: tuple[socket.socket, socket.socket]) -> None:
-    """Close a tripwire without its signal."""
-    for end in ends:
-        fcntl.fcntl(end, fcntl.F_SETFL, 0)
-    for end in ends:
-        end.close()
-
-
-def tripwire(group: int) -> tuple[socket.socket, socket.socket]:
-    """Make two sockets. When one is closed, as by this process's death, the other SIGKILLs the group."""
-    ends = socket.socketpair()
-    with contextlib.ExitStack() as undo:
-        for end in ends:
-            undo.enter_context(end)
-            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        for end in ends:
-            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-        undo.pop_all()
-    return ends
 
 
 class _Alarm:

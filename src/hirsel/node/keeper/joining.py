@@ -15,6 +15,7 @@ from hirsel.node.keeper.cgroups import Cgroup, write_file
 from hirsel.node.keeper.conditions import Conditions
 from hirsel.node.keeper.programs import CannotStart, shown
 from hirsel.node.keeper.sessions import Duplicate, begin_session, c_strings
+from hirsel.node.launch.protocol import DEFAULT_PATH
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _NAMESPACES = ("user", "cgroup", "ipc", "uts", "net", "pid", "mnt")
@@ -82,7 +83,7 @@ def _become(joiner: Joiner, cgroup: Cgroup | None, news: int) -> NoReturn:
         if joiner.terminal:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         os.umask(joiner.umask)
-        os.putenv(b"PATH", joiner.env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin"))
+        os.putenv(b"PATH", joiner.env.get(b"PATH", DEFAULT_PATH))
         if joiner.pid_variable:
             joiner.env[joiner.pid_variable] = b"%d" % os.getpid()
         execvpe, argv = _libc.execvpe, c_strings(joiner.argv)

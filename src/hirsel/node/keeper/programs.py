@@ -11,6 +11,10 @@ from hirsel.model.messages import Start, TaskOrder
 from hirsel.model.text import printable, readable
 from hirsel.node.keeper.conditions import Conditions
 from hirsel.node.keeper.sessions import Redirections, start_session
+from hirsel.node.launch.protocol import DEFAULT_PATH
+
+OWN_FILES = (b"/proc/", b"/dev/fd/", b"/dev/std")
+"""A path that begins so would lead to one of the keeper's own files, and not to the job's."""
 
 
 class CannotStart(Exception):
@@ -48,7 +52,7 @@ def enter_folder(command: Command) -> None:
 def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> bytes:
     """Enter the job's folder, and look there and on the submitter's PATH as a shell would."""
     enter_folder(command)
-    folders = [b""] if b"/" in name else env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
+    folders = [b""] if b"/" in name else env.get(b"PATH", DEFAULT_PATH).split(b":")
     refused = None
     for folder in folders:
         path = name if b"/" in name else (folder or b".") + b"/" + name

@@ -73,6 +73,8 @@ def read_final_progress(rank: Rank) -> None:
 
 def _read(rank: Rank) -> Progress | None:
     assert rank.progress_file
+    if not os.access(rank.progress_file, os.F_OK):  # most ranks never write one, and this raises nothing
+        return rank.progress
     try:
         return _decode(read_start(rank.progress_file, 1024))
     except msgspec.MsgspecError:

@@ -59,7 +59,7 @@ class Spawner:
         self._checkpoints = os.fsencode(
             os.path.realpath(home.checkpoints) if os.path.islink(home.checkpoints) else home.checkpoints
         )
-        self._savers_lock = os.fsencode(home.savers_lock)
+        self._savers_lock, self._progress = os.fsencode(home.savers_lock), os.fsencode(home.progress)
         shutil.rmtree(home.progress, ignore_errors=True)
         with contextlib.suppress(OSError):
             os.mkdir(home.progress, 0o700)
@@ -82,8 +82,8 @@ class Spawner:
         if command.batch and command.batch.script and number == 0:
             argv += [os.fsencode(batch.script_path(self._home, start)), *command.argv[1:]]
         if number == 0:
-            env[b"HIRSEL_PROGRESS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}")
-        env[b"HIRSEL_RESULTS"] = os.fsencode(f"{self._home.progress}/{self._mark:x}.results")
+            env[b"HIRSEL_PROGRESS"] = b"%s/%x" % (self._progress, self._mark)
+        env[b"HIRSEL_RESULTS"] = b"%s/%x.results" % (self._progress, self._mark)
         opened: list[int] = []
         stdin: Stdin | None = None
         source = self._null

@@ -40,7 +40,7 @@ class Supervisor:
         self.on_exit: dict[int, Callable[[], None]] = {}
         """This holds what to call when a child that is no rank has exited, by its pid."""
         self.on_status: dict[int, Callable[[int], None]] = {}
-        """This is the same, for a caller that needs the child's wait status."""
+        """This holds what to call with such a child's wait status, by its pid."""
         self.continued_at = -math.inf
         self._by_ticket: dict[int, list[Rank]] = {}
         self._unreaped: dict[int, Rank] = {}

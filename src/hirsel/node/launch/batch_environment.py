@@ -10,6 +10,7 @@ from hirsel.model.batch.programs import COMMANDS_FOLDER
 from hirsel.model.batch.variables import placement_variables, task_counts, without_job_variables
 from hirsel.model.gpus.cards import Card
 from hirsel.model.messages import Start
+from hirsel.node.launch.protocol import DEFAULT_PATH
 
 
 def in_batch_job(
@@ -38,7 +39,7 @@ def in_batch_job(
         held = (cards.get(lease.card_uuid) for lease in place.leases)
         added["SLURM_JOB_GPUS"] = ",".join(str(card.index) for card in held if card)
         added["SLURM_GPUS_ON_NODE"] = str(len(place.leases))
-    folders = env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
+    folders = env.get(b"PATH", DEFAULT_PATH).split(b":")
     ours = os.fsencode(COMMANDS_FOLDER)
     path = b":".join([ours, *(folder for folder in folders if folder != ours)])
     encoded = {name.encode(): os.fsencode(value) for name, value in added.items()}

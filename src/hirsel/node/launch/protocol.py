@@ -19,6 +19,8 @@ VERSION = 1
 HEADER = 4
 NEWER_JOURNAL_STATUS = 3
 """A keeper exits with this status if its journal was written by a later release."""
+DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
+"""Programs are looked for here if a rank has no PATH."""
 
 
 class ContainerSetup(Struct):

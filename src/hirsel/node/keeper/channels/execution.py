@@ -10,7 +10,6 @@ import math
 import os
 import shutil
 import signal
-import socket
 import termios
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,15 +22,15 @@ from hirsel.node.keeper import processes
 from hirsel.node.keeper.channels.channel import Channel
 from hirsel.node.keeper.conditions import conditions_for
 from hirsel.node.keeper.driver import Driver
-from hirsel.node.keeper.fence import tripwire
 from hirsel.node.keeper.joining import Joiner, StillStarting
 from hirsel.node.keeper.mpi.step_world import StepWorld
 from hirsel.node.keeper.poller import Poller
-from hirsel.node.keeper.programs import CannotStart, shown
+from hirsel.node.keeper.programs import OWN_FILES, CannotStart, shown
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.stdin import Stdin
 from hirsel.node.keeper.supervisor import LEFTOVER_GRACE, Supervisor
 from hirsel.node.keeper.torch_cap import cap_torch
+from hirsel.node.keeper.tripwires import Tripwires
 from hirsel.node.launch.protocol import clock
 from hirsel.node.launch.steps import step_environment
 
@@ -40,7 +39,6 @@ _LINGER = 1.0
 """After a process has exited, those that share its output have this long to finish writing."""
 _LAST_READS = 16
 """This many reads empty the largest pipe."""
-_OWN_FILES = (b"/proc/", b"/dev/fd/", b"/dev/std")
 _OUTPUT_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
@@ -66,8 +64,7 @@ class Execution(Channel):
 
     def __init__(self, rank: Rank, poller: Poller, supervisor: Supervisor, driver: Driver) -> None:
         super().__init__(rank, poller)
-        self.tripwires: dict[int, tuple[socket.socket, socket.socket]] = {}
-        """By process group, these kill it if the keeper dies, or if they are closed."""
+        self.tripwires = Tripwires()
         self._supervisor, self._driver = supervisor, driver
         self._children: list[_Child] = []
         self._mark = os.urandom(8).hex().encode()
@@ -100,7 +97,7 @@ class Execution(Channel):
             world.wire(envs)
         for path in {path for x in request.processes for path in x.files[1:] if path and request.truncate}:
             with contextlib.suppress(OSError):  # opening it will say what is wrong
-                if not path.startswith(_OWN_FILES):
+                if not path.startswith(OWN_FILES):
                     os.truncate(path, 0)
         for number, process in enumerate(request.processes):
             child = _Child(number, terminal=process.terminal is not None)
@@ -154,8 +151,7 @@ class Execution(Channel):
         self._supervisor.on_status[child.pid] = partial(self._on_exit, child)
         if self.is_step:
             self.rank.step_tasks.add(child.pid)
-        with contextlib.suppress(OSError):  # it has gone already
-            self.tripwires[child.pid] = tripwire(child.pid)
+        self.tripwires.add(child.pid)
 
     def _open_pipe(self, child: _Child, stream: int) -> int:
         source, sink = os.pipe()
@@ -271,9 +267,7 @@ class Execution(Channel):
             processes.send_signal(
                 processes.with_descendants(roots, processes.by_parent(table)), signal.SIGKILL
             )
-        while self.tripwires:
-            for end in self.tripwires.popitem()[1]:
-                end.close()
+        self.tripwires.trip()
 
 
 def _end_of(path: bytes, since: int) -> bytes:
@@ -288,7 +282,7 @@ def _end_of(path: bytes, since: int) -> bytes:
 
 def _open_file(path: bytes, stream: int, umask: int) -> int:
     """Open a standard stream's file. A FIFO with nobody at its other end must not hold the keeper up."""
-    if path.startswith(_OWN_FILES):
+    if path.startswith(OWN_FILES):
         raise CannotStart(1, f"cannot open {shown(path)}, which would be the keeper's own")
     before = os.umask(umask)
     try:

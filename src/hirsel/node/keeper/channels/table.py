@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import signal
-import socket
 from collections.abc import Callable, Iterable
 
 from hirsel.model import channels as c
@@ -21,6 +20,7 @@ from hirsel.node.keeper.poller import Poller
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.server_ports import NoServer
 from hirsel.node.keeper.supervisor import Supervisor
+from hirsel.node.keeper.tripwires import Tripwires
 from hirsel.node.launch.protocol import clock
 
 MOST_CHANNELS = 1024
@@ -51,7 +51,7 @@ class Channels:
         self._worlds = worlds
         self._closing: list[Channel] = []
         self._expiries: dict[_Key, float] = {}
-        self._tripwires: dict[Rank, dict[int, tuple[socket.socket, socket.socket]]] = {}
+        self._tripwires: dict[Rank, Tripwires] = {}
         """These guard the process groups that commands have left running in a rank."""
 
     def obey(self, order: AskChannel) -> None:
@@ -95,15 +95,18 @@ class Channels:
                 self._expiries[key] = clock() + _KEPT_FOR
 
     def next_deadline(self) -> float:
+        if not (self.open or self._closing or self._expiries):
+            return math.inf
         channels = (*self.open.values(), *self._closing)
-        return min((*(each.next_deadline() for each in channels), *self._expiries.values()), default=math.inf)
+        return min((*(each.next_deadline() for each in channels), *self._expiries.values()))
 
     def step(self, ended: Iterable[Rank]) -> None:
         if not (self.open or self._closing or self._tripwires):
             return
         for rank in ended:
             self._expiries |= {key: clock() + _KEPT_FOR for key in self.open if key[:2] == rank.key}
-            _release(self._tripwires.pop(rank, {}).values())
+            if guarded := self._tripwires.pop(rank, None):
+                guarded.trip()
         for key in [key for key, at in self._expiries.items() if at <= clock()]:
             self._close(key)
         for channel in (*self.open.values(), *self._closing):
@@ -146,22 +149,17 @@ class Channels:
             self._closing.append(channel)
 
     def _keep_guarding(self, execution: Execution) -> None:
-        guarded = self._tripwires.pop(execution.rank, {}) | execution.tripwires
+        guarded = self._tripwires.pop(execution.rank, Tripwires())
+        guarded.take_over(execution.tripwires)
         running = execution.rank in self._supervisor.running
-        _release([guarded.pop(group) for group in list(guarded) if not (running and _has_members(group))])
-        if guarded:
+        guarded.trip(group for group in guarded.groups if not (running and _has_members(group)))
+        if guarded.groups:
             self._tripwires[execution.rank] = guarded
 
 
 def _is_stopping(rank: Rank) -> bool:
     """Say whether the rank has had SIGTERM or is about to, as when its gang has run out of time."""
     return bool(rank.halt) or rank.kill_at < math.inf or rank.times_out_at < clock() + _START_SKEW
-
-
-def _release(tripwires: Iterable[tuple[socket.socket, socket.socket]]) -> None:
-    for ends in tripwires:
-        for end in ends:
-            end.close()
 
 
 def _has_members(group: int) -> bool:

@@ -7,14 +7,12 @@ vanish under them and the container would not be removed.
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import resource
 import signal
-import socket
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -27,12 +25,12 @@ from hirsel.node.keeper import processes
 from hirsel.node.keeper.containers import commands, scratch
 from hirsel.node.keeper.containers.mounts import make_mount_points, mounts_for
 from hirsel.node.keeper.driver import Driver, Execution
-from hirsel.node.keeper.fence import tripwire
 from hirsel.node.keeper.joining import Joiner, StillStarting
 from hirsel.node.keeper.programs import CannotStart, enter_folder, shown
 from hirsel.node.keeper.rank import Leader, Rank
 from hirsel.node.keeper.reading import read_start
 from hirsel.node.keeper.sessions import Open
+from hirsel.node.keeper.tripwires import Tripwires
 from hirsel.node.launch.protocol import clock
 
 _POLL_INTERVAL = 0.02
@@ -48,7 +46,7 @@ class _Container:
     folder: bytes
     source: bytes
     podman: bool
-    tripwires: tuple[socket.socket, ...] = ()
+    tripwires: Tripwires = field(default_factory=Tripwires)
     started: bool = False
     """The rank's program has been seen to run."""
     pending: int | None = None
@@ -98,7 +96,7 @@ class ContainerDriver:
             scratch.remove(container.folder, container_too=False)
             raise
         self._containers[execution.mark] = container
-        _guard(container, leader.pid)
+        container.tripwires.add(leader.pid)
         if container.podman:
             self._look_soon()
         return leader._replace(savers_lock=os.fsdecode(savers_lock))
@@ -196,8 +194,7 @@ class ContainerDriver:
 
     def release(self, rank: Rank) -> None:
         if container := self._containers.pop(rank.leader.mark, None):
-            for end in container.tripwires:
-                end.close()
+            container.tripwires.trip()
             status = os.waitstatus_to_exitcode(rank.status.wait_status) if rank.status else -1
             scratch.remove(container.folder, container_too=container.forced or status < 0 or status >= 125)
         self._inner.release(rank)
@@ -225,7 +222,7 @@ class ContainerDriver:
                 if inside and container.podman:
                     # Its group is not the runtime's. When its first process dies, the kernel kills the rest.
                     rank.signal_pid = min(inside, key=processes.own_pid)
-                    _guard(container, rank.signal_pid)
+                    container.tripwires.add(rank.signal_pid)
                 if container.pending:
                     processes.send_signal(inside, container.pending)
             if not container.started:
@@ -233,12 +230,6 @@ class ContainerDriver:
 
     def _look_soon(self) -> None:
         self._look_at = min(self._look_at, clock() + _POLL_INTERVAL)
-
-
-def _guard(container: _Container, group: int) -> None:
-    """Have the kernel kill this process group if the keeper dies."""
-    with contextlib.suppress(OSError):  # it has gone already
-        container.tripwires += tripwire(group)
 
 
 def _programs(rank: Rank, container: _Container, pids: set[int]) -> set[int]:

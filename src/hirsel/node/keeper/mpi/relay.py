@@ -77,7 +77,8 @@ class Relay:
             self._listener.close()
             self._listener = None
 
-    def _saw(self, data: bytes, from_rank: bool) -> None:
+    def observe(self, data: bytes, from_rank: bool) -> None:
+        """Note an abort, or the start or end of the wait in `MPI_Init`, in data that is passed on."""
         if not from_rank:
             self.initializing_since = None
         elif is_abort(data):
@@ -133,7 +134,7 @@ class _Pair:
                 if not (data := source.recv(_CHUNK)):
                     return False
                 self._unsent[sink] = data
-                self._relay._saw(data, from_rank=source is self._rank)
+                self._relay.observe(data, from_rank=source is self._rank)
             if not (sink is self._daemon and self._daemon_gone):
                 self._unsent[sink] = self._unsent[sink][sink.send(self._unsent[sink]) :]
         except BlockingIOError:
