@@ -19,7 +19,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	@$(BIN)/python benchmarks/all.py $(if $(TRACES),--traces $(TRACES)) $(ARGS)
 
-soak: $(VENV)/.has-test
+soak: $(VENV)/.has-test $(VENV)/.has-torch
 	cd tests && $(abspath $(BIN))/python -m soak $(ARGS)
 
 $(VENV)/.has-%: pyproject.toml

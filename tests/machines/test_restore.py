@@ -95,6 +95,26 @@ def test_a_controller_wiped_in_mid_sweep_is_restored_and_no_job_is_killed_repeat
     assert sorted(owners) == ["blocked\n", "brief\n", "fresh\n", "late\n"]
 
 
+def test_a_gang_is_adopted_though_the_restored_controller_restarts_between_its_nodes_reports(lab, tmp_path):
+    a, b = lab.pool("ab")
+    job = a.submit("--ranks", "2", "--nodes", "2", "--begin", "+1d", "true")
+    a.hirsel("backup", backup := tmp_path / "pool.zip")
+    a.hirsel("update", job, "--begin", "now")
+    assert lab.ended(job)["state"] == "succeeded"
+    b.hirsel("down")
+    a.hirsel("down", "--keep-jobs")
+    a.hirsel("restore", backup)
+    a.hirsel("up")
+    lab.until_nodes(a="up")
+
+    a.hirsel("down", "--keep-jobs")
+    a.hirsel("up")
+    b.hirsel("up")
+    lab.until_nodes(a="up", b="up")
+
+    assert (lab.show(job)["state"], lab.show(job)["attempt"]) == ("succeeded", 1)
+
+
 def test_nodes_follow_a_controller_to_another_machine_and_obey_the_old_one_no_more(lab, tmp_path, gate):
     a, b = lab.pool("ab")
     job = a.submit("--on", "b", *gate.command)

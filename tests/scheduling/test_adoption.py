@@ -84,6 +84,31 @@ def test_the_idle_ranks_of_an_unknown_batch_job_are_stopped_when_its_script_has_
     assert [(name, order.ticket) for name, order in sent(orders, Stop)] == [("b", LOST)]
 
 
+@pytest.mark.parametrize("names", ["ab", "ba"])
+@pytest.mark.parametrize("other_ran", [False, True])
+def test_a_gang_that_a_node_lost_before_its_start_does_not_run_beside_its_next_attempt(names, other_ran):
+    pool = queued("a", "b", ranks=2)
+
+    def only_ordered(name, rank):
+        order = Ordered(1, "job", LOST, [(LOST, 0, 1)], {rank: Placement(name, 1000)}, 2)
+        return pool.handle(
+            events.Joined(pool.hellos[name], FREEZE_AFTER, [UnknownAttempt(LOST, order, 0, 1, True)])
+        )
+
+    returns = {
+        "a": lambda: rejoin(pool, "a", ranks=2) if other_ran else only_ordered("a", 0),
+        "b": lambda: only_ordered("b", 1),
+    }
+    orders = [order for name in names for order in returns[name]()]
+
+    assert {name for name, _ in sent(orders, Stop)} == ({"a"} if other_ran else set())
+    assert bool(started(pool.handle(events.RestoredResumed()))) != other_ran
+    if other_ran:
+        halt = sent(orders, Stop)[0][1].halt
+        assert started(pool.report("a", Ended(LOST, 0, Exit(at=pool.now, halt=halt))))
+    assert pool.task(1).attempt.number == 1 + other_ran
+
+
 def test_the_part_of_a_gang_that_never_started_is_withdrawn():
     pool = queued("a", "b", ranks=2)
     hello = pool.hellos["a"]

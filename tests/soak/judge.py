@@ -165,7 +165,7 @@ def wrong_times(evidence):
     began = defaultdict(list)
     for life in evidence.lives:
         if at := life.intents["began"].get("at"):
-            began[life.job].append(at)
+            began[life.job.partition(".")[0]].append(at)
     for name in began.keys() & evidence.times.keys():
         for said in evidence.times[name]:
             if abs(error := min((said - at for at in began[name]), key=abs)) > _CLOCK_ALLOWANCE:

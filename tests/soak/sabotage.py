@@ -22,10 +22,11 @@ class Defect(NamedTuple):
     file: str
     edits: dict
     faults: tuple = ("kill rank",)
-    work: tuple = ()
-    """What it needs besides `BASIC_WORK`."""
+    work: tuple = BASIC_WORK
     shared: bool = False
     count: int = 4
+    lasts: float = 0
+    """Each fault lasts at least this long."""
     patience: int = 40
 
 
@@ -66,6 +67,7 @@ DEFECTS = {
         "an agent gives every user's jobs to its own keeper",
         "node/keeper_router.py",
         {"self._keeper_of(message.start.command.user if message.start.command else None)": "self._own"},
+        work=("serial",),
         shared=True,
     ),
     "repeat": Defect(
@@ -73,6 +75,7 @@ DEFECTS = {
         "scheduling/lifecycle/adoption.py",
         {"    if not event.history and not event.unknown:": "    if True:"},
         ("restore controller",),
+        ("serial", "array"),
         count=2,
     ),
     "clock": Defect(
@@ -80,6 +83,9 @@ DEFECTS = {
         "controller/store/clock.py",
         {"return machines if abs(machines - own) <= TOLERANCE else own": "return machines"},
         ("shift controller's clock",),
+        ("serial", "array"),
+        count=1,
+        lasts=10,
     ),
     "output": Defect(
         "a keeper passes on only the first 60,000 bytes of a read",
@@ -94,10 +100,10 @@ DEFECTS = {
         work=("snapshot",),
     ),
     "step": Defect(
-        "a channel keeps an event that has been read",
+        "a channel passes on only the first 16,000 bytes of a read",
         "node/keeper/channels/channel.py",
-        {"while self._cursor < cursor and": "while self._cursor < cursor - (len(self._events) == 2) and"},
-        work=("exec", "steps"),
+        {"os.read(descriptor, _CHUNK)": "os.read(descriptor, _CHUNK)[:16_000]"},
+        work=("exec", "serial"),
     ),
     "booking": Defect(
         "no job keeps off a booked card",
@@ -162,13 +168,16 @@ def complaints_with(defects):
         package = Path(shutil.copytree(Path(hirsel.__file__).parent, Path(name, "src/hirsel")))
         for defect in defects:
             (package / defect.file).write_text(with_defect(package, defect))
-        work = BASIC_WORK + tuple(kind for defect in defects for kind in defect.work)
-        harms = dict.fromkeys((defect.count, defect.faults) for defect in defects)
-        plans = [plan(count, seed=1, gap=5, kinds=kinds) for count, kinds in harms]
+        work = {kind for defect in defects for kind in defect.work}
+        faults = [
+            fault._replace(lasts=max(fault.lasts, lasts))
+            for count, kinds, lasts in dict.fromkeys((x.count, x.faults, x.lasts) for x in defects)
+            for fault in plan(count, seed=1, gap=5, kinds=kinds)
+        ]
         env, shared = {"PYTHONPATH": str(package.parent)}, any(defect.shared for defect in defects)
         patience = max(defect.patience for defect in defects)
         soak = Soak(Path(name), seed=1, env=env, patience=patience, shared=shared, work=work)
-        return judge(soak.run([fault for each in plans for fault in each]))
+        return judge(soak.run(faults))
 
 
 def main(words):

@@ -13,7 +13,8 @@ record, name, kind, steps = *sys.argv[1:4], int(sys.argv[4])
 STEP, PATIENCE, CELLS = 0.1, 30, 8192
 env, who = os.environ, os.urandom(6).hex()
 rank, ranks = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
-attempt = f"{env['HIRSEL_JOB_ID']}#{env['HIRSEL_ATTEMPT']}"
+ticket = env["HIRSEL_CHECKPOINT_ACCESS"].partition(":")[0]  # after a restore, a number may come twice
+attempt = f"{env['HIRSEL_JOB_ID']}#{env['HIRSEL_ATTEMPT']}/{ticket}"
 if kind == "steps":  # its script runs one step after another until one succeeds
     rank, ranks = int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"])
     attempt += f".{env['SLURM_STEP_ID']}"

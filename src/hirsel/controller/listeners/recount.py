@@ -46,7 +46,14 @@ def needs_recount(controller: Controller, hello: m.Hello) -> bool:
         hello.high_water.generation != controller.continuity.generation
         or bool(controller.store.damaged or controller.store.skipped)
         or not all(_is_recorded(controller, ticket) for ticket in hello.tickets)
+        or _holds_restored_jobs(controller)
     )
+
+
+def _holds_restored_jobs(controller: Controller) -> bool:
+    """Say whether a gang may still await adoption. The parts that nodes reported before are not stored."""
+    jobs = controller.view.jobs.values() if controller.continuity.generation else ()
+    return any(entry.job.restored for entry in jobs)
 
 
 def missed_leases(

@@ -50,7 +50,8 @@ def catch_up(state: PoolState, node: NodeLedger, event: events.Joined) -> None:
     unreleased = {report.ticket for report in hello.reports if isinstance(report, Ready)}
     for ticket, attempt in sorted(unknown.items()):
         attempt.live = ticket in live
-        if ticket in unreleased or not (attempt.live or attempt.started or attempt.ended):
+        awaited = attempt.of_open_job and attempt.order and attempt.order.ranks > 1
+        if ticket in unreleased or not (attempt.ran or awaited):
             continue  # it never ran; the part of a gang that waits for its `Go` is withdrawn
         node.unknown[ticket] = attempt
         if attempt.of_open_job and _adopt(state, attempt):
@@ -58,7 +59,7 @@ def catch_up(state: PoolState, node: NodeLedger, event: events.Joined) -> None:
         _stop_holders(state, attempt, state.nodes.values() if 0 in attempt.ended else [node])
         if attempt.live:
             _hold(node, attempt, hello.reading)
-        elif not (attempt.of_open_job and attempt.order and attempt.order.ranks > 1):
+        elif not awaited:
             del node.unknown[ticket]
 
 
@@ -142,7 +143,9 @@ def _adopt(state: PoolState, unknown: UnknownAttempt) -> bool:
         for number, place in _places(node, part).items()
     }
     entry = state.jobs.get(order.job)
-    if entry is None or len(ranks) < order.ranks or (task := _claim(state, entry, unknown)) is None:
+    if entry is None or len(ranks) < order.ranks or not any(part.ran for _, part in parts):
+        return False
+    if (task := _claim(state, entry, unknown)) is None:
         return False
     for node, _ in parts:
         _forget(node, ticket)

@@ -33,6 +33,11 @@ class UnknownAttempt:
         return f"{self.order.job}.{self.index}" if self.order.array else str(self.order.job)
 
     @property
+    def ran(self) -> bool:
+        """Say whether this part got further than its order. Other parts of its gang may have."""
+        return self.live or bool(self.started or self.ended)
+
+    @property
     def running(self) -> list[Started]:
         return [report for rank, report in self.started.items() if rank not in self.ended]
 
