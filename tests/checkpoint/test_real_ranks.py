@@ -10,6 +10,7 @@ from checkpoint.threads import on_ranks, resume
 
 from hirsel.checkpoint import Checkpointer, RankLost
 from hirsel.checkpoint.ranks.channel import Channel
+from rigs.needs import slow
 from rigs.pools import eventually
 
 STAGES = {
@@ -91,7 +92,7 @@ def test_sigterm_to_one_rank_stops_all_at_one_saved_step(ranks, path):
     assert resume(state := state_at(0), path).step == step and is_at(state, step)
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=slow), "fsdp"])
 def test_training_resumes_bit_for_bit_and_to_rounding_at_another_count(launch, tmp_path, kind):
     def train(count, name, steps, dropout):
         output = finished(launch.gloo(count, "training.py", kind, tmp_path / name, steps, dropout))

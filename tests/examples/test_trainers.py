@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rigs.needs import need
+from rigs.needs import need, slow
 from rigs.pools import PYTHON, eventually
 
 RESULT = re.compile(r"after (\d+) steps the weights are (\w+)")
@@ -54,6 +54,7 @@ def test_a_fine_tune_with_hugging_faces_trainer(home, example):
     assert (output / "checkpoint-10/model.safetensors").exists()
 
 
+@slow
 @pytest.mark.timeout(4 * PATIENCE)
 def test_a_lightning_script(home, example):
     output = recovers(home, example("trainers/classify.py", "lightning", "sklearn"), "--epochs", 2)

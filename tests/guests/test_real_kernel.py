@@ -4,7 +4,6 @@ The guests take minutes, so they need HIRSEL_SLOW_TESTS=1, and first `python3 -m
 """
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 
 from rigs import mdev_samples
 from rigs.guest_kernel import Guest
-from rigs.needs import need
+from rigs.needs import need, slow
 from rigs.pools import PYTHON
 from rigs.sysfs import V100
 
@@ -52,7 +51,7 @@ def test_the_stand_in_answers_as_the_kernel_does(sysfs):
     assert json.loads(subprocess.check_output(words)) == ANSWERS
 
 
-@pytest.mark.skipif(not os.environ.get("HIRSEL_SLOW_TESTS"), reason="needs HIRSEL_SLOW_TESTS=1")
+@slow
 @pytest.mark.timeout(3600)
 def test_real_vgpus_are_leased_counted_and_released_and_outlast_a_crash_and_a_reboot(tmp_path):
     need(mdev_samples.is_available(), mdev_samples.MISSING)

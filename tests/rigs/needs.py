@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+slow = pytest.mark.skipif(not os.environ.get("HIRSEL_SLOW_TESTS"), reason="needs HIRSEL_SLOW_TESTS=1")
+"""This marks a test that CI has no time for."""
+
 
 def need(condition, reason):
     if condition:

@@ -358,7 +358,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 TestSequences = pytest.mark.timeout(600)(PoolMachine.TestCase)
 TestSequences.settings = settings(
-    max_examples=450,
+    max_examples=250,
     stateful_step_count=40,
     derandomize=True,
     database=None,

@@ -75,7 +75,7 @@ def test_a_job_that_keeps_killing_its_keeper_fails_and_its_neighbour_does_not(ho
     home.hirsel("up", "--cpus", "2")
     home.until(bystander := home.submit(*gate.command), "running")
 
-    view = home.ended(home.submit("sh", "-c", f"kill -{name} $PPID; sleep 60"))
+    view = home.ended(home.submit("sh", "-c", f"kill -{name} $PPID; exec sleep 60"))
 
     assert (view["state"], view["attempt"]) == ("failed", MAX_KEEPER_LOSSES)
     assert "keeper died under it" in view["reason"]
