@@ -12,7 +12,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +20,7 @@ from pathlib import Path
 import psutil
 from bench import CRASHED, CannotRun, at_least, compare, faster, interleave, main, milliseconds, size, within
 from pools import BIN, command_ms, fresh_home, hirsel
+from slurm_rig import running_slurm
 
 TESTS = Path(__file__).parents[1] / "tests"
 STEPS, TASKS, STREAM, SOAK = size((90, 2000, 12, 1000), (6, 100, 2, 10))
@@ -39,18 +39,7 @@ def in_an_allocation(benchmark: Callable[[], None]) -> Callable[[], None]:
 
 
 def _in_a_test_slurm(name: str) -> None:
-    import pytest
-
-    sys.path.insert(0, str(TESTS))
-    from rigs.hosts import Network
-    from rigs.slurm import Slurm
-
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as rigs:
-        try:
-            network = rigs.enter_context(contextlib.closing(Network(Path(folder))))
-            slurm = rigs.enter_context(contextlib.closing(Slurm(network, "benchmark")))
-        except (pytest.skip.Exception, pytest.fail.Exception) as lack:
-            raise CannotRun(str(lack)) from None
+    with running_slurm() as (folder, slurm):
         rows, errors, script = (Path(folder, file) for file in ("rows", "errors", "script"))
         script.write_text('#!/bin/sh\nexec "$@"\n')
         options = ("--parsable", "--exclusive", "--nodelist=small,large", f"-o{rows}", f"-e{errors}")

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +17,6 @@ from pathlib import Path
 
 from bench import (
     NO_TARGET,
-    CannotRun,
     at_least,
     compare,
     faster,
@@ -30,8 +28,8 @@ from bench import (
 )
 from job_rate_peers import CLOCK, start_ms
 from pools import BIN, command_ms, fresh_home, hirsel
+from slurm_rig import running_slurm
 
-TESTS = Path(__file__).parents[1] / "tests"
 TASKS, JOBS = size((1000, 10_000), (12, 50))
 CPUS = {"small": 2, "large": 4, "spare": 2}
 Run = Callable[..., str]
@@ -40,18 +38,7 @@ Run = Callable[..., str]
 
 @contextlib.contextmanager
 def _slurm() -> Iterator[Run]:
-    import pytest
-
-    sys.path.insert(0, str(TESTS))
-    from rigs.hosts import Network
-    from rigs.slurm import Slurm
-
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as rigs:
-        try:
-            network = rigs.enter_context(contextlib.closing(Network(Path(folder))))
-            slurm = rigs.enter_context(contextlib.closing(Slurm(network, "benchmark")))
-        except (pytest.skip.Exception, pytest.fail.Exception) as lack:
-            raise CannotRun(str(lack)) from None
+    with running_slurm() as (_, slurm):
         yield slurm.run
 
 
