@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem, get_completion_class
 
 from hirsel.cli.job_text import View
 from hirsel.cli.options import the_pool
-from hirsel.cli.printing import write
+from hirsel.home.files import write_all
 from hirsel.model.errors import HirselError
 from hirsel.model.text import printable
 
@@ -32,7 +32,7 @@ def completion(shell: str) -> None:
     kind = get_completion_class(shell)
     assert kind is not None
     script = kind(click.get_current_context().find_root().command, {}, "hirsel", "_HIRSEL_COMPLETE").source()
-    write(1, script.encode())
+    write_all(1, script.encode())
 
 
 def _ask(path: str, **fields: object) -> View:

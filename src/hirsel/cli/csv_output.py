@@ -7,7 +7,8 @@ import io
 import re
 from collections.abc import Iterable
 
-from hirsel.cli.printing import Row, write
+from hirsel.cli.printing import Row
+from hirsel.home.files import write_all
 from hirsel.model.text import printable
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
@@ -33,7 +34,7 @@ def show_csv(heading: Row, rows: Iterable[Row]) -> None:
     csv.writer(text, lineterminator="\n").writerow(_as_text(str(name)) for name in heading)
     cells = ([_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(cells)
-    write(1, text.getvalue().encode())
+    write_all(1, text.getvalue().encode())
 
 
 def _as_text(cell: str) -> str:

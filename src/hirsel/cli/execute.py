@@ -12,9 +12,10 @@ import click
 
 from hirsel.cli.job_names import find_job
 from hirsel.cli.options import pool_option, the_pool
-from hirsel.cli.printing import say, write
+from hirsel.cli.printing import say
 from hirsel.client import console
 from hirsel.client.channels import Channel
+from hirsel.home.files import write_all
 from hirsel.model.errors import HirselError, Unavailable
 
 _SHELL = (
@@ -64,7 +65,7 @@ def exec(id: str, rank: int, tty: bool | None, command: tuple[str, ...]) -> int:
     fields: dict[str, Any] = {"command": command or _SHELL, "rank": rank}
     if terminal:
         fields |= {"terminal": console.terminal_size(), "env": {"TERM": os.environ.get("TERM", "xterm")}}
-        pool.line.on_notice = lambda text: write(2, f"\r\nhirsel: {text}\r\n".encode())
+        pool.line.on_notice = lambda text: write_all(2, f"\r\nhirsel: {text}\r\n".encode())
     with contextlib.closing(Channel.open(pool.line, job.id, "exec", fields)) as channel:
         with console.raw_terminal(channel) if terminal else contextlib.nullcontext():
             status, problem = _follow(channel, terminal)
@@ -85,7 +86,7 @@ def _follow(channel: Channel, terminal: bool) -> tuple[int, str | None]:
         for event in channel.events():
             if event.exit_code is not None:
                 return event.exit_code, event.problem
-            write(event.stream, event.data)
+            write_all(event.stream, event.data)
     except _HungUp as hung_up:
         return 128 + hung_up.args[0], None
     raise HirselError("the command's exit status was lost")

@@ -12,8 +12,9 @@ import click
 
 from hirsel.cli.job_names import UNFINISHED, expand_range, find_job
 from hirsel.cli.options import JobCommand, changeable_options, given, reporting, the_pool
-from hirsel.cli.printing import say, show_json, show_outcome, write
+from hirsel.cli.printing import say, show_json, show_outcome
 from hirsel.client.jobs import Job, JobInfo
+from hirsel.home.files import write_all
 from hirsel.model.errors import BadRequest, Denied
 from hirsel.model.text import counted, first_of, printable, quoted
 
@@ -98,7 +99,7 @@ def _unfinished(users: tuple[str, ...], ask: bool) -> list[str] | None:
             say(f"{quoted(user)} has no job that is queued or running")
     if ask and counts.keys() - {me["user"]}:
         whose = first_of([f"{count:,} of {user}" for user, count in counts.most_common()])
-        write(2, f"hirsel: cancel {counted(len(jobs), 'job')} ({printable(whose)})? [y/N] ".encode())
+        write_all(2, f"hirsel: cancel {counted(len(jobs), 'job')} ({printable(whose)})? [y/N] ".encode())
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             return None
     # The newest first, so that none starts on the resources that another frees.

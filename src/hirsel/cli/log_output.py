@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from hirsel.cli import job_text
 from hirsel.cli.job_text import View
-from hirsel.cli.printing import say, show_json, write
+from hirsel.cli.printing import say, show_json
+from hirsel.home.files import write_all
 
 _LINE = re.compile(rb"[^\r\n]*+(?:\r?\n|\r(?=[^\n]))")
 """A carriage return ends a line too, or a progress bar would be held back until its end."""
@@ -107,7 +108,7 @@ class Transcript:
         say(text)
 
     def _write(self, stream: str, data: bytes) -> None:
-        write(_DESCRIPTORS[stream], data)
+        write_all(_DESCRIPTORS[stream], data)
 
 
 class JsonTranscript(Transcript):

@@ -9,22 +9,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from hirsel.home.files import write_all
 from hirsel.model.text import printable
-
-
-def write(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:  # whoever shares the stream made it so
-            select.select([], [descriptor], [])
 
 
 def _encoded(text: str) -> bytes:
@@ -34,12 +25,12 @@ def _encoded(text: str) -> bytes:
 def say(text: str) -> None:
     """Print Hirsel's own words, which go to standard error."""
     with contextlib.suppress(OSError):
-        write(2, _encoded("hirsel: " + "\n        ".join(map(printable, text.split("\n"))) + "\n"))
+        write_all(2, _encoded("hirsel: " + "\n        ".join(map(printable, text.split("\n"))) + "\n"))
 
 
 def redraw(text: str) -> None:
     """Replace the line of progress on a terminal's standard error. Empty text clears it."""
-    write(2, _encoded(f"\r\x1b[K{text}"))
+    write_all(2, _encoded(f"\r\x1b[K{text}"))
 
 
 class ProgressLine:
@@ -61,7 +52,7 @@ class ProgressLine:
 
 
 def show_lines(lines: Iterable[str]) -> None:
-    write(1, _encoded("".join(printable(line) + "\n" for line in lines)))
+    write_all(1, _encoded("".join(printable(line) + "\n" for line in lines)))
 
 
 Row = Sequence[object]
@@ -95,11 +86,11 @@ def fitted(line: Line, width: int, pad: bool = False) -> Line:
 
 def show_styled(lines: Iterable[Line]) -> None:
     colour = wants_colour()
-    write(1, _encoded("".join(styled(line, colour) + "\n" for line in lines)))
+    write_all(1, _encoded("".join(styled(line, colour) + "\n" for line in lines)))
 
 
 def show_json(value: Any) -> None:
-    write(1, json.dumps(value, indent=2).encode() + b"\n")
+    write_all(1, json.dumps(value, indent=2).encode() + b"\n")
 
 
 def show_outcome(as_json: bool, answer: Any, words: str) -> None:
@@ -122,9 +113,9 @@ def show_json_list(batches: Iterable[list[Any]]) -> None:
     """Print what `show_json` would for all the items, one non-empty batch at a time."""
     started = False
     for batch in batches:
-        write(1, (b"," if started else b"[") + json.dumps(batch, indent=2)[1:-2].encode())
+        write_all(1, (b"," if started else b"[") + json.dumps(batch, indent=2)[1:-2].encode())
         started = True
-    write(1, b"\n]\n" if started else b"[]\n")
+    write_all(1, b"\n]\n" if started else b"[]\n")
 
 
 def table(rows: Sequence[Row], widths: dict[int, int] | None = None) -> list[str]:

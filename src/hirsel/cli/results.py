@@ -12,8 +12,9 @@ import click
 from hirsel.cli.job_names import ANY_STATE, expand_range, find_job
 from hirsel.cli.job_text import format_value
 from hirsel.cli.options import reporting, the_pool
-from hirsel.cli.printing import say, show_lines, width_of, write
+from hirsel.cli.printing import say, show_lines, width_of
 from hirsel.client.results import SHORT_NAMES, Column, Row, columns_of, sorted_rows
+from hirsel.home.files import write_all
 from hirsel.model.errors import NotFound
 from hirsel.model.text import counted, printable
 from hirsel.model.units import format_duration, format_size
@@ -41,7 +42,7 @@ def results(id: str, sort: str | None, descending: bool, as_csv: bool, as_json: 
     rows = [row for word in words for row in find_job(pool, word).results()]
     rows = sorted_rows(rows, sort, descending) if sort is not None else rows[::-1] if descending else rows
     if as_json:  # a row to a line, since indenting would take longer than all the rest
-        write(
+        write_all(
             1, json.dumps(rows, check_circular=False).replace('}, {"id": ', '},\n {"id": ').encode() + b"\n"
         )
     elif as_csv:

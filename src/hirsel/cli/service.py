@@ -12,11 +12,11 @@ import click
 
 from hirsel.cli.lifecycle import node_flags, own_home
 from hirsel.cli.options import machine_options, reporting, the_pool
-from hirsel.cli.printing import say, show_json, write
+from hirsel.cli.printing import say, show_json
 from hirsel.client.pool import InnerPool
 from hirsel.config.settings import load_settings
 from hirsel.daemon.systemd_unit import unit_text
-from hirsel.home.files import lock_holder, read_json, write_file
+from hirsel.home.files import lock_holder, read_json, write_all, write_file
 from hirsel.home.layout import Home, default_home
 from hirsel.home.users import own_name
 from hirsel.model.errors import BadRequest, Conflict, Denied, HirselError
@@ -64,7 +64,7 @@ def install(
     if as_json:
         show_json({"path": str(path), "written": not only_print, "unit": text, "next": steps})
     elif only_print:
-        write(1, text.encode())
+        write_all(1, text.encode())
     else:
         say("\n".join([f"wrote {path}; to start it now and at each boot:", *steps]))
 

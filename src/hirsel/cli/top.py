@@ -18,8 +18,9 @@ import click
 from hirsel.cli import overview
 from hirsel.cli.job_text import View
 from hirsel.cli.options import reporting, the_pool
-from hirsel.cli.printing import Line, fitted, show_json, show_styled, styled, wants_colour, write
+from hirsel.cli.printing import Line, fitted, show_json, show_styled, styled, wants_colour
 from hirsel.client.pool import Pool
+from hirsel.home.files import write_all
 from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration
 
@@ -87,11 +88,11 @@ def _alternate_screen() -> Iterator[None]:
 
     def enter() -> None:
         tty.setcbreak(0)
-        write(1, b"\x1b[?1049h\x1b[?25l\x1b[?7l")
+        write_all(1, b"\x1b[?1049h\x1b[?25l\x1b[?7l")
 
     def leave() -> None:
         with contextlib.suppress(OSError, termios.error):  # the terminal may have gone
-            write(1, b"\x1b[?7h\x1b[?25h\x1b[?1049l")
+            write_all(1, b"\x1b[?7h\x1b[?25h\x1b[?1049l")
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
     def suspend(*_: object) -> None:
@@ -183,5 +184,5 @@ class _LiveView:
         foot: Line = [("  ".join(keys), "bold"), (f"  {overview.LEGEND}  {self._seen_at}", "dim")]
         lines, colour = [*head, *shown, *[[]] * (page_height - len(shown)), foot][:height], wants_colour()
         text = "\r\n".join("\x1b[2K" + styled(fitted(line, width), colour) for line in lines)
-        write(1, b"\x1b[H" + text.encode(sys.getfilesystemencoding(), "replace"))
+        write_all(1, b"\x1b[H" + text.encode(sys.getfilesystemencoding(), "replace"))
         return page_height

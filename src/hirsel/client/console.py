@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import queue
-import select
 import signal
 import termios
 import threading
@@ -28,15 +27,6 @@ def in_background(work: Callable[..., object], *arguments: object) -> None:
         threading.Thread(target=work, args=arguments, daemon=True).start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:  # whoever shares the stream made it so
-            select.select([], [descriptor], [])
 
 
 def terminal_size() -> tuple[int, int]:

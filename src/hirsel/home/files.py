@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 from typing import Any
 
 from hirsel.model.errors import HirselError
@@ -48,6 +49,15 @@ def write_file(path: str, data: bytes, lasting: bool = False) -> None:
     except OSError as error:
         remove_file(partial)
         raise HirselError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:  # whoever shares the stream made it so
+            select.select([], [descriptor], [])
 
 
 def remove_file(path: str) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 
-from hirsel.client.console import write_all
+from hirsel.home.files import write_all
 from hirsel.slurm_commands.errors import SlurmError
 from hirsel.slurm_commands.job_flags import Options
 

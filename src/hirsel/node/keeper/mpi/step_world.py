@@ -9,10 +9,16 @@ from msgspec.structs import replace
 from hirsel.model import messages as m
 from hirsel.model.channels import Execute
 from hirsel.node.keeper.joining import StillStarting
-from hirsel.node.keeper.mpi.worlds import Unwired, Worlds, end_placeholder, is_alive
+from hirsel.node.keeper.mpi.worlds import (
+    DVM_DIED,
+    NO_PLACEHOLDERS,
+    POLL_INTERVAL,
+    Unwired,
+    Worlds,
+    end_placeholder,
+    is_alive,
+)
 from hirsel.node.launch.protocol import RankSetup, clock
-
-_POLL_INTERVAL = 1.0
 
 
 class StepWorld:
@@ -26,9 +32,9 @@ class StepWorld:
         self._worlds, self._secret, self._first = worlds, go.wiring.secret, request.first_mpi_rank
         keys = [(self._secret, self._first + local) for local in range(len(request.processes))]
         if go.wiring.dvm not in worlds.daemons.running:
-            raise Unwired("the MPI runtime (the DVM) died")
+            raise Unwired(DVM_DIED)
         if not all(key in worlds.unclaimed for key in keys):
-            raise StillStarting("the MPI runtime (the DVM) did not start its placeholders")
+            raise StillStarting(NO_PLACEHOLDERS)
         self._world = worlds.new_world(
             replace(start, node_rank=self._first, node_count=len(go.ranks_by_node))
         )
@@ -46,7 +52,7 @@ class StepWorld:
         except BaseException:
             self.close()
             raise
-        self.look_at = clock() + _POLL_INTERVAL
+        self.look_at = clock() + POLL_INTERVAL
 
     def task_ended(self, local: int, wait_status: int) -> None:
         """Let the DVM see a clean exit. After any other, `srun` stops the step."""
@@ -63,7 +69,7 @@ class StepWorld:
         if not all(map(is_alive, self._world.placeholders.values())):
             self._world.break_up()
         broken = self._world.look_at <= clock()
-        self.look_at = math.inf if broken else clock() + _POLL_INTERVAL
+        self.look_at = math.inf if broken else clock() + POLL_INTERVAL
         return broken
 
     def close(self) -> None:

@@ -27,10 +27,11 @@ from hirsel.node.launch.environment import add_default
 from hirsel.node.launch.protocol import Launch, RankSetup, clock
 
 _PLACEHOLDER_TIMEOUT = 30.0
-_POLL_INTERVAL = 1.0
+POLL_INTERVAL = 1.0
 _SETTLE = 3.0
 """A DVM ends placeholders when a rank breaks the rules, but also just before it dies itself."""
-_DIED = "the MPI runtime (the DVM) died"
+DVM_DIED = "the MPI runtime (the DVM) died"
+NO_PLACEHOLDERS = "the MPI runtime (the DVM) did not start its placeholders"
 
 
 class Unwired(Exception):
@@ -107,16 +108,16 @@ class Worlds:
         go = world.go
         assert go is not None and go.wiring is not None
         if go.wiring.dvm not in self.daemons.running:
-            raise Unwired(_DIED)
+            raise Unwired(DVM_DIED)
         if any((go.wiring.secret, rank) not in world.placeholders for rank in launch.setups):
             if world.look_at <= clock():
-                raise Unwired("the MPI runtime (the DVM) did not start its placeholders")
+                raise Unwired(NO_PLACEHOLDERS)
             return False
         try:
             self.add_variables(world, go, go.wiring.secret, launch.setups)
         except OSError as error:
             raise Unwired(f"its MPI ranks could not be wired: {error.strerror}") from None
-        world.look_at = clock() + _POLL_INTERVAL
+        world.look_at = clock() + POLL_INTERVAL
         if world.pmi:
             world.pmi.open(
                 go.wiring.secret,
@@ -135,7 +136,7 @@ class Worlds:
         for rank, setup in setups.items():
             wiring = wiring_of(processes.environment_of(world.placeholders[secret, rank].pid))
             if b"PMIX_RANK" not in wiring:
-                raise Unwired(_DIED)
+                raise Unwired(DVM_DIED)
             relay = world.relays[rank] = Relay(self._poller)
             setup.env |= relay.divert(wiring)
             setup.env[b"PMI_PORT"] = b"%s:%d" % (go.master_address.encode(), go.pmi_port or 0)
@@ -185,7 +186,7 @@ class Worlds:
             return
         secret = world.go.wiring.secret if world.go and world.go.wiring else None
         own = (found for key, found in world.placeholders.items() if key[0] == secret)
-        world.look_at = clock() + _POLL_INTERVAL
+        world.look_at = clock() + POLL_INTERVAL
         if world.relays and not all(map(is_alive, own)):
             world.break_up()
 
@@ -214,8 +215,8 @@ class Worlds:
                 ranks = self._supervisor.of_ticket(ticket)
                 for rank in ranks:
                     if rank.halt is None or rank.halt.reason == DESERTED:
-                        rank.halt = StopRequest("fault", _DIED, rank.grace)
-                self._supervisor.stop(ranks, StopRequest("fault", _DIED, world.start.grace))
+                        rank.halt = StopRequest("fault", DVM_DIED, rank.grace)
+                self._supervisor.stop(ranks, StopRequest("fault", DVM_DIED, world.start.grace))
         self._tell(news)
 
     def _on_abort(self, ticket: int, number: int, code: int) -> None:
