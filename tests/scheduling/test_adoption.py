@@ -1,8 +1,9 @@
 """A restored store meets nodes that went on without it."""
 
 import pytest
+from msgspec.structs import replace
 
-from hirsel.model.messages import Ended, Ordered, Ready, Started, Stop
+from hirsel.model.messages import Ended, Go, Ordered, Ready, Started, Stop
 from hirsel.model.records import Exit, Placement
 from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
 from hirsel.scheduling.state import events
@@ -117,6 +118,53 @@ def test_the_part_of_a_gang_that_never_started_is_withdrawn():
     orders = pool.handle(events.Joined(hello, FREEZE_AFTER, [UnknownAttempt(LOST)]))
 
     assert [order.ticket for _, order in sent(orders, Stop)] == [LOST]
+
+
+def rejoin_unreleased(pool, name, ticket):
+    """The node is back with one of two ranks, which waits for its `Go`."""
+    order = Ordered(1, "job", ticket, [(ticket, 0, 1)], {"ab".index(name): Placement(name, 1000)}, 2)
+    hello = replace(pool.hellos[name], tickets=[ticket], reports=[Ready(ticket, 29500)])
+    unknown = [UnknownAttempt(ticket, order, 0, 1, True)] * (ticket >= LOST)
+    return pool.handle(events.Joined(hello, FREEZE_AFTER, unknown))
+
+
+def obey_stop(pool, name, ticket, orders):
+    halt = next(order.halt for to, order in sent(orders, Stop) if to == name)
+    return pool.report(name, Ended(ticket, "ab".index(name), Exit(at=pool.now, halt=halt)))
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+@pytest.mark.parametrize("running", ["a", "b"])
+@pytest.mark.parametrize("in_backup", [False, True])
+def test_a_gang_that_was_half_started_is_stopped_before_it_runs_again(names, running, in_backup):
+    if in_backup:
+        pool = pool_of(node("a", cpus=1), node("b", cpus=1))
+        pool.handle(submitted(1, ranks=2))
+        ticket = restored(pool).ticket(1)
+    else:
+        pool, ticket = queued("a", "b", ranks=2), LOST
+    orders = []
+    for name in names:
+        if name == running:
+            orders += rejoin(pool, name, ticket, rank="ab".index(name), ranks=2)
+        else:
+            orders += rejoin_unreleased(pool, name, ticket)
+
+    assert {name for name, _ in sent(orders, Stop)} == {"a", "b"}
+    assert {name for name, _ in sent(orders, Go)} <= {running}
+    assert not started(pool.handle(events.RestoredResumed()))
+    assert not started(obey_stop(pool, "b" if running == "a" else "a", ticket, orders))
+    assert started(obey_stop(pool, running, ticket, orders)) == [1]
+    assert pool.task(1).attempt.number == 2
+
+
+def test_a_gang_that_no_node_had_started_loses_no_attempt():
+    pool = queued("a", "b", ranks=2)
+
+    for name in "ab":
+        obey_stop(pool, name, LOST, rejoin_unreleased(pool, name, LOST))
+
+    assert started(pool.handle(events.RestoredResumed())) == [1] and pool.task(1).attempt.number == 1
 
 
 @pytest.mark.parametrize("names", ["ab", "ba"])

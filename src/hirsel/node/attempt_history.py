@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 import msgspec
 
@@ -15,6 +16,8 @@ from hirsel.node.launch import protocol
 
 _FILE_BYTES = 8 * 2**20
 """The history is this file and the one before it, which together hold some 40,000 tasks or more."""
+_RESERVE = 2**17
+"""The file has at least this much room set aside, so that some 600 more tasks fit once the disk is full."""
 _Entry = m.Ordered | m.Started | m.Ended
 _decode = msgspec.msgpack.Decoder(list[_Entry]).decode
 
@@ -22,13 +25,13 @@ _decode = msgspec.msgpack.Decoder(list[_Entry]).decode
 class AttemptHistory:
     """The history holds the orders that the agent passed on, their outcomes, and whose orders they were.
 
-    A failed write is let pass, as the job that it concerns is then only held for an administrator.
+    A write beyond the reserve may fail. That is let pass, as its job is then only held for an administrator.
     """
 
     def __init__(self, home: Home) -> None:
         self._path, self._high_water = home.attempt_history, HighWaterFile(home.node_high_water)
         self._file: int | None = None
-        self._size = 0
+        self._size = self._reserved_to = 0
 
     @property
     def high_water(self) -> m.HighWater:
@@ -58,25 +61,23 @@ class AttemptHistory:
 
     def _append(self, entries: Sequence[_Entry]) -> None:
         data = protocol.frame(entries)
-        try:
+        with contextlib.suppress(OSError):
             if self._file is None or self._size > _FILE_BYTES:
                 self._file = self._open()
-            if os.write(self._file, data) < len(data):
-                self._close()
-            self._size += len(data)
-        except OSError:
-            self._close()
+            if os.pwrite(self._file, data, self._size) == len(data):  # the next overwrites one that is torn
+                self._size += len(data)
+            if self._reserved_to < self._size + _RESERVE:
+                os.posix_fallocate(self._file, self._size, 2 * _RESERVE)
+                self._reserved_to = self._size + 2 * _RESERVE
 
     def _open(self) -> int:
-        """Begin a new file if the last is full, or else cut off any entry that was torn."""
+        """Begin a new file if the last is full, or else go on after its last whole entry."""
         self._close()
         if self._size > _FILE_BYTES:
             self._size = 0
             os.replace(self._path, self._path + ".1")
-        self._size = sum(protocol.HEADER + len(frame) for frame in _frames(self._path))
-        with contextlib.suppress(FileNotFoundError):
-            os.truncate(self._path, self._size)
-        return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._size = self._reserved_to = sum(protocol.HEADER + len(frame) for frame in _frames(self._path))
+        return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
 
     def _close(self) -> None:
         if self._file is not None:
@@ -86,8 +87,9 @@ class AttemptHistory:
 
 
 def _frames(path: str) -> list[bytes]:
+    """Return the frames that come before the reserve, whose zeros read as empty ones."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return protocol.take_frames(bytearray(file.read()))
+        return list(takewhile(len, protocol.take_frames(bytearray(file.read()))))
     return []
 
 

@@ -20,10 +20,14 @@ from hirsel.scheduling.resources.allocation import Allocation
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
 from hirsel.scheduling.state import events
+from hirsel.scheduling.state.orders import order_stop
 from hirsel.scheduling.state.pool_state import OpenJob, PoolState
 
 _LOST = StopRequest("fault", "its record was lost with the store")
 _SUPERSEDED = StopRequest("fault", "a later attempt had begun before the store was restored")
+_HALF_STARTED = StopRequest("fault", "only some of its ranks had started when the store was restored")
+_LOST_PORT = 0
+"""This stands for the port of an attempt that was released by a `Go` of which the store has no record."""
 
 _Parts = list[tuple[NodeLedger, UnknownAttempt]]
 
@@ -34,7 +38,7 @@ def catch_up(state: PoolState, node: NodeLedger, event: events.Joined) -> None:
         _forget(node, ticket)
     if not event.history and not event.unknown:
         return
-    hello, live = event.hello, set(event.hello.tickets)
+    hello = event.hello
     unknown = {each.ticket: each for each in event.unknown if each.ticket not in state.tickets}
     recorded: list[Report] = []
     for report in (*event.history, *hello.reports):
@@ -47,12 +51,13 @@ def catch_up(state: PoolState, node: NodeLedger, event: events.Joined) -> None:
             if isinstance(report, Started) and not task.attempt.released:
                 _mark_released(task.attempt)
     on_reports(state, node, recorded)
-    unreleased = {report.ticket for report in hello.reports if isinstance(report, Ready)}
+    # The part of a gang that waits for its `Go` is withdrawn, so it counts as one that was only ordered.
+    live = set(hello.tickets) - {report.ticket for report in hello.reports if isinstance(report, Ready)}
     for ticket, attempt in sorted(unknown.items()):
         attempt.live = ticket in live
         awaited = attempt.of_open_job and attempt.order and attempt.order.ranks > 1
-        if ticket in unreleased or not (attempt.ran or awaited):
-            continue  # it never ran; the part of a gang that waits for its `Go` is withdrawn
+        if not (attempt.ran or awaited):
+            continue
         node.unknown[ticket] = attempt
         if attempt.of_open_job and _adopt(state, attempt):
             continue
@@ -63,10 +68,21 @@ def catch_up(state: PoolState, node: NodeLedger, event: events.Joined) -> None:
             del node.unknown[ticket]
 
 
+def stop_if_half_started(state: PoolState, task: Task) -> None:
+    """Stop a gang with a rank that still waits for its `Go`, if that order was lost with the store."""
+    ranks = task.attempt.ranks
+    if len(ranks) > 1 and ranks[0].port == _LOST_PORT and not ranks[-1].vacant:
+        unstarted = (rank for rank in ranks if rank.pid is None and rank.exit is None)
+        if any(state.nodes[rank.place.node].keeper for rank in unstarted):
+            order_stop(state, task, replace(_HALF_STARTED, grace=state.jobs[task.job].job.spec.grace))
+
+
 def follow(state: PoolState, node: NodeLedger, reports: Iterable[Report | Reading]) -> None:
     """Free what was held for the unknown attempts that have now ended."""
     for report in reports:
         if isinstance(report, Started | Ended | Returned) and (attempt := node.unknown.get(report.ticket)):
+            if not attempt.live:
+                continue
             if isinstance(report, Returned):
                 _forget(node, report.ticket)
                 continue
@@ -130,7 +146,7 @@ def _places(node: NodeLedger, attempt: UnknownAttempt) -> dict[int, Placement]:
 def _mark_released(attempt: Attempt) -> None:
     attempt.released = True
     for rank in attempt.ranks:
-        rank.port = rank.port or 0  # its ranks have met already
+        rank.port = _LOST_PORT
 
 
 def _adopt(state: PoolState, unknown: UnknownAttempt) -> bool:

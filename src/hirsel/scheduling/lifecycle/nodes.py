@@ -58,7 +58,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
     adopt_leases(state, node, event)
     adoption.catch_up(state, node, event)
     current = {task.attempt.ticket for task in state.tasks_on(node) if _open_ranks(task, node)}
-    node.clearing = known - current - node.unknown.keys()
+    node.clearing = known - current - {attempt.ticket for attempt in node.unknown_running()}
     for ticket in sorted(node.clearing):
         state.order(node.id, Stop(ticket, StopRequest("fault", "it was requeued while its node was lost")))
     ended = {(report.ticket, report.rank) for report in hello.reports if isinstance(report, Ended)}
@@ -69,6 +69,7 @@ def on_joined(state: PoolState, event: events.Joined) -> None:
         order_leases(state, node)
     on_reports(state, node, hello.reports)
     for task in state.tasks_on(node):
+        adoption.stop_if_half_started(state, task)
         if task.attempt.ticket in known:
             _repeat_orders(state, node, task)
         elif _open_ranks(task, node):
