@@ -23,14 +23,16 @@ def main():
     folder, began = Path(tempfile.mkdtemp(prefix="soak-", dir="/tmp")), time.monotonic()
     print(f"the record and the logs are in {folder}, which is kept if a check fails", flush=True)
     soak = Soak(folder, options.seed, shared=options.shared)
-    evidence = soak.run(plan(options.faults, options.seed, options.gap))
+    evidence = soak.run(faults := plan(options.faults, options.seed, options.gap))
     for name, value in (
         figures(evidence, soak.struck) | {"seconds": round(time.monotonic() - began)}
     ).items():
         print(f"{name}: {value}")
     for check, found in (complaints := judge(evidence)).items():
         print(f"FAILED {check}, {len(found)} times:", *found[:10], sep="\n  ")
-    if complaints or len(soak.struck) < options.faults:
+    if spared := [fault.kind for fault in faults if fault not in soak.struck]:
+        print("FAILED to find a victim for:", *spared, sep="\n  ")
+    if complaints or spared:
         return 1
     shutil.rmtree(folder)
     print("every check passed")

@@ -2,13 +2,14 @@
 
 from collections import Counter
 
-from soak.judge import MIB
+from soak.judge import MIB, TRAINERS
 from soak.plan import LONG
 
 
 def figures(evidence, struck):
     ranks = [life for life in evidence.lives if not life.job.startswith(("lease-", "booking-"))]
     resumes = {life.attempt: life.intents["resumed"] for life in ranks if "resumed" in life.intents}
+    finished = [life for life in ranks if "finished" in life.intents]
     return {
         "faults": len(struck),
         "by kind": dict(sorted(Counter(fault.kind for fault in struck).items())),
@@ -22,6 +23,9 @@ def figures(evidence, struck):
             sum("heard" in life.intents for life in ranks),
         ],
         "floods whose logs were read": len(evidence.outputs),
+        "trainers that finished": dict(
+            Counter(kind for life in finished if (kind := life.job.partition("-")[0]) in TRAINERS)
+        ),
         "resumes": len(resumes),
         "resumes past damage": sum(each["past_damage"] for each in resumes.values()),
         "MiB first, most, last": {

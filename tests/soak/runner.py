@@ -90,12 +90,13 @@ class Soak:
                     self._sample()
 
     def _sample(self):
+        """The largest process of each role counts, as a shared pool has a keeper for each user."""
         self._sampled_at = time.monotonic()
         for name, machine in self._bed.machines.items():
             for role in ("daemon", "keeper", "probe"):
-                for process in machine.processes(role)[:1]:
-                    with contextlib.suppress(psutil.Error):
-                        self._memory[f"{role} on {name}"].append(process.memory_info().rss)
+                with contextlib.suppress(psutil.Error):
+                    if sizes := [process.memory_info().rss for process in machine.processes(role)]:
+                        self._memory[f"{role} on {name}"].append(max(sizes))
 
     def _finish(self, submit):
         submit()

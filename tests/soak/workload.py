@@ -120,6 +120,8 @@ class Workload:
         dice, users = random.Random(self._seed), itertools.cycle(self.bed.users)
         for kind in (kind for kind in self._kinds if kind not in TRAINERS):
             self.submit(next(users), kind, 2, **_draw(kind, dice)[1])
+        for node in self.bed.machines if "flood" in self._kinds else ():  # a warm keeper has had full buffers
+            self.submit(next(users), "flood", 11, on=node)
 
     def whole_cards(self):
         """These run only if every slice has come back."""
