@@ -1,6 +1,7 @@
 """Judges a soak by what its jobs recorded and what the machines held afterwards. No I/O."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -222,12 +223,20 @@ def wrong_streams(evidence):
 
 
 def broken_bookings(evidence):
-    """While a card is booked, no other job begins on it, and the reservation's job begins on no other."""
+    """While a card is booked, no other job begins on it, and the reservation's job begins on no other.
+
+    The job of an earlier reservation is preemptible, so a card can be booked while that job is starting on
+    it. Such an attempt must make way: it does not finish, and is gone before the reservation's own begins.
+    """
+    preemptible = set()
     for booking in (life for life in evidence.lives if life.job.startswith("booking-")):
         card, own = (booking.intents["began"][key] for key in ("card", "own"))
+        own_began = min((life.first for life in evidence.lives if life.job == own), default=math.inf)
         for life in (life for life in evidence.lives if booking.first < life.first < booking.last):
-            if life.slices and (card in life.slices) != (life.job == own):
+            made_way = life.job in preemptible and life.last < own_began and "finished" not in life.intents
+            if life.slices and (card in life.slices) != (life.job == own) and not made_way:
                 yield f"{life.job} began on {list(life.slices)} while {card} was booked for {own}"
+        preemptible.add(own)
 
 
 def growth(evidence):

@@ -136,6 +136,15 @@ def test_a_booked_card_is_for_the_reservations_job_alone(job, card, sound):
     assert failed_checks(booking, ran("r"), start) == []
 
 
+def test_the_job_of_an_earlier_reservation_must_make_way():
+    bookings = began("q", "booking-1", card="x", own="k"), began("r", "booking-2", card="x", own="j")
+    earlier, own = began("a", "k", slices={"x": 1}), began("b", "j", slices={"x": 1})
+
+    assert failed_checks(*bookings, earlier, own, ran("r")) == []
+    assert failed_checks(*bookings, own, earlier, ran("r")) == ["booking"]
+    assert failed_checks(*bookings, earlier, finished("a"), own, ran("r")) == ["booking"]
+
+
 @pytest.mark.parametrize("kind", LEFTOVERS)
 def test_anything_left_fails(kind):
     assert failed_checks(left={each: [] for each in LEFTOVERS} | {kind: ["one"]}) == [kind]
