@@ -52,6 +52,7 @@ def test_bad_requests_get_a_reason_and_change_nothing(call):
         ("/v1/jobs/1/stdin", {"data": "not base64!"}, "base64"),
         ("/v1/jobs/1/update", {"array": "0-5"}, "unknown option"),
         ("/v1/wait", {"jobs": 5}, "name the jobs"),
+        ("/v1/wait", {"all": True, "since": [2**63, 0]}, "not one that the pool gave"),
         ("/v1/down", {"force": "yes please"}, "true or false"),
     ]:
         status, answer = call("POST", route, body)

@@ -18,6 +18,7 @@ from hirsel.home.layout import Home
 from hirsel.model.jobs.submission import parse_submission
 from hirsel.model.messages import Bulletin, Ended, Started
 from hirsel.model.records import Exit
+from hirsel.model.steps import Step
 from hirsel.scheduling.state import events
 from rigs.core import gib, node
 from rigs.needs import need
@@ -121,6 +122,23 @@ def test_a_jump_and_its_correction_cost_nothing(play, jump, lasts, restarts):
         assert await machine.prune() == 0
         machine.wait(2 * DAY)
         assert await machine.prune() == 2
+
+    play(story)
+
+
+@JUMPS
+def test_the_steps_of_a_running_job_keep_their_lengths_when_a_jump_is_taken(play, jump):
+    async def story(machine):
+        machine.start()
+        controller, (ticket,) = machine.controller, machine.controller.view.tickets
+        common = {"job": 2, "ticket": ticket, "name": "", "token": "", "parts": [], "started_at": START}
+        controller.steps.save(Step(number=0, ended_at=START + 5, **common), Step(number=1, **common))
+        machine.error = jump
+        machine.wait(3600)
+
+        ended, running = controller.steps.of_attempt(2, ticket)
+        assert ended.ended_at - ended.started_at == 5
+        assert (controller.clock.now() - running.started_at, running.ended_at) == (3600, None)
 
     play(story)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from hirsel.model.messages import Ordered, Started, Stop
-from hirsel.model.timeline import Step
+from hirsel.model.timeline import ClockStep
 from hirsel.scheduling.dispatch.pool_deadline import has_job_to_come
 from hirsel.scheduling.policy.booking import problem_of
 from hirsel.scheduling.resources.unknown_attempts import UnknownAttempt
@@ -38,7 +38,7 @@ def test_after_a_step_of_the_clock_the_booking_moves_or_waits_and_the_job_runs_o
     pool.reserve(1, 3 * HOUR, 9 * HOUR)
     assert pool.booked(1) == pool.cards_of(1) and not problem(pool)
 
-    step, attempt = Step(2 * HOUR), pool.task(1).attempt
+    step, attempt = ClockStep(2 * HOUR), pool.task(1).attempt
     pool.now, attempt.started_at = step.moved(pool.now), step.moved(attempt.started_at)
     orders = come_back(pool) + pool.wait(1) + pool.wait(HOUR)
 

@@ -14,7 +14,7 @@ from hirsel.scheduling.state.pool_state import PoolState
 def load_scheduler(
     store: Store, settings: PoolSettings, own_node: str, clock: PoolClock, previous: PoolState | None
 ) -> SchedulerCore:
-    """`previous` is the state before a reload, which supplies the parts that are never stored."""
+    """Return the scheduler as it is stored. On a reload, `previous` supplies the parts that never are."""
     (jobs, tasks), nodes = store.unfinished(), store.nodes()
     busy = {rank.place.node for task in tasks if task.under_way for rank in task.attempt.ranks}
     for node in nodes:

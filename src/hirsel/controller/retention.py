@@ -90,7 +90,7 @@ class Pruning:
             users, snapshots.swept_at = users | set(snapshots.users()), now
         for user in users:
             await snapshots.sweep(user, self._released[user], now)
-        await _clear_away(self._controller)
+        await _free_disk_space(self._controller)
 
 
 async def _delete(controller: Controller, jobs: list[Job]) -> int:
@@ -104,8 +104,8 @@ async def _delete(controller: Controller, jobs: list[Job]) -> int:
     return len(jobs)
 
 
-async def _clear_away(controller: Controller) -> None:
-    """Free the room of the jobs whose records have been deleted."""
+async def _free_disk_space(controller: Controller) -> None:
+    """Have the logs of the jobs whose records are gone deleted, and shrink the store."""
     store, nodes = controller.store, [node for node in controller.view.nodes if _can_reach(controller, node)]
     forgotten = {node: jobs for node in nodes if (jobs := store.take_forgotten(node))}
     await asyncio.gather(*(_forget(controller, node, jobs) for node, jobs in forgotten.items()))
@@ -131,7 +131,7 @@ async def _forget(controller: Controller, node: str, jobs: list[int]) -> None:
                 await controller.sessions.ask(node, lambda call: Forget(jobs, call))
 
 
-async def keep_tidy(controller: Controller) -> None:
+async def prune_regularly(controller: Controller) -> None:
     pause = 0.5
     while True:
         await asyncio.sleep(pause)

@@ -1,4 +1,4 @@
-"""This module makes the automatic backups, and stops a controller whose store is taken from under it."""
+"""This module makes the automatic backups, and stops a controller whose store is deleted or replaced."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 _FIRST_AFTER, _LOOK_EVERY, _WATCH_EVERY = 10.0, 60.0, 1.0
 
 
-class Safekeeper:
-    """The safekeeper makes its backups in a thread, on a connection of their own."""
+class AutomaticBackups:
+    """This class backs the store up when that is due, in a thread and on a connection of its own."""
 
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
@@ -63,33 +63,35 @@ class Safekeeper:
             await self.back_up_if_due()
             pause = _LOOK_EVERY
 
-    async def watch_store(self) -> None:
-        """Return once the store's file is no longer the one that was opened."""
-        while not (problem := self._controller.store.database.displacement()):
-            await asyncio.sleep(_WATCH_EVERY)
-        logger.error("stopping, because %s", problem)
 
-    def close_store(self, home_is_intact: bool) -> None:
-        """Close the store. If its file has gone, the open connection still has all of it, which is saved."""
-        home, database = self._controller.home, self._controller.store.database
-        rescued, lost = None, home_is_intact and not database.owns(home.store)
-        if lost:
-            from hirsel.controller.store.archive import back_up
+async def watch_store(controller: Controller) -> None:
+    """Return once the store's file is no longer the one that was opened."""
+    while not (problem := controller.store.database.displacement()):
+        await asyncio.sleep(_WATCH_EVERY)
+    logger.error("stopping, because %s", problem)
 
-            try:
-                if os.path.exists(home.store):
-                    kept = back_up(home, "before-loss", 100, database.sql)
-                    logger.warning("the store that was replaced is kept in %s", kept)
-                else:
-                    remove_file(rescued := home.store + ".rescued")
-                    database.sql.execute("VACUUM INTO ?", (rescued,))
-            except (HirselError, sqlite3.Error) as error:
-                rescued = None
-                logger.error("cannot save the store: %s", error)
-        database.close()
-        for suffix in ("-wal", "-shm", "-journal") if lost else ():
-            if rescued or database.owns(home.store + suffix):  # or it would be applied to the new file
-                remove_file(home.store + suffix)
-        if rescued:
-            os.replace(rescued, home.store)
-            logger.warning("put the deleted store back; to begin anew, delete it while the pool is down")
+
+def close_store(controller: Controller, home_is_intact: bool) -> None:
+    """Close the store. If its file has gone, the open connection still has all of it, which is saved."""
+    home, database = controller.home, controller.store.database
+    rescued, lost = None, home_is_intact and not database.owns(home.store)
+    if lost:
+        from hirsel.controller.store.archive import back_up
+
+        try:
+            if os.path.exists(home.store):
+                kept = back_up(home, "before-loss", 100, database.sql)
+                logger.warning("the store that was replaced is kept in %s", kept)
+            else:
+                remove_file(rescued := home.store + ".rescued")
+                database.sql.execute("VACUUM INTO ?", (rescued,))
+        except (HirselError, sqlite3.Error) as error:
+            rescued = None
+            logger.error("cannot save the store: %s", error)
+    database.close()
+    for suffix in ("-wal", "-shm", "-journal") if lost else ():
+        if rescued or database.owns(home.store + suffix):  # or it would be applied to the new file
+            remove_file(home.store + suffix)
+    if rescued:
+        os.replace(rescued, home.store)
+        logger.warning("put the deleted store back; to begin anew, delete it while the pool is down")

@@ -15,7 +15,10 @@ from hirsel.model.messages import Start
 
 
 def complete_start(order: Start, store: Store, new: tuple[int, Submission] | None, with_keys: bool) -> None:
-    """`new` is a job that has just been stored. Tasks need keys only if there are other nodes to ask."""
+    """Fill in the order from the store, or from `new` if that job has just been stored.
+
+    Tasks need keys only if there are other nodes to ask for checkpoints.
+    """
     if new and new[0] == order.job:
         command, env = new[1].command, new[1].command.env
     else:

@@ -19,13 +19,14 @@ from hirsel.controller.api.checkpoints import CheckpointHandlers
 from hirsel.controller.api.enrolment import EnrolmentHandlers
 from hirsel.controller.api.routing import guarded_routes
 from hirsel.controller.api.stdin import StdinHandlers
+from hirsel.controller.api.tethers import cancel_untethered
 from hirsel.controller.authentication import Authenticator
 from hirsel.controller.controller import Controller
 from hirsel.controller.listeners.agents import ControllerPlugin
 from hirsel.controller.mpi.per_user import Sites
 from hirsel.controller.notifications.alerts import alert_forever, problems_of
-from hirsel.controller.retention import keep_tidy
-from hirsel.controller.safekeeping import Safekeeper
+from hirsel.controller.retention import prune_regularly
+from hirsel.controller.safekeeping import AutomaticBackups, close_store, watch_store
 from hirsel.controller.shutdown import wind_down
 from hirsel.controller.store.database import Database
 from hirsel.controller.store.members import MemberRegistry
@@ -73,7 +74,7 @@ class ControllerNode:
         self._addresses = listener.addresses() if listener else []
         self._controller.address = next(iter(self._addresses), None)
         self._down = False
-        self._safekeeper = Safekeeper(self._controller)
+        self._backups = AutomaticBackups(self._controller)
         self._background = BackgroundTasks()
 
     def _make_tls_listener(self, listened: str | None) -> TlsListener | None:
@@ -99,14 +100,14 @@ class ControllerNode:
             controller.check_clock()
             await self._run()
             if self._down:
-                await self._safekeeper.back_up_if_due()
+                await self._backups.back_up_if_due()
         finally:
             controller.apply(events.Tallied())
             controller.flush()
             controller.clock.store()
             controller.sessions.drop_all()
             controller.history.close(local_node.has_its_home())
-            self._safekeeper.close_store(local_node.has_its_home())
+            close_store(controller, local_node.has_its_home())
         if not local_node.has_its_home():  # another pool may be there by now
             return
         with contextlib.suppress(HirselError):  # the disk may be full, or the home gone
@@ -162,16 +163,16 @@ class ControllerNode:
                 asyncio.shield(agent_plugin.work),  # which is still needed to stop the DVMs
                 open_up(),
                 plugin.tick_forever(),
-                keep_tidy(controller),
-                self._safekeeper.back_up_regularly(),
-                self._safekeeper.watch_store(),
+                prune_regularly(controller),
+                self._backups.back_up_regularly(),
+                watch_store(controller),
                 controller.outbox.deliver_forever(),
                 *([alert_forever(controller.outbox, admins_urls, self._problems)] if admins_urls else []),
                 user_lookup.keep_refreshed(controller),
                 stdin.close_abandoned(),
                 close_abandoned_channels(controller),
                 release_unread(controller),
-                stdin.cancel_untethered(),
+                cancel_untethered(controller),
                 agent.watchdog.run(),
                 *([local_node.keeper.keep_alive()] if controller.shared else []),
             )

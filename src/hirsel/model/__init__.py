@@ -1,1 +1,1 @@
-"""The words of the pool as typed values. Nothing here does I/O."""
+"""These modules hold the pool's typed values, options, messages and routes. Nothing here does I/O."""

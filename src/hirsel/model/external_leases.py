@@ -1,4 +1,7 @@
-"""An external lease's holder is not a job. The controller and its node both store it by field name."""
+"""An external lease gives slices to a guest, a pod or another holder that is not a job.
+
+The controller and the lease's node both store it by field name.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,7 @@ Stage = Literal["ready", "failed", "waiting", "returned", "abandoned"]
 
 
 class ExternalLeaseReport(Struct, frozen=True, omit_defaults=True):
-    """A node's word on how far it has got with one version of a lease."""
+    """A node reports with this how far it has got with one version of a lease."""
 
     id: int
     version: int
@@ -64,7 +67,7 @@ class ExternalLeaseReport(Struct, frozen=True, omit_defaults=True):
     problem: str | None = None
 
 
-def parse_loan_id(text: object) -> int:
+def parse_lease_id(text: object) -> int:
     if not (match := re.fullmatch(r"l?([0-9]{1,18})", str(text).strip().lower())):
         raise BadRequest(f"{quoted(text)} is not a lease's id, such as L7; `hirsel leases` lists them")
     return int(match[1])

@@ -7,6 +7,3 @@ STEP_VARIABLES = re.compile(
     rb"|(CPU|MEM)_BIND\w*|DISTRIBUTION|PTY_\w+|PMIX?_\w+|MPI_TYPE|TOPOLOGY_\w+|UMASK|JOBID|NODELIST|NNODES)"
     rb"|PRTE_LAUNCHED|PMI_\w+|PMIX_(?!MCA_|PREFIX)\w+|OMPI_COMM_WORLD_\w+"
 )
-
-HIDDEN_BY_VARIABLE = "the pool was started with CUDA_VISIBLE_DEVICES="
-"""A node gives this as the reason why it does not offer a card, and follows it with the variable's value."""

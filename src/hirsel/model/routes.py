@@ -92,7 +92,7 @@ _JOB_ROUTES = (
     _data_post(_JOB + "/stdin", "stdin.feed", OWNER, "Feed standard input", "Taken", "Input"),
     _data_post(
         _JOB + "/tether",
-        "stdin.tether",
+        "tethers.tether",
         OWNER,
         "Keep a tied job alive while this connection lasts",
         "Nothing",

@@ -1,4 +1,4 @@
-"""A timeline says how much of the pool's past was measured, and how much only the time of day vouches for."""
+"""A timeline records which spans of the pool's past the uptime measured, and which it did not."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ TOLERANCE = 1.0
 _MOST_GAPS = 256
 
 
-class Step(NamedTuple):
+class ClockStep(NamedTuple):
     """A change of the pool's clock. The times that it gave from `since` on move with it."""
 
     seconds: float
@@ -45,12 +45,12 @@ class Timeline(Struct, omit_defaults=True):
             gaps[at : at + 2] = [(gaps[at][0], gaps[at + 1][1])]
         return time_of_day
 
-    def correction(self, seconds: float) -> Step | None:
+    def correction(self, seconds: float) -> ClockStep | None:
         """Return the step, if a clock that goes back so far only shows the last gap to have been shorter."""
         start, end = self.gaps[-1] if self.gaps else (0.0, -math.inf)
-        return Step(seconds, end) if 0 < -seconds <= end - start + TOLERANCE else None
+        return ClockStep(seconds, end) if 0 < -seconds <= end - start + TOLERANCE else None
 
-    def take(self, step: Step) -> None:
+    def take(self, step: ClockStep) -> None:
         self.gaps = [(min(step.moved(start), step.moved(end)), step.moved(end)) for start, end in self.gaps]
 
     def ago(self, now: float, seconds: float) -> float:

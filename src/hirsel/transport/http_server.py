@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import json
 import logging
 import mmap
@@ -94,6 +95,13 @@ class Call:
         if not isinstance(value, str) or len(value) > longest:
             raise BadRequest(f"{name} must be text of at most {longest:,} characters")
         return value.encode(errors="backslashreplace").decode()
+
+    def data(self) -> bytes:
+        """Return the field `data`, which is sent in base64."""
+        try:
+            return base64.b64decode(self.fields.get("data", ""), validate=True)
+        except (ValueError, TypeError):
+            raise BadRequest("data must be base64") from None
 
     def choice(self, name: str, choices: tuple[Any, ...]) -> Any:
         if (value := self.fields.get(name)) is not None and value not in choices:

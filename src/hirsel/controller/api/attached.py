@@ -19,7 +19,7 @@ from hirsel.model.records import Job
 from hirsel.model.revisions import OUTPUT_REVISION
 
 _INTERVAL = 2.0
-_PATIENCE = 5
+_RECONNECT_INTERVALS = 5
 """A submitter has this many intervals in which to connect again."""
 
 
@@ -49,9 +49,9 @@ async def release_unread(controller: Controller) -> None:
                 each: rank for each, rank in controller.readers.pop(job, {}).items() if not each.closed()
             }
             absences[job] = 0 if streams else earlier[job] + 1
-            if absences[job] <= _PATIENCE:
+            if absences[job] <= _RECONNECT_INTERVALS:
                 controller.readers[job] = streams
-            if absences[job] > _PATIENCE:
+            if absences[job] > _RECONNECT_INTERVALS:
                 _order_release(controller, job, None)
             elif (rank := max(streams.values(), default=-1)) >= 0:
                 _order_release(controller, job, rank)

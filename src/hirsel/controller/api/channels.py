@@ -139,10 +139,7 @@ async def read(controller: Controller, call: Call) -> View:
 
 async def write(controller: Controller, call: Call) -> View:
     (rank, name), offset = _channel(controller, call), call.integer("offset", 0)
-    try:
-        data = base64.b64decode(call.fields.get("data", ""), validate=True)
-    except (ValueError, TypeError):
-        raise BadRequest("data must be base64") from None
+    data = call.data()
     if len(data) > c.MOST_BYTES:
         raise BadRequest(f"one write has {len(data):,} bytes; the limit is {c.MOST_BYTES:,}")
     request = c.Write(offset, data, call.flag("last"))

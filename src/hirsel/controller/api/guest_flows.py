@@ -7,12 +7,12 @@ from dataclasses import replace
 from hirsel.controller.api.lease_flows import look, made, next_id, release
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
-from hirsel.controller.views.leases import loan_view
+from hirsel.controller.views.leases import lease_view
 from hirsel.model.errors import Conflict, HirselError
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.guests import Guest
 from hirsel.model.text import quoted
-from hirsel.scheduling.leases.acquire import loan_request
+from hirsel.scheduling.leases.acquire import lease_request
 from hirsel.scheduling.leases.guest_conflicts import (
     given_by_hand,
     obstacles,
@@ -33,7 +33,7 @@ async def attach(
     """Give the guest the offering as often as asked, and leave it a definition that can start."""
     if not guest.persistent:
         raise Conflict(f"guest {quoted(guest.name)} is transient, so it has no definition to add to")
-    _, gpu = loan_request(controller.pool.state, event.offering, for_guest=True)
+    _, gpu = lease_request(controller.pool.state, event.offering, for_guest=True)
     if found := list(obstacles(node, guest, gpu, event.uuid)):
         raise Conflict("\n".join([f"guest {quoted(guest.name)} might not start, so nothing changed", *found]))
     event.node, event.guest, event.holder = node.id, guest.uuid, guest.name
@@ -56,7 +56,7 @@ async def attach(
         "node": node.name,
         "changed": changed or bool(unusable),
         "needs_restart": now.running and any(device not in now.live for device in devices),
-        "leases": [loan_view(controller.pool.state, lease) for lease in leases],
+        "leases": [lease_view(controller.pool.state, lease) for lease in leases],
         "unleased": by_hand,
         "unplugged": [each.device for each in unusable],
     }
@@ -87,7 +87,7 @@ async def detach(
     """Take out all of a guest's devices, or those of one offering, or one vGPU."""
     leases = [lease for lease in node.loans.values() if lease.guest == guest.uuid]
     if offering and all(lease.offering != offering.lower() for lease in leases):
-        offering, _ = loan_request(controller.pool.state, offering, for_guest=True)
+        offering, _ = lease_request(controller.pool.state, offering, for_guest=True)
     leases = [lease for lease in leases if lease.offering == (offering or lease.offering).lower()]
     unleased = [] if offering else unusable_in(node, guest)
     if uuid:

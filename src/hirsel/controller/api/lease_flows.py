@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
-from hirsel.controller.views.leases import loan_view
+from hirsel.controller.views.leases import lease_view
 from hirsel.model.errors import Conflict, HirselError, NotFound, Unavailable, did_you_mean
 from hirsel.model.external_leases import ExternalLease
 from hirsel.model.guests import Guest
@@ -127,7 +127,7 @@ async def release(controller: Controller, leases: Sequence[ExternalLease]) -> li
         lease, gone = await _follow(controller, lease, lambda now: now.state == "held" or bool(now.problem))
         if lease.state == "held" and not gone:
             raise HirselError(f"lease {lease.name} stays as it was: {lease.problem}")
-        view = loan_view(controller.pool.state, lease)
+        view = lease_view(controller.pool.state, lease)
         views.append(view | {"state": "released", "problem": None} if gone else view)
     return views
 

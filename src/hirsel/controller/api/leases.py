@@ -12,16 +12,16 @@ from hirsel.controller.api import guest_flows, lease_flows
 from hirsel.controller.api.pool import node_named
 from hirsel.controller.controller import Controller
 from hirsel.controller.views.jobs import View
-from hirsel.controller.views.leases import guest_views, loan_view, offering_views
+from hirsel.controller.views.leases import guest_views, lease_view, offering_views
 from hirsel.model.errors import BadRequest, Conflict, NotFound
-from hirsel.model.external_leases import ExternalLease, HolderKind, parse_loan_id
+from hirsel.model.external_leases import ExternalLease, HolderKind, parse_lease_id
 from hirsel.model.guests import parse_uuid
 from hirsel.model.jobs.options import check_names, parse_text
 from hirsel.model.limits import MAX_LOANS, MAX_OFFERING_COUNT
 from hirsel.model.offerings import parse_offering
 from hirsel.model.pods import PodUse
 from hirsel.model.text import quoted
-from hirsel.scheduling.leases.acquire import loan_request
+from hirsel.scheduling.leases.acquire import lease_request
 from hirsel.scheduling.state import events
 from hirsel.transport.http_server import Call
 
@@ -44,13 +44,13 @@ async def remove(controller: Controller, call: Call) -> View:
 
 async def leases(controller: Controller, call: Call) -> View:
     state = controller.pool.state
-    return {"leases": [loan_view(state, state.loans[id]) for id in sorted(state.loans)]}
+    return {"leases": [lease_view(state, state.loans[id]) for id in sorted(state.loans)]}
 
 
 async def show(controller: Controller, call: Call) -> View:
     if (lease := _named_lease(controller, call)) is None:
         raise NotFound(f"lease {call.target} has been released")
-    return loan_view(controller.pool.state, lease)
+    return lease_view(controller.pool.state, lease)
 
 
 async def lease(controller: Controller, call: Call) -> View:
@@ -68,12 +68,12 @@ async def lease(controller: Controller, call: Call) -> View:
     if event.uuid:
         await lease_flows.look(controller, None)
     earlier = lease_flows.earlier_lease(controller.pool.state, event)
-    return loan_view(controller.pool.state, await lease_flows.made(controller, earlier or event))
+    return lease_view(controller.pool.state, await lease_flows.made(controller, earlier or event))
 
 
 async def release(controller: Controller, call: Call) -> View:
     if (lease := _named_lease(controller, call)) is None:
-        return {"id": f"L{parse_loan_id(call.target)}", "state": "released", "problem": None}
+        return {"id": f"L{parse_lease_id(call.target)}", "state": "released", "problem": None}
     if lease.kind == "kubernetes" and not call.flag("force"):
         pod = next((use.pod for use in controller.pods.on(lease.node) if lease.name in use.leases), None)
         raise Conflict(
@@ -95,7 +95,7 @@ async def pods(controller: Controller, call: Call) -> View:
     controller.apply(events.PodsSeen(node.id, uses))
     leases = (lease for lease in node.loans.values() if lease.kind == "kubernetes")
     drained = f"node {node.name} is drained{node.plan_in_words}" if node.record.draining else None
-    return {"leases": [loan_view(controller.pool.state, lease) for lease in leases], "drained": drained}
+    return {"leases": [lease_view(controller.pool.state, lease) for lease in leases], "drained": drained}
 
 
 async def guests(controller: Controller, call: Call) -> View:
@@ -122,7 +122,7 @@ async def detach(controller: Controller, call: Call) -> View:
 
 
 def _request(controller: Controller, call: Call, kind: HolderKind, holder: str) -> events.LeaseRequested:
-    name, _ = loan_request(controller.pool.state, _required(call, "offering"), kind == "guest")
+    name, _ = lease_request(controller.pool.state, _required(call, "offering"), kind == "guest")
     return events.LeaseRequested(
         id=0,
         offering=name,
@@ -136,7 +136,7 @@ def _request(controller: Controller, call: Call, kind: HolderKind, holder: str) 
 
 def _named_lease(controller: Controller, call: Call) -> ExternalLease | None:
     """Return the lease, or `None` if it was released. No id is reused, so a late call finds nothing."""
-    number = parse_loan_id(call.target)
+    number = parse_lease_id(call.target)
     if not 0 < number <= controller.store.number("last_loan"):
         raise NotFound(f"there is no lease L{number}; `hirsel leases` lists them")
     return controller.pool.state.loans.get(number)

@@ -29,6 +29,7 @@ from hirsel.controller.api import (
     snapshots,
     steps,
     submission,
+    tethers,
     usage,
     users,
     wait,
@@ -61,6 +62,7 @@ _STATELESS = (
     snapshots,
     steps,
     submission,
+    tethers,
     wait,
 )
 """The handlers of these groups keep no state, so they are functions of the controller and the call."""

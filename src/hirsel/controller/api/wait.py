@@ -85,7 +85,8 @@ async def _wait_for_all(controller: Controller, call: Call) -> View:
 
     match call.fields.get("since"):
         case [int() | float() as since, int() | float() as began]:
-            pass
+            if not (abs(since) < 1e15 and abs(began) < 1e15):
+                raise BadRequest("since is not one that the pool gave")
         case _:
             since, began = controller.store.number(mark), controller.clock.now()
     while any(open_jobs()) and (left := time_left()) > 0:

@@ -15,7 +15,7 @@ from msgspec import MsgspecError, msgpack
 from hirsel.controller.store.database import Database
 from hirsel.home.files import boot_id
 from hirsel.model.errors import StoreFailed
-from hirsel.model.timeline import TOLERANCE, Step, Timeline
+from hirsel.model.timeline import TOLERANCE, ClockStep, Timeline
 from hirsel.model.units import format_duration
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class PoolClock:
         """Return a time such that whatever bears an earlier one is surely that old."""
         return self._timeline.ago(self.now(), seconds)
 
-    def check(self) -> Step | None:
+    def check(self) -> ClockStep | None:
         """Compare the two clocks, and return the step that the pool's is due to take, if any."""
         before, machines, elapsed = _elapsed(), time.time(), _elapsed()
         if elapsed - before > TOLERANCE / 10:  # the process was held up between the readings
@@ -68,9 +68,9 @@ class PoolClock:
         if not self.machine_ahead:
             return None
         believed = elapsed - self._differs_since >= BELIEVED_AFTER
-        return self._timeline.correction(ahead) or (Step(ahead) if believed else None)
+        return self._timeline.correction(ahead) or (ClockStep(ahead) if believed else None)
 
-    def take(self, step: Step) -> None:
+    def take(self, step: ClockStep) -> None:
         self._timeline.take(step)
         self._offset, self.machine_ahead = self._offset + step.seconds, 0.0
         self.store()

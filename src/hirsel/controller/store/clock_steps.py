@@ -7,8 +7,9 @@ import sqlite3
 from msgspec.structs import replace
 
 from hirsel.controller.store.records import Store
+from hirsel.controller.store.steps import StepStore
 from hirsel.model.records import Attempt
-from hirsel.model.timeline import Step
+from hirsel.model.timeline import ClockStep
 from hirsel.scheduling.state.pool_state import Changes
 
 _UPDATES = (
@@ -23,9 +24,12 @@ _UPDATES = (
 )
 
 
-def move_times(store: Store, step: Step) -> None:
-    """A lease keeps its `made_at`, since its node would take it for another lease and disown its vGPUs."""
-    changes = Changes()
+def move_times(store: Store, step: ClockStep) -> None:
+    """Move the stored times by a step of the clock.
+
+    A lease keeps its `made_at`, since its node would take it for another lease and disown its vGPUs.
+    """
+    changes, step_store, job_steps = Changes(), StepStore(store.database), []
     for job in store.open_jobs():
         job.submitted_at = step.moved(job.submitted_at)
         job.started_at = job.started_at and step.moved(job.started_at)
@@ -33,8 +37,13 @@ def move_times(store: Store, step: Step) -> None:
         for task in store.open_tasks(job.id):
             for attempt in task.attempts:
                 _move_attempt(attempt, step)
+                job_steps += step_store.of_attempt(job.id, attempt.ticket)
             changes.tasks[job.id, task.index] = task
     store.save(changes, int(store.number("last_ticket")))
+    for each in job_steps:
+        each.started_at = step.moved(each.started_at)
+        each.ended_at = each.ended_at and step.moved(each.ended_at)
+    step_store.save(*job_steps)
     with store.database.transaction() as sql:
         for statement in _UPDATES:
             sql.execute(statement, {"step": step.seconds, "since": step.since})
@@ -55,7 +64,7 @@ def _move_usage(sql: sqlite3.Connection, hours: int, after: float) -> None:
     )
 
 
-def _move_attempt(attempt: Attempt, step: Step) -> None:
+def _move_attempt(attempt: Attempt, step: ClockStep) -> None:
     attempt.started_at = attempt.started_at and step.moved(attempt.started_at)
     attempt.ended_at = attempt.ended_at and step.moved(attempt.ended_at)
     attempt.commits = tuple((step.moved(at), number) for at, number in attempt.commits)

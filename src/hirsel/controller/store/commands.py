@@ -1,4 +1,4 @@
-"""This module answers a question about the commands of all stored jobs."""
+"""This module finds the checkpoint folders that stored jobs resume from, which pruning must keep."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module stores jobs, tasks, nodes, leases and offerings. No id is reused, even after pruning."""
+"""This module stores jobs, tasks, nodes and all else that the scheduler keeps. No id is ever reused."""
 
 from __future__ import annotations
 

@@ -87,7 +87,7 @@ def _size_on(card: Card, gpu: GpuRequest) -> int | None:
     return None if card.for_guests else min(fitting, default=None)
 
 
-def loan_view(state: PoolView, external: ExternalLease) -> View:
+def lease_view(state: PoolView, external: ExternalLease) -> View:
     node = state.nodes[external.node]
     away = f"node {node.name} is {node.state}" if node.keeper is None else None
     return {

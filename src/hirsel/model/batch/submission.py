@@ -14,7 +14,7 @@ from hirsel.model.batch.programs import interpreter_of
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs import array_indices
 from hirsel.model.jobs.options import check_joinable, check_names
-from hirsel.model.jobs.spec import Batch, Command, Condition, JobSpec, KeeperNeed
+from hirsel.model.jobs.spec import Batch, Command, Condition, JobSpec, needing_keeper
 from hirsel.model.revisions import BATCH_REVISION
 from hirsel.model.units import parse_integer
 
@@ -49,8 +49,8 @@ def with_batch(spec: JobSpec, command: Command, fields: dict[str, Any]) -> tuple
     if spec.array and spec.array[-1][1] > MAX_ARRAY_SIZE:
         raise BadRequest(f"the indices of a batch job's array must be below {MAX_ARRAY_SIZE:,}")
     gpu = needs.gpu and replace(needs.gpu, cards=needs.gpu.cards * gpus)
-    needs = replace(needs, gpu=gpu, keeper=KeeperNeed("sbatch", BATCH_REVISION))
-    return replace(spec, needs=needs, batch=True), replace(command, batch=batch)
+    spec = replace(spec, needs=replace(needs, gpu=gpu), batch=True)
+    return needing_keeper(spec, "sbatch", BATCH_REVISION), replace(command, batch=batch)
 
 
 def with_only_conditions(spec: JobSpec, fields: object) -> JobSpec:

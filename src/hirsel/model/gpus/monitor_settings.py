@@ -6,6 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
+HIDDEN_BY_VARIABLE = "the pool was started with CUDA_VISIBLE_DEVICES="
+"""A node gives this as the reason why it does not offer a card, and follows it with the variable's value."""
+
 
 class DeviceSettings(Struct, frozen=True, kw_only=True):
     """This is the part of a node's config that the probe carries out."""

@@ -24,8 +24,8 @@ from hirsel.model.jobs.spec import (
     WHOLE_CARD_OFFERING,
     GpuRequest,
     JobSpec,
-    KeeperNeed,
     ResourceRequest,
+    needing_keeper,
 )
 from hirsel.model.revisions import CHANNELS_REVISION, IMAGES_REVISION, SIGNALS_REVISION, SNAPSHOT_REVISION
 from hirsel.model.text import quoted
@@ -82,17 +82,15 @@ def build_spec(options: Mapping[str, Any], default_name: str, lines: int | None 
     )
     for name in _STAGED_OPTIONS:
         if parse_flag(given, name):
-            need = KeeperNeed("--" + name.replace("_", "-"), SNAPSHOT_REVISION)
-            spec = replace(spec, needs=replace(spec.needs, keeper=need))
+            spec = needing_keeper(spec, "--" + name.replace("_", "-"), SNAPSHOT_REVISION)
     if "signal" in given:
-        needs = replace(spec.needs, keeper=KeeperNeed("--signal", SIGNALS_REVISION))
-        spec = replace(spec, needs=needs, signal=parse_timed_signal(given["signal"]))
+        spec = replace(spec, signal=parse_timed_signal(given["signal"]))
+        spec = needing_keeper(spec, "--signal", SIGNALS_REVISION)
     if "port" in given and (port := _port(given["port"])) is not None:
-        needs = replace(spec.needs, keeper=KeeperNeed("--port", CHANNELS_REVISION))
-        spec = replace(spec, needs=needs, port=port)
+        spec = needing_keeper(replace(spec, port=port), "--port", CHANNELS_REVISION)
     if wants_container(given):
-        needs = replace(spec.needs, container=True, keeper=KeeperNeed("--image", IMAGES_REVISION))
-        spec = replace(spec, needs=needs)
+        spec = replace(spec, needs=replace(spec.needs, container=True))
+        spec = needing_keeper(spec, "--image", IMAGES_REVISION)
     return _with_options(spec, given)
 
 

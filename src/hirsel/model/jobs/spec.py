@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hirsel.model.gpus.partitions import MigInstance, owns_its_memory
 from hirsel.model.jobs.array_indices import Runs
@@ -224,6 +225,13 @@ class JobSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its ranks on a node start as one. Those after rank 0 only hold their nodes, and end when it does."""
     annotations: dict[str, str] = {}
     """Text that a client keeps with the job. The pool gives it no meaning."""
+
+
+def needing_keeper(spec: JobSpec, option: str, revision: int) -> JobSpec:
+    """Return the spec of a job that names `option`. Of several such options, the newest decides."""
+    if spec.needs.keeper and spec.needs.keeper.revision > revision:
+        return spec
+    return replace(spec, needs=replace(spec.needs, keeper=KeeperNeed(option, revision)))
 
 
 class Snapshot(Struct, frozen=True, omit_defaults=True):

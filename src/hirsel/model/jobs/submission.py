@@ -23,7 +23,7 @@ from hirsel.model.jobs.request_fields import (
     typed_field,
 )
 from hirsel.model.jobs.rlimits import parse_limits
-from hirsel.model.jobs.spec import Command, JobSpec, KeeperNeed, Snapshot
+from hirsel.model.jobs.spec import Command, JobSpec, Snapshot, needing_keeper
 from hirsel.model.revisions import SWEEP_REVISION
 from hirsel.model.text import quoted, readable
 from hirsel.model.times import with_begin_parsed
@@ -86,8 +86,8 @@ def parse_submission(body: dict[str, Any], now: float | None = None) -> Submissi
     )
     warnings: tuple[str, ...] = ()
     if swept:
-        need = KeeperNeed("--grid" if swept.sweep.axes else "--each-row", SWEEP_REVISION)
-        spec = replace(spec, array=[(0, swept.tasks, 1)], needs=replace(spec.needs, keeper=need))
+        option = "--grid" if swept.sweep.axes else "--each-row"
+        spec = needing_keeper(replace(spec, array=[(0, swept.tasks, 1)]), option, SWEEP_REVISION)
         lines, warnings = swept.rows, swept.check(command, spec, _PATTERN_FIELDS)
     if spec.port and spec.array is not None and spec.max_parallel != 1:
         raise BadRequest(f"tasks that run at once cannot all have port {spec.port}; give --port no number")

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from hirsel.devices.nvidia import CUDA_VARIABLE, is_nvidia, is_nvidia_uuid
 from hirsel.model.gpus.cards import Finding, cuda_uuid, is_index, selects
-from hirsel.model.gpus.monitor_settings import DeviceSettings
-from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
+from hirsel.model.gpus.monitor_settings import HIDDEN_BY_VARIABLE, DeviceSettings
 from hirsel.model.text import quoted
 from hirsel.node.probe.health import Report
 

@@ -25,7 +25,7 @@ from hirsel.scheduling.state.pool_state import PoolState
 _MOST_NAMED = 12
 
 
-def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, GpuRequest]:
+def lease_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, GpuRequest]:
     """Return the offering's name as the pool spells it, and what it gives. A size or fraction will do too."""
     name = asked.strip().lower()
     if for_guest and name == WHOLE_CARD_OFFERING:
@@ -43,7 +43,7 @@ def loan_request(state: PoolState, asked: str, for_guest: bool) -> tuple[str, Gp
 
 
 def on_lease_requested(state: PoolState, event: events.LeaseRequested) -> None:
-    name, gpu = loan_request(state, event.offering, event.guest is not None)
+    name, gpu = lease_request(state, event.offering, event.guest is not None)
     if state.closing:
         raise Unavailable("the pool is going down")
     if event.node is not None and (obstacle := state.nodes[event.node].obstacle):

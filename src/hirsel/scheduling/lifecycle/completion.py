@@ -85,6 +85,7 @@ def _at_time_limit(task: Task, result: Outcome) -> Outcome:
 
 
 def _final(task: Task, result: Outcome, again: bool, requeue: bool) -> tuple[State, str | None]:
+    """Return the state and the reason of a task that gets no further attempt."""
     if result.kind == "succeeded":
         return "succeeded", None
     if result.kind == "cancelled":

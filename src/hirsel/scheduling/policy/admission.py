@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from hirsel.model.errors import BadRequest, did_you_mean
+from hirsel.model.gpus.monitor_settings import HIDDEN_BY_VARIABLE
 from hirsel.model.gpus.partitions import MigInstance
 from hirsel.model.images import HOW_TO_GET_A_RUNTIME
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
-from hirsel.model.launcher_env import HIDDEN_BY_VARIABLE
 from hirsel.model.mpi import how_to_get_prrte
 from hirsel.model.text import counted, first_of, quoted
 from hirsel.model.units import format_apart, format_cpus, format_size

@@ -52,10 +52,13 @@ class Cancelled(Event):
 
 
 class Held(Event):
+    """A job or one task of it is to be held, or if `held` is false, resumed."""
+
     job: int
     held: bool
     by_admin: bool = True
     binding: bool = False
+    """An administrator holds another user's job, so that user may not resume it."""
     index: int | None = None
 
 
@@ -131,6 +134,8 @@ class Left(Event):
 
 
 class Drained(Event):
+    """A node is to be drained, now or at a planned time, or if `draining` is false, resumed."""
+
     node: str
     draining: bool
     maintenance: Maintenance = Maintenance()
@@ -148,7 +153,7 @@ class Unreserved(Event):
 
 
 class DeclaredDead(Event):
-    """An administrator vouches that a lost node runs nothing."""
+    """An administrator declares that a lost node runs nothing."""
 
     node: str
 
