@@ -11,14 +11,14 @@ from hirsel.model import channels as c
 from hirsel.model.errors import Conflict, Unavailable
 from hirsel.model.messages import AskChannel
 from hirsel.node.keeper.channels import table
-from hirsel.node.keeper.channels.execution import Execution
+from hirsel.node.keeper.channels.execution import ExecChannel
 
 
 def test_after_a_new_link_only_a_command_that_nobody_reads_is_closed(monkeypatch):
     rank = object()
     channels = table.Channels(Of(running=[rank]), None, None, None, lambda _: None)
     for name in ("step0", "read", "left"):
-        channels.open[1, 0, name] = execution = Execution(rank, None, None, None)
+        channels.open[1, 0, name] = execution = ExecChannel(rank, None, None, None)
         execution.is_step, execution.finished = name == "step0", True
     monkeypatch.setattr(table, "clock", lambda: 0)
     channels.forget_calls()

@@ -23,7 +23,7 @@ _SHELL = (
     "-c",
     'for s in "$SHELL" bash; do command -v "$s" >/dev/null && exec "$s"; done; exec sh',
 )
-"""The job's own shell may be missing from its node or its image."""
+"""This runs the job's own shell, or another where its node or its image lacks that."""
 
 
 class _OptionsAroundId(click.Command):

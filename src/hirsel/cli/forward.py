@@ -32,7 +32,7 @@ def forward(id: str, local_port: int | None, as_json: bool) -> int:
     job = find_job(pool, id, only=True)
     with contextlib.suppress(ValueError):  # each connection takes three descriptors
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with Forward(pool.line, job.id, local_port, on_problem=_saying_seldom()) as local:
+    with Forward(pool.line, job.id, local_port, on_problem=_throttled_say()) as local:
         server = local.server
         if as_json:
             show_json({"id": job.id, "url": local.url, "port": local.port, "server": server})
@@ -45,8 +45,8 @@ def forward(id: str, local_port: int | None, as_json: bool) -> int:
     return int(ended.state == "failed")
 
 
-def _saying_seldom() -> Callable[[str], None]:
-    """A browser tries many connections at once, and they all fail alike."""
+def _throttled_say() -> Callable[[str], None]:
+    """Return a `say` that seldom repeats a text, since a browser's many connections all fail alike."""
     said_at: dict[str, float] = {}
 
     def tell(text: str) -> None:

@@ -39,7 +39,7 @@ def _without_home() -> dict[str, str]:
 
 
 def _was_default(other: str, home: Home) -> bool:
-    """The default home is named after the host, so a renamed host has left its pool beside the new one."""
+    """Say whether `other` was the default home before the host, whose name it bears, was renamed."""
     parent, name = os.path.split(other)
     return parent == os.path.dirname(home.path) and os.path.isdir(os.path.join(other, "hosts", name))
 

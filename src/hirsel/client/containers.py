@@ -8,7 +8,7 @@ from typing import Any
 from hirsel.model.jobs.containers import HOST_VARIABLES, wants_container
 
 IMAGES_SHELL = ("/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec /bin/sh")
-"""The submitter's own shell may not be in the image."""
+"""This runs bash or else sh, since the submitter's own shell may not be in the image."""
 
 
 def with_paths(options: dict[str, Any], folder: str) -> dict[str, Any]:

@@ -8,16 +8,17 @@ import logging
 import os
 import socket
 import time
+from typing import Any
 
 import distributed
 from msgspec.structs import replace
 
 from hirsel.client.endpoints import member_endpoint, read_membership
 from hirsel.client.http import Connection
-from hirsel.controller.views.jobs import View
 from hirsel.daemon.enrolment import KNOCK
 from hirsel.daemon.local_node import LocalNode
-from hirsel.daemon.shared_socket import Relay, open_shared_socket, settle_sharing, stop_sharing
+from hirsel.daemon.shared_socket import open_shared_socket, settle_sharing, stop_sharing
+from hirsel.daemon.user_proxy import UserProxy
 from hirsel.home.files import read_json
 from hirsel.home.layout import NODE_SOCKET
 from hirsel.model.addresses import format_address
@@ -96,7 +97,7 @@ class WorkerNode:
                     logger.warning("%s; trying again", complaint := str(error))
             await asyncio.sleep(0.5)
 
-    def _knock(self) -> tuple[str, tuple[str, int], View]:
+    def _knock(self) -> tuple[str, tuple[str, int], dict[str, Any]]:
         """Return this node's address on the route to the controller, the controller's, and its answer."""
         # `hirsel join` with a new invitation tells a running agent where the controller has moved.
         addresses = (read_json(self._local_node.home.membership) or {}).get("addresses")
@@ -139,13 +140,13 @@ class WorkerNode:
         home = self._local_node.home
         if shared and self._shared is None:
             settle_sharing(home, True)
-            self._shared = open_shared_socket(home, Relay(self).serve)
+            self._shared = open_shared_socket(home, UserProxy(self).serve)
         elif not shared and self._shared is not None:
             self._shared.close()
             self._shared = None
             stop_sharing(home)
 
-    async def bring_down(self, call: Call) -> View:
+    async def bring_down(self, call: Call) -> dict[str, Any]:
         jobs = [] if call.flag("keep_jobs") else await self._running_jobs()
         if jobs and not call.flag("force"):
             raise Conflict(

@@ -137,21 +137,19 @@ class KeeperLink:
 
     async def running_jobs(self) -> list[int]:
         """List the jobs that run, asking on a new connection, which displaces the agent's."""
-        if lock_holder(self.home.keeper_lock) is None:
-            return []
-        aside = KeeperLink(self.home)
-        try:
-            await aside.open(start=False)
-            aside.send([protocol.Identify(0, [])])
-            while True:
-                for message in await aside.receive():
-                    if isinstance(message, protocol.Identified):
-                        return message.jobs
-        except (OSError, EOFError):
+        deadline = time.monotonic() + _CONNECT_TIMEOUT
+        while pid := lock_holder(self.home.keeper_lock):
+            with contextlib.suppress(OSError, EOFError), contextlib.closing(KeeperLink(self.home)) as aside:
+                await aside.open(start=False)
+                aside.send([protocol.Identify(0, [])])
+                while True:
+                    for message in await aside.receive():
+                        if isinstance(message, protocol.Identified):
+                            return message.jobs
+            if time.monotonic() > deadline:
+                raise HirselError(f"the keeper, process {pid}, does not answer; see {self.home.daemon_log}")
             await asyncio.sleep(0.05)
-            return await self.running_jobs()
-        finally:
-            aside.close()
+        return []
 
     async def dismiss(self) -> None:
         """Have an idle keeper exit, and wait until it has."""

@@ -31,14 +31,14 @@ from hirsel.node.launch import protocol
 KeeperReport = m.News | protocol.Contested
 
 _ANSWER_TIMEOUT = 3.0
-"""A user can stop their own keeper, which must not hold up the node."""
+"""A user's keeper is waited for this long, since its user can stop it and must not hold up the node."""
 _IDLE_CHECK_INTERVAL = 10.0
 _IDLE_POLL_INTERVAL = 0.5
 """An outdated keeper is asked this often whether it is idle, and so can be replaced."""
 _ACCOUNT_FRESH = 0.1
 """An account that was found is not looked up again for this long, so a stream of launches does not wait."""
 _ACCOUNT_TIMEOUT = 1.0
-"""A launch waits no longer for a directory server. Its keeper has been that user all along."""
+"""A launch waits this long for the account's lookup, and then goes to the keeper that already runs."""
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _JOIN_SECONDS = 120.0
 _LEAVE_SECONDS = 30.0
 _ASK_EVERY = 120.0
-"""An allocation's time limit can be changed, but a site's slurmctld must not be pestered."""
+"""The time limit is read again this often. It can change, but a site's slurmctld must not be pestered."""
 
 
 class SlurmAllocation:

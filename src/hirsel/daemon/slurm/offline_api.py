@@ -34,7 +34,13 @@ from hirsel.scheduling.state import events
 from hirsel.slurm.record import may_still_run
 from hirsel.transport.http_server import BoundRoute, Call, find_route, http_server
 
-_KEEP, _LONGEST_HOLD, _LONGEST_WAIT, _POLL = 0.1, 2.0, 30.0, 2.0
+_LINGER = 0.1
+"""The store stays open for this many seconds after a call, in case another follows."""
+_LONGEST_HOLD = 2.0
+"""After this many seconds the lock is released for a moment, however many calls follow."""
+_LOCK_TIMEOUT = 30.0
+_POLL_INTERVAL = 2.0
+"""A long poll with no news is answered after this many seconds at most, so that its client asks again."""
 
 
 class OfflineApi:
@@ -49,7 +55,7 @@ class OfflineApi:
         self._closer: asyncio.TimerHandle | None = None
 
     async def answer(self, method: str, call: Call) -> Any:
-        wait = min(call.duration("wait") or 0.0, _POLL)
+        wait = min(call.duration("wait") or 0.0, _POLL_INTERVAL)
         if self._closer:
             self._closer.cancel()
         try:
@@ -64,7 +70,7 @@ class OfflineApi:
             answer = handler(call)
             answer = await answer if inspect.isawaitable(answer) else answer
         finally:
-            self._closer = asyncio.get_running_loop().call_later(_KEEP, self.close)
+            self._closer = asyncio.get_running_loop().call_later(_LINGER, self.close)
         if call.timed_out:
             await asyncio.sleep(wait)
         return answer
@@ -72,7 +78,7 @@ class OfflineApi:
     async def _open(self) -> list[BoundRoute]:
         if self._routes and time.monotonic() - self._opened_at > _LONGEST_HOLD:
             self.close()
-            await asyncio.sleep(_KEEP)
+            await asyncio.sleep(_LINGER)
         if not self._routes:
             with contextlib.ExitStack() as held:
                 held.callback(os.close, await self._lock())
@@ -81,7 +87,7 @@ class OfflineApi:
         return self._routes
 
     async def _lock(self) -> int:
-        deadline, checked = time.monotonic() + _LONGEST_WAIT, None
+        deadline, checked = time.monotonic() + _LOCK_TIMEOUT, None
         while True:
             lock = try_lock(self._home.controller_lock)
             record = read_json(self._home.controller_record) or {}

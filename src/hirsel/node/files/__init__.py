@@ -1,1 +1,1 @@
-"""These modules read and delete a node's logs and checkpoints for the controller."""
+"""These modules read, write and delete a node's logs, checkpoints and trees for the controller."""

@@ -15,7 +15,7 @@ from hirsel.model.limits import MAX_COMMAND_BYTES
 _TIMEOUT = 30.0
 _MARK = b"\0hirsel-environment\0"
 _PRINT = r"""/bin/sh -c 'printf "\000hirsel-environment\000"; exec /usr/bin/env -0'"""
-"""A profile may print what it likes before the mark."""
+"""This command prints the mark and then the variables. A profile may print what it likes before them."""
 _SHELLS_OWN = (b"_", b"SHLVL", b"PWD", b"OLDPWD", b"HIRSEL_TOKEN")
 
 

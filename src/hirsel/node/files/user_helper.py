@@ -11,7 +11,7 @@ import msgspec
 
 from hirsel.home.layout import Home
 from hirsel.home.users import UserHome, become, owner_of_files
-from hirsel.node.files.requests import FileOrder, do
+from hirsel.node.files.orders import FileOrder, carry_out
 from hirsel.node.launch import protocol
 
 
@@ -21,7 +21,7 @@ def main() -> None:
     orders, answers = sys.stdin.buffer, sys.stdout.buffer
     while size := int.from_bytes(orders.read(protocol.HEADER), "big"):
         (order,) = msgspec.msgpack.decode(orders.read(size), type=list[FileOrder])
-        answers.write(protocol.frame([do(home, order)]))
+        answers.write(protocol.frame([carry_out(home, order)]))
         answers.flush()
 
 

@@ -49,7 +49,7 @@ def file_named(pattern: bytes, batch: Batch, start: Start, task: TaskOrder, env:
 
 
 def empties_its_files(batch: Batch, task: TaskOrder) -> bool:
-    """Unless the job says otherwise, a later attempt keeps what the earlier ones wrote."""
+    """Say whether the attempt truncates its output files. By default, only the first attempt does."""
     return batch.open_mode == "truncate" or (batch.open_mode is None and task.attempt == 1)
 
 
@@ -59,7 +59,7 @@ def empty(path: bytes) -> None:
 
 
 def open_input(batch: Batch, start: Start, task: TaskOrder, env: dict[bytes, bytes]) -> int:
-    """Open the file of `--input`. A pipe or a device could be the keeper's own, or could make it wait."""
+    """Open the file of `--input`. A pipe or a device is refused, since it could block the keeper."""
     path = file_named(batch.input or b"", batch, start, task, env)
     try:
         if not stat.S_ISREG(os.stat(path).st_mode) or path.startswith(OWN_FILES):
@@ -78,7 +78,7 @@ def add_variables(env: dict[bytes, bytes], home: Home, start: Start, task: TaskO
 
 
 def pid_variable(command: Command) -> bytes | None:
-    """Only a script that names its pid's variable gets it, since it then has to start by a slower fork."""
+    """Return the variable for the script's pid, but only if it names that, since it needs a slower fork."""
     named = command.batch and b"SLURM_TASK_PID" in (command.batch.script or b"")
     return b"SLURM_TASK_PID" if named else None
 

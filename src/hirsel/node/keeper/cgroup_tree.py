@@ -17,7 +17,7 @@ import glob
 import os
 
 from hirsel.node.inheritance import in_allocation
-from hirsel.node.keeper.cgroups import Cgroup, cgroup_of, delegated_cgroup, pids_in, write_file
+from hirsel.node.keeper.cgroups import Cgroup, cgroup_of, delegated_cgroup, pids_in, write_control
 from hirsel.node.keeper.reading import read_start
 
 _CONTROLLERS = ("memory", "pids", "cpu")
@@ -39,7 +39,7 @@ def enter_tree(node: str, uid: int) -> str | None:
         _hand_down_controllers(tree)
         for name in _DELEGATED_FILES:
             os.chown(f"{tree}/{name}", uid, -1)
-        write_file(f"{tree}/{_KEEPER}/cgroup.procs", "0")
+        write_control(f"{tree}/{_KEEPER}/cgroup.procs", "0")
     except OSError:
         Cgroup(tree).remove()
         return None
@@ -90,9 +90,9 @@ def _hand_down_controllers(folder: str) -> None:
         for _ in range(20):  # one may fork before it is moved
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
-                    write_file(f"{folder}/{_DAEMON}/cgroup.procs", str(pid))
+                    write_control(f"{folder}/{_DAEMON}/cgroup.procs", str(pid))
             pids = pids_in(folder)
-    write_file(f"{folder}/cgroup.subtree_control", f"+{_CONTROLLERS[0]}")
+    write_control(f"{folder}/cgroup.subtree_control", f"+{_CONTROLLERS[0]}")
     for controller in _CONTROLLERS[1:]:
         with contextlib.suppress(OSError):
             _enable(folder, controller)
@@ -103,4 +103,4 @@ def _enable(folder: str, controller: str) -> None:
         if not os.path.exists(f"{os.path.dirname(folder)}/cgroup.controllers"):
             return
         _enable(os.path.dirname(folder), controller)
-    write_file(f"{folder}/cgroup.subtree_control", f"+{controller}")
+    write_control(f"{folder}/cgroup.subtree_control", f"+{controller}")

@@ -69,13 +69,13 @@ class Cgroup:
         with contextlib.suppress(OSError):  # the marks still find the rank's processes
             os.mkdir(self.path)
             os.chmod(self.path, 0o755)  # programs read their own limits, whatever the job's umask is
-            write_file(f"{self.path}/cgroup.procs", "0")
+            write_control(f"{self.path}/cgroup.procs", "0")
             inside = True
         try:
             yield
         finally:
             with contextlib.suppress(OSError):
-                write_file(f"{back_to}/cgroup.procs", "0")
+                write_control(f"{back_to}/cgroup.procs", "0")
                 self.controlled = inside and os.path.exists(f"{self.path}/memory.max")
 
     def limit(self, millicpus: int, memory_max: int) -> None:
@@ -86,7 +86,7 @@ class Cgroup:
             settings |= {"memory.oom.group": 1, "memory.swap.max": 0, "memory.max": memory_max}
         for name, value in settings.items():
             with contextlib.suppress(OSError):  # the watchdog enforces the limit on RAM too
-                write_file(f"{self.path}/{name}", str(value))
+                write_control(f"{self.path}/{name}", str(value))
 
     def members(self) -> set[int]:
         try:
@@ -99,7 +99,7 @@ class Cgroup:
     def kill(self) -> None:
         if os.getpid() not in pids_in(self.path):
             with contextlib.suppress(OSError):  # from Linux 5.14
-                write_file(f"{self.path}/cgroup.kill", "1")
+                write_control(f"{self.path}/cgroup.kill", "1")
 
     def remove(self) -> None:
         if self.controlled:
@@ -119,7 +119,7 @@ class Cgroup:
 
 def set_cpu_weight(folder: str, millicpus: int) -> None:
     with contextlib.suppress(OSError):  # the cpu controller is not always delegated
-        write_file(f"{folder}/cpu.weight", str(min(max(millicpus // _MILLICPUS_PER_WEIGHT, 1), 10_000)))
+        write_control(f"{folder}/cpu.weight", str(min(max(millicpus // _MILLICPUS_PER_WEIGHT, 1), 10_000)))
 
 
 @functools.cache
@@ -134,7 +134,8 @@ def pids_in(folder: str) -> set[int]:
     return set()
 
 
-def write_file(path: str, text: str) -> None:
+def write_control(path: str, text: str) -> None:
+    """Write to one of a cgroup's control files, in the single call that the kernel requires."""
     descriptor = os.open(path, os.O_WRONLY)
     try:
         os.write(descriptor, text.encode())

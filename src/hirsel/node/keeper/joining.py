@@ -11,7 +11,7 @@ import termios
 from typing import NamedTuple, NoReturn
 
 from hirsel.home.rlimits import set_limit
-from hirsel.node.keeper.cgroups import Cgroup, write_file
+from hirsel.node.keeper.cgroups import Cgroup, write_control
 from hirsel.node.keeper.conditions import Conditions
 from hirsel.node.keeper.programs import CannotStart, shown
 from hirsel.node.keeper.sessions import Duplicate, begin_session, c_strings
@@ -70,7 +70,7 @@ def _become(joiner: Joiner, cgroup: Cgroup | None, news: int) -> NoReturn:
     try:
         if cgroup:
             with contextlib.suppress(OSError):  # the marks still find it
-                write_file(f"{cgroup.path}/cgroup.procs", "0")
+                write_control(f"{cgroup.path}/cgroup.procs", "0")
         if joiner.beside:
             _enter(joiner.beside)
             if inner := os.fork():  # only a child is in the new pid namespace

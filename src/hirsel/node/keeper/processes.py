@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import resource
 import time
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -143,6 +144,15 @@ def name_of(pid: int) -> bytes:
 def environment_of(pid: int) -> dict[bytes, bytes]:
     entries = read_start(f"/proc/{pid}/environ", 4 * 2**20).split(b"\0")
     return dict(entry.partition(b"=")[::2] for entry in entries)
+
+
+def has_loaded(pids: Iterable[int], library: re.Pattern[bytes]) -> bool:
+    """Say whether any of these processes has mapped a file whose path matches."""
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+            if library.search(file.read(2**22)):
+                return True
+    return False
 
 
 def by_parent(table: Iterable[Process]) -> dict[int, list[Process]]:

@@ -1,4 +1,4 @@
-"""This module reads small files for the keeper, whose one thread must never wait on one."""
+"""This module reads small files for the keeper, whose loop must never block on a read."""
 
 from __future__ import annotations
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from hirsel.model.messages import Warned
 from hirsel.node.keeper.driver import Driver
+from hirsel.node.keeper.processes import has_loaded
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.launch.protocol import clock
 
@@ -61,7 +62,7 @@ class RendezvousWatch:
         for rank in due:
             watched, age = self._watched[rank], now - rank.began - rank.frozen_for
             watched.look_at = now + min(max(_SHORTEST_GAP, age / 10), _LONGEST_GAP)
-            watched.has_framework = watched.has_framework or _has_framework(processes[rank])
+            watched.has_framework = watched.has_framework or has_loaded(processes[rank], _FRAMEWORK)
             # A script may choose a port of its own, or meet through a file and then listen.
             if watched.port in ports or not listeners.isdisjoint(_open_files(processes[rank])):
                 del self._watched[rank]
@@ -100,11 +101,3 @@ def _open_files(pids: Collection[int]) -> Iterator[str]:
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError):
                     yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
-
-
-def _has_framework(pids: Collection[int]) -> bool:
-    for pid in pids:
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
-            if _FRAMEWORK.search(file.read(2**22)):
-                return True
-    return False

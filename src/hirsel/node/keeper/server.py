@@ -1,4 +1,4 @@
-"""The keeper's loop is one thread that waits for the agent, for children and for deadlines."""
+"""This module starts the keeper, and runs its loop, which waits for the agent, children and deadlines."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from hirsel.node.launch.protocol import clock
 LINGER = 20.0
 """A keeper with no ranks waits this many seconds for an agent. Its journal keeps the exits for the next."""
 _LONGEST_SLEEP = 5.0
-"""`poll` does not count the time that the machine sleeps."""
+"""The loop wakes at least this often, since `poll` does not count the time that the machine sleeps."""
 
 _decode = msgspec.msgpack.Decoder(list[protocol.ToKeeper]).decode
 
@@ -85,7 +85,7 @@ class Server:
     """The server owns the keeper's socket and signals, and does all of its waiting."""
 
     def __init__(self, home: Home | None, listener: socket.socket, keeper: Keeper) -> None:
-        """A user's keeper has no `home`, since it can no longer reach its socket's folder."""
+        """`home` is `None` for a user's keeper, which can no longer reach its socket's folder."""
         self._keeper, self._home, self._listener = keeper, home, listener
         self._agent: socket.socket | None = None
         self._inbox, self._unsent = bytearray(), bytearray()

@@ -23,9 +23,12 @@ LEFTOVER_GRACE = 5.0
 """This is the most time given to processes that a rank leaves behind when it exits by itself."""
 _KILL_AGAIN = 0.2
 _SETTLE = 1.0
-"""Slurm and systemd send SIGTERM to every process in turn, so the keeper's own may be about to come."""
+"""A rank that died of SIGTERM is reported only after this many seconds.
+
+Slurm and systemd signal every process in turn, so the keeper's own SIGTERM may be about to come.
+"""
 _SIGCONT_WINDOW = 5.0
-"""Slurm sends SIGCONT to them all first. So soon after it, even an exit with 0 may be due to SIGTERM."""
+"""Slurm sends SIGCONT before SIGTERM. For this long after it, even an exit with 0 may be due to SIGTERM."""
 
 
 class Supervisor:
@@ -37,10 +40,8 @@ class Supervisor:
     def __init__(self, driver: Driver, savers: Savers) -> None:
         self._driver, self._savers = driver, savers
         self.running: list[Rank] = []
-        self.on_exit: dict[int, Callable[[], None]] = {}
-        """This holds what to call when a child that is no rank has exited, by its pid."""
-        self.on_status: dict[int, Callable[[int], None]] = {}
-        """This holds what to call with such a child's wait status, by its pid."""
+        self.on_exit: dict[int, Callable[[int], None]] = {}
+        """This holds, by pid, what to call with the wait status of a child that is not a rank's leader."""
         self.continued_at = -math.inf
         self._by_ticket: dict[int, list[Rank]] = {}
         self._unreaped: dict[int, Rank] = {}
@@ -171,8 +172,6 @@ class Supervisor:
             elif not rank.halt and os.waitstatus_to_exitcode(wait_status) in (-15, 128 + 15):
                 rank.settles_at = clock() + _SETTLE
         if tell := self.on_exit.pop(pid, None):
-            tell()
-        if take := self.on_status.pop(pid, None):
-            take(wait_status)
+            tell(wait_status)
         self._reaped |= pid != 0
         return pid != 0

@@ -13,7 +13,7 @@ from hirsel.model.messages import Start
 from hirsel.node.launch.protocol import DEFAULT_PATH
 
 
-def in_batch_job(
+def with_batch_variables(
     env: Mapping[bytes, bytes], start: Start, node: str, cards: Mapping[str, Card]
 ) -> dict[bytes, bytes]:
     """Return `env` with the variables that all tasks on this grant share. The keeper adds each one's ids."""

@@ -16,9 +16,9 @@ _MPI_DEFAULTS = {
     b"OMPI_MCA_smsc": b"^cma",
     b"OMPI_MCA_btl_vader_single_copy_mechanism": b"none",
 }
-"""A rank cannot read the memory of one in another user namespace."""
+"""These turn off Open MPI's single copy, as a rank cannot read the memory of one in another namespace."""
 _NO_SHARED_MEMORY = {b"OMPI_MCA_btl": b"^sm,vader"}
-"""Open MPI tells whose a segment is by its pid, and crashes when two containers have the same."""
+"""This turns off Open MPI's shared memory, which crashes when ranks in two containers have one pid."""
 
 
 def add_containers(start: Start, setups: Mapping[int, RankSetup], runtimes: Mapping[str, str]) -> None:

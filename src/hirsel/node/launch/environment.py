@@ -11,10 +11,10 @@ from hirsel.model.gpus.cards import Card
 from hirsel.model.gpus.vendors import Vendor
 from hirsel.model.launcher_env import STEP_VARIABLES
 from hirsel.model.messages import Start
-from hirsel.node.launch.batch_environment import in_batch_job, likely_processes
+from hirsel.node.launch.batch_environment import likely_processes, with_batch_variables
 from hirsel.node.launch.devices import RankDevices
 from hirsel.node.launch.protocol import RankSetup
-from hirsel.node.launch.slurm_environment import in_allocation
+from hirsel.node.launch.slurm_environment import with_allocation_variables
 
 _RANK_VARIABLES = re.compile(
     rb"RANK|WORLD_SIZE|(LOCAL|GROUP|ROLE)_(RANK|WORLD_SIZE)|NODE_RANK|ROLE_NAME|MASTER_(ADDR|PORT)"
@@ -31,12 +31,12 @@ def rank_setups(
     start: Start,
     node: str,
     cards: Mapping[str, Card],
-    agents: Mapping[bytes, bytes] | None = None,
+    agent_env: Mapping[bytes, bytes] | None = None,
     vendors: Iterable[Vendor] = (),
 ) -> dict[int, RankSetup]:
     """Return what each of this node's ranks is started with.
 
-    `agents` is the agent's own environment, which says what allocation the node is in.
+    `agent_env` is the agent's own environment, which says what allocation the node is in.
     """
     assert start.command is not None
     inherited = start.command.env
@@ -55,9 +55,9 @@ def rank_setups(
         base = without_job_variables(base)
     processes = 1
     if batch := start.command.batch is not None:
-        base, processes = in_batch_job(base, start, node, cards), likely_processes(start)
-    elif agents and b"SLURM_JOB_ID" in agents:
-        base = in_allocation(base, agents, start)
+        base, processes = with_batch_variables(base, start, node, cards), likely_processes(start)
+    elif agent_env and b"SLURM_JOB_ID" in agent_env:
+        base = with_allocation_variables(base, agent_env, start)
     if start.hosts is not None:
         base[b"HIRSEL_RANK_GPU_UUIDS"] = ";".join(",".join(uuids) for _, uuids in start.hosts).encode()
     devices, setups = RankDevices(start, cards, vendors), {}

@@ -35,10 +35,10 @@ def show_cards(processes: Iterable[Process], cards: Mapping[str, Card], vendors:
 
 
 def step_environment(
-    given: Mapping[bytes, bytes], ranks: Mapping[bytes, bytes], threads: int | None
+    given: Mapping[bytes, bytes], rank_env: Mapping[bytes, bytes], threads: int | None
 ) -> dict[bytes, bytes]:
     """Return a step's variables with Hirsel's own for this rank, and not for the one that started it."""
-    chosen, (others, defaults) = split_defaults(given)[0], split_defaults(ranks)
+    chosen, (others, defaults) = split_defaults(given)[0], split_defaults(rank_env)
     env = {name: value for name, value in chosen.items() if name != b"HIRSEL_PROGRESS"}
     env |= {name: value for name, value in others.items() if name.startswith(b"HIRSEL_")}
     folder = chosen.get(b"HIRSEL_CHECKPOINT_DIR")

@@ -190,7 +190,7 @@ class Health:
 
 
 def _with_vendor(card: Card, monitor: str, declared: Vendor | None) -> Card:
-    """A monitor that names no vendor has `cuda:N` in `HIRSEL_DEVICE`, on which released programs rely."""
+    """Return the card with its vendor. Without a declared one it keeps `cuda:N`, as programs rely on that."""
     implied = NVIDIA if is_nvidia_uuid(card.uuid) else Vendor(monitor, device_type="cuda")
     binding = card.binding or Binding(declared or implied)
     name = binding.vendor.name

@@ -56,7 +56,7 @@ class _Child:
     """With `--gpu auto`, these are a step's output files, each with its size before the task began."""
 
 
-class Execution(Channel):
+class ExecChannel(Channel):
     """This channel starts its processes, carries their standard streams, and tells how each ended."""
 
     room = 16 * 2**20
@@ -148,7 +148,7 @@ class Execution(Channel):
             )
             child.pid = self._driver.join(self.rank, joiner, self._supervisor.running)
         self._children.append(child)
-        self._supervisor.on_status[child.pid] = partial(self._on_exit, child)
+        self._supervisor.on_exit[child.pid] = partial(self._on_exit, child)
         if self.is_step:
             self.rank.step_tasks.add(child.pid)
         self.tripwires.add(child.pid)

@@ -11,7 +11,7 @@ from hirsel.model import channels as c
 from hirsel.model.messages import AskChannel, ChannelTold, Go
 from hirsel.node.keeper.channels.channel import Channel
 from hirsel.node.keeper.channels.connection import Connection
-from hirsel.node.keeper.channels.execution import Execution
+from hirsel.node.keeper.channels.execution import ExecChannel
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.joining import StillStarting
 from hirsel.node.keeper.mpi.step_world import StepWorld
@@ -60,7 +60,7 @@ class Channels:
         match request:
             case c.Execute() | c.Connect():
                 answer = answer if channel else self._open(key, request, order.go)
-                if isinstance(opened := self.open.get(key), Execution):
+                if isinstance(opened := self.open.get(key), ExecChannel):
                     answer.pmi_port = opened.pmi_port
             case c.Close():
                 self._close(key)
@@ -91,7 +91,7 @@ class Channels:
         """
         for key, channel in self.open.items():
             channel.reading = channel.writing = None
-            if not (isinstance(channel, Execution) and channel.is_step):
+            if not (isinstance(channel, ExecChannel) and channel.is_step):
                 self._expiries[key] = clock() + _KEPT_FOR
 
     def next_deadline(self) -> float:
@@ -113,7 +113,7 @@ class Channels:
             channel.step(self._answer)
         for channel in [each for each in self._closing if each.finished]:
             self._closing.remove(channel)
-            if isinstance(channel, Execution):
+            if isinstance(channel, ExecChannel):
                 self._keep_guarding(channel)
 
     def _answer(self, call: int, answer: c.Answer) -> None:
@@ -131,7 +131,7 @@ class Channels:
             if isinstance(request, c.Connect):
                 self.open[key] = Connection(rank, self._poller)
             else:
-                execution = Execution(rank, self._poller, self._supervisor, self._driver)
+                execution = ExecChannel(rank, self._poller, self._supervisor, self._driver)
                 execution.start(request, StepWorld(self._worlds, rank.start, go, request) if go else None)
                 self.open[key] = execution
         except StillStarting as error:
@@ -148,7 +148,7 @@ class Channels:
             channel.close()
             self._closing.append(channel)
 
-    def _keep_guarding(self, execution: Execution) -> None:
+    def _keep_guarding(self, execution: ExecChannel) -> None:
         guarded = self._tripwires.pop(execution.rank, Tripwires())
         guarded.take_over(execution.tripwires)
         running = execution.rank in self._supervisor.running

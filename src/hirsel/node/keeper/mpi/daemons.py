@@ -123,7 +123,7 @@ class Daemons:
             undo.pop_all()
         daemon = Daemon(pid, head, scratch, log, pipes[0], pipes[1])
         self._poller.set(daemon.arrivals, lambda: self._hear(daemon))
-        self._supervisor.on_exit[pid] = lambda: self._ended(order.dvm)
+        self._supervisor.on_exit[pid] = lambda _: self._ended(order.dvm)
         return daemon
 
     def _hear(self, daemon: Daemon) -> None:

@@ -7,12 +7,13 @@ import math
 import os
 import re
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from hirsel.model.messages import Warned
 from hirsel.model.mpi import FORGOT_MPI, NEVER_JOINED
 from hirsel.node.keeper.driver import Driver
 from hirsel.node.keeper.mpi.worlds import Worlds
+from hirsel.node.keeper.processes import has_loaded
 from hirsel.node.keeper.rank import Rank
 from hirsel.node.keeper.reading import read_start
 from hirsel.node.launch.protocol import clock
@@ -54,7 +55,7 @@ class MpiDetector:
                 del self._due[rank]
             elif due <= now:
                 self._due[rank] = now + min(max(_FIRST_LOOK, (now - rank.began) / 2), _LONGEST_GAP)
-                if _has_loaded_mpi(self._driver.processes([rank], running)[rank]):
+                if has_loaded(self._driver.processes([rank], running)[rank], _LIBRARY):
                     del self._due[rank]
                     warnings.append(_warn(rank, NEVER_JOINED if rank.start.mpi else FORGOT_MPI))
         return warnings
@@ -85,12 +86,4 @@ def _any_uses_mpi(words: Sequence[bytes], scripts: int) -> bool:
                     named = list(dict.fromkeys(_PATH.findall(_COMMENT.sub(b"", start))))
                     if _any_uses_mpi(named[:32], scripts - 1):
                         return True
-    return False
-
-
-def _has_loaded_mpi(pids: Iterable[int]) -> bool:
-    for pid in pids:
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
-            if _LIBRARY.search(file.read(2**22)):
-                return True
     return False

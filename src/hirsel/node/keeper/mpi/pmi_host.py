@@ -63,7 +63,7 @@ class PmiHost:
             with open(sink, "wb"), processes.marked(self._mark):
                 # In a session of its own, and deaf to the SIGTERM that Slurm sends to every process.
                 self._pid = start_session(command[0], command, env, redirections, blocked=(signal.SIGTERM,))
-            self._supervisor.on_exit[self._pid] = self._gone
+            self._supervisor.on_exit[self._pid] = lambda _: self._gone()
         except OSError:
             self._gone()
 

@@ -29,7 +29,7 @@ from hirsel.node.launch.protocol import Launch, RankSetup, clock
 _PLACEHOLDER_TIMEOUT = 30.0
 POLL_INTERVAL = 1.0
 _SETTLE = 3.0
-"""A DVM ends placeholders when a rank breaks the rules, but also just before it dies itself."""
+"""A broken world is stopped after this long, since a DVM also ends placeholders just before it dies."""
 DVM_DIED = "the MPI runtime (the DVM) died"
 NO_PLACEHOLDERS = "the MPI runtime (the DVM) did not start its placeholders"
 

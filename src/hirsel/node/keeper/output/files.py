@@ -51,12 +51,6 @@ def _apply_umask(path: bytes, mode: int, umask: int) -> None:
         os.chmod(path, os.stat(path).st_mode & stat.S_ISGID | mode & ~umask)
 
 
-def write_all(descriptor: int, data: bytes | memoryview) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(descriptor, view) :]
-
-
 class OutputFile:
     """This is a file of the user's choosing. It gets every byte, and waits for room if its disk is full."""
 

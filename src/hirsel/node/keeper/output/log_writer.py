@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 from hirsel.home import log_segments as segments
 from hirsel.home.disks import free_bytes, log_margin
+from hirsel.home.files import write_all
 from hirsel.home.log_cutting import make_room
 from hirsel.home.log_segments import EVERYTHING, RECORD, LogPaths
 from hirsel.model.units import MIB
-from hirsel.node.keeper.output.files import NO_ROOM, RETRY_INTERVAL, create_private, write_all
+from hirsel.node.keeper.output.files import NO_ROOM, RETRY_INTERVAL, create_private
 
 _LEAST_HEAD = 2**14
 """The disk is not looked at for a log smaller than this."""

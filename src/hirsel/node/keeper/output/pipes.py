@@ -14,7 +14,7 @@ from hirsel.node.keeper.poller import Poller
 _AT_ONCE = 16
 """The loop turns to its orders and deadlines after this many reads."""
 _MOST_WIDE = 16
-"""Once a user's pipes hold 64 MiB, Linux gives each new one, in any program, only a page or two."""
+"""No more pipes are enlarged, since once a user's pipes hold 64 MiB, Linux makes their new ones tiny."""
 _GATHER = 0.0002
 """The loop pauses this long while a flood trickles in, since small reads would take a whole core."""
 

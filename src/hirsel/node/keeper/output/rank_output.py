@@ -28,7 +28,7 @@ _FLOOD, _BURST_GAP = 64, 0.01
 """A flood is this many reads of one stream in a row, each within that many seconds of the last."""
 _LAST_BYTES, _LAST_LINES = 2048, 10
 _MOST_LEFT = 16 * MIB
-"""A process outside the rank may have been handed its pipe, and could write for ever."""
+"""No more is drained from a pipe, since a process outside the rank may have it and write for ever."""
 
 
 class RankOutput:
