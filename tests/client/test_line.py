@@ -1,5 +1,6 @@
 """The client against a stand-in for a controller that is handing the pool over."""
 
+import contextlib
 import itertools
 import json
 import socketserver
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hirsel
-from hirsel.client import line
+from hirsel.client import down_watch, line
 
 MOVED = 503, {"error": {"code": "moved", "message": "the pool is starting in allocation 7"}}
 
@@ -48,6 +49,18 @@ def test_a_pool_that_never_finishes_moving_is_unavailable(pool_that_answers, mon
 
     with pytest.raises(hirsel.Unavailable, match="starting in allocation 7"):
         pool_that_answers(itertools.repeat(MOVED)).status()
+
+
+def test_a_watch_that_was_refused_hears_of_down_once_the_controller_is_upgraded(
+    pool_that_answers, monkeypatch
+):
+    monkeypatch.setattr(down_watch, "_PAUSE_AFTER_REFUSAL", 0)
+    refused = 404, {"error": {"code": hirsel.NotFound.code, "message": "there is no route GET /v1/down"}}
+    pool = pool_that_answers(itertools.chain([refused], itertools.repeat((200, {"down": True}))))
+    heard = threading.Event()
+
+    with contextlib.closing(down_watch.DownWatch(pool._line, heard.set)):
+        assert heard.wait(30) and pool._line.told_of_down
 
 
 def test_threads_that_lose_the_controller_together_start_it_one_at_a_time(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from hirsel.cli.printing import say
 from hirsel.client import console
 from hirsel.client.channels import Channel
 from hirsel.home.files import write_all
+from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError, Unavailable
 
 _SHELL = (
@@ -81,7 +82,7 @@ def _follow(channel: Channel, terminal: bool) -> tuple[int, str | None]:
             signal.signal(number, _hang_up)
     else:
         console.on_signals(console.PASSED_ON, _passing_on(channel))
-    console.in_background(console.feed, [channel], terminal)
+    in_background(console.feed, [channel], terminal)
     try:
         for event in channel.events():
             if event.exit_code is not None:

@@ -40,7 +40,7 @@ def results(id: str, sort: str | None, descending: bool, as_csv: bool, as_json: 
     if not (words := expand_range(pool, id, ANY_STATE)):
         raise NotFound(f"the range {id} has no job of yours")
     rows = [row for word in words for row in find_job(pool, word).results()]
-    rows = sorted_rows(rows, sort, descending) if sort is not None else rows[::-1] if descending else rows
+    rows = sorted_rows(rows, sort, descending)
     if as_json:  # a row to a line, since indenting would take longer than all the rest
         write_all(
             1, json.dumps(rows, check_circular=False).replace('}, {"id": ', '},\n {"id": ').encode() + b"\n"

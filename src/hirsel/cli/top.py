@@ -21,6 +21,7 @@ from hirsel.cli.options import reporting, the_pool
 from hirsel.cli.printing import Line, fitted, show_json, show_styled, styled, wants_colour
 from hirsel.client.pool import Pool
 from hirsel.home.files import write_all
+from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError
 from hirsel.model.units import parse_duration
 
@@ -139,7 +140,7 @@ class _LiveView:
         os.set_blocking(wake_write, False)
         signal.set_wakeup_fd(wake_write)
         signal.signal(signal.SIGWINCH, lambda *_: None)
-        threading.Thread(target=self._keep_fetching, args=(wake_write,), daemon=True).start()
+        in_background(self._keep_fetching, wake_write)
         while True:
             page_height = self._draw()
             ready = select.select([0, wake_read], [], [])[0]

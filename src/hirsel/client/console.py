@@ -8,25 +8,16 @@ import os
 import queue
 import signal
 import termios
-import threading
 import time
 import tty
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hirsel.client.channels import CHUNK, Channel
+from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError
 
 PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _END_OF_INPUT = b"\x04"
-
-
-def in_background(work: Callable[..., object], *arguments: object) -> None:
-    """Start a thread that takes no signal, so that each one wakes the main thread."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        threading.Thread(target=work, args=arguments, daemon=True).start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def terminal_size() -> tuple[int, int]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from subprocess import CompletedProcess
 from typing import Any
 
 from hirsel.client.channels import Channel
 from hirsel.client.line import Line
+from hirsel.home.threads import in_background
 from hirsel.model.errors import BadRequest, HirselError
 
 
@@ -45,8 +45,8 @@ def run_in_job(
             failures.append(error)
 
     with contextlib.closing(channel):
-        threading.Thread(target=feed, daemon=True).start()
-        (reader := threading.Thread(target=collect, daemon=True)).start()
+        in_background(feed)
+        reader = in_background(collect)
         reader.join(timeout)
         if reader.is_alive():
             raise TimeoutError(f"the command had not ended after {timeout:g} s, and was stopped")

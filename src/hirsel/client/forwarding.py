@@ -16,6 +16,7 @@ from hirsel.client.down_watch import DownWatch
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line, is_unknown_route
 from hirsel.home.port_claims import claim
+from hirsel.home.threads import in_background
 from hirsel.model.errors import BadRequest, Conflict, HirselError, NotFound
 from hirsel.model.units import parse_integer
 
@@ -58,7 +59,7 @@ class Forward:
         self._sending: set[socket.socket] = set()
         """These are the open connections that the server has not finished with."""
         self._closed = False
-        _in_background(self._accept)
+        in_background(self._accept)
 
     def __enter__(self) -> Self:
         return self
@@ -109,13 +110,13 @@ class Forward:
             else:
                 self._open.add(local)
                 self._sending.add(local)
-                _in_background(self._serve, local)
+                in_background(self._serve, local)
 
     def _serve(self, local: socket.socket) -> None:
         try:
             local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             with contextlib.closing(Channel.open(self._line, self._job, "forward/connect", {})) as channel:
-                upload = _in_background(self._upload, local, channel)
+                upload = in_background(self._upload, local, channel)
                 for event in channel.events():
                     if event.problem:
                         raise Conflict(f"cannot reach job {self._job}: {event.problem}")
@@ -176,8 +177,3 @@ def _listen(port: int) -> tuple[socket.socket, socket.socket | None]:
             mark.close()
         causes = {errno.EADDRINUSE: "it is in use", errno.EACCES: "only root may"}
         raise BadRequest(f"cannot listen on port {port}: {causes.get(error.errno or 0, error)}") from None
-
-
-def _in_background(function: Callable[..., None], *args: Any) -> threading.Thread:
-    (thread := threading.Thread(target=function, args=args, daemon=True)).start()
-    return thread

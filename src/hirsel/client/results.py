@@ -44,8 +44,6 @@ def fetch_results(line: Line, id: str, sort: str | None = None, descending: bool
         rows += page["results"]
         if not page["results"]:
             break
-    if sort is None:
-        return rows[::-1] if descending else rows
     return sorted_rows(rows, sort, descending)
 
 
@@ -63,8 +61,10 @@ def columns_of(rows: Sequence[Row]) -> list[Column]:
     return columns + [Column(name, None, name) for name in _AFTER]
 
 
-def sorted_rows(rows: list[Row], sort: str, descending: bool) -> list[Row]:
+def sorted_rows(rows: list[Row], sort: str | None, descending: bool) -> list[Row]:
     """Sort numbers as numbers, then text, with the rows that have no value or NaN last either way."""
+    if sort is None:
+        return rows[::-1] if descending else rows
     columns = columns_of(rows)
     names = {SHORT_NAMES[column.key]: column for column in columns[-len(_AFTER) :]}
     names |= {"index": columns[0]} | {column.heading: column for column in columns}

@@ -10,11 +10,12 @@ import secrets
 import signal
 import socket
 import sys
-from http import HTTPStatus
 
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
+from hirsel.client.down_watch import DownWatch
+from hirsel.client.line import Line
 from hirsel.client.location import Location
 from hirsel.dashboard.guard import Guard
 from hirsel.dashboard.paths import Options, Place
@@ -38,7 +39,8 @@ def _bind(options: Options, place: Place) -> list[socket.socket]:
         raise BadRequest(f"cannot listen on {address}: {error.strerror}") from None
 
 
-async def _serve(location: Location, options: Options, foreground: bool) -> None:
+async def _serve(line: Line, options: Options, foreground: bool) -> None:
+    location = line.location
     place = Place(location)
     try:
         os.makedirs(place.folder, 0o700, exist_ok=True)
@@ -54,9 +56,8 @@ async def _serve(location: Location, options: Options, foreground: bool) -> None
         tls, fingerprint = server_context(options, place)
     sockets, key, hostname = _bind(options, place), secrets.token_urlsafe(24), os.uname().nodename
     port = sockets[0].getsockname()[1]
-    relay = Relay(location)
     HTTPServer(
-        application(Guard(key, (hostname, options.host), options.url), relay),
+        application(Guard(key, (hostname, options.host), options.url), Relay(location)),
         ssl_options=tls,
         max_body_size=LONGEST_REQUEST,
         idle_connection_timeout=60,
@@ -73,19 +74,12 @@ async def _serve(location: Location, options: Options, foreground: bool) -> None
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
     os.chdir("/")
-    told = asyncio.create_task(_hear_of_down(relay, location.token))
-    while os.fstat(lock).st_nlink and os.path.exists(place.lock) and not (told.done() or _is_down(location)):
-        await asyncio.wait([told], timeout=2)
-
-
-async def _hear_of_down(relay: Relay, token: str | None) -> None:
-    """Return once the controller says that it goes down. Mere silence may be a restart."""
-    while True:
-        answer = await relay.look_as(token, "/v1/down?wait=15s")
-        if answer.status != HTTPStatus.OK:  # a refusal will not soon change
-            await asyncio.sleep(1 if answer.status == HTTPStatus.SERVICE_UNAVAILABLE else 60)
-        elif json.loads(answer.body)["down"]:
-            return
+    down, loop = asyncio.Event(), asyncio.get_running_loop()
+    with contextlib.closing(DownWatch(line, lambda: loop.call_soon_threadsafe(down.set))):
+        while os.fstat(lock).st_nlink and os.path.exists(place.lock) and not _is_down(location):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(down.wait(), 2)
+                return
 
 
 def _is_down(location: Location) -> bool:
@@ -102,7 +96,7 @@ def main(pool: str | None, options: Options, foreground: bool) -> int:
     if not foreground and os.fork():  # so that it is nobody's child
         return 0
     try:
-        asyncio.run(_serve(Location(pool), options, foreground))
+        asyncio.run(_serve(Line(pool), options, foreground))
     except HirselError as error:
         if foreground:
             print(f"hirsel: {error}", file=sys.stderr, flush=True)

@@ -51,7 +51,7 @@ class Relay:
     async def post(self, path: str, body: bytes) -> Answer:
         return await self._start("POST", path, body)
 
-    async def look_as(self, token: str | None, path: str) -> Answer:
+    async def look_as(self, token: str, path: str) -> Answer:
         """Ask with the caller's token. Only a controller is asked, since the offline API checks no token."""
         return await asyncio.wrap_future(self._threads.submit(self._ask_as, token, path))
 
@@ -62,7 +62,7 @@ class Relay:
         headers = _bearing(self._location.token)
         return asyncio.wrap_future(self._threads.submit(self._ask, method, path, body, headers))
 
-    def _ask_as(self, token: str | None, path: str) -> Answer:
+    def _ask_as(self, token: str, path: str) -> Answer:
         with contextlib.closing(http.client.HTTPConnection("hirsel")) as connection:
             try:
                 _attach(connection, self._location.open())

@@ -45,8 +45,6 @@ class Probe:
 
     `seed` identifies the node, `state_file` keeps uncleared faults, and `folder` is for the monitors' own
     files.
-
-    `folder` is for the monitors' own files.
     """
 
     def __init__(

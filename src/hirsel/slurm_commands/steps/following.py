@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hirsel.client import console
 from hirsel.client.channels import Channel, Event
+from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError
 from hirsel.slurm_commands.errors import say
 from hirsel.slurm_commands.steps.streams import Streams
@@ -57,7 +58,7 @@ class Follower:
         """Return the end of the task whose status is the step's, which is the highest."""
         console.on_signals(console.PASSED_ON, self._on_signal)
         for node, channel in zip(self._nodes, self._channels, strict=True):
-            console.in_background(self._read, node, channel)
+            in_background(self._read, node, channel)
         unfinished = len(self._nodes)
         while unfinished:
             left = min(self._stop_at, self._kill_at, self._tell_at) - time.monotonic()

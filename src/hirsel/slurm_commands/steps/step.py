@@ -17,6 +17,7 @@ from hirsel.client.channels import Channel
 from hirsel.client.jobs import path_of
 from hirsel.client.line import LONG_POLL, Line
 from hirsel.home.rlimits import own_soft_limits
+from hirsel.home.threads import in_background
 from hirsel.model.batch.file_names import fill
 from hirsel.model.batch.ids import numeric_id
 from hirsel.model.errors import BadRequest, HirselError
@@ -168,7 +169,7 @@ class Step:
             for x, body in zip(channels, bodies, strict=True)
             if any("input" not in y for y in body["tasks"])
         ]
-        console.in_background(console.feed, fed, "pty" in self._options)
+        in_background(console.feed, fed, "pty" in self._options)
         return channels
 
     def _found(self, path: str | None) -> Sequence[str]:
