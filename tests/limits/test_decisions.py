@@ -8,6 +8,7 @@ import pytest
 from hirsel.model import messages as m
 from hirsel.model.records import Attempt, Exit, NodeInfo, Placement, Rank
 from hirsel.model.units import GIB, MIB
+from hirsel.node.usage import meter
 from hirsel.node.usage.headroom import HeadroomReader
 from hirsel.node.usage.policy import Headroom, JobRam, to_stop
 from hirsel.node.usage.shared_pages import RankPages, Resident
@@ -106,3 +107,24 @@ def test_without_a_cgroup_sigkill_is_the_kernels_only_if_its_count_has_just_rise
     assert not blamed()
     kernel.kills += 1
     assert blamed() and not blamed(code=1) and not blamed(ago=3600)
+
+
+def test_a_reading_that_is_held_up_does_not_make_one_busy_process_use_more_than_a_cpu(monkeypatch):
+    now, delays = 1.0, iter([0.0, 0.5, 0.0, 0.0])
+    rank = meter.Metered(SimpleNamespace(ticket=1, rank=0, cgroup=None, began=now, memory_bytes=0))
+
+    def read(*_):
+        nonlocal now
+        busy = SimpleNamespace(cpu_seconds=now - rank.rank.began, resident=None)
+        now += next(delays)
+        return {rank.key: {7: busy}}
+
+    monkeypatch.setattr(meter, "clock", lambda: now)
+    monkeypatch.setattr(meter.ProcessTable, "read", read)
+    rates = []
+    for _ in range(4):
+        now += 0.5
+        meter.Meter().read([rank])
+        rates.append(rank.millicpus)
+
+    assert rates == [1000, 500, 1000, 1000]

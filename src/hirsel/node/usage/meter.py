@@ -34,10 +34,11 @@ class Metered:
     def key(self) -> Key:
         return self.rank.ticket, self.rank.rank
 
-    def note_cpu(self, seconds: float, now: float) -> None:
-        if (span := now - (self.cpu_read_at or self.rank.began)) >= _SHORTEST_SPAN:
+    def note_cpu(self, seconds: float, before: float, after: float) -> None:
+        """Take in a CPU time that was read between two moments. A slow reading never inflates the rate."""
+        if (span := after - (self.cpu_read_at or self.rank.began)) >= _SHORTEST_SPAN:
             self.millicpus = max(0, round((seconds - self.cpu_seconds) / span * 100) * 10)
-            self.cpu_seconds, self.cpu_read_at = seconds, now
+            self.cpu_seconds, self.cpu_read_at = seconds, before
 
     def note_ram(self, ram: int) -> None:
         self.ram, self.peak = ram, max(self.peak, ram)
@@ -52,12 +53,12 @@ class Meter:
 
     def read(self, ranks: Sequence[Metered], urgent: bool = False) -> None:
         plain = [each for each in ranks if not each.rank.cgroup]
-        found, now = self._table.read([each.rank for each in plain]), clock()
+        before, found, after = clock(), self._table.read([each.rank for each in plain]), clock()
         for each in plain:
             members = found[each.key]
             each.pages.update({pid: one.resident for pid, one in members.items() if one.resident})
             each.pids = list(each.pages.now)
-            each.note_cpu(sum(one.cpu_seconds for one in members.values()), now)
+            each.note_cpu(sum(one.cpu_seconds for one in members.values()), before, after)
         self._shares.refresh([each.pages for each in plain], urgent)
         for each in ranks:
             if each.rank.cgroup:
@@ -69,5 +70,6 @@ class Meter:
 def _read_cgroup(each: Metered, path: str) -> None:
     stat = read_start(f"{path}/memory.stat", 8192)
     each.note_ram((read_field(stat, b"anon") or 0) + (read_field(stat, b"shmem") or 0))
-    each.note_cpu((read_field(read_start(f"{path}/cpu.stat", 64), b"usage_usec") or 0) / 1e6, clock())
+    before, cpu_stat, after = clock(), read_start(f"{path}/cpu.stat", 64), clock()
+    each.note_cpu((read_field(cpu_stat, b"usage_usec") or 0) / 1e6, before, after)
     each.pids = list(Cgroup(path).members())
