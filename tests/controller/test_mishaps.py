@@ -129,7 +129,7 @@ def test_a_damaged_store_is_named_with_its_backup_and_its_jobs_can_still_be_ende
 
 def test_jobs_are_ended_after_the_home_was_deleted(home):
     pid = pid_of(home, home.submit("sh", "-c", "trap '' TERM; sleep 1d"))
-    shutil.rmtree(home.path)
+    home.delete()
 
     assert "still run here" in home.refused("down")
     home.hirsel("down", "--force", "--grace", "0")
@@ -140,7 +140,7 @@ def test_jobs_are_ended_after_the_home_was_deleted(home):
 def test_a_pool_that_starts_in_a_deleted_home_leaves_its_ranks_to_finish(home, gate):
     pid = pid_of(home, job := home.submit("--cpus", "0.1", *gate.command))
     checkpoints = Path(home.show(job)["checkpoint_dir"])
-    shutil.rmtree(home.path)
+    home.delete()
 
     assert home.submit("true") == "2" and f"of job 1 (pid {pid})" in home.node()["reason"]
     checkpoints.mkdir(parents=True)
@@ -233,7 +233,7 @@ def test_mpi_jobs_run_on_when_a_home_is_wiped_and_restored(new_home, new_gate):
         first.open()
         pids = [pid_of(home, job) for job in (adopted, home.submit(*ranks))]
 
-        shutil.rmtree(home.path)
+        home.delete()
         home.hirsel("restore", "pool.zip")
         home.hirsel("up")
         home.hirsel("run", "--mpi", "-n", "2", "true")

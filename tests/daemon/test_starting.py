@@ -169,7 +169,7 @@ def test_a_pool_whose_home_is_deleted_stops(home):
     home.hirsel("up")
     daemon = home.controller_pid()
 
-    shutil.rmtree(home.path)
+    home.delete()
 
     eventually(lambda: not alive(daemon) and not tagged(home.tag))
     assert not home.path.exists()

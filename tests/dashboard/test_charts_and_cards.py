@@ -17,12 +17,19 @@ def test_charts_keep_their_peaks_over_a_restart_and_can_be_pointed_at(watched, c
     page = open_page(watched.json("dashboard")["url"], has_touch=True)
     go(page, "nodes/gpu-1?card=0")
     chart = page.locator(".chart").filter(has_text="Temperature")
-    for heat, words in ((91, "91 °C, peak 91 °C"), (40, "40 °C, peak 91 °C")):
-        cards[0].set(temperature=heat)
-        expect(chart.locator("figcaption")).to_contain_text(words)
-        if heat == 91:  # the caption knows of the present reading before the history does
-            chart.locator(".plot").focus()
-            expect(chart.get_by_role("tooltip")).to_contain_text("peak 91 °C")
+    plot, tip = chart.locator(".plot"), page.get_by_role("tooltip")
+
+    def last_point(pattern):
+        """A tooltip stays on its time while newer points come, so the key is pressed until one matches."""
+        return eventually(lambda: plot.press("End") or re.search(pattern, tip.text_content()))[0]
+
+    cards[0].set(temperature=91)
+    expect(chart.locator("figcaption")).to_contain_text("91 °C, peak 91 °C")
+    plot.focus()
+    expect(tip).to_contain_text("°C")
+    last_point("peak 91 °C")  # the caption knows of the present reading before the history does
+    cards[0].set(temperature=40)
+    expect(chart.locator("figcaption")).to_contain_text("40 °C, peak 91 °C")
     kill(watched.controller_pid(), signal.SIGTERM)
     stopped = time.time()
     eventually(lambda: time.time() // 10 > stopped // 10)  # so that there is a point on each side
@@ -33,16 +40,13 @@ def test_charts_keep_their_peaks_over_a_restart_and_can_be_pointed_at(watched, c
     expect(chart.locator("figcaption")).to_contain_text("40 °C, peak 91 °C")
     expect(chart.locator(".axis span").first).to_have_text(re.compile(r"^\d\d:(00|15|30|45)$"))
 
-    plot, tip = chart.locator(".plot"), page.get_by_role("tooltip")
-    plot.press("End")
-    expect(tip).to_have_text(re.compile(f"{CLOCK}: 40 °C, peak 40 °C"))
-    last = tip.text_content()
+    last = last_point(f"{CLOCK}: 40 °C, peak 40 °C")
     plot.press("Home")
-    expect(tip).not_to_have_text(last)
+    expect(tip).not_to_contain_text(last)
     first = tip.text_content()
     cards[0].set(temperature=41)
     expect(chart.locator("figcaption")).to_contain_text("41 °C")
-    expect(tip).to_have_text(first)
+    expect(tip).to_contain_text(first)  # at midnight it gains a date
     plot.press("Escape")
     expect(tip).to_have_count(0)
     plot.tap(position={"x": plot.bounding_box()["width"] - 2, "y": 50})

@@ -10,6 +10,7 @@ Every process that a test starts, however indirectly, inherits a tag, by which i
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -196,6 +197,10 @@ class Home:
                 if str(self.path) in words and any(word.startswith(f"hirsel.{module}") for word in words):
                     found.append(process)
         return found
+
+    def delete(self):
+        """Delete the home at one stroke, since a pool that runs may add a file to a half-emptied folder."""
+        shutil.rmtree(self.path.rename(self.path.with_name(f"deleted-{self.path.name}")))
 
     def log(self):
         return "".join(path.read_text(errors="replace") for path in self.path.glob("hosts/*/hirsel.log"))

@@ -155,7 +155,7 @@ def test_it_outlives_the_controller_and_dies_with_the_keeper(home):
     client.stdin.write("after\n"), client.stdin.flush()
     assert client.stdout.readline() == "after\n"
     _, sleeper = started(home, job)
-    (daemon,) = home.processes("daemon")
+    daemon = psutil.Process(home.controller_pid())
     daemon.suspend()  # so that no other keeper comes to end them
     kill(home.processes("node.keeper")[0].pid)
     eventually(lambda: not alive(pid) and not alive(sleeper))

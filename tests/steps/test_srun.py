@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import pty
+import re
 import signal
 import subprocess
 
@@ -48,6 +49,11 @@ class Cluster:
             return pool.request("GET", f"/v1/jobs/{job}/steps")["steps"]
 
 
+def passed_on(folder, line):
+    """Wait for a task's line to come through `srun`, which by then passes signals on too."""
+    eventually(lambda: line in text_of(folder / "out").splitlines())
+
+
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     cluster = Cluster(tmp_path_factory.mktemp("srun"))
@@ -75,7 +81,8 @@ sorted own-cards srun -l --gpus-per-task=1 sh -c "$show"
 echo in | sorted input srun -l cat
 sorted failing srun sh -c 'exit $((SLURM_PROCID % 3))'
 sorted crashing srun -N1 -n1 sh -c 'ulimit -c 0; kill -SEGV $$'
-status srun -K sh -c '[ $SLURM_PROCID = 1 ] && exit 3; sleep 60'
+others='for task in 0 2 3; do until [ -e up.$task ]; do sleep 0.05; done; done'
+status srun -K sh -c ": > up.\$SLURM_PROCID; [ \$SLURM_PROCID = 1 ] && { $others; exit 3; }; sleep 60"
 for wrong in -n9 -N3 -N1 --gres=gpu:3 --nodelist=small; do status srun $wrong true; done
 status srun -n1 nosuch
 printf '#!/bin/sh\necho own\n' > beside; chmod +x beside; status srun -n1 beside
@@ -107,6 +114,8 @@ def test_one_script_sees_the_same_on_slurm_and_on_hirsel(cluster, slurm, tmp_pat
     ours = cluster.batch(tmp_path, COMPARED, *flags)
     assert slurm.until_over(job) == "COMPLETED"
     real = (theirs / "out").read_text().replace("large", "a").replace("spare", "b")
+    # Slurm may hear of a step's end only after the next `srun` has asked, which then says that it waits.
+    real = re.sub(r"(?m)^srun: (Job \d+ step creation .* disabled|Step created for).*\n", "", real)
     assert ours.splitlines() == real.splitlines() and ours.count("own pid") == 14
 
 
@@ -172,7 +181,7 @@ done; wait"""
 
 
 def test_the_timed_signal_reaches_every_task_and_not_the_script(cluster, tmp_path, gate):
-    task = f"trap 'echo got; exit' USR2; echo $$ > $SLURM_PROCID; {gate.shell}"
+    task = f"trap 'echo got; exit 0' USR2; echo $$ > $SLURM_PROCID; {gate.shell}"
     (tmp_path / "task").write_text(task)
     job = cluster.start(tmp_path, "srun -l sh task; echo over", "-N2", "-t10", "--signal=USR2@120")
     text_of(tmp_path / "0"), text_of(tmp_path / "1")
@@ -212,6 +221,7 @@ def test_a_stopped_job_saves_in_its_step_and_its_script_goes_no_further(cluster,
         "        while os.path.exists('ready') and os.path.exists('/proc/' + os.environ['SCRIPT']):\n"
         "            time.sleep(0.02)\n"
         "        return {}\n"
+        "print('began')\n"
         "with Checkpointer({'state': State()}, every='1h') as checkpoints:\n"
         "    for step in checkpoints.steps(10**9):\n"
         "        open('ready', 'w').close(), time.sleep(0.02)\n"
@@ -219,6 +229,7 @@ def test_a_stopped_job_saves_in_its_step_and_its_script_goes_no_further(cluster,
     script = "SCRIPT=$$ HIRSEL_CHECKPOINT_DIR=$PWD/own srun python train.py; touch finished"
     job = cluster.start(tmp_path, script)
     eventually((tmp_path / "ready").exists)
+    passed_on(tmp_path, "began")
     cluster.head.hirsel("cancel", "--grace", "30s", job)
     assert cluster.lab.ended(job).state == "cancelled" and not (tmp_path / "finished").exists()
     out = (tmp_path / "out").read_text()
@@ -242,12 +253,12 @@ def test_a_share_caps_a_task_and_grows_when_its_file_says_that_it_ran_out(cluste
 
 
 def test_sigterm_to_srun_ends_a_task_that_ignores_it(cluster, tmp_path):
-    script = """srun sh -c 'trap "echo term" TERM; echo > ready; while :; do sleep 0.05; done' &
+    script = """srun sh -c 'trap "echo term" TERM; echo ready; while :; do sleep 0.05; done' &
 until [ -e go ]; do sleep 0.05; done; kill $!; wait $!; echo "= $?"
 """
     job = cluster.start(tmp_path, script)
     cluster.head.hirsel("update", job, "--grace", "1s")
-    text_of(tmp_path / "ready")
+    passed_on(tmp_path, "ready")
     (tmp_path / "go").touch()
     assert cluster.lab.ended(job).state == "succeeded"
     assert (tmp_path / "out").read_text().endswith("= 137\n")
@@ -272,7 +283,7 @@ def test_outside_a_job_it_submits_one(cluster):
     )
     rows = sorted(map(str.split, done.stdout.splitlines()))
     assert [row[:4] for row in rows] == [[str(task), node, "sh", "in"] for task, node in enumerate("aabb")]
-    job = cluster.head.show("last")
+    job = cluster.head.ended("last")
     assert [row[4] for row in rows] == [gpu["uuid"] for rank in job["ranks"] for gpu in rank["gpus"]]
     assert (job["state"], job["exit_code"]) == ("failed", 3)
 
