@@ -1,4 +1,7 @@
-"""`python -m released.messages` records one frame of every message, as the installed Hirsel writes it."""
+"""`python -m released.messages` records one frame of every message, as the installed Hirsel writes it.
+
+The file is named after the keeper's revision. Never change the file of a revision that was released.
+"""
 
 import json
 from pathlib import Path
@@ -7,6 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from hirsel.model import messages
+from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.node.keeper import journal
 from hirsel.node.launch import protocol
 from hirsel.node.probe import protocol as probe
@@ -56,4 +60,6 @@ if __name__ == "__main__":
         tag: msgspec.msgpack.encode(example(inspect.type_info(kind))).hex()
         for tag, kind in sorted(tagged_classes().items())
     }
-    Path(__file__).with_suffix(".json").write_text(json.dumps(frames, indent=1) + "\n")
+    Path(__file__).with_name(f"messages-{KEEPER_REVISION}.json").write_text(
+        json.dumps(frames, indent=1) + "\n"
+    )

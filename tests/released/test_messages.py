@@ -1,4 +1,4 @@
-"""Each message of the latest release, which its running keepers and agents still send, reads whole."""
+"""Each message of each release, which its running keepers and agents still send, reads whole."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,9 @@ import msgspec
 import pytest
 from released.messages import tagged_classes
 
-FRAMES = json.loads(Path(__file__).with_name("messages.json").read_text())
+from hirsel.model.revisions import KEEPER_REVISION
+
+FRAMES = {path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("*.json"))}
 
 
 def assert_holds(now, then):
@@ -21,9 +23,15 @@ def assert_holds(now, then):
         assert now == then
 
 
-@pytest.mark.parametrize("tag", FRAMES)
-def test_a_released_message_keeps_its_tag_and_every_field(tag):
-    released = bytes.fromhex(FRAMES[tag])
+def test_every_present_message_is_kept():
+    kept = FRAMES.get(f"messages-{KEEPER_REVISION}", {})
+
+    assert kept.keys() >= tagged_classes().keys(), "run `python -m released.messages` in tests/"
+
+
+@pytest.mark.parametrize(("file", "tag"), [(file, tag) for file in FRAMES for tag in FRAMES[file]])
+def test_a_released_message_keeps_its_tag_and_every_field(file, tag):
+    released = bytes.fromhex(FRAMES[file][tag])
 
     message = msgspec.msgpack.decode(released, type=tagged_classes()[tag])
 
