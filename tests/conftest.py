@@ -17,6 +17,20 @@ from rigs.slurm import slurm  # noqa: F401
 from rigs.sysfs import sysfs  # noqa: F401
 from rigs.team import team  # noqa: F401
 
+_RIGS = {"tag", "network", "libvirt", "sysfs", "slurm", "cluster", "cluster_without_kubelet", "probing"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that use a rig. A fixture whose folder is kept from test to test counts as one."""
+    for item in items:
+        fixtures = [each[-1] for each in item._fixtureinfo.name2fixturedefs.values()]
+        shared = [
+            each for each in fixtures if each.scope != "function" and "tmp_path_factory" in each.argnames
+        ]
+        if shared or _RIGS.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.rig)
+
 
 @pytest.fixture
 def tag():

@@ -3,7 +3,7 @@
 import re
 
 UNRUN = {
-    r"^make (test|bench|soak)|pytest |benchmarks/|-m soak": "they are tests or benchmarks, and take minutes",
+    r"^make (quick|test|bench|soak)|pytest |benchmarks/|-m soak": "they are tests or benchmarks",
     r"^make demo": "tests/examples/test_digits.py runs its script",
     r"^python3 -m venv|^pip install": "tests/packaging installs, in environments of its own",
     r"^hirsel doctor --run": "tests/selftest runs it; here its jobs would count among the manual's own",

@@ -32,7 +32,7 @@ class Install:
         self.upgrade(wheel)
 
     def upgrade(self, wheel):
-        options = ("--quiet", "--no-index", "--no-deps", "--no-compile", "--force-reinstall")
+        options = ("--quiet", "--no-index", "--no-deps", "--force-reinstall")
         subprocess.run([self.bin / "python", "-m", "pip", "install", *options, wheel], check=True)
 
     def home(self, new_home, name):

@@ -6,6 +6,7 @@ the keepers really did.
 
 import contextlib
 import math
+import os
 from collections import Counter
 
 import pytest
@@ -358,7 +359,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 TestSequences = pytest.mark.timeout(600)(PoolMachine.TestCase)
 TestSequences.settings = settings(
-    max_examples=250,
+    max_examples=int(os.environ.get("HIRSEL_TEST_SEQUENCES", "250")),
     stateful_step_count=40,
     derandomize=True,
     database=None,
