@@ -173,6 +173,16 @@ def wrong_times(evidence):
                 yield f"the pool's times of {name} are off by {error:.0f} s"
 
 
+def log_in(answers):
+    """Both streams in one text, as notices of dropped output are in the second. An attempt ends its line."""
+    log = bytearray()
+    for answer in answers:
+        for chunk in answer["chunks"]:
+            log += b"\n" * (chunk["stream"] != "stdout") + chunk["data"]
+        log += b"\n" * answer.get("attempt_over", False)
+    return log.decode()
+
+
 def runs_in(log):
     """Each unbroken run of a flood's lines, as who wrote it and its first and last numbers.
 

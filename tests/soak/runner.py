@@ -9,7 +9,7 @@ from collections import defaultdict
 import psutil
 from soak import remains
 from soak.faults import Faults
-from soak.judge import TRAINERS, Evidence, runs_in
+from soak.judge import TRAINERS, Evidence, log_in, runs_in
 from soak.record import Record
 from soak.testbed import HOSTS, Testbed
 from soak.workload import TRAINING_STEPS, WORK, Workload
@@ -130,15 +130,9 @@ class Soak:
             return {
                 "unsuccessful": {job.name: f"{job.state}: {job.reason}" for job in bad},
                 "times": {job.name: list(filter(None, (job.started_at, job.ended_at))) for job in good},
-                "outputs": {job.name: runs_in(_log(pool.job(job.id))) for job in floods},
+                "outputs": {job.name: runs_in(log_in(pool.job(job.id).output())) for job in floods},
             }
 
     def _keep_logs(self):
         for name, machine in self._bed.machines.items():
             (self._folder / f"{name}.log").write_text(machine.log())
-
-
-def _log(job):
-    """Both streams in one text, as the notices of dropped output are in the second."""
-    chunks = [chunk for answer in job.output() for chunk in answer["chunks"]]
-    return b"".join(b"\n" * (chunk["stream"] != "stdout") + chunk["data"] for chunk in chunks).decode()

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from soak.judge import CELLS, LEFTOVERS, MIB, Accepted, Evidence, Restore, judge, runs_in
+from soak.judge import CELLS, LEFTOVERS, MIB, Accepted, Evidence, Restore, judge, log_in, runs_in
 from soak.plan import LONG, RESTARTS, WEIGHTS, plan
 from soak.record import lives_in
 from soak.sabotage import DEFECTS, with_defect
@@ -134,6 +134,16 @@ def test_a_booked_card_is_for_the_reservations_job_alone(job, card, sound):
 
     assert failed_checks(booking, start, ran("r")) == ["booking"] * (not sound)
     assert failed_checks(booking, ran("r"), start) == []
+
+
+def test_an_attempt_that_ends_in_mid_line_does_not_tear_the_first_line_of_the_next():
+    def answer(text, **facts):
+        return {"chunks": [{"stream": "stdout", "data": text.encode()}], **facts}
+
+    who, dots = "a" * 12, "." * 100
+    answers = answer("torn", attempt_over=True), answer(f"{who} 0 {dots}"), answer(f"{dots}\n")
+
+    assert runs_in(log_in(answers)) == [[who, 0, 0]]
 
 
 def test_the_job_of_an_earlier_reservation_must_make_way():
