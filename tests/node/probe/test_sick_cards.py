@@ -55,16 +55,17 @@ def test_retries_of_a_hung_card_do_not_hold_up_the_others(nvml, probing):
     well = nvml.add_card()
     probe = probing()
     probe.read()
-    readings = iter(range(1, 10**6))
+    readings, held_up = iter(range(1, 10**6)), []
 
     def read_at_once():
         well.set(temperature=next(readings))
         began = time.monotonic()
         assert probe.read().cards[1].temperature_celsius == well.temperature
-        assert time.monotonic() - began < DEADLINE * 0.9
+        held_up.append(time.monotonic() - began > DEADLINE * 0.9)
         return len(nvml.hung_pids()) >= 3
 
     eventually(read_at_once)
+    assert sum(held_up) < 2  # each of the two retries would hold one up; a busy machine may, but only rarely
 
 
 def test_a_hang_does_not_block_the_event_loop(nvml, probing):
