@@ -1,9 +1,16 @@
 """A job on one node has its checkpoints copied to another, and carries on there when its node is lost."""
 
+import logging
+import threading
+from types import SimpleNamespace
+
 import pytest
 from checkpoint.folders import steps_in
 from checkpoint.launching import TESTS
 
+from hirsel.checkpoint.format.names import Generation
+from hirsel.checkpoint.storage.replicas import Replicator
+from hirsel.checkpoint.storage.sources import Folder
 from hirsel.home.users import USERS_FOLDER
 from hirsel.model.errors import HirselError
 from rigs.pools import PYTHON, eventually
@@ -96,3 +103,31 @@ def test_in_a_shared_pool_the_copy_is_the_users_own_where_they_never_ran(team):
             "*/alice/checkpoints/*/*-step-5-*/manifest.json"
         )
         assert manifest.stat().st_uid == UIDS["alice"]
+
+
+@pytest.mark.parametrize("abandoned", [False, True])
+def test_a_copy_is_logged_only_once_its_manifest_is_sent(tmp_path, caplog, abandoned):
+    generation, sent = Generation(1, 1, "0123abcd", 7), []
+    copying, may_go_on, is_over = threading.Event(), threading.Event(), threading.Event()
+    (tmp_path / generation.name).mkdir()
+    for name in ("manifest.json", "rank-00000.safetensors"):
+        (tmp_path / generation.name / name).write_text("x")
+
+    def ask(route, _, name, **fields):
+        if route == "/copy":
+            sent.append(name)
+            copying.set()
+            may_go_on.wait(60)
+        return {"node": {"id": "b", "name": "b", "problem": None, "files": {}}}
+
+    caplog.set_level(logging.INFO, "hirsel.checkpoint")
+    pool, folder = SimpleNamespace(ask=ask), Folder(str(tmp_path))
+    replicator = Replicator(pool, folder, generation.run, 1, 3, lambda _: is_over.set())
+    replicator.offer(generation)
+    assert copying.wait(60) and replicator.defers_removal(generation)
+    if abandoned:
+        replicator.close(0)
+    may_go_on.set()
+    assert is_over.wait(60)
+    replicator.close(60)
+    assert sent[-1].endswith("manifest.json") == ("has a copy on node b" in caplog.text) == (not abandoned)

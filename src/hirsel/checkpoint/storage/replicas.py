@@ -91,7 +91,8 @@ class Replicator:
                     is_final = not (problems or answer["away"])
                     break
                 tried.append(node["id"])
-                self._copy_to(node, generation)
+                if not self._copy_to(node, generation):
+                    break
                 note(f"step {generation.step:,} has a copy on node {node['name']}")
                 done += 1
             except OSError as error:
@@ -103,7 +104,8 @@ class Replicator:
             warn(f"step {generation.step:,} is saved, but could not be copied {problem}")
         return done == self._count or is_final
 
-    def _copy_to(self, node: dict[str, Any], generation: Generation) -> None:
+    def _copy_to(self, node: dict[str, Any], generation: Generation) -> bool:
+        """Copy a checkpoint to a node, and prune the older ones there. Return false if it was abandoned."""
         if node["problem"]:
             raise OSError(0, node["problem"])
 
@@ -122,10 +124,11 @@ class Replicator:
         for name in sorted(files, key=lambda name: name.endswith(MANIFEST)):  # the manifest commits the copy
             for offset in range(0, files[name], MAX_SHARD_READ):
                 if self._abandoned:
-                    return
+                    return False
                 size = min(MAX_SHARD_READ, files[name] - offset)
                 fields = {"name": name, "offset": offset, "size": size, "last": offset + size == files[name]}
                 self._access.ask("/copy", _RETRY_TIMEOUT, node=node["id"], **fields)
         whole = {found.generation for found in there if not found.unfinished}
         for old in expired(whole | {generation}, (), self._keep):
             remove(old)
+        return True
