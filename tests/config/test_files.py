@@ -2,7 +2,8 @@ import codecs
 
 import pytest
 
-from hirsel.config.files import read_config, read_lines
+from hirsel.config.files import read_lines
+from hirsel.config.toml_files import read_config
 from hirsel.model.errors import BadRequest
 from hirsel.model.limits import MAX_CONFIG_BYTES
 

@@ -1,1 +1,1 @@
-"""This package reads the files that people write: the TOML config, and lists of lines."""
+"""This package reads the files that people write: the TOML config, CSV files and lists of lines."""

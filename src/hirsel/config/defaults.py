@@ -16,7 +16,7 @@ def with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     path = default_config_path(os.environ)
     if not os.path.exists(path):
         return options
-    from hirsel.config.files import read_config
+    from hirsel.config.toml_files import read_config
 
     if not (defaults := read_config(path).get("job")):
         return options

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from hirsel.config.defaults import check_defaults
-from hirsel.config.files import plain_keys, read_config
 from hirsel.config.kubernetes import KubernetesSettings, parse_kubernetes
+from hirsel.config.toml_files import plain_keys, read_config
 from hirsel.home.layout import default_config_path
 from hirsel.model.addresses import format_address, parse_address
 from hirsel.model.errors import BadRequest, did_you_mean

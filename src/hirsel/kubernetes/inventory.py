@@ -45,10 +45,10 @@ class Inventory:
         self.drained = saved.drained
         """While the node is drained, this says so, and no new pod gets a slot."""
         self.capped: set[str] = set()
-        """These resources' offerings have a cap, so a sick slot must go back before another can be had."""
+        """These are the keys of resources with a capped offering, whose sick slots are returned at once."""
         self.slots: dict[str, Slot] = {}
         self._by_id: dict[str, dict[str, str]] = {}
-        self.edition = 0
+        self.revision = 0
         """This goes up to have the list sent again, which makes the kubelet bring its record up to date."""
         self._held: set[str] = set()
         self._given_at: dict[str, float] = {}
@@ -112,7 +112,7 @@ class Inventory:
     def note_holders(self, listed: Ids, recorded: Ids, complete: bool, asked_at: float) -> None:
         """Note what pods hold, by the kubelet's API and its record.
 
-        Only if `complete` is a slot shown unused.
+        A slot that neither has counts as unused only if the two are known to be `complete`.
         """
         self._held, kept = self._slots_with(listed), self._slots_with(recorded)
         for name in self._held | kept:
@@ -121,7 +121,7 @@ class Inventory:
         for name in self.given - self._held - kept if complete else ():
             if self._given_at.get(name, -LAG) + LAG <= asked_at:
                 self.given.remove(name)
-        self.edition += any(
+        self.revision += any(
             name in self._surplus or self.slots[name].problem is not None or self.is_stale(self.slots[name])
             for name in kept - self._held
         )

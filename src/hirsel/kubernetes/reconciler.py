@@ -15,17 +15,18 @@ from hirsel.client.pool import Pool
 from hirsel.home.layout import Home
 from hirsel.kubernetes.cdi import CdiFiles
 from hirsel.kubernetes.inventory_store import InventoryStore
-from hirsel.kubernetes.pods import Holder, PodWatch, marked_processes, recorded_ids, uses
+from hirsel.kubernetes.pods import Holder, PodWatch, recorded_ids
 from hirsel.kubernetes.protocol import MAX_MESSAGE_BYTES
 from hirsel.kubernetes.resources import Resource, check_unit
 from hirsel.kubernetes.slots import Slot, as_found, slot_of, token_for
+from hirsel.kubernetes.usage import marked_processes, uses
 from hirsel.model.errors import BadRequest, Conflict, HirselError, NotFound, did_you_mean
 from hirsel.model.limits import MAX_LOANS
 from hirsel.model.pods import OwnNode, PodUse
 from hirsel.model.text import quoted
 
 Tell = Callable[[str, str | None], None]
-"""This takes a topic, and what is wrong with it or `None`. Only changes are said aloud."""
+"""This takes a topic, and what is wrong with it or `None`. A text is printed only when it changes."""
 
 _REQUEST_TIMEOUT = 5.0
 

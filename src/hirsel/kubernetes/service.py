@@ -57,9 +57,9 @@ class Service:
             self.watchers += context.add_callback(leave)
         while True:
             with store.changed:
-                while context.is_active() and (inventory.edition, inventory.listing(self.resource)) == sent:
+                while context.is_active() and (inventory.revision, inventory.listing(self.resource)) == sent:
                     store.changed.wait()
-                sent = inventory.edition, inventory.listing(self.resource)
+                sent = inventory.revision, inventory.listing(self.resource)
                 slots = [
                     (inventory.slots[name], "Healthy" if sound else "Unhealthy") for name, sound in sent[1]
                 ]

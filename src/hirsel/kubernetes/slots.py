@@ -27,12 +27,14 @@ class Slice(Struct, frozen=True, kw_only=True):
     simulated: bool = False
     card_bytes: int = 0
     binding: Binding | None = None
-    """This is its card's, and so `None` for NVIDIA's."""
+    """This is the card's binding. NVIDIA's cards have none."""
     cdi_kind: str | None = None
     """A CDI file lists its MIG instance under this kind."""
 
 
 class Slot(Struct, frozen=True, kw_only=True):
+    """A slot is one lease of the pool, which pods get whole or in units of memory."""
+
     lease: str
     resource: str
     key: str

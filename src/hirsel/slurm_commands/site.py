@@ -27,7 +27,7 @@ def read_site() -> Site:
     path = default_config_path(os.environ)
     if not os.path.exists(path):
         return Site({}, {})
-    from hirsel.config.files import read_config
+    from hirsel.config.toml_files import read_config
 
     table = read_config(path).get("slurm", {})
     try:
