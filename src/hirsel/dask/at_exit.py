@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 closers: dict[object, Callable[[], None]] = {}
-"""This holds what closes each, by its owner. The latest is called first."""
+"""This maps each open cluster or executor to the function that closes it. The latest is closed first."""
 
 
 def _close_all() -> None:

@@ -29,10 +29,10 @@ class RemoteTraceback(Exception):
 
 
 class Setup(WorkerPlugin):
-    """Dask sends this to each worker once, before any call."""
+    """This plugin gives each worker the initializer and the caller's `sys.argv`, before any call."""
 
     initializer: Initializer | None = None
-    """On a worker, the class has that of the one executor that it serves."""
+    """On a worker, this is the initializer of the one executor that the worker serves."""
 
     def __init__(self, initializer: Initializer | None) -> None:
         self._initializer, self._argv = initializer, list(sys.argv)

@@ -80,7 +80,7 @@ class PoolExecutor(Executor):
         **options: Any,
     ) -> None:
         most = parse_integer(8 if max_workers is None else max_workers, "max_workers", 1, MOST_WORKERS)
-        patience = max(1, math.ceil(parse_duration(idle_timeout, "idle_timeout") / _ADAPT_EVERY))
+        idle_intervals = max(1, math.ceil(parse_duration(idle_timeout, "idle_timeout") / _ADAPT_EVERY))
         threads = parse_integer(threads, "threads", 1, MOST_THREADS)
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
@@ -109,7 +109,7 @@ class PoolExecutor(Executor):
             minimum=0,
             maximum=most,
             interval=_ADAPT_EVERY,
-            wait_count=patience,
+            wait_count=idle_intervals,
         )
         self._deliverer = threading.Thread(target=self._deliver, name="hirsel-executor", daemon=True)
         self._deliverer.start()

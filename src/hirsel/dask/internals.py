@@ -1,7 +1,7 @@
 """This module makes the scheduler and the workers of a `PoolCluster`.
 
-It holds this package's every use of a name that Dask does not document, and a test in `tests/functions`
-fails when one of those disappears.
+Apart from `PoolCluster`'s overrides, it holds this package's every use of a name that Dask does not document.
+A test in `tests/functions` fails when one of those disappears.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ _TICK = 0.5
 _SHORTEST_GAP, _LONGEST_GAP = 0.1, 5.0
 _TIME_TO_EXIT = 3.0
 _CLOSE_TIMEOUT = 15.0
-_TELL_AFTER = 10.0
+_WARN_OF_WAIT_AFTER = 10.0
 
 
 class WorkerStartError(HirselError, BrokenExecutor):
@@ -154,7 +154,7 @@ class WorkerJobs:
                     await self._changed.wait()
 
     def _is_down(self, error: Unavailable) -> bool:
-        """Only the controller's own home says so. That of a joined node never has a controller."""
+        """Say whether the pool was brought down, as the controller's home or the controller has told."""
         in_its_home = isinstance(error, NotRunning) and self._line.location.fate() == "down"
         return in_its_home or self._line.told_of_down
 
@@ -166,7 +166,7 @@ class WorkerJobs:
                 job.look_at, job.gap = time.monotonic() + job.gap, min(job.gap * 1.5, _LONGEST_GAP)
                 view = await self._show(job)
                 if self.wanted.get(name) is job:
-                    await self._take_in(name, job, view)
+                    await self._reconcile(name, job, view)
         await self.submit_missing()
 
     async def _submit(self, name: str) -> None:
@@ -188,7 +188,7 @@ class WorkerJobs:
         except NotFound:
             return {"state": "cancelled", "reason": "it was deleted", "attempts": [], "last_lines": ""}
 
-    async def _take_in(self, name: str, job: WorkerJob, view: dict[str, Any]) -> None:
+    async def _reconcile(self, name: str, job: WorkerJob, view: dict[str, Any]) -> None:
         job.running = view["state"] == "running"
         if view["state"] not in ("queued", "running"):
             self.wanted[name] = None
@@ -204,7 +204,7 @@ class WorkerJobs:
                 await self._scheduler.evict(name)
             self._scheduler.excuse(name)
         elif not (job.running or self._scheduler.workers or self._told_of_wait):
-            self._told_of_wait = time.monotonic() > job.submitted_at + _TELL_AFTER
+            self._told_of_wait = time.monotonic() > job.submitted_at + _WARN_OF_WAIT_AFTER
             if self._told_of_wait:
                 logger.warning("No worker has started yet. Job %s waits: %s", job.id, view["reason"])
 

@@ -87,7 +87,7 @@ class ClusterSite:
             return None
         return f"prte exited. {wrapper.stdout.peek().decode(errors='replace')}".strip()  # type: ignore[attr-defined]
 
-    async def users(self, dvm: Dvm) -> list[str] | None:
+    async def busy_hosts(self, dvm: Dvm) -> list[str] | None:
         return [] if await dvm.jobs() else None
 
     async def stop(self, dvm: Dvm) -> None:

@@ -41,8 +41,8 @@ class Site(Protocol):
     def problem(self, dvm: Dvm) -> str | None:
         """Say how one of the DVM's daemons ended, if one is known to have."""
 
-    async def users(self, dvm: Dvm) -> list[str] | None:
-        """Return the hosts on which the DVM runs something, or `None` if it is idle."""
+    async def busy_hosts(self, dvm: Dvm) -> list[str] | None:
+        """Return the hosts where the DVM is known to run ranks, if any, or `None` if it is idle."""
 
     async def stop(self, dvm: Dvm) -> None: ...
 
@@ -83,9 +83,9 @@ class Dvm:
         await site.start(self, None, prrte.head_arguments(slots))
         unstarted = [] if site.slurm else [host for host in self.hosts if host != site.own_host]
         deadline, log = time.monotonic() + _BOOT_SECONDS, folder / prrte.LOG_FILE
-        while "DVM ready" not in prrte.read_left(log):
+        while "DVM ready" not in prrte.read_tail(log):
             calls = {
-                h: call for h in unstarted if (call := prrte.read_left(folder / f"{self._names[h]}.call"))
+                h: call for h in unstarted if (call := prrte.read_tail(folder / f"{self._names[h]}.call"))
             }
             unstarted = [host for host in unstarted if host not in calls]
             await asyncio.gather(
@@ -102,7 +102,7 @@ class Dvm:
         await self.connect()
 
     async def connect(self) -> None:
-        self.uri = prrte.read_left(Path(self.folder, prrte.URI_FILE)).partition("\n")[0]
+        self.uri = prrte.read_tail(Path(self.folder, prrte.URI_FILE)).partition("\n")[0]
         found = prrte.require_prrte()
         library = await asyncio.to_thread(found.library)
         self._tool = ToolLink(
@@ -138,11 +138,11 @@ class Dvm:
         """List the DVM's jobs. A DVM that failed to start has none."""
         return await self._tool.jobs() if self._tool else []
 
-    async def let_go(self) -> None:
+    async def disconnect(self) -> None:
         """Disconnect and leave the DVM running, for the next scheduler to adopt."""
         if self._tool is not None:
             await self._tool.close()
 
     async def stop(self) -> None:
-        await asyncio.gather(self.let_go(), self._site.stop(self))
+        await asyncio.gather(self.disconnect(), self._site.stop(self))
         await asyncio.to_thread(shutil.rmtree, self.folder, True)

@@ -19,7 +19,8 @@ from hirsel.dvm.wiring import DESERTED, rank_defaults
 
 MOST_OUTPUT = 64 * 2**20
 """This limits each stream. Past it, the end is kept."""
-_SETTLE = 5.0
+_STATUS_TIMEOUT = 5.0
+"""Once a run is ending, the ranks and the DVM have this many seconds to report their statuses."""
 
 
 class Launch:
@@ -81,7 +82,7 @@ class Launch:
             return
         if self._over.is_set():  # a rank has failed, perhaps of another's MPI_Abort, which the DVM knows of
             watched: list[asyncio.Future[Any]] = [ending, dvm.lost]
-            await asyncio.wait(watched, timeout=_SETTLE, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(watched, timeout=_STATUS_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
         if dvm.lost.done():
             raise DvmError("the DVM died while the program ran")
         if ending.done():
@@ -101,7 +102,9 @@ class Launch:
         world = pmi.World(self._secret, [count for _, count in self._layout])
         loop = asyncio.get_running_loop()
         # A rank that has crashed is given time to report its own status.
-        _, code = await pmi.serve(listener, world, lambda: loop.call_later(_SETTLE, self._on_desertion))
+        _, code = await pmi.serve(
+            listener, world, lambda: loop.call_later(_STATUS_TIMEOUT, self._on_desertion)
+        )
         self._end(code)
 
     def _on_desertion(self) -> None:
@@ -143,5 +146,5 @@ class Launch:
             with contextlib.suppress(OSError, RuntimeError):
                 writer.write_eof()
         if self._wrappers:
-            for late in (await asyncio.wait(self._wrappers, timeout=_SETTLE))[1]:
+            for late in (await asyncio.wait(self._wrappers, timeout=_STATUS_TIMEOUT))[1]:
                 late.cancel()

@@ -62,7 +62,7 @@ class DvmManager(SchedulerPlugin):
         for dvm in list(self.running.values()):
             if dvm.name in spare:
                 del self.running[dvm.name]
-                self._background.start(dvm.let_go())
+                self._background.start(dvm.disconnect())
             else:
                 self._end(dvm)
         await asyncio.gather(*self._background.unfinished, return_exceptions=True)
@@ -158,12 +158,13 @@ class DvmManager(SchedulerPlugin):
                     checks[dvm.name] = asyncio.create_task(self._check(dvm))
 
     async def _check(self, dvm: Dvm) -> None:
+        """Ping a busy DVM by starting a short job on it, and stop one that is idle or stays silent."""
         try:
-            users = await self.site.users(dvm)
-            if users is not None:
+            busy = await self.site.busy_hosts(dvm)
+            if busy is not None:
                 dvm.used_at = time.monotonic()
-            if users and time.monotonic() - dvm.answered_at > self._timeout:
-                await dvm.spawn(["/bin/sh", "-c", "exec sleep 1"], [(host, 1) for host in users])
+            if busy and time.monotonic() - dvm.answered_at > self._timeout:
+                await dvm.spawn(["/bin/sh", "-c", "exec sleep 1"], [(host, 1) for host in busy])
         except DvmError as error:
             self._retire(dvm)
             dvm.silent_for += self._timeout
@@ -173,6 +174,6 @@ class DvmManager(SchedulerPlugin):
             return
         dvm.silent_for = 0.0
         wanted = dvm is self.current and time.monotonic() - dvm.used_at < self._idle
-        if users is None and not dvm.holders and not wanted:
+        if busy is None and not dvm.holders and not wanted:
             logger.info("DVM %s is no longer needed", dvm.name)
             self._end(dvm)

@@ -1,4 +1,4 @@
-"""This module finds PRRTE on this machine, and builds the commands of its two daemons."""
+"""This module finds PRRTE on this machine, builds the commands of its daemons, and reads their files."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def daemon_arguments(call: str) -> list[str]:
     return ["--leave-session-attached", *(word for word in shlex.split(found[1]) if word != "--daemonize")]
 
 
-def read_left(path: str | os.PathLike[str], most: int = 2**16) -> str:
+def read_tail(path: str | os.PathLike[str], most: int = 2**16) -> str:
     """Return the end of a file that a daemon has left, or nothing. The daemon may be another user's."""
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
@@ -133,4 +133,4 @@ def read_left(path: str | os.PathLike[str], most: int = 2**16) -> str:
 
 def last_words(log: str) -> str:
     """Return the end of a daemon's log, on one line."""
-    return " ".join(re.sub(r"-{10,}|DVM ready", " ", read_left(log, 1000)).split())[-400:]
+    return " ".join(re.sub(r"-{10,}|DVM ready", " ", read_tail(log, 1000)).split())[-400:]

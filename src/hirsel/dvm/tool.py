@@ -17,7 +17,8 @@ from typing import Any
 from hirsel.dvm import pmix
 from hirsel.home.users import account_of, become
 
-_LAST_CALLS = 1.0
+_EXIT_TIMEOUT = 1.0
+"""Once the parent has hung up, the calls that are left have this many seconds to finish."""
 _SHARED: pmix.Attributes = {"pmix.bindto": "none", "pmix.mapby": ":OVERSUBSCRIBE"}
 
 
@@ -60,7 +61,7 @@ class Server:
             for line in self._parent.makefile("rb"):
                 self._requests.put(json.loads(line))
         self._requests.put(None)
-        threading.Event().wait(_LAST_CALLS)
+        threading.Event().wait(_EXIT_TIMEOUT)
         os._exit(1)
 
     def _on_event(self, code: int, details: pmix.Details) -> None:

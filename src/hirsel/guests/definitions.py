@@ -11,17 +11,19 @@ from hirsel.model.records import DeviceAssignment
 _PCI_PARTS = ("domain", "bus", "slot", "function")
 
 
-def hostdev_xml(lease: DeviceAssignment) -> str | None:
+def hostdev_xml(assignment: DeviceAssignment) -> str | None:
     """Return the XML that attaches a slice, or `None` for one that no guest can be given."""
-    if lease.bus is None:
+    if assignment.bus is None:
         return None
     # Unmanaged, or libvirt would rebind a vGPU's function to vfio-pci, and a whole card to the host.
-    hostdev = ElementTree.Element("hostdev", mode="subsystem", type=lease.bus, managed="no")
-    if lease.bus == "mdev":
+    hostdev = ElementTree.Element("hostdev", mode="subsystem", type=assignment.bus, managed="no")
+    if assignment.bus == "mdev":
         hostdev.set("model", "vfio-pci")
-        address = {"uuid": lease.uuid}
+        address = {"uuid": assignment.uuid}
     else:
-        address = {part: f"0x{n}" for part, n in zip(_PCI_PARTS, re.split("[:.]", lease.device), strict=True)}
+        address = {
+            part: f"0x{n}" for part, n in zip(_PCI_PARTS, re.split("[:.]", assignment.device), strict=True)
+        }
     ElementTree.SubElement(ElementTree.SubElement(hostdev, "source"), "address", address)
     ElementTree.indent(hostdev)
     return ElementTree.tostring(hostdev, encoding="unicode")

@@ -15,17 +15,17 @@ from hirsel.model.guests import Guest, parse_uuid
 from hirsel.model.records import DeviceAssignment
 from hirsel.model.text import printable
 
-DEADLINE = 15.0
+_TIMEOUT = 15.0
 _AT_ONCE = 500
 """One call names at most this many guests, which keeps its argument within Linux's limit."""
 
 
 class Hung(Unavailable):
-    pass
+    """`virsh` gave no answer in time, and was killed."""
 
 
 class NotInstalled(Unavailable):
-    pass
+    """This machine has no `virsh`."""
 
 
 class Libvirt:
@@ -45,12 +45,12 @@ class Libvirt:
                 pass
         return self._guests()
 
-    def plug(self, guest: str, lease: DeviceAssignment) -> None:
+    def plug(self, guest: str, assignment: DeviceAssignment) -> None:
         """Add a device to a guest's definition. A running guest gets it when it next starts."""
-        self._virsh("attach-device", guest, "/dev/stdin", "--config", input=hostdev_xml(lease))
+        self._virsh("attach-device", guest, "/dev/stdin", "--config", input=hostdev_xml(assignment))
 
-    def unplug(self, guest: str, lease: DeviceAssignment) -> None:
-        self._virsh("detach-device", guest, "/dev/stdin", "--config", input=hostdev_xml(lease))
+    def unplug(self, guest: str, assignment: DeviceAssignment) -> None:
+        self._virsh("detach-device", guest, "/dev/stdin", "--config", input=hostdev_xml(assignment))
 
     def _guests(self) -> tuple[Guest, ...]:
         listed = self._virsh("list --all --persistent --uuid; echo /; list --uuid")
@@ -85,14 +85,14 @@ class Libvirt:
                 ["virsh", "--quiet", "--connect", self.uri, *words],
                 input=(input or "").encode(),
                 capture_output=True,
-                timeout=DEADLINE,
+                timeout=_TIMEOUT,
                 env=os.environ | {"LC_ALL": "C.UTF-8", "LIBVIRT_AUTOSTART": "0"},
                 start_new_session=True,  # with no terminal, it cannot ask for a password
             )
         except FileNotFoundError:
             raise NotInstalled("virsh is not installed; it comes with libvirt's client package") from None
         except subprocess.TimeoutExpired:
-            raise Hung(f"libvirt at {printable(self.uri)} gave no answer within {DEADLINE:g} s") from None
+            raise Hung(f"libvirt at {printable(self.uri)} gave no answer within {_TIMEOUT:g} s") from None
         except OSError as error:
             raise Unavailable(f"virsh cannot be run: {error.strerror}") from None
         # Of several commands, only the last sets the status.

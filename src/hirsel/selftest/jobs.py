@@ -145,7 +145,7 @@ def has_ended(job: View) -> bool:
 
 
 def _parse_reports(output: str) -> list[View]:
-    """Libraries print to standard output too, and the last line may be unfinished."""
+    """Pick the reports out of a job's output, which may hold other text and an unfinished last line."""
     reports = []
     for line in output.splitlines():
         if (start := line.find('{"step":')) >= 0:

@@ -150,7 +150,7 @@ class Session:
         return sorted(free, key=lambda card: -card["memory_bytes"])
 
     def _is_as_it_was(self, card: View) -> bool:
-        """The memory in use does not tell, since some cards keep the pages of a process that has ended."""
+        """Say whether a card is still idle. `used_bytes` cannot tell, as some keep ended processes' pages."""
         before = self.usable_cards[card["uuid"]]
         return all(card[key] <= before[key] + IDLE_DRIFT for key in ("excess_bytes", "foreign_bytes"))
 

@@ -1,6 +1,6 @@
 """These functions judge what jobs and the monitor reported. They do no I/O.
 
-Each returns the text of a check that passed, or raises `CheckFailed` or `CheckSkipped`.
+Each `judge_` function returns the text of a check that passed, or raises `CheckFailed` or `CheckSkipped`.
 """
 
 from __future__ import annotations

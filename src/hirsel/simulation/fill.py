@@ -17,9 +17,9 @@ def arrivals(jobs: Sequence[TraceJob], cards: int, percent: float, seed: int) ->
     """Shuffle the jobs, then draw more at random, until demand would pass `percent` of the cards."""
     if not any(job.milligpus for job in jobs):
         raise BadRequest("none of the jobs asks for a GPU, so they cannot fill the pool")
-    dice, left = random.Random(seed), cards * 10 * percent
+    generator, left = random.Random(seed), cards * 10 * percent
     chosen: list[TraceJob] = []
-    for job in chain(dice.sample(jobs, len(jobs)), (dice.choice(jobs) for _ in count())):
+    for job in chain(generator.sample(jobs, len(jobs)), (generator.choice(jobs) for _ in count())):
         if (left := left - job.milligpus) < 0:
             break
         if len(chosen) == MAX_JOBS:

@@ -31,10 +31,11 @@ _NOT_RUNNING = (
 
 
 class SlurmError(HirselError):
-    pass
+    """One of Slurm's commands failed, or Slurm described the allocation in an unknown form."""
 
 
 def ask(*command: str) -> str:
+    """Run one of Slurm's own commands, and return its output."""
     # A user's defaults for these commands would hide rows or change their form.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
     try:

@@ -9,6 +9,7 @@ from hirsel.home.layout import real_slurm_job
 
 
 def is_slurms(record: dict[str, Any]) -> bool:
+    """Say whether the record is that of a pool which runs in Slurm's allocations."""
     return "slurm" in record
 
 

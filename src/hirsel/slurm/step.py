@@ -69,7 +69,7 @@ class Step:
         return self.running and (self._nodes is None or not nodes.isdisjoint(self._nodes))
 
     def start(self, plan: StepPlan, command: Sequence[str], orders: dict[str, Any]) -> None:
-        """Every task reads `orders` from its standard input, which no other user can see."""
+        """Start `srun`. Every task reads `orders` from its standard input, which no other user can see."""
         remove_file(self._input)
         self._nodes = plan.nodes
         env = {name: value for name, value in os.environ.items() if not _MISLEADING.fullmatch(name)}
@@ -95,7 +95,7 @@ class Step:
             pipe.write(line)
 
     def kill(self) -> None:
-        """On SIGTERM, `srun` kills its tasks."""
+        """Send `srun` SIGTERM, on which it kills its tasks."""
         if self.running and (srun := self._child or self._srun):
             srun.terminate()
 

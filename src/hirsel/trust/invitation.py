@@ -1,4 +1,4 @@
-"""An invitation is one word that holds the controller's addresses, its fingerprint and a secret."""
+"""An invitation or a token is one word that holds the controller's addresses, fingerprint and a secret."""
 
 from __future__ import annotations
 

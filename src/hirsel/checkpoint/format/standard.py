@@ -24,7 +24,7 @@ def _as_text(value: Any) -> list[Any]:
 
 
 def _with_zone(*names: str) -> Callable[[Any], list[Any]]:
-    """Another library's time zone is saved as the offset that it has at this time."""
+    """Return what takes a time apart. Another library's zone becomes the offset that it has then."""
 
     def parts(value: Any) -> list[Any]:
         zone = value.tzinfo

@@ -136,8 +136,7 @@ class SavedArrays:
 
 def template_of(live: Any, name: str) -> Local | None:
     """Describe a live array. Return `None` if it does not say what to build, as a lazy parameter does not."""
-    torch = tensors.imported()
-    if torch and isinstance(live, torch.Tensor) and torch.nn.parameter.is_lazy(live):
+    if tensors.is_lazy(live):
         return None
     try:
         return arrays.describe(live, name)

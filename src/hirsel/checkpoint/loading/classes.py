@@ -17,7 +17,7 @@ from hirsel.checkpoint.state import instances
 
 
 class Classes:
-    """This looks first at the classes of the live state's values, since several may have one name."""
+    """This finds classes by name. Several may have one name, so those of the live state come first."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
@@ -81,7 +81,7 @@ class Classes:
 
 
 def _plain(module: str) -> str:
-    """A script's module has another name in the processes that `multiprocessing` spawns."""
+    """Return a module's usual name. A script's differs in the processes that `multiprocessing` spawns."""
     return "__main__" if module == "__mp_main__" else module
 
 

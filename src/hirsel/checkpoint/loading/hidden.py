@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class HiddenRestoration:
-    """This plans the hidden state of every root that the matcher has met, and of those that it meets so."""
+    """This plans the hidden state of each object that the matcher has met, or meets on the way."""
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher

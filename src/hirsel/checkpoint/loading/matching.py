@@ -1,6 +1,7 @@
-"""This module matches a saved tree to the live state, and plans the changes. It changes and reads nothing.
+"""This module matches a saved tree to the live state, and plans the changes. It reads no file.
 
 The structure comes from the checkpoint. The live state says where each array goes, and which part of it.
+Planning changes only the structure of modules and optimizers, which `Changes` undoes if the resume fails.
 """
 
 from __future__ import annotations
@@ -137,7 +138,7 @@ class Matcher:
         return None
 
     def _plain(self, saved: Any, live: Any, name: str) -> Make | None:
-        """The program may well hold a list, a dict or a config under a name of its own, at any depth."""
+        """Plan a plain value. A list, a dict or a config is refilled, as the program may hold it too."""
         if id(live) in self._refilled:
             return self.new(saved, live, name)
         if isinstance(saved, Composite) and saved.kind == "omegaconf" and configs.is_config(live):

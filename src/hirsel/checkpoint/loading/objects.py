@@ -79,7 +79,7 @@ def _with_live_keys(saved: dict[Any, Any], live: Any, now: dict[Any, Any], is_wr
 
 
 def _check_arrays_were_saved(saved: Any, now: Any, name: str) -> None:
-    """The checkpoint may hold more than a fresh object does, but not less."""
+    """Raise `Mismatch` if the fresh object has an array that the checkpoint lacks."""
     if isinstance(saved, dict) and isinstance(now, dict):
         for key, item in now.items():
             if key in saved:

@@ -35,7 +35,7 @@ def restore(matcher: Matcher, saved: dict[str, Any], live: Any, name: str) -> No
 
 
 def _may_have_other_parameters(matcher: Matcher, name: str) -> bool:
-    """A parameter that training moved within its module is a new object once that module is rebuilt."""
+    """Say whether training regrouped or grew anything. A rebuilt module has new parameter objects."""
     hidden = matcher.session.hidden
     return name in hidden and any(each.regrouped or each.growth for each in hidden.values())
 
@@ -71,7 +71,7 @@ def regroup(matcher: Matcher, live: Any, name: str) -> None:
 
 
 def _plan(matcher: Matcher, saved: dict[str, Any], live: Any, name: str) -> None:
-    """A fresh optimizer has no state to fill, so each tensor is built after its parameter."""
+    """Plan the optimizer's state. A fresh one has none to fill, so each tensor is made like its parameter."""
     now, then = (
         [len(group["params"]) for group in groups] for groups in (live.param_groups, saved["param_groups"])
     )
@@ -158,7 +158,7 @@ def _load(optimizer: Any, state: dict[str, Any], parameters: dict[Any, Any]) -> 
 
 
 def _load_in_place(optimizer: Any, state: dict[str, Any]) -> None:
-    """PyTorch makes new groups and a new state, but the program or a wrapper may hold the old ones."""
+    """Load the state into the optimizer's existing dicts, which the program or a wrapper may hold."""
     groups, states = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(state)
     for old, new in (*zip(groups, optimizer.param_groups, strict=True), (states, optimizer.state)):
@@ -189,7 +189,7 @@ def _check_shape(matcher: Matcher, saved: Any, optimizer: Any, parameter: Any, n
 
 
 def _survives_casting(value: Any) -> bool:
-    """PyTorch builds each iterable anew from a generator, which breaks all but the simplest."""
+    """Say whether `load_state_dict` leaves a value whole. It rebuilds each iterable from a generator."""
     is_tensor = isinstance(value, tensors.imported().Tensor)
     return type(value) in (dict, list) or is_tensor or not hasattr(type(value), "__iter__")
 

@@ -45,6 +45,7 @@ class Restoration:
         self._generators: dict[str, Generator] = {}
         self._own_matchers: dict[int, Matcher] = {}
         self.lacks_records = False
+        """The plan needs every old rank's record, and must be made again once those are read."""
         self.warnings = self._changes.warnings
 
     def close(self) -> None:

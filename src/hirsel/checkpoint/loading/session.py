@@ -46,11 +46,16 @@ class Session:
             self.deferred.pop(0)()
 
     def holds(self, parameter: Any) -> bool:
-        self.in_state(None)
+        """Say whether a parameter belongs to one of the modules that have been met."""
+        self._index_new_roots()
         return id(parameter) in self._ids
 
     def in_state(self, key: str | None) -> Any:
         """Return the live object or parameter that has this key, or `None`."""
+        self._index_new_roots()
+        return self._by_key.get(key or "")
+
+    def _index_new_roots(self) -> None:
         for name, value in self.roots[self._listed :]:
             self._by_key[name] = unwrapped(value)[0]
             for path, _, part in (
@@ -59,4 +64,3 @@ class Session:
                 self._by_key[key_of(name, path)] = part
                 self._ids.add(id(part))
         self._listed = len(self.roots)
-        return self._by_key.get(key or "")

@@ -75,7 +75,7 @@ class Agreement:
             self._plan(slots, [])
 
     def _place_hidden(self, capture: Capture) -> bool:
-        """Gradients, for one, are written once if every rank has them, and else by each rank that does."""
+        """Share the hidden arrays, such as gradients, if every rank has the same slots. Say whether so."""
         slots = [(slot.name, slot.dtype, slot.shape, slot.role) for slot in capture.hidden_arrays.slots]
         digest = as_vote(checksum(msgspec.json.encode(slots)))
         high, low = self._channel.vote("comparing the ranks' hidden state", digest, -digest)

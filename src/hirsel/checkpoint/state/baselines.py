@@ -56,7 +56,7 @@ class Baseline:
     """These are the path, shape and strides of a few parameters, by their places among the holders."""
 
     def restrided(self, root: Root) -> Iterator[Holder]:
-        """Yield those of the few whose strides have changed, as `channels_last` changes them."""
+        """Yield the watched parameters whose strides have changed, as `channels_last` changes them."""
         for index, (path, shape, strides) in self.strides.items():
             for holder in root.holders[index : index + 1]:
                 is_same = (holder.role, holder.path) == ("parameter", path) and _is_strided(holder.owner)

@@ -90,7 +90,7 @@ def _nth_card(number: int) -> str:
 
 
 def _on_card(card: int) -> Generator:
-    """A card's generator is a seed and an offset in host memory, so using it opens no context there."""
+    """Return a card's generator. Its state is in host memory, so using it opens no CUDA context."""
     return _torch(tensors.imported().cuda.default_generators[card])
 
 
@@ -124,7 +124,7 @@ def _legacy(source: Any) -> Generator:
 
 
 def _bits(source: Any) -> Generator:
-    """A bit generator's `state` leaves out its seed sequence, from which `spawn()` makes new generators."""
+    """Wrap a bit generator, with the seed sequence that `spawn()` needs and that `state` leaves out."""
 
     def get(source: Any = source) -> Any:
         seeds = getattr(source, "seed_seq", None)

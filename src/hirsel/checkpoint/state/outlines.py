@@ -25,7 +25,7 @@ from hirsel.checkpoint.state.wrappers import is_stateful
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _LONGEST_TEXT = 32
 _DEPTH, _ITEMS, _BYTES = 3, 64, 1 << 20
-"""An object that cannot be stored is searched this far for a change."""
+"""These bound the search for a change in an object that cannot be stored."""
 _unique = itertools.count()
 
 

@@ -36,7 +36,7 @@ def source_of(mapping: Any) -> str | None:
 
 
 def _is_part_of_optimizer_state(mapping: Any) -> bool:
-    """A snapshot has numbers in place of the parameters, in each group and as the keys of its `"state"`."""
+    """Say whether a dict is a group or the `"state"` of an optimizer, with numbers for its parameters."""
     if type(mapping) is not dict or not mapping or (torch := tensors.imported()) is None:
         return False
     if "lr" in mapping and type(numbers := mapping.get("params")) is list:

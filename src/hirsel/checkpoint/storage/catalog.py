@@ -1,4 +1,4 @@
-"""This module tells from the disks' listings which checkpoints exist and which may be deleted. No I/O."""
+"""This module tells from the disks' listings which checkpoints exist, and which may be deleted."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class Found:
 
     @property
     def unfinished(self) -> bool:
-        """Say whether no disk has a manifest.
+        """Say whether every disk marks the save as unfinished, and none has its manifest.
 
-        One is a commit, as none is written before all shards are safe.
+        A manifest on any disk commits the save, since none is written before all shards are safe.
         """
         return all(UNFINISHED in files and MANIFEST not in files for files in self.files.values())
 

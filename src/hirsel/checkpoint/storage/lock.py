@@ -124,6 +124,7 @@ class Lock:
         return None
 
     def check(self) -> None:
+        """Raise `Superseded` if this run has lost the folder."""
         if not self._has_gate:  # the disk was too full for it
             os.mkdir(self._gate)
             self._has_gate = True
@@ -178,6 +179,7 @@ def _run_files(private: str) -> list[tuple[str, str, str]]:
 
 
 def _holder(lock: str) -> str | None:
+    """Return what a lock file says of its owner, or `None` if no live process holds it."""
     try:
         descriptor = os.open(lock, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except FileNotFoundError:

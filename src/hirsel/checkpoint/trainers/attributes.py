@@ -32,7 +32,7 @@ def data_sets(loaders: Iterable[Any]) -> list[Any]:
 
 
 def plain_attributes(owner: Any) -> dict[str, Any]:
-    """Leave out what changes no result: a cache, and the epoch that the framework sets again."""
+    """Return the program's own plain attributes, without caches or the epoch that the framework sets."""
     names = _own_names(type(owner))
     return {
         key: value

@@ -66,7 +66,7 @@ class UnsavedAttributes:
 
 
 def _saves_nothing(callback: Any) -> bool:
-    """A subclass of a framework's callback that has a state counts as saving."""
+    """Say whether a callback is the program's own, and neither defines nor inherits a way to save."""
     kinds = type(callback).__mro__
     savers = [kind for kind in kinds if {"state_dict", "state"} & vars(kind).keys()]
     return (

@@ -25,8 +25,8 @@ from hirsel.checkpoint.trainers.attributes import data_sets
 from hirsel.checkpoint.trainers.callbacks import by_name
 from hirsel.checkpoint.trainers.options import Options, warn_if_older
 from hirsel.checkpoint.trainers.patches import Patches, is_users
-from hirsel.checkpoint.trainers.position import Position, fitted
-from hirsel.checkpoint.trainers.run import Run, Values, newest_values
+from hirsel.checkpoint.trainers.position import Position, Values, fitted
+from hirsel.checkpoint.trainers.run import Run, newest_values
 from hirsel.model.errors import BadRequest
 from hirsel.model.text import quoted_path
 

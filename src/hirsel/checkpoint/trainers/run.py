@@ -12,9 +12,7 @@ from hirsel.checkpoint.marks import PerRank
 from hirsel.checkpoint.state.generators import global_generators, global_states
 from hirsel.checkpoint.trainers.callbacks import UnsavedAttributes
 from hirsel.checkpoint.trainers.options import Options
-from hirsel.checkpoint.trainers.position import is_first_rank
-
-Values = dict[str, Any]
+from hirsel.checkpoint.trainers.position import Values, is_first_rank
 
 
 class _Loop:

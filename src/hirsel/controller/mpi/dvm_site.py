@@ -101,7 +101,7 @@ class PoolSite:
     def problem(self, dvm: Dvm) -> str | None:
         return self._problems.get(dvm.name)
 
-    async def users(self, dvm: Dvm) -> list[str] | None:
+    async def busy_hosts(self, dvm: Dvm) -> list[str] | None:
         tasks = self._tasks_on(dvm.name)
         if not tasks and may_be_in_use(self._controller, dvm.name):
             return []

@@ -13,7 +13,7 @@ MAX_CARDS = 256
 
 
 def _seven_slices(gb: int, eighth: int, quarter: int, half: int, whole: int) -> tuple[MigProfile, ...]:
-    """From the card's nominal size, and the MiB in each part of it."""
+    """Return the MIG profiles of a card of `gb` nominal gigabytes, given the MiB in each size of part."""
     return (
         MigProfile(f"1g.{gb // 8}gb", eighth * MIB, 1, (0, 1, 2, 3, 4, 5, 6), 7),
         MigProfile(f"1g.{gb // 8}gb+me", eighth * MIB, 1, (0, 1, 2, 3, 4, 5, 6), 1),

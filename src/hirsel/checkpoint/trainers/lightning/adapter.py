@@ -24,8 +24,8 @@ from hirsel.checkpoint.trainers.lightning import counters, hooks
 from hirsel.checkpoint.trainers.lightning.metrics import Metrics
 from hirsel.checkpoint.trainers.options import Options, warn_if_older
 from hirsel.checkpoint.trainers.patches import Patches, is_users
-from hirsel.checkpoint.trainers.position import Position, fitted
-from hirsel.checkpoint.trainers.run import Run, Values
+from hirsel.checkpoint.trainers.position import Position, Values, fitted
+from hirsel.checkpoint.trainers.run import Run
 from hirsel.model.errors import BadRequest
 
 Method = Callable[..., Any]
@@ -50,7 +50,7 @@ def check(trainer: Any) -> None:
 
 
 def attach(trainer: Any, options: Options) -> None:
-    """The wrappers can be pickled, as the strategy `ddp_spawn` does with the whole trainer."""
+    """Wrap the trainer's methods, in a form that `ddp_spawn` can pickle with the whole trainer."""
     trainer.fit = functools.partial(_fit, trainer, options)
     trainer._run = functools.partial(_run, trainer, options)
 
@@ -64,7 +64,7 @@ def _fit(trainer: Any, options: Options, /, *more: Any, **named: Any) -> Any:
 
 
 def _run(trainer: Any, options: Options, /, *more: Any, **named: Any) -> Any:
-    """`estimated_stepping_batches` makes the first epoch's iterator long before the loop begins."""
+    """Run the trainer, noting the first iterator, which `estimated_stepping_batches` may make early."""
     early: list[Position] = []
 
     def make_first_iterator(method: Method) -> None:
@@ -129,7 +129,7 @@ class _Loop:
         self._run.finish(trainer.global_step)
 
     def _objects(self) -> Values:
-        """Weight averaging swaps a scheduler of its own in, and saves that itself."""
+        """Return the objects to save, without weight averaging's scheduler, which its callback saves."""
         trainer = self._trainer
         swapped = {id(getattr(callback, "_swa_scheduler", None)) for callback in trainer.callbacks}
         schedulers = enumerate(config.scheduler for config in trainer.lr_scheduler_configs)
@@ -148,7 +148,7 @@ class _Loop:
         ]
 
     def _is_within_epoch(self, saved: Values) -> bool:
-        """A run that `max_steps` ended in mid-epoch carries on there, if it has been given more."""
+        """Say whether to resume in mid-epoch, as a run that `max_steps` ended does once it has more."""
         has_ended = counters.epoch_has_ended(saved["counters"])
         return saved["in_epoch"] and (self._has_steps_left() or not has_ended)
 
@@ -156,7 +156,7 @@ class _Loop:
         return not 0 <= self._trainer.max_steps <= self._trainer.global_step
 
     def _make_first_iterator(self, method: Method) -> None:
-        """Lightning makes an iterator right after this method, whenever it has new loaders."""
+        """Begin a new position, since Lightning makes an iterator right after this method."""
         method()
         self._position = _new_position(self._trainer)
 

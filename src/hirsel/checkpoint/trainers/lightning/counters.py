@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import Any
 
-from hirsel.checkpoint.trainers.run import Values
+from hirsel.checkpoint.trainers.position import Values
 
 _TRACKERS = (
     "epoch_progress",

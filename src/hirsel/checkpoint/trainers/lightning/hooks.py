@@ -6,7 +6,7 @@ import importlib
 import inspect
 from typing import Any
 
-from hirsel.checkpoint.trainers.run import Values
+from hirsel.checkpoint.trainers.position import Values
 
 _BASES = ("Callback", "CheckpointHooks")
 
@@ -36,7 +36,7 @@ def collect(trainer: Any) -> Values:
 
 
 def _without_schedulers_functions(state: Any) -> Any:
-    """In older PyTorch, weight averaging's scheduler has a function in its state. A new one has it too."""
+    """Drop the functions that older PyTorch keeps in a scheduler's state. A fresh one has them too."""
     if type(state) is not dict:
         return state
     return {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hirsel.checkpoint.trainers.patches import Patches
-from hirsel.checkpoint.trainers.run import Values
+from hirsel.checkpoint.trainers.position import Values
 
 
 class Metrics:
