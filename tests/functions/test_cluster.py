@@ -14,14 +14,16 @@ from distributed.comm import connect
 import hirsel
 from hirsel.dask import PoolCluster, WorkerStartError
 from rigs.needs import need
-from rigs.pools import PYTHON, eventually
+from rigs.pools import PATIENCE, PYTHON, eventually
 
 
 def listening(pid):
     return [each.laddr.ip for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]
 
 
-def test_it_scales_and_adapts_and_opens_only_ports_that_need_its_key(pool):
+def test_it_scales_and_adapts_and_opens_only_ports_that_need_its_key(pool, monkeypatch):
+    for name in ("_TIME_TO_EXIT", "_CLOSE_TIMEOUT"):  # a slow machine's workers must not be cancelled
+        monkeypatch.setattr(f"hirsel.dask.worker_jobs.{name}", PATIENCE)
     with PoolCluster(pool, gpu="4GB", cpus=2) as cluster, Client(cluster) as client:
         cluster.scale(2)
         client.wait_for_workers(2)

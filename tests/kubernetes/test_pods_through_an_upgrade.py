@@ -28,6 +28,7 @@ def test_pods_keep_their_slots_where_a_resource_held_both_kinds(
     plugin.kill()
     install.upgrade(built_wheel)
     home.hirsel("down", "--keep-jobs")
+    eventually(lambda: cluster.allocatable() == {SHARE: 0})  # or the next pod could precede the plugin
     new_plugin(home, cluster.plugin_dir, "--offer", "10GB=4")
 
     cluster.create_pod("new", {SHARE: 1})

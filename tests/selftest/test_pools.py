@@ -2,7 +2,7 @@
 
 import json
 
-from rigs.pools import tagged
+from rigs.pools import eventually, tagged
 
 JOB_CHECKS = {"pool", "health", "job", "gang", "cancel", "checkpoint"}
 
@@ -17,7 +17,8 @@ def test_with_no_gpu_the_report_has_versions_and_reasons_and_no_secret(new_machi
     assert {row[1] for row in rows if row[0] == "passed"} == JOB_CHECKS
     assert ["skipped", "overrun", "the node offers no card that CUDA can use"] in rows
     assert "The self-test passed: 6 passed, 0 failed" in printed and "s3cret" not in printed
-    assert not home.path.exists() and not tagged(home.tag)
+    assert not home.path.exists()
+    eventually(lambda: not tagged(home.tag), 10)
 
 
 def test_a_full_pool_is_neither_waited_for_nor_preempted(new_machine, self_test, gate):

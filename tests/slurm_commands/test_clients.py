@@ -78,5 +78,5 @@ def test_a_hydra_multirun_and_a_snakemake_workflow_run_on_hosts_without_slurm(la
     polling = ("--slurm-init-seconds-before-status-checks", "5", "--seconds-between-status-checks", "1")
     a.execute("snakemake", "-s", PROGRAMS / "Snakefile", "--executor", "slurm", "--jobs", "2", *polling)
     assert (a.folder / "all.txt").read_text() == "a 2\nb far\n"
-    assert a.execute("sacct", "-XnP", "-A", "lab", "-o", "partition").stdout == "far\n"
+    assert a.execute("sacct", "-XnP", "-S", "now-1hour", "-A", "lab", "-o", "partition").stdout == "far\n"
     assert [job["state"] for job in a.json("jobs", "--all")] == ["succeeded"] * 3

@@ -102,7 +102,7 @@ def test_sacct_writes_a_killed_script_and_resources_as_slurm_does(sh):
 
 def test_an_array_folds_its_waiting_elements_and_each_can_be_named(sh):
     job = sh.sbatch('[ "$SLURM_ARRAY_TASK_ID" = 0 ] || sleep 600', "--array 0-9%1")
-    sh.until(f"squeue -h -j {job} -o '%i %r'", f"{job}_[2-9%1] JobArrayTaskLimit {job}_1 None")
+    sh.until(f"squeue -h -j {job} -o '%i %t %r'", f"{job}_[2-9%1] PD JobArrayTaskLimit {job}_1 R None")
     sh(f"scontrol hold {job}_[3-4]")
     sh(f"scancel {numeric_id(int(job), 9)}")
 
@@ -173,7 +173,7 @@ def test_a_signal_goes_to_the_steps_or_to_the_script_and_one_step_can_be_ended(s
 
 
 def test_a_time_limit_ends_a_job_as_timeout(sh):
-    job = sh.sbatch("sleep 600", "-t 5")
+    job = sh.sbatch("exec sleep 600", "-t 5")
     sh.until(f"squeue -h -j {job} -o%t", "R")
     sh(f"hirsel update {job} --time 0.1s")
 

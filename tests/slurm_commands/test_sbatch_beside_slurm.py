@@ -10,6 +10,7 @@ echo "$# $1 ${0##*/} ${KEPT-} $(pwd | sed "s|$SLURM_SUBMIT_DIR|.|")"
 env | grep -E '^SLURMD?_' | sort
 """
 SCRIPTS = [
+    "#SBATCH -N2 -n3 -w small,spare -m cyclic",  # first, since its layout depends on which CPUs are free
     "#SBATCH -w small",
     "#SBATCH -N2 -w small,large --mem=100",
     "#SBATCH --nodes 2 --tasks-per-node=2 -c1 -w large,spare --gres=gpu:2 --mem=512mb -t 5:30",
@@ -17,7 +18,6 @@ SCRIPTS = [
     "#SBATCH -N2 -n1 -x small,spare -G1 --cpus-per-gpu=2 --mem-per-gpu=100 -D sub",
     "#SBATCH -n8",
     "#SBATCH -N2 --gpus-per-task=2 -a [1,3,5]%2 --begin=2020-01-01 --wait-all-nodes=1",
-    "#SBATCH -N2 -n3 -w small,spare -m cyclic",
     "#SBATCH -w large --exclusive --mem=0",
     "#SBATCH -w small -a 2-6:2%1 -o %x.%3a.%u.%N.%n.%t.%%.out -e none",
     "#SBATCH -w small -J 'a b'#c -c4\n#SBATCH --part all -o ~$X\"%x\".out\n\n# note\n"

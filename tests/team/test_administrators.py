@@ -93,7 +93,8 @@ def test_an_administrators_word_holds_and_is_recorded(team):
     admin.hirsel("user", "resume", "bob")
     assert "only an administrator can retry it" in bob.refused("retry", queued)
     alice.hirsel("retry", waiting, env={"HIRSEL_TOKEN": token["token"]})
-    assert answering(admin, b"y\n", "cancel", "--all").returncode == 0 and root.json("jobs") == []
+    assert answering(admin, b"y\n", "cancel", "--all").returncode == 0
+    assert root.ended(waiting)["state"] == "cancelled" and root.json("jobs") == []
 
     entries = admin.json("audit")
     assert [(each["user"], each["action"], each["target"]) for each in entries] == [

@@ -21,7 +21,7 @@ def test_booked_cards_are_free_on_time_though_the_queue_is_full_of_preemptible_w
 
     assert "only administrators" in bob.refused("reserve", "--gpu", "2", "--until", "+1h")
     assert "has no time limit" in root.refused("reserve", "--gpu", "3", "--from", "+1h", "--until", "+2h")
-    booking = root.json("reserve", "--gpu", "2", "--from", "+25s", "--until", "+1h", "--user", "bob")
+    booking = root.json("reserve", "--gpu", "2", "--from", "+15s", "--until", "+1h", "--user", "bob")
     booked = bob.submit("--reservation", booking["id"], "--gpu", "2", "true")
     assert "not for alice" in alice.refused("submit", "--reservation", booking["id"], "true")
     assert "was made by root" in bob.refused("unreserve", booking["id"])

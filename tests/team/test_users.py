@@ -16,6 +16,14 @@ from rigs.pools import PYTHON, alive, eventually, kill
 from rigs.team import LAB_GROUP, SOCKET, UIDS
 
 SLEEP = ("sleep", "600")
+# This is `hirsel`, but it waits less long for a controller that may only be restarting.
+IMPATIENT = """
+from hirsel.cli.main import main
+from hirsel.client import line
+assert line._SUBMIT_TIMEOUT
+line._SUBMIT_TIMEOUT = 1
+main()
+"""
 CALLER = """
 import http.client, json, socket, ssl, sys
 where, token, calls = json.loads(sys.argv[1])
@@ -96,7 +104,8 @@ def test_a_rank_runs_as_its_submitter_by_name_on_any_node(team):
     assert [job["user"] for job in alice.json("jobs", "--all")] == ["alice", "alice", "bob"]
     assert "only the pool's administrators" in alice.refused("node", "drain", "b")
     team.lab.head.hirsel("down")
-    assert "cannot reach the pool's controller" in alice.refused("run", "true", status=125)
+    unreached = alice.execute(PYTHON, "-c", IMPATIENT, "run", "true", status=125).stderr
+    assert "hirsel: cannot reach the pool's controller" in unreached and "Traceback" not in unreached
     assert "shared pool is down" in team.user("bob").refused("run", "true", status=125)
 
 

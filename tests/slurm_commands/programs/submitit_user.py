@@ -45,7 +45,9 @@ array = executor.map_array(place, range(3))
 until(Path("counting").exists)
 counter._interrupt(timeout=False)
 seen["array"] = [job.result() for job in array]
-seen["counter"], seen["counter id"], seen["counter log"] = counter.result(), counter.job_id, counter.stdout()
+seen["counter"], seen["counter id"] = counter.result(), counter.job_id
+until(lambda: counter.get_info(mode="force")["State"] != "RUNNING")  # its log may lag behind its result
+seen["counter log"] = counter.stdout()
 
 crashed = executor.submit(os._exit, 3)  # which leaves no result, so that only sacct ends the wait
 executor.update_parameters(slurm_additional_parameters={"hold": True})
