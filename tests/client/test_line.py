@@ -1,17 +1,19 @@
 """The client against a stand-in for a controller that is handing the pool over."""
 
 import contextlib
+import errno
 import itertools
 import json
 import socketserver
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 import hirsel
-from hirsel.client import down_watch, line
+from hirsel.client import down_watch, http, line
 
 MOVED = 503, {"error": {"code": "moved", "message": "the pool is starting in allocation 7"}}
 
@@ -61,6 +63,22 @@ def test_a_watch_that_was_refused_hears_of_down_once_the_controller_is_upgraded(
 
     with contextlib.closing(down_watch.DownWatch(pool._line, heard.set)):
         assert heard.wait(30) and pool._line.told_of_down
+
+
+@pytest.mark.parametrize(
+    ("error", "timeout", "words"),
+    [
+        (TimeoutError("timed out"), 5, "gave no answer within 5 s"),
+        (TimeoutError(errno.ETIMEDOUT, "Connection timed out"), None, "broke.*Connection timed out"),
+    ],
+    ids=["the request's timeout", "TCP's keepalive"],
+)
+def test_a_silent_controller_is_unavailable_whoever_gives_up_on_it(error, timeout, words):
+    endpoint = Mock(token=None)
+    endpoint.open().recv.side_effect = error
+
+    with pytest.raises(hirsel.Unavailable, match=words):
+        http.ask(endpoint, "GET", "/v1/status", timeout=timeout)
 
 
 def test_threads_that_lose_the_controller_together_start_it_one_at_a_time(tmp_path, monkeypatch):

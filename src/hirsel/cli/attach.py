@@ -11,9 +11,7 @@ import os
 import select
 import signal
 import stat
-import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 from hirsel.cli.job_text import View
@@ -24,6 +22,7 @@ from hirsel.client.http import Connection
 from hirsel.client.jobs import Job, path_of
 from hirsel.client.line import Line
 from hirsel.client.location import Location, NotRunning
+from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError, Unavailable
 
 _HUNG_UP = 128 + signal.SIGHUP
@@ -38,10 +37,6 @@ def exit_status(job: View) -> int:
     # A job that the pool stopped never counts as succeeded, even if it exited with 0.
     stopped = job["state"] == "cancelled" or job["exit_code"] == 0
     return 128 + signal.SIGTERM if stopped else HirselError.exit_status
-
-
-def in_background(work: Callable[..., object], *arguments: object) -> None:
-    threading.Thread(target=work, args=arguments, daemon=True).start()
 
 
 class Attachment:

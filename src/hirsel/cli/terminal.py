@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
-from hirsel.cli.attach import Attachment, in_background
+from hirsel.cli.attach import Attachment
 from hirsel.cli.job_text import View
 from hirsel.cli.log_output import Transcript
 from hirsel.cli.options import changeable_options, code_options, given, image_options, pool_option, the_pool
@@ -24,6 +24,7 @@ from hirsel.client.http import Connection
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line
 from hirsel.client.submission import submission, submitters_environment
+from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError, Unavailable
 
 _END_OF_INPUT = b"\x04"

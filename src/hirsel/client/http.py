@@ -62,9 +62,9 @@ class Connection:
                 for part in (head.encode() + data,) if len(data) < _LARGE_BODY else (head.encode(), data):
                     self.socket.sendall(part, socket.MSG_NOSIGNAL * (type(self.socket) is socket.socket))
             succeeded, answer = self._receive()
-        except TimeoutError:
-            raise Unavailable(f"the controller gave no answer within {timeout:g} s") from None
         except (OSError, ValueError) as error:
+            if isinstance(error, TimeoutError) and error.errno is None:  # with one, TCP itself gave up
+                raise Unavailable(f"the controller gave no answer within {timeout:g} s") from None
             raise Unavailable(f"the connection to the controller broke: {error}") from None
         if not succeeded:
             raise error_for(answer["error"]["code"], answer["error"]["message"])
