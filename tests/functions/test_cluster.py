@@ -8,7 +8,7 @@ from pathlib import Path
 import dask
 import psutil
 import pytest
-from distributed import Client, Security
+from distributed import Client, SchedulerPlugin, Security
 from distributed.comm import connect
 
 import hirsel
@@ -59,6 +59,20 @@ def test_workers_that_cannot_start_fail_tasks_and_waits(pool):
         with pytest.raises(WorkerStartError, match="/no/such/python"):
             client.wait_for_workers(1)
         assert isinstance(client.submit(abs, 1).exception(60), WorkerStartError)
+
+
+def test_a_worker_that_has_yet_to_join_is_cancelled_before_the_scheduler_goes(pool):
+    """Otherwise it could find no scheduler, and its job would fail."""
+    states = []
+
+    class Witness(SchedulerPlugin):
+        async def before_close(self):
+            states.append(job.show().state)
+
+    with PoolCluster(pool, n_workers=1, begin="+1h") as cluster:
+        (job,) = map(pool.job, cluster.workers.values())
+        cluster.scheduler.add_plugin(Witness())
+    assert states == ["cancelled"]
 
 
 def test_the_optuna_example_finds_a_good_model(running_home):

@@ -92,7 +92,7 @@ class PoolCluster(Cluster):
         self._jobs = WorkerJobs(self._line, self._template, self.scheduler)
         self._stack.push_async_callback(self._jobs.close)
         self._stack.push_async_callback(self.scheduler.close)
-        self._stack.callback(lambda: self._jobs.remove(list(self._jobs.wanted)))
+        self._stack.push_async_callback(self._jobs.dismiss_all)
         try:
             await self.scheduler
         except RuntimeError as error:

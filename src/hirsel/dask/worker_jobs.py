@@ -26,8 +26,8 @@ MOST_FAILURES = 3
 _RETRY_AFTER = 60.0
 _TICK = 0.5
 _SHORTEST_GAP, _LONGEST_GAP = 0.1, 5.0
-_TIME_TO_EXIT = 3.0
-_CLOSE_TIMEOUT = 15.0
+_TIME_TO_EXIT = 10.0
+_CLOSE_TIMEOUT = 25.0
 _WARN_OF_WAIT_AFTER = 10.0
 
 
@@ -97,6 +97,13 @@ class WorkerJobs:
                     break
                 if name in self.wanted:
                     await self._submit(name)
+
+    async def dismiss_all(self) -> None:
+        """Want no worker, and cancel now each that has yet to join, which would fail with no scheduler."""
+        self.remove(list(self.wanted))
+        with contextlib.suppress(HirselError):  # `close` tries again
+            for job in [job for job in self._leaving if not job.joined]:
+                await self._cancel(job)
 
     async def close(self) -> None:
         """End every job, and wait until the pool has its slices back."""
@@ -228,11 +235,12 @@ class WorkerJobs:
             if (await self._show(job))["state"] not in ("queued", "running"):
                 self._leaving = [other for other in self._leaving if other is not job]
             elif job.cancel_at is not None and job.cancel_at <= time.monotonic():
-                with contextlib.suppress(Conflict):  # it has just ended
-                    await asyncio.to_thread(
-                        self._line.request, "POST", path_of(job.id) + "/cancel", {"grace": 0}
-                    )
-                job.cancel_at = None
+                await self._cancel(job)
+
+    async def _cancel(self, job: WorkerJob) -> None:
+        with contextlib.suppress(Conflict):  # it has just ended
+            await asyncio.to_thread(self._line.request, "POST", path_of(job.id) + "/cancel", {"grace": 0})
+        job.cancel_at = None
 
     async def _hold_tether(self) -> None:
         async with self._tether_lock:
