@@ -184,6 +184,7 @@ def test_skipping_changes_no_decision(seed, monkeypatch):
     skipping = decisions(seed)
     monkeypatch.setattr(cycle._Pass, "_must_all_wait", lambda *_: False)
     monkeypatch.setattr(cycle._Pass, "_stands_for", lambda *_: False)
+    monkeypatch.setattr(cycle._Pass, "_is_moot", lambda *_: False)
 
     assert skipping == decisions(seed)
 

@@ -10,6 +10,7 @@ from hirsel.devices.simulated.cards import new_card
 from hirsel.model.errors import BadRequest
 from hirsel.model.jobs.options import build_spec, parse_gpu
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
+from hirsel.scheduling.placement.candidates import Candidates
 from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.placement.node_shapes import card_shape
 from hirsel.scheduling.placement.workload_mix import DECAY_AFTER_RANKS, MAX_KINDS, WorkloadMix
@@ -198,11 +199,11 @@ def test_a_rival_that_is_sure_is_one_when_the_places_are_worked_out():
             with contextlib.suppress(BadRequest):
                 pool.handle(submitted(job, **random_options(dice, names), ranks=dice.choice([1, 1, 2])))
         for job in (entry.job for entry in state.jobs.values() if entry.wants_places):
-            nodes = state.candidates(job.spec.needs)
-            if backfill.surely_has_rival(state.plan.holds, job.spec.needs, nodes):
+            among = Candidates(state.candidates(job.spec.needs))
+            if backfill.surely_has_rival(state.plan.holds, job.spec.needs, among):
                 sure += 1
-                reservation = backfill.untimed(state, job, nodes, state.plan.holds)
+                reservation = backfill.untimed(state, job, among.nodes, state.plan.holds)
                 assert reservation is None or backfill.has_rival(
-                    state, state.plan.holds, reservation, nodes
+                    state, state.plan.holds, reservation, among
                 ), (seed, job)
     assert sure > 20

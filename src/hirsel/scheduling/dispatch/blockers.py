@@ -39,11 +39,7 @@ def blockers_of(state: PoolState, needs: ResourceRequest, restriction: Restricti
     forecast = _Forecast(needs, restriction)
     if forecast.fits(nodes, []):
         return None
-    alone = (
-        grant
-        for node, grant in islice(_suspects(nodes, needs), _MOST_TRIED)
-        if forecast.fits(nodes if needs.ranks > 1 or needs.each_node else [node], [grant])
-    )
+    alone = _enough_alone(forecast, nodes)
     if names := _names(state, islice(alone, _MOST_NAMED + 1)):
         return _in_words(names, "job", "or", "another")
     places = hold or place(needs, restriction.of_all([node.free_if_drained() for node in nodes]))
@@ -60,6 +56,30 @@ class _Forecast(NamedTuple):
         ids = frozenset(grant.id for grant in gone)
         capacities = [capacity_without(node, frozenset(node.holdings.keys() & ids)) for node in nodes]
         return place(self.needs, self.restriction.of_all(capacities)) is not None
+
+
+def _enough_alone(forecast: _Forecast, nodes: list[NodeLedger]) -> Iterator[JobAllocation]:
+    """Yield grants whose end alone would make room. Each try forecasts only the nodes that can matter."""
+    needs = forecast.needs
+    suspects = islice(_suspects(nodes, needs), _MOST_TRIED)
+    if needs.each_node:
+        lacking = [node for node in nodes if not forecast.fits([node], [])]
+        for _, grant in suspects:
+            if all(node.id in grant.by_node for node in lacking) and forecast.fits(lacking, [grant]):
+                yield grant
+    elif needs.ranks > 1:
+        by_id = {node.id: node for node in nodes}
+        roomy = {
+            id: node
+            for id, node in by_id.items()
+            if needs.gpu_optional or capacity_without(node, frozenset()).ranks_that_fit(needs)
+        }
+        for _, grant in suspects:
+            its = {id: by_id[id] for id in grant.by_node if id in by_id}
+            if forecast.fits(list((roomy | its).values()), [grant]):
+                yield grant
+    else:
+        yield from (grant for node, grant in suspects if forecast.fits([node], [grant]))
 
 
 def _suspects(nodes: list[NodeLedger], needs: ResourceRequest) -> Iterator[tuple[NodeLedger, JobAllocation]]:

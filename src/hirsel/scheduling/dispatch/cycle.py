@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -14,15 +15,16 @@ from hirsel.scheduling.dispatch.launch import prefill
 from hirsel.scheduling.dispatch.mig_setup import start_or_prepare, start_prepared
 from hirsel.scheduling.dispatch.pool_deadline import too_late, why_closed
 from hirsel.scheduling.dispatch.quota_holds import QuotaHolds, least_load_of
+from hirsel.scheduling.placement.candidates import CandidateCache, Candidates
 from hirsel.scheduling.placement.fit import only_gpu, place, without_gpu
 from hirsel.scheduling.policy import backfill, preemption, priority
 from hirsel.scheduling.policy.offerings import within_cap
 from hirsel.scheduling.policy.priority import PreemptionClass, PriorityKey
 from hirsel.scheduling.policy.quotas import charges_of, is_beyond, least_load, on_larger_cards, over_quota
 from hirsel.scheduling.resources.allocation import JobAllocation, Load
-from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.restriction import UNRESTRICTED, Restriction
-from hirsel.scheduling.state.backfill_hold import cards_of, limited_capacities, still_fits, unreserved
+from hirsel.scheduling.state.backfill_hold import cards_of, limited_capacities, still_fits
 from hirsel.scheduling.state.calendar import Length, length_of
 from hirsel.scheduling.state.fair_share import load_of, total
 from hirsel.scheduling.state.plan import Plan
@@ -73,6 +75,12 @@ class _Pass:
         self._planned: Counter[int] = Counter()
         """By job, the number of tasks that evictions will make way for."""
         self._quotas = QuotaHolds(state)
+        self._candidates = CandidateCache(state.nodes)
+        self._left: dict[object, Mapping[str, Capacity]] = {}
+        """What some holds and a restriction leave, for as long as the pass's progress is `_left_at`."""
+        self._left_at = self._progress()
+        self._lacking_cards: set[ResourceRequest] = set()
+        """The requests, without their CPUs and RAM, whose cards are taken or held."""
 
     def run(self) -> Plan:
         state, queue, heap = self._state, self._state.queue, self._heap
@@ -135,7 +143,7 @@ class _Pass:
         hopeless = needs in self._full and needs in self._hold_decided and not state.ledger.preemptible
         if self._plan.blocker_of(blocked) or (hopeless and family.requests[needs] == len(family.firsts)):
             return True
-        progress = state.last_ticket, state.last_preparation, len(self._holds), len(self._quotas.users)
+        progress = self._progress()
         if len(family.firsts) <= _FEW_CLASSES or self._not_ruled_out.get(family) == progress:
             return False
         self._not_ruled_out[family] = progress
@@ -146,34 +154,50 @@ class _Pass:
             return True
         return not self._quotas.may_keep_for(family, blocked) and self._lack_capacity(family, blocked)
 
+    def _progress(self) -> tuple[int, ...]:
+        """Return a value that changes whenever the pass starts a job, or keeps anything for one."""
+        return (
+            self._state.last_ticket,
+            self._state.last_preparation,
+            len(self._holds),
+            len(self._quotas.users),
+        )
+
+    def _left_by(self, holds: Sequence[JobAllocation], restriction: Restriction) -> Mapping[str, Capacity]:
+        if self._left_at != (progress := self._progress()):
+            self._left, self._left_at = {}, progress
+        if (key := (restriction, *holds)) not in self._left:
+            self._left[key] = limited_capacities(self._state.nodes, holds, restriction)
+        return self._left[key]
+
     def _lack_capacity(self, family: Family, blocked: Job) -> bool:
         """Return whether not even the family's least amounts could start, evict or get a hold."""
         state, urgency = self._state, priority.preemption_class_of(blocked, beyond_quota=False)
         victims = self._planned.total() < _MOST_EVICTIONS and preemption.victims_for(state, blocked, urgency)
         # A preemptible job may pass a hold with no known start, if that hold's job can evict it.
         holds = [hold for hold in self._holds if hold.start is not None or not blocked.spec.preemptible]
-        amounts, nodes = family.least(), state.candidates(family.needs)
+        amounts, among = family.least(), self._candidates.of(family.needs)
         alike: defaultdict[tuple[tuple[JobAllocation, ...], Restriction], list[Amounts]] = defaultdict(list)
         for each in amounts:
             ahead = tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))
             alike[ahead, self._least_restriction(blocked, [each])].append(each)
         for (ahead, restriction), some in alike.items():
-            limited = limited_capacities(state.nodes, ahead, restriction)
-            for request in _with_mig_sizes(family.request_below(some), nodes):
+            limited = self._left_by(ahead, restriction)
+            for request in _with_mig_sizes(family.request_below(some), among):
                 evicts = victims and preemption.plan(state, request, victims, ahead, restriction)
                 if evicts or state.packer.place(request, limited):
                     return False
-        if backfill.surely_has_rival(self._holds, least := family.request_below(amounts), nodes):
+        if backfill.surely_has_rival(self._holds, least := family.request_below(amounts), among):
             return True
-        if not backfill.all_have_rivals(self._holds, least, nodes):
-            drained = [node.free_if_drained() for node in nodes]
+        if not backfill.all_have_rivals(self._holds, least, among):
+            drained = [node.free_if_drained() for node in among.nodes]
             return not any(
                 place(each, restriction.of_all(drained))
                 for (_, restriction), some in alike.items()
-                for each in _with_mig_sizes(family.request_below(some), nodes)
+                for each in _with_mig_sizes(family.request_below(some), among)
             )
-        free = unreserved(state.nodes, self._holds, nodes, self._least_restriction(blocked, amounts))
-        if least.gpu and place(only_gpu(least), free):
+        restriction = self._least_restriction(blocked, amounts)
+        if least.gpu and backfill.has_its_cards(state, least, self._holds, restriction):
             self._cpus_wanted = True
         return True
 
@@ -269,7 +293,7 @@ class _Pass:
         if (needs, restriction := self._restriction(job)) in self._shut_out:
             return None
         holds = self._holds_against(job, urgency)
-        limited = limited_capacities(state.nodes, holds, restriction)
+        limited = self._left_by(holds, restriction)
         while (places := state.packer.place(needs, limited)) and charges_of(state, job.user):
             if not self._quotas.over(job, load := load_of(state.nodes, places)):
                 break
@@ -359,9 +383,10 @@ class _Pass:
             self._promise(job, urgency, preemption.carry_out(state, job, eviction), own)
 
     def _reserve(self, job: Job, urgency: PreemptionClass, evictable: set[int]) -> None:
-        state, nodes = self._state, self._state.candidates(job.spec.needs)
-        if backfill.surely_has_rival(self._holds, job.spec.needs, nodes):
+        state, among = self._state, self._candidates.of(job.spec.needs)
+        if backfill.surely_has_rival(self._holds, job.spec.needs, among) or self._is_moot(job, among):
             return
+        nodes = among.nodes
         key = job.spec.needs, self._restriction(job)
         if key in self._hold_refused or (hold := backfill.untimed(state, job, nodes, self._holds)) is None:
             if key[1] is not UNRESTRICTED:
@@ -370,11 +395,33 @@ class _Pass:
             return
         if self._is_quota_blocked(job, load_of(state.nodes, hold.places)):
             self._hold_decided.discard(job.spec.needs)
-        elif backfill.has_rival(state, self._holds, hold, nodes):
+        elif backfill.has_rival(state, self._holds, hold, among):
             self._note_demand(hold)
         else:
             hold.leaving = evictable
             self._add_hold(job, urgency, backfill.timed(state, job, nodes, self._holds, evictable) or hold)
+
+    def _is_moot(self, job: Job, among: Candidates) -> bool:
+        """Return true where working out a hold for the job, over all the nodes, would change nothing.
+
+        That is so when it would have a rival, meets no quota or closure, and adds no demand for CPUs.
+        """
+        state, needs = self._state, job.spec.needs
+        if (
+            needs.gpu is None
+            or needs.gpu_optional
+            or state.calendar.has_closures
+            or charges_of(state, job.user)
+        ):
+            return False
+        if not backfill.all_have_rivals(self._holds, needs, among):
+            return False
+        if self._cpus_wanted or only_gpu(needs) in self._lacking_cards:
+            return True
+        if backfill.has_its_cards(state, needs, self._holds, UNRESTRICTED):
+            return False
+        self._lacking_cards.add(only_gpu(needs))
+        return True
 
     def _add_hold(self, job: Job, urgency: PreemptionClass, hold: JobAllocation) -> None:
         self._holds.append(hold)
@@ -386,10 +433,11 @@ class _Pass:
         self._cards_wanted |= hold.holder.spec.needs.gpu is not None
 
 
-def _with_mig_sizes(least: ResourceRequest, nodes: list[NodeLedger]) -> list[ResourceRequest]:
+def _with_mig_sizes(least: ResourceRequest, among: Candidates) -> list[ResourceRequest]:
     """Add a request for each larger MIG profile, which may be available where a smaller one is not."""
     if (gpu := least.gpu) is None or gpu.memory_bytes is None:
         return [least]
-    sizes = {each.memory_bytes for node in nodes for card in node.record.cards for each in card.mig_profiles}
+    cards = (card for node in among.one_of_each_make for card in node.record.cards)
+    sizes = {each.memory_bytes for card in cards for each in card.mig_profiles}
     larger = sorted(size for size in sizes if size > gpu.memory_bytes)
     return [least, *(replace(least, gpu=replace(gpu, memory_bytes=size)) for size in larger)]

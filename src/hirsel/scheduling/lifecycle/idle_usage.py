@@ -27,10 +27,12 @@ def sample(state: PoolState, node: NodeLedger) -> None:
     elapsed = max(0.0, min(state.now - state.usage.read_at.get(node.id, state.now), _LONGEST_GAP))
     state.usage.read_at[node.id] = state.now
     for account in node.accounts() if any(card.used_bytes for card in node.record.cards) else ():
+        if not account.disturbed:
+            continue
         unowned = (each for each in account.card.processes if each.ticket is None)
         foreign = [each for each in unowned if not may_be_display(each)]
         listed = sum(each.memory_bytes or 0 for each in foreign)
-        if account.disturbed and listed:
+        if listed:
             part = min(account.foreign_bytes, listed) / listed / max(1, account.card.memory_bytes)
             for each in foreign:
                 tally = state.user(each.user or UNKNOWN_USER).tally
@@ -51,10 +53,11 @@ def sample(state: PoolState, node: NodeLedger) -> None:
             continue
         known = [x for x in leases if x.card_uuid in accounts]
         idle = [x for x in known if is_idle(accounts[x.card_uuid], node.baselines[x.card_uuid], x, attempt)]
-        unused += [(str(attempt.grant), lease.uuid) for lease in idle]
-        tally = state.user(state.jobs[task.job].job.user).tally
-        seconds = min(elapsed, max(0, state.now - attempt.started_at))
-        tally.idle += sum(millicards_of(node, x) for x in idle) / 1000 * seconds
+        if idle:
+            unused += [(str(attempt.grant), lease.uuid) for lease in idle]
+            tally = state.user(state.jobs[task.job].job.user).tally
+            seconds = min(elapsed, max(0, state.now - attempt.started_at))
+            tally.idle += sum(millicards_of(node, x) for x in idle) / 1000 * seconds
         if state.policy.idle_warn or state.policy.idle_end:
             _apply_rule(state, task, busy=len(idle) < len(leases) or elapsed >= _LONGEST_GAP)
     state.usage.idle_since[node.id] = {key: before.get(key, state.now) for key in unused}

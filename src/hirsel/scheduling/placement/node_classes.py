@@ -33,6 +33,8 @@ class NodeClasses:
         """The oldest group comes first."""
         self.last_serial = 0
         self.with_cards: set[int] = set()
+        self.with_whole_cards: set[int] = set()
+        """These nodes have a card that is free to be given out whole."""
         self.with_slices: set[int] = set()
         self._group_of: dict[int, Group] = {}
         self._changed: set[int] = set()
@@ -57,6 +59,8 @@ class NodeClasses:
         capacity = self.nodes[at].free()
         shape = shape_of(capacity)
         (self.with_cards.add if shape.has_cards else self.with_cards.discard)(at)
+        whole = any(card.whole for card in shape.cards)
+        (self.with_whole_cards.add if whole else self.with_whole_cards.discard)(at)
         (self.with_slices.add if has_slices(capacity) else self.with_slices.discard)(at)
         if old := self._group_of.get(at):
             if old.shape == shape:

@@ -22,6 +22,8 @@ from hirsel.scheduling.resources.feasibility import candidates, is_member, is_op
 from hirsel.scheduling.resources.ledger import NodeLedger
 
 _MAX_RECENT_FITS = 32
+_NODES_CHANGE = 0.05
+"""All scores are worked out anew once the number of nodes with cards has changed by more than this part."""
 
 
 class Packer:
@@ -60,7 +62,15 @@ class Packer:
             if places is None and needs.gpu and needs.gpu_optional:
                 return self._place_lone(without_gpu(needs), limited)
             return places
-        return place(needs, [limited.get(node.id) or node.free() for node in candidates(self._nodes, needs)])
+        return place(needs, [limited.get(node.id) or node.free() for node in self._worth_trying(needs)])
+
+    def _worth_trying(self, needs: ResourceRequest) -> list[NodeLedger]:
+        """Return the job's candidates. For whole cards, leave out the nodes that have none free."""
+        if needs.gpu is None or not needs.gpu.whole or needs.gpu_optional or needs.each_node:
+            return candidates(self._nodes, needs)
+        (classes := self._node_classes).update()
+        nodes = (classes.nodes[at] for at in sorted(classes.with_whole_cards | classes.with_slices))
+        return [node for node in nodes if is_open(node, needs)]
 
     def _is_worth_ranking(self, needs: ResourceRequest) -> bool:
         gpu = needs.gpu
@@ -95,7 +105,8 @@ class Packer:
 
     def _current_rankings(self) -> Rankings:
         kinds, node_classes = self._mix.kinds(), self._node_classes
-        same_nodes = self._ranked_nodes == len(node_classes.with_cards)
+        change = abs(len(node_classes.with_cards) - self._ranked_nodes)
+        same_nodes = change <= self._ranked_nodes * _NODES_CHANGE
         if self._rankings is None or self._rankings.scorer.kinds is not kinds or not same_nodes:
             from hirsel.scheduling.placement import fragmentation  # a pool with no GPU needs no NumPy
 

@@ -18,7 +18,7 @@ from hirsel.scheduling.placement.node_shapes import CardShape, NodeShape
 if TYPE_CHECKING:
     from hirsel.scheduling.placement.fragmentation import FragmentationScorer
 
-_MAX_RANKINGS = 1024
+_MAX_RANKINGS = 2048
 
 
 class Score(NamedTuple):

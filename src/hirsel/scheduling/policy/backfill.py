@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from hirsel.model.jobs.spec import GpuRequest, ResourceRequest
 from hirsel.model.records import Job, Placement
+from hirsel.scheduling.placement.candidates import Candidates
 from hirsel.scheduling.placement.fit import only_gpu, place
 from hirsel.scheduling.policy.forecast import capacity_without, ends_on
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
 from hirsel.scheduling.resources.ledger import NodeLedger
-from hirsel.scheduling.state.backfill_hold import kept_on, still_fits, unreserved
+from hirsel.scheduling.resources.restriction import Restriction
+from hirsel.scheduling.state.backfill_hold import kept_on, limited_capacities, still_fits
 from hirsel.scheduling.state.calendar import length_of
 from hirsel.scheduling.state.pool_state import PoolState
 
@@ -25,26 +27,44 @@ def timed(
     """Return a hold for the earliest time at which time limits guarantee capacity, if there is one."""
     needs = replace(job.spec.needs, most_ranks=None)
     ends = {node.id: ends_on(state, node) for node in nodes}
-    times = sorted({end for each in ends.values() for end in each.values() if end < math.inf})
+    times = sorted({end for each in ends.values() for end in each.values()} - {math.inf})
 
     def gone(node: str, at: float) -> frozenset[int]:
         return frozenset(grant for grant, end in ends[node].items() if end <= at or grant in evictable)
 
+    def useful_from(node: NodeLedger) -> float:
+        """Return a time before which the node surely holds no rank."""
+        if needs.each_node or needs.gpu_optional or not evictable.isdisjoint(node.holdings):
+            return -math.inf
+        if capacity_without(node, frozenset()).ranks_that_fit(needs):
+            return -math.inf
+        return min(ends[node.id].values(), default=math.inf)
+
+    useful = [useful_from(node) for node in nodes]
+
     def places_at(at: float) -> list[Placement] | None:
-        capacities = [capacity_without(n, gone(n.id, at), kept_on(n, ahead)) for n in nodes]
+        some = (node for node, since in zip(nodes, useful, strict=True) if since <= at)
+        capacities = [capacity_without(n, gone(n.id, at), kept_on(n, ahead)) for n in some]
         return place(needs, restriction.of_all(capacities))
 
     start, length = state.now, length_of(job.spec)
     while True:  # a later start may run into a further closure, which in turn may make the start later
         restriction = state.calendar.restriction(length, start)
-        if not times or places_at(times[-1]) is None:
+        if not (times := times[_first_where(times, lambda at: places_at(at) is not None) :]):
             return None
-        times = times[bisect_left(times, True, hi=len(times) - 1, key=lambda at: places_at(at) is not None) :]
         start, places = times[0], places_at(times[0]) or []
         if state.calendar.allows(job.spec, places, start):
             break
     leaving = {grant for node in {one.node for one in places} for grant in gone(node, start)}
     return Allocation(state.last_ticket, job, "reserved", places, job.spec.needs, start, leaving=leaving)
+
+
+def _first_where(times: list[float], fits: Callable[[float], bool]) -> int:
+    """Bisect, but try early times first. Few jobs have ended by then, so there is less to forecast."""
+    low, high = 0, 0
+    while high < len(times) and not fits(times[high]):
+        low, high = high + 1, max(high + 1, min(4 * high + 3, len(times) - 1))
+    return bisect_left(times, True, low, min(high, len(times)), key=fits)
 
 
 def untimed(
@@ -60,34 +80,39 @@ def untimed(
         if (places := place(replace(needs, most_ranks=None), drained)) is None:
             return None
         hold = Allocation(state.last_ticket, job, "reserved", places, needs)
-    hold.keeps_cpus = not _needs_cards(needs) or bool(
-        place(only_gpu(needs), unreserved(state.nodes, ahead, nodes, restriction))
-    )
+    hold.keeps_cpus = not _needs_cards(needs) or has_its_cards(state, needs, ahead, restriction)
     return hold
 
 
-def has_rival(
-    state: PoolState, ahead: list[JobAllocation], second: JobAllocation, nodes: Sequence[NodeLedger]
+def has_its_cards(
+    state: PoolState, needs: ResourceRequest, ahead: list[JobAllocation], restriction: Restriction
 ) -> bool:
+    """Return whether the cards that a request needs are free, and not held for a job ahead of it."""
+    return bool(state.packer.place(only_gpu(needs), limited_capacities(state.nodes, ahead, restriction)))
+
+
+def has_rival(state: PoolState, ahead: list[JobAllocation], second: JobAllocation, among: Candidates) -> bool:
     """Return whether a job of the same kind already has a hold here. A second hold would idle the nodes."""
-    firsts = _held_for(ahead, second.holder.spec.needs, nodes)
+    firsts = _held_for(ahead, second.holder.spec.needs, among)
     return any(_could_use(state, first, second) for first in firsts)
 
 
-def surely_has_rival(ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
+def surely_has_rival(ahead: list[JobAllocation], needs: ResourceRequest, among: Candidates) -> bool:
     """Return true where `has_rival` is known to be true without working out a placement."""
     return _is_unsized(needs.gpu) and any(
         _is_unsized(first.gpu) and not first.models and not (first.gpu and first.gpu.models)
-        for first in _held_for(ahead, needs, nodes)
+        for first in _held_for(ahead, needs, among)
     )
 
 
-def all_have_rivals(ahead: list[JobAllocation], least: ResourceRequest, nodes: Sequence[NodeLedger]) -> bool:
+def all_have_rivals(ahead: list[JobAllocation], least: ResourceRequest, among: Candidates) -> bool:
     """Return whether `has_rival` is true of `least`, and of every request that asks for larger amounts."""
-    firsts = list(_held_for(ahead, least, nodes))
+    firsts = list(_held_for(ahead, least, among))
     if least.gpu is None or any(first.gpu is None for first in firsts):
         return bool(firsts)
-    return bool(firsts) and all(_usable(node, [least]) <= _usable(node, firsts) for node in nodes)
+    return bool(firsts) and all(
+        _usable(node, [least]) <= _usable(node, firsts) for node in among.one_of_each_make
+    )
 
 
 def _usable(node: NodeLedger, requests: list[ResourceRequest]) -> set[str]:
@@ -96,11 +121,11 @@ def _usable(node: NodeLedger, requests: list[ResourceRequest]) -> set[str]:
 
 
 def _held_for(
-    ahead: list[JobAllocation], needs: ResourceRequest, nodes: Sequence[NodeLedger]
+    ahead: list[JobAllocation], needs: ResourceRequest, among: Candidates
 ) -> Iterator[ResourceRequest]:
     """Yield the requests of the same kind that have a hold on any of these nodes."""
     for first in ahead:
-        if first.needs and _kind(first.needs) == _kind(needs) and any(n.id in first.by_node for n in nodes):
+        if first.needs and _kind(first.needs) == _kind(needs) and not among.ids.isdisjoint(first.by_node):
             yield first.needs
 
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hirsel.model.records import Placement
-from hirsel.scheduling.resources.attribution import NO_USE
 from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
 from hirsel.scheduling.state.pool_state import PoolState
@@ -21,15 +20,17 @@ def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
     """Return the latest that each grant can end. One that is being stopped counts as ended."""
     ends = {}
     for grant in node.holdings.values():
-        spec, latest = grant.holder.spec, state.now
-        for attempt in (state.tickets[ticket].attempt for ticket in grant.tickets):
-            if attempt.halt:
+        latest = state.now
+        for ticket in grant.tickets:
+            if (attempt := state.tickets[ticket].attempt).halt:
                 continue
             if attempt.ahead:
-                began = attempt.started_at or state.now
-                latest = max(latest, began + (spec.time_limit or math.inf) + spec.grace)
+                spec, began = grant.holder.spec, attempt.started_at or state.now
+                end = began + (spec.time_limit or math.inf) + spec.grace
             else:  # from its order and not its start, or an estimate would slide while tasks keep starting
-                latest = max(latest, grant.end or math.inf)
+                end = grant.end or math.inf
+            if end > latest:
+                latest = end
         ends[grant.id] = latest
     return ends
 
@@ -60,8 +61,9 @@ def _imagine(node: NodeLedger, gone: frozenset[int], taken: Sequence[Placement])
             )
             card = replace(card, processes=kept)
         cards.append(card)
-        if account.use is not NO_USE:
-            uses[card.uuid] = dataclasses.replace(account.use, excess_bytes=0, freeing=False)
+        use = uses[card.uuid] = account.use
+        if use.excess_bytes or use.freeing:
+            uses[card.uuid] = dataclasses.replace(use, excess_bytes=0, freeing=False)
     then = node.imagined(tuple(cards), gone, taken)
     then.assumed_use = uses
     return then

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -63,13 +62,16 @@ def attribute(
     grant_of: GrantOf,
     tolerance: int,
 ) -> CardUse:
-    leased: Counter[int | None] = Counter()
-    for grant, lease in granted:
-        leased[grant] += lease.memory_bytes
-    used: Counter[int | None] = Counter()  # an ended attempt has the grant `None`
     measured = measured_grants(card, grant_of)
-    absent = {grant for grant, _ in granted if grant not in measured}
-    unattributed = {grant: _NO_SIZE for grant, _ in granted if measured.get(grant) is False}
+    unused: dict[int | None, int] = {}  # below 0 for an excess; an ended attempt has the grant `None`
+    absent: set[int] = set()
+    unattributed: dict[int, str] = {}
+    for grant, lease in granted:
+        unused[grant] = unused.get(grant, 0) + lease.memory_bytes
+        if grant not in measured:
+            absent.add(grant)
+        elif not measured[grant]:
+            unattributed[grant] = _NO_SIZE
 
     display: list[GpuProcess] = []
     presumed: list[GpuProcess] = []
@@ -77,7 +79,8 @@ def attribute(
     strangers: list[GpuProcess] = []
     for each in card.processes:
         if each.ticket is not None:
-            used[grant_of(each.ticket)] += each.memory_bytes or 0
+            holder = grant_of(each.ticket)
+            unused[holder] = unused.get(holder, 0) - (each.memory_bytes or 0)
         elif each.graphics or (may_be_display(each) and not baseline.hidden_work):
             display.append(each)
         elif owners := absent.intersection(baseline.arrived_during.get(each.pid, ())):
@@ -89,11 +92,9 @@ def attribute(
             strangers.append(each)
 
     # Memory with no known owner is the leaseholders' own, as far as their leases go.
-    unused = leased - used
-    claimed = _covered_bytes(claims, unused)
+    claimed = _covered_bytes(claims, unused) if claims else 0
     arrived = max(0, card.unlisted_bytes - baseline.kept_bytes - baseline.prior_bytes)
-    unmeasured = absent | unattributed.keys()
-    absorbed = min(arrived, sum(unused[grant] for grant in unmeasured) - claimed)
+    absorbed = min(arrived, _unused_by(absent.union(unattributed), unused) - claimed)
     if card.process_list == "none" or (arrived > tolerance and not unattributed):
         unattributed = dict.fromkeys(absent, _NOT_LISTED) | unattributed
 
@@ -102,29 +103,37 @@ def attribute(
     work += arrived - absorbed + baseline.prior_bytes - baseline.idle_bytes
     work = max(0, work - lent_bytes)  # the pool does not start an external lease's processes
     idle, desktop = (0, 0) if card.keeps_pages else (baseline.idle_bytes, baseline.desktop_bytes)
+    excess = baseline.freeing_bytes - sum([size for size in unused.values() if size < 0])
+    freeing = None in measured or baseline.freeing_bytes > 0
+    if not (work or idle or desktop or excess or freeing or unattributed or strangers or presumed or display):
+        return NO_USE
     unsized = not lent_bytes and any(not each.memory_bytes for each in strangers)
     return CardUse(
         foreign_bytes=work + drawn + idle,
         desktop_bytes=drawn + desktop,
-        excess_bytes=(used - leased).total() + baseline.freeing_bytes,
+        excess_bytes=excess,
         disturbed=work > tolerance or unsized,
         foreign_context=any(not each.graphics for each in (*strangers, *display)),
-        freeing=None in measured or baseline.freeing_bytes > 0,
+        freeing=freeing,
         unattributed=unattributed,
         presumed=frozenset(each.pid for each in presumed),
     )
 
 
-def _covered_bytes(claims: Sequence[tuple[set[int], int]], unused: Counter[int | None]) -> int:
+def _covered_bytes(claims: Sequence[tuple[set[int], int]], unused: dict[int | None, int]) -> int:
     """Return how much of some processes' memory fits in the leases of the grants that could own each.
 
     A later process could belong to every grant that an earlier one could, so the sets of owners are nested.
     """
     covered = 0
     for owners, size in sorted(claims, key=lambda claim: len(claim[0])):
-        covered = min(covered + size, sum(unused[grant] for grant in owners))
+        covered = min(covered + size, _unused_by(owners, unused))
     return covered
 
 
+def _unused_by(grants: set[int], unused: dict[int | None, int]) -> int:
+    return sum(max(0, unused[grant]) for grant in grants) if grants else 0
+
+
 def _bytes_of(processes: Sequence[GpuProcess]) -> int:
-    return sum(each.memory_bytes or 0 for each in processes)
+    return sum(each.memory_bytes or 0 for each in processes) if processes else 0

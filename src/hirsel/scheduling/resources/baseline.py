@@ -48,6 +48,7 @@ class Baseline:
     arrived_during: dict[int, frozenset[int]] = field(default_factory=dict)
     """By pid, the grants that held a process's slice when it was first listed. Bystanders are left out."""
     _last: Card | None = None
+    _last_unlisted: int = 0
     _read_at: float = -math.inf
     _kept_since: float = -math.inf
     _quiet_since: float = -math.inf
@@ -78,8 +79,9 @@ class Baseline:
             for each in card.processes
             if not each.bystander
         }
-        self._follow_kept_pages(card, since, tolerance)
-        unlisted = card.unlisted_bytes - self.kept_bytes
+        all_unlisted = card.unlisted_bytes
+        self._follow_kept_pages(card, all_unlisted - self._last_unlisted, since, tolerance)
+        unlisted = all_unlisted - self.kept_bytes
         self.prior_bytes = min(self.prior_bytes, unlisted) if unmeasured else unlisted
         computing = [each for each in card.processes if not may_be_display(each)]
         if held or unmeasured or computing:
@@ -87,12 +89,12 @@ class Baseline:
         else:
             self._explained_until = min(self._explained_until, now + _SAMPLE_SECONDS)
 
-        busy = _is_busy(card)
+        busy = _is_busy(card, all_unlisted)
         # Waiting is for memory that has just come, and a desktop was there before the pool.
         found_there = self._last is None and self.prior_bytes <= _DESKTOP_BYTES
         if busy and now >= self._explained_until:
             self._hidden_at = self._quiet_since = now
-            self.prior_bytes, self.kept_bytes, self.quiet_bytes = card.unlisted_bytes, 0, 0
+            self.prior_bytes, self.kept_bytes, self.quiet_bytes = all_unlisted, 0, 0
         elif busy and not card.keeps_pages and not (found_there and _shows_every_process(card)):
             if self.quiet_bytes > _DESKTOP_BYTES:  # the work may be this memory's, after all
                 self.quiet_bytes = self.idle_bytes
@@ -111,7 +113,7 @@ class Baseline:
         freeing = now - self._kept_since < QUIET_SECONDS
         self.freeing_bytes = min(self.freeing_bytes, self.kept_bytes) if freeing else 0
         self.hidden_work = now - self._hidden_at < QUIET_SECONDS
-        self._last, self._read_at = card, now
+        self._last, self._last_unlisted, self._read_at = card, all_unlisted, now
 
     def _take_for_kept_pages(self) -> None:
         """Move the quiet memory to `kept_bytes`, except for a desktop that was there before it."""
@@ -120,10 +122,9 @@ class Baseline:
         self.kept_bytes += pages
         self.prior_bytes -= pages
 
-    def _follow_kept_pages(self, card: Card, since: float, tolerance: int) -> None:
-        if self._last is None:
+    def _follow_kept_pages(self, card: Card, growth: int, since: float, tolerance: int) -> None:
+        if self._last is None or growth == 0:
             return
-        growth = card.unlisted_bytes - self._last.unlisted_bytes
         pids = {each.pid for each in card.processes}
         ended = sum(each.memory_bytes or 0 for each in self._last.processes if each.pid not in pids)
         if growth < 0:
@@ -146,8 +147,8 @@ def _shows_every_process(card: Card) -> bool:
     return card.process_list == "complete" and all(each.memory_bytes is not None for each in card.processes)
 
 
-def _is_busy(card: Card) -> bool:
-    large = card.unlisted_bytes > _DESKTOP_BYTES
+def _is_busy(card: Card, unlisted_bytes: int) -> bool:
+    large = unlisted_bytes > _DESKTOP_BYTES
     if card.utilization is None:
         return large
     if any(map(may_be_display, card.processes)):

@@ -32,6 +32,19 @@ def candidates(ledgers: Mapping[str, NodeLedger], needs: ResourceRequest) -> lis
     return [node for node in nodes if not node.obstacle]
 
 
+def node_conditions(needs: ResourceRequest) -> tuple[object, ...]:
+    """Return all that `candidates` reads of a request."""
+    return (
+        needs.on,
+        needs.exclude,
+        needs.avoid,
+        needs.each_node,
+        needs.needs_dvm,
+        needs.keeper,
+        needs.container,
+    )
+
+
 def is_open(node: NodeLedger, needs: ResourceRequest) -> bool:
     usable = is_member(node) and not node.obstacle and node.id not in needs.avoid
     return usable and is_wanted(node, needs) and _has_the_software(node, needs)

@@ -35,7 +35,7 @@ class NodeLedger:
     def __init__(
         self, record: Node, grant_of: Callable[[int], int | None], clock: Callable[[], float]
     ) -> None:
-        self.record = record
+        self.record, self.id = record, record.info.id
         self.keeper: str | None = None
         """The keeper behind the node's link, or `None` while there is no link."""
         self.lost_for = 0.0
@@ -75,11 +75,9 @@ class NodeLedger:
         """By card, the devices that jobs hold, each with its grant."""
         self._granted_bytes: Counter[str] = Counter()
         self._accounts: list[CardAccount] | None = None
+        self._freeing = False
+        self._summary: list[object] | None = None
         self._capacities: dict[str, Capacity] = {}
-
-    @property
-    def id(self) -> str:
-        return self.record.info.id
 
     @property
     def name(self) -> str:
@@ -169,15 +167,16 @@ class NodeLedger:
         """Take a new reading. Watchers hear of it only if it changes what is free."""
         before = self._free()
         self.record.cards = cards
-        self._update_baselines()
-        self._accounts = None
+        self._update_baselines(accounts := self._new_accounts())
+        self._add_up(accounts)
         if self._free() != before:
             self._invalidate_capacities()
 
     @property
     def freeing(self) -> bool:
         """Whether the driver has yet to free an ended process's memory, so that more capacity is coming."""
-        return any(account.use.freeing for account in self.accounts())
+        self.accounts()
+        return self._freeing
 
     def invalidate(self) -> None:
         self._accounts = None
@@ -195,15 +194,7 @@ class NodeLedger:
         return (place for each in self._allocations.values() for place in each.by_node[self.id])
 
     def accounts(self) -> list[CardAccount]:
-        if self._accounts is None:
-            accounts, tolerance = self._new_accounts(), self.record.info.foreign_tolerance
-            for account in accounts:
-                uuid = account.card.uuid
-                account.add_up(self._grant_of, tolerance, self.baselines[uuid], self.assumed_use.get(uuid))
-                if account.card.integrated:
-                    account.ram_bytes = self.held()[1]
-            self._accounts = accounts
-        return self._accounts
+        return self._add_up(self._new_accounts()) if self._accounts is None else self._accounts
 
     def sound_slices(self) -> set[str]:
         return {uuid for account in self.accounts() for uuid in account.sound_slices()}
@@ -262,9 +253,21 @@ class NodeLedger:
                 accounts[card.uuid].lent.append(lease)
         return list(accounts.values())
 
-    def _update_baselines(self) -> None:
+    def _add_up(self, accounts: list[CardAccount]) -> list[CardAccount]:
+        """Attribute the reading to new accounts, and keep them until the node changes."""
+        tolerance = self.record.info.foreign_tolerance
+        for account in accounts:
+            uuid = account.card.uuid
+            account.add_up(self._grant_of, tolerance, self.baselines[uuid], self.assumed_use.get(uuid))
+            if account.card.integrated:
+                account.ram_bytes = self.held()[1]
+        self._accounts, self._summary = accounts, None
+        self._freeing = any(account.use.freeing for account in accounts)
+        return accounts
+
+    def _update_baselines(self, accounts: list[CardAccount]) -> None:
         now, tolerance = self._clock(), self.record.info.foreign_tolerance
-        for account in self._new_accounts():
+        for account in accounts:
             card = account.card
             if card.used_bytes is None and not card.healthy:  # it gave no reading, which says nothing new
                 continue
@@ -283,14 +286,16 @@ class NodeLedger:
         return _slices(working, self.record.info.foreign_tolerance, self.guests, drained)
 
     def _free(self) -> list[object]:
-        return [
+        """Return all that the capacity depends on in the accounts."""
+        accounts = self.accounts()
+        self._summary = self._summary or [
             (
-                *identity(a.card),
+                identity(a.card),
                 a.card.healthy,
                 a.card.cut_problem,
-                a.foreign_bytes,
-                a.excess_bytes,
-                a.disturbed,
+                a.use.foreign_bytes,
+                a.use.excess_bytes,
+                a.use.disturbed,
                 a.use.desktop_bytes,
                 a.use.freeing,
                 a.card.exclusive and a.use.foreign_context,
@@ -298,8 +303,9 @@ class NodeLedger:
                 a.held_instances,
                 a.foreign_instances,
             )
-            for a in self.accounts()
+            for a in accounts
         ]
+        return self._summary
 
 
 def _slices(

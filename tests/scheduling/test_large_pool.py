@@ -1,0 +1,53 @@
+"""In a full pool, a pass looks into the cards of only those nodes that matter."""
+
+import pytest
+
+from hirsel.scheduling.dispatch import blockers
+from hirsel.scheduling.policy.backfill import _first_where
+from hirsel.scheduling.resources.capacity import Capacity
+from rigs.core import gib, node, pool_of, started, submitted
+
+
+def full_pool(nodes):
+    """Every card is taken, by jobs that end one after another."""
+    pool = pool_of(*(node(f"n{at}", cards=[gib(16)]) for at in range(nodes)))
+    for job in range(1, nodes + 1):
+        pool.handle(submitted(job, gpu=1, time=f"{60 + job}m"))
+    return pool
+
+
+def count_calls(patch, owner, name):
+    calls, original = [], getattr(owner, name)
+    patch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+def test_a_pass_looks_into_as_many_nodes_however_many_are_full(monkeypatch):
+    def looks(nodes):
+        pool = full_pool(nodes)
+        for size in range(1, 13):
+            pool.core.handle(submitted(100 + size, gpu=f"{size}GB"), pool.now)
+        pool.core.handle(submitted(200, gpu=1, ranks=2), pool.now)
+        assert [hold.job for hold in pool.core.state.plan.holds] == [101, 200]
+        with monkeypatch.context() as patch:
+            calls = count_calls(patch, Capacity, "usable")
+            assert started(pool.core.handle(submitted(300, cpus=0.1), pool.now)) == [300]
+        return len(calls)
+
+    assert looks(8) == looks(24)
+
+
+@pytest.mark.parametrize("gang", [{"ranks": 40}, {"each_node": True}], ids=str)
+def test_to_say_who_blocks_a_wide_gang_takes_a_few_forecasts_of_each_node(gang, monkeypatch):
+    pool = full_pool(40)
+    pool.handle(submitted(100, gpu=1, **gang))
+    calls = count_calls(monkeypatch, blockers, "capacity_without")
+
+    assert pool.core.who_blocks(100).text == "the end of jobs 1, 2, 3, 4, 5 and 35 more would make room"
+    assert len(calls) <= 4 * 40
+
+
+def test_the_search_for_a_holds_start_finds_the_first_time_that_fits():
+    for length in range(20):
+        for first in range(length + 1):
+            assert _first_where(list(range(length)), lambda at, first=first: at >= first) == first
