@@ -16,6 +16,7 @@ from hirsel.node.keeper.joining import Joiner, start_joiner
 from hirsel.node.keeper.processes import Process
 from hirsel.node.keeper.programs import find_program, run_program
 from hirsel.node.keeper.rank import Leader, Rank
+from hirsel.node.keeper.strangers import Strangers
 from hirsel.node.launch.protocol import clock
 
 
@@ -27,7 +28,7 @@ class ProcessDriver:
     def __init__(self, tree: str | None = None) -> None:
         """`tree` is the keeper's cgroup tree. Without one, a delegated cgroup still serves to hold ranks."""
         self._cgroups, self._own_cgroup = tree or delegated_cgroup(), cgroup_of("self") or ""
-        self._start_times = processes.StartTimes()
+        self._start_times, self._strangers = processes.StartTimes(), Strangers()
 
     def start(self, execution: Execution) -> Leader:
         program, argv, command, setup, redirections, cores, mark = execution
@@ -54,7 +55,7 @@ class ProcessDriver:
         if doubtful := [rank for rank in ranks if not _surely_left_nothing(rank, running)]:
             owners, roots = _Owners(running), dict[Rank | None, list[int]]()
             # A leader that has not been reaped is known to be the keeper's child, so it need not be read.
-            children = processes.by_parent(processes.all_processes(skip=owners.leaders))
+            children = self._strangers.read_others(skip=owners.leaders)
             for pid, leader in owners.leaders.items():
                 roots[leader] = [pid]
             for child in children.get(os.getpid(), ()):
