@@ -5,12 +5,11 @@ is a result, so only a crash makes the exit status other than 0.
 """
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from bench import CRASHED, arguments, begin_table, no_row
+from bench import CRASHED, arguments, begin_table, no_row, on_interrupt
 
 FILES = (
     "job_rate",
@@ -31,6 +30,7 @@ FILES = (
     "sweeps",
     "dashboard",
     "many_machines",
+    "large_pool",
     "allocation",
     "slurm_commands",
     "checkpoints",
@@ -61,7 +61,7 @@ def main() -> int:
     if not options.rows_only:
         begin_table()
     files, failed = list(FILES), False
-    signal.signal(signal.SIGINT, lambda *_: files.clear())  # the child hears it too, and tidies up
+    on_interrupt(files.clear)
     for file in files:
         if (words := words_for(file, options.names, options.traces)) is None:
             continue

@@ -7,6 +7,7 @@ and is named in `all.py`.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import platform
 import signal
@@ -19,11 +20,15 @@ from multiprocessing import get_context
 from statistics import median
 from typing import NamedTuple, NoReturn, TypeVar
 
+import psutil
+
 T = TypeVar("T")
 QUICK = "--quick" in sys.argv
 """Everything is small, to see that it runs. The figures then mean nothing."""
 CRASHED = 3
 """The exit status of a file whose table has a row for each crash."""
+
+_INTERRUPTS = signal.SIGINT, signal.SIGTERM
 
 
 class CannotRun(Exception):
@@ -146,7 +151,7 @@ def main(*benchmarks: Callable[[], None], parser: argparse.ArgumentParser | None
         parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join(known)}")
     if not options.rows_only:
         begin_table()
-    signal.signal(signal.SIGINT, lambda *_: options.names.clear())  # the child hears it too, and tidies up
+    on_interrupt(lambda: options.names.clear())
     options.names, status = options.names or list(known), 0
     for name in options.names:
         title, began = f"{os.path.basename(sys.argv[0]).removesuffix('.py')}.{name}", time.monotonic()
@@ -161,8 +166,29 @@ def main(*benchmarks: Callable[[], None], parser: argparse.ArgumentParser | None
     sys.exit(status)
 
 
+def on_interrupt(give_up: Callable[[], None]) -> None:
+    """Have SIGINT and SIGTERM call this, and go on to the child, which tidies up."""
+
+    def pass_on(number: int, _: object) -> None:
+        give_up()
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
+
+    for number in _INTERRUPTS:
+        signal.signal(number, pass_on)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """A signal to the whole group comes twice, and the second must not cut the tidying short."""
+    for number in _INTERRUPTS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
 def _attempt(title: str, benchmark: Callable[[], None]) -> None:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in _INTERRUPTS:
+        signal.signal(number, _interrupt_once)
     try:
         benchmark()
     except CannotRun as error:

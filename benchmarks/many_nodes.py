@@ -33,12 +33,23 @@ class Arrival(Starter):
         self.joined.set()
 
 
+def end_of_input() -> asyncio.Event:
+    """Nothing follows the invitation, so the input is ready only at its end."""
+    loop, ended = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(0, lambda: (loop.remove_reader(0), ended.set()))
+    return ended
+
+
 async def run(folder: str, count: int, invitation: Invitation) -> None:
     configure("many", folder)
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    logging.getLogger("hirsel.daemon.worker_node").setLevel(logging.ERROR)  # the pool goes down before them
     machines, tasks = [], []
+    dismissed = end_of_input()
     try:
         for number in range(count):
+            if dismissed.is_set():
+                return
             home, flags = Home(f"{folder}/{number}"), {"name": f"n{number}", "simulate": "a100-80gb:8"}
             enrol(home, invitation, flags)
             write_file(home.daemon_lock, b"")
@@ -46,7 +57,7 @@ async def run(folder: str, count: int, invitation: Invitation) -> None:
             tasks.append(asyncio.create_task(WorkerNode(machines[-1]).serve()))
             await asyncio.wait_for(arrival.joined.wait(), 60)
         print("joined", flush=True)
-        await asyncio.to_thread(sys.stdin.read)
+        await dismissed.wait()
     finally:
         for machine in machines:
             machine.stopping.set()

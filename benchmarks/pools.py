@@ -53,36 +53,52 @@ def fresh_home() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def joined_nodes(count: int, *options: str) -> Iterator[Path]:
-    """A `fresh_home` whose pool is up, with those options of `hirsel up` and `count` more nodes of 8 cards.
-
-    They are real Dask workers with simulated cards, joined over TLS on loopback. It is an error if one is
-    ever lost.
-    """
-    if psutil.virtual_memory().available < count * _MIB_A_NODE * 2**20:
-        raise CannotRun(f"{count} nodes need {count * _MIB_A_NODE / 1024:.0f} GiB of free memory")
+    """A `fresh_home` whose pool is up, with those options of `hirsel up` and `count` more real nodes."""
     with fresh_home() as folder:
         hirsel("up", "--listen", "127.0.0.1:0", *options)
-        command = [sys.executable, Path(__file__).with_name("many_nodes.py"), folder, str(count)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as farm:
-            print(hirsel("invite").strip(), file=farm.stdin, flush=True)
-            assert farm.stdout.readline() == "joined\n", "the nodes did not join"
-            try:
-                yield folder
-            finally:
-                _end_ranks(folder)
-            nodes = json.loads(hirsel("status", "--json", folder=folder))["nodes"]
-            assert sum(node["state"] == "up" and len(node["gpus"]) == 8 for node in nodes) >= count
-            assert " left" not in next(folder.glob("home/hosts/*/hirsel.log")).read_text(), "a node was lost"
+        with join_nodes(folder, count):
+            yield folder
 
 
-def _end_ranks(folder: Path) -> None:
-    """While the nodes can still be told, since a keeper with a rank outlives its agent."""
-    with client(folder) as pool:
-        running = pool.request("GET", "/v1/search", {"state": "running", "limit": 1})["total"]
-        if running:
-            hirsel("cancel", "--all", "--grace", "0", folder=folder)
-            while pool.jobs():
-                time.sleep(0.2)
+@contextlib.contextmanager
+def join_nodes(folder: Path, real: int, stand_ins: int = 0) -> Iterator[None]:
+    """Join nodes of 8 simulated cards to the pool in `folder`, over TLS on loopback.
+
+    See `many_nodes.py` for the real ones, and `stand_ins.py`. It is an error if one is ever lost. The pool
+    is brought down afterwards.
+    """
+    if psutil.virtual_memory().available < (mib := real * _MIB_A_NODE + stand_ins) * 2**20:
+        raise CannotRun(f"{real + stand_ins} nodes need {mib / 1024:.0f} GiB of free memory")
+    log = next(folder.glob("home/hosts/*/hirsel.log"))
+    left = log.read_text().count(" left")
+    with contextlib.ExitStack() as stack:
+        farms = [
+            stack.enter_context(_farm(script, folder, count))
+            for script, count in (("many_nodes.py", real), ("stand_ins.py", stand_ins))
+            if count
+        ]
+        # The pool goes down while the nodes can still be told, since a keeper with a rank outlives its agent.
+        stack.callback(hirsel, "down", "--force", "--grace", "0", folder=folder)
+        assert all(farm.stdout.readline() == "joined\n" for farm in farms), "the nodes did not join"
+        yield
+        nodes = json.loads(hirsel("status", "--json", folder=folder))["nodes"]
+        assert sum(node["state"] == "up" and len(node["gpus"]) == 8 for node in nodes) >= real + stand_ins
+        assert log.read_text().count(" left") == left, "a node was lost"
+
+
+@contextlib.contextmanager
+def _farm(script: str, folder: Path, count: int) -> Iterator[subprocess.Popen[str]]:
+    """It stops when its input is closed, and has its own session so that no Ctrl-C comes first."""
+    invitation = hirsel("invite", folder=folder).strip()
+    command = [sys.executable, Path(__file__).with_name(script), folder, str(count)]
+    farm = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    try:
+        print(invitation, file=farm.stdin, flush=True)
+        yield farm
+    finally:
+        farm.communicate()
 
 
 def controller(folder: Path | None = None) -> psutil.Process:
