@@ -95,12 +95,11 @@ class Faults:
         try:
             with bed.api() as pool:
                 jobs = pool.jobs(all=True)
-                if not self._backup:
-                    path.write_bytes(pool.request("POST", "/v1/backup", timeout=10))
-                    last = max(int(job.id) for job in jobs)
-                    self._backup = time.monotonic() + dice.uniform(2, 10), last
-                    return None
         except HirselError:
+            return None
+        if not self._backup:  # by the command, which needs no room in a home that floods have filled
+            if machine.home.hirsel("backup", path, status=None).returncode == 0:
+                self._backup = time.monotonic() + dice.uniform(2, 10), max(int(job.id) for job in jobs)
             return None
         daemons, undo = machine.processes("daemon"), self._kill(machine, "controller", dice)
         eventually(lambda: not any(alive(daemon.pid) for daemon in daemons))
