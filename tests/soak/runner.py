@@ -35,8 +35,7 @@ class Soak:
             bed.set_up()
             ending.callback(self._keep_logs)
             ending.callback(self._workload.stop)
-            self._finish(self._workload.one_of_each)
-            self._sample()
+            self._warm_up()
             self._workload.start()
             self._strike(faults)
             self._workload.stop()
@@ -66,6 +65,14 @@ class Soak:
         done = subprocess.run(command, cwd=self._folder, text=True, capture_output=True)
         assert done.returncode == 0, done.stderr
         return done.stdout.split()[-1]
+
+    def _warm_up(self):
+        """The larger of two samples counts, as either may find a probe that is only starting."""
+        self._sample()
+        self._finish(self._workload.one_of_each)
+        self._sample()
+        for sizes in self._memory.values():
+            sizes[:] = [max(sizes)]
 
     def _strike(self, faults):
         """A fault that finds no victim waits for one, while those after it go ahead."""
