@@ -18,7 +18,7 @@ from hirsel.home.background_tasks import BackgroundTasks
 from hirsel.model import messages as m
 from hirsel.model.jobs.folders import job_folder
 from hirsel.model.jobs.spec import Command, Snapshot
-from hirsel.model.records import Exit
+from hirsel.model.records import Exit, StopRequest
 from hirsel.model.snapshots import TreeRequest
 from hirsel.node.files.preparation import PrepareCommand, Prepared, UnpackPart
 from hirsel.node.files.requests import Files
@@ -113,6 +113,11 @@ class Staging:
             assert prepared is not None
             if prepared.command:
                 self._launch(start, prepared)
+            elif prepared.disk_problem and start.world_size == 1:
+                self._report([m.Returned(each.ticket, prepared.disk_problem) for each in start.tasks])
+            elif prepared.disk_problem:
+                halt = StopRequest("fault", f"a node had no room for its files ({prepared.disk_problem})")
+                self._end(start, start.tasks, Exit(at=time.time(), halt=halt))
             else:
                 self._end(start, start.tasks, Exit(at=time.time(), code=126, problem=prepared.problem))
 

@@ -7,6 +7,7 @@ import os
 
 from msgspec.structs import replace
 
+from hirsel.home.disk_use import short_disk
 from hirsel.home.layout import Home
 from hirsel.model import messages as m
 from hirsel.model.errors import HirselError
@@ -44,6 +45,8 @@ class Prepared(m.Message, tag="Prepared"):
     """This is an earlier tree of the project to copy from: its folder, and the id of its snapshot."""
     stale: bool = False
     """That tree no longer has what a part named, so nothing of the part was unpacked."""
+    disk_problem: str | None = None
+    """The disk was full when the `problem` came, so the job is not to blame for it."""
 
 
 def prepare(home: Home, order: PrepareCommand | UnpackPart) -> Prepared:
@@ -57,9 +60,16 @@ def prepare(home: Home, order: PrepareCommand | UnpackPart) -> Prepared:
             return Prepared(base=latest_tree(home.trees, order.command.snapshot.root))
         return _command(tree, order.command)
     except HirselError as error:
-        return Prepared(problem=str(error))
+        return _failed(home, str(error))
     except OSError as error:
-        return Prepared(problem=f"cannot prepare it in {home.trees}: {error.strerror}")
+        return _failed(home, f"cannot prepare it in {home.trees}: {error.strerror}")
+
+
+def _failed(home: Home, problem: str) -> Prepared:
+    with contextlib.suppress(OSError):
+        if disk := short_disk(home.logs):
+            return Prepared(problem=problem, disk_problem=disk.problem)
+    return Prepared(problem=problem)
 
 
 def _command(tree: Tree, command: Command) -> Prepared:
