@@ -1,6 +1,7 @@
 """Orders that come while a job's snapshot is on its way to the node."""
 
 import asyncio
+import errno
 import os
 from pathlib import Path
 
@@ -73,6 +74,27 @@ def test_a_transfer_that_nobody_waits_for_leaves_nothing(play):
         node.staging.receive(m.SnapshotPart(want.call, FIRST))
         await asyncio.gather(*(x for x in asyncio.all_tasks() if x.get_coro().__name__ == "_stage"))
         assert os.listdir(node.home.trees) == [] and node.launched.empty() and node.news.empty()
+
+    play(story)
+
+
+@pytest.mark.parametrize("full", ["the disk is full", None])
+def test_a_job_is_not_blamed_for_a_full_disk(play, monkeypatch, full):
+    def unpack(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("hirsel.snapshots.trees.Tree.unpack", unpack)
+    monkeypatch.setattr("hirsel.home.disk_use.shortage", lambda path: full)
+
+    async def story(node):
+        node.start(1)
+        node.start(2, ranks=2)
+        await node.send(FIRST)
+        alone, gang = await node.news.get(), await node.news.get()
+        if full:
+            assert alone == m.Returned(1, full) and gang.exit.halt.cause == "fault" and not gang.exit.problem
+        else:
+            assert alone.exit.code == gang.exit.code == 126
 
     play(story)
 
