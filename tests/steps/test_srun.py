@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from hirsel.model.mpi import STEP_WAITS_IN_INIT
 from rigs.hosts import Network
 from rigs.lab import Lab
 from rigs.mpi import hosts_of_one_world
@@ -161,6 +162,30 @@ srun --mpi=pmix -n2 $program exit 0; echo "deserted $?"
     assert hosts_of_one_world((tmp_path / "first").read_text(), 4) == list("aabb")
     assert hosts_of_one_world((tmp_path / "second").read_text(), 2) == list("bb")
     assert "abort 7\n" in out and "deserted 0" not in out
+
+
+def test_a_steps_wait_in_mpi_init_is_told_until_the_step_ends(cluster, mpi_program, new_gate):
+    give_up, end = new_gate(), new_gate()
+    task = f"[ $SLURM_PROCID = 0 ] && exec {mpi_program()}; {give_up.shell}; exit 1"
+    script = f'srun --jobid=$HIRSEL_JOB_ID --mpi=pmix -K -n2 sh -c "$0"; {end.shell}'
+
+    def submit(limit, retries):
+        options = "--cpus", "2", "--stall-after", limit, "--retries", retries
+        return cluster.head.submit(*options, "sh", "-c", script, task)
+
+    limited, patient = submit("1s", 0), submit("8s", 100)
+    assert "stalled for 1s in MPI_Init" in cluster.lab.ended(limited).reason
+    eventually(lambda: STEP_WAITS_IN_INIT in cluster.lab.show(patient)["warnings"])
+
+    give_up.open()
+    eventually(
+        lambda: (
+            (job := cluster.lab.show(patient))["state"] == "running"
+            and STEP_WAITS_IN_INIT not in job["warnings"]
+        )
+    )
+    end.open()
+    assert cluster.lab.ended(patient).state == "succeeded"
 
 
 def test_mpirun_starts_its_daemons_with_srun(cluster, tmp_path, mpi_program):

@@ -12,6 +12,14 @@ WAITS_IN_INIT = (
     "--stall-after limits this wait"
 )
 
+STEP_WAITS_IN_INIT = (
+    "the tasks of a step wait in MPI_Init: see that every task calls it, "
+    "and that the nodes can reach each other"
+)
+MPI_IS_OFF = (
+    "--mpi is off in this shared pool, because PRRTE opens ports that authenticate nobody; "
+    "an administrator who accepts that can set allow_mpi = true under [pool]"
+)
 OF_A_STEP = 0
 """The placeholders of a step's tasks have this in place of a ticket, and are known by their secret."""
 PLACEHOLDER_FOLDER = "HIRSEL_PLACEHOLDERS"
@@ -35,9 +43,3 @@ def placeholder(ticket: int, secret: int) -> list[str]:
 def status_of_abort(code: int) -> int:
     """An exit status keeps only the low byte of `MPI_Abort`'s code, but must be 0 only for a code of 0."""
     return code % 256 or int(code != 0)
-
-
-MPI_IS_OFF = (
-    "--mpi is off in this shared pool, because PRRTE opens ports that authenticate nobody; "
-    "an administrator who accepts that can set allow_mpi = true under [pool]"
-)

@@ -1,1 +1,1 @@
-"""These modules hold recent readings of cards and pods, in memory only."""
+"""These modules hold what nodes report and the store does not keep: readings, and their clocks' offsets."""

@@ -57,7 +57,7 @@ class Watches:
         running = self._supervisor.running
         news: list[m.Report] = [
             *self._mpi_detector.step(running),
-            *(check_init_waits(self._worlds, self._supervisor) if self._worlds.by_ticket else ()),
+            *check_init_waits(self._worlds, self._supervisor),
             *self._rendezvous.step(running),
             *self._progress.step(),
             *self._results.step(running),

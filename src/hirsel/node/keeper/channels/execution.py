@@ -105,6 +105,8 @@ class ExecChannel(Channel):
                 self._start(child, request, process, envs[number])
             except StillStarting:
                 self.close()
+                if world:
+                    world.close()
                 raise
             except (CannotStart, OSError) as error:
                 self._drop_streams_of(child)

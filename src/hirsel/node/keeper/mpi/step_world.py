@@ -15,8 +15,6 @@ from hirsel.node.keeper.mpi.worlds import (
     POLL_INTERVAL,
     Unwired,
     Worlds,
-    end_placeholder,
-    is_alive,
 )
 from hirsel.node.launch.protocol import RankSetup, clock
 
@@ -26,7 +24,7 @@ class StepWorld:
 
     def __init__(self, worlds: Worlds, start: m.Start, go: m.Go, request: Execute) -> None:
         assert go.wiring is not None
-        self.go, self.look_at = go, math.inf
+        self.go = go
         self.abort_status: int | None = None
         """A task has called `MPI_Abort` through PMI, and waits to be ended with this status."""
         self._worlds, self._secret, self._first = worlds, go.wiring.secret, request.first_mpi_rank
@@ -38,8 +36,14 @@ class StepWorld:
         self._world = worlds.new_world(
             replace(start, node_rank=self._first, node_count=len(go.ranks_by_node))
         )
+        self._world.go = go
         self._world.placeholders = {key: worlds.unclaimed.pop(key)[0] for key in keys}
         self._closed = False
+        worlds.of_steps.append(self._world)
+
+    @property
+    def look_at(self) -> float:
+        return math.inf if self._closed else self._world.look_at
 
     def wire(self, envs: list[dict[bytes, bytes]]) -> None:
         """Add to each task's variables those that lead it to the others."""
@@ -52,31 +56,22 @@ class StepWorld:
         except BaseException:
             self.close()
             raise
-        self.look_at = clock() + POLL_INTERVAL
+        self._world.look_at = clock() + POLL_INTERVAL
 
     def task_ended(self, local: int, wait_status: int) -> None:
         """Let the DVM see a clean exit. After any other, `srun` stops the step."""
-        if not wait_status and (
-            placeholder := self._world.placeholders.pop((self._secret, self._first + local), None)
-        ):
-            self._world.relays[self._first + local].close()
-            end_placeholder(placeholder)
+        if not wait_status:
+            self._world.note_clean_exit(self._first + local)
 
     def has_just_broken(self) -> bool:
         """Say whether the tasks must now be killed, since one has left the others to wait for ever."""
-        if self.look_at > clock():
-            return False
-        if not all(map(is_alive, self._world.placeholders.values())):
-            self._world.break_up()
-        broken = self._world.look_at <= clock()
-        self.look_at = math.inf if broken else clock() + POLL_INTERVAL
-        return broken
+        return not self._closed and self._world.has_just_broken()
 
     def close(self) -> None:
         if not self._closed:
-            self._closed, self.look_at = True, math.inf
+            self._closed = True
+            self._worlds.of_steps.remove(self._world)
             self._worlds.close(self._world)
 
     def _on_abort(self, rank: int, code: int) -> None:
-        self.abort_status, self._world.broken = code, True
-        self.look_at = self._world.look_at = 0.0
+        self.abort_status, self._world.broken, self._world.look_at = code, True, 0.0

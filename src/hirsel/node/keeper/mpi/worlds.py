@@ -38,9 +38,9 @@ class Unwired(Exception):
     """An attempt's ranks cannot be joined into a world, through no fault of the job's."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class World:
-    """This is this node's part of one attempt's `MPI_COMM_WORLD`."""
+    """This is this node's part of the `MPI_COMM_WORLD` of one attempt, or of one step."""
 
     start: m.Start
     pmi: PmiHost | None
@@ -55,6 +55,26 @@ class World:
     def break_up(self) -> None:
         if not self.broken:
             self.broken, self.look_at = True, clock() + _SETTLE
+
+    def has_just_broken(self) -> bool:
+        """Check the placeholders if that is due, and say once that the ranks must now be stopped."""
+        if self.look_at > clock():
+            return False
+        if self.broken:
+            self.look_at = math.inf
+            return True
+        secret = self.go.wiring.secret if self.go and self.go.wiring else None
+        own = (found for key, found in self.placeholders.items() if key[0] == secret)
+        self.look_at = clock() + POLL_INTERVAL
+        if self.relays and not all(map(_is_alive, own)):
+            self.break_up()
+        return False
+
+    def note_clean_exit(self, rank: int) -> None:
+        """End a rank's placeholder, so that the DVM sees the rank exit."""
+        self.relays[rank].close()
+        for key in [key for key in self.placeholders if key[1] == rank]:
+            _end_placeholder(self.placeholders.pop(key))
 
     @property
     def joined(self) -> bool:
@@ -78,6 +98,8 @@ class Worlds:
         self, supervisor: Supervisor, poller: Poller, mark_base: int, tell: Callable[[m.DaemonEnded], None]
     ) -> None:
         self.by_ticket: dict[int, World] = {}
+        self.of_steps: list[World] = []
+        """These are the worlds of the steps that run. Each step's channel opens and closes its own."""
         self.unclaimed: dict[tuple[int, int], tuple[Process, float]] = {}
         """These placeholders wait for a step's tasks. They are keyed by secret and rank, and expire."""
         self._supervisor, self._poller, self._mark, self._tell = supervisor, poller, mark_base, tell
@@ -160,9 +182,7 @@ class Worlds:
             return  # its placeholder stays, or the DVM would end the world before the others have saved
         if not world.joined and not self._supervisor.of_ticket(ticket):
             rank.warning = NEVER_JOINED
-        relay.close()
-        for key in [key for key in world.placeholders if key[1] == number]:
-            end_placeholder(world.placeholders.pop(key))
+        world.note_clean_exit(number)
 
     def next_deadline(self) -> float:
         return min((self.daemons.next_deadline(), *(world.look_at for world in self.by_ticket.values())))
@@ -171,30 +191,19 @@ class Worlds:
         """Do what is due. `tickets` are those that still wait or run here."""
         self.daemons.step()
         for key in [key for key, (_, expires_at) in self.unclaimed.items() if expires_at <= clock()]:
-            end_placeholder(self.unclaimed.pop(key)[0])
+            _end_placeholder(self.unclaimed.pop(key)[0])
         for ticket, world in list(self.by_ticket.items()):
             if ticket not in tickets:
                 self.close(self.by_ticket.pop(ticket))
-            elif world.look_at <= clock():
-                self._look_at(ticket, world)
-
-    def _look_at(self, ticket: int, world: World) -> None:
-        if world.broken:
-            world.look_at = math.inf
-            ranks = self._supervisor.of_ticket(ticket)
-            self._supervisor.stop(ranks, StopRequest("mpi", DESERTED, world.start.grace))
-            return
-        secret = world.go.wiring.secret if world.go and world.go.wiring else None
-        own = (found for key, found in world.placeholders.items() if key[0] == secret)
-        world.look_at = clock() + POLL_INTERVAL
-        if world.relays and not all(map(is_alive, own)):
-            world.break_up()
+            elif world.has_just_broken():
+                ranks = self._supervisor.of_ticket(ticket)
+                self._supervisor.stop(ranks, StopRequest("mpi", DESERTED, world.start.grace))
 
     def close(self, world: World) -> None:
         for relay in world.relays.values():
             relay.close()
         for placeholder in world.placeholders.values():
-            end_placeholder(placeholder)
+            _end_placeholder(placeholder)
         if world.pmi:
             world.pmi.close()
         if world.shared_memory:
@@ -207,7 +216,7 @@ class Worlds:
             elif world := self.by_ticket.get(ticket):
                 world.placeholders[secret, rank] = found
             else:
-                end_placeholder(found)
+                _end_placeholder(found)
 
     def _on_daemon_end(self, news: m.DaemonEnded) -> None:
         for ticket, world in self.by_ticket.items():
@@ -228,11 +237,11 @@ class Worlds:
             self._supervisor.stop(ranks, halt)
 
 
-def is_alive(placeholder: Process) -> bool:
+def _is_alive(placeholder: Process) -> bool:
     now = processes.process(placeholder.pid)
     return now is not None and now.birth == placeholder.birth and not now.dead
 
 
-def end_placeholder(placeholder: Process) -> None:
-    if is_alive(placeholder):
+def _end_placeholder(placeholder: Process) -> None:
+    if _is_alive(placeholder):
         processes.send_signal([placeholder.pid], signal.SIGUSR1)
