@@ -13,7 +13,7 @@ import os
 import re
 import resource
 import time
-from collections.abc import Collection, Container, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from hirsel.node.keeper.reading import read_start
@@ -72,9 +72,9 @@ class StartTimes:
         return birth
 
 
-def all_processes(skip: Container[int] = ()) -> list[Process]:
+def all_processes() -> list[Process]:
     pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return [found for pid in pids if pid not in skip and (found := process(pid))]
+    return [found for pid in pids if (found := process(pid))]
 
 
 @functools.cache
