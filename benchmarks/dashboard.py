@@ -195,12 +195,16 @@ def history() -> None:
 
     def run(seconds: int, every: int) -> float:
         """Return the share of a core that this takes, in all threads."""
-        began = time.process_time()
+        used = 0.0
         for _ in range(seconds // every):
             core.state.now += every
+            for each in core.state.members() if core.state.now % 2 == 0 else ():
+                each.read(each.record.cards)  # a node sends a reading every 2 s
+            began = time.process_time()
             kept.sample(core.state)
             wait_for_disk()
-        return 100 * (time.process_time() - began) / seconds
+            used += time.process_time() - began
+        return 100 * used / seconds
 
     def wait_for_disk() -> None:
         if kept._storing:

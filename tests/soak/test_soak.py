@@ -12,6 +12,7 @@ from rigs.mpi import COMPILERS
 from rigs.needs import need
 
 
+@pytest.mark.rig
 @pytest.mark.timeout(900)
 def test_the_basic_faults_do_no_harm():
     need_hosts()

@@ -155,6 +155,8 @@ class ControllerNode:
                     open_shared_socket(local_node.home, admitting(api, self._authenticator.on_connect)).close
                 )
             gc.freeze()  # what Dask's import made never dies, so no collection need walk it
+            # A full collection walks every job. Nodes' readings would set one off every few seconds.
+            gc.set_threshold(*gc.get_threshold()[:2], 100)
             serving = local_node.serve_socket(API_SOCKET, api, self._authenticator.on_connect)
             await (local_node.until_stopped(serving, slurm.wait_for_end()) if slurm else serving)
 

@@ -27,6 +27,8 @@ class History:
         self._at = 0.0
         self._readings: dict[str, defaultdict[str, list[Readings]]] = {}
         """By node and card, the readings of the step that `_at` is in."""
+        self._sampled: dict[str, object] = {}
+        """By node, the accounts that were last sampled in this step. A node makes new ones for any change."""
         self._heard: set[str] = set()
         """The nodes of the latest sample."""
         self._resumed: set[str] = set()
@@ -37,14 +39,17 @@ class History:
         if state.now // _STEP != self._at // _STEP:
             if self._readings and (self._storing is None or self._storing.done()):  # or the disk hangs
                 self._store()
-            self._readings, self._resumed = {}, set()
+            self._readings, self._sampled, self._resumed = {}, {}, set()
         self._at = state.now
         nodes = [node for node in state.members() if node.keeper and node.record.cards]
         before, self._heard = self._heard, {node.id for node in nodes}
         self._resumed |= self._heard - before
         for node in nodes:
+            if (accounts := node.accounts()) is self._sampled.get(node.id):
+                continue
+            self._sampled[node.id] = accounts
             cards = self._readings.setdefault(node.id, defaultdict(list))
-            for account in node.accounts():
+            for account in accounts:
                 cards[account.card.uuid].append(_readings_of(account))
 
     async def of(self, node: str, cards: Sequence[Card], span: str, now: float) -> dict[str, Any]:
