@@ -25,7 +25,8 @@ def main():
     soak = Soak(folder, options.seed, shared=options.shared)
     evidence = soak.run(faults := plan(options.faults, options.seed, options.gap))
     for name, value in (
-        figures(evidence, soak.struck) | {"seconds": round(time.monotonic() - began)}
+        figures(evidence, soak.struck)
+        | {"retried after losing their keepers": soak.retried, "seconds": round(time.monotonic() - began)}
     ).items():
         print(f"{name}: {value}")
     for check, found in (complaints := judge(evidence)).items():

@@ -34,7 +34,8 @@ WEIGHTS = {
     "interrupt trainer": 0.5,
 }
 BASIC_FAULTS = tuple(WEIGHTS)[: tuple(WEIGHTS).index("reboot controller")]
-RESTARTS = ("kill controller", "kill agent", "kill keeper", "kill agent and keeper", "kill host")
+KEEPER_KILLS = ("kill keeper", "kill agent and keeper", "kill host")
+RESTARTS = ("kill controller", "kill agent", *KEEPER_KILLS)
 RESTARTS += ("reboot controller", "reboot host", "restore controller")
 LONG = 3.0 * REQUEUE_AFTER
 """Long enough for a node to be found silent, and then for its jobs to be requeued."""

@@ -10,11 +10,14 @@ import psutil
 from soak import remains
 from soak.faults import Faults
 from soak.judge import TRAINERS, Evidence, log_in, runs_in
+from soak.plan import KEEPER_KILLS
 from soak.record import Record
 from soak.testbed import HOSTS, Testbed
 from soak.workload import TRAINING_STEPS, WORK, Workload
 
 from hirsel.model.errors import HirselError
+from hirsel.model.limits import MAX_KEEPER_LOSSES
+from hirsel.scheduling.lifecycle.keeper_losses import KEEPER_KILLED
 from rigs.pools import PYTHON
 
 _SAMPLE_EVERY = 5.0
@@ -28,7 +31,8 @@ class Soak:
         self._bed, self._record = Testbed(folder, env or {}, shared), Record(folder / "record")
         self._workload = Workload(self._bed, self._record, seed, work)
         self._memory, self._sampled_at = defaultdict(list), 0.0
-        self.struck = []
+        self.struck, self.retried = [], []
+        self._keeper_kills = []
 
     def run(self, faults):
         with self._bed as bed, contextlib.ExitStack() as ending:
@@ -41,6 +45,7 @@ class Soak:
             self._workload.stop()
             self._until(lambda: bed.nodes_up() == len(HOSTS) and not self._workload.busy and self._drained())
             assert not self._workload.errors, self._workload.errors
+            self._finish(self._retry_the_blamed)
             self._finish(self._workload.whole_cards)
             self._sample()
             account = self._account()
@@ -67,9 +72,11 @@ class Soak:
         return done.stdout.split()[-1]
 
     def _warm_up(self):
-        """The larger of two samples counts, as either may find a probe that is only starting."""
+        """The largest sample counts, as any may find a probe only starting, or a user's keeper gone."""
         self._sample()
-        self._finish(self._workload.one_of_each)
+        self._workload.enter_each_node()
+        self._workload.one_of_each()
+        self._until(lambda: self._sample() or self._drained())
         self._sample()
         for sizes in self._memory.values():
             sizes[:] = [max(sizes)]
@@ -88,6 +95,7 @@ class Soak:
                     if hit := harm.strike(fault):
                         due.remove(fault)
                         self.struck.append(fault)
+                        self._keeper_kills += [time.time()] * (fault.kind in KEEPER_KILLS)
                         undoing.append(((struck_at := time.monotonic()) + fault.lasts, hit[1]))
                         print(time.strftime("%T"), fault.kind, "on", hit[0], f"{fault.lasts:.1f}s", file=log)
                 for entry in [entry for entry in undoing if entry[0] <= time.monotonic()]:
@@ -104,6 +112,15 @@ class Soak:
                 with contextlib.suppress(psutil.Error):
                     if sizes := [process.memory_info().rss for process in machine.processes(role)]:
                         self._memory[f"{role} on {name}"].append(max(sizes))
+
+    def _retry_the_blamed(self):
+        """The pool fails a job under which keepers keep dying. Retry it, if the soak killed that many."""
+        with self._bed.api() as pool:
+            for job in pool.jobs(all=True, state="failed"):
+                kills = sum(job.submitted_at <= at <= job.ended_at for at in self._keeper_kills)
+                if KEEPER_KILLED in job.reason and kills >= MAX_KEEPER_LOSSES:
+                    pool.job(job.id).retry(failed=True)
+                    self.retried.append(job.name)
 
     def _finish(self, submit):
         submit()

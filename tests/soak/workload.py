@@ -15,7 +15,7 @@ from soak import actions
 from soak.judge import TRAINERS, Accepted
 
 from hirsel.model.errors import HirselError
-from rigs.pools import HIRSEL, PYTHON
+from rigs.pools import HIRSEL, PYTHON, eventually
 
 PROFILES = ("1g.5gb", "1g.5gb", "2g.10gb", "3g.20gb", "4g.20gb")
 VGPU_TYPES = ("nvidia-358", "nvidia-358", "nvidia-359")
@@ -122,6 +122,17 @@ class Workload:
             self.submit(next(users), kind, 2, **_draw(kind, dice)[1])
         for node in self.bed.machines if "flood" in self._kinds else ():  # a warm keeper has had full buffers
             self.submit(next(users), "flood", 11, on=node)
+
+    def enter_each_node(self):
+        """A warm pool has also carried the streams of `exec`."""
+        dice, user = random.Random(self._seed), next(iter(self.bed.users))
+        for node in self.bed.machines if "exec" in self._work else ():
+            job = self.accepted[self.submit(user, "serial", 50, on=node)]
+            with self.bed.api() as pool:
+                eventually(lambda: pool.job(job.id).show().state != "queued")  # noqa: B023
+                for _ in range(2):
+                    with contextlib.suppress(HirselError):  # the job may have ended
+                        actions.enter(self, pool, dice)
 
     def whole_cards(self):
         """These run only if every slice has come back."""
