@@ -92,7 +92,9 @@ def test_a_job_is_not_blamed_for_a_full_disk(play, monkeypatch, full):
         await node.send(FIRST)
         alone, gang = await node.news.get(), await node.news.get()
         if full:
-            assert alone == m.Returned(1, full) and gang.exit.halt.cause == "fault" and not gang.exit.problem
+            closing, gang = gang, await node.news.get()
+            assert (alone, closing) == (m.Returned(1, full), m.Returned(0, full))
+            assert gang.exit.halt.cause == "fault" and not gang.exit.problem
         else:
             assert alone.exit.code == gang.exit.code == 126
 

@@ -116,6 +116,8 @@ class Staging:
             elif prepared.disk_problem and start.world_size == 1:
                 self._report([m.Returned(each.ticket, prepared.disk_problem) for each in start.tasks])
             elif prepared.disk_problem:
+                # This names no attempt. It only closes the node, or the gang would come straight back.
+                self._report([m.Returned(0, prepared.disk_problem)])
                 halt = StopRequest("fault", f"a node had no room for its files ({prepared.disk_problem})")
                 self._end(start, start.tasks, Exit(at=time.time(), halt=halt))
             else:

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import inspect
 import os
+import signal
 import socket
 import sys
 import time
@@ -131,5 +132,6 @@ async def _serve(home: Home) -> None:
 
 if __name__ == "__main__":
     os.umask(0o077)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a thread that blocks them all may have started this
     if not os.fork():  # so that its client has no child to wait for
         asyncio.run(_serve(Home(sys.argv[1])))

@@ -41,7 +41,7 @@ class Process(NamedTuple):
 
 def process(pid: int) -> Process | None:
     fields = read_start(f"/proc/{pid}/stat", 1024).rpartition(b") ")[2].split(b" ", 21)
-    if len(fields) < 20:
+    if len(fields) < 20 or fields[3] == b"-1":  # one that is being reaped has no session, and no true parent
         return None
     dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
     return Process(pid, int(fields[1]), int(fields[3]), int(fields[19]), dead)
