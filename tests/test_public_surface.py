@@ -19,7 +19,7 @@ import pytest
 
 import hirsel
 from hirsel.cli.main import cli
-from hirsel.config import defaults, files, kubernetes, settings
+from hirsel.config import defaults, kubernetes, settings, toml_files
 from hirsel.model import offerings, quotas
 from hirsel.model.jobs import options
 from hirsel.slurm_commands import site
@@ -125,7 +125,7 @@ def config_surface():
     }
     for entry in distribution("hirsel").entry_points.select(group="hirsel.monitors"):
         tables[f"monitors.{entry.name}"] = entry.load().options_type.__struct_encode_fields__
-    assert {table.partition(".")[0] for table in tables} == set(files._TABLES)
+    assert {table.partition(".")[0] for table in tables} == set(toml_files._TABLES)
     for table, keys in tables.items():
         yield f"[{table}]", "table"
         yield from ((f"[{table}] {key}", "key") for key in keys)

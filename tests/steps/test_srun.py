@@ -170,7 +170,7 @@ def test_a_steps_wait_in_mpi_init_is_told_until_the_step_ends(cluster, mpi_progr
     script = f'srun --jobid=$HIRSEL_JOB_ID --mpi=pmix -K -n2 sh -c "$0"; {end.shell}'
 
     def submit(limit, retries):
-        options = "--cpus", "2", "--stall-after", limit, "--retries", retries
+        options = "--on", "a", "--cpus", "2", "--stall-after", limit, "--retries", retries
         return cluster.head.submit(*options, "sh", "-c", script, task)
 
     limited, patient = submit("1s", 0), submit("8s", 100)
