@@ -17,7 +17,17 @@ from rigs.slurm import slurm  # noqa: F401
 from rigs.sysfs import sysfs  # noqa: F401
 from rigs.team import team  # noqa: F401
 
-_RIGS = {"tag", "network", "libvirt", "sysfs", "slurm", "cluster", "cluster_without_kubelet", "probing"}
+_RIGS = {
+    "tag",
+    "network",
+    "libvirt",
+    "sysfs",
+    "slurm",
+    "cluster",
+    "cluster_without_kubelet",
+    "driver",
+    "nvml",
+}
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -57,6 +57,7 @@ def test_manifests_are_checked_strictly(cluster_without_kubelet):
     assert submit({"privileged": True})["metadata"]["uid"]
 
 
+@pytest.mark.rig
 def test_the_kubelet_is_confined_and_nothing_is_left():
     before = set(psutil.Process().children(recursive=True))
     with contextlib.closing(Cluster()) as cluster:
