@@ -118,7 +118,7 @@ class Soak:
         with self._bed.api() as pool:
             for job in pool.jobs(all=True, state="failed"):
                 kills = sum(job.submitted_at <= at <= job.ended_at for at in self._keeper_kills)
-                if KEEPER_KILLED in job.reason and kills >= MAX_KEEPER_LOSSES:
+                if kills >= MAX_KEEPER_LOSSES and KEEPER_KILLED in (pool.job(job.id).show().reason or ""):
                     pool.job(job.id).retry(failed=True)
                     self.retried.append(job.name)
 
