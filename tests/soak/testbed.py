@@ -57,14 +57,14 @@ class Machine:
         self.home = Home(folder, tag, prefix=host.prefix, env=env)
         self.home.configure(_CONFIG + _POOL_CONFIG * (self.name == "a"))
         self.home.path.mkdir()
-        host.hide(self.home.path, "size=96m,mode=700")
+        host.hide(self.home.path, "size=256m,mode=700")
         self.disk = host.seen_here(self.home.path)
         self.disks, self.boots, self.uids = [self.disk], 0, {}
         if shared:  # a user has another id on each host
             self.uids = {user: 61001 + (HOSTS.index(self.name) + at) % 3 for at, user in enumerate(USERS)}
             add_users(host, self.uids, folder)
             host.run("mkdir", _USERS_FOLDER)
-            host.hide(_USERS_FOLDER, "size=96m,mode=755")
+            host.hide(_USERS_FOLDER, "size=256m,mode=755")
             self.disks.append(host.seen_here(_USERS_FOLDER))
         self._options = ["--shared"] if shared and self.name == "a" else []
         self.may_start = threading.Event()
