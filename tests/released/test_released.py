@@ -39,11 +39,11 @@ def differences(then, now, at=""):
 
 
 def lasting(answer):
-    """Less the words of reasons and problems, which may change, and the paths, which go by the home."""
+    """Less the words of reasons, which may be improved, and the paths, which go by the home."""
     if isinstance(answer, list):
         return [lasting(each) for each in answer]
     if isinstance(answer, dict):
-        passing = ("reason", "log_files", "checkpoint_dir", "estimated_start", "problems")
+        passing = ("reason", "log_files", "checkpoint_dir", "estimated_start")
         return {key: lasting(value) for key, value in answer.items() if key not in passing}
     return answer
 
@@ -138,6 +138,8 @@ def test_a_released_store_opens_whole_and_its_work_goes_on(home, kept):
         assert not differences({k: v for k, v in each.items() if k not in counts}, offerings[each["name"]])
     if audited := answers.pop(words := "audit --since 3650d", None):
         assert not differences(audited, home.json(*words.split())[: len(audited)])
+    if "notifying" in ids:  # its notification was deleted above, and so no longer fails
+        answers[f"show {ids['notifying']}"]["notify"]["problems"] = []
     for user in answers.get("user list", ()):
         del user["jobs"]  # two have ended since
     for words, answer in answers.items():
