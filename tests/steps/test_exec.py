@@ -42,6 +42,11 @@ def started(home, job, *words, **options):
     return client, int(client.stdout.readline())
 
 
+def test_a_command_on_a_terminal_meets_the_end_of_piped_input(pool, gang):
+    assert "42" in pool.hirsel("exec", gang, "--tty", "bash", "--norc", input="echo $((6 * 7))\n").stdout
+    assert "4" in pool.hirsel("exec", gang, "--tty", "wc", "-c", input="open").stdout
+
+
 def test_a_command_has_the_ranks_variables_cards_limits_and_folder(pool, gang):
     line = 'echo $RANK $OWN $HIRSEL_GPU_UUIDS $(ulimit -Sn) $(umask) "$PWD" $1; echo no >&2; exit 7'
     done = pool.hirsel("exec", "gang", "--rank", 1, "sh", "-c", line, "sh", "--rank", status=7, cwd="/")

@@ -51,6 +51,10 @@ def test_a_shell_is_a_real_terminal_on_another_node(team):
     assert shell.wait() == 3 and "hirsel:" not in shell.before and alice.json("jobs") == []
 
 
+def test_a_shell_with_line_editing_ends_with_its_piped_input(home):
+    assert "42" in home.hirsel("shell", "bash", "--norc", input="cat >/dev/null; echo $((6 * 7))\n").stdout
+
+
 def test_a_shell_reads_a_pipe_and_ends_with_its_command(home):
     assert "6" in home.hirsel("shell", "sh", input="expr 2 '*' 3\n").stdout
 

@@ -20,6 +20,7 @@ from hirsel.cli.options import changeable_options, code_options, given, image_op
 from hirsel.cli.printing import say
 from hirsel.cli.stdin import StdinForwarder
 from hirsel.cli.submit import OPTIONS_END_AT_COMMAND, reach
+from hirsel.client.console import END_OF_INPUT, END_REPEATS_AFTER
 from hirsel.client.http import Connection
 from hirsel.client.jobs import path_of
 from hirsel.client.line import Line
@@ -27,7 +28,6 @@ from hirsel.client.submission import submission, submitters_environment
 from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError, Unavailable
 
-_END_OF_INPUT = b"\x04"
 _ALONE = {"ranks": 1, "no_requeue": True, "retries": 0, "launcher": False, "mpi": False, "own_dvm": False}
 
 
@@ -73,17 +73,17 @@ def _size() -> tuple[int, int]:
 
 
 class _Keyboard(StdinForwarder):
-    """This forwards keystrokes. At the end of input it sends Ctrl-D, and leaves the job's terminal open."""
+    """This forwards keystrokes. After the end of input it repeats Ctrl-D, and leaves the terminal open."""
 
     _hung_up = False
 
     def _read(self, connection: Connection) -> None:
-        if self._hung_up:
-            select.select([connection.socket], [], [])  # nothing more is typed, but the terminal stays open
+        if not self._hung_up:
+            super()._read(connection)
+        elif select.select([connection.socket], [], [], END_REPEATS_AFTER)[0]:
             raise Unavailable("the controller hung up")
-        super()._read(connection)
-        if self._ended:
-            self._unsent, self._ended, self._hung_up = _END_OF_INPUT, False, True
+        if self._ended or self._hung_up:
+            self._unsent, self._ended, self._hung_up = END_OF_INPUT, False, True
 
 
 class _Screen(Transcript):

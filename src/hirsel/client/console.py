@@ -17,7 +17,9 @@ from hirsel.home.threads import in_background
 from hirsel.model.errors import HirselError
 
 PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_END_OF_INPUT = b"\x04"
+END_OF_INPUT = b"\x04"
+END_REPEATS_AFTER = 0.5
+"""Ctrl-D is repeated after this many seconds, as it ends only one read and a change of mode loses it."""
 
 
 def terminal_size() -> tuple[int, int]:
@@ -30,8 +32,11 @@ def feed(channels: Sequence[Channel], terminal: bool) -> None:
     with contextlib.suppress(HirselError):  # whoever reads the channel meets the same failure
         while channels and (data := _read_input()):
             channels = [channel for channel in channels if channel.write(data)]
+        if terminal:
+            while channels := [channel for channel in channels if channel.write(END_OF_INPUT)]:
+                time.sleep(END_REPEATS_AFTER)
         for channel in channels:
-            channel.write(_END_OF_INPUT if terminal else b"", last=not terminal)
+            channel.write(b"", last=True)
 
 
 def _read_input() -> bytes:
