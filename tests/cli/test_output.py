@@ -48,6 +48,16 @@ def test_streams_keep_their_order_and_times_and_a_silent_job_has_no_file(home):
         assert re.fullmatch(r"\S+ third\n", pool.job("1").logs("stderr", tail=1, timestamps=True))
 
 
+def test_a_quoted_tilde_in_a_jobs_paths_is_the_home_folder(home, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    paths = "--output", "~/logs/{job}.out", "--error=~/logs/{job}.err", "--checkpoint-dir=~/saves"
+
+    home.hirsel("run", *paths, "printenv", "HIRSEL_CHECKPOINT_DIR", env={"HOME": str(own)})
+
+    assert (own / "logs/1.out").read_text() == f"{own}/saves\n"
+    assert (own / "logs/1.err").exists() and not (home.folder / "~").exists()
+
+
 def test_the_names_of_descriptors_never_mean_the_keepers_own(home):
     both = "sh", "-c", "echo first-out; echo then-err >&2"
 

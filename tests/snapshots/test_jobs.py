@@ -87,6 +87,15 @@ def test_fetching_writes_through_no_link_and_unfetched_files_go_only_when_asked(
     assert not list(home.path.glob("hosts/*/trees/*"))
 
 
+def test_a_tilde_in_a_folder_from_python_is_the_home_folder(project, pool, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.path.parent))
+    monkeypatch.chdir(tmp_path)
+    job = pool.submit(["touch", "made"], cwd=f"~/{project.path.name}", snapshot=True)
+    assert job.wait(60).state == "succeeded"
+    assert job.fetch("~/got")["folder"] == str(project.path.parent / "got")
+    assert job.restore_code("~/code")["folder"] == str(project.path.parent / "code")
+
+
 def test_editable_installs_import_from_the_snapshot_or_warn(project, home, pool):
     project.commit(
         {"src/mine/__init__.py": "v = 'old'", "flat/__init__.py": "v = 'old'", ".gitignore": ".venv"}

@@ -168,7 +168,7 @@ def _digest_of(folder: int, name: bytes) -> bytes | None:
 def fetch(line: Line, job: str, folder: str | None, overwrite: bool) -> dict[str, Any]:
     """Copy what the job wrote on every node. Of one path on several, the node with the latest comes first."""
     nodes = line.request("GET", path_of(job) + "/files")["nodes"]
-    folder = os.path.abspath(folder) if folder else _default_folder(line, job)
+    folder = os.path.abspath(os.path.expanduser(folder)) if folder else _default_folder(line, job)
     listed, problems = dict[_Holder, list[WrittenFile]](), list[str]()
 
     @contextlib.contextmanager
@@ -222,7 +222,7 @@ def restore_code(line: Line, job: str, folder: str) -> dict[str, Any]:
         raw = line.request("GET", path_of(job) + "/code", {"entry": start[0], "chunk": start[1]})
         return msgspec.msgpack.decode(raw, type=Part)
 
-    part, folder, files = part_at((0, 0)), os.path.abspath(folder), 0
+    part, folder, files = part_at((0, 0)), os.path.abspath(os.path.expanduser(folder)), 0
     if (existed := os.path.isdir(folder)) and os.listdir(folder):
         raise Conflict(f"{printable(folder)} is not empty; a job's code is restored into a new folder")
     with _opened(folder) as confined:

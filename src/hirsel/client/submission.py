@@ -42,14 +42,17 @@ def submission(
         options = {**options, "each_row": None, "grid": grid or options.get("grid")}
     given = _with_begin(with_defaults(plain_options(options)))
     named = given.pop("cwd", None)
-    cwd = cwd or (named and os.path.expanduser(named))
+    cwd = cwd or named
+    for name in ("output", "error", "checkpoint_dir"):
+        if isinstance(given.get(name), str):
+            given[name] = os.path.expanduser(given[name])
     lines = given.pop("each_line", None)
     if isinstance(lines, str):
         from hirsel.config.files import read_lines
 
         lines = read_lines(lines)
     try:
-        folder = os.path.abspath(os.fsdecode(_bytes(cwd))) if cwd else os.getcwd()
+        folder = os.path.abspath(os.path.expanduser(os.fsdecode(_bytes(cwd)))) if cwd else os.getcwd()
     except FileNotFoundError:
         raise BadRequest("the current folder no longer exists") from None
     if "image" in given or "mount" in given:
