@@ -88,7 +88,9 @@ def test_a_job_that_cannot_start_fails_once_naming_the_node_and_the_cause(home):
 
     assert "gpu-7" in missing and "no-such-program" in missing
     assert home.show("1")["attempt"] == 1
-    assert "not an executable file" in home.refused("run", "./plain", status=126)
+    assert "not an executable file; put its interpreter" in home.refused("run", "./plain", status=126)
+    assert "put env before it" in home.refused("run", "DATA=/a/b", "true", status=127)
+    assert "or --grid for" in home.refused("run", "--grid", "a=1", "b=2", "echo", "{a}", status=127)
     assert "Windows line endings" in home.refused("run", "./crlf", status=127)
 
 

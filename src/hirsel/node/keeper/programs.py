@@ -62,8 +62,12 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
             if refused is None and (b"/" in name or os.path.isfile(path)):
                 refused = path
     if refused is not None:
-        raise CannotStart(126, f"{shown(refused)} is not an executable file")
+        hint = "; put its interpreter before it, or use chmod +x" if os.path.isfile(refused) else ""
+        raise CannotStart(126, f"{shown(refused)} is not an executable file{hint}")
     hint = _remedies(command)
+    variable, is_set, _ = name.partition(b"=")
+    if is_set and variable.decode("latin-1").isidentifier() and b" " not in name:
+        hint = "; put env before it to set a variable, or --grid for a sweep's parameter"
     if b"/" in name:
         raise CannotStart(127, f"there is no program {shown(name)}{hint}")
     if b" " in name:
