@@ -122,4 +122,5 @@ def _machine(home: Home) -> Iterator[Finding]:
     elif delegated := delegated_cgroup(pid):
         yield Finding("ok", "processes", f"each rank gets a cgroup of its own, under {delegated}")
     else:
-        yield Finding("ok", "processes", "a rank's processes are found by their tree and a mark")
+        text = "ranks get no cgroups, so the watchdog finds and measures their processes in /proc"
+        yield Finding("ok", "processes", text)
