@@ -203,6 +203,14 @@ def test_a_busy_node_goes_down_only_by_force_and_may_then_leave(lab, gate):
     assert b.status()["controller"]["host"] == "b"
 
 
+def test_a_machine_that_has_not_joined_has_no_pool_to_leave(home):
+    assert home.refused("leave").endswith("so it has none to leave\n")
+    home.hirsel("up")
+
+    assert "`hirsel down` stops the pool" in home.refused("leave")
+    assert home.node()["state"] == "up"
+
+
 def test_hosts_that_share_a_home_do_not_collide(lab, gate):
     a = lab.start("--cpus", "1")
     b, c = lab.machine("b", shares_home_with=a), lab.machine("c", shares_home_with=a)

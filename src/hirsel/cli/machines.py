@@ -100,7 +100,9 @@ def leave(force: bool) -> None:
 
     pool = the_pool()
     home = own_home(pool)
-    read_membership(home)
+    if not os.path.exists(home.membership):
+        advice = "\n`hirsel down` stops the pool that was started in this home." * os.path.exists(home.store)
+        raise BadRequest(f"this machine has joined no pool in {home.path}, so it has none to leave{advice}")
     bring_down(pool, {"force": force})
     kept = set_aside(home, whole=not os.path.exists(home.store))
     say(f"this machine has left; its logs are in {kept}\n`hirsel node remove` takes it off the list.")
