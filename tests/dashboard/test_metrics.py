@@ -67,5 +67,6 @@ def test_a_read_only_token_looks_over_verified_tls_and_changes_nothing(home):
     assert scrape() == 200 and job in home.hirsel("jobs", env=bearer).stdout
     for words in (("submit", "true"), ("cancel", job), ("logs", job), ("token", "create"), ("invite",)):
         assert "read-only" in home.refused(*words, env=bearer), words
+    assert "never with a read-only token" in home.refused("audit", env=bearer)
     home.hirsel("token", "revoke", made["id"])
     assert scrape() == 401

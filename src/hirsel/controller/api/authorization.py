@@ -24,6 +24,8 @@ def authorize(controller: Controller, route: Route, call: Call) -> None:
     if route.access is Access.OWNER:
         check_is_own(call.caller, controller.job(parse_ref(call.target).job))
     elif route.access is not Access.USER:
+        if call.caller.read_only:
+            raise Denied("only the pool's administrators may do that, and never with a read-only token")
         raise Denied(f"only the pool's administrators may do that, and {call.caller.name} is not one")
 
 
