@@ -24,6 +24,7 @@ from hirsel.kubernetes.reconciler import InventoryReconciler
 from hirsel.kubernetes.resources import resources_of
 from hirsel.kubernetes.service import Service
 from hirsel.model.errors import BadRequest, Conflict, HirselError
+from hirsel.model.text import counted
 
 _REGISTER_INTERVAL = 0.1
 """After a reboot the kubelet gives plugins about a second to register, and then rejects their pods."""
@@ -111,7 +112,8 @@ class Plugin:
                 )
             try:
                 if self._endpoints[name].ensure_registered():
-                    self._say(f"registered {name}, with {len(self._store.inventory.by_id(name)):,} ids")
+                    ids = counted(len(self._store.inventory.by_id(name)), "id")
+                    self._say(f"registered {name}, with {ids}")
             except HirselError as error:
                 problem = problem or str(error)
         self._tell("kubelet", problem)
