@@ -179,6 +179,9 @@ def test_workers_that_can_never_start_give_an_error(pool, tmp_path):
         pool.executor(gpu="100GB")
     for options, said in [
         ({"gpus": 1}, "did you mean gpu"),
+        ({"max_worker": 2}, "did you mean max_workers"),
+        ({"idle_time": "1m"}, "did you mean idle_timeout"),
+        ({"retry": 2}, "unknown option 'retry'(?!.*retries)"),
         ({"ranks": 2}, "one process"),
         ({"gpu": "auto"}, "size"),
         ({"n_workers": 2}, "max_workers"),

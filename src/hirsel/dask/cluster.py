@@ -17,7 +17,7 @@ from hirsel.dask import at_exit
 from hirsel.dask.contact import hosts_to_listen_on, security_of
 from hirsel.dask.credentials import new_credentials
 from hirsel.dask.internals import Cluster, ClusterScheduler, Status, only_warnings
-from hirsel.dask.template import Template
+from hirsel.dask.template import Template, check_options
 from hirsel.dask.worker_jobs import WorkerJobs
 from hirsel.model.errors import BadRequest, Conflict
 from hirsel.model.units import parse_integer
@@ -53,6 +53,7 @@ class PoolCluster(Cluster):
         **options: Any,
     ) -> None:
         self._initial = parse_integer(n_workers, "n_workers", 0, MOST_WORKERS)
+        check_options(options, ("n_workers", "threads", "python", "host", "asynchronous"))
         self._template = Template(options, threads, python)
         self._line = _own_line(pool)
         status = self._line.request("GET", "/v1/status")

@@ -30,13 +30,14 @@ from hirsel.client.pool import Pool
 from hirsel.dask import at_exit, calls
 from hirsel.dask.cluster import MOST_WORKERS, PoolAdaptive, PoolCluster
 from hirsel.dask.initializer import Initializer, anchor_for
-from hirsel.dask.template import MOST_THREADS
+from hirsel.dask.template import MOST_THREADS, check_options
 from hirsel.model.errors import BadRequest
 from hirsel.model.units import parse_duration, parse_integer
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _ADAPT_EVERY = 0.25
+_KEYWORDS = ("max_workers", "idle_timeout", "threads", "initializer", "initargs", "python", "host")
 
 
 @dataclass(slots=True)
@@ -285,6 +286,7 @@ class PoolExecutor(Executor):
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     if names := options.keys() & {"n_workers", "asynchronous"}:
         raise BadRequest(f"{min(names)}= is for a PoolCluster; an executor takes max_workers=")
+    check_options(options, _KEYWORDS)
     return options
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from hirsel.client.submission import submission
 from hirsel.dask.contact import VARIABLE, Contact
 from hirsel.model.errors import BadRequest
+from hirsel.model.jobs.options import OPTIONS, check_names
 from hirsel.model.jobs.submission import parse_submission
 from hirsel.model.units import parse_integer
 
@@ -23,6 +24,17 @@ _NO_DEFAULTS = (("notify", "notify_on"), ("port",), ("stall_after",))
 MOST_THREADS = 4096
 
 
+def check_options(options: Mapping[str, Any], keywords: tuple[str, ...]) -> None:
+    """Refuse what a worker cannot take. A misspelt name may be meant as one of the caller's `keywords`."""
+    given = {name: value for name, value in options.items() if value is not None}
+    for why, names in _NOT_FOR_WORKERS.items():
+        if refused := given.keys() & names:
+            raise BadRequest(f"{min(refused)}= cannot be given to Dask's workers: {why}")
+    unfit = {name for names in _NOT_FOR_WORKERS.values() for name in names}
+    fit = (name for name in OPTIONS if name not in unfit)
+    check_names(given, (*keywords, *fit, "cwd", "env", "extra_env"))
+
+
 class Template:
     """A template holds the caller's Python, folder and environment as they were when the cluster was made."""
 
@@ -30,9 +42,6 @@ class Template:
         self, options: Mapping[str, Any], threads: int | None, python: str | os.PathLike[str] | None
     ) -> None:
         given = {name: value for name, value in options.items() if value is not None}
-        for why, names in _NOT_FOR_WORKERS.items():
-            if refused := given.keys() & names:
-                raise BadRequest(f"{min(refused)}= cannot be given to Dask's workers: {why}")
         cwd, env, added = (given.pop(name, None) for name in ("cwd", "env", "extra_env"))
         chosen = {"name": "dask-worker"} | given | {"ranks": 1, "retries": 0}
         self._body = submission(["python"], cwd, None, chosen, env, added)
