@@ -45,6 +45,11 @@ def test_export_joins_the_shards_and_passes_over_damage(home, saved, tmp_path):
         assert np.array_equal(tensors["weights"], right["weights"])
 
 
+def test_an_export_that_is_named_like_another_format_gets_a_warning(home, saved, tmp_path):
+    assert "warning" not in home.hirsel("checkpoint", "export", saved, tmp_path / "a.safetensors").stderr
+    assert "is a safetensors file" in home.hirsel("checkpoint", "export", saved, tmp_path / "a.pt").stderr
+
+
 def test_two_of_three_private_disks_are_enough_to_export(home, tmp_path):
     save_steps(lambda rank: tmp_path / f"disk{rank}")
     export = ("checkpoint", "export", tmp_path / "disk0", tmp_path / "out")

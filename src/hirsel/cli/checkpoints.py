@@ -20,6 +20,7 @@ from hirsel.model.units import format_size
 if TYPE_CHECKING:
     from hirsel.checkpoint.inspection import Folders, Summary
 
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npy", ".npz", ".h5", ".onnx")
 _also = click.option("--also", metavar="DIR", multiple=True, help="The same folder on another node's disk.")
 _step = click.option("--step", type=click.IntRange(0), metavar="N", help="Only this step.")
 
@@ -141,6 +142,8 @@ def export(
         done = export(folders, file or output, key, lambda *at: progress.show(f"exported {_amount(*at)}"))
     for reason in done.skipped:
         say(reason)
+    if done.path.lower().endswith(_OTHER_FORMATS):
+        say(f"warning: despite its name, {quoted_path(done.path)} is a safetensors file; read it as one")
     if as_json:
         show_json(dataclasses.asdict(done))
     else:
