@@ -111,3 +111,14 @@ def test_no_folder_is_renamed_as_nfs_would_show_that_to_other_ranks_late(path, m
         save(state_at(step), path, step, keep=1)
 
     assert renamed == [True] * 3
+
+
+def test_steps_for_each_epoch_get_one_warning_and_stages_get_none(path, caplog):
+    for expected in ([[0, 1], [2, 3]], [[], []]):
+        with Checkpointer({"rate": 0.1}, path) as checkpoints:
+            assert [list(checkpoints.steps(total)) for total in (2, 4)] == expected
+    assert "gives no step" not in caplog.text
+
+    with Checkpointer({"rate": 0.1}, path) as checkpoints:
+        assert [list(checkpoints.steps(5)) for _ in range(3)] == [[4], [], []]
+    assert caplog.text.count("steps(5) gives no step") == 1

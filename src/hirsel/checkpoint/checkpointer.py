@@ -72,7 +72,8 @@ class Checkpointer:
         seconds, comm = checked_timeout(timeout), find(comm)
         self._progress, self._stats, self._stop = Progress(), no_stats(), StopFlag()
         self._start: int | None = None
-        self._has_stepped = False
+        self._has_stepped = self._has_warned_of_total = False
+        self._last_total: int | None = None
         remember_all(self._state)
         with contextlib.ExitStack() as held:
             self._announcement = Announcement()
@@ -141,6 +142,7 @@ class Checkpointer:
             if self._start is None:
                 self.maybe_resume()
             self._progress.at(self._start or 0)
+            self._check_total(total)
             for step in range(self._start or 0, total):
                 yield step
                 self._progress.at(step + 1)
@@ -150,6 +152,17 @@ class Checkpointer:
             self._progress.tell(step=None)
             if not self._saver.busy:  # otherwise `close` does it, once the save is safe
                 self._stop.unwatch(delayed=not finished)
+
+    def _check_total(self, total: int) -> None:
+        """Warn of a call for each epoch, with which every epoch but the first would silently be skipped."""
+        last, self._last_total = self._last_total, total
+        is_repeated = last is not None and 0 < total <= min(last, self._start or 0)
+        if is_repeated and not self._has_warned_of_total and self._front.rank == 0:
+            self._has_warned_of_total = True
+            warn(
+                f"steps({total}) gives no step, since the run is at step {self._start}. It counts from the "
+                "start of the run, so call it once with the steps of all epochs"
+            )
 
     def reached(self, step: int) -> None:
         """Report from the program's own loop that `step` steps are done. Save and stop as `steps` does."""
