@@ -37,6 +37,7 @@ from hirsel.model.gpus.cards import Card, GpuProcess, Survey
 from hirsel.model.records import Exit, NodeInfo, Placement
 from hirsel.model.revisions import KEEPER_REVISION
 from hirsel.model.units import GIB
+from hirsel.node.agent import BEAT_EVERY
 from hirsel.node.dask_plugin import AgentPlugin
 from hirsel.node.launch.protocol import booted_at, clock
 from hirsel.transport.dask_servers import MemberSecurity, configure, make_worker
@@ -45,7 +46,7 @@ from hirsel.trust import tls
 from hirsel.trust.invitation import Invitation, parse_invitation
 
 MODEL = "h100-80gb"
-_BEAT_EVERY, _READ_EVERY = 2.0, NodeSettings().probe_every
+_READ_EVERY = NodeSettings().probe_every
 _decode = msgpack.Decoder(list[m.Order]).decode
 
 
@@ -68,7 +69,7 @@ class StandIn:
         hello = m.Hello(info=self.info, reading=self._reading(), keeper=self.info.id, tickets=[], reports=[])
         self._report([hello, m.Beat(clock())])
         timers = [
-            asyncio.create_task(self._repeat(lambda: m.Beat(clock()), _BEAT_EVERY)),
+            asyncio.create_task(self._repeat(lambda: m.Beat(clock()), BEAT_EVERY)),
             asyncio.create_task(self._repeat(self._reading, _READ_EVERY)),
         ]
         try:

@@ -47,6 +47,8 @@ from hirsel.transport.link import Link
 logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(list[m.Order]).decode
 
+BEAT_EVERY = 4.0
+"""The most seconds between beats. Three fit in the silence after which the controller drops a link."""
 _SILENCE_TIMEOUT = 20.0
 """The agent gives a link up after this many seconds with no message from a remote controller."""
 
@@ -193,7 +195,7 @@ class Agent:
                     order.go.interface = _interface_with(order.go.own_address)
                 return order
             case m.Pulse():
-                self._beat_every = min(2.0, order.freeze_after / 5)
+                self._beat_every = min(BEAT_EVERY, order.freeze_after / 5)
                 return None if self.info.local else order
             case m.ReadLogs() | m.ReleaseLogs() | m.AskShards() | m.ListFolders():
                 self._background.start(self._answer(self._files.run(order)))
