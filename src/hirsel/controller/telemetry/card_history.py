@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from operator import attrgetter
 from typing import Any
@@ -25,7 +25,7 @@ class History:
         self._file, self._thread = HistoryFile(path), ThreadPoolExecutor(1)
         self._storing: Future[None] | None = None
         self._at = 0.0
-        self._readings: dict[str, defaultdict[str, list[Readings]]] = {}
+        self._readings: dict[str, defaultdict[str, Readings]] = {}
         """By node and card, the readings of the step that `_at` is in."""
         self._sampled: dict[str, object] = {}
         """By node, the accounts that were last sampled in this step. A node makes new ones for any change."""
@@ -50,7 +50,7 @@ class History:
             self._sampled[node.id] = accounts
             cards = self._readings.setdefault(node.id, defaultdict(list))
             for account in accounts:
-                cards[account.card.uuid].append(_readings_of(account))
+                cards[account.card.uuid].extend(_readings_of(account))
 
     async def of(self, node: str, cards: Sequence[Card], span: str, now: float) -> dict[str, Any]:
         """Return a node's history, oldest first, ending with the step that `now` is in."""
@@ -81,5 +81,8 @@ class History:
         return point_of(self._readings.get(node, {})), node in self._resumed
 
     def _store(self) -> None:
-        rows = {node: self._row(node) for node in self._readings}
-        self._storing = self._thread.submit(self._file.add, self._at, rows)
+        """Hand the step's readings to the thread. They must not be changed afterwards."""
+        self._storing = self._thread.submit(self._add, self._at, self._readings, self._resumed)
+
+    def _add(self, at: float, readings: Mapping[str, Mapping[str, Readings]], resumed: set[str]) -> None:
+        self._file.add(at, {node: (point_of(cards), node in resumed) for node, cards in readings.items()})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,7 +12,11 @@ SERIES = ("utilization", "used_bytes", "leased_bytes", "temperature_celsius", "p
 SPANS = {"hour": (10, 360), "day": (300, 288)}
 """The seconds that a point stands for, and the number of points."""
 
-Readings = tuple[float | None, ...]
+Readings = list[float | None]
+"""A card's readings, one after another, each in the order of `SERIES`.
+
+It is flat because a tuple for each reading would keep setting off the garbage collector in a large pool.
+"""
 Summary = tuple[int, float, float]
 """The number of readings, their mean and their peak."""
 Point = dict[int, Sequence[Summary]]
@@ -27,12 +31,13 @@ def key_of(uuid: str) -> int:
     return zlib.crc32(uuid.encode())
 
 
-def point_of(cards: Mapping[str, Sequence[Readings]]) -> Point:
-    return {key_of(uuid): list(map(_summary, zip(*rows, strict=True))) for uuid, rows in cards.items()}
+def point_of(cards: Mapping[str, Readings]) -> Point:
+    width = len(SERIES)
+    return {key_of(uuid): [_summary(its[at::width]) for at in range(width)] for uuid, its in cards.items()}
 
 
-def _summary(readings: Iterable[float | None]) -> Summary:
-    known = [each for each in readings if each is not None]
+def _summary(readings: list[Any]) -> Summary:
+    known = [each for each in readings if each is not None] if None in readings else readings
     return (len(known), sum(known) / len(known), max(known)) if known else _NOTHING
 
 

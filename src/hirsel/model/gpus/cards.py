@@ -110,7 +110,10 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def unlisted_bytes(self) -> int:
         """Return the memory in use that the sizes of the listed processes do not explain."""
-        return max(0, (self.used_bytes or 0) - sum(each.memory_bytes or 0 for each in self.processes))
+        unlisted = self.used_bytes or 0
+        for each in self.processes:
+            unlisted -= each.memory_bytes or 0
+        return max(0, unlisted)
 
     @property
     def runs_mps(self) -> bool:

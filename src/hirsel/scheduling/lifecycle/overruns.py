@@ -67,6 +67,8 @@ def _sample(state: PoolState, task: Task, utilization: int | None) -> None:
 def _check_attribution(state: PoolState, node: NodeLedger, task: Task, account: CardAccount) -> None:
     """Warn a job whose use of its share cannot be measured, until a reading does measure it."""
     attempt, card = task.attempt, account.card
+    if not (account.use.unattributed or attempt.warnings or state.usage.suspect_since.get(attempt.ticket)):
+        return
     since, subject = state.usage.suspect_since.setdefault(attempt.ticket, {}), f"{card.uuid} unattributed"
     if (why := account.use.unattributed.get(attempt.grant)) is None:
         since.pop(subject, None)
@@ -94,6 +96,8 @@ def _check_share(
     used: int,
 ) -> None:
     attempt, card, info = task.attempt, account.card, node.record.info
+    if used <= shares[0].memory_bytes and not state.usage.suspect_since.get(attempt.ticket):
+        return
     since, key = state.usage.suspect_since.setdefault(attempt.ticket, {}), f"{card.uuid} overrun by {at}"
     gang = len(attempt.ranks) > 1 or len(attempt.ranks[at].place.leases) > 1
     if used <= sum(limit_bytes(share.memory_bytes, card.total_bytes, gang) for share in shares):

@@ -34,9 +34,10 @@ def is_idle(account: CardAccount, baseline: Baseline, lease: DeviceAssignment, a
         return True
     if attempt.grant in account.use.unattributed:
         return False
-    there = [each for each in card.processes if lease.kind != "mig" or each.instance == lease.uuid]
-    if any(each.ticket == attempt.ticket for each in there):
-        return _by_process(account, attempt) == 0
+    there = [x for x in card.processes if x.instance == lease.uuid] if lease.kind == "mig" else card.processes
+    for each in there:
+        if each.ticket == attempt.ticket:
+            return not each.utilization and _by_process(account, attempt) == 0
     if not there:
         return card.process_list == "complete" if lease.kind == "mig" else card.used_bytes == 0
     # Even a process that only draws may be the job's, if it came during the lease and descends from no rank.
