@@ -23,6 +23,7 @@ from hirsel.model.reservations import Reservation
 from hirsel.model.units import GIB, MIB
 from hirsel.scheduling.core import SchedulerCore
 from hirsel.scheduling.lifecycle.conditions import subjects
+from hirsel.scheduling.policy.forecast import ends_on
 from hirsel.scheduling.state import events
 from hirsel.scheduling.state.orders import nodes_of
 
@@ -330,6 +331,7 @@ def _check_leases(pool):
         ranks = ((grant.id, *each) for grant in ledger.holdings.values() for each in enumerate(grant.places))
         assert {(grant, at): place for grant, at, place in ranks if place.node == name} == held[name]
         _check_running_totals(ledger)
+        _check_cached_ends(pool.core.state, ledger)
         assert ledger.loans == {key: loan for key, loan in pool.loans.items() if loan.node == name}
         check_fits(ledger.record.info, ledger.record.cards, list(ledger.places()))
 
@@ -341,6 +343,11 @@ def _check_running_totals(ledger):
         devices = [x for place in places for x in place.leases if x.card_uuid == account.card.uuid]
         assert Counter(device for _, device in account.granted) == Counter(devices)
         assert account.granted_bytes == sum(device.memory_bytes for device in devices)
+
+
+def _check_cached_ends(state, ledger):
+    cached, ledger.ends = ends_on(state, ledger), None
+    assert cached == ends_on(state, ledger), f"the ends of the grants on {ledger.name} are out of date"
 
 
 def _check_no_task_is_lost(pool):

@@ -1,8 +1,11 @@
 """In a full pool, a pass looks into the cards of only those nodes that matter."""
 
+from dataclasses import replace
+
 import pytest
 
 from hirsel.scheduling.dispatch import blockers
+from hirsel.scheduling.placement.fit import place
 from hirsel.scheduling.policy.backfill import _first_where
 from hirsel.scheduling.resources.capacity import Capacity
 from rigs.core import gib, node, pool_of, started, submitted
@@ -51,3 +54,25 @@ def test_the_search_for_a_holds_start_finds_the_first_time_that_fits():
     for length in range(20):
         for first in range(length + 1):
             assert _first_where(list(range(length)), lambda at, first=first: at >= first) == first
+
+
+def test_a_pass_reads_the_attempts_of_only_those_nodes_that_changed():
+    pool = full_pool(8)
+    pool.core.handle(submitted(100, gpu=1), pool.now)
+    nodes = pool.core.state.nodes.values()
+    before = [each.ends for each in nodes]
+
+    assert started(pool.core.handle(submitted(101, cpus=0.1), pool.now)) == [101]
+
+    assert None not in before
+    assert sum(each.ends is not ends for each, ends in zip(nodes, before, strict=True)) == 1
+
+
+def test_a_job_that_one_node_can_hold_is_not_tried_on_nodes_with_more_load(monkeypatch):
+    capacities = [each.free_if_drained() for each in full_pool(8).core.state.nodes.values()]
+    capacities = [replace(each, load=abs(at - 5)) for at, each in enumerate(capacities)]
+    calls = count_calls(monkeypatch, Capacity, "usable")
+
+    (chosen,) = place(submitted(100, gpu=1).spec.needs, capacities)
+
+    assert {capacity.info.id for capacity, *_ in calls} == {chosen.node} == {capacities[5].info.id}

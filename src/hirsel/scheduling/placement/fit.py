@@ -5,12 +5,16 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from hirsel.model.jobs.spec import ResourceRequest
 from hirsel.model.records import Placement
 from hirsel.scheduling.resources.capacity import Capacity
+
+_load_of = attrgetter("load")
 
 
 def place(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Placement] | None:
@@ -52,6 +56,8 @@ def _widest(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Plac
 
 
 def _spread(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Placement] | None:
+    if needs.nodes in (None, 1) and (alone := _tightest_for_all(needs, capacities)):
+        return alone.places(needs, needs.ranks)
     fitting = [(most, capacity) for capacity in capacities if (most := capacity.ranks_that_fit(needs))]
     if len(fitting) > 1:
         fitting.sort(key=lambda each: each[1].tightness(needs))
@@ -63,6 +69,14 @@ def _spread(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Plac
             return None
         places += fitting.pop(at)[1].places(needs, ranks)
     return places
+
+
+def _tightest_for_all(needs: ResourceRequest, capacities: Sequence[Capacity]) -> Capacity | None:
+    """Return the tightest node that holds every rank. Load counts first, so busier nodes go unexamined."""
+    for _, alike in groupby(sorted(capacities, key=_load_of), key=_load_of):
+        if fitting := [each for each in alike if each.ranks_that_fit(needs) == needs.ranks]:
+            return min(fitting, key=lambda each: each.tightness(needs)) if fitting[1:] else fitting[0]
+    return None
 
 
 def _counts(needs: ResourceRequest, fitting: list[int]) -> list[int] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -27,14 +27,16 @@ def timed(
     """Return a hold for the earliest time at which time limits guarantee capacity, if there is one."""
     needs = replace(job.spec.needs, most_ranks=None)
     ends = {node.id: ends_on(state, node) for node in nodes}
-    times = sorted({end for each in ends.values() for end in each.values()} - {math.inf})
+    times = sorted(set().union(*(each.values() for each in ends.values())) - {math.inf})
+    if past := bisect_right(times, state.now):
+        times[:past] = [state.now]
 
     def gone(node: str, at: float) -> frozenset[int]:
         return frozenset(grant for grant, end in ends[node].items() if end <= at or grant in evictable)
 
     def useful_from(node: NodeLedger) -> float:
         """Return a time before which the node surely holds no rank."""
-        if needs.each_node or needs.gpu_optional or not evictable.isdisjoint(node.holdings):
+        if needs.each_node or needs.gpu_optional or (evictable and not evictable.isdisjoint(node.holdings)):
             return -math.inf
         if capacity_without(node, frozenset()).ranks_that_fit(needs):
             return -math.inf

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -16,15 +16,18 @@ from hirsel.scheduling.state.pool_state import PoolState
 _MAX_CACHED = 256
 
 
-def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
-    """Return the latest that each grant can end. One that is being stopped counts as ended."""
-    ends = {}
+def ends_on(state: PoolState, node: NodeLedger) -> Mapping[int, float]:
+    """Return the latest that each grant can end, which may be past. One that is being stopped has ended."""
+    if node.ends is not None:
+        return node.ends
+    ends, prefilled = {}, False
     for grant in node.holdings.values():
-        latest = state.now
+        latest = -math.inf
         for ticket in grant.tickets:
             if (attempt := state.tickets[ticket].attempt).halt:
                 continue
             if attempt.ahead:
+                prefilled = True
                 spec, began = grant.holder.spec, attempt.started_at or state.now
                 end = began + (spec.time_limit or math.inf) + spec.grace
             else:  # from its order and not its start, or an estimate would slide while tasks keep starting
@@ -32,6 +35,7 @@ def ends_on(state: PoolState, node: NodeLedger) -> dict[int, float]:
             if end > latest:
                 latest = end
         ends[grant.id] = latest
+    node.ends = None if prefilled else ends  # the end of a prefilled task moves until it starts
     return ends
 
 

@@ -68,6 +68,8 @@ class NodeLedger:
         """By card, the use that an imagined ledger has in place of a reading."""
         self.forecasts: dict[object, Capacity] = {}
         """A cache of imagined capacities, which is emptied whenever the real one changes."""
+        self.ends: dict[int, float] | None = None
+        """A cache of when each grant must have ended. `PoolLedger.forget_ends` empties it."""
         self._grant_of, self._clock = grant_of, clock
         self._allocations: dict[tuple[str, int], AnyAllocation] = {}
         self._millicpus = self._memory_bytes = 0

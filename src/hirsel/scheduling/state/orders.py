@@ -104,6 +104,7 @@ def order_stop(state: PoolState, task: Task, halt: StopRequest) -> None:
     elif halt.planned and attempt.started_at is not None:
         note_trouble(state, task, "preempt", halt.reason)
     attempt.halt = halt
+    state.ledger.forget_ends(state.jobs[task.job].grants[attempt.grant])
     state.save_task(task)
     for node in dict.fromkeys(rank.place.node for rank in attempt.ranks if rank.exit is None):
         state.order(node, Stop(attempt.ticket, halt))

@@ -58,15 +58,23 @@ class PoolLedger:
         """Bring a grant into line with its job's new time limit, and with whether that is preemptible."""
         self._refund(grant)
         self._charge(grant)
+        self.forget_ends(grant)
+
+    def forget_ends(self, grant: JobAllocation) -> None:
+        """Note that the grant may now end at another time."""
+        for node in grant.by_node:
+            self.nodes[node].ends = None
 
     def attach(self, grant: JobAllocation, ticket: int) -> None:
         grant.tickets.add(ticket)
         self._grant_by_ticket[ticket] = grant.id
+        self.forget_ends(grant)
 
     def detach(self, grant: JobAllocation, ticket: int) -> None:
         """Take an attempt off its grant, and free the grant unless prefilled tasks follow."""
         grant.tickets.remove(ticket)
         del self._grant_by_ticket[ticket]
+        self.forget_ends(grant)
         self._mark_dirty()
         if not grant.tickets:
             self.remove(grant)
