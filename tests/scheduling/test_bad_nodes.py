@@ -193,8 +193,8 @@ def test_exclude_takes_names_and_labels(gpu):
     ("options", "message"),
     [
         ({"exclude": "gpu3"}, "--exclude 'gpu3' matches no node"),
-        ({"exclude": "gpu1,gpu2"}, "no node matches all of --exclude gpu1,gpu2"),
-        ({"exclude": "gpu1", "on": "gpu1"}, "no node matches all of --on gpu1 --exclude gpu1"),
+        ({"exclude": "gpu1,gpu2"}, "--exclude gpu1,gpu2 leaves no node"),
+        ({"exclude": "gpu1", "on": "gpu1"}, "--on gpu1 --exclude gpu1 leaves no node"),
         ({"exclude": "gpu1", "cpus": 1, "ranks": 2}, "without the nodes of --exclude"),
     ],
 )

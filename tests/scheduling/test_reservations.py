@@ -141,7 +141,7 @@ def test_bad_requests_name_their_cause():
     assert "is in the past" in (message := refusal(pool.reserve, 1, -HOUR, HOUR)) and "do is now" in message
     assert "is not after --from" in refusal(pool.reserve, 1, HOUR, HOUR)
     assert "the pool has 2 such cards" in refusal(pool.reserve, 3, 0, HOUR)
-    assert "no card matches --gpu-model" in refusal(pool.reserve, 1, 0, HOUR, models=("h100",))
+    assert "no card is of the model" in refusal(pool.reserve, 1, 0, HOUR, models=("h100",))
     assert "matches no node" in refusal(pool.reserve, 1, 0, HOUR, on=("n9",))
     assert "no offering" in refusal(pool.reserve, "huge", 0, HOUR)
     assert "no reservation R1" in refusal(pool.handle, submitted(1, reservation=1), kind=NotFound)

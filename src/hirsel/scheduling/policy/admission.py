@@ -147,9 +147,9 @@ def _check_nodes(needs: ResourceRequest, members: list[NodeLedger], allowed: lis
     if needs.on:
         _check_terms("--on", needs.on, members)
     if not allowed:
-        raise BadRequest(
-            f"no node matches all of {_choice(needs)}" if _choice(needs) else "the pool has no nodes"
-        )
+        if needs.exclude:
+            raise BadRequest(f"{_choice(needs)} leaves no node")
+        raise BadRequest(f"no node matches all of {_choice(needs)}" if needs.on else "the pool has no nodes")
 
 
 def refuse_unknown_exclusions(state: PoolState, needs: ResourceRequest) -> None:
@@ -190,7 +190,7 @@ def _check_gpu(
     if not cards:
         near = did_you_mean(needs.models[0], {word for model in models for word in model_words(model)})
         raise BadRequest(
-            f"no card matches --gpu-model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
+            f"no card is of the model {quoted(','.join(needs.models))}{near if '?' in near else ''}\n"
             f"There are: {', '.join(models)}."
         )
     if not (cards := [(card, capacity) for card, capacity in cards if allows(needs, card.card)]):
