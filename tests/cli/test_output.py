@@ -58,6 +58,13 @@ def test_a_quoted_tilde_in_a_jobs_paths_is_the_home_folder(home, tmp_path):
     assert (own / "logs/1.err").exists() and not (home.folder / "~").exists()
 
 
+def test_checkpoints_that_a_release_saved_under_a_literal_tilde_are_still_found(home, tmp_path):
+    (home.folder / "~/saves").mkdir(parents=True)
+    words = "run", "--checkpoint-dir=~/saves", "printenv", "HIRSEL_CHECKPOINT_DIR"
+
+    assert home.hirsel(*words, env={"HOME": str(tmp_path)}).stdout == f"{home.folder}/~/saves\n"
+
+
 def test_the_names_of_descriptors_never_mean_the_keepers_own(home):
     both = "sh", "-c", "echo first-out; echo then-err >&2"
 

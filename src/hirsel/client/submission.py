@@ -42,19 +42,19 @@ def submission(
         options = {**options, "each_row": None, "grid": grid or options.get("grid")}
     given = _with_begin(with_defaults(plain_options(options)))
     named = given.pop("cwd", None)
-    cwd = cwd or named
-    for name in ("output", "error", "checkpoint_dir"):
-        if isinstance(given.get(name), str):
-            given[name] = os.path.expanduser(given[name])
+    cwd = cwd or (named and os.path.expanduser(named))
     lines = given.pop("each_line", None)
     if isinstance(lines, str):
         from hirsel.config.files import read_lines
 
         lines = read_lines(lines)
     try:
-        folder = os.path.abspath(os.path.expanduser(os.fsdecode(_bytes(cwd)))) if cwd else os.getcwd()
+        folder = os.path.abspath(_expanded(os.fsdecode(_bytes(cwd)), "")) if cwd else os.getcwd()
     except FileNotFoundError:
         raise BadRequest("the current folder no longer exists") from None
+    for name in ("output", "error", "checkpoint_dir"):
+        if isinstance(given.get(name), str):
+            given[name] = _expanded(given[name], folder)
     if "image" in given or "mount" in given:
         from hirsel.client import containers
 
@@ -129,6 +129,13 @@ def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
         else:
             given["array"] = ",".join(map(str, array))
     return {name: _plain(value) for name, value in given.items()}
+
+
+def _expanded(path: str, folder: str) -> str:
+    """Expand a leading `~`, unless `folder` has a folder of that very name, with an earlier job's files."""
+    if not path.startswith("~") or os.path.isdir(os.path.join(folder, path.partition("/")[0])):
+        return path
+    return os.path.expanduser(path)
 
 
 def _with_begin(options: dict[str, Any]) -> dict[str, Any]:
