@@ -48,7 +48,7 @@ logger = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(list[m.Order]).decode
 
 BEAT_EVERY = 4.0
-"""The most seconds between beats. Three fit in the silence after which the controller drops a link."""
+"""This is the longest time between beats, well within the silence after which either side drops a link."""
 _SILENCE_TIMEOUT = 20.0
 """The agent gives a link up after this many seconds with no message from a remote controller."""
 

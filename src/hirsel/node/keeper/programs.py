@@ -67,7 +67,8 @@ def find_program(name: bytes, command: Command, env: dict[bytes, bytes]) -> byte
     hint = _remedies(command)
     variable, is_set, _ = name.partition(b"=")
     if is_set and variable.decode("latin-1").isidentifier() and b" " not in name:
-        hint = "; put env before it to set a variable, or --grid for a sweep's parameter"
+        as_path = hint if b"/" in name else ""  # lr=0.1/run.sh may well be meant as a program
+        hint = f"; put env before it to set a variable, or --grid for a sweep's parameter{as_path}"
     if b"/" in name:
         raise CannotStart(127, f"there is no program {shown(name)}{hint}")
     if b" " in name:
