@@ -73,15 +73,15 @@ OTHERS = {
         lambda _, at: (3 + 0.75 * (5 * at // TASKS)) * (1, 1.5)[10 * at // TASKS % 2], grid=_TWO
     ),
     "3 to 9 GiB at random, in a grid": Sweep(grid=_TWO),
-    "all of 6 GiB": Sweep(lambda dice, _: 6),
-    "all of 6 GiB, in a grid": Sweep(lambda dice, _: 6, grid=_TWO),
+    "every task takes 6 GiB": Sweep(lambda dice, _: 6),
+    "every task takes 6 GiB, in a grid": Sweep(lambda dice, _: 6, grid=_TWO),
     "4 GiB, and one in 30 at random of 30 GiB": Sweep(lambda dice, _: 30 if dice.random() < 1 / 30 else 4),
     "4 GiB, and one in 4 at random of 20 GiB": Sweep(lambda dice, _: 20 if dice.random() < 1 / 4 else 4),
     "4 GiB, and 20 GiB for one value of five": Sweep(lambda _, at: 20 if at % 5 == 4 else 4, grid=_FAST),
     "a plain array that rises from 2 to 16 GiB": Sweep(_rising),
     "a grid that rises from 2 to 16 GiB": Sweep(_rising, grid=_SLOW),
     "a grid that falls from 16 to 2 GiB": Sweep(_falling, grid=_SLOW),
-    "log-normal about 5 GiB": Sweep(lambda dice, _: min(60, dice.lognormvariate(math.log(5), 0.5))),
+    "log-normal sizes about 5 GiB": Sweep(lambda dice, _: min(60, dice.lognormvariate(math.log(5), 0.5))),
     "3 to 9 GiB at random, by a framework that takes its whole cap": Sweep(greedy=True),
 }
 
@@ -223,7 +223,7 @@ def sweep() -> None:
     compare(measure, minutes(auto[:1]), "whole cards, first seed", minutes(whole), " min", NO_TARGET)
     twice = run_twice(auto)
     row(
-        "Tasks of the modelled sweep that ran twice",
+        "Tasks that ran twice in a modelled sweep of 3 to 9 GiB with `--gpu auto`",
         spread(twice, "%"),
         "",
         "",
@@ -238,7 +238,10 @@ def other_sweeps() -> None:
         auto, hindsight = (
             [Replay(other, seed, gpu) for seed in range(OTHER_SEEDS)] for gpu in ("auto", "hindsight")
         )
-        measure = f"`--gpu auto` with compute to spare, on {name}; {median(run_twice(auto)):.1f}% run twice"
+        twice = median(run_twice(auto))
+        measure = (
+            f"A modelled `--gpu auto` sweep with compute to spare ({name}); {twice:.1f}% of tasks run twice"
+        )
         compare(measure, minutes(auto), "hindsight", minutes(hindsight), " min", NO_TARGET)
 
 
