@@ -112,6 +112,9 @@ class Soak:
                 with contextlib.suppress(psutil.Error):
                     if sizes := [process.memory_info().rss for process in machine.processes(role)]:
                         self._memory[f"{role} on {name}"].append(max(sizes))
+        with (self._folder / "memory.log").open("a") as log:  # to be read beside faults.log
+            latest = (f"{who} {sizes[-1] >> 20}" for who, sizes in self._memory.items())
+            print(time.strftime("%T"), ", ".join(latest), file=log)
 
     def _retry_the_blamed(self):
         """The pool fails a job under which keepers keep dying. Retry it, if the soak killed that many."""
