@@ -6,6 +6,7 @@ import pytest
 
 from hirsel.scheduling.dispatch import blockers
 from hirsel.scheduling.placement.fit import place
+from hirsel.scheduling.placement.packer import Packer
 from hirsel.scheduling.policy.backfill import _first_where
 from hirsel.scheduling.resources.capacity import Capacity
 from rigs.core import gib, node, pool_of, started, submitted
@@ -76,3 +77,16 @@ def test_a_job_that_one_node_can_hold_is_not_tried_on_nodes_with_more_load(monke
     (chosen,) = place(submitted(100, gpu=1).spec.needs, capacities)
 
     assert {capacity.info.id for capacity, *_ in calls} == {chosen.node} == {capacities[5].info.id}
+
+
+def test_a_gap_that_fits_the_least_share_and_the_least_ram_but_no_job_makes_no_job_worth_trying(monkeypatch):
+    pool = pool_of(node(cards=[gib(16)], mem=gib(32)))
+    pool.handle(submitted(1, gpu="12GB", mem="28GB"))
+    for at in range(20):
+        pool.handle(submitted(100 + at, gpu=f"{1000 + at}MB", mem="20GB"))
+        pool.handle(submitted(200 + at, gpu=f"{9000 + at}MB", mem="1GB"))
+    calls = count_calls(monkeypatch, Packer, "place")
+
+    assert started(pool.core.handle(submitted(300, cpus=0.1), pool.now)) == [300]
+    assert len(calls) < 10
+    assert started(pool.handle(submitted(301, gpu="2GB", mem="2GB"))) == [301]

@@ -159,6 +159,8 @@ def decisions(seed):
             )
             options |= {"time": dice.choice(["5m", "20m", "2h"])} if dice.random() < seed % 4 / 3 else {}
             options |= {"cpus": dice.choice([1, 1, 3]), "preemptible": seed % 5 == 0 and dice.random() < 0.5}
+            if seed >= 30 and "gpu" in options:  # the least share and the least RAM are different jobs'
+                options["mem"] = f"{31000 - int(options['gpu'][:-2])}MB"
             user = dice.choice(["ada", "ada", "bob"])
             if limited and seed % 2:
                 options |= {"preemptible": dice.random() < 0.3}
@@ -179,7 +181,7 @@ def decisions(seed):
     return made
 
 
-@pytest.mark.parametrize("seed", [*range(12), 13, 14, 15, 25])
+@pytest.mark.parametrize("seed", [*range(12), 13, 14, 15, 25, *range(30, 36)])
 def test_skipping_changes_no_decision(seed, monkeypatch):
     skipping = decisions(seed)
     monkeypatch.setattr(cycle._Pass, "_must_all_wait", lambda *_: False)

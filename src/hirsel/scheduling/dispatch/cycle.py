@@ -37,6 +37,8 @@ _MOST_EVICTIONS = 64
 
 _FEW_CLASSES = 8
 """So few classes of a family are quicker to try than to rule out."""
+_Limits = tuple[tuple[JobAllocation, ...], Restriction]
+"""A job must keep off the holds that it would outlast, and keep to its restriction."""
 
 
 def dispatch(state: PoolState) -> Plan:
@@ -177,16 +179,26 @@ class _Pass:
         # A preemptible job may pass a hold with no known start, if that hold's job can evict it.
         holds = [hold for hold in self._holds if hold.start is not None or not blocked.spec.preemptible]
         amounts, among = family.least(), self._candidates.of(family.needs)
-        alike: defaultdict[tuple[tuple[JobAllocation, ...], Restriction], list[Amounts]] = defaultdict(list)
-        for each in amounts:
+
+        def limits_on(each: Amounts) -> _Limits:
             ahead = tuple(x for x in holds if self._outlasts(state.now + each.seconds, x))
-            alike[ahead, self._least_restriction(blocked, [each])].append(each)
-        for (ahead, restriction), some in alike.items():
-            limited = self._left_by(ahead, restriction)
-            for request in _with_mig_sizes(family.request_below(some), among):
-                evicts = victims and preemption.plan(state, request, victims, ahead, restriction)
-                if evicts or state.packer.place(request, limited):
-                    return False
+            return ahead, self._least_restriction(blocked, [each])
+
+        def could_start(limits: _Limits, some: list[Amounts]) -> bool:
+            return any(
+                (victims and preemption.plan(state, request, victims, *limits))
+                or state.packer.place(request, self._left_by(*limits))
+                for request in _with_mig_sizes(family.request_below(some), among)
+            )
+
+        alike: defaultdict[_Limits, list[Amounts]] = defaultdict(list)
+        for each in amounts:
+            alike[limits_on(each)].append(each)
+        if any(could_start(limits, some) for limits, some in alike.items()):
+            # The least amounts may be different jobs', and a large pool often has a gap that only they fit.
+            front = family.pareto_front()
+            if front is None or any(could_start(limits_on(each), [each]) for each in front):
+                return False
         if backfill.surely_has_rival(self._holds, least := family.request_below(amounts), among):
             return True
         if not backfill.all_have_rivals(self._holds, least, among):

@@ -14,7 +14,9 @@ from hirsel.scheduling.placement.candidates import Candidates
 from hirsel.scheduling.placement.fit import only_gpu, place
 from hirsel.scheduling.policy.forecast import capacity_without, ends_on
 from hirsel.scheduling.resources.allocation import Allocation, JobAllocation
+from hirsel.scheduling.resources.capacity import Capacity
 from hirsel.scheduling.resources.ledger import NodeLedger
+from hirsel.scheduling.resources.memo import memoized
 from hirsel.scheduling.resources.restriction import Restriction
 from hirsel.scheduling.state.backfill_hold import kept_on, limited_capacities, still_fits
 from hirsel.scheduling.state.calendar import length_of
@@ -118,8 +120,12 @@ def all_have_rivals(ahead: list[JobAllocation], least: ResourceRequest, among: C
 
 
 def _usable(node: NodeLedger, requests: list[ResourceRequest]) -> set[str]:
-    total = node.total()
-    return {each.card.uuid for needs in requests if needs.gpu for each in total.usable(needs, needs.gpu)}
+    return set().union(*(_cards_that_serve(node.total(), only_gpu(needs)) for needs in requests))
+
+
+@memoized
+def _cards_that_serve(total: Capacity, needs: ResourceRequest) -> set[str]:
+    return {each.card.uuid for each in total.usable(needs, needs.gpu)} if needs.gpu else set()
 
 
 def _held_for(

@@ -2,7 +2,7 @@
 
 One user's jobs with equal requests and similar time limits form a class, ordered by priority and then by
 age. When the first of a class cannot start, no other is tried. Classes that differ only in amounts form a
-family. When not even the least amounts in a family would fit, a pass skips the rest of that family.
+family. When none of the smallest jobs of a family would fit, a pass skips the rest of that family.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
+from operator import le
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ Position = tuple[int, int, float, int]
 MOST_YIELD = 7 * 24 * 3600.0
 """For how long a job with a long time limit, or none, lets shorter ones go first."""
 _STEP = 1.25
+_LARGEST_FRONT = 64
 
 
 class JobClass(NamedTuple):
@@ -109,9 +111,12 @@ class Family:
         self.requests: Counter[ResourceRequest] = Counter()
         self._amounts: dict[int | None, list[list[Any]]] = {}
         """For each length of time limit, a sorted list of each amount."""
+        self._combinations: list[Amounts] = []
+        """The amounts of each first job, in order."""
 
     def add(self, first: _Entry) -> None:
         insort(self.firsts, first.position)
+        insort(self._combinations, first.amounts)
         self.requests[first.job_class.needs] += 1
         columns = self._amounts.setdefault(first.job_class.length, [[] for _ in first.amounts])
         for column, amount in zip(columns, first.amounts, strict=True):
@@ -119,6 +124,7 @@ class Family:
 
     def remove(self, first: _Entry) -> None:
         del self.firsts[bisect_left(self.firsts, first.position)]
+        del self._combinations[bisect_left(self._combinations, first.amounts)]
         self.requests[first.job_class.needs] -= 1
         if not self.requests[first.job_class.needs]:
             del self.requests[first.job_class.needs]
@@ -132,6 +138,16 @@ class Family:
     def least(self) -> list[Amounts]:
         """Return the least of each amount, for each length of time limit."""
         return [Amounts(*(each[0] for each in columns)) for columns in self._amounts.values() if columns[0]]
+
+    def pareto_front(self) -> list[Amounts] | None:
+        """Return the amounts that no other job undercuts in every respect, or `None` if they are many."""
+        front: list[Amounts] = []
+        for each in self._combinations:
+            if not any(all(map(le, other, each)) for other in front):
+                front.append(each)
+                if len(front) > _LARGEST_FRONT:
+                    return None
+        return front
 
     def most(self) -> Amounts:
         """Return the most of each amount."""
