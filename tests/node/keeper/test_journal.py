@@ -61,3 +61,15 @@ def test_a_newer_journal_is_refused_by_name_and_left_as_it_is(home):
 
     assert f"{path} is from a newer release" in said and f"has version {VERSION + 1}" in home.log()
     assert path.read_bytes() == newer
+
+
+def test_exits_that_were_stored_do_not_pile_up_over_keepers_that_die(tmp_path):
+    inherited = []
+    for ticket in range(4):
+        (journal := Journal(str(tmp_path / "journal"))).take_over(MARK)
+        inherited.append([ticket for ticket, _ in journal.ended])
+        journal.forget(list(journal.ended))
+        journal.add(ended(ticket))
+        journal.forget([(ticket, 0)])
+
+    assert all(len(each) <= 1 for each in inherited), inherited

@@ -85,7 +85,7 @@ class Journal:
         self._path = path
         self._descriptor: int | None = None
         self._size = 0
-        self._rewritten = 0
+        self._compact_at = 0
         self.same_boot = False
         """The journal was left by a keeper that ran since the machine last booted."""
         self.began: dict[tuple[int, int], Began] = {}
@@ -110,7 +110,7 @@ class Journal:
         for key in keys:
             if self.ended.pop(key, None):
                 self.began.pop(key, None)
-        if self._descriptor is None or self._size > _COMPACT_AT + 2 * self._rewritten:
+        if self._descriptor is None or self._size > self._compact_at:
             self.rewrite()
 
     def rewrite(self) -> None:
@@ -124,7 +124,7 @@ class Journal:
                 os.close(self._descriptor)
                 self._descriptor = None
             self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
-            self._size = self._rewritten = len(data)
+            self._size, self._compact_at = len(data), _COMPACT_AT + 2 * len(data)
 
     def take_over(self, mark_base: int) -> None:
         """End whatever an earlier keeper left running, and record those ranks as lost."""
@@ -141,6 +141,8 @@ class Journal:
         for began in unended:
             self._remember(Ended(began.started.ticket, began.started.rank, Exit(at=time.time(), halt=halt)))
         self.rewrite()
+        # Most of these exits were stored long ago. Once told so, it must not pass them on to a third keeper.
+        self._compact_at = 0
 
     def _remember(self, entry: Began | Ended) -> None:
         if isinstance(entry, Began):
