@@ -72,6 +72,7 @@ def write_backup(home: Home, path: str, source: sqlite3.Connection | None = None
             with contextlib.nullcontext(source) if source else read_only(home.store) as sql:
                 if source is None:
                     sql.execute("PRAGMA synchronous = OFF")  # only the archive need last
+                    sql.execute("PRAGMA cache_size = -256")  # each page is read once; the size is in KiB
                 sql.execute("VACUUM INTO ?", (copy,))
             with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 with zipfile.ZipFile(
