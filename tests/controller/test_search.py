@@ -1,4 +1,4 @@
-"""Pages of a search, which joins the jobs in memory to those in the store."""
+"""Pages of a listing, and of a search, which joins the jobs in memory to those in the store."""
 
 import sqlite3
 
@@ -44,6 +44,16 @@ def test_pages_in_any_order_hold_each_matching_job_once(home):
             "4",
             "2",
         ]
+
+
+def test_a_listing_in_small_pages_holds_each_job_once(home, monkeypatch):
+    monkeypatch.setattr("hirsel.client.jobs._JOBS_A_PAGE", 2)
+    home.hirsel("up")
+    with hirsel.connect(home.path) as pool:
+        ids = [pool.submit(["true"], begin="+1d").id for _ in range(5)]
+
+        assert pool.request("GET", "/v1/jobs", {"limit": 2})["next"] == 2
+        assert [job.id for job in pool.jobs()] == [job.id for job in pool.jobs(all=True)] == ids
 
 
 def test_an_upgraded_store_sorts_retried_jobs_by_their_last_attempt():

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
     from hirsel.client.forwarding import Forward
 
+_JOBS_A_PAGE = 200
+"""The controller needs some 10 KiB for each job of a page, and does nothing else while it makes one."""
+
 
 def path_of(id: str) -> str:
     return f"/v1/jobs/{parse_ref(id)}"
@@ -40,7 +43,9 @@ class JobInfo(dict[str, Any]):
 
 def list_jobs(line: Line, filters: dict[str, Any], array: str | None = None) -> Iterator[dict[str, Any]]:
     """Yield the pool's jobs that pass the filters, or the tasks of one array."""
-    return line.pages("/v1/jobs" if array is None else path_of(array) + "/tasks", filters)
+    if array is None:
+        return line.pages("/v1/jobs", filters | {"limit": _JOBS_A_PAGE})
+    return line.pages(path_of(array) + "/tasks", filters)
 
 
 def await_ends(line: Line, ids: list[str], timeout: float | None) -> list[JobInfo]:

@@ -53,7 +53,7 @@ class _Filters(NamedTuple):
 async def jobs(controller: Controller, call: Call) -> View:
     state, after, filters = _state(call), call.integer("after", 0), _Filters.of(controller, call)
     latest, unfinished = call.flag("latest"), controller.view.jobs
-    limit = 1 if latest else _PAGE
+    limit = 1 if latest else call.integer("limit", _PAGE, 1, _PAGE)
     if state not in (None, "queued", "running") or (call.flag("all") and not state):
         page = controller.store.jobs(
             after, limit, state, user=filters.user, name=filters.name, newest_first=latest
@@ -70,7 +70,7 @@ async def jobs(controller: Controller, call: Call) -> View:
     views = views_of(controller, ((job, None) for job in page if on_the_node(job)))
     return {
         "jobs": [view for view in views if state in (None, view["state"])],
-        "next": page[-1].id if len(page) == _PAGE else None,
+        "next": page[-1].id if len(page) == limit and not latest else None,
         "filters": filters.applied(),
     }
 

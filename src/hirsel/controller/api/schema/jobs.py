@@ -401,6 +401,7 @@ class Filtering(Paging, total=False):
 class Listing(Filtering, total=False):
     all: bool
     latest: Annotated[bool, Meta(description="Only the newest job of that user and name.")]
+    limit: Annotated[int, Meta(ge=1, le=1000)]
 
 
 class TaskListing(Filtering, total=False):
