@@ -56,8 +56,11 @@ def _widest(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Plac
 
 
 def _spread(needs: ResourceRequest, capacities: Sequence[Capacity]) -> list[Placement] | None:
-    if needs.nodes in (None, 1) and (alone := _tightest_for_all(needs, capacities)):
-        return alone.places(needs, needs.ranks)
+    if needs.nodes in (None, 1):
+        if alone := _tightest_for_all(needs, capacities):
+            return alone.places(needs, needs.ranks)
+        if needs.ranks == 1 or needs.nodes == 1:  # it cannot be spread over several nodes
+            return None
     fitting = [(most, capacity) for capacity in capacities if (most := capacity.ranks_that_fit(needs))]
     if len(fitting) > 1:
         fitting.sort(key=lambda each: each[1].tightness(needs))
