@@ -396,16 +396,15 @@ class Filtering(Paging, total=False):
     user: str
     name: Annotated[str, Meta(description="A whole name in any letter case, in which * stands for any text.")]
     node: Annotated[str, Meta(description="A node on which it runs, or ran if it has ended.")]
+    limit: Annotated[int, Meta(ge=1, le=1000)]
 
 
 class Listing(Filtering, total=False):
     all: bool
     latest: Annotated[bool, Meta(description="Only the newest job of that user and name.")]
-    limit: Annotated[int, Meta(ge=1, le=1000)]
 
 
 class TaskListing(Filtering, total=False):
-    limit: Annotated[int, Meta(ge=1, le=1000)]
     offset: Annotated[int, Meta(ge=0, description="How many tasks of that state to pass over.")]
 
 
